@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
+# vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+
+.PHONY: demo test test-fast test-model test-system test-vllm lint
+
+demo: $(VENV)/.demo
+	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
+	@PATH="$(abspath $(BIN)):$$PATH" rollstream run runs/demo/run.yaml dir=data
+	@echo "(To have the rollstream command, first type: source $(BIN)/activate)"
+
+test: $(VENV)/.dev
+	$(PYTEST) -m "not model and not system and not vllm"
+
+test-fast: $(VENV)/.dev
+	$(PYTEST) -m "not slow and not model and not system and not vllm"
+
+test-model: $(VENV)/.dev
+	$(PYTEST) -m "model and not vllm"
+
+test-system: $(VENV)/.dev
+	$(PYTEST) -m system
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rollstream needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV); this takes a few minutes, once."
+	$(BIN)/python -m pip install -q $(if $(GPU),-e ".[vllm]",-c constraints.txt -e ".[transformers]")
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	@touch $@
