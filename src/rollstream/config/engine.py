@@ -1,0 +1,49 @@
+"""Settings of the engines and of sampling."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from rollstream.config.section import Section, base_of
+
+
+class EngineConfig(Section):
+    kind: Literal["auto", "vllm", "transformers", "openai", "sim"] = "auto"
+    """`auto` is vLLM where it is installed and there is a GPU, else transformers."""
+    model: str = ""
+    """A Hugging Face model's name, or a folder."""
+    count: int = Field(1, ge=1)
+    """How many engines to run."""
+    gpus: float | None = Field(None, ge=0)
+    """GPUs for each engine. By default, what its parallelism needs where the cluster has GPUs."""
+    max_length: int | None = Field(None, ge=2)
+    """The most tokens in one sequence, prompt included. By default, the model's."""
+    args: dict[str, Any] = {}
+    """Passed through to the engine, such as vLLM's `tensor_parallel_size`."""
+    start_timeout: float = Field(1800, gt=0)
+    """Seconds that an engine may take to load."""
+
+    @field_validator("model")
+    @classmethod
+    def _anchor_folder(cls, model: str, info: ValidationInfo) -> str:
+        folder = (base_of(info) / model).resolve()
+        return str(folder) if model and (folder.is_dir() or model.startswith(".")) else model
+
+    @model_validator(mode="after")
+    def _has_model(self) -> Self:
+        if not self.model and self.kind != "sim":
+            raise ValueError("`model` is missing: give a Hugging Face model's name or a folder")
+        return self
+
+
+class SamplingConfig(Section):
+    max_tokens: int = Field(256, ge=1)
+    """The most tokens in one reply."""
+    temperature: float = Field(1.0, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: int = Field(0, ge=0)
+    """Sample from this many of the likeliest tokens; 0 is all."""
+    ignore_eos: bool = False
+    """Go on to `max_tokens` past the end-of-turn token."""

@@ -1,0 +1,44 @@
+"""Settings of the runners and the scheduler."""
+
+from pydantic import Field
+
+from rollstream.config.section import Section
+
+
+class RunnersConfig(Section):
+    count: int = Field(2, ge=1)
+    """How many runner processes."""
+    slots: int = Field(256, ge=1)
+    """Samples running at once on each."""
+    start_timeout: float = Field(300, gt=0)
+    """Seconds that a runner may take to start."""
+
+
+class DynamicTimeout(Section):
+    ratio: float = Field(3.0, gt=0)
+    """An attempt may take this many times the mean time of a training slice, and never more than `timeout`."""
+    warmup: int = Field(1, ge=1)
+    """Closed training batches before it applies."""
+
+
+class SchedulerConfig(Section):
+    timeout: float = Field(600, gt=0)
+    """Seconds for one attempt at a sample."""
+    dynamic_timeout: DynamicTimeout | None = None
+    """Shorten the timeout to fit the observed times."""
+    retries: int = Field(2, ge=0)
+    """Further attempts after an exception or a timeout. The loss of a process uses none."""
+    backoff: float = Field(0.5, ge=0)
+    """Seconds before the first retry; it doubles with each."""
+    slice_size: int | None = Field(None, ge=1)
+    """The most samples of one task that go to one runner together. By default, `runners.slots`."""
+    max_in_flight: int | None = Field(None, ge=1)
+    """The most samples leased at once, over all runners."""
+    heartbeat: float = Field(20, gt=0)
+    """Seconds of silence after which a runner or an engine counts as frozen and is replaced."""
+    leader_ttl: float = Field(5, gt=0)
+    """Seconds of silence after which a standby takes over from the leading scheduler."""
+    max_restarts: int = Field(5, ge=0)
+    """Failed replacements in a row of one runner or engine before the run stops with an error."""
+    orphan_timeout: float = Field(900, gt=0)
+    """Seconds without any scheduler after which runners and engines exit."""

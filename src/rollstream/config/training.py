@@ -1,0 +1,20 @@
+"""Settings of the trainer that the run is paced for."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollstream.config.section import Section
+
+
+class TrainingConfig(Section):
+    groups_per_step: int | None = Field(None, ge=1)
+    """Groups in a step. With null, a step is one submitted batch."""
+    sync_every: int = Field(1, ge=1)
+    """Steps between the trainer's publications of weights."""
+    max_staleness: int | None = Field(None, ge=0)
+    """Steps by which generation may run ahead of the weights: 0 is synchronous, null is no bound."""
+    stragglers: Literal["wait", "drop"] = "wait"
+    """Under a bound, a step waits for its slow groups, or takes the first to finish and drops those too old."""
+    reader: str = "trainer"
+    """The name of the reader whose acknowledgements pace the run."""

@@ -1,0 +1,112 @@
+"""Bytes to and from tasks and groups: a two-byte header (what, format version), then MessagePack.
+
+An array is a MessagePack extension whose code names its type and whose data is its little-endian buffer, so decoding
+makes read-only numpy views and copies nothing. An experience with no prompt has the prompt of the group's first.
+"""
+
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec.msgpack import Decoder, Encoder, Ext
+
+from rollstream.errors import FormatError, InputError
+from rollstream.wire.experience import NO_IDS, Experience, Group
+from rollstream.wire.task import Task
+
+VERSION = 1
+T = TypeVar("T")
+
+_TYPES = [np.dtype(name) for name in ("<i4", "<f4", "?", "<i8", "<f8", "<f2", "u1", "<i2", "i1")]
+_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
+_SHAPED = 64  # Added to the code of an array that is not flat. Its data starts with its rank and shape, as uint32.
+
+
+def _pack_array(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"a {type(value).__name__} cannot be stored; use numbers, text, lists, dicts or numpy arrays")
+    code = _CODES.get(value.dtype)
+    if code is None:
+        raise TypeError(f"an array of {value.dtype} cannot be stored")
+    if value.ndim == 1:
+        return Ext(code, np.ascontiguousarray(value).data)
+    return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
+
+
+def _view_array(code: int, data: memoryview) -> Any:
+    if code < _SHAPED:
+        return np.frombuffer(data, _TYPES[code])
+    rank = int.from_bytes(data[:4], "little")
+    shape = np.frombuffer(data, "<u4", rank, 4)
+    return np.frombuffer(data[4 + 4 * rank :], _TYPES[code - _SHAPED]).reshape(shape)
+
+
+def _require_array(_: type, value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        raise TypeError("expected an array")
+    return value
+
+
+_encoder = Encoder(enc_hook=_pack_array)
+_tasks = Decoder(Task, ext_hook=_view_array)
+_groups = Decoder(Group, ext_hook=_view_array, dec_hook=_require_array)
+
+
+def _encode(tag: bytes, value: object, what: str) -> bytes:
+    buffer = bytearray(tag + bytes([VERSION]))
+    try:
+        _encoder.encode_into(value, buffer, 2)
+    except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{what}: {error}") from None
+    return bytes(buffer)
+
+
+def _decode(tag: bytes, decoder: "Decoder[T]", data: bytes | memoryview) -> T:
+    if len(data) < 2 or data[:1] != tag:
+        raise FormatError("this is not a rollstream payload of the expected kind")
+    if data[1] > VERSION:
+        raise FormatError(f"a payload has format {data[1]} and this release reads up to {VERSION}: upgrade rollstream")
+    try:
+        return decoder.decode(memoryview(data)[2:])
+    except (msgspec.DecodeError, ValueError, IndexError) as error:
+        raise FormatError(f"a payload is not well formed: {error}") from None
+
+
+def _lean(task: Task) -> Task:
+    """Without the messages that decoding derives from the prompt."""
+    if task.prompt is None or task.messages != [{"role": "user", "content": task.prompt}]:
+        return task
+    task = msgspec.structs.replace(task)
+    task.messages = []
+    return task
+
+
+def encode_task(task: Task) -> bytes:
+    return _encode(b"T", _lean(task), f"task {task.id!r}")
+
+
+def decode_task(data: bytes | memoryview) -> Task:
+    return _decode(b"T", _tasks, data)
+
+
+def encode_group(group: Group) -> bytes:
+    stored: list[Experience] = []
+    for experience in group.experiences:
+        prompt, first = experience.prompt_ids, group.experiences[0].prompt_ids
+        if not len(prompt):
+            raise InputError(f"an experience of task {group.task_id!r} has no prompt tokens")
+        shared = bool(stored) and (prompt is first or np.array_equal(prompt, first))
+        # `replace` builds the experience anew, which checks again any field that was assigned since.
+        stored.append(msgspec.structs.replace(experience, prompt_ids=NO_IDS if shared else prompt))
+    lean = msgspec.structs.replace(group, task=_lean(group.task), experiences=stored)
+    return _encode(b"G", lean, f"an experience of task {group.task_id!r}")
+
+
+def decode_group(data: bytes | memoryview) -> Group:
+    group = _decode(b"G", _groups, data)
+    for experience in group.experiences:
+        if not len(experience.prompt_ids):
+            experience.prompt_ids = group.experiences[0].prompt_ids
+    return group

@@ -1,0 +1,90 @@
+"""The journal: small records, in one order, of all that has happened in a run. The archive keeps every one."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from rollstream.wire.task import Kind
+
+OutcomeName = Literal["delivered", "evaluated", "filtered", "stale", "cancelled", "dead"]
+OUTCOMES: tuple[OutcomeName, ...] = get_args(OutcomeName)
+
+
+class Summary(msgspec.Struct, omit_defaults=True):
+    """What is known of a group without decoding it."""
+
+    rewards: list[float] = []
+    """One for each scored sample."""
+    metrics: dict[str, float] = {}
+    samples: int = 0
+    tokens: int = 0
+    """Response tokens, over all samples."""
+    oldest_version: int = 0
+    newest_version: int = 0
+    taskset: str | None = None
+    row: int | None = None
+
+
+class Closing(msgspec.Struct, omit_defaults=True):
+    """When a batch closes before all its tasks have ended, and what then becomes of the rest."""
+
+    at_least: int | None = None
+    grace: float = 0
+    deadline: float | None = None
+    rest: Literal["carry", "cancel", "partial"] = "carry"
+
+
+class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
+    position: int
+    """Consecutive from 1."""
+    time: float
+
+
+class Submitted(Entry, tag="submitted"):
+    batch: str
+    kind: Kind
+    size: int
+    digest: str
+    first_seq: int
+    closing: Closing = msgspec.field(default_factory=Closing)
+
+
+class Outcome(Entry, tag="outcome"):
+    seq: int
+    batch: str
+    task_id: str
+    kind: Kind
+    outcome: OutcomeName
+    reason: str = ""
+    traceback: str = ""
+    offset: int = 0
+    """Of a delivered group: consecutive from 1."""
+    size: int = 0
+    """Bytes of the group that is kept with this record, if any."""
+    summary: Summary = msgspec.field(default_factory=Summary)
+
+
+class Retried(Entry, tag="retried"):
+    """Undoes the `dead` outcome of the task that was numbered `seq`."""
+
+    seq: int
+    batch: str
+    task_id: str
+
+
+class Closed(Entry, tag="closed"):
+    batch: str
+    reason: str
+
+
+class Sealed(Entry, tag="sealed"):
+    """The groups of a step, fixed for good."""
+
+    step: int
+    offsets: list[int] = []
+    size: int = 0
+    batch: str | None = None
+    """Where a step is one submitted batch, that batch."""
+
+
+Record = Submitted | Outcome | Retried | Closed | Sealed

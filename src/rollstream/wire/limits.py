@@ -1,0 +1,46 @@
+"""The limits on tasks and batches: well above real use, and checked before anything is queued."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from rollstream.errors import FormatError, InputError
+from rollstream.wire.codec import decode_task
+from rollstream.wire.task import Task
+
+MAX_TASK_BYTES = 16 << 20
+MAX_SAMPLES = 4096
+MAX_ID_LENGTH = 512
+MAX_BATCH_TASKS = 100_000
+MAX_BATCH_BYTES = 256 << 20
+
+
+def check_task(task: Task, payload: bytes) -> None:
+    """Refuse here what a runner could only fail on."""
+    try:
+        decode_task(payload)
+    except FormatError as error:
+        cause = error.__context__ if isinstance(error.__context__, msgspec.ValidationError) else error
+        raise InputError(f"task {task.id!r}: {cause}") from None
+    if len(task.id) > MAX_ID_LENGTH:
+        raise InputError(f"task {task.id[:40]!r}... has an id of more than {MAX_ID_LENGTH} characters")
+    if len(payload) > MAX_TASK_BYTES:
+        raise InputError(f"task {task.id!r} takes {len(payload):,} bytes; the limit is {MAX_TASK_BYTES:,}")
+    if task.n > MAX_SAMPLES:
+        raise InputError(f"task {task.id!r} asks for {task.n:,} samples; the limit is {MAX_SAMPLES:,}")
+
+
+def check_batch(batch_id: str, kind: str, tasks: Sequence[Task], payloads: Sequence[bytes]) -> None:
+    if not isinstance(batch_id, str) or not 0 < len(batch_id) <= MAX_ID_LENGTH:
+        raise InputError(f"a batch id is text of 1 to {MAX_ID_LENGTH} characters")
+    if kind not in ("train", "eval"):
+        raise InputError(f"a batch's kind is 'train' or 'eval', not {kind!r}")
+    if not tasks:
+        raise InputError(f"batch {batch_id!r} has no tasks")
+    if len(tasks) > MAX_BATCH_TASKS or sum(map(len, payloads)) > MAX_BATCH_BYTES:
+        raise InputError(f"batch {batch_id!r} is over {MAX_BATCH_TASKS:,} tasks or {MAX_BATCH_BYTES:,} bytes: split it")
+    seen: set[str] = set()
+    for task in tasks:
+        if task.id in seen:
+            raise InputError(f"batch {batch_id!r} has two tasks with the id {task.id!r}")
+        seen.add(task.id)
