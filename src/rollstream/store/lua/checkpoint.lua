@@ -1,0 +1,4 @@
+-- Replaces a checkpoint whole.
+local key = ({explorer = K.checkpoint_explorer, trainer = K.checkpoint_trainer, stage = K.checkpoint_stage})[args.name]
+call('DEL', key)
+for field, value in pairs(args.fields) do call('HSET', key, field, value) end

@@ -1,0 +1,18 @@
+-- Lets go of what no one needs from Redis any more: what is archived and, with a trainer, acknowledged.
+local function release()
+  local trained = load(K.meta, 'pacing').trainer
+  local through = trained and math.min(get('acked'), get('archived_step')) or get('archived_step')
+  if trained then
+    for _, entry in ipairs(call('XRANGE', K.steps, '-', entry_id(through))) do
+      local step = decode(entry[2][2])
+      for _, offset in ipairs(step.offsets) do call('XDEL', K.experiences, entry_id(offset)) end
+      add('bytes', -step.size)
+    end
+    -- Groups that left while the run had no trainer were taken off once already.
+    set('bytes', math.max(get('bytes'), get('unarchived_bytes')))
+  else
+    call('XTRIM', K.experiences, 'MINID', entry_id(get('archived_offset') + 1))
+    set('bytes', get('unarchived_bytes'))
+  end
+  call('XTRIM', K.steps, 'MINID', entry_id(through + 1))
+end

@@ -1,0 +1,52 @@
+-- A task stays in its lane's stream, under its number, from its submission to its outcome.
+local lanes = {tasks = K.tasks, evals = K.evals, retries = K.retries}
+
+-- The task as it was submitted: its head (batch, id, kind, n) and its payload.
+local function submitted_task(lane, seq)
+  local entry = call('XRANGE', lanes[lane], entry_id(seq), entry_id(seq))[1]
+  return entry and fields_of(entry)
+end
+
+-- Queues a task again under a new number, which no earlier lease names, with any further fields.
+local function requeue(head, payload, ...)
+  local lane = head.kind == 'eval' and K.evals or K.retries
+  call('XADD', lane, entry_id(add('seq', 1)), 'head', encode(head), 'task', payload, ...)
+end
+
+local function part_name(seq, index) return text(seq) .. ':' .. index end
+
+-- Removes and returns the payloads of the samples that a task has committed so far.
+local function take_parts(seq, count)
+  local parts = {}
+  for i = 1, count or 0 do
+    parts[i] = call('HGET', K.parts, part_name(seq, i))
+    call('HDEL', K.parts, part_name(seq, i))
+  end
+  return parts
+end
+
+-- Hands a task to the pipeline, with its stored parts and `last`, which need not be stored first.
+local function assemble(seq, task, last)
+  local parts = take_parts(seq, task.parts)
+  parts[#parts + 1] = last
+  -- One field that joins them, since a command built in Lua takes only some 8,000 arguments.
+  local sizes = {}
+  for i, part in ipairs(parts) do sizes[i] = #part end
+  local joined = #parts == 1 and parts[1] or table.concat(parts)
+  task.result = call('XADD', K.results, '*', 'seq', text(seq), 'sizes', encode(sizes), 'parts', joined)
+  task.scoring, task.parts, task.slices = true, nil, nil
+  add('scoring', 1)
+end
+
+-- Removes every trace of a task from the work in progress.
+local function forget(seq, task)
+  call('XDEL', lanes[task.lane], entry_id(seq))
+  call('HDEL', K.live, text(seq))
+  call('ZREM', K.inflight, text(seq))
+  take_parts(seq, task.parts)
+  if task.result then
+    call('XACK', K.results, 'pipeline', task.result)
+    call('XDEL', K.results, task.result)
+    add('scoring', -1)
+  end
+end

@@ -1,0 +1,16 @@
+-- Creates the run, or joins it. With `pacing`, sets how it is paced.
+local format = get('format')
+if format > args.format then return {'newer', format} end
+if format == 0 then
+  if not args.pacing then return {'unknown'} end
+  call('HSET', K.meta, 'format', args.format, 'id', args.id, 'created', text(now))
+  call('XGROUP', 'CREATE', K.results, 'pipeline', '0', 'MKSTREAM')
+end
+if args.pacing then
+  local old = load(K.meta, 'pacing')
+  if old and get('seq') > 0 and (old.groups_per_step == nil) ~= (args.pacing.groups_per_step == nil) then
+    return {'other_steps'}
+  end
+  call('HSET', K.meta, 'pacing', encode(args.pacing))
+end
+return {'ok', call('HGET', K.meta, 'id')}

@@ -1,0 +1,93 @@
+"""Who is there: the actors that should exist, the processes that have shown life, and small notes between them."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollstream.store.link import Link
+
+T = TypeVar("T")
+
+BEAT = 1.0
+SILENCE = 10.0
+"""Seconds without a beat after which a process is not listed."""
+
+
+class Process(msgspec.Struct, omit_defaults=True):
+    role: str
+    name: str
+    host: str
+    pid: int
+    state: str = "up"
+    detail: dict[str, Any] = {}
+    seen: float = 0
+
+
+class Post(msgspec.Struct):
+    """A place in the fleet, such as `runner-0`, and the incarnation that fills it."""
+
+    incarnation: int
+    restarts: int = 0
+    retired: bool = False
+
+
+def this_process(role: str) -> Process:
+    host, pid = socket.gethostname(), os.getpid()
+    return Process(role, f"{role}@{host}:{pid}", host, pid)
+
+
+class Registry:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def _put(self, hash_: str, values: Mapping[str, object], delete: Sequence[str] = (), **more: object) -> None:
+        args = {"hash": hash_, "set": list(values), "delete": delete} | more
+        await self._link.run_as_leader("put", args, [msgspec.json.encode(value) for value in values.values()])
+
+    async def _all(self, hash_: str, type_: type[T]) -> dict[str, T]:
+        found = await self._link.call("HGETALL", self._link.key(hash_))
+        return {name.decode(): msgspec.json.decode(value, type=type_) for name, value in found.items()}
+
+    async def posts(self) -> dict[str, Post]:
+        return await self._all("actors", Post)
+
+    async def set_post(self, epoch: int, name: str, post: Post) -> None:
+        """The write that comes before an actor is killed or made, so that a deposed scheduler does neither."""
+        await self._put("actors", {name: post}, epoch=epoch)
+
+    async def confirm(self, epoch: int) -> None:
+        """Raise unless this epoch still leads."""
+        await self._put("actors", {}, epoch=epoch)
+
+    async def beat(self, processes: Sequence[Process], gone: Sequence[str] = ()) -> None:
+        for process in processes:
+            process.seen = time.time()
+        await self._put("processes", {process.name: process for process in processes}, gone)
+
+    async def keep_beating(self, describe: Callable[[], Process]) -> None:
+        while True:
+            await self.beat([describe()])
+            await asyncio.sleep(BEAT)
+
+    async def processes(self) -> list[Process]:
+        found = await self._all("processes", Process)
+        silent = [name for name, process in found.items() if process.seen < time.time() - SILENCE]
+        if silent:
+            await self.beat([], silent)
+        return [process for name, process in sorted(found.items()) if name not in silent]
+
+    async def forget_processes(self) -> None:
+        await self._link.call("DEL", self._link.key("processes"))
+
+    async def note(self, name: str, type_: type[T]) -> T | None:
+        value = await self._link.call("HGET", self._link.key("notes"), name)
+        return None if value is None else msgspec.json.decode(value, type=type_)
+
+    async def set_note(self, name: str, value: object | None, *, wake: bool = False) -> None:
+        """Leave a small value for other processes, or with None remove it. `wake` makes the scheduler look."""
+        await self._put("notes", {} if value is None else {name: value}, [name] if value is None else [], wake=wake)

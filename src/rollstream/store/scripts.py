@@ -1,0 +1,42 @@
+"""Builds each Lua file into a script that declares its keys.
+
+`--include name` brings in `lua/lib/name.lua` once. `K.name` is the run's key of that name, passed in KEYS.
+A script runs when Redis is out of memory, since finishing work is what frees it, unless its file says otherwise.
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+_INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
+_NEEDS_MEMORY = "--refused when out of memory"
+
+
+@dataclass(frozen=True)
+class Script:
+    source: str
+    sha: str
+    keys: tuple[str, ...]
+
+
+def read_lua(name: str) -> str:
+    return files("rollstream.store").joinpath("lua", *f"{name}.lua".split("/")).read_text(encoding="utf-8")
+
+
+@cache
+def script(name: str) -> Script:
+    included: set[str] = set()
+
+    def expand(match: re.Match[str]) -> str:
+        if match[1] in included:
+            return ""
+        included.add(match[1])
+        return _INCLUDE.sub(expand, read_lua(f"lib/{match[1]}"))
+
+    body = _INCLUDE.sub(expand, "--include base\n" + read_lua(name))
+    keys = tuple(sorted(set(re.findall(r"\bK\.(\w+)", body))))
+    table = ", ".join(f"{key} = KEYS[{index}]" for index, key in enumerate(keys, 1))
+    source = f"#!lua{'' if _NEEDS_MEMORY in body else ' flags=allow-oom'}\nlocal K = {{{table}}}\n{body}"
+    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), keys)

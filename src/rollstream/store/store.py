@@ -1,0 +1,57 @@
+"""One run's store, a facet for each part of the flow."""
+
+import secrets
+from typing import Self
+
+from rollstream.config import Config
+from rollstream.errors import FormatError, InputError
+from rollstream.store.batches import Batches
+from rollstream.store.leases import Leases
+from rollstream.store.ledger import Ledger, read_ledger
+from rollstream.store.link import Link
+from rollstream.store.log import Log
+from rollstream.store.registry import Registry
+from rollstream.store.results import Results
+
+FORMAT = 1
+
+
+class Store:
+    def __init__(self, url: str, name: str, patience: float | None = 30) -> None:
+        self.link = Link(url, name, patience)
+        self.name = name
+        self.id = ""
+        """Tells this run from an earlier one of the same name. Known once the store is open."""
+        self.batches = Batches(self.link)
+        self.leases = Leases(self.link)
+        self.results = Results(self.link)
+        self.log = Log(self.link)
+        self.registry = Registry(self.link)
+
+    async def open(self, config: Config | None = None) -> Self:
+        """Join the run. With its config, create it if it is new, and set how it is paced."""
+        args = {"format": FORMAT, "id": secrets.token_hex(6), "pacing": config and _pacing(config)}
+        match await self.link.run("open", args):
+            case [b"ok", run_id]:
+                self.id = run_id.decode()
+            case [b"newer", found]:
+                raise FormatError(f"run {self.name!r} has format {found} and this release reads up to {FORMAT}")
+            case [b"other_steps"]:
+                raise InputError(f"run {self.name!r} has begun: training.groups_per_step cannot change to or from null")
+            case _:
+                raise InputError(f"this Redis has no run named {self.name!r}; start it with `rollstream up`")
+        return self
+
+    async def ledger(self) -> Ledger:
+        return await read_ledger(self.link)
+
+    async def close(self) -> None:
+        await self.link.close()
+
+
+def _pacing(config: Config) -> dict[str, object]:
+    pacing: dict[str, object] = {"max_bytes": int(config.pipeline.max_bytes)}
+    if training := config.training:
+        pacing |= training.model_dump(include={"groups_per_step", "sync_every", "max_staleness", "stragglers"})
+        pacing["trainer"] = training.reader
+    return pacing
