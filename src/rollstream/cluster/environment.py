@@ -1,0 +1,30 @@
+"""Keeps Ray to this machine. All of it must be in place before `ray` is imported.
+
+Left alone, Ray listens beyond loopback whatever address it is given, and a starting head asks cloud metadata addresses
+who hosts it, even with usage statistics off, unless its HOME holds a cluster config.
+"""
+
+import secrets
+from pathlib import Path
+
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+"""For every process of ours that imports Ray, whichever cluster it joins."""
+
+ACTOR_HOME = "ROLLSTREAM_ACTOR_HOME"
+"""Names the user's real HOME, which actors need for the model cache where the head has a private one."""
+
+
+def loopback_environment(token: str | None = None) -> dict[str, str]:
+    """For the head of a cluster on loopback, and for whoever joins it, with the same token."""
+    return QUIET | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": token or secrets.token_hex(32),
+    }
+
+
+def private_home(folder: Path) -> Path:
+    """A HOME for a Ray head, which tells it that it is in no cloud."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return folder

@@ -1,0 +1,1 @@
+"""Inference engines behind one protocol, the actor that hosts one, and the pool through which they are called."""

@@ -1,0 +1,121 @@
+"""The actor around an engine. Requests and answers cross in batches, so their number sets no count of Ray calls."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from rollstream.cluster.actors import Supervised
+from rollstream.config.engine import EngineConfig
+from rollstream.engines.kinds import make_engine
+from rollstream.engines.protocol import Completion, Engine, EngineInfo, Request
+from rollstream.errors import PermanentError, RollstreamError, describe
+
+Answer = tuple[int, Completion | RollstreamError]
+
+_LONG_POLL = 10.0
+
+
+class EngineDiedError(RollstreamError):
+    """The engine failed for reasons of its own, so the request may go to another."""
+
+
+@dataclass
+class _Client:
+    running: dict[int, asyncio.Task[Completion]] = field(default_factory=dict)
+    answers: list[Answer] = field(default_factory=list)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class EngineHost(Supervised):
+    def __init__(self, config: EngineConfig, has_gpu: bool = False) -> None:
+        super().__init__()
+        self._config, self._has_gpu = config, has_gpu
+        self._engine: Engine | None = None
+        self._starting: asyncio.Task[EngineInfo] | None = None
+        self._clients: dict[str, _Client] = {}
+        self._paused = False
+        self._served = 0
+
+    async def start(self) -> None:
+        await self.info()
+
+    async def info(self) -> EngineInfo:
+        self._starting = self._starting or asyncio.create_task(self._load())
+        return await asyncio.shield(self._starting)
+
+    async def _load(self) -> EngineInfo:
+        self._engine = await asyncio.to_thread(make_engine, self._config, self._has_gpu)
+        return await self._engine.start()
+
+    def report(self) -> dict[str, Any]:
+        if self._engine:
+            self._engine.check()
+        return {"requests": sum(len(client.running) for client in self._clients.values()), "served": self._served}
+
+    async def submit(self, name: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
+        """Start requests and abort earlier ones. Returns once the aborts have reached the engine."""
+        client = self._clients.setdefault(name, _Client())
+        for number, request in requests:
+            task = client.running[number] = asyncio.create_task(self._generate(request))
+            task.add_done_callback(partial(self._answer, client, number))
+        await _abort([client.running[number] for number in aborts if number in client.running])
+
+    async def collect(self, name: str, paused: bool) -> tuple[list[Answer], bool]:
+        """Wait for answers, or for the engine to be paused or not, unlike the caller thinks."""
+        client = self._clients.setdefault(name, _Client())
+        if not client.answers and paused == self._paused:
+            client.news.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONG_POLL):
+                    await client.news.wait()
+        answers, client.answers = client.answers, []
+        return answers, self._paused
+
+    async def forget(self, names: Sequence[str]) -> None:
+        """Abort the requests of callers that have died."""
+        gone = [self._clients.pop(name) for name in names if name in self._clients]
+        await _abort([task for client in gone for task in client.running.values()])
+
+    async def close(self) -> None:
+        await self.forget(list(self._clients))
+        if self._starting:
+            self._starting.cancel()
+        if self._engine:
+            await self._engine.close()
+
+    def _set_paused(self, paused: bool) -> None:
+        """Tell the callers, whose deadlines stand still while the engine does."""
+        self._paused = paused
+        for client in self._clients.values():
+            client.news.set()
+
+    async def _generate(self, request: Request) -> Completion:
+        assert self._engine is not None
+        return await self._engine.generate(request)
+
+    def _answer(self, client: _Client, number: int, task: asyncio.Task[Completion]) -> None:
+        del client.running[number]
+        if not task.cancelled():
+            error = task.exception()
+            self._served += error is None
+            client.answers.append((number, self._portable(error) if error else task.result()))
+            client.news.set()
+
+    def _portable(self, error: BaseException) -> RollstreamError:
+        """An error that a caller without the engine's packages can load, and that says whose fault it was."""
+        try:
+            self.report()
+        except Exception as death:
+            return EngineDiedError(describe(death))
+        kind = PermanentError if isinstance(error, PermanentError) else RollstreamError
+        return kind(f"the engine failed a request: {describe(error)}")
+
+
+async def _abort(tasks: Sequence[asyncio.Task[Completion]]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)

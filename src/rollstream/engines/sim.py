@@ -1,0 +1,85 @@
+"""An engine with no model and a set latency, for tests, drills and benchmarks."""
+
+import asyncio
+import random
+import zlib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from pydantic import Field, ValidationError
+
+from rollstream.config.engine import EngineConfig
+from rollstream.config.section import Section
+from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.tokenizer import ByteTokenizer
+from rollstream.errors import InputError
+from rollstream.wire import Floats, Ids
+
+_TABLE = 1 << 18
+
+
+class SimArgs(Section):
+    latency: float = Field(0, ge=0)
+    """Mean seconds for a reply."""
+    spread: float = Field(0, ge=0)
+    """The sigma of a log-normal factor on that, for a long tail."""
+    replies: list[str] = []
+    """Texts to choose from by the seed. Without them, a reply is `max_tokens` letters."""
+
+
+@cache
+def _table() -> tuple[Ids, Floats]:
+    generator = np.random.default_rng(0)
+    ids = generator.integers(ord("a"), ord("z") + 1, 2 * _TABLE, dtype=np.int32)
+    return ids, -generator.random(2 * _TABLE, dtype=np.float32)
+
+
+def expected(prompt: Ids, seed: int, length: int) -> tuple[Ids, Floats]:
+    """The letters and logprobs that `sim` gives, so that a checker can tell whether they arrived intact."""
+    ids, logprobs = _table()
+    start = (seed + zlib.crc32(prompt.tobytes())) % _TABLE
+    return ids[start : start + length], logprobs[start : start + length]
+
+
+class SimEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        try:
+            self._args = SimArgs.model_validate(config.args)
+        except ValidationError as error:
+            raise InputError(f"engine.args: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+        self._max_length = min(config.max_length or 32_768, _TABLE)
+        self.version = 0
+
+    async def start(self) -> EngineInfo:
+        return EngineInfo(self._max_length, None)
+
+    async def generate(self, request: Request) -> Completion:
+        args, version = self._args, self.version
+        if args.latency:
+            tail = random.Random(request.seed).lognormvariate(-(args.spread**2) / 2, args.spread) if args.spread else 1
+            await asyncio.sleep(args.latency * tail)
+        ids, logprobs = expected(request.prompt, request.seed, request.sampling.max_tokens)
+        if args.replies:
+            reply = args.replies[request.seed % len(args.replies)]
+            ids = np.array([*reply.encode(), ByteTokenizer.END], np.int32)[: len(ids)]
+        reason = "stop" if ids[-1] == ByteTokenizer.END else "length"
+        return Completion(ids, logprobs[: len(ids)], reason, [(0, len(ids), version)])
+
+    async def score(self, tokens: Ids) -> Floats:
+        return _table()[1][tokens[1:] % _TABLE]
+
+    async def load(self, folder: Path, version: int) -> None:
+        self.version = version
+
+    async def sleep(self) -> None:
+        """It has no memory to give up."""
+
+    async def wake(self) -> None:
+        """It never slept."""
+
+    def check(self) -> None:
+        """It has no part that could die."""
+
+    async def close(self) -> None:
+        """It holds nothing."""
