@@ -1,0 +1,103 @@
+"""One lease on a runner: its samples, and the commit that they add up to."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from rollstream.config.root import POLICY
+from rollstream.engines.pool import EnginePool
+from rollstream.runners.sample import Sample, failure_of
+from rollstream.wire import Group, decode_task, encode_group
+from rollstream.wire.leases import Commit, Failure, Lease
+from rollstream.workflows.context import Context, Setting, with_overrides
+from rollstream.workflows.program import Program
+from rollstream.workflows.seeds import derive
+
+
+class Attempt:
+    def __init__(
+        self,
+        lease: Lease,
+        program: Program,
+        models: Mapping[str, EnginePool],
+        seed: int,
+        ended: Callable[["Attempt", Sample], None],
+    ) -> None:
+        """`ended` hears of each sample's end. Raises where the task cannot be run at all."""
+        self.lease, self._program, self._ended = lease, program, ended
+        self.task = decode_task(lease.task)
+        self._setting = Setting(models, with_overrides(program.sampling, self.task.sampling), lease.token)
+        self._seed, engines = seed, models[POLICY]
+
+        def clock() -> float:
+            return time.monotonic() - engines.idle_seconds()
+
+        self._samples = [Sample(number, lease.timeout, clock, self._sample_ended) for number in lease.samples]
+        self._waiting = deque(self._samples)
+        self._contexts: dict[int, Context] = {}
+        self.left = len(self._samples)
+
+    def start_next(self) -> bool:
+        """Start one more sample, if one is waiting."""
+        while self._waiting:
+            sample = self._waiting.popleft()
+            if not sample.over:
+                seed = derive(self._seed, self.lease.batch, self.task.id, sample.number)
+                context = self._contexts[sample.number] = Context(self._setting, sample.number, seed, sample.time_left)
+                sample.start(partial(self._program.run, self.task, context))
+                return True
+        return False
+
+    def stop(self) -> None:
+        for sample in self._samples:
+            sample.stop()
+
+    def _sample_ended(self, sample: Sample) -> None:
+        self.left -= 1
+        self._contexts.pop(sample.number, None)
+        self._ended(self, sample)
+        if sample.failure and sample.failure.permanent:
+            self.stop()
+
+    def commit(self) -> tuple[Commit, bytes]:
+        """The samples that finished, and the gravest failure of the others."""
+        lease, done = self.lease, [sample for sample in self._samples if sample.experiences]
+        failures = [sample.failure for sample in self._samples if sample.failure]
+        failure = max(failures, key=lambda failure: failure.permanent, default=None)
+        if not done:
+            return Commit(lease.seq, lease.index, lease.token, failure=failure), b""
+        experiences = [experience for sample in done for experience in sample.experiences]
+        try:
+            task = decode_task(lease.task)  # As submitted, whatever the workflow did to its copy.
+            payload = encode_group(Group(batch_id=lease.batch, kind=lease.kind, task=task, experiences=experiences))
+        except Exception as error:
+            return refusal(lease, error)
+        seconds = time.monotonic() - min(sample.started or 0 for sample in done)
+        return Commit(lease.seq, lease.index, lease.token, [s.number for s in done], failure, seconds), payload
+
+    def report(self) -> dict[str, Any]:
+        starts = [sample.started for sample in self._samples if sample.started]
+        published = {key: value for context in self._contexts.values() for key, value in context.published.items()}
+        return {
+            "batch": self.lease.batch,
+            "task": self.task.id,
+            "attempt": self.lease.attempt,
+            "samples_left": self.left,
+            "seconds": round(time.monotonic() - min(starts), 1) if starts else 0,
+            "published": {str(key): _plain(value) for key, value in published.items()},
+        }
+
+
+def refusal(lease: Lease, error: Exception) -> tuple[Commit, bytes]:
+    """The commit of a lease that no retry could mend."""
+    cause = failure_of(error)
+    return Commit(lease.seq, lease.index, lease.token, failure=Failure(cause.message, cause.traceback, True)), b""
+
+
+def _plain(value: object) -> object:
+    """Whatever a workflow publishes, its runner's heartbeat stays small and can be encoded."""
+    if value is None or type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
+        return value
+    return str(value)[:200].encode(errors="replace").decode()

@@ -1,0 +1,90 @@
+"""Makes runners and engines on Ray. Ray neither restarts nor retries them: the scheduler and the leases do."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollstream import logs
+from rollstream.cluster.environment import ACTOR_HOME
+from rollstream.cluster.on_ray import RayActor, RayDirectory, ray
+from rollstream.config import Config
+from rollstream.config.engine import EngineConfig
+from rollstream.errors import InputError, RollstreamError, describe
+from rollstream.runners.build import build
+
+
+class _Shell:
+    """The Ray actor around a runner or an engine."""
+
+    def __init__(self, config: Config, run_id: str, name: str, model: str | None, has_gpu: bool) -> None:
+        logs.configure(name, config.name)
+        _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
+        self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
+        self._orphan_timeout = config.scheduler.orphan_timeout
+        self._watchdog: asyncio.Task[None] | None = None
+
+    async def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        self._watchdog = self._watchdog or asyncio.create_task(self._exit_when_orphaned())
+        try:
+            return await getattr(self._target, method)(*args)
+        except RollstreamError:
+            raise
+        except Exception as error:
+            logging.getLogger(__name__).exception("%s failed", method)
+            # The caller may lack the package that the error's class comes from.
+            raise RollstreamError(describe(error)) from None
+
+    async def _exit_when_orphaned(self) -> None:
+        while (left := self._target.last_pulse + self._orphan_timeout - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        try:
+            await asyncio.wait_for(self._target.close(), 10)
+        finally:
+            os._exit(0)
+
+
+class RayActors(RayDirectory):
+    def __init__(self, config: Config, run_id: str) -> None:
+        super().__init__(config.name, run_id)
+        self._config, self._run_id = config, run_id
+        self._class: Any = ray.remote(_Shell)
+
+    async def spawn(self, name: str, model: str | None, index: int) -> RayActor:
+        return RayActor(name, await asyncio.to_thread(self._spawn, name, model))
+
+    def _spawn(self, name: str, model: str | None) -> Any:
+        gpus = 0 if model is None else _gpus(self._config.engines[model])
+        return self._class.options(
+            name=name,
+            namespace=self.namespace,
+            lifetime="detached",
+            get_if_exists=True,
+            num_cpus=0,
+            num_gpus=gpus,
+            max_restarts=0,
+            max_task_retries=0,
+            max_concurrency=100_000,
+            runtime_env={"env_vars": {"HOME": home}} if (home := os.environ.get(ACTOR_HOME)) else None,
+        ).remote(self._config, self._run_id, name, model, gpus > 0)
+
+
+def _log_to(path: Path) -> None:
+    """Keep an actor's output with the run where its node can see the folder. Elsewhere it stays in Ray's logs."""
+    with suppress(OSError), path.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+def _gpus(engine: EngineConfig) -> float:
+    there = ray.cluster_resources().get("GPU", 0)
+    wanted = engine.gpus
+    if wanted is None:
+        parallel = engine.args.get("tensor_parallel_size", 1) * engine.args.get("pipeline_parallel_size", 1)
+        wanted = parallel if there and engine.kind in ("auto", "vllm", "transformers") else 0
+    if wanted * engine.count > there:
+        raise InputError(f"{engine.count} engines need {wanted * engine.count:g} GPUs and the cluster has {there:g}")
+    return wanted

@@ -1,0 +1,143 @@
+"""The runner: fills its slots from the leases it is given, and holds each result until Redis has it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from rollstream.cluster.actors import Directory, Supervised
+from rollstream.config import Config
+from rollstream.engines.pool import EnginePool
+from rollstream.runners.attempt import Attempt, refusal
+from rollstream.runners.sample import Sample
+from rollstream.store import Store
+from rollstream.tasking import cancel
+from rollstream.wire.leases import Change, Commit, Lease
+from rollstream.workflows.program import Program
+
+_COMMIT_BYTES = 8 << 20
+_REPORTED = 8
+
+
+class Runner(Supervised):
+    def __init__(self, name: str, config: Config, directory: Directory) -> None:
+        super().__init__()
+        self._config = config
+        self._store = Store(config.redis, config.name, patience=None)
+        self._models = {model: EnginePool(name, directory) for model in config.engines}
+        self._starting: asyncio.Task[Program] | None = None
+        self._committer: asyncio.Task[None] | None = None
+        self._epoch = 0
+        self._free = config.runners.slots
+        self._attempts: dict[str, Attempt] = {}
+        self._queue: deque[Attempt] = deque()
+        self._outbox: deque[tuple[Commit, bytes]] = deque()
+        """Commits that Redis has not confirmed."""
+        self._progressed: set[str] = set()
+        self._unreported = self._served = 0
+        self._due = asyncio.Event()
+
+    async def start(self) -> None:
+        self._starting = self._starting or asyncio.create_task(asyncio.to_thread(Program, self._config))
+        await asyncio.shield(self._starting)
+        self._committer = self._committer or asyncio.create_task(self._commit_forever())
+
+    async def use_engines(self, engines: Mapping[str, Sequence[str]]) -> bool:
+        """Call these engines of each model from now on. Returns whether it can take work."""
+        return all([await pool.use(engines.get(model, ())) for model, pool in self._models.items()])
+
+    async def adopt(self, epoch: int) -> dict[str, int]:
+        """Obey this leader from now on. Returns the tokens held, with the samples that each has left."""
+        self._epoch = max(self._epoch, epoch)
+        running = {token: attempt.left for token, attempt in self._attempts.items()}
+        return {commit.token: 0 for commit, _ in self._outbox} | running
+
+    async def give(self, epoch: int, leases: Sequence[Lease]) -> None:
+        assert self._starting is not None
+        if epoch < self._epoch:
+            return
+        for lease in leases:
+            try:
+                attempt = Attempt(lease, self._starting.result(), self._models, self._config.seed, self._ended)
+            except Exception as error:
+                self._outbox.append(refusal(lease, error))
+                self._due.set()
+            else:
+                self._attempts[lease.token] = attempt
+                self._queue.append(attempt)
+        self._fill()
+
+    async def stop(self, epoch: int, tokens: Sequence[str]) -> None:
+        """End these attempts now. Each commits what has finished, which Redis takes only if its lease still stands."""
+        if epoch >= self._epoch:
+            for attempt in [self._attempts[token] for token in tokens if token in self._attempts]:
+                attempt.stop()
+
+    def report(self) -> dict[str, Any]:
+        if self._committer and self._committer.done():
+            self._committer.result()
+        return {
+            "running": self._config.runners.slots - self._free,
+            "leases": len(self._attempts),
+            "served": self._served,
+            "engines": {model: pool.connected for model, pool in self._models.items()},
+            "oldest": [attempt.report() for attempt in islice(self._attempts.values(), _REPORTED)],
+        }
+
+    async def close(self) -> None:
+        self._queue.clear()
+        if self._committer:
+            await cancel(self._committer)
+        await self.stop(self._epoch, list(self._attempts))
+        for pool in self._models.values():
+            pool.close()
+        await self._store.close()
+
+    def _fill(self) -> None:
+        while self._free and self._queue:
+            if self._queue[0].start_next():
+                self._free -= 1
+            else:
+                self._queue.popleft()
+
+    def _ended(self, attempt: Attempt, sample: Sample) -> None:
+        token = attempt.lease.token
+        self.leaving |= sample.stuck
+        self._served += 1
+        self._unreported += 1
+        if attempt.left:
+            self._progressed.add(token)
+        else:
+            del self._attempts[token]
+            self._progressed.discard(token)
+            self._outbox.append(attempt.commit())
+        # A slice waits for its slowest sample, so the scheduler must also hear of slots that come free before that.
+        if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
+            self._due.set()
+        if sample.started:
+            self._free += 1
+            self._fill()
+
+    async def _commit_forever(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            commits, size = [], 0
+            for commit in self._outbox:
+                if size > _COMMIT_BYTES:
+                    self._due.set()
+                    break
+                commits.append(commit)
+                size += len(commit[1])
+            attempts = [self._attempts[token] for token in self._progressed]
+            progress = [Change(attempt.lease.seq, attempt.lease.index, left=attempt.left) for attempt in attempts]
+            self._progressed, self._unreported = set(), 0
+            if any(commit.failure for commit, _ in commits):
+                # The retry must not run beside what the engine still has of this attempt.
+                for pool in self._models.values():
+                    await pool.flush()
+            if commits or progress:
+                await self._store.leases.commit(commits, progress)
+            for _ in commits:
+                self._outbox.popleft()

@@ -1,0 +1,62 @@
+"""The scheduler service: stands by until it holds the lock, then leads one term after another."""
+
+import asyncio
+import logging
+
+from rollstream.cluster.actors import Factory
+from rollstream.config import Config
+from rollstream.errors import FencedError, RollstreamError
+from rollstream.scheduler.term import Term
+from rollstream.store import Store
+from rollstream.store.registry import Process, this_process
+from rollstream.tasking import race
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(self, config: Config, store: Store, factory: Factory, name: str | None = None) -> None:
+        self._config, self._store, self._factory = config, store, factory
+        self._process = this_process("scheduler")
+        self._process.name = name or self._process.name
+        self._ttl = config.scheduler.leader_ttl
+        self.epoch = 0
+        self.term: Term | None = None
+
+    async def run(self) -> None:
+        await race(self._lead_forever(), self._store.registry.keep_beating(self._describe))
+
+    async def step_down(self, *, dismiss: bool) -> None:
+        """Hand over at once. With `dismiss` the runners and engines end too; without, they wait for the next leader."""
+        if dismiss and self.epoch:
+            for name in await self._factory.names():
+                if actor := await self._factory.find(name):
+                    await self._store.registry.confirm(self.epoch)
+                    await actor.kill()
+        await self._store.leases.resign(self._process.name)
+        await self._store.registry.beat([], [self._process.name])
+
+    def _describe(self) -> Process:
+        self._process.state = "up" if self.epoch else "standby"
+        return self._process
+
+    async def _lead_forever(self) -> None:
+        while True:
+            self.epoch = await self._store.leases.lead(self._process.name, self._ttl)
+            if not self.epoch:
+                await asyncio.sleep(self._ttl / 10)
+                continue
+            log.info("leading with epoch %d", self.epoch)
+            await self._store.registry.set_note("fatal", None)
+            self.term = Term(self._config, self._store, self._factory, self.epoch)
+            try:
+                await race(self.term.run(), self._renew(self.term))
+            except FencedError:
+                log.warning("another scheduler has taken over")
+            except RollstreamError as error:
+                await self._store.registry.set_note("fatal", str(error))
+                raise
+
+    async def _renew(self, term: Term) -> None:
+        while await self._store.leases.lead(self._process.name, self._ttl, term.events_read) == self.epoch:
+            await asyncio.sleep(self._ttl / 5)
