@@ -1,0 +1,19 @@
+"""The arguments that most commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from rollstream.config import Config
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def read_config(path: Path, overrides: list[str] | None) -> "Config":
+    from rollstream.config import load_config
+
+    return load_config(path, overrides or ())

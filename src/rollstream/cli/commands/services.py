@@ -1,0 +1,26 @@
+from collections.abc import Callable
+
+import typer
+
+from rollstream.cli.arguments import ConfigFile, Overrides, read_config
+
+_ROLES = {
+    "scheduler": "Run one scheduler. A second stands by. SIGTERM hands over; Ctrl-C also ends the runners and engines.",
+    "pipeline": "Run one pipeline worker, with the archiver.",
+}
+
+
+def _command(role: str) -> Callable[..., None]:
+    def command(config: ConfigFile, overrides: Overrides = None) -> None:
+        import asyncio
+
+        from rollstream.stack.services import serve
+
+        asyncio.run(serve(role, read_config(config, overrides)))
+
+    return command
+
+
+def register(app: typer.Typer) -> None:
+    for role, text in _ROLES.items():
+        app.command(role, help=text)(_command(role))

@@ -1,0 +1,76 @@
+"""`run` and `up`: a stack in the foreground, with live progress, until it is done or interrupted."""
+
+import asyncio
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from rollstream.cli.summary import Pace, progress_line, summary
+from rollstream.config import Config
+from rollstream.errors import InputError, RollstreamError
+from rollstream.logs import printable
+from rollstream.metrics.status import status
+from rollstream.stack.stack import Stack, running
+from rollstream.store.history import History
+from rollstream.tasking import race
+
+_SOME_DEAD = 3
+_LOG_EVERY = 5.0
+
+
+def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool) -> int:
+    """Returns the exit status. `arguments` are how the user named the config, for the hints."""
+    return asyncio.run(_run(config, arguments, stay))
+
+
+async def _run(config: Config, arguments: Sequence[str], stay: bool) -> int:
+    loop = asyncio.get_running_loop()
+    interrupted: asyncio.Future[int] = loop.create_future()
+
+    def on_signal(number: int) -> None:
+        if not interrupted.done():
+            print(f"\nStopping. {'The same command resumes.' if not stay else ''}".rstrip(), file=sys.stderr)
+            interrupted.set_result(0 if stay else 128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Under nohup, stay deaf.
+            loop.add_signal_handler(number, on_signal, number)
+    return await race(_work(config, arguments, stay), interrupted)
+
+
+async def _work(config: Config, arguments: Sequence[str], stay: bool) -> int:
+    async with running(config) as stack:
+        ledger = await stack.store.ledger()
+        if not stay and not config.tasks:
+            if not ledger.submitted:
+                raise InputError("nothing to run: the config has no `tasks` (`rollstream up` waits for producers)")
+            await stack.store.batches.end_of_data()
+        pace = Pace(ledger)
+        await race(stack.failed(), _follow(stack, pace, stay))
+        ledger = await stack.store.ledger()
+        print(printable(await summary(stack.store, History(stack.store.log, config.dir), pace, config, arguments)))
+    return _SOME_DEAD if ledger.outcomes["dead"] else 0
+
+
+async def _follow(stack: Stack, pace: Pace, stay: bool) -> None:
+    console, logged, last = Console(stderr=True), -_LOG_EVERY, ""
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        while True:
+            account = await status(stack.store)
+            if account["error"]:
+                raise RollstreamError(account["error"])
+            pace.update(account)
+            if not stay and account["ended"] and not account["pending"]:
+                return
+            line = printable(progress_line(account, pace))
+            if console.is_terminal:
+                live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
+            elif line != last and time.monotonic() - logged >= _LOG_EVERY:
+                logged, last = time.monotonic(), line
+                print(line, file=sys.stderr)
+            await asyncio.sleep(0.5)

@@ -1,0 +1,87 @@
+"""A submitted batch: wait for it, follow its tasks, or cancel it."""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+
+from rollstream.client.portal import Portal
+from rollstream.client.waiting import Wait
+from rollstream.errors import InputError
+from rollstream.metrics.reduce import of_batch
+from rollstream.store import Store
+from rollstream.store.batches import BatchRecord
+from rollstream.store.history import History
+from rollstream.wire.journal import Outcome, Retried
+
+
+@dataclass(frozen=True)
+class BatchStatus:
+    id: str
+    submitted: int
+    pending: int
+    outcomes: dict[str, int]
+    metrics: dict[str, float]
+    closed: str | None
+    """Why it closed, once it has: `complete` where every task has its outcome."""
+
+
+class AsyncBatch:
+    def __init__(self, store: Store, history: History, batch_id: str) -> None:
+        self._store, self._history, self.id = store, history, batch_id
+
+    async def _record(self) -> BatchRecord:
+        if record := await self._store.batches.get(self.id):
+            return record
+        raise InputError(f"there is no batch {self.id!r}; if Redis has lost its data since, submit it again")
+
+    async def status(self) -> BatchStatus:
+        record = await self._record()
+        outcomes = dict(sorted(record.outcomes.items()))
+        return BatchStatus(self.id, record.size, record.pending, outcomes, of_batch(record.metrics), record.closed)
+
+    async def wait(self, timeout: float | None = None) -> BatchStatus:
+        """Wait until the batch closes. A timeout raises TimeoutError and loses nothing."""
+        wait = Wait(self._store, f"batch {self.id!r}", timeout)
+        async for _ in self._store.log.watch(lambda: wait.slice):
+            status = await self.status()
+            # A complete batch is open again while a dead task of it is retried.
+            if status.closed and not (status.closed == "complete" and status.pending):
+                break
+            await wait.check()
+        return status
+
+    async def outcomes(self, timeout: float | None = None) -> AsyncIterator[Outcome]:
+        """Each task's outcome as it comes, late ones too, with its metrics and without its tokens."""
+        record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout)
+        position, left, known = record.position, record.size, (await self._store.log.head()).position
+        while left or position < known:
+            for entry in await self._history.records(position, wait.slice):
+                position = entry.position
+                if isinstance(entry, Outcome | Retried) and entry.batch == self.id:
+                    left += 1 if isinstance(entry, Retried) else -1
+                    if isinstance(entry, Outcome):
+                        yield entry
+            if left:
+                await wait.check()
+
+    async def cancel(self, reason: str = "cancelled") -> None:
+        """Close the batch, and cancel those of its tasks that are queued or running."""
+        await self._store.batches.cancel(self.id, reason)
+
+
+class Batch:
+    """The blocking form of `AsyncBatch`."""
+
+    def __init__(self, inner: AsyncBatch, portal: Portal) -> None:
+        self._inner, self._portal, self.id = inner, portal, inner.id
+
+    def status(self) -> BatchStatus:
+        return self._portal.call(self._inner.status())
+
+    def wait(self, timeout: float | None = None) -> BatchStatus:
+        return self._portal.call(self._inner.wait(timeout))
+
+    def outcomes(self, timeout: float | None = None) -> Iterator[Outcome]:
+        return self._portal.iterate(self._inner.outcomes(timeout))
+
+    def cancel(self, reason: str = "cancelled") -> None:
+        self._portal.call(self._inner.cancel(reason))

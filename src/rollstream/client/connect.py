@@ -1,0 +1,85 @@
+"""Connects to a run that someone else has started."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from rollstream.client.opening import Opening, blocking
+from rollstream.client.run import AsyncRun, Run
+from rollstream.config import Config, ConfigSource, load_config
+from rollstream.config.address import resolve
+from rollstream.config.root import check_name
+from rollstream.errors import InputError, UnavailableError
+from rollstream.store import Store
+
+PATIENCE = 120.0
+"""Seconds of Redis outage that a connected client sits through."""
+
+
+def connect_async(
+    target: ConfigSource,
+    *,
+    name: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    overrides: Iterable[str] = (),
+    timeout: float = 10,
+) -> Opening:
+    """Connect by config, or by Redis URL and `name`, waiting up to `timeout` seconds for the run to be there.
+
+    With a URL, `dir` is the run's folder, which is needed only to read what has left Redis.
+    """
+
+    async def open_() -> AsyncRun:
+        if not (isinstance(target, str) and "://" in target):
+            config = await _located(load_config(target, overrides), timeout)
+            return AsyncRun(await open_store(config.redis, config.name, timeout), config.dir, config)
+        try:
+            run_name = check_name(name or "")
+        except ValueError as error:
+            raise InputError(f"connecting by URL needs the run's name: {error}") from None
+        return AsyncRun(await open_store(target, run_name, timeout), None if dir is None else Path(dir))
+
+    return Opening(open_)
+
+
+def connect(
+    target: ConfigSource,
+    *,
+    name: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    overrides: Iterable[str] = (),
+    timeout: float = 10,
+) -> Run:
+    """The blocking form of `connect_async`."""
+    return blocking(connect_async(target, name=name, dir=dir, overrides=overrides, timeout=timeout))
+
+
+async def _located(config: Config, timeout: float) -> Config:
+    deadline = time.monotonic() + timeout
+    while (resolved := resolve(config)).redis == "embedded":
+        if time.monotonic() > deadline:
+            raise UnavailableError(f"run {config.name!r} is not up in {config.dir}: start it with `rollstream up`")
+        await asyncio.sleep(0.1)
+    return resolved
+
+
+async def open_store(
+    url: str, name: str, timeout: float, config: Config | None = None, *, wait_for_run: bool = True
+) -> Store:
+    """Open the run's store, creating it if the config is given, and otherwise waiting for whoever does."""
+    store, deadline = Store(url, name, patience=timeout), time.monotonic() + timeout
+    try:
+        while not store.id:
+            try:
+                await store.open(config)
+            except InputError:
+                if config or not wait_for_run or time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.1)
+    except BaseException:
+        await store.close()
+        raise
+    store.link.patience = PATIENCE
+    return store

@@ -1,0 +1,112 @@
+"""A connection to one run."""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from rollstream.client.batch import AsyncBatch, Batch
+from rollstream.client.portal import Portal
+from rollstream.client.reader import AsyncReader, Reader
+from rollstream.config import Config
+from rollstream.errors import InputError
+from rollstream.metrics.status import status
+from rollstream.store import Store
+from rollstream.store.history import History
+from rollstream.wire import Kind, Task
+from rollstream.wire.journal import Closing
+
+
+class AsyncRun:
+    def __init__(
+        self, store: Store, folder: Path | None, config: Config | None = None, owns: AsyncExitStack | None = None
+    ) -> None:
+        self._store, self._folder, self._config = store, folder, config
+        self._history = History(store.log, folder)
+        self._on_close = owns or AsyncExitStack()
+        if not owns:
+            self._on_close.push_async_callback(store.close)
+
+    async def submit(
+        self,
+        tasks: Iterable[Task],
+        batch_id: str | None = None,
+        *,
+        kind: Kind = "train",
+        closing: Closing | None = None,
+    ) -> AsyncBatch:
+        """Queue a batch whole. With a `batch_id`, it is safe to repeat, also from another process."""
+        tasks = list(tasks)
+        if wrong := [task for task in tasks if not isinstance(task, Task)]:
+            raise InputError(f"submit takes rs.Task objects, not {type(wrong[0]).__name__}")
+        batch_id = secrets.token_hex(8) if batch_id is None else batch_id
+        await self._store.batches.submit(batch_id, tasks, kind, closing)
+        return self.batch(batch_id)
+
+    def batch(self, batch_id: str) -> AsyncBatch:
+        """A batch that was submitted earlier, by anyone."""
+        return AsyncBatch(self._store, self._history, batch_id)
+
+    async def end_of_data(self) -> None:
+        """Say that no more training tasks will come, so that readers end. Submitting more takes it back."""
+        await self._store.batches.end_of_data()
+
+    def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> AsyncReader:
+        return AsyncReader(self._store, self._history, name, rank, world_size)
+
+    async def status(self) -> dict[str, Any]:
+        """What `rollstream status --json` prints."""
+        return await status(self._store)
+
+    async def close(self) -> None:
+        await self._on_close.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Run:
+    """The blocking form of `AsyncRun`."""
+
+    def __init__(self, inner: AsyncRun, portal: Portal) -> None:
+        self._inner, self._portal = inner, portal
+
+    def submit(
+        self,
+        tasks: Iterable[Task],
+        batch_id: str | None = None,
+        *,
+        kind: Kind = "train",
+        closing: Closing | None = None,
+    ) -> Batch:
+        batch = self._portal.call(self._inner.submit(list(tasks), batch_id, kind=kind, closing=closing))
+        return Batch(batch, self._portal)
+
+    def batch(self, batch_id: str) -> Batch:
+        return Batch(self._inner.batch(batch_id), self._portal)
+
+    def end_of_data(self) -> None:
+        self._portal.call(self._inner.end_of_data())
+
+    def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> Reader:
+        return Reader(self._inner.reader(name, rank, world_size), self._portal)
+
+    def status(self) -> dict[str, Any]:
+        return self._portal.call(self._inner.status())
+
+    def close(self) -> None:
+        if not self._portal.closed:
+            try:
+                self._portal.call(self._inner.close())
+            finally:
+                self._portal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

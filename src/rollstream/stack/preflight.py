@@ -1,0 +1,12 @@
+"""Finds what is wrong with a run's inputs before any process is started for it."""
+
+from rollstream.config import Config
+from rollstream.producers.feeder import check_tasks
+from rollstream.workflows.program import Program
+
+
+def preflight(config: Config) -> None:
+    check_tasks(config)
+    # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
+    if config.ray == "local":
+        Program(config)

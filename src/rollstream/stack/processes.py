@@ -1,0 +1,62 @@
+"""Starts processes so that they can be ended whole, and ends only those: by session, or by id and start time."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def spawn(command: Sequence[str], environment: Mapping[str, str], log: Path) -> "subprocess.Popen[bytes]":
+    """Start a process in a session of its own. It dies with the calling thread, so call from one that lasts."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py")), str(os.getpid())]
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [*tether, *command],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """The members of the session that `pid` began, and their descendants."""
+    found: dict[int, psutil.Process] = {}
+    for other in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(other) == pid and other not in found:
+                process = psutil.Process(other)
+                found |= {member.pid: member for member in (process, *process.children(recursive=True))}
+    return list(found.values())
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """Kill them, and wait until they have let go of their files and sockets."""
+    processes, deadline = list(processes), time.monotonic() + 10
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+def identity(pid: int) -> tuple[int, float]:
+    """Tells a process from any later one that is given the same id."""
+    return pid, psutil.Process(pid).create_time()
+
+
+def kill_survivors(identities: Iterable[Sequence[float]]) -> None:
+    """End what a supervisor that was killed has left running."""
+    for pid, started in identities:
+        with suppress(psutil.Error):
+            if identity(int(pid))[1] == started:
+                kill(family(int(pid)))

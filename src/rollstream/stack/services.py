@@ -1,0 +1,110 @@
+"""Each service as a process of its own. The supervisor runs `python -m` on this, with the config in the environment."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from rollstream import logs
+from rollstream.client.connect import open_store
+from rollstream.config import Config
+from rollstream.config.address import read_address, resolve
+from rollstream.errors import RollstreamError, UnavailableError
+from rollstream.stack.supervisor import error_file
+from rollstream.store import Store
+from rollstream.tasking import race
+
+CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
+_START_PATIENCE = 30.0
+
+Stop = Awaitable[signal.Signals]
+
+
+async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
+    config = await _join_ray(config)
+    from rollstream.runners.ray_actors import RayActors
+    from rollstream.scheduler.service import Scheduler
+
+    scheduler, dismiss = Scheduler(config, store, RayActors(config, store.id)), False
+    try:
+        # SIGTERM is a rolling restart, so the actors stay for the next leader. Ctrl-C is the end of the run.
+        dismiss = await race(scheduler.run(), stop) == signal.SIGINT
+    except RollstreamError:
+        dismiss = True
+        raise
+    finally:
+        with suppress(RollstreamError, TimeoutError):
+            await asyncio.wait_for(scheduler.step_down(dismiss=dismiss), 8)
+
+
+async def _join_ray(config: Config) -> Config:
+    if config.ray == "local":
+        os.environ.update(read_address(config).ray_environment)
+    from rollstream.cluster.on_ray import join
+
+    for _ in range(3000):
+        if (config := resolve(config)).ray != "local":
+            break
+        await asyncio.sleep(0.1)
+    await asyncio.to_thread(join, config.ray)
+    return config
+
+
+async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
+    from rollstream.pipeline.service import run_pipeline
+
+    await race(run_pipeline(config, store), stop)
+
+
+async def _feeder(config: Config, store: Store, stop: Stop) -> None:
+    from rollstream.producers.feeder import run_feeder
+
+    if await race(run_feeder(config, store), stop):
+        sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
+
+
+ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {
+    "scheduler": _scheduler,
+    "pipeline": _pipeline,
+    "feeder": _feeder,
+}
+
+
+async def serve(role: str, config: Config) -> None:
+    """Run one service until it ends, or SIGINT or SIGTERM comes."""
+    logs.configure(role, config.name)
+    config = config.model_copy(update={"redis": resolve(config).redis})
+    if config.redis == "embedded":
+        raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")
+    store = await open_store(config.redis, config.name, _START_PATIENCE, config)
+    store.link.patience = None
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[signal.Signals] = loop.create_future()
+
+    def on_signal(number: signal.Signals) -> None:
+        if not stop.done():
+            stop.set_result(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, on_signal, number)
+    try:
+        await ROLES[role](config, store, stop)
+    finally:
+        await store.close()
+
+
+def main(role: str, name: str) -> None:
+    config = Config.model_validate_json(os.environ.pop(CONFIG_VARIABLE))
+    try:
+        asyncio.run(serve(role, config))
+    except UnavailableError:
+        raise  # Redis or Ray may be back by the next start.
+    except RollstreamError as error:
+        error_file(config.dir, name).write_text(str(error), "utf-8")
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

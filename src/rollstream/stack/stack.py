@@ -1,0 +1,146 @@
+"""A whole run on this machine: its Redis and Ray unless the config names others, and its services."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from rollstream.client.connect import open_store
+from rollstream.config import Config
+from rollstream.config.address import Address, address_file, write_address
+from rollstream.errors import RollstreamError
+from rollstream.stack import ray_head
+from rollstream.stack.embedded import server_command
+from rollstream.stack.folder import locked, runtime_dir
+from rollstream.stack.preflight import preflight
+from rollstream.stack.services import CONFIG_VARIABLE
+from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.store import Store
+from rollstream.store.history import History
+from rollstream.store.registry import BEAT, Process, this_process
+from rollstream.tasking import cancel, race
+
+_EMBEDDED_PATIENCE = 300.0  # It may have a long log to replay.
+_EXTERNAL_PATIENCE = 5.0
+
+
+class Stack:
+    """Made by `open_stack`, with its Redis up."""
+
+    def __init__(self, config: Config, supervisor: Supervisor, runtime: Path, store: Store) -> None:
+        self.config, self.supervisor, self.store, self._runtime = config, supervisor, store, runtime
+        self._address = Address(redis=store.link.url if config.redis == "embedded" else None)
+
+    @asynccontextmanager
+    async def services(self) -> AsyncIterator[None]:
+        await self.store.registry.forget_processes()
+        await self.store.registry.set_note("fatal", None)
+        if self.config.tasks:
+            await self.store.batches.end_of_data(False)
+        head = self._add_ray() if self.config.ray == "local" else None
+        write_address(self.config, self._address)
+        self._add("pipeline")
+        if self.config.tasks:
+            self._add("feeder", finishes=True)
+        self._add("scheduler", needs=head, stop_signal=signal.SIGINT)
+        watch = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            await cancel(watch)
+            with suppress(RollstreamError, TimeoutError):
+                await asyncio.wait_for(History(self.store.log, None).flush(timeout=10), 12)
+
+    async def failed(self) -> None:
+        """Raises once the supervisor has given up on a service."""
+        await until_failure(self.supervisor)
+
+    def _add(
+        self, role: str, *, finishes: bool = False, needs: Service | None = None, stop_signal: int = signal.SIGTERM
+    ) -> None:
+        command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, role]
+        environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json()}
+        self.supervisor.add(Service(role, command, environment, finishes, needs, stop_signal=stop_signal))
+
+    def _add_ray(self) -> Service:
+        def forget_address() -> None:
+            ray_head.address_file(self._runtime).unlink(missing_ok=True)
+            self._address.ray = None
+            write_address(self.config, self._address)
+
+        self._address.ray_environment = joining = ray_head.joining_environment()
+        command, environment = ray_head.head_command(self._runtime), ray_head.head_environment(self._runtime, joining)
+        head = Service("ray", command, environment, before_start=forget_address, stop_signal=signal.SIGKILL)
+        return self.supervisor.add(head)
+
+    async def _watch(self) -> None:
+        await race(self._announce_ray(), self._beat())
+
+    async def _announce_ray(self) -> None:
+        while True:
+            with suppress(OSError):
+                if not self._address.ray:
+                    self._address.ray = ray_head.address_file(self._runtime).read_text()
+                    write_address(self.config, self._address)
+            await asyncio.sleep(1 if self._address.ray or self.config.ray != "local" else 0.05)
+
+    async def _beat(self) -> None:
+        """Speak for the processes that cannot, and pass a failure on to every waiting client."""
+        me = this_process("supervisor")
+        while True:
+            mute = [
+                Process(service.name, service.name, me.host, process.pid, detail={"restarts": service.restarts})
+                for service in self.supervisor.services
+                if service.name in ("redis", "ray", "feeder") and (process := service.process)
+            ]
+            with suppress(RollstreamError):
+                await self.store.registry.beat([me, *mute], [s.name for s in self.supervisor.services if s.done])
+                if self.supervisor.failure:
+                    await self.store.registry.set_note("fatal", str(self.supervisor.failure))
+            await asyncio.sleep(BEAT)
+
+
+async def until_failure(supervisor: Supervisor) -> NoReturn:
+    while True:
+        supervisor.check()
+        await asyncio.sleep(0.1)
+
+
+@contextmanager
+def _tidy(config: Config, runtime: Path) -> Iterator[None]:
+    address_file(config).unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        address_file(config).unlink(missing_ok=True)
+        shutil.rmtree(runtime, ignore_errors=True)
+
+
+@asynccontextmanager
+async def open_stack(config: Config) -> AsyncIterator[Stack]:
+    """Take the run's folder and open its store. Leaving ends every process that was started."""
+    async with AsyncExitStack() as exits:
+        exits.enter_context(locked(config.dir))
+        runtime = runtime_dir(config.dir)
+        exits.enter_context(_tidy(config, runtime))
+        supervisor = exits.enter_context(Supervisor(config.dir))
+        url, patience = config.redis, _EXTERNAL_PATIENCE
+        if url == "embedded":
+            url, patience = f"unix://{runtime}/redis.sock", _EMBEDDED_PATIENCE
+            supervisor.add(Service("redis", server_command(config.dir / "redis", runtime / "redis.sock"), os.environ))
+        store = await race(open_store(url, config.name, patience, config), until_failure(supervisor))
+        exits.push_async_callback(store.close)
+        yield Stack(config, supervisor, runtime, store)
+
+
+@asynccontextmanager
+async def running(config: Config) -> AsyncIterator[Stack]:
+    """The whole stack, started but perhaps still loading."""
+    await asyncio.to_thread(preflight, config)
+    async with open_stack(config) as stack, stack.services():
+        yield stack

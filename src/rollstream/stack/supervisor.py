@@ -1,0 +1,135 @@
+"""Keeps processes running. It restarts any that dies, unless that one has said that no restart would help."""
+
+import json
+import queue
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from rollstream.errors import InputError, RollstreamError, describe
+from rollstream.files import atomic
+from rollstream.stack import processes
+
+_MOST_CRASHES = 5
+_HEALTHY_AFTER = 30.0
+
+
+@dataclass
+class Service:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    finishes: bool = False
+    """Exit status 0 means that its work is done."""
+    needs: "Service | None" = None
+    """It is restarted when that one is."""
+    before_start: Callable[[], None] | None = None
+    stop_signal: int = signal.SIGTERM
+    process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
+    done: bool = field(default=False, init=False)
+    started: float = field(default=0, init=False)
+    due: float = field(default=0, init=False)
+    crashes: int = field(default=0, init=False)
+    restarts: int = field(default=0, init=False)
+
+
+def error_file(folder: Path, name: str) -> Path:
+    """Where a service leaves the message that it gave up with."""
+    return folder / "logs" / f"{name}.error"
+
+
+class Supervisor:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._record = folder, folder / "processes.json"
+        self.services: list[Service] = []
+        self.failure: RollstreamError | None = None
+        self._added: queue.SimpleQueue[Service | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="rollstream-supervisor", daemon=True)
+
+    def __enter__(self) -> "Supervisor":
+        with suppress(OSError, ValueError):
+            processes.kill_survivors(json.loads(self._record.read_bytes()).get(socket.gethostname(), []))
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._added.put(None)
+        self._thread.join()
+
+    def add(self, service: Service) -> Service:
+        self._added.put(service)
+        return service
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def _run(self) -> None:
+        while True:
+            with suppress(queue.Empty):
+                if not (added := self._added.get(timeout=0.1)):
+                    break
+                self.services.append(added)
+            for service in self.services:
+                try:
+                    self._tend(service)
+                except RollstreamError as error:
+                    service.done, self.failure = True, self.failure or error
+                except OSError as error:
+                    service.done, self.failure = True, RollstreamError(f"cannot run {service.name}: {describe(error)}")
+        for service in reversed(self.services):
+            self._stop(service, patience=10)
+        self._record.unlink(missing_ok=True)
+
+    def _tend(self, service: Service) -> None:
+        if service.process and (status := service.process.poll()) is not None:
+            self._stop(service, patience=0)
+            self._judge(service, status)
+            for other in self.services:
+                if other.needs is service:
+                    self._stop(other, patience=0)
+        if not service.process and not service.done and time.monotonic() >= service.due:
+            error_file(self._folder, service.name).unlink(missing_ok=True)
+            if service.before_start:
+                service.before_start()
+            service.process = processes.spawn(service.command, service.environment, self._log(service))
+            service.started = time.monotonic()
+            with suppress(OSError, psutil.Error), atomic(self._record) as file:
+                running = [processes.identity(other.process.pid) for other in self.services if other.process]
+                file.write(json.dumps({socket.gethostname(): running}).encode())
+
+    def _judge(self, service: Service, status: int) -> None:
+        said = error_file(self._folder, service.name)
+        if said.exists():
+            raise (InputError if status == InputError.exit_status else RollstreamError)(said.read_text("utf-8"))
+        service.done = service.finishes and status == 0
+        service.restarts += not service.done
+        # A process that someone killed is not at fault.
+        at_fault = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
+        service.crashes = service.crashes + 1 if at_fault and time.monotonic() - service.started < _HEALTHY_AFTER else 0
+        if service.crashes >= _MOST_CRASHES:
+            last = self._log(service).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()[-3:]
+            raise RollstreamError(f"{service.name} keeps failing; {self._log(service)} ends: {' | '.join(last)}")
+        service.due = time.monotonic() + 0.1 * (2**service.crashes - 1)
+
+    def _stop(self, service: Service, patience: float) -> None:
+        if process := service.process:
+            family = processes.family(process.pid)
+            if patience:
+                process.send_signal(service.stop_signal)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(patience)
+            processes.kill([*family, *processes.family(process.pid)])
+            process.wait()
+            service.process = None
+
+    def _log(self, service: Service) -> Path:
+        return self._folder / "logs" / f"{service.name}.log"

@@ -1,0 +1,18 @@
+"""`python tether.py PARENT_PID COMMAND...` becomes COMMAND, which Linux then kills if its parent dies.
+
+It is run by path, with no site packages, and so imports nothing of ours.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(sys.argv[1]):
+        sys.exit(1)
+    os.execv(sys.argv[2], sys.argv[2:])

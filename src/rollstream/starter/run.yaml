@@ -1,0 +1,8 @@
+# Paths are relative to this file. Override any key on the command line: rollstream run run.yaml tasks.n=8
+name: starter
+tasks: {path: tasks.jsonl, n: 4}
+engine: {kind: auto, model: HuggingFaceTB/SmolLM2-135M-Instruct}
+sampling: {max_tokens: 48, temperature: 0.7}
+workflow: chat
+reward: math
+runners: {count: 1, slots: 32}
