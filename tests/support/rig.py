@@ -1,0 +1,75 @@
+"""A whole run on one event loop: real Redis, scheduler, runners, engines and pipeline, and no Ray."""
+
+import asyncio
+from functools import partial
+
+from rollstream.client.run import AsyncRun
+from rollstream.cluster.local import LocalActors
+from rollstream.pipeline.service import run_pipeline
+from rollstream.producers.feeder import run_feeder
+from rollstream.runners.build import build
+from rollstream.scheduler.service import Scheduler
+from rollstream.store import Store
+from rollstream.store.history import History
+from rollstream.tasking import cancel
+from rollstream.wire import Task, decode_group
+
+
+def tasks(count, n=1, **fields):
+    return [Task(id=f"q{index}", prompt=f"question {index}", n=n, **fields) for index in range(count)]
+
+
+class Rig:
+    def __init__(self, config):
+        self.config = config
+        self.actors = LocalActors(partial(build, config))
+        self.services = {}
+        self._stores = []
+
+    async def new_store(self):
+        self._stores.append(await Store(self.config.redis, self.config.name, patience=None).open(self.config))
+        return self._stores[-1]
+
+    async def start(self):
+        self.store = await self.new_store()
+        self.run = AsyncRun(self.store, self.config.dir, self.config)
+        self.history = History(self.store.log, self.config.dir)
+        self.scheduler = await self.start_scheduler("scheduler")
+        await self.start_service("pipeline", run_pipeline)
+        if self.config.tasks:
+            await self.start_service("feeder", run_feeder)
+        return self
+
+    async def start_scheduler(self, name):
+        scheduler = Scheduler(self.config, await self.new_store(), self.actors, name)
+        self.services[name] = asyncio.create_task(scheduler.run())
+        return scheduler
+
+    async def start_service(self, name, service):
+        self.services[name] = asyncio.create_task(service(self.config, await self.new_store()))
+
+    async def kill_service(self, name):
+        await cancel(self.services.pop(name))
+
+    def live(self, prefix):
+        """The living actors whose names start so, such as `runner` or `engine`."""
+        return [actor for name, actor in sorted(self.actors.actors.items()) if actor.alive and name.startswith(prefix)]
+
+    async def delivered(self):
+        """Every group delivered so far."""
+        last = (await self.store.log.head()).offset
+        return [decode_group(payload) for payload in await self.history.groups_at(range(1, last + 1))]
+
+    async def roll(self, batch, **options):
+        """Submit, wait, and return the batch's status."""
+        return await (await self.run.submit(batch, **options)).wait(timeout=120)
+
+    async def stop(self):
+        """Fails the test if a service has died. One that is meant to is taken out of `services` first."""
+        ended = [task for task in self.services.values() if task.done()]
+        await cancel(*self.services.values())
+        await self.actors.close()
+        for store in self._stores:
+            await store.close()
+        for task in ended:
+            task.result()
