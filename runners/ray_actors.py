@@ -11,6 +11,7 @@ from typing import Any
 from rollstream import logs
 from rollstream.cluster.environment import ACTOR_HOME
 from rollstream.cluster.on_ray import RayActor, RayDirectory, ray
+from rollstream.cluster.signals import on_sigterm
 from rollstream.config import Config
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, RollstreamError, describe
@@ -26,6 +27,8 @@ class _Shell:
         self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
         self._orphan_timeout = config.scheduler.orphan_timeout
         self._watchdog: asyncio.Task[None] | None = None
+        if model is None:
+            on_sigterm(lambda: setattr(self._target, "leaving", True))
 
     async def call(self, method: str, args: tuple[Any, ...]) -> Any:
         self._watchdog = self._watchdog or asyncio.create_task(self._exit_when_orphaned())

@@ -10,9 +10,11 @@ from rollstream.cluster.actors import Directory, Supervised
 from rollstream.config import Config
 from rollstream.engines.pool import EnginePool
 from rollstream.runners.attempt import Attempt, refusal
+from rollstream.runners.calls import Callee
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
 from rollstream.tasking import cancel
+from rollstream.wire.calls import Answer, Call
 from rollstream.wire.leases import Change, Commit, Lease
 from rollstream.workflows.program import Program
 
@@ -28,6 +30,7 @@ class Runner(Supervised):
         self._models = {model: EnginePool(name, directory) for model in config.engines}
         self._starting: asyncio.Task[Program] | None = None
         self._committer: asyncio.Task[None] | None = None
+        self._callee: Callee | None = None
         self._epoch = 0
         self._free = config.runners.slots
         self._attempts: dict[str, Attempt] = {}
@@ -41,7 +44,13 @@ class Runner(Supervised):
     async def start(self) -> None:
         self._starting = self._starting or asyncio.create_task(asyncio.to_thread(Program, self._config))
         await asyncio.shield(self._starting)
+        self._callee = self._callee or Callee(self._config)
         self._committer = self._committer or asyncio.create_task(self._commit_forever())
+
+    async def answer(self, call: Call) -> Answer:
+        await self.start()
+        assert self._callee is not None
+        return await self._callee.answer(call)
 
     async def use_engines(self, engines: Mapping[str, Sequence[str]]) -> bool:
         """Call these engines of each model from now on. Returns whether it can take work."""

@@ -96,6 +96,11 @@ class Fleet:
         for post in wanted.keys() - self._keepers.keys():
             self._hire(post, wanted[post])
 
+    async def hired(self) -> None:
+        """Return once each post has an actor, which may still be starting."""
+        while self._keepers.keys() - self.members.keys():
+            await asyncio.sleep(0.05)
+
     async def run(self) -> NoReturn:
         """Raises what a keeper could not mend."""
         await self._failed

@@ -7,6 +7,7 @@ from collections import defaultdict
 from rollstream.cluster.actors import Factory
 from rollstream.config import Config
 from rollstream.scheduler import rules
+from rollstream.scheduler.calls import relay_calls
 from rollstream.scheduler.crew import QUARANTINE, Crew
 from rollstream.scheduler.fleet import Fleet, Role
 from rollstream.scheduler.policy import Policy
@@ -38,7 +39,8 @@ class Term:
             self.crew.expected = alive = await self.fleet.take_over(self._wanted())
             for runner in self.policy.benches.keys() - alive:
                 await self._store.leases.revoke(self._epoch, self.policy.lose(runner, crashed=False))
-            await race(self._decide(), self._listen(), self._keep_house(), self.fleet.run())
+            calls = relay_calls(self._store.calls, self.fleet, self._epoch)
+            await race(self._decide(), self._listen(), self._keep_house(), self.fleet.run(), calls)
         finally:
             await self.fleet.stop()
             await self.crew.stop()
@@ -105,7 +107,7 @@ class Term:
         posts = {f"runner-{index}": Role(None, index) for index in range(self._runner_count)}
         for model, engine in self._config.engines.items():
             posts |= {f"engine-{model}-{index}": Role(model, index) for index in range(engine.count)}
-        return posts | ({QUARANTINE: Role(None, 0)} if self.policy.needs_quarantine else {})
+        return posts | ({QUARANTINE: Role(None, 0)} if self._runner_count and self.policy.needs_quarantine else {})
 
     async def _read_scale(self) -> None:
         count = await self._store.registry.note("runners", int)

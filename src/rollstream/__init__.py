@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from rollstream.wire import Experience as Experience
     from rollstream.wire import Group as Group
     from rollstream.wire import Task as Task
+    from rollstream.wire.journal import Closing as Closing
     from rollstream.workflows.context import Context as Context
 
 _HOMES = {
+    "Closing": "wire.journal",
     "Config": "config",
     "Context": "workflows.context",
     "Experience": "wire",

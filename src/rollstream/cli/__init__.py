@@ -17,6 +17,8 @@ _MODULES = (
     "status",
     "export",
     "debug",
+    "dead",
+    "scale",
 )
 
 

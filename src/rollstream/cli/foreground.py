@@ -31,20 +31,27 @@ def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool) -> in
 async def _run(config: Config, arguments: Sequence[str], stay: bool) -> int:
     loop = asyncio.get_running_loop()
     interrupted: asyncio.Future[int] = loop.create_future()
+    stacks: list[Stack] = []
+    draining: list[asyncio.Task[None]] = []
 
     def on_signal(number: int) -> None:
-        if not interrupted.done():
+        if number == signal.SIGTERM and stacks and not draining:
+            print("\nFinishing the running work first. Signal again to stop at once.", file=sys.stderr)
+            draining.append(asyncio.create_task(stacks[0].drain()))
+            draining[0].add_done_callback(lambda _: on_signal(number))
+        elif not interrupted.done():
             print(f"\nStopping. {'The same command resumes.' if not stay else ''}".rstrip(), file=sys.stderr)
             interrupted.set_result(0 if stay else 128 + number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Under nohup, stay deaf.
             loop.add_signal_handler(number, on_signal, number)
-    return await race(_work(config, arguments, stay), interrupted)
+    return await race(_work(config, arguments, stay, stacks), interrupted)
 
 
-async def _work(config: Config, arguments: Sequence[str], stay: bool) -> int:
+async def _work(config: Config, arguments: Sequence[str], stay: bool, stacks: list[Stack]) -> int:
     async with running(config) as stack:
+        stacks.append(stack)
         ledger = await stack.store.ledger()
         if not stay and not config.tasks:
             if not ledger.submitted:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollstream.client.batch import AsyncBatch, Batch
+from rollstream.client.calls import AsyncRunnerCall, RunnerCall
 from rollstream.client.portal import Portal
 from rollstream.client.reader import AsyncReader, Reader
 from rollstream.config import Config
@@ -15,6 +16,7 @@ from rollstream.metrics.status import status
 from rollstream.store import Store
 from rollstream.store.history import History
 from rollstream.wire import Kind, Task
+from rollstream.wire.calls import Call
 from rollstream.wire.journal import Closing
 
 
@@ -55,6 +57,17 @@ class AsyncRun:
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> AsyncReader:
         return AsyncReader(self._store, self._history, name, rank, world_size)
 
+    async def scale(self, runners: int) -> None:
+        """Add runners, or drain some: those finish what they hold first."""
+        if not isinstance(runners, int) or runners < 0:
+            raise InputError(f"the number of runners must be 0 or more, not {runners!r}")
+        await self._store.registry.set_note("runners", runners)
+
+    async def call_runners(self, name: str, *args: Any, timeout: float = 60) -> AsyncRunnerCall:
+        """Run the function that the config lists under `runners.calls` on every runner, allowing each `timeout`."""
+        call = Call(secrets.token_hex(8), name, list(args), timeout)
+        return AsyncRunnerCall(self._store, await self._store.calls.make(call))
+
     async def status(self) -> dict[str, Any]:
         """What `rollstream status --json` prints."""
         return await status(self._store)
@@ -94,6 +107,12 @@ class Run:
 
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> Reader:
         return Reader(self._inner.reader(name, rank, world_size), self._portal)
+
+    def scale(self, runners: int) -> None:
+        self._portal.call(self._inner.scale(runners))
+
+    def call_runners(self, name: str, *args: Any, timeout: float = 60) -> RunnerCall:
+        return RunnerCall(self._portal.call(self._inner.call_runners(name, *args, timeout=timeout)), self._portal)
 
     def status(self) -> dict[str, Any]:
         return self._portal.call(self._inner.status())

@@ -39,7 +39,8 @@ class Stack:
     @asynccontextmanager
     async def services(self) -> AsyncIterator[None]:
         await self.store.registry.forget_processes()
-        await self.store.registry.set_note("fatal", None)
+        for note in ("fatal", "runners"):
+            await self.store.registry.set_note(note, None)
         if self.config.tasks:
             await self.store.batches.end_of_data(False)
         head = self._add_ray() if self.config.ray == "local" else None
@@ -55,6 +56,17 @@ class Stack:
             await cancel(watch)
             with suppress(RollstreamError, TimeoutError):
                 await asyncio.wait_for(History(self.store.log, None).flush(timeout=10), 12)
+
+    async def drain(self) -> None:
+        """Lease nothing more, and wait a while for the runners and the pipeline to finish what they hold."""
+        registry = self.store.registry
+        with suppress(RollstreamError, TimeoutError):
+            async with asyncio.timeout(self.config.runners.drain_timeout):
+                await registry.set_note("runners", 0)
+                while (
+                    any(p.role == "runner" for p in await registry.processes()) or (await self.store.ledger()).scoring
+                ):
+                    await asyncio.sleep(0.1)
 
     async def failed(self) -> None:
         """Raises once the supervisor has given up on a service."""

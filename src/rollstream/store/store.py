@@ -6,6 +6,7 @@ from typing import Self
 from rollstream.config import Config
 from rollstream.errors import FormatError, InputError
 from rollstream.store.batches import Batches
+from rollstream.store.calls import Calls
 from rollstream.store.leases import Leases
 from rollstream.store.ledger import Ledger, read_ledger
 from rollstream.store.link import Link
@@ -26,6 +27,7 @@ class Store:
         self.leases = Leases(self.link)
         self.results = Results(self.link)
         self.log = Log(self.link)
+        self.calls = Calls(self.link)
         self.registry = Registry(self.link)
 
     async def open(self, config: Config | None = None) -> Self:
