@@ -29,6 +29,10 @@ class BatchRecord(msgspec.Struct):
     outcomes: dict[str, int]
     position: int
     """Of its submission in the journal."""
+    last_position: int = 0
+    """Of its latest outcome."""
+    lost: int = 0
+    """Unfinished tasks that Redis lost. They are back once the batch is submitted again."""
     closed: str | None = None
     """Why it closed, once it has."""
     metrics: dict[str, Tally] = {}
@@ -59,6 +63,11 @@ class Batches:
     async def get(self, batch_id: str) -> BatchRecord | None:
         packed = await self._link.call("HGET", self._link.key("batches"), batch_id)
         return msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None
+
+    async def is_safe(self, batch_id: str) -> bool:
+        """Whether the archive holds the outcomes of all its tasks, so that it need never be submitted again."""
+        record = await self.get(batch_id)
+        return bool(record and not record.pending and record.last_position <= await self._link.counter("archived"))
 
     async def cancel(self, batch_id: str, reason: str, rest: str = "cancel") -> None:
         """Close a batch now. `rest` is what becomes of its unfinished tasks, as in `Closing`."""

@@ -60,6 +60,7 @@ local function settle(seq, task, verdict, payload)
     call('ZADD', K.unsealed, score, text(record.offset) .. ':' .. text(#payload))
   end
   local position = journal('outcome', record)
+  batch.last_position = position
   if payload then
     add('bytes', #payload)
     add('unarchived_bytes', #payload)
