@@ -1,73 +1,120 @@
-"""What the engines that hold a model share. Nothing here imports torch."""
+"""A run's models by name, as workflows, rewards and operators use them: ask for a reply, or score tokens."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
 
-import psutil
-from pydantic import ValidationError
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
 
-from rollstream.config.engine import EngineConfig
-from rollstream.config.section import Section
-from rollstream.errors import InputError, PermanentError, describe
-from rollstream.wire import Ids
+from rollstream.cluster.actors import Directory
+from rollstream.config import Config
+from rollstream.config.engine import SamplingConfig
+from rollstream.engines.pool import Affinity, EnginePool
+from rollstream.engines.protocol import Request
+from rollstream.errors import PermanentError
+from rollstream.loading import suggest
+from rollstream.store.registry import Registry
+from rollstream.tasking import Bridge, cancel
+from rollstream.wire import Floats, Ids, Message, Sampling
 
-S = TypeVar("S", bound=Section)
+_LOOK_EVERY = 0.25
 
 
-def read_args(section: type[S], config: EngineConfig) -> S:
+class ContextFullError(PermanentError):
+    """The prompt leaves no room for a reply."""
+
+
+def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
+    if not overrides:
+        return sampling
     try:
-        return section.model_validate(config.args)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(["engine.args", *map(str, first["loc"])])
-        raise InputError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+        return Sampling(**SamplingConfig(**msgspec.structs.asdict(sampling) | dict(overrides)).model_dump())
+    except ValueError as error:
+        raise PermanentError(f"bad sampling settings {dict(overrides)!r}: {error}") from None
 
 
-def check_model(name: str, file: str = "config.json", revision: str | None = None) -> None:
-    """Raise unless `name` is a model's folder, is in the Hugging Face cache, or can be fetched into it."""
-    if (path := Path(name)).is_absolute() or path.exists():
-        if not path.exists():
-            raise InputError(f"unknown model: there is no folder {name}")
-        if path.is_dir() and not (path / file).is_file():
-            raise InputError(f"unknown model: the folder {name} has no {file}")
-        return
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def fitted(pool: EnginePool, prompt: Ids, sampling: Sampling, seed: int) -> Request:
+    """The request, with no more `max_tokens` than the model has room for."""
+    limit = pool.info.max_length
+    room = limit - len(prompt)
+    if room < 1:
+        raise ContextFullError(f"the prompt has {len(prompt)} tokens, and prompt and reply may have {limit} together")
+    if sampling.max_tokens > room:
+        sampling = msgspec.structs.replace(sampling, max_tokens=room)
+    return Request(prompt, sampling, seed)
 
+
+class Model:
+    """Await its methods in async code, and just call them in blocking code. Nothing here is recorded for training."""
+
+    def __init__(self, pool: EnginePool, bridge: Bridge, seeds: Iterator[int] | None = None) -> None:
+        self._pool, self._bridge, self._seeds = pool, bridge, seeds
+
+    def reply(self, messages: str | Sequence[Message], *, seed: int | None = None, **sampling: Any) -> Any:
+        """The text of one reply. `sampling` overrides the defaults of that section, not the run's settings."""
+        if seed is None:
+            seed = next(self._seeds) if self._seeds else secrets.randbits(62)
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self._bridge.call(self._reply(messages, with_overrides(Sampling(), sampling), seed))
+
+    def score(self, tokens: ArrayLike) -> Any:
+        """The logprob, at temperature 1, of each token but the first. The ids must be of this model's vocabulary."""
+        return self._bridge.call(self._score(np.asarray(tokens, np.int32)))
+
+    async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> str:
+        await self._pool.ready()
+        tokenizer = self._pool.tokenizer
+        prompt = tokenizer.encode(tokenizer.render(messages, open_reply=True))
+        completion = await self._pool.generate(fitted(self._pool, prompt, sampling, seed), Affinity())
+        return tokenizer.decode(completion.ids)
+
+    async def _score(self, tokens: Ids) -> Floats:
+        await self._pool.ready()
+        limit = self._pool.info.max_length
+        if tokens.ndim != 1 or not 2 <= len(tokens) <= limit:
+            raise PermanentError(f"score takes a flat list of 2 to {limit} token ids, not shape {tokens.shape}")
+        return await self._pool.score(tokens, Affinity())
+
+
+class Models:
+    """`models["judge"]` is the model of that name in the config."""
+
+    def __init__(
+        self, pools: Mapping[str, EnginePool], bridge: Bridge | None = None, seeds: Iterator[int] | None = None
+    ) -> None:
+        self._pools, self._bridge, self._seeds = pools, bridge or Bridge(), seeds
+
+    def __getitem__(self, name: str) -> Model:
+        if name not in self._pools:
+            raise PermanentError(f"the config's `models` has no {name!r}: {suggest(name, self._pools)}")
+        return Model(self._pools[name], self._bridge, self._seeds)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pools)
+
+
+@asynccontextmanager
+async def auxiliary_models(config: Config, registry: Registry, directory: Directory) -> AsyncIterator[Models]:
+    """For a process that is no runner, so that no scheduler tells it of engines: it finds them in the registry."""
+    client = f"visitor-{secrets.token_hex(4)}"
+    pools = {model: EnginePool(client, directory) for model in config.models}
+
+    async def follow() -> None:
+        while pools:
+            posts = {name: post for name, post in (await registry.posts()).items() if not post.retired}
+            for model, pool in pools.items():
+                mine = [name for name in posts if name.rpartition("-")[0] == f"engine-{model}"]
+                await pool.use([f"{name}.{posts[name].incarnation}" for name in mine])
+            await asyncio.sleep(_LOOK_EVERY)
+
+    following = asyncio.create_task(follow())
     try:
-        if not isinstance(try_to_load_from_cache(name, file, revision=revision), str):
-            hf_hub_download(name, file, revision=revision)
-    except errors.GatedRepoError:
-        raise InputError(f"the model {name} is gated: accept its terms on Hugging Face and set HF_TOKEN") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(
-            f"unknown model {name!r}: it is no folder, and no model on Hugging Face (a private one needs HF_TOKEN)"
-        ) from None
-    except Exception as error:
-        raise InputError(
-            f"unknown model {name!r}: it is no folder, it is not in the Hugging Face cache, "
-            f"and its {file} cannot be fetched ({describe(error).splitlines()[0][:200]})"
-        ) from None
-
-
-def check_ids(tokens: Ids, vocabulary: int) -> None:
-    """An id that the model lacks would fail the whole batch, and on a GPU the whole process."""
-    if not len(tokens):
-        raise PermanentError("the prompt has no tokens")
-    if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
-        raise PermanentError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
-
-
-def cpu_threads(config: EngineConfig) -> int:
-    """The user's OMP_NUM_THREADS, else this engine's share of the cores that the process may use."""
-    # Ray sets it to 1 in an actor that reserves no CPU. The environment that the process began with tells whose it is.
-    with suppress(psutil.Error, KeyError, ValueError):
-        return max(1, int(psutil.Process().environ()["OMP_NUM_THREADS"]))
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, int(quota) // int(period))
-    return max(1, cores // config.count)
+        yield Models(pools)
+    finally:
+        await cancel(following)
+        for pool in pools.values():
+            pool.close()

@@ -3,14 +3,19 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rollstream.cluster.actors import Actor, ActorLostError, Directory
 from rollstream.engines.host import EngineDiedError
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.tokenizer import Tokenizer, load_tokenizer
+from rollstream.wire import Floats, Ids
+
+Q = TypeVar("Q")
+A = TypeVar("A")
 
 # A request that is there each time an engine dies is likely the cause, and must not go round for ever.
 _MOST_DEATHS = 5
@@ -54,6 +59,14 @@ class _Line:
             raise
         finally:
             del self.waiting[number]
+
+    async def score(self, tokens: Ids) -> Floats:
+        try:
+            logprobs: Floats = await self.actor.call("score", tokens)
+        except (ActorLostError, EngineDiedError) as error:
+            self.close()
+            raise EngineDiedError(str(error)) from None
+        return logprobs
 
     def close(self) -> None:
         if self.open:
@@ -143,7 +156,18 @@ class EnginePool:
     def connected(self) -> list[str]:
         return sorted(name for name, line in self._lines.items() if line.open)
 
-    async def generate(self, request: Request, affinity: Affinity) -> Completion:
+    async def ready(self) -> None:
+        """Wait until `info` and `tokenizer` are at hand."""
+        while not self._loaded:
+            await self._available.wait()
+
+    def generate(self, request: Request, affinity: Affinity) -> Awaitable[Completion]:
+        return self._ask(_Line.generate, request, affinity)
+
+    def score(self, tokens: Ids, affinity: Affinity) -> Awaitable[Floats]:
+        return self._ask(_Line.score, tokens, affinity)
+
+    async def _ask(self, method: Callable[[_Line, Q], Awaitable[A]], question: Q, affinity: Affinity) -> A:
         deaths = 0
         while True:
             line = self._lines.get(affinity.engine or "")
@@ -155,7 +179,7 @@ class EnginePool:
                 line = min(lines, key=lambda line: (line.paused, len(line.waiting)))
                 affinity.engine = line.actor.name
             try:
-                return await line.generate(request)
+                return await method(line, question)
             except EngineDiedError:
                 if (deaths := deaths + 1) == _MOST_DEATHS:
                     raise EngineDiedError(f"{deaths} engines died while they had this request") from None
