@@ -1,6 +1,7 @@
 """Settings of the engines and of sampling."""
 
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -12,6 +13,8 @@ class EngineConfig(Section):
     """`auto` is vLLM where it is installed and there is a GPU, else transformers."""
     model: str = ""
     """A Hugging Face model's name, or a folder."""
+    url: str | None = None
+    """For `openai`, the server's base URL, such as http://127.0.0.1:8000/v1. `model` then names its tokenizer too."""
     count: int = Field(1, ge=1)
     """How many engines to run."""
     gpus: float | None = Field(None, ge=0)
@@ -28,6 +31,26 @@ class EngineConfig(Section):
     def _anchor_folder(cls, model: str, info: ValidationInfo) -> str:
         folder = (base_of(info) / model).resolve()
         return str(folder) if model and (folder.is_dir() or model.startswith(".")) else model
+
+    @field_validator("url")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give the server's base URL, such as http://127.0.0.1:8000/v1")
+        if "@" in parts.netloc or parts.query:
+            raise ValueError("the URL is stored and logged, so it may hold no key: put that in OPENAI_API_KEY")
+        return url.rstrip("/") + ("" if parts.path.strip("/") else "/v1")
+
+    @model_validator(mode="after")
+    def _has_server(self) -> Self:
+        if (self.kind == "openai") != bool(self.url):
+            raise ValueError("`url` goes with `kind: openai`, and neither without the other")
+        if self.url and self.count > 1:
+            raise ValueError("one `openai` engine keeps its server busy: leave `count` at 1")
+        return self
 
     @model_validator(mode="after")
     def _has_model(self) -> Self:

@@ -7,13 +7,13 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
+from rollstream.engines.common import read_args
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.tokenizer import ByteTokenizer
-from rollstream.errors import InputError
 from rollstream.wire import Floats, Ids
 
 _TABLE = 1 << 18
@@ -44,10 +44,7 @@ def expected(prompt: Ids, seed: int, length: int) -> tuple[Ids, Floats]:
 
 class SimEngine:
     def __init__(self, config: EngineConfig) -> None:
-        try:
-            self._args = SimArgs.model_validate(config.args)
-        except ValidationError as error:
-            raise InputError(f"engine.args: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+        self._args = read_args(SimArgs, config)
         self._max_length = min(config.max_length or 32_768, _TABLE)
         self.version = 0
 

@@ -15,7 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
-from rollstream.engines.models import check_ids, check_model, cpu_threads, read_args
+from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.transformers_batch import Batcher, Reply
 from rollstream.errors import InputError, RollstreamError, describe
@@ -61,7 +61,7 @@ class TransformersEngine:
 
     def _open(self) -> EngineInfo:
         name, args = self._config.model, self._args
-        check_model(name)
+        check_model(self._config)
         transformers_logging.disable_progress_bar()
         model = AutoModelForCausalLM.from_pretrained(
             name,

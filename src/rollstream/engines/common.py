@@ -1,0 +1,82 @@
+"""What the engines share. Nothing here imports torch."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+from pydantic import ValidationError
+
+from rollstream.config.engine import EngineConfig
+from rollstream.config.section import Section
+from rollstream.errors import InputError, PermanentError, describe
+from rollstream.wire import Ids, Sampling
+
+S = TypeVar("S", bound=Section)
+
+
+def read_args(section: type[S], config: EngineConfig) -> S:
+    try:
+        return section.model_validate(config.args)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(["engine.args", *map(str, first["loc"])])
+        raise InputError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def check_model(config: EngineConfig) -> None:
+    """Raise unless the model is a folder, is in the Hugging Face cache, or can be fetched into it."""
+    name, revision = config.model, config.args.get("revision")
+    if config.kind == "vllm" and ("://" in name or config.args.keys() & {"config_format", "hf_config_path"}):
+        return  # vLLM has further places to look.
+    file = "tokenizer_config.json" if config.kind == "openai" else "config.json"
+    if (path := Path(name)).is_absolute() or path.exists():
+        if not path.exists():
+            raise InputError(f"unknown model: there is no folder {name}")
+        if path.is_dir() and not (path / file).is_file():
+            raise InputError(f"unknown model: the folder {name} has no {file}")
+        return
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        if not isinstance(try_to_load_from_cache(name, file, revision=revision), str):
+            hf_hub_download(name, file, revision=revision)
+    except errors.GatedRepoError:
+        raise InputError(f"the model {name} is gated: accept its terms on Hugging Face and set HF_TOKEN") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"unknown model {name!r}: it is no folder, and no model on Hugging Face (a private one needs HF_TOKEN)"
+        ) from None
+    except Exception as error:
+        raise InputError(
+            f"unknown model {name!r}: it is no folder, it is not in the Hugging Face cache, "
+            f"and its {file} cannot be fetched ({describe(error).splitlines()[0][:200]})"
+        ) from None
+
+
+def check_ids(tokens: Ids, vocabulary: int) -> None:
+    """An id that the model lacks would fail the whole batch, and on a GPU the whole process."""
+    if not len(tokens):
+        raise PermanentError("the prompt has no tokens")
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+        raise PermanentError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
+
+
+def check_temperature(sampling: Sampling) -> None:
+    if 0 < sampling.temperature < 0.01:
+        raise PermanentError(f"vLLM would sample at temperature 0.01, not {sampling.temperature:g}: use that, or 0")
+
+
+def cpu_threads(config: EngineConfig) -> int:
+    """The user's OMP_NUM_THREADS, else this engine's share of the cores that the process may use."""
+    # Ray sets it to 1 in an actor that reserves no CPU. The environment that the process began with tells whose it is.
+    with suppress(psutil.Error, KeyError, ValueError):
+        return max(1, int(psutil.Process().environ()["OMP_NUM_THREADS"]))
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return max(1, cores // config.count)
