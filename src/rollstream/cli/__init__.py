@@ -19,6 +19,7 @@ _MODULES = (
     "debug",
     "dead",
     "scale",
+    "drill",
 )
 
 

@@ -1,0 +1,64 @@
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rollstream.cli.arguments import Json
+from rollstream.errors import InputError
+
+if TYPE_CHECKING:
+    from rollstream.drill.faults import Fault
+
+
+def drill(
+    faults: Annotated[int, typer.Option(min=1, help="How many faults.")] = 24,
+    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 4800,
+    seed: Annotated[int, typer.Option(help="Sets the order of the faults and their victims.")] = 0,
+    overlap: Annotated[int, typer.Option(min=1, help="How many faults may be under way at once.")] = 1,
+    only: Annotated[list[str] | None, typer.Option(help="Only this kind, such as kill-redis. May be repeated.")] = None,
+    keep: Annotated[Path | None, typer.Option(help="A new folder to keep the run and its logs in.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Kill and freeze every part of a private stack under load, and check that nothing is lost. About two minutes."""
+    import asyncio
+    import shutil
+    import tempfile
+
+    import msgspec
+
+    from rollstream.drill.drill import run_drill
+    from rollstream.drill.report import table
+
+    folder = _new_folder(keep) if keep else Path(tempfile.mkdtemp(prefix="rollstream-drill-"))
+    over: list[Fault] = []
+
+    def tell(fault: "Fault") -> None:
+        over.append(fault)
+        took = (fault.recovered or 0) - (fault.struck or 0)
+        print(f"{len(over)}/{faults} {fault.kind.name}: recovered in {took:.1f} s", file=sys.stderr)
+
+    drilling = run_drill(folder, faults=faults, tasks=tasks, seed=seed, overlap=overlap, only=only or (), tell=tell)
+    failed = False
+    try:
+        found = asyncio.run(drilling)
+        failed = not found.passed
+    finally:
+        if not (keep or failed):
+            shutil.rmtree(folder, ignore_errors=True)
+    print(msgspec.json.encode(found).decode() if as_json else table(found))
+    if failed:
+        print(f"The run and its logs are in {folder}", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def _new_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot make the new folder {path}: {error.strerror}") from None
+    return path.resolve()
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(drill)

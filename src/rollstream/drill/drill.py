@@ -1,0 +1,170 @@
+"""Runs the drill: for each fault, submit its share of the tasks, strike partway through, and wait for the reader."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from rollstream.drill import trail, workload
+from rollstream.drill.checker import check
+from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
+from rollstream.drill.ground import Ground, open_ground
+from rollstream.drill.report import Report, report
+from rollstream.errors import InputError, RollstreamError
+from rollstream.tasking import cancel, race
+
+T = TypeVar("T")
+
+_LOAD_SECONDS = 2.0
+_FREEZE_SECONDS = HEARTBEAT + 1
+_DROP_SECONDS = 0.5
+_PATIENCE = 120.0
+_LARGEST_BATCH = 25
+
+
+async def run_drill(
+    folder: Path,
+    *,
+    faults: int,
+    tasks: int,
+    seed: int = 0,
+    overlap: int = 1,
+    only: Sequence[str] = (),
+    tell: Callable[[Fault], None] = lambda _: None,
+) -> Report:
+    """`tell` hears of each fault once it is over."""
+    if tasks < 4 * faults:
+        raise InputError(f"{faults} faults need at least {4 * faults} tasks, so that each has work to disturb")
+    # A step is as large as a batch, so whatever has been submitted makes whole steps.
+    size = max(n for n in range(1, _LARGEST_BATCH + 1) if tasks % n == 0 and (n == 1 or n * 10 * faults <= tasks))
+    planned, began = plan(faults, tasks // size, size, seed, only), time.monotonic()
+    async with open_ground(folder, size) as ground:
+        drill, error = _Drill(ground, folder, size, tell), None
+        try:
+            await race(drill.run(planned, overlap), ground.stack.failed())
+        except RollstreamError as caught:
+            error = str(caught)
+    findings = check((workload.make_task(n, folder) for n in drill.submitted), trail.readings(folder).news())
+    seconds = time.monotonic() - began
+    return report(planned, len(drill.submitted), findings, trail.starts(folder).news(), seed, seconds, error)
+
+
+class _Drill:
+    def __init__(self, ground: Ground, folder: Path, size: int, tell: Callable[[Fault], None]) -> None:
+        self._ground, self._folder, self._size, self._tell = ground, folder, size, tell
+        self._readings = trail.readings(folder)
+        self._read_at: dict[str, float] = {}
+        self._unread: set[str] = set()
+        self._turns = {role.name: asyncio.Lock() for role in ROLES}
+        self.submitted: list[int] = []
+
+    async def run(self, faults: Sequence[Fault], overlap: int) -> None:
+        for role in ROLES:
+            await _until(f"the {role.name}s to start", partial(self._ground.targets, role))
+        waiting = iter(faults)
+
+        async def lane() -> None:
+            for fault in waiting:
+                async with self._turns[fault.kind.role.name]:
+                    await self._stage(fault)
+                self._tell(fault)
+
+        lanes = [asyncio.create_task(lane()) for _ in range(overlap)]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            await cancel(*lanes)
+        await self._ground.run.end_of_data()
+        await _until("the reader to reach the end", self._reader_is_done)
+
+    async def _stage(self, fault: Fault) -> None:
+        role, batches = fault.kind.role, fault.tasks[:: self._size]
+        await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
+        before, gap = len(batches) // 2, _LOAD_SECONDS / len(batches)
+        await self._submit(batches[: before - 1], gap)
+        targets = await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
+        await self._submit(batches[before - 1 : before], 0.1)
+
+        awaited = self._unread | {str(number) for number in range(batches[before], batches[before] + self._size)}
+        victim = targets[fault.choice % len(targets)]
+        fault.pid, fault.struck = victim.pid, time.time()
+        self._strike(fault, victim)
+        load = asyncio.create_task(self._submit(batches[before:], gap))
+        after = asyncio.create_task(self._follow(fault, victim))
+        try:
+            await _until(f"recovery from {fault.kind.name}", lambda: self._has_read(awaited))
+            fault.recovered = max(self._read_at[task] for task in awaited)
+            await load
+            await after
+        finally:
+            await cancel(load, after)
+            self._release(fault, victim)
+
+    def _strike(self, fault: Fault, victim: psutil.Process) -> None:
+        if fault.kind.action == "drop":
+            self._ground.proxy.dropping = True
+        else:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill() if fault.kind.action == "kill" else victim.suspend()
+
+    def _release(self, fault: Fault, victim: psutil.Process) -> None:
+        if fault.kind.action == "drop":
+            self._ground.proxy.dropping = False
+        elif fault.kind.action == "freeze":
+            with suppress(psutil.NoSuchProcess):
+                victim.resume()
+
+    async def _follow(self, fault: Fault, victim: psutil.Process) -> None:
+        """See the fault to its end."""
+        role = fault.kind.role
+
+        async def another_leads() -> bool:
+            return any(state == "up" and other != victim for other, state in await self._ground.members(role))
+
+        async def is_gone() -> bool:
+            with suppress(psutil.NoSuchProcess):
+                return not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
+            return True
+
+        if role.name == "scheduler":
+            await _until("the standby to lead", another_leads)
+            fault.succeeded = time.time()
+        elif role.replaced:
+            await _until(f"the frozen {role.name}, process {victim.pid}, to be killed", is_gone)
+        elif fault.kind.action != "kill":
+            await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else _FREEZE_SECONDS)
+        self._release(fault, victim)
+
+    async def _submit(self, firsts: range, gap: float) -> None:
+        for first in firsts:
+            numbers = range(first, first + self._size)
+            tasks = [workload.make_task(number, self._folder) for number in numbers]
+            self.submitted += numbers
+            self._unread |= {task.id for task in tasks}
+            await self._ground.run.submit(tasks, f"drill-{first}")
+            await asyncio.sleep(gap)
+
+    async def _has_read(self, tasks: set[str]) -> bool:
+        for entry in self._readings.news():
+            if isinstance(entry, trail.Taken):
+                for task_id, _ in entry.groups:
+                    self._read_at.setdefault(task_id, entry.time)
+                    self._unread.discard(task_id)
+        return tasks <= self._read_at.keys()
+
+    async def _reader_is_done(self) -> bool:
+        return self._ground.reader.done
+
+
+async def _until(what: str, condition: Callable[[], Awaitable[T]]) -> T:
+    deadline = time.monotonic() + _PATIENCE
+    while not (value := await condition()):
+        if time.monotonic() > deadline:
+            raise RollstreamError(f"waited {_PATIENCE:g} s for {what}")
+        await asyncio.sleep(0.1)
+    return value

@@ -1,0 +1,79 @@
+"""Where the drill is held: the stack that `rollstream up` starts, with a standby, a reader and Redis behind a proxy."""
+
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import yaml
+
+from rollstream.client.connect import connect_async
+from rollstream.client.run import AsyncRun
+from rollstream.config import load_config
+from rollstream.drill import workload
+from rollstream.drill.faults import HEARTBEAT, Role
+from rollstream.drill.proxy import Proxy
+from rollstream.stack.embedded import server_command
+from rollstream.stack.stack import Stack, running
+from rollstream.stack.supervisor import Service, Supervisor
+
+
+@dataclass
+class Ground:
+    stack: Stack
+    run: AsyncRun
+    proxy: Proxy
+    redis: Service
+    reader: Service
+
+    async def members(self, role: Role) -> list[tuple[psutil.Process, str]]:
+        """The role's living processes, with their states. Only our own descendants count, whatever Redis lists."""
+        if service := {"redis": self.redis, "reader": self.reader}.get(role.name):
+            listed = [(process.pid, "up")] if (process := service.process) else []
+        else:
+            processes = await self.stack.store.registry.processes()
+            listed = [(p.pid, p.state) for p in processes if p.role == role.name and p.name != "quarantine" and p.pid]
+        found = []
+        for pid, state in listed:
+            with suppress(psutil.Error):
+                member = psutil.Process(pid)
+                ours = os.getpid() in [parent.pid for parent in member.parents()]
+                if ours and member.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED):
+                    found.append((member, state))
+        return found
+
+    async def targets(self, role: Role) -> list[psutil.Process]:
+        """The processes at work in a role, once it is back at full strength; until then, none."""
+        members = [(member, state) for member, state in await self.members(role) if state in ("up", "standby")]
+        working = [member for member, state in members if state == "up"]
+        whole = len(members) >= role.count and (role.name != "scheduler" or len(working) == 1)
+        return working if whole else []
+
+
+@asynccontextmanager
+async def open_ground(folder: Path, step: int) -> AsyncIterator[Ground]:
+    """`step` is the groups in a step."""
+    async with AsyncExitStack() as exits:
+        sockets = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
+        server = server_command(folder / "server" / "data", sockets / "redis.sock")
+        redis = exits.enter_context(Supervisor(folder / "server")).add(Service("redis", server, os.environ))
+        proxy = exits.enter_context(Proxy(sockets / "proxy.sock", sockets / "redis.sock"))
+
+        settings = workload.SETTINGS | {"name": "drill", "dir": "run", "redis": proxy.url}
+        settings["scheduler"] = settings["scheduler"] | {"heartbeat": HEARTBEAT}
+        path = folder / "run.yaml"
+        path.write_text(yaml.safe_dump(settings | {"training": {"groups_per_step": step}}))
+        stack = await exits.enter_async_context(running(load_config(path)))
+
+        def add(name: str, *words: str) -> Service:
+            command = [sys.executable, "-P", "-m", *words, str(path)]
+            return stack.supervisor.add(Service(name, command, os.environ, finishes=True, stop_signal=signal.SIGKILL))
+
+        add("standby", "rollstream", "scheduler")
+        reader = add("reader", "rollstream.drill.reader")
+        yield Ground(stack, await exits.enter_async_context(connect_async(path)), proxy, redis, reader)

@@ -1,0 +1,57 @@
+"""Stands between Redis and all its clients, and can lose replies: the command has run, and its sender never hears."""
+
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+
+class Proxy:
+    """From one Unix socket to another. It runs on threads, so it goes on while its owner's event loop is blocked."""
+
+    def __init__(self, path: Path, server: Path) -> None:
+        self._path, self._server = path, server
+        self.url = f"unix://{path}"
+        self.dropping = False
+        """While set, each reply is thrown away and its connection closed."""
+        self.dropped = 0
+
+    def __enter__(self) -> Self:
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(self._path))
+        self._listener.listen(256)
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _hang_up(self._listener)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, socket.socket(socket.AF_UNIX) as server, suppress(OSError):
+            server.connect(str(self._server))
+            commands = threading.Thread(target=self._pump, args=(client, server, False), daemon=True)
+            commands.start()
+            self._pump(server, client, True)
+            commands.join()
+
+    def _pump(self, source: socket.socket, sink: socket.socket, replies: bool) -> None:
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if replies and self.dropping:
+                    self.dropped += 1
+                    break
+                sink.sendall(data)
+        _hang_up(source)
+        _hang_up(sink)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

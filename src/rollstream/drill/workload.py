@@ -1,0 +1,43 @@
+"""The drill's tasks, workflow and reward. A task's right result follows from the task and its samples' seeds."""
+
+import os
+import time
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rollstream.drill import trail
+from rollstream.wire import Experience, Task
+from rollstream.workflows.context import Context
+
+SAMPLES = 4
+TOKENS = 32
+
+SETTINGS: dict[str, Any] = {
+    "engine": {"kind": "sim", "count": 2, "args": {"latency": 0.3, "spread": 0.3}},
+    "sampling": {"max_tokens": TOKENS},
+    "workflow": f"{__name__}:answer",
+    "reward": f"{__name__}:grade",
+    "runners": {"count": 2, "slots": 256},
+    # Two slices to a task, so that a task can be half committed when a fault comes.
+    "scheduler": {"slice_size": SAMPLES // 2},
+}
+
+_starts = cache(lambda folder: trail.starts(Path(folder)))
+
+
+def make_task(number: int, folder: Path) -> Task:
+    return Task(id=str(number), prompt=f"drill question {number}", n=SAMPLES, data={"folder": str(folder)})
+
+
+async def answer(task: Task, ctx: Context) -> Experience:
+    _starts(task.data["folder"]).add(trail.Start(task.id, ctx.sample, os.getpid(), time.time()))
+    chat = ctx.chat(task.messages)
+    await chat.generate()
+    return chat.experience()
+
+
+def grade(response: str, task: Task) -> float:
+    """As good as a checksum, so that a reward which reaches the wrong sample shows."""
+    return zlib.crc32(f"{task.id} {response}".encode()) % 1024 / 1024
