@@ -79,6 +79,7 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
         tasks = [workload.make_task(0, tmp_path)]
         found = check(tasks, [trail.Taken(1, await taken(started, tasks), 0)])
         await started.stop()
+        started.services.clear()
 
     assert proxy.dropped
     assert found == Findings(duplicated=set() if fenced else {"0"})
