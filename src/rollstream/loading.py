@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import threading
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,9 @@ from types import ModuleType
 from typing import Any
 
 from rollstream.errors import InputError, describe
+
+# Or a second thread would find a file half run.
+_importing = threading.RLock()
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -28,7 +32,8 @@ def load(what: str, spec: str, built_in: Mapping[str, str], base: Path) -> Any:
     if not source:
         raise InputError(f"unknown {what} {spec!r}: {suggest(spec, built_in)} (your own is written file.py:name)")
     try:
-        module = _import(source, base)
+        with _importing:
+            module = _import(source, base)
     except InputError:
         raise
     except (Exception, SystemExit) as error:
