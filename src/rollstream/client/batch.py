@@ -40,7 +40,7 @@ class AsyncBatch:
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until the batch closes. A timeout raises TimeoutError and loses nothing."""
-        wait = Wait(self._store, f"batch {self.id!r}", timeout)
+        wait = Wait(self._store, f"batch {self.id!r}", timeout, self.id)
         async for _ in self._store.log.watch(lambda: wait.slice):
             status = await self.status()
             # A complete batch is open again while a dead task of it is retried.
@@ -51,7 +51,7 @@ class AsyncBatch:
 
     async def outcomes(self, timeout: float | None = None) -> AsyncIterator[Outcome]:
         """Each task's outcome as it comes, late ones too, with its metrics and without its tokens."""
-        record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout)
+        record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout, self.id)
         position, left, known = record.position, record.size, (await self._store.log.head()).position
         while left or position < known:
             for entry in await self._history.records(position, wait.slice):

@@ -14,8 +14,8 @@ _SAY_EVERY = 30.0
 
 
 class Wait:
-    def __init__(self, store: Store, what: str, timeout: float | None) -> None:
-        self._store, self._what, self._timeout = store, what, timeout
+    def __init__(self, store: Store, what: str, timeout: float | None, batch: str | None = None) -> None:
+        self._store, self._what, self._timeout, self._batch = store, what, timeout, batch
         self._began = self._said = self._looked = time.monotonic()
 
     @property
@@ -33,7 +33,7 @@ class Wait:
                 raise RollstreamError(f"the run has stopped: {error}")
         if expired or now - self._said >= _SAY_EVERY:
             self._said = now
-            why = (await status(self._store))["waiting_for"]
+            why = (await status(self._store, batch=self._batch))["waiting_for"]
             if expired:
                 raise WaitTimeoutError(f"gave up on {self._what} after {self._timeout:g} s, and nothing is lost: {why}")
             log.warning("rollstream has waited %.0f s for %s: %s", now - self._began, self._what, printable(why))

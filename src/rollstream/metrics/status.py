@@ -1,39 +1,97 @@
-"""The account of a run: its ledger, its processes, and in a sentence what it is waiting for."""
+"""The account of a run: its ledger, its processes, and what it is waiting for. It is plain data, ready for JSON."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
+from rollstream.metrics.diagnosis import diagnose
 from rollstream.store import Store
+from rollstream.store.front import read_front
 from rollstream.store.ledger import Ledger
 from rollstream.store.registry import Process
+from rollstream.wire.leases import LiveTask
+
+Account = dict[str, Any]
+
+_NAMED = 5
 
 
-async def status(store: Store, *, stopped: bool = False) -> dict[str, Any]:
+async def status(store: Store, *, stopped: bool = False, batch: str | None = None) -> Account:
+    """With `batch`, the sentence is about that batch. A few small reads, however much is in flight."""
     ledger = await store.ledger()
+    front = await read_front(store.link, _NAMED, batch)
     processes = [] if stopped else await store.registry.processes()
-    error = await store.registry.note("fatal", str)
-    waiting = error or ("the run is stopped" if stopped else await diagnose(store, ledger, processes))
-    account = {"name": store.name, "waiting_for": waiting, "error": error, "processes": msgspec.to_builtins(processes)}
-    return account | msgspec.structs.asdict(ledger)
+    running = {
+        (attempt["batch"], attempt["task"]): attempt
+        for process in processes
+        if process.role == "runner"
+        for attempt in process.detail.get("oldest", ())
+    }
+
+    def named(tasks: Sequence[LiveTask]) -> list[dict[str, Any]]:
+        return [_task(task, running.get((task.batch, task.id)), ledger.now, stopped) for task in tasks]
+
+    account: Account = {
+        "name": store.name,
+        "state": "",
+        "waiting_for": "",
+        "error": await store.registry.note("fatal", str),
+        "stopped": stopped,
+        **msgspec.structs.asdict(ledger),
+        "mean_length": {name: ledger.tokens[name] / count for name, count in ledger.samples.items() if count},
+        "runners": _fleet(processes, "runner", "running"),
+        "engines": _fleet(processes, "engine", "requests"),
+        "oldest": named(front.oldest),
+        "next_step": {"number": ledger.sealed + 1, "missing": front.step_missing, "tasks": named(front.step_tasks)},
+        "trainer": _trainer(ledger, front.trainer, front.unread_since),
+        "max_bytes": int(front.max_bytes),
+        "processes": [msgspec.structs.asdict(process) for process in processes],
+    }
+    if batch is not None:
+        account["batch"] = {"id": batch, "missing": front.batch_pending, "tasks": named(front.batch_tasks)}
+    account["state"], account["waiting_for"] = diagnose(account)
+    return account
 
 
-async def diagnose(store: Store, ledger: Ledger, processes: list[Process]) -> str:
-    if not ledger.pending:
-        return "all tasks are done" if ledger.ended else "no tasks are queued"
-    if not ledger.leading:
-        return "no scheduler is alive"
-    if ledger.scoring and not any(process.role == "pipeline" for process in processes):
-        return "no pipeline is alive"
-    for role in ("engine", "runner"):
-        if not any(process.role == role and process.state == "up" for process in processes):
-            return f"the {role}s are starting"
-    if oldest := await store.leases.oldest_live(1):
-        task = oldest[0]
-        doing = "being scored" if task.scoring else "running"
-        return f"task {task.id!r} of batch {task.batch!r} is {doing}, {ledger.now - task.admitted:.0f} s so far"
+def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: bool) -> dict[str, Any]:
+    """`attempt` is its runner's word on it, which counts only this attempt's time."""
+    unfinished = [part for part in task.slices if part.todo]
+    leased = [] if stopped else [part for part in unfinished if part.token]
+    failure = next((part.failure.message for part in unfinished if part.failure), None)
+    if task.scoring:
+        state = "scoring"
+    elif leased:
+        state = "running"
+    else:
+        state = "retrying" if failure or any(part.crashes for part in unfinished) else "queued"
+    waited = now - task.admitted if task.admitted and not stopped else None
     return {
-        "staleness": f"paused for staleness: step {ledger.limit} is the last before publish_weights is called",
-        "backpressure": f"paused: the trainer has yet to acknowledge {ledger.bytes:,} bytes",
-        "archive": f"paused: {ledger.bytes:,} bytes have yet to reach the archive",
-    }.get(ledger.held or "", "tasks are about to be admitted")
+        "batch": task.batch,
+        "task": task.id,
+        "state": state,
+        "seconds": attempt["seconds"] if attempt and leased else waited,
+        "attempt": max((part.attempt for part in unfinished), default=0),
+        "runner": leased[0].runner.rpartition(".")[0] if leased else None,
+        "last_failure": failure,
+    }
+
+
+def _fleet(processes: Sequence[Process], role: str, load: str) -> dict[str, int]:
+    members = [process for process in processes if process.role == role]
+    return {
+        "count": len(members),
+        "healthy": sum(member.state == "up" for member in members),
+        "in_flight": sum(member.detail.get(load, 0) for member in members),
+        "restarts": sum(member.detail.get("restarts", 0) for member in members),
+    }
+
+
+def _trainer(ledger: Ledger, reader: str | None, unread_since: float | None) -> dict[str, Any] | None:
+    if reader is None:
+        return None
+    return {
+        "reader": reader,
+        "unacknowledged": ledger.sealed - ledger.acked,
+        "oldest_seconds": None if unread_since is None else ledger.now - unread_since,
+    }

@@ -81,8 +81,3 @@ class Leases:
         """End attempts, each with its finished samples. One is refused unless it holds the current lease."""
         args = {"commits": [commit for commit, _ in commits], "progress": progress}
         return [bool(flag) for flag in await self._link.run("commit", args, [payload for _, payload in commits])]
-
-    async def oldest_live(self, count: int) -> list[LiveTask]:
-        """The admitted tasks that have been waited for longest."""
-        tasks = [_live.decode(record) for record in await self._link.call("HVALS", self._link.key("live"))]
-        return sorted(tasks, key=lambda task: task.admitted)[:count]

@@ -1,36 +1,27 @@
-from typing import Any
+from typing import Annotated
 
 import typer
 
 from rollstream.cli.arguments import ConfigFile, Json, Overrides, read_config
-from rollstream.logs import printable
 
 
-def status(config: ConfigFile, overrides: Overrides = None, as_json: Json = False) -> None:
-    """Show a run's ledger and processes, and what it is waiting for. Works on a stopped run too."""
+def status(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    batch: Annotated[str | None, typer.Option(metavar="ID", help="Say what this batch waits for.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what a run is waiting for, its ledger and its processes. Works on a stopped run too."""
     import asyncio
-    import json
 
-    from rollstream.metrics.status import status as account
-    from rollstream.stack.visit import visit
+    from rollstream.cli import watching
+    from rollstream.cli.interrupt import until_interrupted
 
-    async def read() -> dict[str, Any]:
-        async with visit(read_config(config, overrides)) as run:
-            return await account(run.store, stopped=run.stopped)
-
-    found = asyncio.run(read())
-    print(json.dumps(found) if as_json else printable(_text(found)))
-
-
-def _text(found: dict[str, Any]) -> str:
-    outcomes = "".join(f", {count} {name}" for name, count in found["outcomes"].items() if count)
-    return "\n".join(
-        [
-            f"{found['name']}: {found['waiting_for']}",
-            f"{found['submitted']} submitted: {found['pending']} pending{outcomes}",
-            *(f"  {p['role']:<11}{p['host']} pid {p['pid']}" for p in found["processes"]),
-        ]
-    )
+    if watch:
+        until_interrupted(watching.watch(read_config(config, overrides), batch, as_json))
+    else:
+        asyncio.run(watching.once(read_config(config, overrides), batch, as_json))
 
 
 def register(app: typer.Typer) -> None:

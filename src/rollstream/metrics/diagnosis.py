@@ -1,0 +1,123 @@
+"""Why a run is waiting, in a word and in a sentence. The rules are tried in order, gravest first."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rollstream.metrics.words import counted, duration, one_line, size
+
+Facts = Mapping[str, Any]
+
+STATES = ("failed", "stopped", "done", "idle", "stalled", "starting", "paused", "running")
+
+
+class Diagnosis(NamedTuple):
+    state: str
+    """One of STATES."""
+    sentence: str
+
+
+def diagnose(run: Facts) -> Diagnosis:
+    """`run` is the account that `status` gives."""
+    for rule in (_over, _missing_service, _nothing_queued, _missing_fleet, _paused):
+        if found := rule(run):
+            return found
+    return Diagnosis("running", _awaited(run))
+
+
+def _over(run: Facts) -> Diagnosis | None:
+    if run["error"]:
+        return Diagnosis("failed", run["error"])
+    if not run["stopped"]:
+        return None
+    if run["pending"]:
+        return Diagnosis("stopped", f"the run is stopped with {counted(run['pending'], 'task')} pending")
+    return Diagnosis("done", "all tasks are done") if run["ended"] else Diagnosis("stopped", "the run is stopped")
+
+
+def _missing_service(run: Facts) -> Diagnosis | None:
+    if not run["pending"]:
+        return None
+    roles = {process["role"] for process in run["processes"]}
+    if not run["leading"] and run["pending"] > run["scoring"]:
+        if "scheduler" in roles:
+            return Diagnosis("starting", "a scheduler is about to take the lead")
+        if "supervisor" in roles:
+            return Diagnosis("starting", "Ray and the scheduler are starting")
+        return Diagnosis("stalled", "no scheduler is alive")
+    if "pipeline" not in roles and (run["scoring"] or run["held"] == "archive"):
+        return Diagnosis("stalled", f"no pipeline is alive, and {counted(run['scoring'], 'group')} cannot be scored")
+    return None
+
+
+def _nothing_queued(run: Facts) -> Diagnosis | None:
+    if run["pending"]:
+        return None
+    if run["ended"]:
+        return Diagnosis("done", "all tasks are done")
+    step = run["next_step"]
+    if run["trainer"] and run["unsealed"] and step["missing"]:
+        lack = f"step {step['number']} lacks {counted(step['missing'], 'group')}"
+        return Diagnosis("idle", f"{lack} and no tasks are queued: submit more, or call end_of_data")
+    return Diagnosis("idle", "no tasks are queued")
+
+
+def _missing_fleet(run: Facts) -> Diagnosis | None:
+    if run["pending"] == run["scoring"]:
+        return None
+    for role, doing in (("engine", "loading"), ("runner", "starting")):
+        fleet = run[f"{role}s"]
+        if not fleet["healthy"]:
+            who = f"the {role} is" if fleet["count"] == 1 else f"the {role}s are"
+            again = f" again, after {counted(fleet['restarts'], 'restart')}" if fleet["restarts"] else ""
+            return Diagnosis("starting", f"{who} {doing}{again}")
+    return None
+
+
+def _paused(run: Facts) -> Diagnosis | None:
+    """Pacing holds the queue back most of the time in a healthy run. It is the answer once nothing awaited moves."""
+    awaited = run["batch"]["tasks"] if "batch" in run else run["oldest"]
+    if not run["held"] or any(task["seconds"] is not None for task in awaited):
+        return None
+    held = f"{size(run['bytes'])} (pipeline.max_bytes is {size(run['max_bytes'])})"
+    if run["held"] == "archive" or not run["trainer"]:
+        return Diagnosis("paused", f"paused: the archive has yet to take {held}")
+    unread = ""
+    if steps := run["trainer"]["unacknowledged"]:
+        unread = f"; {counted(steps, 'step')} not acknowledged"
+        if (age := run["trainer"]["oldest_seconds"]) is not None:
+            unread += f", the oldest ready for {duration(age)}"
+    if run["held"] == "backpressure":
+        return Diagnosis("paused", f"paused for backpressure: Redis holds {held}{unread}")
+    weights = f"the engines have the weights of step {run['weights_step']}"
+    return Diagnosis(
+        "paused", f"paused for staleness: {weights}, and step {run['limit'] + 1} waits for publish_weights{unread}"
+    )
+
+
+def _awaited(run: Facts) -> str:
+    if "batch" in run and run["batch"]["tasks"]:
+        who, waits = f"batch {run['batch']['id']!r}", run["batch"]
+    elif run["trainer"] and run["next_step"]["tasks"]:
+        who, waits = f"step {run['next_step']['number']}", run["next_step"]
+    elif run["oldest"]:
+        first = run["oldest"][0]
+        return f"the oldest task is {first['task']!r} of batch {first['batch']!r}, {doing(first)}"
+    else:
+        return "tasks are about to be admitted"
+    first = waits["tasks"][0]
+    of = "" if waits is run.get("batch") else f" of batch {first['batch']!r}"
+    more = f", and {waits['missing'] - 1:,} more" if waits["missing"] > 1 else ""
+    return f"{who} waits for task {first['task']!r}{of}, {doing(first)}{more}"
+
+
+def doing(task: Facts) -> str:
+    """What one of the tasks that the account names is doing."""
+    state = {"scoring": "being scored", "retrying": "waiting for a retry"}.get(task["state"], task["state"])
+    if task["state"] == "running":
+        state += f" for {duration(task['seconds'])} on {task['runner']}"
+    elif task["seconds"] is not None:
+        state += f", {duration(task['seconds'])} after its admission"
+    notes = [f"attempt {task['attempt']}"] if task["attempt"] > 1 and task["state"] == "running" else []
+    if task["last_failure"]:
+        notes.append(f"last failure: {one_line(task['last_failure'], 100)}")
+    return f"{state} ({'; '.join(notes)})" if notes else state

@@ -1,0 +1,200 @@
+"""Each thing that a run can wait for is named."""
+
+import asyncio
+import json
+import re
+
+import pytest
+
+from rollstream import Task
+from rollstream.cli.report import report
+from rollstream.engines.sim import SimEngine
+from rollstream.metrics.status import status
+from rollstream.runners.runner import Runner
+from rollstream.store.registry import Process, this_process
+from tests.support.rig import tasks
+from tests.support.waiting import eventually
+
+QUICK = {"heartbeat": 2}
+
+
+def hanging(name="slow", **data):
+    return Task(id=name, prompt="?", data={"hang": True} | data)
+
+
+async def says(store, pattern, **options):
+    """The account, once its sentence matches."""
+    heard = []
+
+    async def matches():
+        account = await status(store, **options)
+        heard[:] = [account["waiting_for"]]
+        return re.fullmatch(pattern, account["waiting_for"]) and account
+
+    try:
+        return await eventually(matches, limit=30)
+    except AssertionError:
+        pytest.fail(f"it says {heard[0]!r}, not {pattern!r}")
+
+
+@pytest.fixture(autouse=True)
+def quick_beats(monkeypatch):
+    monkeypatch.setattr("rollstream.scheduler.term.BEAT", 0.02)
+
+
+async def test_a_run_without_services(open_store):
+    store = await open_store()
+    assert (await says(store, "no tasks are queued"))["state"] == "idle"
+    await store.batches.submit("b", tasks(3))
+    assert (await says(store, "no scheduler is alive"))["state"] == "stalled"
+    await store.registry.beat([this_process("supervisor")])
+    await says(store, "Ray and the scheduler are starting")
+    await store.registry.beat([Process("scheduler", "other", "host", 1, "standby")])
+    await says(store, "a scheduler is about to take the lead")
+    assert (await says(store, "the run is stopped with 3 tasks pending", stopped=True))["processes"] == []
+    await store.registry.set_note("fatal", "engine-policy-0 could not start")
+    assert (await says(store, "engine-policy-0 could not start"))["state"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("part", "sentence"), [(SimEngine, "the engine is loading"), (Runner, "the runners are starting")]
+)
+async def test_a_fleet_that_is_not_ready(rig, monkeypatch, part, sentence):
+    monkeypatch.setattr(part, "start", lambda _: asyncio.Event().wait())
+    started = await rig()
+    await started.run.submit(tasks(1))
+    assert (await says(started.store, sentence))["state"] == "starting"
+
+
+async def test_no_pipeline(rig):
+    started = await rig()
+    await started.kill_service("pipeline")
+    await started.store.registry.beat([], [this_process("pipeline").name])
+    await started.run.submit(tasks(2))
+    await says(started.store, "no pipeline is alive, and 2 groups cannot be scored")
+
+
+async def test_a_task_that_never_returns_is_named_with_its_runners_live_state(rig, workflow):
+    started = await rig(workflow=workflow, scheduler=QUICK)
+    await started.run.submit([*tasks(7), hanging(phase="\x1b[2Jsearching")], "first")
+    await started.run.submit([hanging("later"), hanging("last")], "second")
+
+    await says(started.store, r"the oldest task is 'slow' of batch 'first', running for \d+ s on runner-\d")
+    await says(started.store, r"batch 'second' waits for task 'later', running .*, and 1 more", batch="second")
+
+    async def reported():
+        account = await status(started.store)
+        return account["runners"] == {"count": 2, "healthy": 2, "in_flight": 3, "restarts": 0} and account
+
+    account = await eventually(reported)
+    assert [task["task"] for task in account["oldest"]] == ["slow", "later", "last"]
+    assert re.search(r"task 'slow', \d+ s, attempt 1, .*1 sample left, phase=\\x1b\[2Jsearching", report(account))
+    assert "\x1b" not in report(account)
+    assert json.loads(json.dumps(account))["processes"][0].keys() >= {"role", "host", "pid"}
+
+
+async def test_a_replaced_runner_is_counted(rig):
+    started = await rig()
+    await started.roll(tasks(4))
+    await eventually(lambda: len(started.scheduler.term.crew.runners) == 2)
+    await started.live("runner")[0].kill()
+
+    async def runners():
+        return (await status(started.store))["runners"] == {"count": 2, "healthy": 2, "in_flight": 0, "restarts": 1}
+
+    await eventually(runners)
+
+
+async def test_a_failing_task_is_named_with_its_failure(rig, workflow):
+    started = await rig(workflow=workflow, scheduler={"backoff": 600})
+    await started.run.submit([Task(id="bad", prompt="?", data={"fail": "no\nsandbox"})], "b")
+    await says(started.store, r".*'bad' of batch 'b', waiting for a retry, .* \(last failure: ValueError: no sandbox\)")
+
+
+async def test_a_step_names_its_own_straggler_and_not_a_later_steps(rig, workflow):
+    started = await rig(workflow=workflow, training={"groups_per_step": 4, "max_staleness": 1})
+    await started.run.submit([hanging(), *tasks(5), hanging("of step 2")], "b")
+
+    await eventually(lambda: _is(started.store, "unsealed", 5))
+    account = await says(started.store, r"step 1 waits for task 'slow' of batch 'b', running for \d+ s on runner-\d")
+    assert [task["task"] for task in account["next_step"]["tasks"]] == ["slow"]
+
+
+async def test_a_step_that_is_a_batch_names_its_task(rig, workflow):
+    started = await rig(workflow=workflow, training={})
+    await started.roll(tasks(2))
+    await started.run.submit([*tasks(2), hanging()], "b")
+    await says(started.store, r"step 2 waits for task 'slow' of batch 'b', running for \d+ s on runner-\d")
+
+
+async def test_a_step_that_no_task_will_fill(rig):
+    started = await rig(training={"groups_per_step": 4})
+    await started.roll(tasks(5))
+    await says(started.store, "step 2 lacks 3 groups and no tasks are queued: submit more, or call end_of_data")
+    await started.run.end_of_data()
+    assert (await says(started.store, "all tasks are done"))["state"] == "done"
+
+
+async def test_staleness(rig):
+    started = await rig(training={"groups_per_step": 2, "max_staleness": 1})
+    await started.run.submit(tasks(9), "b")
+    sentence = (
+        "paused for staleness: the engines have the weights of step 0, and step 3 waits for publish_weights; "
+        r"2 steps not acknowledged, the oldest ready for \d+ s"
+    )
+    assert (await says(started.store, sentence))["state"] == "paused"
+    await says(started.store, sentence, batch="b")
+
+
+async def test_backpressure_shows_depth_and_age(rig):
+    started = await rig(training={"groups_per_step": 2}, pipeline={"max_bytes": 100})
+    await started.roll(tasks(2))
+    await started.history.flush(timeout=60)
+    await started.run.submit(tasks(2))
+    await says(
+        started.store,
+        r"paused for backpressure: Redis holds \d+ bytes \(pipeline.max_bytes is 100 bytes\); "
+        r"1 step not acknowledged, the oldest ready for \d+ s",
+    )
+
+
+async def test_an_archive_that_lags(rig, monkeypatch):
+    monkeypatch.setattr("rollstream.pipeline.archiver.Archiver.run", lambda _: asyncio.Event().wait())
+    started = await rig(pipeline={"max_bytes": 100})
+    await started.roll(tasks(2))
+    await started.run.submit(tasks(2))
+    await says(started.store, r"paused: the archive has yet to take \d+ bytes .*")
+
+
+async def test_a_wait_that_times_out_names_its_own_batchs_task(rig, workflow):
+    started = await rig(workflow=workflow)
+    await started.run.submit([hanging("other")])
+    batch = await started.run.submit([hanging("mine")], "b")
+    await says(started.store, "batch 'b' waits for task 'mine', running.*", batch="b")
+    with pytest.raises(TimeoutError, match="waits for task 'mine'"):
+        await batch.wait(timeout=0)
+
+
+async def test_it_reads_as_little_with_thousands_in_flight_as_with_ten(open_store):
+    store = await open_store(training={"groups_per_step": 4, "max_staleness": 10_000})
+    epoch, seen, call = await store.leases.lead("me", 600), {}, store.link.call
+    replies = []
+
+    async def recording(*command):
+        replies.append(await call(*command))
+        return replies[-1]
+
+    read = []
+    for count in (10, 3000):
+        await store.batches.submit(str(count), tasks(count))
+        seen = (await store.leases.admit(epoch, seen, count, 1)).seen
+        store.link.call = recording
+        account = await status(store)
+        store.link.call = call
+        read.append(len(repr(replies)))
+        replies.clear()
+    assert account["running"] == 3010 and read[1] < 1.2 * read[0]
+
+
+async def _is(store, name, value):
+    return getattr(await store.ledger(), name) == value
