@@ -1,0 +1,55 @@
+"""A real `vllm serve` on loopback."""
+
+import os
+import socket
+import sys
+import urllib.request
+from contextlib import contextmanager
+
+from rollstream.engines.vllm_worker import EXTENSION
+from rollstream.stack import processes
+from tests.support.waiting import until
+
+KEY = "a-key-for-tests"
+ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_API_KEY": KEY,
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def get(url):
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            return response.read().decode()
+    except OSError:
+        return None
+
+
+@contextmanager
+def vllm_serve(model, log, *options):
+    """Gives the server's root URL."""
+    port = free_port()
+    command = [
+        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host=127.0.0.1", f"--port={port}"),
+        *("--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={32 << 20}"),
+        *("--logprobs-mode=processed_logprobs", f"--worker-extension-cls={EXTENSION}", *options),
+    ]
+    process, url = processes.spawn(command, os.environ | ENVIRONMENT, log), f"http://127.0.0.1:{port}"
+    try:
+        until(lambda: process.poll() is not None or get(f"{url}/health") is not None, 550)
+        assert process.poll() is None, log.read_text()[-5000:]
+        yield url
+    finally:
+        processes.kill(processes.family(process.pid))
+        process.wait()
