@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 import msgspec
 
+from rollstream.errors import InputError
 from rollstream.wire.task import Kind
 
 OutcomeName = Literal["delivered", "evaluated", "filtered", "stale", "cancelled", "dead"]
@@ -29,9 +30,20 @@ class Closing(msgspec.Struct, omit_defaults=True):
     """When a batch closes before all its tasks have ended, and what then becomes of the rest."""
 
     at_least: int | None = None
+    """Close `grace` seconds after this many tasks have been delivered or evaluated."""
     grace: float = 0
     deadline: float | None = None
+    """Seconds from the submission."""
     rest: Literal["carry", "cancel", "partial"] = "carry"
+    """Carried on and delivered late, cancelled, or cut short and delivered with the samples that had finished."""
+
+    def __post_init__(self) -> None:
+        if self.rest not in ("carry", "cancel", "partial"):
+            raise InputError(f"rest is 'carry', 'cancel' or 'partial', not {self.rest!r}")
+        if self.at_least is not None and self.at_least < 1:
+            raise InputError("at_least must be 1 or more")
+        if not all(0 <= seconds < 1e9 for seconds in (self.grace, self.deadline or 0)):
+            raise InputError("grace and deadline are seconds, 0 or more")
 
 
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
