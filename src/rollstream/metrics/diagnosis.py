@@ -112,7 +112,7 @@ def _awaited(run: Facts) -> str:
 
 def doing(task: Facts) -> str:
     """What one of the tasks that the account names is doing."""
-    state = {"scoring": "being scored", "retrying": "waiting for a retry"}.get(task["state"], task["state"])
+    state: str = {"scoring": "being scored", "retrying": "waiting for a retry"}.get(task["state"]) or task["state"]
     if task["state"] == "running":
         state += f" for {duration(task['seconds'])} on {task['runner']}"
     elif task["seconds"] is not None:

@@ -1,0 +1,108 @@
+"""What the rollout browser shows: outcomes from the newest back, and one group token by token."""
+
+import asyncio
+from typing import Any
+
+from rollstream.engines.tokenizer import Tokenizer
+from rollstream.errors import UnavailableError
+from rollstream.store.history import History
+from rollstream.wire import Experience, Group, Ids
+from rollstream.wire.journal import Outcome
+
+_PAGE = 50
+_WINDOW = 256
+_MOST_SEARCHED = 50_000
+_CONTEXT = 4
+"""Tokens decoded before a token to get its spacing right, and the most that one character is split over."""
+
+
+async def search(history: History, before: int, outcome: str, text: str) -> dict[str, Any]:
+    """A page of the outcomes before journal position `before`. `older` is where the next page starts, if one does."""
+    found: list[Outcome] = []
+    end, floor = before - 1, max(0, before - _MOST_SEARCHED)
+    while end > floor and len(found) <= _PAGE:
+        start = max(floor, end - _WINDOW)
+        try:
+            window = await _outcomes(history, start, end)
+        except UnavailableError:
+            if not found:
+                raise
+            break
+        found += [
+            record
+            for record in reversed(window)
+            if outcome in ("", record.outcome) and (text in record.task_id or text in record.batch)
+        ]
+        end = start
+        await asyncio.sleep(0)
+    older = found[_PAGE - 1].position if len(found) > _PAGE else end + 1 if end else None
+    return {"rows": [row(record) for record in found[:_PAGE]], "older": older}
+
+
+async def outcome_at(history: History, position: int) -> Outcome | None:
+    return next(iter(await _outcomes(history, position - 1, position)), None)
+
+
+async def _outcomes(history: History, after: int, end: int) -> list[Outcome]:
+    found = []
+    while after < end and (records := await history.records(after)):
+        found += [record for record in records if isinstance(record, Outcome) and record.position <= end]
+        after = records[-1].position
+    return found
+
+
+def row(outcome: Outcome) -> dict[str, Any]:
+    summary = outcome.summary
+    return {
+        "position": outcome.position,
+        "task": outcome.task_id,
+        "batch": outcome.batch,
+        "outcome": outcome.outcome,
+        "reason": outcome.reason,
+        "reward": sum(summary.rewards) / len(summary.rewards) if summary.rewards else None,
+        "length": summary.tokens / summary.samples if summary.samples else None,
+    }
+
+
+def spelled_out(group: Group, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Without a tokenizer, the page shows ids beside the text that was stored."""
+    task = group.task
+    return {
+        "messages": [{"role": str(m.get("role")), "content": str(m.get("content") or "")} for m in task.messages],
+        "reference": task.reference,
+        "experiences": [_experience(experience, tokenizer) for experience in group.experiences],
+    }
+
+
+def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    return {
+        "sample": experience.sample,
+        "turn": experience.turn,
+        "reward": experience.reward,
+        "advantage": experience.advantage,
+        "finish_reason": experience.finish_reason,
+        "metrics": experience.metrics,
+        "response": experience.response,
+        "prompt_length": experience.prompt_length,
+        "prompt": tokenizer.decode(experience.prompt_ids, special=True) if tokenizer else None,
+        "ids": experience.response_ids.tolist(),
+        "pieces": pieces(tokenizer, experience.tokens, experience.prompt_length) if tokenizer else None,
+        "logprobs": experience.logprobs.astype(float).round(4).tolist(),
+        "mask": experience.action_mask.tolist(),
+        "versions": experience.versions.tolist(),
+    }
+
+
+def pieces(tokenizer: Tokenizer, tokens: Ids, first: int) -> list[str]:
+    """The text of each token from `first` on. A character split over several tokens goes to the last of them."""
+    texts, shown = [], first
+    for end in range(first + 1, len(tokens) + 1):
+        start = max(0, shown - _CONTEXT)
+        before, after = (tokenizer.decode(tokens[start:stop], special=True) for stop in (shown, end))
+        if after.endswith("\ufffd") and end - shown < _CONTEXT and end < len(tokens):
+            texts.append("")
+        else:
+            whole = after.startswith(before)
+            texts.append(after[len(before) :] if whole else tokenizer.decode(tokens[shown:end], special=True))
+            shown = end
+    return texts

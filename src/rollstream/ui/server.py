@@ -1,0 +1,111 @@
+"""The dashboard's HTTP server. It has no route that writes."""
+
+import ipaddress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from importlib.resources import files
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from rollstream.errors import InputError, RollstreamError
+from rollstream.logs import redact
+from rollstream.metrics.prometheus import exposition
+from rollstream.ui.view import View
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_HEADERS = {
+    # The page builds no markup from data. Should it ever, the browser would still run and fetch nothing of it.
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+@asynccontextmanager
+async def serving(view: View, host: str, port: int, allowed_hosts: Collection[str] = ()) -> AsyncIterator[str]:
+    """Yields the page's URL."""
+    app = web.Application(middlewares=[_guard({name.lower() for name in ("localhost", host, *allowed_hosts)})])
+    app.add_routes(_routes(view))
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise InputError(f"cannot listen on {host}:{port}, so pass another --host or --port: {error}") from None
+        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+def _routes(view: View) -> web.RouteTableDef:
+    routes = web.RouteTableDef()
+    static = {file.name: file.read_bytes() for file in files("rollstream.ui").joinpath("static").iterdir()}
+
+    @routes.get("/health")
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    @routes.get("/metrics")
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=exposition(await view.status()), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    @routes.get("/api/overview")
+    async def overview(_: web.Request) -> web.Response:
+        return _json(await view.overview())
+
+    @routes.get("/api/outcomes")
+    async def outcomes(request: web.Request) -> web.Response:
+        before, outcome, text = (request.query.get(name, "") for name in ("before", "outcome", "text"))
+        if before and not (before.isdecimal() and len(before) < 19):
+            return _json({"error": "`before` is a position in the journal"}, 400)
+        return _json(await view.search(int(before) if before else None, outcome, text))
+
+    @routes.get("/api/outcomes/{position:[1-9][0-9]{0,17}}")
+    async def outcome(request: web.Request) -> web.Response:
+        found = await view.outcome(int(request.match_info["position"]))
+        return _json(found) if found else _json({"error": "there is no outcome at that position"}, 404)
+
+    @routes.get("/{name:[^/]*}")
+    async def page(request: web.Request) -> web.Response:
+        name = request.match_info["name"] or "index.html"
+        if name not in static:
+            raise web.HTTPNotFound
+        return web.Response(body=static[name], content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
+
+    return routes
+
+
+def _guard(names: Collection[str]) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path == "/health" or _is_ours(request.host, names):
+                response = await handler(request)
+            else:
+                response = web.Response(status=403, text="Unknown host name. Allow it with `--allow-host NAME`.\n")
+        except RollstreamError as error:
+            response = _json({"error": redact(str(error))}, 503)
+        response.headers.update(_HEADERS)
+        return response
+
+    return guard
+
+
+def _is_ours(header: str, names: Collection[str]) -> bool:
+    """Any web site can point a name of its own at this machine and then read the answers. With an address it cannot."""
+    host = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() in names
+    return True
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
