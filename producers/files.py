@@ -1,45 +1,107 @@
-"""Reads tasks from a JSONL file, as a stream."""
+"""Reads a source's tasks as a stream. Whatever is wrong gets a message with its file, line and cause."""
 
-import json
-from collections.abc import Iterator
-from itertools import islice
+import logging
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from rollstream.config.tasks import TaskSetConfig
+from rollstream.config import Config
+from rollstream.config.read import load_section
+from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
-from rollstream.wire import Task
+from rollstream.loading import suggest
+from rollstream.producers.formats.record import Record
+from rollstream.producers.formats.sources import Part, explained, parts
+from rollstream.producers.shapes import Shape
+from rollstream.wire import Task, encode_task
+from rollstream.wire.limits import check_task
 
-_PROMPT = ("messages", "prompt", "question", "problem")
-_REFERENCE = ("reference", "answer", "solution")
+log = logging.getLogger(__name__)
+
+_IDS_KEPT = 50_000
+_SKIPS_LOGGED = 10
 
 
-def read_tasks(taskset: TaskSetConfig) -> Iterator[Task]:
-    try:
-        file = taskset.path.open("rb")
-    except OSError as error:
-        raise InputError(f"{taskset.path}: {error.strerror}") from None
-    with file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for row, (number, line) in enumerate(islice(lines, taskset.limit)):
+class TaskReader:
+    """One pass over a source, or over `rows` in its place. With `config`, a row may name only what that lists."""
+
+    def __init__(self, source: SourceConfig, config: Config | None = None, rows: Iterable[Any] | None = None) -> None:
+        self.source, self.shape, self._rows = source, Shape(source), rows
+        self.count = self.skipped = 0
+        self._listed = {
+            key: {given} if isinstance(given := getattr(config, key), str) else set(given or ())
+            for key in (("workflow", "reward") if config else ())
+        }
+        try:
+            self._check_names(source)
+        except ValueError as error:
+            raise InputError(f"task set {source.name}: {error}") from None
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task for task, _ in self.encoded())
+
+    def encoded(self) -> Generator[tuple[Task, bytes], None, None]:
+        if self._rows is None:
+            found: Iterable[Part] = parts(self.source, self.shape.known)
+        else:
+            found = [Part("the rows", "row", (Record(number, row) for number, row in enumerate(self._rows, 1)))]
+        for part in found:
+            with explained(part):
+                for pair in self._tasks(part):
+                    yield pair
+                    if self.count == self.source.limit:
+                        return self._end()
+        self._end()
+
+    def _end(self) -> None:
+        if not self.count and self._rows is None:
+            skipped = f": all {self.skipped:,} rows were skipped" if self.skipped else ""
+            raise InputError(f"{self.source.path} has no tasks{skipped}")
+        if self.skipped:
+            log.warning("%s: %s bad rows were skipped", self.source.name, f"{self.skipped:,}")
+
+    def _tasks(self, part: Part) -> Iterator[tuple[Task, bytes]]:
+        lines: dict[str, int] = {}
+        for record in part.records:
             try:
-                yield _task(json.loads(line, parse_float=float), row, taskset.n)
+                if record.problem:
+                    raise ValueError(record.problem)
+                task = self.shape.task(record, self.count + self.skipped, self.count)
+                if task.id in lines:
+                    hint = "name another column in `columns.id`, or set it to false to number the rows"
+                    raise ValueError(f"the id {task.id!r} is on {part.unit} {lines[task.id]} too: {hint}")
+                self._check_names(task)
+                check_task(task, payload := encode_task(task))
             except ValueError as error:
-                raise InputError(f"{taskset.path}, line {number}: {error}") from None
+                if not self.source.skip_bad_rows:
+                    raise InputError(f"{part.place(record.line)}: {error}") from None
+                self.skipped += 1
+                if self.skipped <= _SKIPS_LOGGED:
+                    log.warning("skipped %s: %s", part.place(record.line), error)
+                continue
+            if len(lines) == _IDS_KEPT:
+                lines.clear()
+            lines[task.id] = record.line
+            self.count += 1
+            yield task, payload
+
+    def _check_names(self, holder: Task | SourceConfig) -> None:
+        for key, listed in self._listed.items():
+            if (name := getattr(holder, key)) is not None and name not in listed:
+                raise ValueError(f"the config's `{key}` does not list {name!r:.80}: {suggest(name, listed)}")
 
 
-def _task(record: Any, row: int, n: int) -> Task:
-    if not isinstance(record, dict):
-        raise ValueError("expected a JSON object")
-    prompt = next((record.pop(key) for key in _PROMPT if key in record), None)
-    reference = next((record.pop(key) for key in _REFERENCE if key in record), None)
-    if not prompt or not isinstance(prompt, str | list):
-        raise ValueError(f"no prompt: expected one of {', '.join(_PROMPT)}")
-    return Task(
-        id=str(record.pop("id", row)),
-        prompt=prompt if isinstance(prompt, str) else None,
-        messages=prompt if isinstance(prompt, list) else [],
-        reference=None if reference is None else str(reference),
-        n=n,
-        data=record,
-        row=row,
-    )
+def read_tasks(
+    source: str | os.PathLike[str] | SourceConfig | Iterable[Mapping[str, Any] | str], **options: Any
+) -> Iterator[Task]:
+    """The tasks of a file, folder, glob or `hf:NAME`, or of any iterable of rows or prompts, as a stream.
+
+    `options` are a task set's, such as `n`, `limit`, `columns`, `system` and `template`.
+    """
+    if isinstance(source, SourceConfig):
+        return iter(TaskReader(source))
+    is_path = isinstance(source, str | os.PathLike)
+    raw = options | {"path": os.fspath(source) if isinstance(source, str | os.PathLike) else "rows"}
+    settings = load_section(SourceConfig, raw, (), "read_tasks", Path.cwd())
+    return iter(TaskReader(settings, rows=None if is_path else source))  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rollstream.client.step import Step as Step
     from rollstream.config import Config as Config
     from rollstream.errors import RollstreamError as RollstreamError
+    from rollstream.producers.files import read_tasks as read_tasks
     from rollstream.stack.start import start as start
     from rollstream.stack.start import start_async as start_async
     from rollstream.wire import Experience as Experience
@@ -32,6 +33,7 @@ _HOMES = {
     "Task": "wire",
     "connect": "client.connect",
     "connect_async": "client.connect",
+    "read_tasks": "producers.files",
     "start": "stack.start",
     "start_async": "stack.start",
 }

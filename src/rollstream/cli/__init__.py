@@ -13,6 +13,7 @@ _MODULES = (
     "init",
     "run",
     "services",
+    "tasks",
     "submit",
     "status",
     "export",

@@ -2,15 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rollstream.config.engine import EngineConfig, SamplingConfig
 from rollstream.config.pipeline import PipelineConfig
 from rollstream.config.scheduling import RunnersConfig, SchedulerConfig
 from rollstream.config.section import LocalPath, Section
-from rollstream.config.tasks import TaskSetConfig
+from rollstream.config.tasks import EvalConfig, SourceConfig, StageConfig, TaskSets, as_stages
 from rollstream.config.training import TrainingConfig
 
 POLICY = "policy"
@@ -37,8 +37,14 @@ class Config(Section):
     """`local`, or a cluster's address."""
     seed: int = 0
     """Every sample's seed derives from this and the sample's identity."""
-    tasks: list[TaskSetConfig] = []
+    tasks: TaskSets = []
     """One task set, or a list of them."""
+    steps: int | None = Field(None, ge=1)
+    """Feed `tasks` until this many steps are sealed."""
+    stages: list[StageConfig] = []
+    """Instead of `tasks`: stages that follow each other, each with its own tasks and settings."""
+    eval: EvalConfig | None = None
+    """Eval sets, and when to run them."""
     engine: EngineConfig
     """The model that is being trained."""
     models: dict[str, EngineConfig] = {}
@@ -61,6 +67,16 @@ class Config(Section):
     @property
     def engines(self) -> dict[str, EngineConfig]:
         return {POLICY: self.engine, **self.models}
+
+    @property
+    def plan(self) -> list[StageConfig]:
+        """The stages, or `tasks` as a single one."""
+        return as_stages(self.tasks, self.steps, self.stages)
+
+    @property
+    def sources(self) -> list[SourceConfig]:
+        """Every task set and eval set. A run that has any has a feeder."""
+        return [*(taskset for stage in self.plan for taskset in stage.tasks), *(self.eval.tasks if self.eval else ())]
 
     @field_validator("name")
     @classmethod
@@ -86,8 +102,10 @@ class Config(Section):
             raise ValueError("must be `embedded`, or a redis://, rediss:// or unix:// URL")
         return value
 
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        sets = value if isinstance(value, list) else [] if value is None else [value]
-        return [{"path": item} if isinstance(item, str | Path) else item for item in sets]
+    @model_validator(mode="after")
+    def _one_plan(self) -> Self:
+        if self.stages and self.tasks:
+            raise ValueError("with `stages`, each stage has its own `tasks`: leave out the run's")
+        if self.steps and not self.tasks:
+            raise ValueError("`steps` counts the steps made from `tasks`; with `stages`, give it in each stage")
+        return self

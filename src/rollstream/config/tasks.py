@@ -1,16 +1,187 @@
-"""Settings of the task files that a run feeds itself from."""
+"""Settings of the task sets that a run feeds itself from, of its stages, and of its evals."""
 
-from pydantic import Field
+import codecs
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from rollstream.config.section import LocalPath, Section
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from rollstream.config.engine import SamplingConfig
+from rollstream.config.section import Section, base_of
+
+STDIN = "-"
+HUB = "hf:"
 
 
-class TaskSetConfig(Section):
-    path: LocalPath
-    """A task file."""
+class Columns(Section):
+    """Which columns hold what. A dot reaches into a nested one, and false says that there is none."""
+
+    prompt: str | Literal[False] | None = None
+    """By default the first there is of `messages`, `prompt`, `question` and `problem`."""
+    reference: str | Literal[False] | None = None
+    """By default the first of `reference`, `answer`, `reward_model.ground_truth`, `ground_truth` and `solution`."""
+    id: str | Literal[False] | None = None
+    """By default `id`, or else the row's number, from 0."""
+    n: str | None = None
+    """A column that gives each row its own number of samples."""
+
+
+class TaskSettings(Section):
+    """How tasks are run. A row's settings beat its task set's, those its stage's, and those the run's."""
+
+    workflow: str | None = None
+    """One of the names under the run's `workflow`."""
+    reward: str | None = None
+    """One of the names under the run's `reward`."""
+    workflow_args: dict[str, Any] = {}
+    """Keyword arguments for the workflow."""
+    reward_args: dict[str, Any] = {}
+    """Keyword arguments for the reward."""
+    sampling: dict[str, Any] = {}
+    """Those of the run's `sampling` settings that differ here."""
+
+    @field_validator("sampling", mode="before")
+    @classmethod
+    def _valid_sampling(cls, value: Any) -> Any:
+        return SamplingConfig.model_validate(value).model_dump(exclude_unset=True)
+
+
+class SourceConfig(TaskSettings):
+    """Where tasks come from, and how rows become tasks."""
+
+    path: str
+    """A file, a folder, a glob, or `hf:NAME` for a Hugging Face data set."""
+    name: str = ""
+    """What reports call it. By default, the file's name without its endings."""
     n: int = Field(1, ge=1)
     """Samples of each task."""
     batch_size: int = Field(16, ge=1)
-    """Tasks submitted together."""
+    """Tasks submitted together. Task sets that are mixed share the first one's."""
     limit: int | None = Field(None, ge=1)
     """Read only the first rows."""
+    columns: Columns = Field(default_factory=Columns)
+    """Needed only where the columns have uncommon names."""
+    system: str | None = None
+    """A system prompt, for the rows that have none."""
+    template: str | None = None
+    """The user's message, with `{prompt}` or `{column}` filled in."""
+    skip_bad_rows: bool = False
+    """Count and skip the rows that cannot be read, instead of stopping."""
+    encoding: str | None = None
+    """Needed only for text that is not UTF-8, UTF-16 or Windows-1252."""
+    split: str | None = None
+    """Of a Hugging Face data set. By default its only one, or `train`."""
+    subset: str | None = None
+    """Of a Hugging Face data set that has several, such as `main`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _anchor(cls, path: Any, info: ValidationInfo) -> Any:
+        if not isinstance(path, str | Path) or path == STDIN:
+            return path
+        if not str(path):
+            raise ValueError("is empty")
+        if not str(path).startswith(HUB):
+            return str(base_of(info) / Path(path).expanduser())
+        name = str(path).removeprefix(HUB).removeprefix("//").removeprefix("datasets/")
+        return HUB + (str(base_of(info) / name) if (base_of(info) / name).is_dir() else name)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(codecs.lookup(name or "utf-8").name)
+        except LookupError:
+            raise ValueError(f"{name!r} is not an encoding; try one such as cp1251, gbk or shift_jis") from None
+        return name
+
+    @model_validator(mode="after")
+    def _default_name(self) -> Self:
+        if not self.name:
+            stems = (re.split(r"[.*?\[]", part)[0].strip("-_ ") for part in Path(self.path.removeprefix(HUB)).parts)
+            self.name = [stem for stem in ("tasks", *stems) if stem][-1]
+        return self
+
+
+class TaskSetConfig(SourceConfig):
+    epochs: int | None = Field(None, ge=1)
+    """Passes over the set. By default one, or with `steps` as many as it takes."""
+    weight: float | None = Field(None, gt=0)
+    """Its share where several sets are mixed. By default they are mixed by size."""
+    selector: str = "sequential"
+    """`sequential`, `shuffle`, `random`, `easy_to_hard`, `difficulty`, or your own as `file.py:name`."""
+    selector_args: dict[str, Any] = {}
+    """Keyword arguments for the selector."""
+
+
+S = TypeVar("S", bound=SourceConfig)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _told_apart(sets: list[S]) -> list[S]:
+    names = [source.name for source in sets]
+    for index, source in enumerate(sets):
+        if source.path == STDIN:
+            raise ValueError("a run cannot resume from standard input: use `rollstream submit CONFIG -`")
+        if source.name in names[:index]:
+            source.name = f"{source.name}-{index + 1}"
+    return sets
+
+
+def _mixable(sets: list[TaskSetConfig]) -> list[TaskSetConfig]:
+    if len({taskset.weight is None for taskset in sets}) > 1:
+        raise ValueError("give every task set a `weight`, or none")
+    if any(taskset.batch_size not in (sets[0].batch_size, 16) for taskset in sets):
+        raise ValueError("task sets are mixed within each batch, so give `batch_size` on the first only")
+    return sets
+
+
+TaskSets = Annotated[
+    list[TaskSetConfig], BeforeValidator(_listed), AfterValidator(_told_apart), AfterValidator(_mixable)
+]
+
+
+class StageConfig(TaskSettings):
+    name: str = ""
+    """What the log calls it."""
+    tasks: TaskSets = Field(min_length=1)
+    """One task set, or a list of them."""
+    steps: int | None = Field(None, ge=1)
+    """End the stage after this many steps of its own."""
+
+
+class EvalConfig(Section):
+    tasks: Annotated[list[SourceConfig], BeforeValidator(_listed), AfterValidator(_told_apart)] = Field(min_length=1)
+    """One eval set, or a list of them. Each is scored by itself, with its own `n` and `sampling`."""
+    every: int | None = Field(None, ge=1)
+    """Evaluate after this many publications of weights."""
+    at_start: bool = True
+    """Evaluate before the first training task."""
+    at_end: bool = True
+    """Evaluate the last weights, once the trainer has acknowledged the last step."""
+    pass_reward: float = 1.0
+    """The least reward that counts as a pass."""
+
+
+def inherit(source: S, outer: TaskSettings) -> S:
+    """`source`, with the settings that it leaves open taken from its stage."""
+    names = {key: getattr(source, key) or getattr(outer, key) for key in ("workflow", "reward")}
+    maps = {key: getattr(outer, key) | getattr(source, key) for key in ("workflow_args", "reward_args", "sampling")}
+    return source.model_copy(update=names | maps)
+
+
+def as_stages(tasks: list[TaskSetConfig], steps: int | None, stages: Sequence[StageConfig]) -> list[StageConfig]:
+    """A run without stages is one stage. Each task set comes back with its stage's settings."""
+    if tasks:
+        return [StageConfig.model_construct(tasks=tasks, steps=steps)]
+    return [stage.model_copy(update={"tasks": [inherit(s, stage) for s in stage.tasks]}) for stage in stages]

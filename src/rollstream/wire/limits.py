@@ -1,6 +1,7 @@
 """The limits on tasks and batches: well above real use, and checked before anything is queued."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -10,13 +11,20 @@ from rollstream.wire.task import Task
 
 MAX_TASK_BYTES = 16 << 20
 MAX_SAMPLES = 4096
+MAX_DEPTH = 64
 MAX_ID_LENGTH = 512
 MAX_BATCH_TASKS = 100_000
 MAX_BATCH_BYTES = 256 << 20
 
+_NESTED = (dict, list, tuple)
+
 
 def check_task(task: Task, payload: bytes) -> None:
     """Refuse here what a runner could only fail on."""
+    if len(payload) > MAX_TASK_BYTES:
+        raise InputError(f"task {task.id!r} takes {len(payload):,} bytes; the limit is {MAX_TASK_BYTES:,}")
+    if _too_deep([task.data, task.messages, task.workflow_args, task.reward_args]):
+        raise InputError(f"task {task.id!r} has lists or maps nested more than {MAX_DEPTH} deep")
     try:
         decode_task(payload)
     except FormatError as error:
@@ -24,10 +32,22 @@ def check_task(task: Task, payload: bytes) -> None:
         raise InputError(f"task {task.id!r}: {cause}") from None
     if len(task.id) > MAX_ID_LENGTH:
         raise InputError(f"task {task.id[:40]!r}... has an id of more than {MAX_ID_LENGTH} characters")
-    if len(payload) > MAX_TASK_BYTES:
-        raise InputError(f"task {task.id!r} takes {len(payload):,} bytes; the limit is {MAX_TASK_BYTES:,}")
     if task.n > MAX_SAMPLES:
         raise InputError(f"task {task.id!r} asks for {task.n:,} samples; the limit is {MAX_SAMPLES:,}")
+
+
+def _too_deep(level: list[Any]) -> bool:
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for outer in level
+            if isinstance(outer, _NESTED)
+            for item in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(item, _NESTED)
+        ]
+        if not level:
+            return False
+    return True
 
 
 def check_batch(batch_id: str, kind: str, tasks: Sequence[Task], payloads: Sequence[bytes]) -> None:
