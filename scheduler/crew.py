@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from rollstream.config import Config
+from rollstream.config.root import POLICY
 from rollstream.errors import RollstreamError
 from rollstream.scheduler.fleet import Member
 from rollstream.scheduler.policy import Policy
+from rollstream.scheduler.weights import WeightSync
 from rollstream.store import Store
 from rollstream.tasking import cancel, wait_for
 
@@ -23,10 +25,13 @@ class Crew:
         """Like `runners`, those that are up, by their actor's name."""
         self.expected: set[str] = set()
         """Actors that an earlier term left alive and this one has yet to adopt."""
+        self.weights = WeightSync(config, store, epoch, lambda: self.expected)
         self._nudges: dict[str, asyncio.Event] = {}
         self._calls: set[asyncio.Task[None]] = set()
 
     async def joining(self, member: Member) -> None:
+        if member.role.model == POLICY:
+            await self.weights.joining(member)
         if member.role.model is not None:
             return
         name = member.actor.name
@@ -78,6 +83,7 @@ class Crew:
         self.expected.discard(name)
         if member.role.model is not None:
             self.engines.pop(name, None)
+            self.weights.left(member)
             return self._nudge_runners()
         self.runners.pop(name, None)
         self._nudges.pop(name, None)

@@ -40,7 +40,9 @@ class Term:
             for runner in self.policy.benches.keys() - alive:
                 await self._store.leases.revoke(self._epoch, self.policy.lose(runner, crashed=False))
             calls = relay_calls(self._store.calls, self.fleet, self._epoch)
-            await race(self._decide(), self._listen(), self._keep_house(), self.fleet.run(), calls)
+            await race(
+                self._decide(), self._listen(), self._keep_house(), self.fleet.run(), self.crew.weights.run(), calls
+            )
         finally:
             await self.fleet.stop()
             await self.crew.stop()

@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from rollstream.client.batch import AsyncBatch, Batch
 from rollstream.client.calls import AsyncRunnerCall, RunnerCall
 from rollstream.client.portal import Portal
 from rollstream.client.reader import AsyncReader, Reader
+from rollstream.client.weights import AsyncPublication, Delivery, Publication, Publisher
 from rollstream.config import Config
 from rollstream.errors import InputError
 from rollstream.metrics.status import status
@@ -26,6 +27,7 @@ class AsyncRun:
     ) -> None:
         self._store, self._folder, self._config = store, folder, config
         self._history = History(store.log, folder)
+        self._publisher = Publisher(store, folder, config)
         self._on_close = owns or AsyncExitStack()
         if not owns:
             self._on_close.push_async_callback(store.close)
@@ -56,6 +58,19 @@ class AsyncRun:
 
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> AsyncReader:
         return AsyncReader(self._store, self._history, name, rank, world_size)
+
+    async def publish_weights(
+        self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]
+    ) -> AsyncPublication:
+        """Send the engines a model, a state dict, a checkpoint folder or a LoRA adapter, as it is after `step`.
+
+        Every rank calls this for a sharded model, and one rank for any other. Without `wait` it returns once the
+        weights are sent, and the model may change again.
+        """
+        publication = await self._publisher.publish(weights, step, timeout, how)
+        if wait:
+            await publication.wait(timeout)
+        return publication
 
     async def scale(self, runners: int) -> None:
         """Add runners, or drain some: those finish what they hold first."""
@@ -107,6 +122,14 @@ class Run:
 
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> Reader:
         return Reader(self._inner.reader(name, rank, world_size), self._portal)
+
+    def publish_weights(
+        self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]
+    ) -> Publication:
+        publication = self._inner._publisher.publish_through(self._portal, weights, step, timeout, how)
+        if wait:
+            publication.wait(timeout)
+        return publication
 
     def scale(self, runners: int) -> None:
         self._portal.call(self._inner.scale(runners))

@@ -23,6 +23,8 @@ class EngineConfig(Section):
     """The most tokens in one sequence, prompt included. By default, the model's."""
     args: dict[str, Any] = {}
     """Passed through to the engine, such as vLLM's `tensor_parallel_size`."""
+    colocate: bool = False
+    """The trainer shares the engines' GPUs: they sleep once a step is delivered, and wake at the next publication."""
     start_timeout: float = Field(1800, gt=0)
     """Seconds that an engine may take to load."""
 

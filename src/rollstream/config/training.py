@@ -18,3 +18,5 @@ class TrainingConfig(Section):
     """Under a bound, a step waits for its slow groups, or takes the first to finish and drops those too old."""
     reader: str = "trainer"
     """The name of the reader whose acknowledgements pace the run."""
+    transport: Literal["folder", "ray"] = "folder"
+    """How weights reach the engines: through the run's folder, or through Ray where nodes share no disk."""

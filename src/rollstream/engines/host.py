@@ -1,7 +1,7 @@
 """The actor around an engine. Requests and answers cross in batches, so their number sets no count of Ray calls."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,9 +9,13 @@ from typing import Any
 
 from rollstream.cluster.actors import Supervised
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.kinds import make_engine
+from rollstream.engines.kinds import make_engine, resolve_kind
 from rollstream.engines.protocol import Completion, Engine, EngineInfo, Request
+from rollstream.engines.transports import Route
+from rollstream.engines.updates import Gate, Held, Updates
 from rollstream.errors import PermanentError, RollstreamError, describe
+from rollstream.wire.journal import Published
+from rollstream.wire.weights import Layout
 
 Answer = tuple[int, Completion | RollstreamError]
 
@@ -37,6 +41,8 @@ class EngineHost(Supervised):
         self._starting: asyncio.Task[EngineInfo] | None = None
         self._clients: dict[str, _Client] = {}
         self._paused = False
+        self._gate = Gate(self._set_paused)
+        self._updates = Updates(config, self._started_engine, self._gate)
         self._served = 0
 
     async def start(self) -> None:
@@ -53,7 +59,9 @@ class EngineHost(Supervised):
     def report(self) -> dict[str, Any]:
         if self._engine:
             self._engine.check()
-        return {"requests": sum(len(client.running) for client in self._clients.values()), "served": self._served}
+        requests, held = sum(len(client.running) for client in self._clients.values()), self._updates.held
+        state = {"version": held.version, "paused": self._paused, "asleep": held.asleep}
+        return {"requests": requests, "served": self._served} | state
 
     async def submit(self, name: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
         """Start requests and abort earlier ones. Returns once the aborts have reached the engine."""
@@ -79,7 +87,28 @@ class EngineHost(Supervised):
         gone = [self._clients.pop(name) for name in names if name in self._clients]
         await _abort([task for client in gone for task in client.running.values()])
 
+    async def layout(self) -> tuple[str, Layout | None]:
+        """The engine's kind, and the tensors that it takes."""
+        return resolve_kind(self._config, self._has_gpu), await self._updates.layout()
+
+    async def adopt(self, epoch: int) -> Held:
+        return await self._updates.adopt(epoch)
+
+    async def prepare(self, epoch: int, publication: Published, route: Route) -> None:
+        await self._updates.prepare(epoch, publication, route)
+
+    async def load(self, epoch: int, publication: Published, patience: float) -> Held:
+        return await self._updates.load(epoch, publication, patience)
+
+    async def rest(self, epoch: int, asleep: bool, barred: bool, patience: float) -> Held:
+        return await self._updates.rest(epoch, asleep, barred, patience)
+
+    async def prune(self, route: Route, kinds: Collection[str], drop: Collection[str], keep: Collection[str]) -> None:
+        for kind in kinds:
+            await asyncio.to_thread(route.transport(kind).prune, drop, keep)
+
     async def close(self) -> None:
+        self._updates.close()
         await self.forget(list(self._clients))
         if self._starting:
             self._starting.cancel()
@@ -93,8 +122,12 @@ class EngineHost(Supervised):
             client.news.set()
 
     async def _generate(self, request: Request) -> Completion:
+        async with self._gate:
+            return await self._started_engine().generate(request)
+
+    def _started_engine(self) -> Engine:
         assert self._engine is not None
-        return await self._engine.generate(request)
+        return self._engine
 
     def _answer(self, client: _Client, number: int, task: asyncio.Task[Completion]) -> None:
         del client.running[number]

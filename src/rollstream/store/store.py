@@ -13,6 +13,7 @@ from rollstream.store.link import Link
 from rollstream.store.log import Log
 from rollstream.store.registry import Registry
 from rollstream.store.results import Results
+from rollstream.store.weights import Weights
 
 FORMAT = 1
 
@@ -28,6 +29,7 @@ class Store:
         self.results = Results(self.link)
         self.log = Log(self.link)
         self.calls = Calls(self.link)
+        self.weights = Weights(self.link)
         self.registry = Registry(self.link)
 
     async def open(self, config: Config | None = None) -> Self:

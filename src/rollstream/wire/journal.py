@@ -99,4 +99,27 @@ class Sealed(Entry, tag="sealed"):
     """Where a step is one submitted batch, that batch."""
 
 
-Record = Submitted | Outcome | Retried | Closed | Sealed
+class Published(Entry, tag="published"):
+    """A version of the weights, announced once its files were complete."""
+
+    version: int
+    step: int
+    """The last step that the trainer had trained on."""
+    name: str
+    """What its transport knows it by."""
+    transport: str | None = None
+    """None where it has no files, which only `sim` takes."""
+    engines: list[int] | None = None
+    """The indexes of those that it is for; None is all."""
+    in_flight: bool = False
+    rolling: bool = False
+
+
+class Refused(Entry, tag="refused"):
+    """An engine could not take this version, so the one before stands."""
+
+    version: int
+    reason: str
+
+
+Record = Submitted | Outcome | Retried | Closed | Sealed | Published | Refused

@@ -1,0 +1,217 @@
+"""Publishing weights: gather, check, send, announce, and perhaps wait for the engines."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from rollstream.client import tensors
+from rollstream.client.portal import Portal
+from rollstream.client.waiting import Wait
+from rollstream.config import Config
+from rollstream.config.address import read_address, resolve
+from rollstream.engines.transports import Route
+from rollstream.errors import InputError, RollstreamError, UnavailableError, describe
+from rollstream.store import Store
+from rollstream.tasking import race
+from rollstream.wire.weights import Intake
+
+log = logging.getLogger(__name__)
+
+
+class Delivery(TypedDict, total=False):
+    """How a publication reaches the engines."""
+
+    engines: Sequence[int] | None
+    """The indexes of those that take it; by default, all."""
+    in_flight: bool
+    """Swap under running requests, rather than let them finish first."""
+    rolling: bool
+    """One engine at a time, while the others serve."""
+    transport: Literal["folder", "ray"] | None
+    """By default, the config's."""
+
+
+class AsyncPublication:
+    def __init__(self, store: Store, version: int, step: int, began: float) -> None:
+        self._store, self._began = store, began
+        self.version, self.step = version, step
+        self.seconds = time.monotonic() - began
+        """From the call until the weights were sent or, once `wait` has returned, until they were loaded."""
+        self.loaded = False
+
+    async def wait(self, timeout: float | None = None) -> None:
+        """Return once the engines serve these weights or later ones. Raises if an engine refused them."""
+        weights, wait = self._store.weights, Wait(self._store, f"the engines to load version {self.version}", timeout)
+        while not self.loaded:
+            news = (await weights.view()).news
+            if not (version := (await weights.versions([self.version])).get(self.version)):
+                raise UnavailableError(f"Redis has lost version {self.version} of the weights: publish them again")
+            if version.state == "refused":
+                raise RollstreamError(f"version {self.version} of the weights was refused by {version.error}")
+            if version.state == "loaded":
+                self.loaded, self.seconds = True, time.monotonic() - self._began
+            else:
+                await wait.check()
+                await weights.changed(news, wait.slice)
+
+
+class Publication:
+    """The blocking form of `AsyncPublication`."""
+
+    def __init__(self, inner: AsyncPublication, portal: Portal) -> None:
+        self._inner, self._portal, self.version, self.step = inner, portal, inner.version, inner.step
+
+    @property
+    def seconds(self) -> float:
+        return self._inner.seconds
+
+    @property
+    def loaded(self) -> bool:
+        return self._inner.loaded
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._portal.call(self._inner.wait(timeout))
+
+
+@dataclass
+class _Parcel:
+    """One call's weights. Its methods are collectives where the source is sharded, so the caller's thread runs them."""
+
+    source: Any
+    step: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.step, int) or isinstance(self.step, bool) or self.step < 0:
+            raise InputError(f"step must be the number of the last step trained on, 0 or more, not {self.step!r}")
+        self.began = time.monotonic()
+        self._sharded = tensors.is_sharded(self.source)
+        self.sends = True
+        if self._sharded:
+            import torch.distributed
+
+            self.sends = torch.distributed.get_rank() == 0
+        self.gathered = tensors.gather(self.source, self._sharded)
+
+    def agreed(self, outcome: int | Exception) -> int:
+        """The version, on every rank; or the sender's error on every rank, so that none is left waiting."""
+        if self._sharded:
+            import torch.distributed
+
+            ours = isinstance(outcome, int | RollstreamError)
+            shared = [outcome if ours else RollstreamError(describe(outcome))]  # type: ignore[arg-type]
+            torch.distributed.broadcast_object_list(shared, src=0)
+            outcome = outcome if self.sends else shared[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+class Publisher:
+    def __init__(self, store: Store, folder: Path | None, config: Config | None) -> None:
+        self._store, self._folder, self._config = store, folder, config
+        self._unconfirmed: list[int] = []
+        self._warned = False
+
+    async def publish(self, source: Any, step: int, timeout: float | None, how: Delivery) -> AsyncPublication:
+        parcel = _Parcel(source, step)
+        return self._publication(parcel, await self._outcome(parcel, timeout, how))
+
+    def publish_through(
+        self, portal: Portal, source: Any, step: int, timeout: float | None, how: Delivery
+    ) -> Publication:
+        parcel = _Parcel(source, step)
+        return Publication(self._publication(parcel, portal.call(self._outcome(parcel, timeout, how))), portal)
+
+    def _publication(self, parcel: _Parcel, outcome: int | Exception) -> AsyncPublication:
+        return AsyncPublication(self._store, parcel.agreed(outcome), parcel.step, parcel.began)
+
+    async def _outcome(self, parcel: _Parcel, timeout: float | None, how: Delivery) -> int | Exception:
+        try:
+            return await race(self._send(parcel, timeout, how), self._keep_readers_waiting()) if parcel.sends else 0
+        except Exception as error:
+            return error
+
+    async def _keep_readers_waiting(self) -> int:
+        while True:
+            await self._store.weights.mark_writing(2)
+            await asyncio.sleep(0.5)
+
+    async def _send(self, parcel: _Parcel, timeout: float | None, how: Delivery) -> int:
+        if unknown := how.keys() - Delivery.__annotations__.keys():
+            raise TypeError(f"publish_weights got an unexpected keyword argument {min(unknown)!r}")
+        intake, engines = await self._intake(timeout), how.get("engines")
+        if engines is not None and not (engines := list(engines)):
+            raise InputError("`engines` is empty: give the indexes of those that take the weights, or None for all")
+        if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < intake.engines]:
+            raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {intake.engines - 1}")
+        await self._say_what_was_refused()
+        name, kind = f"step-{parcel.step}-{secrets.token_hex(6)}", None
+        if parcel.gathered:
+            kind = how.get("transport") or self._default_transport()
+            await asyncio.to_thread(self._write, parcel, name, kind, intake)
+        elif intake.kind != "sim":
+            raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
+        in_flight, rolling = bool(how.get("in_flight")), bool(how.get("rolling"))
+        version = await self._store.weights.publish(
+            await self._paced_step(parcel.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling
+        )
+        self._unconfirmed.append(version)
+        return version
+
+    async def _intake(self, timeout: float | None) -> Intake:
+        wait = Wait(self._store, "an engine to start", timeout)
+        while not (intake := await self._store.weights.intake()):
+            await wait.check()
+            await asyncio.sleep(min(0.05, wait.slice))
+        return intake
+
+    async def _say_what_was_refused(self) -> None:
+        """A trainer that does not wait for its publications would otherwise train on old weights unawares."""
+        versions = await self._store.weights.versions(self._unconfirmed)
+        self._unconfirmed = [number for number, version in versions.items() if version.state == "loading"]
+        for number, version in versions.items():
+            if version.state == "refused":
+                log.error("version %d of the weights was refused by %s", number, version.error)
+
+    async def _paced_step(self, step: int) -> int:
+        """A step that the run has not reached would open admission that far, and break the bound."""
+        ledger = await self._store.ledger()
+        if step <= ledger.sealed or not await self._store.weights.bounded():
+            return step
+        reached = max(ledger.acked, min(ledger.sealed, await self._store.link.counter("awaited")))
+        if not self._warned:
+            self._warned = True
+            log.warning("these weights are paced as step %d, not %d: pass `step=step.number`", reached, step)
+        return reached
+
+    def _default_transport(self) -> str:
+        training = self._config and self._config.training
+        return training.transport if training else "folder"
+
+    def _write(self, parcel: _Parcel, name: str, kind: str, intake: Intake) -> None:
+        if kind not in ("folder", "ray"):
+            raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
+        if kind == "ray" and self._config:
+            _join_ray(self._config)
+        assert parcel.gathered is not None
+        transport = Route(self._folder, self._store.name, self._store.id).transport(kind)
+        try:
+            with transport.sending(name) as folder:
+                tensors.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake), folder, intake)
+        except (RollstreamError, FileNotFoundError):
+            raise
+        except OSError as error:
+            raise UnavailableError(f"cannot write the weights: {error}") from None
+
+
+def _join_ray(config: Config) -> None:
+    os.environ.update(read_address(config).ray_environment)
+    from rollstream.cluster.on_ray import join
+
+    join(resolve(config).ray)
