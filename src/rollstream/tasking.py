@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_finishing: set["asyncio.Task[None]"] = set()
+
 
 async def race(*awaitables: Awaitable[T]) -> T:
     """Return or raise as the first to end does, once the others have been cancelled."""
@@ -27,7 +29,13 @@ async def cancel(*tasks: "asyncio.Future[T]") -> None:
     while pending:
         for task in pending:
             task.cancel()
-        _, pending = await asyncio.wait(pending, timeout=1)
+        try:
+            _, pending = await asyncio.wait(pending, timeout=1)
+        except asyncio.CancelledError:
+            # Whoever is cancelled while cancelling must not leave the others running for good.
+            _finishing.add(rest := asyncio.create_task(cancel(*pending)))
+            rest.add_done_callback(_finishing.discard)
+            raise
     for task in tasks:
         if not task.cancelled():
             task.exception()
