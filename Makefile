@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
@@ -21,6 +22,10 @@ test-fast: $(VENV)/.dev
 test-model: $(VENV)/.dev
 	$(PYTEST) -m "model and not vllm"
 
+# Only the files that have such tests, since others import packages that this environment lacks.
+test-vllm: $(VLLM_VENV)/.vllm
+	$(VLLM_VENV)/bin/python -m pytest -q -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
+
 test-system: $(VENV)/.dev
 	$(PYTEST) -m system
 
@@ -41,4 +46,8 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	@touch $@
+
+$(VLLM_VENV)/.vllm: pyproject.toml .ci/vllm/requirements.txt .ci/vllm/make-venv
+	PYTHON=$(PYTHON) .ci/vllm/make-venv $(VLLM_VENV)
 	@touch $@
