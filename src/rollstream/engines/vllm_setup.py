@@ -60,7 +60,7 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
     defaults: dict[str, Any] = {"model": config.model, "max_model_len": config.max_length}
     if on_cpu:
         defaults |= {"dtype": "float32", "enforce_eager": True}
-    elif getattr(config, "colocate", False):
+    elif config.colocate:
         defaults |= {"enable_sleep_mode": True}
     if _workers(config) > 1:
         # The actor holds all of the engine's GPUs already, so Ray would find none for workers of vLLM's own.

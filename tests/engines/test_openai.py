@@ -1,0 +1,175 @@
+"""The openai engine against servers that misbehave. The conformance suite runs it against a real `vllm serve`."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from aiohttp import web
+
+from rollstream.config.engine import EngineConfig
+from rollstream.engines.kinds import make_engine
+from rollstream.engines.protocol import Request
+from rollstream.errors import InputError, PermanentError, RollstreamError
+from rollstream.wire import Sampling
+from tests.support.waiting import eventually
+
+KEY = "sk-do-not-print"
+GOOD = {"token_ids": [4, 5], "logprobs": {"token_logprobs": [0.0, 0.0]}, "finish_reason": "length"}
+
+
+def ask(**sampling):
+    return Request(np.array([3], np.int32), Sampling(2, **sampling), 0)
+
+
+def answering(choice=None, *, status=200, text=None):
+    async def handle(_):
+        return web.Response(status=status, text=text) if text else web.json_response({"choices": [choice]})
+
+    return handle
+
+
+@pytest.fixture
+async def server(tmp_path, monkeypatch):
+    """Set `complete` to what it should answer, and `label` to give it vLLM's routes for weights."""
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    state = SimpleNamespace(complete=answering(GOOD), label=None, device="cuda", length=64, calls=[], engines=[])
+
+    async def handle(request):
+        state.calls.append(request.path)
+        if request.headers.get("Authorization") != f"Bearer {KEY}":
+            return web.Response(status=401, text=f"bad key {request.headers.get('Authorization')}")
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": "m", "max_model_len": state.length}]})
+        if request.path == "/v1/completions":
+            return await state.complete(request)
+        if state.label is None:
+            raise web.HTTPNotFound
+        if request.path == "/update_weight_version":
+            state.label = (await request.json())["new_version"]
+        settings = {"parallel_config": {}, "device_config": {"device_type": state.device}}
+        return web.json_response({"weight_version": state.label, "vllm_config": settings, "results": [None]})
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handle)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+
+    async def start(name="m"):
+        url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        config = EngineConfig(kind="openai", url=url, model=str(tmp_path), args={"served_name": name})
+        state.engines.append(make_engine(config))
+        await state.engines[-1].start()
+        return state.engines[-1]
+
+    state.start, state.stop = start, runner.cleanup
+    yield state
+    for engine in state.engines:
+        await engine.close()
+    await runner.cleanup()
+
+
+@pytest.mark.parametrize(
+    ("complete", "why"),
+    [
+        (answering({"text": "hello", "finish_reason": "length"}), "returns no token ids, and text encoded again"),
+        (answering(GOOD | {"logprobs": None}), "a logprob for each token"),
+        (answering(GOOD | {"logprobs": {"token_logprobs": [0.0, None]}}), "a logprob for each token"),
+        (answering(GOOD | {"prompt_token_ids": [1, 2]}), "changed the prompt"),
+        (answering(status=400, text="prompt must be a string"), "must be a string.* take and return token ids"),
+        (answering(text="<html>"), "does not answer in JSON"),
+        (answering(text="{}"), "does not answer with a completion"),
+    ],
+)
+async def test_a_server_that_is_not_token_exact_is_refused_at_the_start(server, complete, why):
+    server.complete = complete
+    with pytest.raises(InputError, match=why):
+        await server.start()
+
+
+async def test_it_names_what_the_config_must_say(server):
+    with pytest.raises(InputError, match=r"serves 'm', not 'other': set engine\.args\.served_name"):
+        await server.start("other")
+    server.length = None
+    with pytest.raises(InputError, match=r"set engine\.max_length"):
+        await server.start()
+
+
+async def test_logprobs_from_before_the_temperature_serve_only_where_it_changes_nothing(server):
+    server.complete = answering(GOOD | {"logprobs": {"token_logprobs": [-1.0, -2.0]}})
+    engine = await server.start()
+    for temperature in (0, 1):
+        assert (await engine.generate(ask(temperature=temperature))).logprobs.tolist() == [-1, -2]
+    for sampling in ({"temperature": 0.7}, {"top_k": 5}, {"top_p": 0.9}):
+        with pytest.raises(PermanentError, match="--logprobs-mode processed_logprobs"):
+            await engine.generate(ask(**sampling))
+
+
+async def test_no_error_holds_the_key_and_no_request_is_sent_twice(server, monkeypatch):
+    engine = await server.start()
+    server.complete, server.calls = answering(status=503, text=f"busy, {KEY}"), []
+    with pytest.raises(RollstreamError, match=r"503: busy, \*\*\*$") as raised:
+        await engine.generate(ask())
+    assert not isinstance(raised.value, PermanentError)
+    assert server.calls.count("/v1/completions") == 1
+    engine.check()
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-wrong")
+    with pytest.raises(InputError, match=r"refuses the key in the environment variable OPENAI_API_KEY$"):
+        await server.start()
+
+
+async def test_an_abort_closes_the_request(server):
+    engine, arrived, closed = await server.start(), asyncio.Event(), asyncio.Event()
+
+    async def never(_):
+        arrived.set()
+        try:
+            await asyncio.Future()
+        finally:
+            closed.set()
+
+    server.complete = never
+    running = asyncio.create_task(engine.generate(ask()))
+    await arrived.wait()
+    running.cancel()
+    await eventually(closed.is_set)
+
+
+async def test_the_loss_of_the_server_is_the_engines_death_not_the_samples_fault(server):
+    engine = await server.start()
+    await server.stop()
+    with pytest.raises(RollstreamError, match="cannot reach"):
+        await engine.generate(ask())
+    with pytest.raises(RollstreamError, match="the server is lost"):
+        engine.check()
+
+
+async def test_weights_are_refused_where_the_server_cannot_take_them_safely(server, tmp_path):
+    engine = await server.start()
+    with pytest.raises(InputError, match=r"cannot take weights.*VLLM_SERVER_DEV_MODE=1"):
+        await engine.load(tmp_path, 1)
+    assert (await engine.generate(ask())).spans == [(0, 2, 0)]
+
+    server.label, server.device = "default", "cpu"
+    with pytest.raises(InputError, match="--worker-extension-cls"):
+        await (await server.start()).load(tmp_path, 1)
+    assert "/pause" not in server.calls
+
+
+async def test_no_reply_is_labelled_with_weights_that_the_server_does_not_have(server, tmp_path):
+    server.label = "default"
+    engine = await server.start()
+    await engine.load(tmp_path, 7)
+    assert (await engine.generate(ask())).spans == [(0, 2, 7)]
+
+    with pytest.raises(PermanentError, match="weights that another run gave it"):
+        await (await server.start()).generate(ask())
+
+    server.label = "default"
+    with pytest.raises(RollstreamError, match="no longer has version 7"):
+        await engine.generate(ask())
+    with pytest.raises(RollstreamError, match="restarted"):
+        engine.check()
