@@ -9,19 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from rollstream import logs
-from rollstream.cluster.environment import ACTOR_HOME
+from rollstream.cluster.environment import ACTOR_HOME, is_loopback
 from rollstream.cluster.on_ray import RayActor, RayDirectory, ray
 from rollstream.cluster.signals import on_sigterm
 from rollstream.config import Config
-from rollstream.config.engine import EngineConfig
-from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.runners.build import build
+from rollstream.errors import RollstreamError, describe
+from rollstream.runners import luggage
+from rollstream.runners.ray_nodes import Report, Seat, Seating
 
 
 class _Shell:
     """The Ray actor around a runner or an engine."""
 
-    def __init__(self, config: Config, run_id: str, name: str, model: str | None, has_gpu: bool) -> None:
+    def __init__(
+        self, config: Config, run_id: str, name: str, model: str | None, has_gpu: bool, brought: luggage.Luggage
+    ) -> None:
+        if home := os.environ.get(ACTOR_HOME):
+            os.environ["HOME"] = home
+        config = brought.unpack(config)
+        # Only now, since libraries read HOME and the user's variables when they are imported.
+        from rollstream.runners.build import build
+
         logs.configure(name, config.name)
         _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
         self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
@@ -51,28 +59,35 @@ class _Shell:
 
 
 class RayActors(RayDirectory):
-    def __init__(self, config: Config, run_id: str) -> None:
+    def __init__(self, config: Config, run_id: str, report: Report) -> None:
         super().__init__(config.name, run_id)
         self._config, self._run_id = config, run_id
         self._class: Any = ray.remote(_Shell)
+        self._seating = Seating(config, self.namespace, report)
+        self._luggage = luggage.Luggage(luggage.variables(config), {} if is_loopback() else luggage.files(config))
 
     async def spawn(self, name: str, model: str | None, index: int) -> RayActor:
-        return RayActor(name, await asyncio.to_thread(self._spawn, name, model))
+        seat = await self._seating.find(name, model, index)
+        return RayActor(name, await asyncio.to_thread(self._spawn, name, model, seat))
 
-    def _spawn(self, name: str, model: str | None) -> Any:
-        gpus = 0 if model is None else _gpus(self._config.engines[model])
+    def _spawn(self, name: str, model: str | None, seat: Seat) -> Any:
+        resources = dict(seat.need.resources)
+        gpus = resources.pop("GPU", 0)
         return self._class.options(
             name=name,
             namespace=self.namespace,
             lifetime="detached",
             get_if_exists=True,
-            num_cpus=0,
+            num_cpus=resources.pop("CPU", 0),
             num_gpus=gpus,
+            memory=resources.pop("memory", None),
+            resources=resources,
+            # If the node dies first, so does the actor, and its successor is seated anew.
+            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(seat.node, soft=False),
             max_restarts=0,
             max_task_retries=0,
             max_concurrency=100_000,
-            runtime_env={"env_vars": {"HOME": home}} if (home := os.environ.get(ACTOR_HOME)) else None,
-        ).remote(self._config, self._run_id, name, model, gpus > 0)
+        ).remote(self._config, self._run_id, name, model, gpus > 0, self._luggage)
 
 
 def _log_to(path: Path) -> None:
@@ -80,14 +95,3 @@ def _log_to(path: Path) -> None:
     with suppress(OSError), path.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-
-
-def _gpus(engine: EngineConfig) -> float:
-    there = ray.cluster_resources().get("GPU", 0)
-    wanted = engine.gpus
-    if wanted is None:
-        parallel = engine.args.get("tensor_parallel_size", 1) * engine.args.get("pipeline_parallel_size", 1)
-        wanted = parallel if there and engine.kind in ("auto", "vllm", "transformers") else 0
-    if wanted * engine.count > there:
-        raise InputError(f"{engine.count} engines need {wanted * engine.count:g} GPUs and the cluster has {there:g}")
-    return wanted

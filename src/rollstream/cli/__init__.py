@@ -13,6 +13,7 @@ _MODULES = (
     "init",
     "run",
     "services",
+    "join",
     "tasks",
     "submit",
     "status",

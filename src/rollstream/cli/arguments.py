@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
+Host = Annotated[
+    str | None,
+    typer.Option(help="The address or interface at which other nodes reach this one, if not the usual one."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

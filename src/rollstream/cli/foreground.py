@@ -23,12 +23,12 @@ _SOME_DEAD = 3
 _LOG_EVERY = 5.0
 
 
-def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool) -> int:
+def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool, listen: str | None = None) -> int:
     """Returns the exit status. `arguments` are how the user named the config, for the hints."""
-    return asyncio.run(_run(config, arguments, stay))
+    return asyncio.run(_run(config, arguments, stay, listen))
 
 
-async def _run(config: Config, arguments: Sequence[str], stay: bool) -> int:
+async def _run(config: Config, arguments: Sequence[str], stay: bool, listen: str | None) -> int:
     loop = asyncio.get_running_loop()
     interrupted: asyncio.Future[int] = loop.create_future()
     stacks: list[Stack] = []
@@ -46,12 +46,14 @@ async def _run(config: Config, arguments: Sequence[str], stay: bool) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Under nohup, stay deaf.
             loop.add_signal_handler(number, on_signal, number)
-    return await race(_work(config, arguments, stay, stacks), interrupted)
+    return await race(_work(config, arguments, stay, listen, stacks), interrupted)
 
 
-async def _work(config: Config, arguments: Sequence[str], stay: bool, stacks: list[Stack]) -> int:
-    async with running(config) as stack:
+async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: str | None, stacks: list[Stack]) -> int:
+    async with running(config, listen) as stack:
         stacks.append(stack)
+        if listen:
+            print(f"Serving on {listen}. To add a node: rollstream join {arguments[0]}", file=sys.stderr)
         ledger = await stack.store.ledger()
         if not stay and not config.tasks:
             if not ledger.submitted:

@@ -4,6 +4,7 @@ Left alone, Ray listens beyond loopback whatever address it is given, and a star
 who hosts it, even with usage statistics off, unless its HOME holds a cluster config.
 """
 
+import os
 import secrets
 from pathlib import Path
 
@@ -11,16 +12,25 @@ QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 """For every process of ours that imports Ray, whichever cluster it joins."""
 
 ACTOR_HOME = "ROLLSTREAM_ACTOR_HOME"
-"""Names the user's real HOME, which actors need for the model cache where the head has a private one."""
+"""Names the user's real HOME, which actors need for the model cache where their node has a private one."""
+
+MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""Despite its name, the one switch on any system that keeps Ray to loopback."""
 
 
 def loopback_environment(token: str | None = None) -> dict[str, str]:
     """For the head of a cluster on loopback, and for whoever joins it, with the same token."""
-    return QUIET | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": token or secrets.token_hex(32),
-    }
+    return QUIET | {MULTI_NODE: "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token or secrets.token_hex(32)}
+
+
+def listening_environment(token: str) -> dict[str, str]:
+    """Likewise for a cluster that other hosts may join."""
+    return loopback_environment(token) | {MULTI_NODE: "1"}
+
+
+def is_loopback() -> bool:
+    """Whether this process belongs to a cluster that no other node can join."""
+    return os.environ.get(MULTI_NODE) == "0"
 
 
 def private_home(folder: Path) -> Path:

@@ -28,6 +28,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     else:
         path = Path(source)
         origin, base, raw = str(path), path.resolve().parent, _read_yaml(path)
+        # For containers, whose every command needs the same few. Those on the command line win.
+        overrides = [*os.environ.get("ROLLSTREAM_OVERRIDES", "").split(), *overrides]
     return load_section(Config, raw, overrides, origin, base)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from rollstream.config.cluster import ClusterConfig, fill_url
 from rollstream.config.engine import EngineConfig, SamplingConfig
 from rollstream.config.pipeline import PipelineConfig
 from rollstream.config.scheduling import RunnersConfig, SchedulerConfig
@@ -31,10 +32,12 @@ class Config(Section):
     """Where `file.py:name` and `package.module:name` are looked for. By default, beside the config."""
     dir: LocalPath = Field(None, validate_default=True)
     """The run's folder: archive, checkpoints, logs and the embedded server's data. By default, `runs/NAME`."""
-    redis: str = "embedded"
-    """`embedded`, or a redis://, rediss:// or unix:// URL."""
+    redis: str = Field("embedded", repr=False)
+    """`embedded`, or a redis://, rediss:// or unix:// URL, in which `${NAME}` is an environment variable."""
     ray: str = "local"
     """`local`, or a cluster's address."""
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    """What runners and engines take along to other nodes, and how long they wait for one."""
     seed: int = 0
     """Every sample's seed derives from this and the sample's identity."""
     tasks: TaskSets = []
@@ -98,6 +101,7 @@ class Config(Section):
     @field_validator("redis")
     @classmethod
     def _redis_url(cls, value: str) -> str:
+        value = fill_url(value)
         if value != "embedded" and not value.startswith(("redis://", "rediss://", "unix://")):
             raise ValueError("must be `embedded`, or a redis://, rediss:// or unix:// URL")
         return value

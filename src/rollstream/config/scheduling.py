@@ -1,6 +1,8 @@
 """Settings of the runners and the scheduler."""
 
-from pydantic import Field
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat
 
 from rollstream.config.section import Section
 
@@ -10,6 +12,10 @@ class RunnersConfig(Section):
     """How many runner processes."""
     slots: int = Field(256, ge=1)
     """Samples running at once on each."""
+    resources: dict[str, NonNegativeFloat] = {}
+    """What each reserves on its node, by Ray's names: `CPU`, `GPU`, `memory` in bytes, or your own."""
+    place: Literal["engines", "spread", "cpu_nodes"] = "engines"
+    """Beside the engines where there is room, evenly over all nodes, or only on nodes without GPUs."""
     start_timeout: float = Field(300, gt=0)
     """Seconds that a runner may take to start."""
     drain_timeout: float = Field(25, ge=0)

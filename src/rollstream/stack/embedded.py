@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from rollstream.errors import UnavailableError
+from rollstream.files import atomic
+from rollstream.stack.listening import Listening
 
 
 @cache
@@ -25,7 +27,7 @@ def server_binary() -> str:
         raise UnavailableError(f"no Redis server to embed: install redis-server 7 or later ({error})") from None
 
 
-def server_command(data: Path, socket: Path, *, durable: bool = True) -> list[str]:
+def server_command(data: Path, socket: Path, *, durable: bool = True, listening: Listening | None = None) -> list[str]:
     data.mkdir(parents=True, exist_ok=True)
     settings = {
         "port": "0",
@@ -39,4 +41,10 @@ def server_command(data: Path, socket: Path, *, durable: bool = True) -> list[st
         "auto-aof-rewrite-min-size": "256mb",
         "maxmemory-policy": "noeviction",
     }
-    return [server_binary(), *(word for name, value in settings.items() for word in (f"--{name}", value))]
+    private = []
+    if listening:
+        settings |= {"bind": listening.host, "port": str(listening.port)}
+        private = [str(socket.with_name("redis.conf"))]  # Anyone can read a command line.
+        with atomic(Path(private[0]), mode=0o600) as file:
+            file.write(f"requirepass {listening.password}\n".encode())
+    return [server_binary(), *private, *(word for name, value in settings.items() for word in (f"--{name}", value))]

@@ -1,19 +1,25 @@
 """Each service as a process of its own. The supervisor runs `python -m` on this, with the config in the environment."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 from rollstream import logs
 from rollstream.client.connect import open_store
+from rollstream.cluster.environment import is_loopback
 from rollstream.config import Config
 from rollstream.config.address import read_address, resolve
 from rollstream.errors import RollstreamError, UnavailableError
+from rollstream.stack import health
 from rollstream.stack.supervisor import error_file
 from rollstream.store import Store
+from rollstream.store.link import Link
+from rollstream.store.server import hazards
 from rollstream.tasking import race
 
 CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
@@ -23,11 +29,18 @@ Stop = Awaitable[signal.Signals]
 
 
 async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
-    config = await _join_ray(config)
+    async with AsyncExitStack() as exits:
+        joined = await race(_join_ray(config, exits), asyncio.shield(stop))
+        if isinstance(joined, Config):
+            await race(_schedule(joined, store, stop), health.keep_touching(store))
+
+
+async def _schedule(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.runners.ray_actors import RayActors
     from rollstream.scheduler.service import Scheduler
 
-    scheduler, dismiss = Scheduler(config, store, RayActors(config, store.id)), False
+    actors = RayActors(config, store.id, partial(store.registry.set_note, "placement"))
+    scheduler, dismiss = Scheduler(config, store, actors), False
     try:
         # SIGTERM is a rolling restart, so the actors stay for the next leader. Ctrl-C is the end of the run.
         dismiss = await race(scheduler.run(), stop) == signal.SIGINT
@@ -39,7 +52,7 @@ async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
             await asyncio.wait_for(scheduler.step_down(dismiss=dismiss), 8)
 
 
-async def _join_ray(config: Config) -> Config:
+async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
     if config.ray == "local":
         os.environ.update(read_address(config).ray_environment)
     from rollstream.cluster.on_ray import join
@@ -48,6 +61,10 @@ async def _join_ray(config: Config) -> Config:
         if (config := resolve(config)).ray != "local":
             break
         await asyncio.sleep(0.1)
+    if config.ray != "local" and not is_loopback():
+        from rollstream.stack.join import membership
+
+        await exits.enter_async_context(membership(config.ray, _START_PATIENCE))
     await asyncio.to_thread(join, config.ray)
     return config
 
@@ -55,13 +72,13 @@ async def _join_ray(config: Config) -> Config:
 async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.pipeline.service import run_pipeline
 
-    await race(run_pipeline(config, store), stop)
+    await race(run_pipeline(config, store), stop, health.keep_touching(store))
 
 
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.producers.feeder import run_feeder
 
-    if await race(run_feeder(config, store), stop):
+    if config.tasks and await race(run_feeder(config, store), stop):
         sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
 
 
@@ -72,12 +89,24 @@ ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {
 }
 
 
+async def inspect_redis(config: Config, patience: float) -> None:
+    """Warn of a Redis that would lose data."""
+    link = Link(config.redis, config.name, patience)
+    try:
+        for hazard in await hazards(link):
+            logging.getLogger("rollstream.stack").warning("%s", hazard)
+    finally:
+        await link.close()
+
+
 async def serve(role: str, config: Config) -> None:
     """Run one service until it ends, or SIGINT or SIGTERM comes."""
     logs.configure(role, config.name)
     config = config.model_copy(update={"redis": resolve(config).redis})
     if config.redis == "embedded":
         raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")
+    if role == "scheduler":
+        await inspect_redis(config, _START_PATIENCE)
     store = await open_store(config.redis, config.name, _START_PATIENCE, config)
     store.link.patience = None
     loop = asyncio.get_running_loop()

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollstream.client.connect import open_store
+from rollstream.cluster.environment import listening_environment
 from rollstream.config import Config
 from rollstream.config.address import Address, address_file, write_address
 from rollstream.errors import RollstreamError
 from rollstream.stack import ray_head
 from rollstream.stack.embedded import server_command
-from rollstream.stack.folder import locked, runtime_dir
+from rollstream.stack.folder import Hold, locked, runtime_dir
+from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
-from rollstream.stack.services import CONFIG_VARIABLE
+from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
 from rollstream.stack.supervisor import Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.history import History
@@ -32,7 +34,10 @@ _EXTERNAL_PATIENCE = 5.0
 class Stack:
     """Made by `open_stack`, with its Redis up."""
 
-    def __init__(self, config: Config, supervisor: Supervisor, runtime: Path, store: Store) -> None:
+    def __init__(
+        self, config: Config, supervisor: Supervisor, runtime: Path, store: Store, listening: Listening | None
+    ) -> None:
+        self._listening = listening
         self.config, self.supervisor, self.store, self._runtime = config, supervisor, store, runtime
         self._address = Address(redis=store.link.url if config.redis == "embedded" else None)
 
@@ -85,8 +90,12 @@ class Stack:
             self._address.ray = None
             write_address(self.config, self._address)
 
-        self._address.ray_environment = joining = ray_head.joining_environment()
-        command, environment = ray_head.head_command(self._runtime), ray_head.head_environment(self._runtime, joining)
+        joining, host = ray_head.joining_environment(), None
+        if self._listening:
+            joining, host = listening_environment(self._listening.token), self._listening.host
+        self._address.ray_environment = joining
+        command = ray_head.head_command(self._runtime, host)
+        environment = ray_head.head_environment(self._runtime, joining)
         head = Service("ray", command, environment, before_start=forget_address, stop_signal=signal.SIGKILL)
         return self.supervisor.add(head)
 
@@ -124,35 +133,41 @@ async def until_failure(supervisor: Supervisor) -> NoReturn:
 
 
 @contextmanager
-def _tidy(config: Config, runtime: Path) -> Iterator[None]:
+def _tidy(config: Config, runtime: Path, hold: Hold) -> Iterator[None]:
     address_file(config).unlink(missing_ok=True)
     try:
         yield
     finally:
-        address_file(config).unlink(missing_ok=True)
+        if not hold.lost:
+            address_file(config).unlink(missing_ok=True)
         shutil.rmtree(runtime, ignore_errors=True)
 
 
 @asynccontextmanager
-async def open_stack(config: Config) -> AsyncIterator[Stack]:
+async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
     """Take the run's folder and open its store. Leaving ends every process that was started."""
     async with AsyncExitStack() as exits:
-        exits.enter_context(locked(config.dir))
+        hold = await exits.enter_async_context(locked(config.dir))
         runtime = runtime_dir(config.dir)
-        exits.enter_context(_tidy(config, runtime))
+        exits.enter_context(_tidy(config, runtime, hold))
         supervisor = exits.enter_context(Supervisor(config.dir))
+        hold.on_loss = supervisor.abort
+        listening = prepare(config.dir, listen) if listen else None
         url, patience = config.redis, _EXTERNAL_PATIENCE
         if url == "embedded":
-            url, patience = f"unix://{runtime}/redis.sock", _EMBEDDED_PATIENCE
-            supervisor.add(Service("redis", server_command(config.dir / "redis", runtime / "redis.sock"), os.environ))
+            url, patience = listening.redis_url if listening else f"unix://{runtime}/redis.sock", _EMBEDDED_PATIENCE
+            command = server_command(config.dir / "redis", runtime / "redis.sock", listening=listening)
+            supervisor.add(Service("redis", command, os.environ))
+        else:
+            await inspect_redis(config, patience)
         store = await race(open_store(url, config.name, patience, config), until_failure(supervisor))
         exits.push_async_callback(store.close)
-        yield Stack(config, supervisor, runtime, store)
+        yield Stack(config, supervisor, runtime, store, listening)
 
 
 @asynccontextmanager
-async def running(config: Config) -> AsyncIterator[Stack]:
-    """The whole stack, started but perhaps still loading."""
+async def running(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
+    """The whole stack, started but perhaps still loading. `listen` is the address at which to serve other hosts."""
     await asyncio.to_thread(preflight, config)
-    async with open_stack(config) as stack, stack.services():
+    async with open_stack(config, listen) as stack, stack.services():
         yield stack

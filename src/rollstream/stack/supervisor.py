@@ -51,6 +51,7 @@ class Supervisor:
         self._folder, self._record = folder, folder / "processes.json"
         self.services: list[Service] = []
         self.failure: RollstreamError | None = None
+        self._patience = 10.0
         self._added: queue.SimpleQueue[Service | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollstream-supervisor", daemon=True)
 
@@ -72,6 +73,14 @@ class Supervisor:
         if self.failure:
             raise self.failure
 
+    def abort(self, error: RollstreamError) -> None:
+        """Kill every process at once, from any thread: what they write may now be someone else's."""
+        self.failure, self._patience = error, 0
+        self._added.put(None)
+
+    def last_words(self, name: str) -> str:
+        return " | ".join(self._log(name).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()[-3:])
+
     def _run(self) -> None:
         while True:
             with suppress(queue.Empty):
@@ -86,8 +95,9 @@ class Supervisor:
                 except OSError as error:
                     service.done, self.failure = True, RollstreamError(f"cannot run {service.name}: {describe(error)}")
         for service in reversed(self.services):
-            self._stop(service, patience=10)
-        self._record.unlink(missing_ok=True)
+            self._stop(service, self._patience)
+        if self._patience:
+            self._record.unlink(missing_ok=True)
 
     def _tend(self, service: Service) -> None:
         if service.process and (status := service.process.poll()) is not None:
@@ -100,7 +110,7 @@ class Supervisor:
             error_file(self._folder, service.name).unlink(missing_ok=True)
             if service.before_start:
                 service.before_start()
-            service.process = processes.spawn(service.command, service.environment, self._log(service))
+            service.process = processes.spawn(service.command, service.environment, self._log(service.name))
             service.started = time.monotonic()
             with suppress(OSError, psutil.Error), atomic(self._record) as file:
                 running = [processes.identity(other.process.pid) for other in self.services if other.process]
@@ -116,8 +126,8 @@ class Supervisor:
         at_fault = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
         service.crashes = service.crashes + 1 if at_fault and time.monotonic() - service.started < _HEALTHY_AFTER else 0
         if service.crashes >= _MOST_CRASHES:
-            last = self._log(service).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()[-3:]
-            raise RollstreamError(f"{service.name} keeps failing; {self._log(service)} ends: {' | '.join(last)}")
+            last = self.last_words(service.name)
+            raise RollstreamError(f"{service.name} keeps failing; {self._log(service.name)} ends: {last}")
         service.due = time.monotonic() + 0.1 * (2**service.crashes - 1)
 
     def _stop(self, service: Service, patience: float) -> None:
@@ -131,5 +141,5 @@ class Supervisor:
             process.wait()
             service.process = None
 
-    def _log(self, service: Service) -> Path:
-        return self._folder / "logs" / f"{service.name}.log"
+    def _log(self, name: str) -> Path:
+        return self._folder / "logs" / f"{name}.log"
