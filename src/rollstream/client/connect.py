@@ -9,10 +9,11 @@ from pathlib import Path
 from rollstream.client.opening import Opening, blocking
 from rollstream.client.run import AsyncRun, Run
 from rollstream.config import Config, ConfigSource, load_config
-from rollstream.config.address import resolve
+from rollstream.config.address import not_up, resolve
 from rollstream.config.root import check_name
-from rollstream.errors import InputError, UnavailableError
+from rollstream.errors import InputError
 from rollstream.store import Store
+from rollstream.tasking import race
 
 PATIENCE = 120.0
 """Seconds of Redis outage that a connected client sits through."""
@@ -33,8 +34,8 @@ def connect_async(
 
     async def open_() -> AsyncRun:
         if not (isinstance(target, str) and "://" in target):
-            config = await _located(load_config(target, overrides), timeout)
-            return AsyncRun(await open_store(config.redis, config.name, timeout), config.dir, config)
+            config, store = await _locate(load_config(target, overrides), timeout)
+            return AsyncRun(store, config.dir, config)
         try:
             run_name = check_name(name or "")
         except ValueError as error:
@@ -56,13 +57,23 @@ def connect(
     return blocking(connect_async(target, name=name, dir=dir, overrides=overrides, timeout=timeout))
 
 
-async def _located(config: Config, timeout: float) -> Config:
+async def _locate(config: Config, timeout: float) -> tuple[Config, Store]:
+    """The address may not be there yet, or be that of a stack which has died and is starting elsewhere."""
     deadline = time.monotonic() + timeout
-    while (resolved := resolve(config)).redis == "embedded":
-        if time.monotonic() > deadline:
-            raise UnavailableError(f"run {config.name!r} is not up in {config.dir}: start it with `rollstream up`")
-        await asyncio.sleep(0.1)
-    return resolved
+
+    async def moved(tried: str) -> None:
+        while resolve(config).redis == tried:
+            await asyncio.sleep(0.1)
+
+    while True:
+        resolved, left = resolve(config), deadline - time.monotonic()
+        if resolved.redis != "embedded":
+            if store := await race(open_store(resolved.redis, config.name, max(0, left)), moved(resolved.redis)):
+                return resolved, store
+        elif left < 0:
+            raise not_up(config)
+        else:
+            await asyncio.sleep(0.1)
 
 
 async def open_store(

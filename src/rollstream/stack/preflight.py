@@ -3,13 +3,19 @@
 from rollstream.config import Config
 from rollstream.engines.kinds import check_engine
 from rollstream.producers.feeder import check_tasks
+from rollstream.runners import luggage
+from rollstream.stack.ray_node import reach
 from rollstream.workflows.program import Program
 
 
-def preflight(config: Config) -> None:
+def preflight(config: Config, *, listening: bool = False) -> None:
     check_tasks(config)
+    luggage.variables(config)
+    if config.ray not in ("local", "auto"):
+        reach(config.ray)
     # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
     if config.ray == "local":
         Program(config)
+    if config.ray == "local" and not listening:
         for engine in config.engines.values():
             check_engine(engine)

@@ -168,6 +168,6 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
 @asynccontextmanager
 async def running(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
     """The whole stack, started but perhaps still loading. `listen` is the address at which to serve other hosts."""
-    await asyncio.to_thread(preflight, config)
+    await asyncio.to_thread(preflight, config, listening=bool(listen))
     async with open_stack(config, listen) as stack, stack.services():
         yield stack

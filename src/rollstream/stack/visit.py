@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rollstream.client.connect import open_store
 from rollstream.config import Config
-from rollstream.config.address import resolve
+from rollstream.config.address import not_up, read_address, resolve
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import in_use
@@ -52,6 +52,8 @@ async def _live(config: Config, write: bool) -> Store:
                 return await open_store(url, config.name, _PATIENCE, wait_for_run=False)
             return await open_store(url, config.name, _PATIENCE, config)
         await asyncio.sleep(0.1)
+    if read_address(config).is_out_of_reach:
+        raise not_up(config)
     raise UnavailableError(f"{config.dir} is in use, but its Redis has not come up")
 
 
