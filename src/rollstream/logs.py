@@ -1,7 +1,9 @@
 """How the services log, and how foreign text is made safe to print."""
 
+import json
 import logging
 import re
+from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _CREDENTIALS = re.compile(r"(?<=://)([^:/@\s]*):\S*@")
@@ -18,16 +20,35 @@ def redact(text: str) -> str:
     return _QUERY_PASSWORD.sub(r"\1=***", _CREDENTIALS.sub(r"\1:***@", text))
 
 
-class _TextFormatter(logging.Formatter):
+def about(batch: str, task: str, attempt: int | None = None) -> dict[str, object]:
+    """The `extra` of a log line about one task."""
+    return {"about": {"batch": batch, "task": task} | ({} if attempt is None else {"attempt": attempt})}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, role: str, run: str, as_json: bool) -> None:
+        super().__init__()
+        self._role, self._run, self._as_json = role, run, as_json
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redact(super().format(record)))
+        subject: dict[str, object] = getattr(record, "about", {})
+        message = redact(record.getMessage())
+        trace = redact(self.formatException(record.exc_info) if record.exc_info else getattr(record, "traceback", ""))
+        if self._as_json:
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            line = {"time": time, "level": record.levelname.lower(), "run": self._run, "role": self._role}
+            return json.dumps(line | subject | {"message": message} | ({"traceback": trace} if trace else {}))
+        fields = "".join(f" {name}={value!r}" for name, value in subject.items())
+        text = f"{self.formatTime(record)} {record.levelname} {self._run}/{self._role}{fields}: {message}\n{trace}"
+        # Indented, so that a line of foreign text cannot pass for a record.
+        return printable(text.rstrip()).replace("\n", "\n    ")
 
 
-def configure(role: str, run: str) -> None:
+def configure(role: str, run: str, format: str = "text", level: str = "info") -> None:
     """Send this process's rollstream logs to standard error."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_TextFormatter(f"%(asctime)s %(levelname)s {run}/{role}: %(message)s"))
+    handler.setFormatter(_Formatter(role, run, format == "json"))
     logger = logging.getLogger("rollstream")
     logger.handlers[:] = [handler]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level.upper())
     logger.propagate = False
