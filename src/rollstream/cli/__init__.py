@@ -17,6 +17,7 @@ _MODULES = (
     "tasks",
     "submit",
     "status",
+    "ui",
     "export",
     "debug",
     "dead",
