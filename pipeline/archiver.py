@@ -5,6 +5,7 @@ import logging
 import time
 
 from rollstream.config import Config
+from rollstream.logs import about
 from rollstream.store import Store
 from rollstream.store.archive import Archive
 from rollstream.wire.journal import Outcome, Record
@@ -50,6 +51,10 @@ class Archiver:
                 return 0
             segment = await asyncio.to_thread(self._archive.write, start, records, payloads)
         await self._log.mark_archived(start.position, segment.end, segment.records)
+        # Here, since every death passes through the journal, whichever service gave the verdict.
+        for record in segment.records:
+            if isinstance(record, Outcome) and record.outcome == "dead":
+                log.error("the task is dead: %s", record.reason, extra=about(record.batch, record.task_id))
         return len(segment.records)
 
     async def _gather(self, after: int) -> list[Record]:
