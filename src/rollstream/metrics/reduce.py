@@ -41,6 +41,12 @@ def by_sample(group: Group) -> list[list[Experience]]:
     return [list(turns) for _, turns in groupby(group.experiences, key=lambda experience: experience.sample)]
 
 
+def reward_of(turns: Sequence[Experience]) -> float | None:
+    """A sample's reward: the mean over those of its experiences that have one."""
+    rewards = [turn.reward for turn in turns if turn.reward is not None]
+    return sum(rewards) / len(rewards) if rewards else None
+
+
 def _of_sample(turns: Sequence[Experience]) -> dict[str, float]:
     own = [turn.metrics if turn.reward is None else turn.metrics | {"reward": turn.reward} for turn in turns]
     return (own[0] if len(own) == 1 else reduce(own)) | {

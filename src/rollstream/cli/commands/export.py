@@ -10,18 +10,30 @@ def export(
     config: ConfigFile,
     out: Annotated[Path, typer.Argument(help="A .parquet or .jsonl file.")],
     overrides: Overrides = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Write `messages` for fine-tuning, not tokens.")] = False,
+    min_reward: Annotated[float | None, typer.Option(help="Only samples with at least this reward.")] = None,
+    best: Annotated[int | None, typer.Option(min=1, metavar="K", help="Only the best K samples of a group.")] = None,
+    unique: Annotated[bool, typer.Option("--unique", help="Drop samples that repeat an earlier one.")] = False,
+    evals: Annotated[bool, typer.Option("--evals", help="Write the evals' samples, not the training data.")] = False,
 ) -> None:
     """Write the delivered experiences to a file, one a row."""
     import asyncio
 
+    from rollstream.client.export import Selection
     from rollstream.client.export import export as write
+    from rollstream.errors import InputError
     from rollstream.stack.visit import visit
 
-    async def read() -> int:
-        async with visit(read_config(config, overrides)) as run:
-            return await write(run.history, (await run.store.log.head()).offset, out)
+    loaded = read_config(config, overrides)
+    if any(out.resolve() == Path(source.path).resolve() for source in loaded.sources):
+        raise InputError(f"{out} is one of the run's task files: export to another name")
 
-    print(f"Wrote {asyncio.run(read()):,} experiences to {out}")
+    async def read() -> int:
+        async with visit(loaded) as run:
+            end = (await run.store.log.head()).position
+            return await write(run.history, end, out, Selection(chat, evals, min_reward, best, unique))
+
+    print(f"Wrote {asyncio.run(read()):,} {'chats' if chat else 'experiences'} to {out}")
 
 
 def register(app: typer.Typer) -> None:
