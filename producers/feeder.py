@@ -1,47 +1,261 @@
-"""Feeds the config's task sets to the run, keeping only a window of them in Redis.
+"""Feeds the config's task sets and evals to the run, keeping only a window of them in Redis.
 
-Batches have fixed ids and submitting is safe to repeat, so a feeder that was killed just starts from its checkpoint.
+A batch's rows go into the checkpoint before it is submitted, and stay there until it is finished and archived. Since
+submitting is safe to repeat, a feeder starts by submitting those again, whatever died: the last feeder, or Redis.
+The checkpoint is written once for each refill of the window, not for each batch.
 """
 
-from collections.abc import Iterator
-from itertools import islice
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import msgspec
 
 from rollstream.config import Config
-from rollstream.config.tasks import TaskSetConfig
-from rollstream.errors import InputError
-from rollstream.producers.files import read_tasks
+from rollstream.config.tasks import SourceConfig
+from rollstream.errors import FormatError, InputError, RollstreamError
+from rollstream.producers import evals
+from rollstream.producers.explorer import Explorer, Planned
+from rollstream.producers.files import TaskReader
+from rollstream.producers.formats.text import ChangedError
+from rollstream.producers.mix import START_AFRESH, Mix, Supply, selector_class
+from rollstream.producers.shelf import Shelf
+from rollstream.producers.submit import check_start, distinct, submit_when_room
 from rollstream.store import Store
 from rollstream.store.checkpoints import Checkpoint
-from rollstream.wire import Task
+from rollstream.store.history import History
+from rollstream.store.ledger import Ledger
+from rollstream.wire import Kind, Task
+from rollstream.wire.journal import Outcome
 
+log = logging.getLogger(__name__)
 
-def batches(taskset: TaskSetConfig) -> Iterator[list[Task]]:
-    tasks = read_tasks(taskset)
-    while batch := list(islice(tasks, taskset.batch_size)):
-        yield batch
+MIN_WINDOW = 1024
+_LOOK_EVERY = 0.1  # Admission and new weights add nothing to the journal, so they wake nobody.
+_REVIEW_EVERY = 1.0
 
 
 def check_tasks(config: Config) -> None:
-    """Raise for what is wrong with the task files, before anything starts."""
-    for taskset in config.tasks:
-        if not sum(1 for _ in read_tasks(taskset)):
-            raise InputError(f"{taskset.path} has no tasks")
+    """Raise for what is wrong with the selectors or the start of the task files, before anything starts."""
+    for stage in config.plan:
+        for taskset in stage.tasks:
+            selector_class(taskset, config)
+    for source in config.sources:
+        check_start(TaskReader(source, config))
 
 
 async def run_feeder(config: Config, store: Store) -> None:
-    checkpoint = Checkpoint(store.link, config.dir, "explorer")
-    done = (await checkpoint.load() or {}).get("latest_iteration", 0)
-    window = max(4 * config.runners.count * config.runners.slots, 1024)
-    iteration, states = 0, [{"current_index": 0} for _ in config.tasks]
-    for state, taskset in zip(states, config.tasks, strict=True):
-        for batch in batches(taskset):
-            iteration += 1
-            state["current_index"] += len(batch)
-            if iteration <= done:
+    """Returns once all is fed, finished and archived; with evals, never, since more weights may come."""
+    while True:
+        with ExitStack() as exits:
+            try:
+                return await Feeder(config, store, exits).run()
+            except ChangedError as error:
+                log.warning("%s, so it is read again", error)
+        await asyncio.sleep(1)
+
+
+class Feeder:
+    def __init__(self, config: Config, store: Store, exits: ExitStack) -> None:
+        self._config, self._store, self._exits, self._stages = config, store, exits, config.plan
+        self._per_step = config.training and config.training.groups_per_step
+        self._checkpoint = Checkpoint(store.link, config.dir, "explorer")
+        self._history = History(store.log, config.dir)
+        self._state = Explorer()
+        self._mix: Mix | None = None
+        self._shelves: dict[tuple[Kind, str], Shelf] = {}
+        self._fed = False
+        """Whether this stage has no more to submit."""
+        self._reviewed = 0.0
+        self._last_delivery = (-1, 0)
+
+    async def run(self) -> None:
+        await self._resume()
+        async for _ in self._store.log.watch(lambda: _LOOK_EVERY):
+            ledger, state = await self._store.ledger(), self._state
+            if changed := await self._review(ledger):
+                ledger = await self._store.ledger()
+            planned = await self._plan_evals(ledger) + await self._plan_training(ledger)
+            if planned or changed:
+                state.open += planned
+                await self._save()
+                await self._submit(planned)
+            if not self._fed:
                 continue
-            async for _ in store.log.watch():
-                if (await store.ledger()).queued < window:
-                    break
-            await store.batches.submit(f"train-{iteration}", batch)
-            await checkpoint.save({"latest_iteration": iteration, "taskset_states": states})
-    await store.batches.end_of_data()
+            if state.stage + 1 < len(self._stages):
+                if not any(batch.kind == "train" for batch in state.open):
+                    await self._next_stage()
+            elif planned or not ledger.ended:
+                await self._store.batches.end_of_data()
+            elif not state.open and not self._config.eval:
+                return
+
+    async def _resume(self) -> None:
+        try:
+            self._state = state = msgspec.convert(await self._checkpoint.load() or {}, Explorer)
+        except msgspec.ValidationError as error:
+            raise FormatError(f"the explorer checkpoint in {self._config.dir} is damaged: {error}") from None
+        state.position = min(state.position, (await self._store.log.head()).position)
+        for source in self._config.eval.tasks if self._config.eval else ():
+            self._shelve("eval", source)
+        await self._open_stage()
+        await self._submit(state.open, again=True)
+
+    def _shelve(self, kind: Kind, source: SourceConfig) -> Shelf:
+        shelf = self._shelves[kind, source.name] = Shelf(TaskReader(source, self._config), self._config.dir)
+        self._exits.callback(shelf.close)
+        return shelf
+
+    async def _open_stage(self) -> None:
+        state, self._fed = self._state, False
+        if not self._stages:
+            return
+        if state.stage >= len(self._stages):
+            raise InputError(f"the run has reached stage {state.stage + 1}, which the config lacks. {START_AFRESH}")
+        stage, saved = self._stages[state.stage], {saved.name: saved for saved in state.taskset_states}
+        if gone := saved.keys() - {taskset.name for taskset in stage.tasks}:
+            raise InputError(f"the run was begun with the task set {min(gone)!r}, which is gone. {START_AFRESH}")
+
+        def read() -> Mix:
+            endless = stage.steps is not None
+            return Mix(
+                [Supply(s, self._shelve("train", s), self._config, saved.get(s.name), endless) for s in stage.tasks]
+            )
+
+        await self._store.registry.set_note("feeder", f"reading {', '.join(s.path for s in stage.tasks)}")
+        self._mix = await asyncio.to_thread(read)
+        await self._store.registry.set_note("feeder", None)
+        await Checkpoint(self._store.link, self._config.dir, "stage").save({"latest_stage": state.stage})
+        if self._config.stages:
+            log.info("stage %d of %d %s", state.stage + 1, len(self._stages), stage.name)
+
+    async def _next_stage(self) -> None:
+        state, self._mix = self._state, None
+        for key in [key for key in self._shelves if key[0] == "train"]:
+            self._shelves.pop(key).close()
+        state.stage, state.taskset_states = state.stage + 1, []
+        ledger = await self._store.ledger()
+        state.stage_start, state.position = ledger.sealed if self._per_step else state.latest_iteration, ledger.position
+        await self._save()
+        await self._open_stage()
+
+    async def _save(self) -> None:
+        if self._mix:
+            self._state.taskset_states = [supply.saved() for supply in self._mix.supplies.values()]
+        await self._checkpoint.save(msgspec.to_builtins(self._state))
+
+    async def _plan_evals(self, ledger: Ledger) -> list[Planned]:
+        if not self._config.eval or not evals.is_due(self._config, ledger, self._state.evaluated):
+            return []
+        self._state.evaluated, planned = ledger.version, []
+        for source in self._config.eval.tasks:
+            size = await asyncio.to_thread(len, self._shelves["eval", source.name])
+            planned += evals.batches(source, size, ledger.version)
+        return planned
+
+    async def _plan_training(self, ledger: Ledger) -> list[Planned]:
+        if not (mix := self._mix) or mix.exhausted:
+            return []
+        state, steps = self._state, self._stages[self._state.stage].steps
+        tasks = batches = float("inf")
+        if steps and self._per_step:
+            # Exactly what the remaining steps lack. A task that is dropped makes this grow again.
+            steps += state.stage_start - ledger.sealed
+            self._fed, tasks = steps <= 0, steps * self._per_step - ledger.unsealed - ledger.pending_train
+            self._check_progress(mix, ledger)
+        elif steps:
+            batches = steps + state.stage_start - state.latest_iteration
+            self._fed = batches <= 0
+        runners = self._config.runners
+        window = max(MIN_WINDOW, 4 * runners.count * runners.slots)
+        if mix.learns:  # What is picked early cannot profit from the results that come in meanwhile.
+            window = max(2 * mix.batch_size, self._per_step or 0)
+        if self._fed or tasks <= 0 or ledger.queued > window // 2:
+            return []
+        if mix.learns:
+            await self._learn(mix)
+        return await asyncio.to_thread(self._pick, mix, window - ledger.queued, tasks, batches)
+
+    def _pick(self, mix: Mix, room: int, tasks: float, batches: float) -> list[Planned]:
+        planned: list[Planned] = []
+        while min(room, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
+            self._state.latest_iteration += 1
+            planned.append(Planned.of(f"train-{self._state.latest_iteration}", picks))
+            size = sum(map(len, picks.values()))
+            room, tasks = room - size, tasks - size
+        self._fed = mix.exhausted
+        return planned
+
+    def _check_progress(self, mix: Mix, ledger: Ledger) -> None:
+        """A step count would otherwise feed a broken workflow, or a filter that passes nothing, for ever."""
+        delivered = ledger.outcomes["delivered"]
+        dropped = sum(ledger.outcomes.values()) - delivered - ledger.outcomes["evaluated"]
+        if delivered != self._last_delivery[0]:
+            self._last_delivery = delivered, dropped
+        if all(supply.state.epoch for supply in mix.supplies.values()):
+            in_a_row = dropped - self._last_delivery[1]
+            if in_a_row > max(200, 3 * sum(len(supply.shelf) for supply in mix.supplies.values())):
+                counts = ", ".join(f"{count:,} {name}" for name, count in ledger.outcomes.items() if count)
+                raise RollstreamError(
+                    f"none of the last {in_a_row:,} tasks was delivered, so no step can fill ({counts})"
+                )
+
+    async def _learn(self, mix: Mix) -> None:
+        async for records in self._history.replay(self._state.position):
+            for record in records:
+                if isinstance(record, Outcome) and record.kind == "train" and (summary := record.summary).rewards:
+                    supply = mix.supplies.get(summary.taskset or "")
+                    if supply and supply.learns and summary.row is not None and record.batch.startswith("train-"):
+                        supply.feedback(summary.row, summary.rewards)
+                self._state.position = record.position
+
+    async def _submit(self, planned: Sequence[Planned], *, again: bool = False) -> None:
+        for batch in list(planned):
+            try:
+                await submit_when_room(self._store, batch.id, await self._tasks(batch, again), batch.kind)
+            except (InputError, LookupError) as error:
+                if not again or isinstance(error, ChangedError):
+                    raise
+                # Training rows were checked on resume, so this is other settings, or an eval set that has changed.
+                if not await self._store.batches.get(batch.id):
+                    if batch.kind == "train":
+                        raise
+                    self._state.open.remove(batch)
+                log.info("batch %s stays as it was submitted, before the config changed", batch.id)
+        if again or any(batch.kind == "eval" for batch in planned):
+            await self._store.registry.set_note(evals.NOTE, self._state.evaluated)
+
+    async def _tasks(self, batch: Planned, unread: bool) -> list[Task]:
+        def fetch() -> list[Task]:
+            tasks: list[Task] = [self._shelves[batch.kind, name][row] for name, row in batch.rows()]
+            if batch.kind == "train" and self._mix and len(self._mix.supplies) > 1:
+                for task in tasks:
+                    task.id = f"{task.taskset}/{task.id}"
+            return distinct(tasks)
+
+        return await asyncio.to_thread(fetch) if unread else fetch()
+
+    async def _review(self, ledger: Ledger) -> bool:
+        """Let go of the batches that are finished and archived, and submit again those that Redis has lost.
+
+        Returns whether it did either.
+        """
+        state, at_barrier = self._state, self._fed and not ledger.pending_train
+        if not state.open or time.monotonic() - self._reviewed < (_LOOK_EVERY if at_barrier else _REVIEW_EVERY):
+            return False
+        self._reviewed = time.monotonic()
+        if at_barrier and any(batch.kind == "train" for batch in state.open):
+            await self._store.log.request_archive()
+        known = list(zip(state.open, await self._store.batches.get_many([b.id for b in state.open]), strict=True))
+        lost = [batch for batch, record in known if not record or record.lost]
+        state.open = [
+            batch
+            for batch, record in known
+            if not record or record.lost or record.pending or record.last_position > ledger.archived
+        ]
+        if lost:
+            state.position = min(state.position, ledger.position)
+            await self._submit(lost, again=True)
+        return bool(lost) or len(state.open) < len(known)

@@ -48,15 +48,8 @@ class Shape:
         self._places = lru_cache(maxsize=64)(self._find)
 
     def _find(self, keys: tuple[Any, ...]) -> dict[str, list[Place]]:
-        spelled = {plain(str(key)): key for key in keys} | {key: key for key in keys}
-        places: dict[str, list[Place]] = {}
-        for role, names in self._wanted.items():
-            for name in names:
-                for first, *rest in ([name], [plain(name)], name.split("."), plain(name).split(".")):
-                    if first in spelled:
-                        places.setdefault(role, []).append((spelled[first], *rest))
-                        break
-        return places
+        found = {role: [_locate(keys, name) for name in names] for role, names in self._wanted.items()}
+        return {role: list(filter(None, places)) for role, places in found.items() if any(places)}
 
     def task(self, record: Record, number: int, row: int) -> Task:
         """`number` counts records, and `row` those that became tasks. Raises ValueError with the cause."""
@@ -136,6 +129,21 @@ class Shape:
         if source.system and not (messages and messages[0]["role"] == "system"):
             messages.insert(0, {"role": "system", "content": source.system})
         return messages
+
+
+def column_of(columns: Mapping[str, Any], name: str) -> Any:
+    """The value of a column, perhaps a nested one; None where it is missing or blank."""
+    place = _locate(tuple(columns), name)
+    return _reach(columns, place) if place else None
+
+
+@lru_cache(maxsize=1024)
+def _locate(keys: tuple[Any, ...], name: str) -> Place | None:
+    spelled = {plain(str(key)): key for key in keys} | {key: key for key in keys}
+    for first, *rest in ([name], name.split(".")):
+        if first in spelled or plain(first) in spelled:
+            return (spelled[first if first in spelled else plain(first)], *rest)
+    return None
 
 
 def _reach(columns: Mapping[Any, Any], place: Place) -> Any:

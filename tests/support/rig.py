@@ -36,7 +36,7 @@ class Rig:
         self.history = History(self.store.log, self.config.dir)
         self.scheduler = await self.start_scheduler("scheduler")
         await self.start_service("pipeline", run_pipeline)
-        if self.config.tasks:
+        if self.config.sources:
             await self.start_service("feeder", run_feeder)
         return self
 

@@ -15,6 +15,7 @@ from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.logs import printable
 from rollstream.metrics.status import status
+from rollstream.producers.evals import outstanding
 from rollstream.stack.stack import Stack, running
 from rollstream.store.history import History
 from rollstream.tasking import race
@@ -55,8 +56,8 @@ async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: st
         if listen:
             print(f"Serving on {listen}. To add a node: rollstream join {arguments[0]}", file=sys.stderr)
         ledger = await stack.store.ledger()
-        if not stay and not config.tasks:
-            if not ledger.submitted:
+        if not stay and not config.plan:
+            if not ledger.submitted and not config.eval:
                 raise InputError("nothing to run: the config has no `tasks` (`rollstream up` waits for producers)")
             await stack.store.batches.end_of_data()
         pace = Pace(ledger)
@@ -75,7 +76,9 @@ async def _follow(stack: Stack, pace: Pace, stay: bool) -> None:
                 raise RollstreamError(account["error"])
             pace.update(account)
             if not stay and account["ended"] and not account["pending"]:
-                return
+                account["waiting_for"] = await outstanding(stack.config, stack.store, final=True)
+                if not account["waiting_for"]:
+                    return
             line = printable(progress_line(account, pace))
             if console.is_terminal:
                 live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)

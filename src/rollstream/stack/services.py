@@ -78,7 +78,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.producers.feeder import run_feeder
 
-    if config.tasks and await race(run_feeder(config, store), stop):
+    if config.sources and await race(run_feeder(config, store), stop):
         sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
 
 

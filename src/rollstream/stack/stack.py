@@ -46,12 +46,12 @@ class Stack:
         await self.store.registry.forget_processes()
         for note in ("fatal", "runners"):
             await self.store.registry.set_note(note, None)
-        if self.config.tasks:
+        if self.config.plan:
             await self.store.batches.end_of_data(False)
         head = self._add_ray() if self.config.ray == "local" else None
         write_address(self.config, self._address)
         self._add("pipeline")
-        if self.config.tasks:
+        if self.config.sources:
             self._add("feeder", finishes=True)
         self._add("scheduler", needs=head, stop_signal=signal.SIGINT)
         watch = asyncio.create_task(self._watch())

@@ -64,6 +64,10 @@ class Batches:
         packed = await self._link.call("HGET", self._link.key("batches"), batch_id)
         return msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None
 
+    async def get_many(self, batch_ids: Sequence[str]) -> list[BatchRecord | None]:
+        found = await self._link.call("HMGET", self._link.key("batches"), *batch_ids)
+        return [msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None for packed in found]
+
     async def is_safe(self, batch_id: str) -> bool:
         """Whether the archive holds the outcomes of all its tasks, so that it need never be submitted again."""
         record = await self.get(batch_id)

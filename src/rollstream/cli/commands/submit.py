@@ -1,39 +1,24 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rollstream.cli.arguments import ConfigFile, Overrides, read_config
+from rollstream.cli.arguments import ConfigFile
 
 
 def submit(
     config: ConfigFile,
-    file: Annotated[Path, typer.Argument(help="A task file.")],
-    overrides: Overrides = None,
+    file: Annotated[str, typer.Argument(help="A task file, folder or glob, hf:NAME, or - for standard input.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override. Those under `tasks.` apply to FILE."),
+    ] = None,
     n: Annotated[int, typer.Option("--n", min=1, help="Samples of each task.")] = 1,
+    as_eval: Annotated[bool, typer.Option("--eval", help="Score the tasks, and keep them out of training.")] = False,
 ) -> None:
     """Enqueue a file. Submitting the same file again adds nothing."""
-    import asyncio
-    import hashlib
+    from rollstream.cli.submitting import submit as enqueue
 
-    from rollstream.config.tasks import TaskSetConfig
-    from rollstream.producers.feeder import batches
-    from rollstream.stack.visit import visit
-
-    loaded, taskset = read_config(config, overrides), TaskSetConfig(path=file, n=n)
-    total = sum(map(len, batches(taskset)))
-    with file.open("rb") as content:
-        name = f"{file.name}-{hashlib.file_digest(content, 'sha256').hexdigest()[:8]}-n{n}"
-
-    async def enqueue() -> int:
-        new = 0
-        async with visit(loaded, write=True) as run:
-            for number, batch in enumerate(batches(taskset), 1):
-                new += len(batch) * await run.store.batches.submit(f"{name}-{number}", batch)
-        return new
-
-    new = asyncio.run(enqueue())
-    print(f"Submitted {new} tasks; {total - new} were there already.")
+    enqueue(config, file, [f"tasks.n={n}", *(overrides or ())], "eval" if as_eval else "train")
 
 
 def register(app: typer.Typer) -> None:
