@@ -9,9 +9,9 @@ from typing import Any
 from rollstream.config.root import POLICY
 from rollstream.engines.pool import EnginePool
 from rollstream.runners.sample import Sample, failure_of
-from rollstream.wire import Group, decode_task, encode_group
+from rollstream.wire import Group, Task, decode_task, encode_group
 from rollstream.wire.leases import Commit, Failure, Lease
-from rollstream.workflows.context import Context, Setting, with_overrides
+from rollstream.workflows.context import Context
 from rollstream.workflows.program import Program
 from rollstream.workflows.seeds import derive
 
@@ -28,7 +28,7 @@ class Attempt:
         """`ended` hears of each sample's end. Raises where the task cannot be run at all."""
         self.lease, self._program, self._ended = lease, program, ended
         self.task = decode_task(lease.task)
-        self._setting = Setting(models, with_overrides(program.sampling, self.task.sampling), lease.token)
+        self._setting = program.setting(self.task, models, lease)
         self._seed, engines = seed, models[POLICY]
 
         def clock() -> float:
@@ -36,21 +36,37 @@ class Attempt:
 
         self._samples = [Sample(number, lease.timeout, clock, self._sample_ended) for number in lease.samples]
         self._waiting = deque(self._samples)
+        self._held: deque[Sample] = deque()
+        """Samples that have a slot, and wait for others of the task to end."""
         self._contexts: dict[int, Context] = {}
+        self._stopped = False
         self.left = len(self._samples)
 
     def start_next(self) -> bool:
-        """Start one more sample, if one is waiting."""
+        """Give a slot to one more sample, if one is waiting."""
         while self._waiting:
             sample = self._waiting.popleft()
             if not sample.over:
-                seed = derive(self._seed, self.lease.batch, self.task.id, sample.number)
-                context = self._contexts[sample.number] = Context(self._setting, sample.number, seed, sample.time_left)
-                sample.start(partial(self._program.run, self.task, context))
+                sample.started = time.monotonic()
+                self._held.append(sample)
+                self._release()
                 return True
         return False
 
+    def _release(self) -> None:
+        most = self._program.concurrency
+        while self._held and not self._stopped and (not most or len(self._contexts) < most):
+            sample = self._held.popleft()
+            seed = derive(self._seed, self.lease.batch, self.task.id, sample.number)
+            context = self._contexts[sample.number] = Context(self._setting, sample.number, seed, sample)
+            sample.start(partial(self._program.run, self._task_for_sample(), context))
+
+    def _task_for_sample(self) -> Task:
+        """A copy of its own, where a user's workflow might change what its siblings see."""
+        return self.task if self._program.leaves_alone(self.task) else decode_task(self.lease.task)
+
     def stop(self) -> None:
+        self._stopped = True
         for sample in self._samples:
             sample.stop()
 
@@ -60,6 +76,7 @@ class Attempt:
         self._ended(self, sample)
         if sample.failure and sample.failure.permanent:
             self.stop()
+        self._release()
 
     def commit(self) -> tuple[Commit, bytes]:
         """The samples that finished, and the gravest failure of the others."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from rollstream.runners.attempt import Attempt, refusal
 from rollstream.runners.calls import Callee
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
-from rollstream.tasking import cancel
+from rollstream.tasking import cancel, race
 from rollstream.wire.calls import Answer, Call
 from rollstream.wire.leases import Change, Commit, Lease
 from rollstream.workflows.program import Program
@@ -28,6 +29,7 @@ class Runner(Supervised):
         self._config = config
         self._store = Store(config.redis, config.name, patience=None)
         self._models = {model: EnginePool(name, directory) for model in config.engines}
+        self._load = partial(Program, config, self._store, name)
         self._starting: asyncio.Task[Program] | None = None
         self._committer: asyncio.Task[None] | None = None
         self._callee: Callee | None = None
@@ -42,10 +44,10 @@ class Runner(Supervised):
         self._due = asyncio.Event()
 
     async def start(self) -> None:
-        self._starting = self._starting or asyncio.create_task(asyncio.to_thread(Program, self._config))
-        await asyncio.shield(self._starting)
+        self._starting = self._starting or asyncio.create_task(asyncio.to_thread(self._load))
+        program = await asyncio.shield(self._starting)
         self._callee = self._callee or Callee(self._config)
-        self._committer = self._committer or asyncio.create_task(self._commit_forever())
+        self._committer = self._committer or asyncio.create_task(race(self._commit_forever(), program.tend()))
 
     async def answer(self, call: Call) -> Answer:
         await self.start()
@@ -99,6 +101,8 @@ class Runner(Supervised):
         if self._committer:
             await cancel(self._committer)
         await self.stop(self._epoch, list(self._attempts))
+        if self._committer and self._starting:
+            await self._starting.result().close()
         for pool in self._models.values():
             pool.close()
         await self._store.close()

@@ -1,13 +1,14 @@
 """One run of a workflow under its deadline."""
 
 import asyncio
-import time
+import math
 import traceback
 from collections.abc import Awaitable, Callable
 
-from rollstream.errors import InputError, PermanentError, describe
+from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Experience
 from rollstream.wire.leases import Failure
+from rollstream.workflows.context import Deadline
 
 GRACE = 5.0
 """Seconds that a cancelled workflow has to end. After that only the end of its process will stop it."""
@@ -23,7 +24,7 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class Sample:
+class Sample(Deadline):
     """It ends once, with `experiences`, a `failure`, or neither where it was stopped."""
 
     def __init__(self, number: int, timeout: float, clock: Callable[[], float], ended: Callable[["Sample"], None]):
@@ -32,6 +33,7 @@ class Sample:
         self.experiences: list[Experience] = []
         self.failure: Failure | None = None
         self.started: float | None = None
+        """When it took its slot."""
         self.over = self.stuck = self._stopping = False
         self._deadline = 0.0
         self._task: asyncio.Task[None] | None = None
@@ -41,10 +43,20 @@ class Sample:
         return max(0, self._deadline - self._clock())
 
     def start(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
-        self.started, self._deadline = time.monotonic(), self._clock() + self._timeout
         self._task = asyncio.create_task(self._run(work))
         self._task.add_done_callback(lambda _: self._end())
-        self._timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
+        self.restart()
+
+    def suspend(self) -> None:
+        if self._timer and not self._stopping:
+            self._deadline = math.inf
+            self._timer.cancel()
+
+    def restart(self) -> None:
+        if not self._stopping:
+            self.suspend()
+            self._deadline = self._clock() + self._timeout
+            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
 
     def stop(self) -> None:
         if self.over or self._stopping:
@@ -63,7 +75,10 @@ class Sample:
             if not self._stopping:
                 self.failure = failure_of(error)
             elif self.failure:
-                self.failure.traceback = failure_of(error).traceback
+                last = failure_of(error)
+                self.failure.traceback = last.traceback
+                if isinstance(error, RollstreamError):
+                    self.failure.message += f": {last.message}"
         else:
             if not self._stopping:
                 self.experiences = experiences

@@ -1,6 +1,5 @@
 """Runs one task with the real workflow, engine and reward, all in this process."""
 
-import math
 from importlib.util import find_spec
 from itertools import groupby
 
@@ -16,7 +15,7 @@ from rollstream.logs import printable
 from rollstream.producers.files import read_tasks
 from rollstream.runners.build import build
 from rollstream.wire import Experience, Task
-from rollstream.workflows.context import Context, Setting, with_overrides
+from rollstream.workflows.context import Context, Deadline
 from rollstream.workflows.program import Program
 from rollstream.workflows.seeds import derive
 
@@ -42,9 +41,9 @@ async def run_here(config: Config, task: Task) -> None:
             except Exception as error:
                 raise RollstreamError(f"the {model} engine could not start: {describe(error)}") from error
             await pool.use([model])
-        setting = Setting(pools, with_overrides(program.sampling, task.sampling), "debug")
+        setting = program.setting(task, pools)
         for sample in range(task.n):
-            context = Context(setting, sample, derive(config.seed, "debug", task.id, sample), lambda: math.inf)
+            context = Context(setting, sample, derive(config.seed, "debug", task.id, sample), Deadline())
             for experience in await program.run(task, context):
                 print(printable(_show(task, experience, pools[POLICY].tokenizer)))
     finally:

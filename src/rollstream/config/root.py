@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rollstream.config.cluster import ClusterConfig, fill_url
 from rollstream.config.engine import EngineConfig, SamplingConfig
+from rollstream.config.gateway import GatewayConfig
 from rollstream.config.pipeline import PipelineConfig
 from rollstream.config.scheduling import RunnersConfig, SchedulerConfig
 from rollstream.config.section import LocalPath, Section
@@ -58,6 +59,14 @@ class Config(Section):
     """A built-in, `package.module:name` or `file.py:name`; or a map of names to those, the first the default."""
     reward: str | dict[str, str] | None = None
     """Likewise. It scores the experiences that the workflow leaves without a reward."""
+    tools: list[str] = []
+    """Functions, each `package.module:name` or `file.py:name`, that the `tools` workflow offers the model."""
+    cleanup: str | None = None
+    """A function of an attempt's id, named likewise. It runs after every attempt, also one whose runner died."""
+    concurrency: int | None = Field(None, ge=1)
+    """The most samples of one task that run at once on a runner: 1 is one after another. By default, all."""
+    gateway: GatewayConfig | None = None
+    """With this section, even an empty `{}`, `run` and `up` start the OpenAI endpoint for outside agents."""
     runners: RunnersConfig = Field(default_factory=RunnersConfig)
     """The processes that run workflows."""
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)

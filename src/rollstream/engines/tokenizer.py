@@ -1,6 +1,5 @@
 """The little that runners need of a tokenizer: render a conversation, encode text, decode ids."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -29,8 +28,7 @@ class ByteTokenizer:
     START, END = 2, 3
 
     def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
-        turns = [("tools", json.dumps(tools))] if tools else []
-        turns += [(message["role"], message.get("content") or "") for message in messages]
+        turns = [(message["role"], message.get("content") or "") for message in messages]
         return "".join(f"\x02{role}\n{text}\x03\n" for role, text in turns) + ("\x02assistant\n" if open_reply else "")
 
     def encode(self, text: str) -> Ids:

@@ -1,97 +1,100 @@
-"""A conversation kept as token ids. What the model sampled is appended as it came and never encoded again."""
+"""A conversation with the model that is being trained, as a workflow holds it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from rollstream.engines.protocol import Completion
-from rollstream.engines.tokenizer import Tokenizer
+from rollstream.engines.models import ContextFullError, with_overrides
 from rollstream.errors import PermanentError
-from rollstream.wire import Experience, Ids, Message, Sampling, Span
+from rollstream.tasking import Bridge
+from rollstream.wire import Experience, Ids, Message, Sampling
+from rollstream.wire.experience import NO_IDS
+from rollstream.workflows.recorder import Recorder
+from rollstream.workflows.sequences import Reward, experiences
+from rollstream.workflows.tool_calls import ToolCall
+from rollstream.workflows.tools import Tool, Toolbox
 
-_STAND_IN = "\ue000reply\ue000"
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
     text: str
+    """As written, with any tool calls in it."""
     ids: Ids
     finish_reason: str
+    """`stop`, or `length` where it was cut. With no room left for a reply at all, `text` is empty too."""
+    tool_calls: Sequence[ToolCall] = ()
+
+    if TYPE_CHECKING:  # So that `generate()` type-checks both with and without `await`.
+
+        def __await__(self) -> Generator[Any, None, Self]: ...
 
 
 class Chat:
+    """Await `generate` and `run_tools` in an async workflow, and just call them in a blocking one."""
+
     def __init__(
-        self,
-        messages: list[Message],
-        tokenizer: Tokenizer,
-        prompt_ids: Callable[[list[Message]], Ids],
-        generate: Callable[[Ids, Mapping[str, Any]], Awaitable[tuple[Completion, Sampling]]],
+        self, messages: Sequence[Message], tools: Sequence[Tool], recorder: Recorder, sampling: Sampling, bridge: Bridge
     ) -> None:
-        self.messages = messages
-        self._tokenizer, self._prompt_ids, self._generate = tokenizer, prompt_ids, generate
-        self._turns: list[tuple[Ids, Completion]] = []
-        """Each reply, behind the ids that came between it and the one before."""
-        self._last_reply = 0
-        self._sampling = Sampling()
+        self.messages = [dict(message) for message in messages]
+        """The conversation so far. Where an earlier message is changed or removed, a new experience starts."""
+        self._toolbox = Toolbox(tools) if tools else None
+        self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
-    def add(self, role: str, content: str) -> None:
-        """Add a message that the model did not write. Its tokens are masked out."""
-        self.messages.append({"role": role, "content": content})
+    def add(self, role: str, content: str, **fields: Any) -> None:
+        """Add a message that the model did not write; its tokens are masked out. An assistant's is continued."""
+        if not isinstance(content, str):
+            raise PermanentError(f"a message's content is text, not {content!r:.80}")
+        self.messages.append({"role": role, "content": content, **fields})
 
-    async def generate(self, **sampling: Any) -> Reply:
+    def generate(self, *, stop: str | Sequence[str] = (), **sampling: Any) -> Reply:
         """The model's next turn, with any overrides of the sampling settings."""
-        if not self.messages:
-            raise PermanentError("there are no messages to reply to: the task has no prompt")
-        between = self._bridge() if self._turns else self._prompt_ids(self.messages)
-        earlier = [ids for before, completion in self._turns for ids in (before, completion.ids)]
-        completion, self._sampling = await self._generate(
-            np.concatenate([*earlier, between]) if earlier else between, sampling
-        )
-        self._turns.append((between, completion))
-        self._last_reply = len(self.messages)
-        text = self._tokenizer.decode(completion.ids)
-        self.add("assistant", text)
-        return Reply(text, completion.ids, completion.finish_reason)
+        settings = with_overrides(self._sampling, sampling)
+        reply: Reply = self._bridge.call(self._generate(settings, [stop] if isinstance(stop, str) else stop))
+        return reply
 
-    def _bridge(self) -> Ids:
-        """What the template puts between the last reply and the next."""
-        messages = list(self.messages)
-        messages[self._last_reply] = {"role": "assistant", "content": _STAND_IN}
-        text = self._tokenizer.render(messages, open_reply=True).rpartition(_STAND_IN)[2]
-        last = self._turns[-1][1]
-        if last.finish_reason == "stop":
-            text = text.removeprefix(self._tokenizer.decode(last.ids[-1:], special=True))
-        return self._tokenizer.encode(text)
+    def run_tools(self, reply: Reply) -> Any:
+        """Run the reply's tool calls in order, and add what each gives to the conversation. Returns those texts."""
+        return self._bridge.call(self._run_tools(reply.tool_calls))
 
     def experience(
         self, reward: float | None = None, *, metrics: Mapping[str, float] = {}, info: Mapping[str, Any] = {}
     ) -> Experience:
         """The conversation up to the last reply, as one sequence. Without a reward, the config's scores it."""
-        if not self._turns:
-            raise PermanentError("chat.experience() was called before chat.generate()")
-        (prompt, first), last = self._turns[0], self._turns[-1][1]
-        ids, logprobs, mask, spans = first.ids, first.logprobs, None, list[Span](first.spans)
-        for between, completion in self._turns[1:]:
-            start = len(ids) + len(between)
-            spans += [(start + begin, start + end, version) for begin, end, version in completion.spans]
-            ids = np.concatenate([ids, between, completion.ids])
-            logprobs = np.concatenate([logprobs, np.zeros(len(between), np.float32), completion.logprobs])
-            mask = np.zeros(len(ids), np.bool_)
-            for begin, end, _ in spans:
-                mask[begin:end] = True
-        return Experience(
-            prompt_ids=prompt,
-            response_ids=ids,
-            logprobs=logprobs,
-            mask=mask,
-            spans=spans,
-            reward=None if reward is None else float(reward),
-            sampling=self._sampling,
-            finish_reason=last.finish_reason,
-            response=self.messages[self._last_reply]["content"],
-            messages=self.messages[: self._last_reply + 1],
-            metrics={name: float(value) for name, value in metrics.items()},
-            info=dict(info),
-        )
+        made = experiences(self._recorder.turns, reward, False, metrics, info)
+        if len(made) > 1:
+            raise PermanentError(
+                f"this chat is {len(made)} sequences, as its history or temperature changed on the way"
+                " or its rewards are for each turn: return chat.experiences()"
+            )
+        return made[0]
+
+    def experiences(
+        self,
+        reward: Reward = None,
+        *,
+        per_turn: bool = False,
+        metrics: Mapping[str, float] = {},
+        info: Mapping[str, Any] = {},
+    ) -> list[Experience]:
+        """As few sequences as hold it, or one for each reply. They share one reward, or a list has one a reply."""
+        return experiences(self._recorder.turns, reward, per_turn, metrics, info)
+
+    async def _generate(self, sampling: Sampling, stop: Sequence[str]) -> Reply:
+        try:
+            turn = await self._recorder.reply(self.messages, sampling, self._toolbox and self._toolbox.schemas, stop)
+        except ContextFullError:
+            if not self._recorder.turns:
+                raise
+            await asyncio.sleep(0)  # A loop that never looks at the reply must still meet its deadline.
+            return Reply("", NO_IDS, "length")
+        self.messages[len(turn.messages) - 1 :] = [dict(turn.messages[-1])]
+        return Reply(turn.text, turn.completion.ids, turn.completion.finish_reason, turn.calls)
+
+    async def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
+        results = []
+        for call in calls:
+            assert self._toolbox, "a chat without tools finds no calls"
+            results.append(await self._toolbox.run(call))
+            self.add("tool", results[-1], tool_call_id=call.id)
+        return results

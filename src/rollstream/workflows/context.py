@@ -1,19 +1,42 @@
 """What a workflow is given beside its task."""
 
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from rollstream.config.engine import SamplingConfig
 from rollstream.config.root import POLICY
+from rollstream.engines.models import Models, fitted
 from rollstream.engines.pool import Affinity, EnginePool
-from rollstream.engines.protocol import Completion, Request
-from rollstream.errors import PermanentError
+from rollstream.engines.protocol import Completion
+from rollstream.engines.tokenizer import Tokenizer, Tools
+from rollstream.store.outside import Outside
+from rollstream.tasking import Bridge
 from rollstream.wire import Ids, Message, Sampling
+from rollstream.wire.leases import Lease
+from rollstream.workflows import tool_calls
 from rollstream.workflows.chat import Chat
+from rollstream.workflows.recorder import Recorder
 from rollstream.workflows.seeds import derive
+from rollstream.workflows.tools import Tool
+
+if TYPE_CHECKING:
+    from rollstream.workflows.openai_client import Recording
+
+
+class Deadline:
+    """This one never comes. A runner's samples have real ones."""
+
+    def time_left(self) -> float:
+        return math.inf
+
+    def suspend(self) -> None:
+        """Let no time run out until `restart`."""
+
+    def restart(self) -> None:
+        """Allow the whole time again, from now."""
 
 
 @dataclass
@@ -22,23 +45,45 @@ class Setting:
 
     models: Mapping[str, EnginePool]
     sampling: Sampling
-    attempt_id: str
+    tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    lease: Lease | None = None
+    outside: Outside | None = None
+    """Like `lease`, only on a runner."""
     affinity: Affinity = field(default_factory=Affinity)
-    _prompt: tuple[list[Message], Ids] | None = None
+    opening: tuple[object, Ids] | None = None
 
-    def prompt_ids(self, messages: list[Message]) -> Ids:
+
+class Sampler:
+    """The model that is being trained, as one sample sees it."""
+
+    __slots__ = ("calls", "seed", "setting", "tokenizer")
+
+    def __init__(self, setting: Setting, seed: int) -> None:
+        self.setting, self.seed, self.calls = setting, seed, 0
+        self.tokenizer: Tokenizer = setting.models[POLICY].tokenizer
+
+    def opening_ids(self, messages: list[Message], tools: Tools, begun: str) -> Ids:
         """The samples of a task mostly open with the same messages, which are then tokenized once."""
-        if not self._prompt or self._prompt[0] != messages:
-            tokenizer = self.models[POLICY].tokenizer
-            self._prompt = list(messages), tokenizer.encode(tokenizer.render(messages, open_reply=True))
-        return self._prompt[1]
+        setting = self.setting
+        if not setting.opening or setting.opening[0] != (messages, tools, begun):
+            ids = self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + begun)
+            setting.opening = (list(messages), tools, begun), ids
+        return setting.opening[1]
+
+    async def sample(self, prompt: Ids, sampling: Sampling) -> Completion:
+        pool = self.setting.models[POLICY]
+        request = fitted(pool, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
+        self.calls += 1
+        return await pool.generate(request, self.setting.affinity)
 
 
 class Context:
-    """One sample's view of the run."""
+    """One sample's view of the run. Its underscored attributes are for this package alone."""
 
-    def __init__(self, setting: Setting, sample: int, seed: int, time_left: Callable[[], float]) -> None:
-        self._setting, self._time_left, self._calls = setting, time_left, 0
+    def __init__(self, setting: Setting, sample: int, seed: int, deadline: Deadline) -> None:
+        self._setting, self._deadline, self._sampler = setting, deadline, Sampler(setting, seed)
+        self._bridge = Bridge()
+        self._models: Models | None = None
         self.sample = sample
         """Which of the task's `n` samples this is, from 0."""
         self.seed = seed
@@ -49,35 +94,34 @@ class Context:
     @property
     def attempt_id(self) -> str:
         """Unique to this attempt at this sample: a name for a sandbox, say."""
-        return f"{self._setting.attempt_id}-{self.sample}"
+        lease = self._setting.lease
+        return f"{lease.token if lease else 'debug'}-{self.sample}"
 
     @property
     def time_left(self) -> float:
         """Seconds until this attempt is cancelled."""
-        return self._time_left()
+        return self._deadline.time_left()
 
-    def chat(self, messages: Sequence[Message]) -> Chat:
-        """Start a conversation with the model that is being trained."""
-        pool = self._setting.models[POLICY]
-        return Chat(list(messages), pool.tokenizer, self._setting.prompt_ids, self._generate)
+    @property
+    def models(self) -> Models:
+        """The config's auxiliary models by name, and as `policy` the one that is being trained."""
+        if self._models is None:
+            seeds = map(partial(derive, self.seed, "models"), itertools.count())
+            self._models = Models(self._setting.models, self._bridge, seeds)
+        return self._models
 
-    async def _generate(self, prompt: Ids, overrides: Mapping[str, Any]) -> tuple[Completion, Sampling]:
-        pool = self._setting.models[POLICY]
-        sampling = with_overrides(self._setting.sampling, overrides)
-        room = pool.info.max_length - len(prompt)
-        if room < 1:
-            limit = pool.info.max_length
-            raise PermanentError(f"the prompt has {len(prompt)} tokens, and prompt and reply may have {limit} together")
-        fitted = sampling if sampling.max_tokens <= room else msgspec.structs.replace(sampling, max_tokens=room)
-        seed = derive(self.seed, self._calls) if self._calls else self.seed
-        self._calls += 1
-        return await pool.generate(Request(prompt, fitted, seed), self._setting.affinity), sampling
+    @property
+    def tools(self) -> Mapping[str, Callable[..., Any]]:
+        """The functions of the config's `tools`, by name."""
+        return self._setting.tools
 
+    def chat(self, messages: str | Sequence[Message], *, tools: Sequence[Tool] = ()) -> Chat:
+        """Start a conversation with the model that is being trained. Tools are functions, or schemas of them."""
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return Chat(messages, tools, Recorder(self._sampler), self._setting.sampling, self._bridge)
 
-def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
-    if not overrides:
-        return sampling
-    try:
-        return Sampling(**SamplingConfig(**msgspec.structs.asdict(sampling) | dict(overrides)).model_dump())
-    except ValueError as error:
-        raise PermanentError(f"bad sampling settings {dict(overrides)!r}: {error}") from None
+    def openai(self) -> "Recording":
+        """For agent code that wants an OpenAI client: `.client` or `.async_client`, and then `.experiences()`."""
+        from rollstream.workflows.openai_client import Recording
+
+        return Recording(Recorder(self._sampler), self._setting.sampling, self._bridge)

@@ -1,51 +1,98 @@
-"""The config's workflows and rewards, loaded: all that it takes to run one sample."""
+"""The config's workflows, tools and rewards, loaded: all that it takes to run one sample."""
 
-import inspect
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollstream.config import Config
+from rollstream.engines.models import with_overrides
+from rollstream.engines.pool import EnginePool
 from rollstream.errors import InputError, PermanentError
 from rollstream.loading import load, suggest
 from rollstream.rewards.grader import Graders
+from rollstream.store import Store
+from rollstream.store.outside import NAMED, Outside
+from rollstream.tasking import race
 from rollstream.wire import Experience, Sampling, Task
+from rollstream.wire.leases import Lease
 from rollstream.workflows.built_in import BUILT_IN
-from rollstream.workflows.context import Context
-
-Workflow = Callable[..., Awaitable[Any]]
+from rollstream.workflows.cleanup import Janitor, load_hook
+from rollstream.workflows.context import Context, Setting
+from rollstream.workflows.forms import Form, Instances, form_of
+from rollstream.workflows.outside import outside
+from rollstream.workflows.tools import Toolbox
 
 
 class Program:
-    def __init__(self, config: Config) -> None:
-        """Imports the user's code, and raises InputError where that fails."""
+    def __init__(self, config: Config, store: Store | None = None, runner: str = "") -> None:
+        """Imports the user's code, and raises InputError where that fails. A runner gives its store and its name."""
         specs = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
         if not specs:
             raise InputError("the config lists no workflow")
-        self._workflows = {name: _workflow(spec, config) for name, spec in specs.items()}
+        self._forms = {
+            name: form_of(spec, load("workflow", spec, BUILT_IN, config.base)) for name, spec in specs.items()
+        }
+        self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
+        self._named_groups = form_of("outside", outside)
+        self._tools = _tools(config)
         self._graders = Graders(config)
-        self.sampling = Sampling(**config.sampling.model_dump())
+        self._sampling = Sampling(**config.sampling.model_dump())
+        self._outside = store and Outside(store.link)
+        self.cleanup = hook = load_hook(config)
+        self._janitor = Janitor(hook, config.scheduler.timeout, store, runner) if hook and store else None
+        self.concurrency = config.concurrency
+
+    def setting(self, task: Task, models: Mapping[str, EnginePool], lease: Lease | None = None) -> Setting:
+        return Setting(models, with_overrides(self._sampling, task.sampling), self._tools, lease, self._outside)
+
+    def leaves_alone(self, task: Task) -> bool:
+        """Whether the task's workflow is known not to change it."""
+        return (task.workflow or next(iter(self._forms))) in self._built_in
+
+    async def tend(self) -> None:
+        """A runner's chores, for as long as it lives."""
+        assert self._outside is not None
+        await race(self._outside.follow(), *([self._janitor.run()] if self._janitor else []))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(form.close() for form in self._forms.values() if isinstance(form, Instances)))
 
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
         """One sample: its workflow, then its reward."""
-        name = next(iter(self._workflows)) if task.workflow is None else task.workflow
-        if name not in self._workflows:
-            raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._workflows)}")
+        if not self._janitor:
+            return await self._run(task, ctx)
+        async with self._janitor.watching(ctx.attempt_id):
+            return await self._run(task, ctx)
+
+    async def _run(self, task: Task, ctx: Context) -> list[Experience]:
+        name, form = self._choose(task, ctx._setting.lease)
         grader = self._graders.of(task)
-        result = await self._workflows[name](task, ctx, **task.workflow_args)
+        opening = task.messages if name in self._built_in else [dict(message) for message in task.messages]
+        result = await form(task, ctx, task.workflow_args)
         experiences = list(result) if isinstance(result, list | tuple) else [result]
         if not experiences or not all(isinstance(experience, Experience) for experience in experiences):
             raise PermanentError(f"workflow {name!r} returned {result!r:.80}, not an experience or a list of them")
         for turn, experience in enumerate(experiences):
             experience.sample, experience.turn, experience.seed = ctx.sample, turn, ctx.seed
-            if grader and experience.reward is None:
+            if grader and experience.reward is None and "reward_from" not in experience.info:
                 await grader.grade(experience, task)
-            if experience.messages == [*task.messages, {"role": "assistant", "content": experience.response}]:
+            if experience.messages == [*opening, {"role": "assistant", "content": experience.response}]:
                 experience.messages = []
         return experiences
 
+    def _choose(self, task: Task, lease: Lease | None) -> tuple[str, Form]:
+        name = next(iter(self._forms)) if task.workflow is None else task.workflow
+        if name == "outside" and lease and lease.batch.startswith(NAMED):
+            return name, self._named_groups
+        if name not in self._forms:
+            raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._forms)}")
+        return name, self._forms[name]
 
-def _workflow(spec: str, config: Config) -> Workflow:
-    function: Workflow = load("workflow", spec, BUILT_IN, config.base)
-    if not inspect.iscoroutinefunction(function):
-        raise InputError(f"workflow {spec!r} must be an `async def` of (task, ctx)")
-    return function
+
+def _tools(config: Config) -> dict[str, Callable[..., Any]]:
+    functions = [load("tool", spec, {}, config.base) for spec in config.tools]
+    try:
+        schemas = Toolbox(functions).schemas
+    except PermanentError as error:
+        raise InputError(f"tools: {error}") from None
+    return {schema["function"]["name"]: function for schema, function in zip(schemas, functions, strict=True)}

@@ -1,0 +1,140 @@
+"""What an agent can do with a sample: open it, call the model, and end it. No word of HTTP but its status codes."""
+
+import secrets
+import time
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from rollstream.config import Config
+from rollstream.engines.models import with_overrides
+from rollstream.errors import InputError, PermanentError, RollstreamError
+from rollstream.loading import suggest
+from rollstream.store import Store
+from rollstream.store.outside import NAMED, Opened, Outside, digest, queue_of
+from rollstream.tasking import wait_for
+from rollstream.wire import Kind, Sampling, Task, encode_task
+from rollstream.workflows.completions import Answer
+from rollstream.workflows.outside import Verdict
+
+T = TypeVar("T")
+
+_LOOK_EVERY = 1.0
+_LARGEST_FLOAT32 = 3e38
+
+
+class RefusedError(RollstreamError):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class Group(msgspec.Struct, forbid_unknown_fields=True):
+    """A task of the agent's own. All who name it must describe it alike."""
+
+    id: Annotated[str, msgspec.Meta(min_length=1, max_length=500)]
+    n: int = 1
+    kind: Kind = "train"
+    reference: str | None = None
+    reward: str | None = None
+    data: dict[str, Any] = {}
+    sampling: dict[str, Any] = {}
+
+
+class Opening(msgspec.Struct, forbid_unknown_fields=True):
+    group: Group | None = None
+    wait: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 30
+
+
+def read(body: bytes, type_: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body or b"{}", type=type_)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"bad request: {error}") from None
+
+
+class Samples:
+    def __init__(self, config: Config, store: Store) -> None:
+        self._config, self._store, self.outside = config, store, Outside(store.link)
+
+    async def open(self, opening: Opening, key: str | None) -> tuple[str, Opened]:
+        """Wait for a sample to be offered. With the same `key` it is the same sample."""
+        batch = await self._submit(opening.group) if opening.group else None
+        queue, deadline = queue_of(batch), time.monotonic() + opening.wait
+        sample_id = digest(f"{self._store.id} {queue} {key or secrets.token_hex(16)}".encode(errors="replace"))
+        with self.outside.watch(f"offers:{queue}") as news:
+            while not (opened := await self.outside.open(sample_id, queue)):
+                await self._check_more_may_come(batch)
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise RefusedError(503, "no_sample_yet", await self._why_none(opening.group))
+                await wait_for(news, min(left, _LOOK_EVERY))
+        return sample_id, opened
+
+    async def _submit(self, group: Group) -> str:
+        rewards = self._config.reward if isinstance(self._config.reward, dict) else {}
+        if group.reward is not None and group.reward not in rewards:
+            raise InputError(f"the config lists no reward {group.reward!r}: {suggest(group.reward, rewards)}")
+        try:
+            with_overrides(Sampling(), group.sampling)
+        except PermanentError as error:
+            raise InputError(str(error)) from None
+        fields = msgspec.structs.asdict(group)
+        kind, batch = fields.pop("kind"), NAMED + group.id
+        await self._store.batches.submit(batch, [Task(workflow="outside", **fields)], kind)
+        return batch
+
+    async def _check_more_may_come(self, batch: str | None) -> None:
+        if batch:
+            if (record := await self._store.batches.get(batch)) and not record.pending:
+                outcome = max(record.outcomes, key=record.outcomes.__getitem__)
+                raise RefusedError(410, "group_ended", f"group {batch.removeprefix(NAMED)!r} has ended as {outcome}")
+            return
+        workflow = self._config.workflow
+        if "outside" not in ([workflow] if isinstance(workflow, str) else workflow.values()):
+            raise InputError("this run has no tasks to lease: name a `group`, or set `workflow: outside` in its config")
+        ledger = await self._store.ledger()
+        if ledger.ended and not ledger.pending:
+            raise RefusedError(410, "no_more_tasks", "every task has ended, and no more will come")
+
+    async def _why_none(self, group: Group | None) -> str:
+        ledger = await self._store.ledger()
+        if not ledger.leading:
+            return "no scheduler is leading this run"
+        if ledger.held:
+            return f"training tasks are held back ({ledger.held}): see `rollstream status`"
+        if ledger.queued:
+            return "tasks are queued, and no runner has a free slot yet"
+        return f"all {group.n} samples of group {group.id!r} are taken" if group else "every sample there is is taken"
+
+    async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> int:
+        key = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace"))
+        return (await self.outside.call(sample_id, request, key, repeat))[0]
+
+    async def answer_to(self, sample_id: str, number: int) -> Answer:
+        """The sample's deadline ends this wait, if no answer does."""
+        with self.outside.watch(sample_id) as news:
+            while not (answer := await self.outside.answer_to(sample_id, number)):
+                await wait_for(news, _LOOK_EVERY)
+        return msgspec.json.decode(answer, type=Answer)
+
+    async def finish(self, sample_id: str, verdict: Verdict) -> bool:
+        """Returns whether this verdict had been taken before."""
+        rewarded = verdict.error is None
+        if not rewarded and verdict.reward is not None:
+            raise InputError("give a reward or an error, not both")
+        if rewarded and verdict.reward is None and not self._config.reward:
+            raise InputError("give a `reward`: the config has none to score this sample with")
+        rewards = verdict.reward if isinstance(verdict.reward, list) else [verdict.reward or 0]
+        if any(abs(reward) > _LARGEST_FLOAT32 for reward in rewards):
+            raise InputError("a reward must fit a 32-bit float")
+        encode_task(Task(id="info", data=verdict.info))  # What cannot be stored is refused now, while it can be mended.
+        turns = len(verdict.reward) if isinstance(verdict.reward, list) else None
+        packed = msgspec.json.encode(verdict, order="sorted")
+        code, found = await self.outside.finish(sample_id, packed, rewarded=rewarded, turns=turns)
+        if code == "conflict":
+            raise RefusedError(409, "already_finished", "this sample has been finished otherwise, and that stands")
+        if code == "turns":
+            raise InputError(
+                f"there are {turns} rewards for {found} turns" if found else "the model has not replied yet"
+            )
+        return code == "repeat"

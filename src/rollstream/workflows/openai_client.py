@@ -1,0 +1,78 @@
+"""The official OpenAI clients, answered by the recorder in this process. No request leaves it."""
+
+import asyncio
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from rollstream.config.root import POLICY
+from rollstream.errors import InputError, PermanentError
+from rollstream.tasking import Bridge, running_loop
+from rollstream.wire import Experience, Sampling
+from rollstream.workflows import completions
+from rollstream.workflows.recorder import Recorder
+from rollstream.workflows.sequences import Reward, experiences
+
+try:
+    import openai
+except ImportError:
+    raise PermanentError("ctx.openai() needs the openai package: pip install 'rollstream[openai]'") from None
+
+# Whichever HTTP library this release of the client is built on.
+_http: Any = sys.modules[openai.DefaultHttpxClient.__mro__[1].__module__.partition(".")[0]]
+# The sample's deadline is the only time limit, and a retry would sample a turn twice.
+_OPTIONS: dict[str, Any] = {
+    "base_url": "http://rollstream.invalid/v1",
+    "api_key": "-",
+    "max_retries": 0,
+    "timeout": None,
+}
+
+
+class Recording:
+    def __init__(self, recorder: Recorder, sampling: Sampling, bridge: Bridge) -> None:
+        self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
+
+    @cached_property
+    def client(self) -> openai.OpenAI:
+        """For blocking code."""
+
+        def handle(request: Any) -> Any:
+            if running_loop():
+                raise PermanentError("this client would block the event loop: use async_client")
+            return self._bridge.call(self._respond(request))
+
+        return openai.OpenAI(http_client=_http.Client(transport=_http.MockTransport(handle)), **_OPTIONS)
+
+    @cached_property
+    def async_client(self) -> openai.AsyncOpenAI:
+        transport = _http.MockTransport(lambda request: self._bridge.call(self._respond(request)))
+        return openai.AsyncOpenAI(http_client=_http.AsyncClient(transport=transport), **_OPTIONS)
+
+    def experiences(
+        self,
+        reward: Reward = None,
+        *,
+        per_turn: bool = False,
+        metrics: Mapping[str, float] = {},
+        info: Mapping[str, Any] = {},
+    ) -> list[Experience]:
+        """All that both clients sampled, like `chat.experiences`."""
+        return experiences(self._recorder.turns, reward, per_turn, metrics, info)
+
+    async def _respond(self, http: Any) -> Any:
+        await asyncio.sleep(0)  # An agent that retries a refusal for ever must still meet its deadline.
+        if http.url.path == "/v1/models":
+            return _http.Response(200, json=completions.model_list(POLICY))
+        if http.url.path != "/v1/chat/completions":
+            return _http.Response(404, json=completions.refusal(404, "not_found", "only chat completions").body)
+        try:
+            request = completions.read_request(http.content)
+        except InputError as error:
+            return _http.Response(400, json=completions.refusal(400, "invalid_request", str(error)).body)
+        answer, turn = await completions.answer(request, self._recorder, self._sampling)
+        if turn and request.stream:
+            content = b"".join(completions.events(request, answer.body))
+            return _http.Response(200, content=content, headers={"content-type": "text/event-stream"})
+        return _http.Response(answer.status, json=answer.body)

@@ -1,0 +1,190 @@
+"""Conversations of several turns, through a whole run."""
+
+import numpy as np
+import pytest
+
+from rollstream.engines.host import EngineHost
+from rollstream.engines.tokenizer import ByteTokenizer
+from tests.support.rig import tasks
+from tests.support.scripted import CALL, assert_exact, call_then_answer, script, text_of, user_file
+from tests.support.waiting import eventually
+
+LONG = {"max_tokens": 100}
+TOOLS = '''
+    def add(a: int, b: int = 0) -> int:
+        """Add two numbers."""
+        return a + b
+
+    async def dump() -> str:
+        return "x" * 5000
+
+    def divide(a: int):
+        return a / 0
+'''
+
+
+@pytest.fixture
+def roll(rig, tmp_path, monkeypatch):
+    """Runs one task. Returns its experiences, checked against what the engine sampled."""
+
+    async def run(source, reply_to=lambda prompt: "hi", task=None, **config):
+        served = script(monkeypatch, reply_to)
+        user_file(tmp_path, source)
+        started = await rig(**{"workflow": "user.py:solve", "sampling": LONG} | config)
+        batch = await started.run.submit(tasks(1, **task or {}))
+        (outcome,) = [outcome async for outcome in batch.outcomes(timeout=60)]
+        if outcome.outcome == "dead":
+            return outcome.reason
+        (group,) = await started.delivered()
+        assert_exact(group.experiences, served)
+        return group.experiences
+
+    return run
+
+
+async def test_the_tools_workflow_runs_a_function_and_masks_what_it_gave(roll):
+    config = {"workflow": "tools", "tools": ["user.py:add"], "reward": "math"}
+    (experience,) = await roll(TOOLS, call_then_answer, {"reference": "5"}, **config)
+
+    assert text_of(experience.response_ids[experience.action_mask]) == f"{CALL}\x03It is 5.\x03"
+    masked = text_of(experience.response_ids[~experience.action_mask])
+    assert masked == "\n\x02user\n<tool_response>5</tool_response>\x03\n\x02assistant\n"
+    assert '"description": "Add two numbers."' in text_of(experience.prompt_ids)
+    assert [message["role"] for message in experience.messages] == ["user", "assistant", "tool", "assistant"]
+    assert (experience.reward, experience.metrics["turns"], experience.metrics["tool_calls"]) == (1, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        ('{"name": "ad", "arguments": {}}', "there is no tool 'ad': did you mean 'add'?"),
+        ('{"name": "add", "arguments": {"a": "two"}}', "a: Input should be a valid integer"),
+        ('{"name": "add", "arguments": {"a": 1, "c": 2}}', "c: Extra inputs"),
+        ('{"name": "divide", "arguments": {"a": 1}}', "ZeroDivisionError"),
+    ],
+)
+async def test_a_wrong_call_is_told_to_the_model(roll, call, told):
+    def reply_to(prompt):
+        return "sorry" if "<tool_response>" in prompt else f"<tool_call>{call}</tool_call>"
+
+    (experience,) = await roll(TOOLS, reply_to, workflow="tools", tools=["user.py:add", "user.py:divide"])
+    assert experience.messages[2]["content"].startswith(f"Error: {told}")
+
+
+async def test_tool_output_that_fills_the_context_ends_as_truncated_with_the_turns_kept(roll):
+    call = '<tool_call>{"name": "dump"}</tool_call>'
+    config = {"workflow": "tools", "tools": ["user.py:dump"], "engine": {"max_length": 2000}}
+    (experience,) = await roll(TOOLS, lambda prompt: call, **config)
+    assert (experience.finish_reason, text_of(experience.response_ids)) == ("length", call + "\x03")
+
+
+async def test_an_episode_that_runs_out_of_turns_is_truncated(roll):
+    task = {"workflow_args": {"max_turns": 3}}
+    (experience,) = await roll(TOOLS, lambda prompt: CALL, task, workflow="tools", tools=["user.py:add"])
+    assert (experience.finish_reason, experience.metrics["turns"], experience.metrics["tool_calls"]) == ("length", 3, 2)
+
+
+async def test_the_configs_reward_scores_the_last_turn_and_the_others_get_the_same(roll):
+    task = {"reference": "5", "workflow_args": {"per_turn": True}}
+    first, last = await roll(TOOLS, call_then_answer, task, workflow="tools", tools=["user.py:add"], reward="math")
+    assert (first.turn, first.reward, last.turn, last.reward) == (0, 1, 1, 1)
+
+
+def two_turns(between="", second="", end="chat.experiences(1)"):
+    return f"""
+        async def solve(task, ctx):
+            chat = ctx.chat(task.messages)
+            await chat.generate()
+            chat.add("user", "again")
+            {between}
+            await chat.generate({second})
+            return {end}
+    """
+
+
+async def test_each_turn_can_have_its_own_reward(roll):
+    first, last = await roll(two_turns(end="chat.experiences([0.25, 1])"))
+    assert (first.reward, last.reward, first.mask, last.mask) == (0.25, 1, None, None)
+    assert np.array_equal(last.prompt_ids[: len(first.tokens)], first.tokens)
+
+
+async def test_a_changed_history_starts_a_new_experience(roll):
+    _, last = await roll(two_turns(between="chat.messages[0]['content'] = 'in short'"))
+    assert text_of(last.prompt_ids).startswith("\x02user\nin short")
+
+
+async def test_turns_at_different_temperatures_are_not_one_experience(roll):
+    assert [one.sampling.temperature for one in await roll(two_turns(second="temperature=0.5"))] == [1, 0.5]
+
+
+async def test_a_reply_that_was_cut_is_closed_by_a_masked_end_of_turn(roll):
+    (experience,) = await roll(two_turns(), lambda prompt: "abcdef", sampling={"max_tokens": 3})
+    assert text_of(experience.response_ids[~experience.action_mask]).startswith("\x03\n\x02user")
+
+
+async def test_a_begun_reply_is_continued_and_its_beginning_masked(roll):
+    (experience,) = await roll(two_turns(between="chat.add('assistant', 'Well, ')"))
+    assert text_of(experience.response_ids[~experience.action_mask]).endswith("assistant\nWell, ")
+    assert (experience.response, len(experience.messages)) == ("Well, hi", 4)
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (two_turns(between="del chat.messages[0]", end="chat.experience()"), "return chat.experiences()"),
+        (two_turns(end="chat.experiences([1])"), "1 rewards for 2 turns"),
+        (two_turns(end="chat.experience('good')"), "a reward is a number, not 'good'"),
+        (two_turns(second="temprature=1"), "did you mean 'temperature'?"),
+        (two_turns(between="ctx.models['judge']"), "`models` has no 'judge'"),
+        (two_turns(end="None"), "returned None"),
+    ],
+)
+async def test_a_mistake_in_a_workflow_is_named_and_not_retried(roll, source, reason):
+    said = await roll(source)
+    assert reason in said and "attempts" not in said
+
+
+async def test_later_turns_go_to_the_same_engine(rig, tmp_path, monkeypatch):
+    served = script(monkeypatch, lambda prompt: "hi")
+    user_file(tmp_path, two_turns())
+    started = await rig(workflow="user.py:solve", engine={"count": 2})
+    await eventually(lambda: [len(a.target.report()["engines"]["policy"]) for a in started.live("runner")] == [2, 2])
+    await started.roll(tasks(12, n=2))
+
+    engines = {}
+    for engine, request, _ in served:
+        engines.setdefault(text_of(request.prompt).partition("\x03")[0], set()).add(engine)
+    assert [len(used) for used in engines.values()] == [1] * 12 and len(set().union(*engines.values())) == 2
+
+
+async def test_a_single_turn_task_is_tokenized_once_and_is_one_call_on_the_engine(rig, monkeypatch):
+    calls, texts, submit, encode = [], [], EngineHost.submit, ByteTokenizer.encode
+    monkeypatch.setattr(EngineHost, "submit", lambda *args: calls.append(len(args[2])) or submit(*args))
+    monkeypatch.setattr(ByteTokenizer, "encode", lambda *args: texts.append(args[1]) or encode(*args))
+    await (await rig()).roll(tasks(1, n=8))
+    assert (calls, len(texts)) == ([8], 1)
+
+
+async def test_auxiliary_models_reply_and_score_without_being_recorded(rig, tmp_path):
+    user_file(
+        tmp_path,
+        """
+        def solve(task, ctx):
+            chat = ctx.chat(task.messages)
+            chat.generate()
+            chat.add("user", ctx.models["user"].reply(chat.messages))
+            chat.generate()
+            experience = chat.experience(0)
+            experience.arrays["teacher"] = ctx.models["user"].score(experience.tokens)[experience.prompt_length - 1 :]
+            return experience
+        """,
+    )
+    started = await rig(workflow="user.py:solve", models={"user": {"kind": "sim", "args": {"replies": ["Why?"]}}})
+    await started.roll(tasks(1))
+    (experience,) = (await started.delivered())[0].experiences
+
+    assert "Why?" in text_of(experience.response_ids[~experience.action_mask])
+    (host,) = started.live("engine-user")
+    assert np.array_equal(
+        experience.arrays["teacher"], await host.target.score(experience.tokens[experience.prompt_length - 1 :])
+    )
