@@ -9,6 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from rollstream.config.cluster import ClusterConfig, fill_url
 from rollstream.config.engine import EngineConfig, SamplingConfig
 from rollstream.config.gateway import GatewayConfig
+from rollstream.config.logs import LogsConfig
 from rollstream.config.pipeline import PipelineConfig
 from rollstream.config.scheduling import RunnersConfig, SchedulerConfig
 from rollstream.config.section import LocalPath, Section
@@ -75,6 +76,8 @@ class Config(Section):
     """From finished samples to the archive."""
     training: TrainingConfig | None = None
     """Declares a trainer. Without it, a run just generates into the archive."""
+    logs: LogsConfig = Field(default_factory=LogsConfig)
+    """How the services log."""
 
     @property
     def engines(self) -> dict[str, EngineConfig]:
