@@ -101,7 +101,7 @@ async def inspect_redis(config: Config, patience: float) -> None:
 
 async def serve(role: str, config: Config) -> None:
     """Run one service until it ends, or SIGINT or SIGTERM comes."""
-    logs.configure(role, config.name)
+    logs.configure(role, config.name, config.logs.format, config.logs.level)
     config = config.model_copy(update={"redis": resolve(config).redis})
     if config.redis == "embedded":
         raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")
