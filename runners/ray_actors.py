@@ -30,7 +30,7 @@ class _Shell:
         # Only now, since libraries read HOME and the user's variables when they are imported.
         from rollstream.runners.build import build
 
-        logs.configure(name, config.name)
+        logs.configure(name, config.name, config.logs.format, config.logs.level)
         _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
         self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
         self._orphan_timeout = config.scheduler.orphan_timeout
