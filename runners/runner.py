@@ -12,6 +12,7 @@ from rollstream.config import Config
 from rollstream.engines.pool import EnginePool
 from rollstream.runners.attempt import Attempt, refusal
 from rollstream.runners.calls import Callee
+from rollstream.runners.logbook import log_failure, log_retry
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
 from rollstream.tasking import cancel, race
@@ -77,6 +78,7 @@ class Runner(Supervised):
             else:
                 self._attempts[lease.token] = attempt
                 self._queue.append(attempt)
+                log_retry(attempt)
         self._fill()
 
     async def stop(self, epoch: int, tokens: Sequence[str]) -> None:
@@ -125,6 +127,7 @@ class Runner(Supervised):
             del self._attempts[token]
             self._progressed.discard(token)
             self._outbox.append(attempt.commit())
+            log_failure(attempt, self._outbox[-1][0])
         # A slice waits for its slowest sample, so the scheduler must also hear of slots that come free before that.
         if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
             self._due.set()
