@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: demo test test-fast test-model test-system test-vllm lint
+.PHONY: demo docs test test-fast test-model test-system test-vllm lint
 
 demo: $(VENV)/.demo
 	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
@@ -28,6 +28,9 @@ test-vllm: $(VLLM_VENV)/.vllm
 
 test-system: $(VENV)/.dev
 	$(PYTEST) -m system
+
+docs: $(VENV)/.dev
+	$(BIN)/python docs/generate.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
