@@ -1,0 +1,99 @@
+"""How `run` and `up` show their progress: redrawn in a terminal, and a line now and then anywhere else."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from rollstream.logs import printable
+from rollstream.metrics.status import Account
+from rollstream.metrics.words import duration, one_line
+from rollstream.store.ledger import Ledger
+
+_BAR = 20
+_LINE_ON_CHANGE = 5.0
+_LINE_AT_LEAST = 60.0
+_ESTIMATE_AFTER = 5
+_COLOURS = {"running": "dim", "idle": "dim", "starting": "cyan", "paused": "yellow", "stalled": "red"}
+
+
+class Pace:
+    """Tokens a second since this command's first task began to run, so neither loading nor earlier runs count."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._tokens_before, self._tasks_before = sum(ledger.tokens.values()), ledger.submitted - ledger.pending
+        self._began: float | None = None
+        self._looked = time.monotonic()
+        self.tokens, self.seconds = 0, 0.0
+
+    def update(self, account: Account) -> None:
+        now, tokens = time.monotonic(), sum(account["tokens"].values()) - self._tokens_before
+        if self._began is None and (tokens or account["state"] == "running"):
+            self._began = self._looked
+        if self._began is not None and tokens > self.tokens:
+            self.tokens, self.seconds = tokens, now - self._began
+        self._looked = now
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0
+
+    def seconds_left(self, account: Account) -> float | None:
+        """Known only once every task has been submitted and a few have finished."""
+        done = account["submitted"] - account["pending"] - self._tasks_before
+        if self._began is None or done < _ESTIMATE_AFTER or not (account["ended"] and account["pending"]):
+            return None
+        return float((self._looked - self._began) * account["pending"] / done)
+
+
+@contextmanager
+def progress(pace: Pace) -> Iterator[Callable[[Account], None]]:
+    """Yields the function to show each account with."""
+    console, began = Console(stderr=True), time.monotonic()
+    said_at, said = -_LINE_AT_LEAST, ""
+
+    def draw(account: Account) -> None:
+        done, seconds = _filled(account), int(time.monotonic() - began)
+        clock = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+        bar = "━" if console.encoding.startswith("utf") else "="
+        figures = Text.assemble((bar * done, "green"), ("-" * (_BAR - done), "dim"), " ", _figures(account, pace))
+        sentence = Text(f"{clock}  {_sentence(account)}", _COLOURS.get(account["state"], ""))
+        live.update(Group(figures, sentence), refresh=True)
+
+    def write(account: Account) -> None:
+        nonlocal said_at, said
+        news = f"{account['state']} {account['submitted']} {account['pending']}"
+        if time.monotonic() - said_at >= (_LINE_AT_LEAST if news == said else _LINE_ON_CHANGE):
+            said_at, said = time.monotonic(), news
+            print(f"{_figures(account, pace)} | {_sentence(account)}", file=sys.stderr)
+
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        yield draw if console.is_terminal and not console.is_dumb_terminal else write
+
+
+def _filled(account: Account) -> int:
+    return int(_BAR * (account["submitted"] - account["pending"]) // max(account["submitted"], 1))
+
+
+def _sentence(account: Account) -> str:
+    return printable(one_line(account["waiting_for"], 400))
+
+
+def _figures(account: Account, pace: Pace) -> str:
+    total, dead = account["submitted"], account["outcomes"]["dead"]
+    parts = [f"{total - account['pending']:,}/{total:,} tasks{'' if account['ended'] else ' so far'}"]
+    if dead:
+        parts.append(f"{dead:,} dead")
+    if account["trainer"]:
+        parts.append(f"step {account['acked']:,} trained")
+    if account["mean_reward"] is not None:
+        parts.append(f"reward {account['mean_reward']:.2f}")
+    if pace.rate:
+        parts.append(f"{pace.rate:,.0f} tokens/s")
+    if (left := pace.seconds_left(account)) is not None:
+        parts.append(f"{duration(left)} left")
+    return " | ".join(parts)
