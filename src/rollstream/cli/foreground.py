@@ -3,14 +3,10 @@
 import asyncio
 import signal
 import sys
-import time
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
-from rollstream.cli.summary import Pace, progress_line, summary
+from rollstream.cli.progress import Pace, progress
+from rollstream.cli.summary import summary
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.logs import printable
@@ -21,11 +17,12 @@ from rollstream.store.history import History
 from rollstream.tasking import race
 
 _SOME_DEAD = 3
-_LOG_EVERY = 5.0
 
 
 def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool, listen: str | None = None) -> int:
     """Returns the exit status. `arguments` are how the user named the config, for the hints."""
+    engine = config.engine.model or config.engine.kind
+    print(printable(f"Starting {config.name} on {engine}. Logs are in {config.dir / 'logs'}"), file=sys.stderr)
     return asyncio.run(_run(config, arguments, stay, listen))
 
 
@@ -68,8 +65,7 @@ async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: st
 
 
 async def _follow(stack: Stack, pace: Pace, stay: bool) -> None:
-    console, logged, last = Console(stderr=True), -_LOG_EVERY, ""
-    with Live(console=console, transient=True, auto_refresh=False) as live:
+    with progress(pace) as show:
         while True:
             account = await status(stack.store)
             if account["error"]:
@@ -79,10 +75,5 @@ async def _follow(stack: Stack, pace: Pace, stay: bool) -> None:
                 account["waiting_for"] = await outstanding(stack.config, stack.store, final=True)
                 if not account["waiting_for"]:
                     return
-            line = printable(progress_line(account, pace))
-            if console.is_terminal:
-                live.update(Text(line, no_wrap=True, overflow="ellipsis"), refresh=True)
-            elif line != last and time.monotonic() - logged >= _LOG_EVERY:
-                logged, last = time.monotonic(), line
-                print(line, file=sys.stderr)
+            show(account)
             await asyncio.sleep(0.5)

@@ -1,77 +1,54 @@
-"""What `run` prints: a line of progress, and a summary at the end."""
+"""What `run` prints at the end."""
 
 import shlex
-import time
 from collections.abc import Sequence
-from typing import Any
 
+from rollstream.cli.progress import Pace
 from rollstream.config import Config
+from rollstream.logs import redact
+from rollstream.metrics.words import counted, one_line
 from rollstream.store import Store
 from rollstream.store.history import History
 from rollstream.store.ledger import Ledger
-from rollstream.wire import decode_group
+from rollstream.wire import Group, decode_group
 
-_BAR = 20
-
-
-class Pace:
-    """Tokens a second since this command's first task began to run, so neither loading nor earlier runs count."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._before = sum(ledger.tokens.values())
-        self._began: float | None = None
-        self._looked = time.monotonic()
-        self.tokens, self.seconds = 0, 0.0
-
-    def update(self, account: dict[str, Any]) -> None:
-        now, tokens = time.monotonic(), sum(account["tokens"].values()) - self._before
-        up = {process["role"] for process in account["processes"] if process.get("state", "up") == "up"}
-        if self._began is None and (tokens or (account["running"] and {"engine", "runner"} <= up)):
-            self._began = self._looked
-        if self._began is not None and tokens > self.tokens:
-            self.tokens, self.seconds = tokens, now - self._began
-        self._looked = now
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds if self.seconds else 0
-
-
-def progress_line(account: dict[str, Any], pace: Pace) -> str:
-    done, total = account["submitted"] - account["pending"], account["submitted"]
-    filled = _BAR * done // max(total, 1)
-    parts = [f"[{'#' * filled}{'.' * (_BAR - filled)}] {done:,}/{total:,} tasks"]
-    if account["outcomes"]["dead"]:
-        parts.append(f"{account['outcomes']['dead']:,} dead")
-    if account["mean_reward"] is not None:
-        parts.append(f"reward {account['mean_reward']:.2f}")
-    if pace.rate:
-        parts.append(f"{pace.rate:,.0f} tokens/s")
-    return " | ".join([*parts, account["waiting_for"]])
+Row = tuple[str, str]
 
 
 async def summary(store: Store, history: History, pace: Pace, config: Config, arguments: Sequence[str]) -> str:
+    """`arguments` are how the user named the config, for the hints."""
     ledger = await store.ledger()
-    outcomes = ", ".join(f"{count:,} {name}" for name, count in ledger.outcomes.items() if count)
-    rows = [("Tasks", f"{ledger.submitted:,}: {outcomes}")]
-    if ledger.mean_reward is not None:
-        rows.append(("Mean reward", f"{ledger.mean_reward:.3f} over {sum(ledger.samples.values()):,} samples"))
+    rows = _totals(ledger)
     speed = f"{pace.rate:,.0f} tokens/s ({pace.tokens:,} tokens in {pace.seconds:.1f} s)"
     rows.append(("Speed", speed if pace.tokens else "nothing was generated this time"))
     if ledger.offset:
-        group = decode_group((await history.groups_at([1]))[0])
-        best = max(group.experiences, key=lambda experience: experience.reward or 0)
-        asked = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
-        rows += [("Sample", _short(asked)), ("", f"-> {_short(best.response)}  (reward {best.reward})")]
+        rows += _example(decode_group((await history.groups_at([1]))[0]))
+    commands = [("ui", []), ("export", ["rollouts.parquet"])]
     if ledger.outcomes["dead"]:
         first = (await store.batches.dead())[0]
-        rows.append(("First dead", f"task {first.task_id!r}: {_short(first.reason)}"))
-    path, overrides = shlex.quote(arguments[0]), "".join(f" {shlex.quote(word)}" for word in arguments[1:])
-    rows += [("Data", str(config.dir)), ("Next", f"rollstream export {path} rollouts.parquet{overrides}")]
-    rows.append(("", f"rollstream status {path}{overrides}"))
+        rows.append(("First dead", f"task {first.task_id!r}: {one_line(first.reason)}"))
+        commands.insert(0, ("dead list", []))
+    rows.append(("Data", str(config.dir)))
+    for index, (command, words) in enumerate(commands):
+        rest = shlex.join([arguments[0], *words, *arguments[1:]])
+        rows.append(("" if index else "Next", redact(f"rollstream {command} {rest}")))
     return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 
-def _short(text: str) -> str:
-    flat = " ".join(text.split())
-    return flat if len(flat) <= 200 else flat[:197] + "..."
+def _totals(ledger: Ledger) -> list[Row]:
+    outcomes = ", ".join(f"{count:,} {name}" for name, count in ledger.outcomes.items() if count)
+    rows = [("Tasks", f"{ledger.submitted:,}: {outcomes}")]
+    if ledger.mean_reward is not None:
+        samples = sum(ledger.samples.values()) - ledger.samples["evaluated"]
+        rows.append(("Mean reward", f"{ledger.mean_reward:.3f} over {counted(samples, 'sample')}"))
+    if lengths := [f"{ledger.tokens[name] / n:,.0f} tokens {name}" for name, n in ledger.samples.items() if n]:
+        rows.append(("Mean length", ", ".join(lengths)))
+    return rows
+
+
+def _example(group: Group) -> list[Row]:
+    best = max(group.experiences, key=lambda experience: experience.reward or 0)
+    asked = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
+    answer = one_line(best.response) or f"({counted(len(best.response_ids), 'token')})"
+    reward = "" if best.reward is None else f"  (reward {best.reward:g})"
+    return [("Sample", one_line(asked)), ("", f"-> {answer}{reward}")]

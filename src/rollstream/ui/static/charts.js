@@ -65,16 +65,13 @@ function plot(lines, points, width, onHover) {
   return image;
 }
 
-function draw(card, chart, points, hasTrainer) {
+function draw(card, chart, points) {
   const lines = Object.entries(chart.lines)
     .map(([key, label], index) => ({ key, label, colour: `line${index}`, points: points.filter((p) => p[key] !== null) }))
     .filter((line) => line.points.length);
   const legend = el("span.legend");
   const heading = el("h2", chart.title, chart.unit && el("span.quiet", ` ${chart.unit}`));
-  const untrained = chart.needsTrainer && !hasTrainer;
-  if (untrained || !lines.length) {
-    return fill(card, el("div.title", heading), el("p.empty", untrained ? "This run has no trainer." : "Nothing yet."));
-  }
+  if (!lines.length) return fill(card, el("div.title", heading), el("p.empty", "Nothing yet."));
   // Without a pointer on the chart, the legend gives the latest values.
   const label = (at) =>
     fill(
@@ -89,6 +86,7 @@ function draw(card, chart, points, hasTrainer) {
 }
 
 export function showCharts(section, points, hasTrainer) {
-  if (!section.children.length) fill(section, CHARTS.map(() => el("div.card.chart")));
-  CHARTS.forEach((chart, index) => draw(section.children[index], chart, points, hasTrainer));
+  const charts = CHARTS.filter((chart) => hasTrainer || !chart.needsTrainer);
+  if (section.children.length !== charts.length) fill(section, charts.map(() => el("div.card.chart")));
+  charts.forEach((chart, index) => draw(section.children[index], chart, points));
 }
