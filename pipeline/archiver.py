@@ -1,4 +1,8 @@
-"""Moves the log from Redis to the archive, whether or not anyone reads it. A file comes first, then the trim."""
+"""Moves the log from Redis to the archive, whether or not anyone reads it. A file comes first, then the trim.
+
+As the one service that is sure to see the run's folder, it also restores a Redis that has lost the run, mirrors the
+checkpoints, and holds admission while there is no room.
+"""
 
 import asyncio
 import logging
@@ -6,8 +10,12 @@ import time
 
 from rollstream.config import Config
 from rollstream.logs import about
-from rollstream.store import Store
+from rollstream.store import Store, room
 from rollstream.store.archive import Archive
+from rollstream.store.checkpoints import FILES, Checkpoint
+from rollstream.store.log import Mark
+from rollstream.store.restore import restore_if_needed
+from rollstream.store.resume import check_archive, resume
 from rollstream.wire.journal import Outcome, Record
 
 log = logging.getLogger(__name__)
@@ -15,31 +23,64 @@ log = logging.getLogger(__name__)
 _FILE_BYTES = 32 << 20
 _FILE_RECORDS = 8192
 _PAGE = 128
+_LOOK_EVERY = 0.25
+_RETRY_AFTER = 1.0
 
 
 class Archiver:
     def __init__(self, config: Config, store: Store) -> None:
-        self._log, self._archive = store.log, Archive(config.dir)
+        self._config, self._store, self._log, self._archive = config, store, store.log, Archive(config.dir)
         self._every = config.pipeline.archive_every
         self._full = min(_FILE_BYTES, config.pipeline.max_bytes // 2)
+        self._written = Mark()
+        self._failure: str | None = None
+        self._short = False
+        self._looked = self._tidied = -float("inf")
 
     async def run(self) -> None:
+        await resume(self._store, self._config, owns_folder=True)
         request, last = b"0-0", time.monotonic()
         while True:
+            await self._look_around()
             wanted, size = await self._log.archive_due()
-            if not (wanted or size >= self._full or time.monotonic() - last >= self._every):
-                request = await self._log.archive_request(request, wait=0.25)
+            if not (wanted or size >= (1 if self._short else self._full) or time.monotonic() - last >= self._every):
+                request = await self._log.archive_request(request, wait=_LOOK_EVERY)
                 continue
             try:
                 if await self.write_one() < _FILE_RECORDS:
                     last = time.monotonic()
+                self._failure = None
             except OSError as error:
-                log.error("cannot write the archive, so Redis keeps all and admission will pause: %s", error)
-                await asyncio.sleep(5)
+                self._failure = f"cannot write to {self._archive.folder}: {error.strerror or error}"
+                await self._check_room()
+                await asyncio.sleep(_RETRY_AFTER)
+
+    async def _look_around(self) -> None:
+        if (now := time.monotonic()) - self._looked >= _LOOK_EVERY:
+            self._looked = now
+            await restore_if_needed(self._store, self._config, self._archive)
+            await self._check_room()
+        if now - self._tidied >= self._every:
+            self._tidied = now
+            await asyncio.to_thread(self._archive.sweep)
+            for name in FILES:
+                await Checkpoint(self._store.link, self._config.dir, name).mirror()
+
+    async def _check_room(self) -> None:
+        disk = self._failure or room.lack_of_disk(self._config.dir)
+        memory = await room.lack_of_memory(self._store.link)
+        self._short = bool(disk or memory)
+        if await room.declare(self._store.link, disk, memory):
+            if self._short:
+                log.error("%s. Admission is held until there is room, and nothing is lost", disk or memory)
+            else:
+                log.info("there is room again")
 
     async def write_one(self) -> int:
         """Archive one file's worth. Returns how many records that was."""
-        start = await self._log.archived()
+        outages, start = self._store.link.outages, await self._log.archived()
+        if start != self._written:
+            await check_archive(self._store, self._archive)
         # The file is there already where a rival wrote it, or we did and died before telling Redis.
         if not (segment := self._archive.at(start)):
             records = await self._gather(start.position)
@@ -47,7 +88,9 @@ class Archiver:
             payloads: dict[int, bytes] = {}
             for index in range(0, len(kept), _PAGE):
                 payloads |= await self._log.payloads(kept[index : index + _PAGE])
-            if not records or await self._log.archived() != start:
+            # After an outage, the records and the groups may be of two different histories.
+            whole = len(payloads) == len(kept) and self._store.link.outages == outages
+            if not records or not whole or await self._log.archived() != start:
                 return 0
             segment = await asyncio.to_thread(self._archive.write, start, records, payloads)
         await self._log.mark_archived(start.position, segment.end, segment.records)
@@ -55,12 +98,13 @@ class Archiver:
         for record in segment.records:
             if isinstance(record, Outcome) and record.outcome == "dead":
                 log.error("the task is dead: %s", record.reason, extra=about(record.batch, record.task_id))
+        self._written = segment.end
         return len(segment.records)
 
     async def _gather(self, after: int) -> list[Record]:
-        records, size = await self._log.records(after, _FILE_RECORDS), 0
+        records, size = await self._log.records(after, _FILE_RECORDS, whole=True), 0
         for index, record in enumerate(records):
-            size += record.size if isinstance(record, Outcome) else 0
+            size += record.size + len(record.payload) if isinstance(record, Outcome) else 0
             if size >= _FILE_BYTES:
                 return records[: index + 1]
         return records

@@ -29,9 +29,11 @@ class AsyncBatch:
         self._store, self._history, self.id = store, history, batch_id
 
     async def _record(self) -> BatchRecord:
-        if record := await self._store.batches.get(self.id):
-            return record
-        raise InputError(f"there is no batch {self.id!r}; if Redis has lost its data since, submit it again")
+        if not (record := await self._store.batches.get(self.id)):
+            raise InputError(f"there is no batch {self.id!r}; if Redis has lost its data since, submit it again")
+        if record.lost:
+            raise InputError(f"Redis lost {record.lost} unfinished tasks of batch {self.id!r}: submit it again, whole")
+        return record
 
     async def status(self) -> BatchStatus:
         record = await self._record()
@@ -54,7 +56,9 @@ class AsyncBatch:
         record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout, self.id)
         position, left, known = record.position, record.size, (await self._store.log.head()).position
         while left or position < known:
-            for entry in await self._history.records(position, wait.slice):
+            if not (entries := await self._history.records(position, wait.slice)):
+                await self._record()  # Raises if Redis has lost it meanwhile.
+            for entry in entries:
                 position = entry.position
                 if isinstance(entry, Outcome | Retried) and entry.batch == self.id:
                     left += 1 if isinstance(entry, Retried) else -1

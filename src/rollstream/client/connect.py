@@ -13,6 +13,7 @@ from rollstream.config.address import not_up, resolve
 from rollstream.config.root import check_name
 from rollstream.errors import InputError
 from rollstream.store import Store
+from rollstream.store.resume import resume
 from rollstream.tasking import race
 
 PATIENCE = 120.0
@@ -77,14 +78,20 @@ async def _locate(config: Config, timeout: float) -> tuple[Config, Store]:
 
 
 async def open_store(
-    url: str, name: str, timeout: float, config: Config | None = None, *, wait_for_run: bool = True
+    url: str,
+    name: str,
+    timeout: float,
+    config: Config | None = None,
+    *,
+    wait_for_run: bool = True,
+    owns_folder: bool = False,
 ) -> Store:
-    """Open the run's store, creating it if the config is given, and otherwise waiting for whoever does."""
+    """Open the run's store: with the config, create or resume it, and otherwise wait for whoever does."""
     store, deadline = Store(url, name, patience=timeout), time.monotonic() + timeout
     try:
         while not store.id:
             try:
-                await store.open(config)
+                await (resume(store, config, owns_folder=owns_folder) if config else store.open())
             except InputError:
                 if config or not wait_for_run or time.monotonic() > deadline:
                     raise

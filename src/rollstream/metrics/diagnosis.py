@@ -18,7 +18,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(run: Facts) -> Diagnosis:
     """`run` is the account that `status` gives."""
-    for rule in (_over, _missing_service, _nothing_queued, _missing_fleet, _paused):
+    for rule in (_over, _no_room, _missing_service, _nothing_queued, _missing_fleet, _paused):
         if found := rule(run):
             return found
     return Diagnosis("running", _awaited(run))
@@ -32,6 +32,14 @@ def _over(run: Facts) -> Diagnosis | None:
     if run["pending"]:
         return Diagnosis("stopped", f"the run is stopped with {counted(run['pending'], 'task')} pending")
     return Diagnosis("done", "all tasks are done") if run["ended"] else Diagnosis("stopped", "the run is stopped")
+
+
+def _no_room(run: Facts) -> Diagnosis | None:
+    if run["full"]:
+        return Diagnosis("paused", f"paused: {run['full']}; nothing is lost, and the run goes on once there is room")
+    if run["lost"] and not run["pending"]:
+        return Diagnosis("idle", f"Redis lost {counted(run['lost'], 'unfinished task')}: submit their batches again")
+    return None
 
 
 def _missing_service(run: Facts) -> Diagnosis | None:

@@ -7,9 +7,11 @@ name: the first wins. Its layout is the header, the records as MessagePack, then
 import os
 import re
 import struct
+import time
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -25,6 +27,7 @@ _MAGIC = b"RSAR"
 _HEADER = struct.Struct("<4sHII")  # magic, format, the records' length, their CRC-32
 _CRC = struct.Struct("<I")
 _NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.seg")
+_ABANDONED_AFTER = 300
 
 _records: msgspec.msgpack.Decoder[list[Record]] = msgspec.msgpack.Decoder(list[Record])
 
@@ -115,6 +118,13 @@ class Archive:
                 if number <= segment.end[axis]:
                     return segment
         return None
+
+    def sweep(self) -> None:
+        """Remove the temporary files of writers that were killed, here and beside the checkpoints."""
+        for path in (*self.folder.glob(".*.tmp"), *self.folder.parent.glob(".*.tmp")):
+            with suppress(OSError):
+                if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                    path.unlink()
 
     def write(self, start: Mark, records: Sequence[Record], payloads: Mapping[int, bytes]) -> Segment:
         """Add the file that starts at `start`, or return the one that a rival added first."""

@@ -26,6 +26,10 @@ FILES: dict[Name, str] = {
 }
 
 
+def as_fields(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: json.dumps(value) for key, value in {**state, "format": FORMAT}.items()}
+
+
 class Checkpoint:
     def __init__(self, link: Link, run_dir: Path | None, name: Name) -> None:
         """Without the folder only the hash is written, and the archiver mirrors it. `server` holds just a `url`."""
@@ -33,8 +37,7 @@ class Checkpoint:
         self._path = run_dir and run_dir / FILES[name]
 
     async def save(self, state: Mapping[str, Any]) -> None:
-        fields = {key: json.dumps(value) for key, value in {**state, "format": FORMAT}.items()}
-        await self._link.run("checkpoint", {"name": self._name, "fields": fields})
+        await self._link.run("checkpoint", {"name": self._name, "fields": as_fields(state)})
         await asyncio.to_thread(self._write_mirror, state)
 
     async def load(self) -> dict[str, Any] | None:

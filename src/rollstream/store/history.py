@@ -36,9 +36,11 @@ class History:
 
     async def step(self, number: int, wait: float = 0) -> Sealed | None:
         steps = await self._log.steps(number - 1, 1)
-        if not steps and (await self._log.head()).step < number:
-            steps = await self._log.steps(number - 1, 1, wait)
-            if not steps:
+        if not steps:
+            # Read again even where the head has passed it: it may have been sealed since the first look.
+            sealed = (await self._log.head()).step >= number
+            steps = await self._log.steps(number - 1, 1, 0 if sealed else wait)
+            if not steps and not sealed:
                 return None
         if steps and steps[0].step == number:
             return steps[0]

@@ -36,6 +36,10 @@ class Ledger(msgspec.Struct, kw_only=True):
     """The last step that may be admitted now."""
     held: str | None
     """Why the next queued training task is not admitted: `staleness`, `backpressure` or `archive`."""
+    full: str | None = None
+    """What there is no room for, in words: on the run's disk, or in Redis."""
+    lost: int = 0
+    """Tasks that a restore could not bring back. They count as submitted once their batch is submitted again."""
     leading: bool
     now: float
 
@@ -74,6 +78,8 @@ async def read_ledger(link: Link) -> Ledger:
         weights_step=get("weights_step"),
         limit=view.get("limit"),
         held=view.get("held"),
+        full=(meta.get(b"full:disk") or meta.get(b"full:memory") or b"").decode() or None,
+        lost=get("lost"),
         leading=view["leading"],
         now=view["now"],
     )

@@ -22,8 +22,8 @@ StreamEntry = tuple[bytes, dict[bytes, bytes]]
 
 _SOCKET_TIMEOUT = 15
 _LONGEST_BLOCK = 5
-# A slow script, a full disk, a failover in progress.
-_PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED")
+# A slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to mend.
+_PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
 
 
 class Link:
@@ -52,18 +52,23 @@ class Link:
     async def call(self, *command: Any) -> Any:
         since, delay, said = time.monotonic(), 0.01, 0.0
         while True:
+            full = False
             try:
                 return await self._redis.execute_command(*command)
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
                 raise UnavailableError(redact(f"Redis at {self.url} refuses us: {error}")) from None
             except exceptions.OutOfMemoryError:
-                raise StoreFullError("Redis is out of memory and takes no new tasks until some finish") from None
+                full, cause = True, "Redis is out of memory and takes no new tasks until some finish"
             except (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError) as error:
                 cause = str(error)
             except exceptions.ResponseError as error:
-                if not (cause := str(error)).startswith(_PASSING):
+                if full := (cause := str(error)).startswith("FULL "):
+                    cause = f"{cause.removeprefix('FULL ')}, so the run takes no new tasks"
+                elif not cause.startswith(_PASSING):
                     raise
-            self.outages += 1
+            if full and self.patience is not None:
+                raise StoreFullError(cause)
+            self.outages += not full
             waited = time.monotonic() - since
             if self.patience is not None and waited >= self.patience:
                 raise UnavailableError(redact(f"cannot reach Redis at {self.url}: {cause}"))
@@ -73,10 +78,11 @@ class Link:
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
 
-    async def run(self, name: str, args: object, payloads: Sequence[bytes] = ()) -> Any:
+    async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
         """Run the script `lua/<name>.lua`."""
         lua = script(name)
-        rest = (len(lua.keys), *map(self.key, lua.keys), msgspec.msgpack.encode(args), *payloads)
+        keys = (*map(self.key, lua.keys), *more_keys)
+        rest = (len(keys), *keys, msgspec.msgpack.encode(args), *payloads)
         try:
             return await self.call("EVALSHA", lua.sha, *rest)
         except exceptions.NoScriptError:
@@ -93,6 +99,14 @@ class Link:
         """The entries that follow `after`, waiting up to `wait` seconds, or a few at most, if there is none."""
         reply = await self.call("XREAD", "COUNT", count, *block(wait), "STREAMS", self.key(stream), after)
         return list(reply[0][1]) if reply else []
+
+    async def keys(self) -> list[str]:
+        """Every key of the run."""
+        cursor, found = None, list[str]()
+        while cursor != 0:
+            cursor, some = await self.call("SCAN", cursor or 0, "MATCH", self.key("*"), "COUNT", 1000)
+            found += [key.decode() for key in some]
+        return found
 
     async def counter(self, name: str) -> int:
         return int(await self.call("HGET", self.key("meta"), name) or 0)

@@ -58,9 +58,14 @@ class Log:
             await self._link.read("journal", position, count=1, wait=longest())
             woke = time.monotonic()
 
-    async def records(self, after: int, count: int, wait: float = 0) -> list[Record]:
+    async def records(self, after: int, count: int, wait: float = 0, *, whole: bool = False) -> list[Record]:
+        """With `whole`, a dead task's outcome has its `payload`."""
         entries = await self._link.read("journal", after, count=count, wait=wait)
-        return [_record.decode(fields[b"record"]) for _, fields in entries]
+        records = [_record.decode(fields[b"record"]) for _, fields in entries]
+        for record, (_, fields) in zip(records, entries if whole else (), strict=False):
+            if isinstance(record, Outcome):
+                record.payload = fields.get(b"task", b"")
+        return records
 
     async def steps(self, after: int, count: int, wait: float = 0) -> list[Sealed]:
         entries = await self._link.read("steps", after, count=count, wait=wait)
@@ -114,7 +119,8 @@ class Log:
             "bytes": sum(outcome.size for outcome in outcomes),
             "aside_bytes": sum(outcome.size for outcome in outcomes if not outcome.offset),
         }
-        await self._link.run("archived", {"after": after, "journal_tail": JOURNAL_TAIL} | end._asdict() | sizes)
+        args = {"after": after, "time": records[-1].time, "journal_tail": JOURNAL_TAIL}
+        await self._link.run("archived", args | end._asdict() | sizes)
 
     async def move(
         self, seat: Seat, *, claim: bool = False, step: int | None = None, offset: int | None = None, awaited: int = 0
@@ -123,5 +129,8 @@ class Log:
         args = seat._asdict() | {"claim": claim, "step": step, "offset": offset, "awaited": awaited}
         code, *cursor = await self._link.run("cursor", args)
         if code == b"fenced":
-            raise FencedError(f"another process has opened reader {seat.name!r} (rank {seat.rank}) since this one did")
+            raise FencedError(
+                f"another process has opened reader {seat.name!r} (rank {seat.rank}) since this one did, or Redis has "
+                "been restored from the archive: to go on, open it again and load its saved state"
+            )
         return cursor[0], cursor[1]

@@ -2,6 +2,7 @@
 
 `--include name` brings in `lua/lib/name.lua` once. `K.name` is the run's key of that name, passed in KEYS.
 A script runs when Redis is out of memory, since finishing work is what frees it, unless its file says otherwise.
+Likewise it is refused while Redis lacks the run, so that nothing is written between a wipe and the restore.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ from importlib.resources import files
 
 _INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
 _NEEDS_MEMORY = "--refused when out of memory"
+_NEEDS_NO_RUN = "--runs without the run"
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def script(name: str) -> Script:
         included.add(match[1])
         return _INCLUDE.sub(expand, read_lua(f"lib/{match[1]}"))
 
-    body = _INCLUDE.sub(expand, "--include base\n" + read_lua(name))
+    own = read_lua(name)
+    body = _INCLUDE.sub(expand, "--include base\n" + ("" if _NEEDS_NO_RUN in own else "--include present\n") + own)
     keys = tuple(sorted(set(re.findall(r"\bK\.(\w+)", body))))
     table = ", ".join(f"{key} = KEYS[{index}]" for index, key in enumerate(keys, 1))
     source = f"#!lua{'' if _NEEDS_MEMORY in body else ' flags=allow-oom'}\nlocal K = {{{table}}}\n{body}"

@@ -34,7 +34,7 @@ class Store:
 
     async def open(self, config: Config | None = None) -> Self:
         """Join the run. With its config, create it if it is new, and set how it is paced."""
-        args = {"format": FORMAT, "id": secrets.token_hex(6), "pacing": config and _pacing(config)}
+        args = {"format": FORMAT, "id": secrets.token_hex(6), "pacing": config and pacing_of(config)}
         match await self.link.run("open", args):
             case [b"ok", run_id]:
                 self.id = run_id.decode()
@@ -53,7 +53,7 @@ class Store:
         await self.link.close()
 
 
-def _pacing(config: Config) -> dict[str, object]:
+def pacing_of(config: Config) -> dict[str, object]:
     pacing: dict[str, object] = {"max_bytes": int(config.pipeline.max_bytes)}
     if training := config.training:
         pacing |= training.model_dump(include={"groups_per_step", "sync_every", "max_staleness", "stragglers"})

@@ -74,6 +74,8 @@ class Outcome(Entry, tag="outcome"):
     size: int = 0
     """Bytes of the group that is kept with this record, if any."""
     summary: Summary = msgspec.field(default_factory=Summary)
+    payload: bytes = b""
+    """In the archive, a dead task as it was submitted, so that it can be retried after a restore."""
 
 
 class Retried(Entry, tag="retried"):

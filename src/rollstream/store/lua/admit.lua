@@ -53,7 +53,7 @@ local function admit(head)
   report(seq, record, head.fields.task)
 end
 
-local wanted = behind and 0 or args.samples
+local wanted = (behind or call('HEXISTS', K.meta, 'full:disk') == 1) and 0 or args.samples
 if wanted > 0 then
   local limit = admission_limit()
   local heads = {tasks = head_of('tasks'), evals = head_of('evals'), retries = head_of('retries')}

@@ -1,6 +1,10 @@
+--runs without the run
 --include release
 -- Notes that the archive has grown from position `after` to `position`, and lets go of what it now holds.
-if get('archived') ~= args.after then return end
+if get('format') == 0 or get('archived') ~= args.after then return end
+-- Not where Redis has gone back in time, and the file is of another history.
+local last = call('XRANGE', K.journal, entry_id(args.position), entry_id(args.position))[1]
+if not last or decode(fields_of(last).record).time ~= args.time then return end
 set('archived', args.position)
 set('archived_offset', args.offset)
 set('archived_step', args.step)

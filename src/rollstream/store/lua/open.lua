@@ -1,4 +1,6 @@
 -- Creates the run, or joins it. With `pacing`, sets how it is paced.
+--runs without the run
+if get('restoring') == 1 then return redis.error_reply('NORUN the run is being restored from its folder') end
 local format = get('format')
 if format > args.format then return {'newer', format} end
 if format == 0 then

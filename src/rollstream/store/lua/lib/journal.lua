@@ -1,6 +1,6 @@
--- Appends a record to the journal and returns its position.
-local function journal(type, record)
+-- Appends a record to the journal and returns its position. Any further arguments are fields beside it.
+local function journal(type, record, ...)
   record.type, record.position, record.time = type, add('position', 1), now
-  call('XADD', K.journal, entry_id(record.position), 'record', encode(record))
+  call('XADD', K.journal, entry_id(record.position), 'record', encode(record), ...)
   return record.position
 end

@@ -9,6 +9,30 @@ local function batch_of(id)
   return touched[id]
 end
 
+-- Enters a batch in the ledger, given the journal's record of its submission, and returns its own record.
+local function new_batch(id, submission)
+  local kind, size = submission.kind, submission.size
+  local batch = {
+    kind = kind, size = size, pending = size,
+    digest = submission.digest, first_seq = submission.first_seq, closing = submission.closing,
+    outcomes = {delivered = 0, evaluated = 0, filtered = 0, stale = 0, cancelled = 0, dead = 0},
+  }
+  if kind == 'train' then
+    batch.number = add('train_batches', 1)
+    if not per_step then call('RPUSH', K.batch_order, id) end
+  end
+  add('submitted', size)
+  add('pending:' .. kind, size)
+  return batch
+end
+
+-- Takes tasks that Redis has lost out of the ledger, or with a negative `change` puts them back.
+local function count_lost(batch, change)
+  add('lost', change)
+  add('submitted', -change)
+  add('pending:' .. batch.kind, -change)
+end
+
 local function close(id, reason)
   local batch = batch_of(id)
   if batch.closed then return end
@@ -59,16 +83,17 @@ local function settle(seq, task, verdict, payload)
     call('XADD', K.experiences, entry_id(record.offset), 'group', payload)
     call('ZADD', K.unsealed, score, text(record.offset) .. ':' .. text(#payload))
   end
-  local position = journal('outcome', record)
+  local dead_task = verdict.outcome == 'dead' and submitted_task(task.lane, seq).task
+  local position = dead_task and journal('outcome', record, 'task', dead_task) or journal('outcome', record)
   batch.last_position = position
   if payload then
     add('bytes', #payload)
     add('unarchived_bytes', #payload)
     if not record.offset then call('XADD', K.asides, entry_id(position), 'group', payload) end
   end
-  if verdict.outcome == 'dead' then
+  if dead_task then
     call('HSET', K.dead, text(seq), encode(record))
-    call('HSET', K.dead_tasks, text(seq), submitted_task(task.lane, seq).task)
+    call('HSET', K.dead_tasks, text(seq), dead_task)
     call('HSET', K.dead_tasks, text(seq) .. ':n', task.n)
     -- A group that failed after generation is parked, so that its retry generates nothing.
     if task.result then

@@ -3,7 +3,10 @@
 local function admission_limit()
   local limit, held
   if reach then limit, held = get('weights_step') + reach, 'staleness' end
-  if get('bytes') >= pacing.max_bytes then
+  if call('HEXISTS', K.meta, 'full:disk') == 1 then return 0, 'archive' end
+  -- Where only queued tasks fill Redis, it is their admission that makes room.
+  local out_of_memory = get('bytes') > 0 and call('HEXISTS', K.meta, 'full:memory') == 1
+  if out_of_memory or get('bytes') >= pacing.max_bytes then
     -- The step that the trainer awaits is never held, unless it is the archive that lags.
     local awaited = get('unarchived_bytes') < pacing.max_bytes and math.max(get('acked') + 1, get('awaited')) or 0
     if not limit or awaited < limit then limit, held = awaited, awaited > 0 and 'backpressure' or 'archive' end

@@ -1,0 +1,3 @@
+if call('HEXISTS', K.meta, 'format') == 0 then
+  return redis.error_reply("NORUN Redis has lost the run's data; its pipeline restores it from the run's folder")
+end
