@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.vllm_server import KEY, vllm_serve
+from tests.support.vllm_server import KEY, reset, vllm_serve
 
 
 @pytest.fixture(scope="session")
@@ -12,9 +12,15 @@ def other_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def vllm_url(tiny_model, tmp_path_factory):
-    """A `vllm serve` of `tiny_model`, whose key is in the variable SERVER_KEY."""
+def vllm_server(tiny_model, tmp_path_factory):
     log = tmp_path_factory.mktemp("serve") / "log"
     with pytest.MonkeyPatch.context() as patch, vllm_serve(tiny_model, log, "--max-num-seqs=8") as url:
         patch.setenv("SERVER_KEY", KEY)
         yield url
+
+
+@pytest.fixture(scope="module")
+def vllm_url(vllm_server, tiny_model):
+    """A `vllm serve` with the weights of `tiny_model`, whose key is in the variable SERVER_KEY."""
+    reset(vllm_server, tiny_model)
+    return vllm_server

@@ -1,5 +1,6 @@
 """A real `vllm serve` on loopback."""
 
+import json
 import os
 import socket
 import sys
@@ -34,6 +35,19 @@ def get(url):
             return response.read().decode()
     except OSError:
         return None
+
+
+def reset(url, model):
+    """Make the server as it was when it started, which is quicker than starting it again."""
+    for path, body in (
+        ("collective_rpc", {"method": "reload_published", "args": [str(model)]}),
+        ("reset_prefix_cache", {}),
+        ("update_weight_version", {"new_version": "default"}),
+    ):
+        request = urllib.request.Request(
+            f"{url}/{path}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        urllib.request.urlopen(request, timeout=120).close()
 
 
 @contextmanager

@@ -1,0 +1,134 @@
+"""Through a whole stack, what is delivered is what a plain forward pass over the delivered ids gives."""
+
+import os
+import signal
+from contextlib import contextmanager, suppress
+from ipaddress import ip_address
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+import rollstream as rs
+from tests.support.command import read_jsonl, rollstream, write_config, write_jsonl
+from tests.support.vllm_server import KEY
+from tests.support.waiting import until
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = ["what is 2 + 2?", "a prompt that is long enough to be kept in a prefix cache. " * 6]
+TEMPERATURES = (1.0, 0.7)
+
+
+def reference(name):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+
+
+def assert_exact(model, tokens, prompt_length, logprobs, temperature):
+    from tests.support.tiny import forward_logprobs
+
+    np.testing.assert_allclose(logprobs, forward_logprobs(model, tokens, prompt_length, temperature), atol=1e-3, rtol=0)
+
+
+def assert_delivers(run, groups, model, version):
+    tasks = [rs.Task(prompt=text, n=4, sampling={"temperature": heat}) for text in PROMPTS for heat in TEMPERATURES]
+    run.submit(tasks)
+    for _ in tasks:
+        group = next(groups)
+        assert len(group.experiences) == 4
+        assert len({each.response_ids.tobytes() for each in group.experiences}) > 1
+        for each in group.experiences:
+            assert set(each.versions) == {version}
+            assert_exact(model, each.tokens, each.prompt_length, each.logprobs, group.task.sampling["temperature"])
+
+
+def engine_process(run):
+    return psutil.Process(next(each["pid"] for each in run.status()["processes"] if each["role"] == "engine"))
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def listening(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [ip_address(end.laddr.ip) for end in process.net_connections() if end.status == psutil.CONN_LISTEN]
+    return [getattr(address, "ipv4_mapped", None) or address for address in found]
+
+
+@contextmanager
+def own_stack(folder, engine):
+    """It has its own Redis and Ray, listens on loopback alone, and leaves no process behind."""
+    settings = {"engine": engine, "dir": "run", "sampling": {"max_tokens": 24}}
+    others = set(psutil.Process().children(recursive=True))
+    with rs.start(write_config(folder, **settings)) as run:
+        yield SimpleNamespace(run=run, groups=run.reader().groups(timeout=300))
+        ours = set(psutil.Process().children(recursive=True)) - others
+        assert engine_process(run) in ours
+        addresses = listening(ours)
+        assert addresses and all(address.is_loopback for address in addresses)
+    assert not alive(ours)
+
+
+def assert_exact_through_updates(stack, first, second):
+    old, new = reference(first), reference(second)
+    assert_delivers(stack.run, stack.groups, old, 0)
+    for step, (transport, model) in enumerate([("folder", new), ("ray", old), ("ray", new)], 1):
+        stack.run.publish_weights(model, step=step, transport=transport)
+        assert_delivers(stack.run, stack.groups, model, step)
+
+
+@pytest.mark.slow
+def test_transformers(tiny_model, other_model, tmp_path):
+    with own_stack(tmp_path, {"kind": "transformers", "model": str(tiny_model)}) as stack:
+        assert_exact_through_updates(stack, tiny_model, other_model)
+
+
+@pytest.mark.vllm
+def test_vllm_also_after_its_actor_is_killed(tiny_model, other_model, tmp_path):
+    with own_stack(tmp_path, {"kind": "vllm", "model": str(tiny_model)}) as stack:
+        assert_exact_through_updates(stack, tiny_model, other_model)
+
+        actor = engine_process(stack.run)
+        cores = actor.children(recursive=True)
+        assert cores
+        os.kill(actor.pid, signal.SIGKILL)
+        # One left alive would keep the GPU's memory from its replacement.
+        until(lambda: not alive(cores), 60)
+        assert_delivers(stack.run, stack.groups, reference(other_model), 3)
+
+
+@pytest.mark.vllm
+def test_openai_against_vllm_serve(vllm_url, tiny_model, other_model, tmp_path):
+    engine = {"kind": "openai", "url": vllm_url, "model": str(tiny_model), "args": {"api_key_env": "SERVER_KEY"}}
+    with own_stack(tmp_path, engine) as stack:
+        assert_exact_through_updates(stack, tiny_model, other_model)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_the_command_with_a_pretrained_model(kind, tmp_path):
+    questions = ["What is 2 + 3?", "Name the capital of France."]
+    sets = [
+        {"name": f"t{number}", "path": f"{number}.jsonl", "n": 2, "sampling": {"temperature": heat}}
+        for number, heat in enumerate(TEMPERATURES)
+    ]
+    for number, question in enumerate(questions):
+        write_jsonl(tmp_path / f"{number}.jsonl", [{"id": str(number), "prompt": question}])
+    config = write_config(tmp_path, engine={"kind": kind, "model": SMOL}, tasks=sets, sampling={"max_tokens": 16})
+    rollstream("run", config)
+    rollstream("export", config, tmp_path / "out.jsonl")
+    rows, model = read_jsonl(tmp_path / "out.jsonl"), reference(SMOL)
+    assert len(rows) == 4
+    for row in rows:
+        temperature = TEMPERATURES[int(row["task_id"][-1])]
+        assert_exact(model, row["tokens"], row["prompt_length"], row["logprobs"], temperature)
