@@ -11,6 +11,7 @@ from rollstream.engines.tokenizer import Tokenizer, Tools
 from rollstream.errors import PermanentError
 from rollstream.wire import Message
 
+_DEEPEST = 64
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -34,6 +35,8 @@ class ToolCall:
 def parse(text: str, tools: Tools) -> tuple[str, list[tuple[str, dict[str, Any]]]]:
     """The text outside any calls, and each call's name and arguments. A call that is not well formed stays text."""
     thought, end_of_thought, said = text.rpartition("</think>")
+    if "<think>" in said:
+        return text, []
     calls: list[tuple[str, dict[str, Any]]] = []
 
     def take(match: re.Match[str]) -> str:
@@ -65,7 +68,12 @@ def loads(text: str) -> Any:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None
-    return value
+    return None if _deeper(value, _DEEPEST) else value
+
+
+def _deeper(value: Any, levels: int) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(not levels or _deeper(item, levels - 1) for item in inside)
 
 
 def _from_json(text: str) -> list[tuple[str, dict[str, Any]]]:

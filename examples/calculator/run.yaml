@@ -1,0 +1,9 @@
+# rollstream run examples/calculator/run.yaml
+# This model runs anywhere and seldom calls a tool. For one that does: engine.model=Qwen/Qwen2.5-1.5B-Instruct
+name: calculator
+tasks: {path: tasks.jsonl, n: 2}
+engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
+sampling: {max_tokens: 96}
+workflow: tools
+tools: [calculator.py:calculate]
+reward: math
