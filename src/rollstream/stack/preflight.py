@@ -10,6 +10,10 @@ from rollstream.workflows.program import Program
 
 def preflight(config: Config, *, listening: bool = False) -> None:
     check_tasks(config)
+    if config.gateway:
+        from rollstream.gateway.service import key_for
+
+        key_for(config.gateway)
     luggage.variables(config)
     if config.ray not in ("local", "auto"):
         reach(config.ray)

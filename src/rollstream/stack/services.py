@@ -82,10 +82,17 @@ async def _feeder(config: Config, store: Store, stop: Stop) -> None:
         sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
 
 
+async def _gateway(config: Config, store: Store, stop: Stop) -> None:
+    from rollstream.gateway.service import run_gateway
+
+    await race(run_gateway(config, store), stop)
+
+
 ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {
     "scheduler": _scheduler,
     "pipeline": _pipeline,
     "feeder": _feeder,
+    "gateway": _gateway,
 }
 
 

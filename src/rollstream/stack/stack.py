@@ -51,6 +51,8 @@ class Stack:
         head = self._add_ray() if self.config.ray == "local" else None
         write_address(self.config, self._address)
         self._add("pipeline")
+        if self.config.gateway:
+            self._add("gateway")
         if self.config.sources:
             self._add("feeder", finishes=True)
         self._add("scheduler", needs=head, stop_signal=signal.SIGINT)
