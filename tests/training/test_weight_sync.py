@@ -228,3 +228,15 @@ async def test_announcing_again_after_a_lost_reply_changes_nothing(open_store):
     store = await open_store()
     assert [await store.weights.publish(1, name) for name in ("a", "b", "a")] == [1, 2, 1]
     assert (await store.log.head()).position == 2
+
+
+async def test_colocated_engines_sleep_while_the_trainer_has_a_step(rig):
+    rig = await rig(engine={"count": 2, "colocate": True}, training=SYNCHRONOUS)
+    await rig.run.submit(tasks(6))
+    await rig.run.end_of_data()
+    async for step in rig.run.reader().steps():
+        assert [report["asleep"] for report in reports(rig)] == [True, True]
+        assert set(step.to_numpy()["versions"].max(1)) == {step.number - 1}
+        await rig.run.publish_weights(None, step=step.number, wait=step.number != 2)
+        await step.ack()
+    assert (step.number, [report["asleep"] for report in reports(rig)]) == (3, [False, False])

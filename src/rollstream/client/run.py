@@ -57,7 +57,7 @@ class AsyncRun:
         await self._store.batches.end_of_data()
 
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> AsyncReader:
-        return AsyncReader(self._store, self._history, name, rank, world_size)
+        return AsyncReader(self._store, self._history, name, rank, world_size, self._folder)
 
     async def publish_weights(
         self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]

@@ -181,10 +181,12 @@ class Publisher:
 
     async def _paced_step(self, step: int) -> int:
         """A step that the run has not reached would open admission that far, and break the bound."""
-        ledger = await self._store.ledger()
-        if step <= ledger.sealed or not await self._store.weights.bounded():
+        ledger, pacing = await self._store.ledger(), await self._store.weights.pacing()
+        if step <= ledger.sealed or pacing.max_staleness is None:
             return step
-        reached = max(ledger.acked, min(ledger.sealed, await self._store.link.counter("awaited")))
+        reached = max(
+            ledger.acked, min(ledger.sealed, max(await self._store.log.awaited(pacing.trainer or ""), default=0))
+        )
         if not self._warned:
             self._warned = True
             log.warning("these weights are paced as step %d, not %d: pass `step=step.number`", reached, step)

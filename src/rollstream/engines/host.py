@@ -14,6 +14,7 @@ from rollstream.engines.protocol import Completion, Engine, EngineInfo, Request
 from rollstream.engines.transports import Route
 from rollstream.engines.updates import Gate, Held, Updates
 from rollstream.errors import PermanentError, RollstreamError, describe
+from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
 
@@ -86,6 +87,13 @@ class EngineHost(Supervised):
         """Abort the requests of callers that have died."""
         gone = [self._clients.pop(name) for name in names if name in self._clients]
         await _abort([task for client in gone for task in client.running.values()])
+
+    async def score(self, tokens: Ids) -> Floats:
+        try:
+            async with self._gate:
+                return await self._started_engine().score(tokens)
+        except Exception as error:
+            raise self._portable(error) from None
 
     async def layout(self) -> tuple[str, Layout | None]:
         """The engine's kind, and the tensors that it takes."""

@@ -122,6 +122,11 @@ class Log:
         args = {"after": after, "time": records[-1].time, "journal_tail": JOURNAL_TAIL}
         await self._link.run("archived", args | end._asdict() | sizes)
 
+    async def awaited(self, reader: str) -> list[int]:
+        """The last step that each rank of a reader has asked for."""
+        found = await self._link.call("HGET", self._link.key("readers"), reader)
+        return [rank.get("awaited", 0) for rank in msgspec.msgpack.decode(found)["ranks"]] if found else []
+
     async def move(
         self, seat: Seat, *, claim: bool = False, step: int | None = None, offset: int | None = None, awaited: int = 0
     ) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import msgspec
 
 from rollstream.store.link import Link
 from rollstream.wire.journal import Published
-from rollstream.wire.weights import Intake, Serving, Version
+from rollstream.wire.weights import Intake, Pacing, Serving, Version
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,5 @@ class Weights:
         """Tell readers, for this long, that a publication is on its way."""
         await self._link.call("SET", self._link.key("publishing"), 1, "PX", int(seconds * 1000))
 
-    async def bounded(self) -> bool:
-        """Whether admission depends on the weights."""
-        pacing = msgspec.msgpack.decode(await self._link.call("HGET", self._link.key("meta"), "pacing"))
-        return pacing.get("max_staleness") is not None
+    async def pacing(self) -> Pacing:
+        return msgspec.msgpack.decode(await self._link.call("HGET", self._link.key("meta"), "pacing"), type=Pacing)

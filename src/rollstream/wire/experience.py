@@ -94,6 +94,8 @@ class Group(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     task: Task
     experiences: list[Experience]
     kind: Kind = "train"
+    abandoned: bool = False
+    """Set by a reader: it was sampled by weights that the trainer has since left behind for an earlier checkpoint."""
 
     @property
     def task_id(self) -> str:

@@ -34,6 +34,16 @@ class Version(msgspec.Struct, omit_defaults=True):
     """The trainer has since gone back to an earlier step."""
 
 
+class Pacing(msgspec.Struct):
+    """What a trainer needs to know of how the run is paced."""
+
+    trainer: str | None = None
+    """The name of its reader."""
+    max_staleness: int | None = None
+    groups_per_step: int | None = None
+    sync_every: int = 1
+
+
 class Serving(msgspec.Struct, omit_defaults=True):
     """The leading scheduler's last word on the engines."""
 

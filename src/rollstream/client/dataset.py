@@ -1,0 +1,30 @@
+"""A reader as a torch dataset."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from rollstream.client.step import Step
+from rollstream.errors import InputError
+
+if TYPE_CHECKING:
+    from rollstream.client.reader import Reader
+
+
+class StepDataset(IterableDataset[Step]):
+    """Each item is a whole step, so use it with `DataLoader(dataset, batch_size=None)`."""
+
+    def __init__(self, reader: "Reader", timeout: float | None) -> None:
+        self._reader, self._timeout = reader, timeout
+
+    def __iter__(self) -> Iterator[Step]:
+        if get_worker_info():
+            raise InputError("a reader is one cursor and cannot be shared with DataLoader workers: use num_workers=0")
+        return self._reader.steps(self._timeout)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._reader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._reader.load_state_dict(state)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollstream.client.collate import pack, pad, split
+from rollstream.client.step import MicroBatch
+from rollstream.errors import InputError
+from rollstream.wire import Experience
+
+TWO_TURNS = Experience(
+    prompt_ids=[1, 2],
+    response_ids=[3, 4, 5],
+    logprobs=[-0.5, 0, -2],
+    mask=[True, False, True],
+    spans=[(0, 1, 6), (2, 3, 7)],
+    arrays={"teacher": np.array([1, 2, 3], np.float32), "only_here": np.zeros(3)},
+    reward=1,
+    advantage=0.25,
+)
+UNSCORED = Experience(
+    prompt_ids=[8], response_ids=[9], logprobs=[-1], spans=[(0, 1, 7)], arrays={"teacher": np.array([4], np.float32)}
+)
+
+
+def test_padded_arrays_line_up_with_the_tokens():
+    np.testing.assert_equal(
+        pad([TWO_TURNS, UNSCORED], pad_id=99),
+        {
+            "input_ids": [[1, 2, 3, 4, 5], [8, 9, 99, 99, 99]],
+            "attention_mask": [[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]],
+            "action_mask": [[0, 0, 1, 0, 1], [0, 1, 0, 0, 0]],
+            "logprobs": [[0, 0, -0.5, 0, -2], [0, -1, 0, 0, 0]],
+            "advantages": [[0, 0, 0.25, 0, 0.25], [0, np.nan, 0, 0, 0]],
+            "versions": [[-1, -1, 6, -1, 7], [-1, 7, -1, -1, -1]],
+            "teacher": [[0, 0, 1, 2, 3], [0, 4, 0, 0, 0]],
+            "rewards": [1, np.nan],
+        },
+    )
+
+
+def test_packed_arrays_are_the_padded_ones_without_the_padding():
+    padded, packed = pad([TWO_TURNS, UNSCORED]), pack([TWO_TURNS, UNSCORED])
+    for name in ("input_ids", "action_mask", "logprobs", "advantages", "versions", "teacher"):
+        np.testing.assert_equal(packed[name][0], padded[name][padded["attention_mask"] == 1])
+    assert packed["position_ids"].tolist() == [[0, 1, 2, 3, 4, 0, 1]]
+    assert packed["cu_seqlens"].tolist() == [0, 5, 7]
+
+
+@settings(max_examples=60, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(2, 20), max_size=12), min_size=1, max_size=4), st.integers(20, 60), st.booleans())
+def test_every_rank_gets_as_many_micro_batches_and_all_fit(by_rank, budget, packed):
+    plans = [split(by_rank, rank, budget, packed) for rank in range(len(by_rank))]
+    assert len({len(plan) for plan in plans}) == 1
+    for lengths, plan in zip(by_rank, plans, strict=True):
+        assert sorted(index for part in plan for index in part) == list(range(len(lengths)))
+        assert sum(not part for part in plan) == max(0, len(plan) - len(lengths))
+        for sizes in ([lengths[index] for index in part] for part in plan if part):
+            assert (sum(sizes) if packed else max(sizes) * len(sizes)) <= budget
+
+
+def test_a_sequence_over_the_budget_raises_on_every_rank():
+    with pytest.raises(InputError, match="11 tokens, over the micro-batch budget of 10"):
+        split([[3], [11]], 0, 10, packed=True)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_rank_that_has_run_out_gets_a_row_with_nothing_to_learn(packed):
+    arrays = MicroBatch([], packed).to_numpy()
+    assert arrays["input_ids"].shape == (1, 2)
+    assert not arrays["action_mask"].any() and not arrays["advantages"].any()
