@@ -13,19 +13,32 @@ NOTE = "evaluated"
 """The version at which the last eval was submitted whole."""
 
 
-def training_is_over(config: Config, ledger: Ledger) -> bool:
+def _training_is_over(config: Config, ledger: Ledger) -> bool:
     return ledger.ended and not ledger.pending_train and (not config.training or ledger.acked >= ledger.sealed)
 
 
-def is_due(config: Config, ledger: Ledger, last: int | None) -> bool:
-    """`last` is the version of the last eval. No version is evaluated twice."""
+async def _served(store: Store, ledger: Ledger) -> tuple[int, bool]:
+    """The newest version that the engines have loaded, and whether a newer one is on its way."""
+    loading = False
+    for number in range(ledger.version, 0, -1):
+        version = (await store.weights.versions([number])).get(number)
+        if version and version.state == "loaded":
+            return number, loading
+        loading = loading or bool(version and version.state == "loading")
+    return 0, loading
+
+
+async def due(config: Config, store: Store, ledger: Ledger, last: int | None) -> int | None:
+    """The version to evaluate now, if any. `last` is that of the last eval: none is evaluated twice."""
     if not (plan := config.eval) or last == ledger.version:
-        return False
-    return (
+        return None
+    version, loading = await _served(store, ledger)
+    wanted = (
         (plan.at_start and last is None)
-        or (plan.every is not None and ledger.version // plan.every > (last or 0) // plan.every)
-        or (plan.at_end and training_is_over(config, ledger))
+        or (plan.every is not None and version // plan.every > (last or 0) // plan.every)
+        or (plan.at_end and not loading and _training_is_over(config, ledger))
     )
+    return version if wanted and version != last else None
 
 
 def batches(source: SourceConfig, size: int, version: int) -> Iterator[Planned]:
@@ -34,11 +47,18 @@ def batches(source: SourceConfig, size: int, version: int) -> Iterator[Planned]:
         yield Planned.of(eval_batch_id(source.name, version, part), {source.name: rows}, "eval")
 
 
-async def outstanding(config: Config, store: Store, *, final: bool) -> str | None:
+async def outstanding(config: Config | None, store: Store, *, final: bool = False) -> str | None:
     """What the evals that are due still wait for, if anything. With `final`, the one at the end is due already."""
+    # In this order: the note is written after the tasks are submitted, so one of the two shows them.
     last, ledger = await store.registry.note(NOTE, int), await store.ledger()
-    if final and config.eval and config.eval.at_end and not training_is_over(config, ledger):
+    if ledger.pending > ledger.pending_train:
+        return f"{ledger.pending - ledger.pending_train:,} eval tasks have yet to finish"
+    if not config or not config.eval:
+        return None
+    if config.eval.at_end and _training_is_over(config, ledger):
+        if (await _served(store, ledger))[1]:
+            return f"the final eval waits for the engines to load version {ledger.version}"
+    elif config.eval.at_end and final:
         return f"the final eval waits for the trainer, which has acknowledged {ledger.acked} of {ledger.sealed} steps"
-    if is_due(config, ledger, last) or ledger.pending > ledger.pending_train:
-        return f"evaluating version {ledger.version}"
-    return None
+    version = await due(config, store, ledger, last)
+    return None if version is None else f"the feeder has yet to submit the eval of version {version}"

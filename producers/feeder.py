@@ -147,12 +147,14 @@ class Feeder:
         await self._checkpoint.save(msgspec.to_builtins(self._state))
 
     async def _plan_evals(self, ledger: Ledger) -> list[Planned]:
-        if not self._config.eval or not evals.is_due(self._config, ledger, self._state.evaluated):
+        version = await evals.due(self._config, self._store, ledger, self._state.evaluated)
+        if version is None or not self._config.eval:
             return []
-        self._state.evaluated, planned = ledger.version, []
+        planned: list[Planned] = []
+        self._state.evaluated = version
         for source in self._config.eval.tasks:
             size = await asyncio.to_thread(len, self._shelves["eval", source.name])
-            planned += evals.batches(source, size, ledger.version)
+            planned += evals.batches(source, size, version)
         return planned
 
     async def _plan_training(self, ledger: Ledger) -> list[Planned]:

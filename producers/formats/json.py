@@ -56,6 +56,8 @@ def _explain(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return f"lists or maps are nested more than {MAX_DEPTH} deep"
     if isinstance(error, json.JSONDecodeError):
+        if error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip().endswith(","):
+            return f"not valid JSON: there is a comma before the closing bracket at column {error.colno}"
         return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
     return f"not valid JSON: {error}"
 

@@ -80,8 +80,12 @@ def _files(path: Path) -> list[Path]:
     found = [f for f in found if f.is_file() and not any(p[0] == "." for p in f.relative_to(folder).parts)]
     if not found:
         raise InputError(f"{path}: no task files are there ({', '.join(_ENDINGS)})")
-    # Digits sort as numbers, so that part-2 comes before part-10.
-    return sorted(found, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file))
+    return sorted(found, key=natural)
+
+
+def natural(path: Path) -> tuple[str, Path]:
+    """A key that sorts digits as numbers, so that part-2 comes before part-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path
 
 
 def _existing(path: Path) -> Path:

@@ -19,6 +19,7 @@ _MODULES = (
     "status",
     "ui",
     "export",
+    "eval",
     "debug",
     "dead",
     "scale",

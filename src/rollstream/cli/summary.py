@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from rollstream.cli.progress import Pace
+from rollstream.client.evals import evaluations
 from rollstream.config import Config
 from rollstream.logs import redact
 from rollstream.metrics.words import counted, one_line
@@ -19,6 +20,9 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
     """`arguments` are how the user named the config, for the hints."""
     ledger = await store.ledger()
     rows = _totals(ledger)
+    if config.eval or ledger.outcomes["evaluated"]:
+        found = await evaluations(config, store, history, wait=False)
+        rows += [("" if index else "Eval", evaluation.line()) for index, evaluation in enumerate(found)]
     speed = f"{pace.rate:,.0f} tokens/s ({pace.tokens:,} tokens in {pace.seconds:.1f} s)"
     rows.append(("Speed", speed if pace.tokens else "nothing was generated this time"))
     if ledger.offset:

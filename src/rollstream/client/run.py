@@ -8,11 +8,13 @@ from typing import Any, Self, Unpack
 
 from rollstream.client.batch import AsyncBatch, Batch
 from rollstream.client.calls import AsyncRunnerCall, RunnerCall
+from rollstream.client.evals import evaluations
 from rollstream.client.portal import Portal
 from rollstream.client.reader import AsyncReader, Reader
 from rollstream.client.weights import AsyncPublication, Delivery, Publication, Publisher
 from rollstream.config import Config
 from rollstream.errors import InputError
+from rollstream.metrics.scores import Evaluation
 from rollstream.metrics.status import status
 from rollstream.store import Store
 from rollstream.store.history import History
@@ -72,6 +74,10 @@ class AsyncRun:
             await publication.wait(timeout)
         return publication
 
+    async def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
+        """The scores of every eval so far, oldest first. With `wait`, once those that are due have finished."""
+        return await evaluations(self._config, self._store, self._history, wait=wait, timeout=timeout)
+
     async def scale(self, runners: int) -> None:
         """Add runners, or drain some: those finish what they hold first."""
         if not isinstance(runners, int) or runners < 0:
@@ -130,6 +136,9 @@ class Run:
         if wait:
             publication.wait(timeout)
         return publication
+
+    def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
+        return self._portal.call(self._inner.evaluations(wait=wait, timeout=timeout))
 
     def scale(self, runners: int) -> None:
         self._portal.call(self._inner.scale(runners))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from rollstream.client import tensors
+from rollstream.client.evals import hold_weights
 from rollstream.client.portal import Portal
 from rollstream.client.waiting import Wait
 from rollstream.config import Config
@@ -157,6 +158,7 @@ class Publisher:
             await asyncio.to_thread(self._write, parcel, name, kind, intake)
         elif intake.kind != "sim":
             raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
+        await hold_weights(self._config, self._store, timeout)
         in_flight, rolling = bool(how.get("in_flight")), bool(how.get("rolling"))
         version = await self._store.weights.publish(
             await self._paced_step(parcel.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling

@@ -169,6 +169,8 @@ class EvalConfig(Section):
     """Evaluate before the first training task."""
     at_end: bool = True
     """Evaluate the last weights, once the trainer has acknowledged the last step."""
+    hold_weights: bool = True
+    """`publish_weights` waits for the evals that are due, so that each is of one version."""
     pass_reward: float = 1.0
     """The least reward that counts as a pass."""
 

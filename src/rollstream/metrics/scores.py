@@ -52,16 +52,17 @@ class Evaluation:
     scores: dict[str, Score]
     metrics: dict[str, float]
 
-    def line(self) -> str:
+    def heading(self) -> str:
         oldest, newest = self.versions or (self.version, self.version)
-        label = (
-            "" if oldest is None else f" at version {oldest}" if oldest == newest else f" at versions {oldest}-{newest}"
-        )
-        names = [name for name in self.scores if name.startswith(("mean@", "pass@"))]
-        scores = [f"{name} {self.scores[name]}" for name in dict.fromkeys(names[:2] + names[-1:])] or ["no score"]
+        label = f" at version {oldest}" if oldest == newest else f" at versions {oldest}-{newest}"
         counts = [f"{count:,} {what}" for what, count in (*self.failed.items(), ("pending", self.pending)) if count]
         counts.insert(0, f"{self.scored:,} of {self.tasks:,} tasks")
-        return f"{self.name}{label}: {', '.join(scores)} ({', '.join(counts)})"
+        return f"{self.name}{'' if oldest is None else label} ({', '.join(counts)})"
+
+    def line(self) -> str:
+        """The heading, mean@n and pass@n."""
+        names = [name for name in self.scores if name.startswith(("mean@", "pass@"))]
+        return f"{self.heading()}: {', '.join(f'{n} {self.scores[n]}' for n in names[:1] + names[-1:]) or 'no score'}"
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:

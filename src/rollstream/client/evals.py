@@ -1,0 +1,33 @@
+"""A client's side of the evals: waiting for them, and reading their scores."""
+
+from rollstream.client.waiting import Wait
+from rollstream.config import Config
+from rollstream.metrics import scores
+from rollstream.producers.evals import outstanding
+from rollstream.store import Store
+from rollstream.store.history import History
+
+
+async def _finished(config: Config | None, store: Store, timeout: float | None, *, unless_asleep: bool) -> None:
+    wait = Wait(store, "the evals that are due", timeout)
+    async for _ in store.log.watch(lambda: min(0.1, wait.slice)):
+        if not await outstanding(config, store) or (unless_asleep and (await store.weights.view()).serving.asleep):
+            return
+        await wait.check()
+
+
+async def hold_weights(config: Config | None, store: Store, timeout: float | None) -> None:
+    """Keep new weights back until the evals of the present ones are done, so that each is of one version.
+
+    Engines that sleep while the trainer has their GPU wake only for new weights, so those are never waited for.
+    """
+    if config and config.eval and config.eval.hold_weights:
+        await _finished(config, store, timeout, unless_asleep=True)
+
+
+async def evaluations(
+    config: Config | None, store: Store, history: History, *, wait: bool, timeout: float | None = None
+) -> list[scores.Evaluation]:
+    if wait:
+        await _finished(config, store, timeout, unless_asleep=False)
+    return await scores.evaluations(history, config.eval.pass_reward if config and config.eval else 1.0)
