@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollstream.client.collate import Arrays, length_of, pack, pad, split
+from rollstream.metrics.step import of_step
 from rollstream.wire import Experience, Group
 
 if TYPE_CHECKING:
@@ -55,6 +56,11 @@ class Step:
     @property
     def experiences(self) -> list[Experience]:
         return [experience for group in self.groups for experience in group.experiences]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Of this rank's groups, flat and ready for wandb or TensorBoard."""
+        return of_step(self.groups, self.staleness)
 
     def to_numpy(self, pad_id: int = 0, *, packed: bool = False) -> Arrays:
         return pack(self.experiences) if packed else pad(self.experiences, pad_id)
