@@ -113,6 +113,27 @@ async def test_episodes_and_rewards_outlive_their_runner(gateway, served):
     assert len({request.seed for _, request, _ in served}) == 3
 
 
+async def test_a_call_in_flight_is_answered_once_though_redis_is_killed(own_redis, gateway, monkeypatch):
+    asked, free = asyncio.Event(), asyncio.Event()
+
+    async def reply_to(prompt):
+        if "slow" in prompt:
+            asked.set()
+            await free.wait()
+        return "hi"
+
+    served, agent = script(monkeypatch, reply_to), await gateway(redis=own_redis.url)
+    sample = await agent.open(ONE)
+    call = asyncio.create_task(agent.say(sample, "a", await agent.say(sample, "a"), "slow"))
+    await asked.wait()
+    own_redis.kill()
+    free.set()
+    await asyncio.to_thread(own_redis.start)
+    assert await call == "hi"
+    await agent.reward(sample, 1)
+    assert_exact((await agent.groups())[0].experiences, [served[0], served[-1]])
+
+
 async def test_a_sample_never_rewarded_expires_and_is_counted_and_offered_again(gateway, served):
     agent = await gateway(workflow="outside", scheduler={"timeout": 0.1, "retries": 1})
     batch = await agent.rig.run.submit(tasks(2))

@@ -117,8 +117,7 @@ class Routes:
         chat = completions.read_request(body)
         # The official clients count their retries here. One must get the reply that is on record, not a second one.
         repeat = headers.get("X-Stainless-Retry-Count", "0") != "0"
-        number = await self._samples.call(sample_id, body, headers.get("Idempotency-Key"), repeat)
-        answering = asyncio.create_task(self._samples.answer_to(sample_id, number))
+        answering = asyncio.create_task(self._samples.call(sample_id, body, headers.get("Idempotency-Key"), repeat))
         try:
             return await _stream(request, chat, answering) if chat.stream else _respond(await answering)
         finally:

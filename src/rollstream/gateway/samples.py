@@ -106,16 +106,19 @@ class Samples:
             return "tasks are queued, and no runner has a free slot yet"
         return f"all {group.n} samples of group {group.id!r} are taken" if group else "every sample there is is taken"
 
-    async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> int:
-        key = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace"))
-        return (await self.outside.call(sample_id, request, key, repeat))[0]
-
-    async def answer_to(self, sample_id: str, number: int) -> Answer:
-        """The sample's deadline ends this wait, if no answer does."""
+    async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> Answer:
+        """The sample's deadline ends the wait, if no answer does."""
+        key, link = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace")), self._store.link
         with self.outside.watch(sample_id) as news:
-            while not (answer := await self.outside.answer_to(sample_id, number)):
-                await wait_for(news, _LOOK_EVERY)
-        return msgspec.json.decode(answer, type=Answer)
+            while True:
+                outages = link.outages
+                number, answer = await self.outside.call(sample_id, request, key, repeat)
+                while not answer and link.outages == outages:
+                    await wait_for(news, _LOOK_EVERY)
+                    answer = await self.outside.answer_to(sample_id, number)
+                # After an outage the call is made again, since Redis may have lost it and given its number away.
+                if link.outages == outages:
+                    return msgspec.json.decode(answer, type=Answer)
 
     async def finish(self, sample_id: str, verdict: Verdict) -> bool:
         """Returns whether this verdict had been taken before."""

@@ -64,7 +64,8 @@ class Outside:
         await self._watched.wait()
         after = b"0-0"
         while True:
-            for after, fields in await self.link.read("outside_news", after, count=1024, wait=5):  # noqa: B007, B020
+            for entry_id, fields in await self.link.read("outside_news", after, count=1024, wait=5):
+                after = entry_id
                 for event in self._watchers.get(fields[b"topic"], ()):
                     event.set()
 
@@ -130,26 +131,26 @@ class Seat:
     """One sample, for the runner. Every write is fenced by the lease."""
 
     def __init__(self, link: Link, lease: Lease, sample: int) -> None:
-        self._link = link
+        self.link = link
         self.name = f"{lease.seq:015d}-{sample:04d}"  # Offers are sorted as text.
         self._args = {"name": self.name, "seq": lease.seq, "index": lease.index, "sample": sample}
         self._args |= {"token": lease.token, "queue": queue_of(lease.batch)}
 
     async def look(self, seen: int) -> Look:
         """Offer it, unless that has been done. `seen` is how many calls the caller knows of."""
-        state, *rest = await self._link.run("outside_sit", self._args | {"seen": seen})
+        state, *rest = await self.link.run("outside_sit", self._args | {"seen": seen})
         if state == b"fenced":
             raise FencedError("this attempt has lost its lease")
         return Look(state.decode(), rest[0], [(number, request) for number, request in rest[1]], rest[2])
 
     async def answer(self, number: int, answer: bytes, turn: bytes, *, sampled: bool) -> None:
-        await self._link.run("outside_answer", self._args | {"number": number, "sampled": sampled}, [answer, turn])
+        await self.link.run("outside_answer", self._args | {"number": number, "sampled": sampled}, [answer, turn])
 
     async def turns(self, calls: int) -> dict[int, bytes]:
         """What is on record of each call that has been answered."""
         fields = [f"{self.name}:turn:{number}" for number in range(1, calls + 1)]
-        found = await self._link.call("HMGET", self._link.key("outside_calls"), *fields) if fields else []
+        found = await self.link.call("HMGET", self.link.key("outside_calls"), *fields) if fields else []
         return {number: turn for number, turn in enumerate(found, 1) if turn}
 
     async def leave(self) -> None:
-        await self._link.run("outside_leave", self._args)
+        await self.link.run("outside_leave", self._args)

@@ -58,22 +58,24 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
     lease, store = ctx._setting.lease, ctx._setting.outside
     if not lease or not store:
         raise InputError("the `outside` workflow waits for an agent at the gateway: start it with `rollstream up`")
-    episode = _Episode(Seat(store.link, lease, ctx.sample), ctx)
+    seat, look = Seat(store.link, lease, ctx.sample), None
     # A task that no agent has asked for is not late. A named group's agents are here, and must open it all.
     if not lease.batch.startswith(NAMED):
         ctx._deadline.suspend()
     try:
-        with store.watch(episode.seat.name) as news:
-            look = await episode.play(news)
+        with store.watch(seat.name) as news:
+            while not look:
+                episode = _Episode(seat, ctx)
+                look = await episode.play(news)
     except asyncio.CancelledError:
         if ctx.time_left > 0:
             raise
         with suppress(TimeoutError):
-            await asyncio.wait_for(episode.seat.leave(), 2)
+            await asyncio.wait_for(seat.leave(), 2)
         raise RollstreamError("its agent posted no reward" if episode.opened else "no agent opened it") from None
     verdict = msgspec.json.decode(look.verdict, type=Verdict)
     if verdict.error is not None:
-        await episode.seat.leave()
+        await seat.leave()
         raise RollstreamError(f"its agent gave up: {verdict.error}")
     turns = list((await episode.recorded(look.calls)).values())
     return experiences(turns, verdict.reward, verdict.per_turn, verdict.metrics, verdict.info)
@@ -85,12 +87,17 @@ class _Episode:
         self._recorder = Recorder(ctx._sampler)
         self._numbers: dict[Turn | None, int] = {None: 0}
 
-    async def play(self, news: asyncio.Event) -> Look:
-        """Answer calls, any number at once, until the agent's verdict comes."""
-        seen, answering = 0, set[asyncio.Task[None]]()
+    async def play(self, news: asyncio.Event) -> Look | None:
+        """Answer calls, any number at once, until the agent's verdict comes.
+
+        Returns None after an outage of Redis, which may have rolled back to before what is known here.
+        """
+        seen, answering, outages = 0, set[asyncio.Task[None]](), self.seat.link.outages
         self._ctx.published["waiting_for"] = "an agent to open it at the gateway"
         try:
             while (look := await self.seat.look(seen)).state != "finished":
+                if self.seat.link.outages != outages:
+                    return None
                 if look.state == "open" and not self.opened:
                     await self._take_up(look)
                 for number, request in look.requests:
