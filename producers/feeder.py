@@ -69,6 +69,7 @@ class Feeder:
         self._fed = False
         """Whether this stage has no more to submit."""
         self._reviewed = 0.0
+        self._upsets = (0, 0.0)
         self._last_delivery = (-1, 0)
 
     async def run(self) -> None:
@@ -245,6 +246,9 @@ class Feeder:
         Returns whether it did either.
         """
         state, at_barrier = self._state, self._fed and not ledger.pending_train
+        # Redis may have lost batches, which must be back before the data is said to have ended.
+        if (upsets := (self._store.link.outages, ledger.restored)) != self._upsets:
+            self._upsets, self._reviewed = upsets, 0
         if not state.open or time.monotonic() - self._reviewed < (_LOOK_EVERY if at_barrier else _REVIEW_EVERY):
             return False
         self._reviewed = time.monotonic()

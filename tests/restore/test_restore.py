@@ -61,7 +61,7 @@ async def reach(store, **counts):
 async def accounts(store, *batches):
     """All that a restore must bring back as it was."""
     ledger = msgspec.structs.asdict(await store.ledger())
-    passing = ("now", "leading", "bytes", "limit", "weights_step")
+    passing = ("now", "leading", "bytes", "limit", "weights_step", "restored")
     records = [await store.batches.get(batch) for batch in batches]
     versions = await store.weights.versions(range(1, 4))
     return {k: v for k, v in ledger.items() if k not in passing}, records, await store.batches.dead(), versions
@@ -171,11 +171,9 @@ async def test_no_task_of_the_files_is_skipped_or_repeated(rig, settings, own_re
         started = await rig(**settings)
 
     async def done():
-        await started.history.flush(60)
         ledger = await started.store.ledger()
-        return ledger.ended and ledger.outcomes["delivered"] == ledger.submitted == 40
+        return ledger.restored and ledger.ended and not ledger.pending
 
-    await eventually(lambda: started.store.link.call("HEXISTS", started.store.link.key("meta"), "restored"))
     await eventually(done)
     delivered = [group.task_id for group in await started.delivered()]
     assert delivered[:36] == archived and sorted(delivered, key=int) == [str(i) for i in range(40)]

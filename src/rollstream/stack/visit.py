@@ -18,7 +18,9 @@ from rollstream.stack.folder import in_use
 from rollstream.stack.stack import open_stack, until_failure
 from rollstream.stack.supervisor import Service, Supervisor
 from rollstream.store import Store
+from rollstream.store.archive import Archive
 from rollstream.store.history import History
+from rollstream.store.resume import view
 from rollstream.tasking import race
 
 _PATIENCE = 5.0
@@ -58,11 +60,15 @@ async def _live(config: Config, write: bool) -> Store:
 
 
 async def _copy(config: Config, exits: AsyncExitStack) -> Store:
-    if not (config.dir / "redis").is_dir():
+    archive = Archive(config.dir)
+    if not (config.dir / "redis").is_dir() and not archive.end().position:
         raise InputError(f"there is no run in {config.dir} yet: start it with `rollstream run`")
     scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
-    shutil.copytree(config.dir / "redis", scratch / "redis")
+    with suppress(FileNotFoundError):
+        shutil.copytree(config.dir / "redis", scratch / "redis")
     supervisor = exits.enter_context(Supervisor(scratch))
     supervisor.add(Service("redis", server_command(scratch / "redis", scratch / "redis.sock"), os.environ))
-    opening = open_store(f"unix://{scratch}/redis.sock", config.name, 300, wait_for_run=False)
-    return await race(opening, until_failure(supervisor))
+    store = Store(f"unix://{scratch}/redis.sock", config.name, patience=300)
+    exits.push_async_callback(store.close)
+    await race(view(store, config), until_failure(supervisor))
+    return store

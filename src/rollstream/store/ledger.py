@@ -40,6 +40,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     """What there is no room for, in words: on the run's disk, or in Redis."""
     lost: int = 0
     """Tasks that a restore could not bring back. They count as submitted once their batch is submitted again."""
+    restored: float = 0
+    """When Redis was last restored from the archive."""
     leading: bool
     now: float
 
@@ -80,6 +82,7 @@ async def read_ledger(link: Link) -> Ledger:
         held=view.get("held"),
         full=(meta.get(b"full:disk") or meta.get(b"full:memory") or b"").decode() or None,
         lost=get("lost"),
+        restored=float(meta.get(b"restored", 0)),
         leading=view["leading"],
         now=view["now"],
     )

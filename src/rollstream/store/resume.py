@@ -1,5 +1,7 @@
 """Opens a run with its config: checks that folder, Redis and config are of one run, and restores Redis if need be."""
 
+from contextlib import suppress
+
 from rollstream.config import Config
 from rollstream.config.meaning import differences, public_copy
 from rollstream.errors import FormatError, InputError
@@ -53,6 +55,17 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     if owns_folder:
         for name in FILES:
             await Checkpoint(link, config.dir, name).load()
+
+
+async def view(store: Store, config: Config) -> None:
+    """Open a private copy of the run's Redis, as a resume would find it. Nothing is written to the folder."""
+    archive = Archive(config.dir)
+    with suppress(FormatError):
+        if (Checkpoint(store.link, config.dir, "config").read_mirror() or {}).get("name", config.name) != config.name:
+            raise InputError(f"{config.dir} is the folder of another run than {config.name!r}")
+    if archive.end().position:
+        await restore_if_needed(store, config, archive)
+    await store.open()
 
 
 async def check_archive(store: Store, archive: Archive) -> None:
