@@ -21,6 +21,8 @@ ARCHITECTURES = {
     "gpt2": SMALL,  # learned positions
     "gemma3_text": LLAMA_LIKE
     | {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    # Tied and with biases, and large enough for packed copies of its matrices.
+    "qwen2": LLAMA_LIKE | {"hidden_size": 256, "vocab_size": 256, "tie_word_embeddings": True},
     "mixtral": LLAMA_LIKE | {"num_local_experts": 3},  # experts, which are fused in memory and apart on disk
     "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},  # state that is no keys and values
 }

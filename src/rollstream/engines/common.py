@@ -48,11 +48,12 @@ def check_model(config: EngineConfig) -> None:
         raise InputError(
             f"unknown model {name!r}: it is no folder, and no model on Hugging Face (a private one needs HF_TOKEN)"
         ) from None
-    except Exception as error:
+    except errors.LocalEntryNotFoundError:
         raise InputError(
-            f"unknown model {name!r}: it is no folder, it is not in the Hugging Face cache, "
-            f"and its {file} cannot be fetched ({describe(error).splitlines()[0][:200]})"
+            f"unknown model {name!r}: it is no folder, it is not in the cache, and Hugging Face did not supply it"
         ) from None
+    except Exception as error:
+        raise InputError(f"cannot fetch {file} of the model {name!r}: {describe(error).splitlines()[0]}") from None
 
 
 def check_ids(tokens: Ids, vocabulary: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,8 +19,11 @@ from rollstream.config.section import Section
 from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.transformers_batch import Batcher, Reply
+from rollstream.engines.transformers_cpu import pack, packable_layers
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.wire import Floats, Ids
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -70,10 +74,13 @@ class TransformersEngine:
             attn_implementation=args.attn_implementation,
         )
         self._model = model.to(self._device).eval().requires_grad_(False)
+        self._packed = packable_layers(model)
+        pack(self._packed)
         self._vocabulary = len(model.get_input_embeddings().weight)
         torch.set_num_threads(
             args.threads or (1 if model.num_parameters() < _SMALL_MODEL else cpu_threads(self._config))
         )
+        log.info("loaded %s on %s in %s, with %d threads", name, self._device, model.dtype, torch.get_num_threads())
         ends = model.generation_config.eos_token_id
         end_of_turn = AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code).eos_token_id
         self._batcher = Batcher(model, {end_of_turn, *(ends if isinstance(ends, list) else [ends])}, args.max_batch)
@@ -129,6 +136,7 @@ class TransformersEngine:
         try:
             for name, tensor in tensors:
                 own[name].copy_(tensor)
+            pack(self._packed)
         except Exception as error:
             self._death = f"its weights are half replaced: {describe(error)}"
             raise
