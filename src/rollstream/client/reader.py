@@ -187,12 +187,15 @@ class AsyncReader:
             await Checkpoint(self._store.link, folder, "trainer").save(saved)
         return plain
 
-    async def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state, whatever was acknowledged since. Earlier readers of this rank are fenced."""
+    async def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Go on from a saved state, or with None from the start, whatever was acknowledged since.
+
+        Earlier readers of this rank are fenced.
+        """
         if isinstance(state, Mapping) and isinstance(found := state.get("format"), int) and found > FORMAT:
             raise FormatError(f"this reader state has format {found} and this release reads up to {FORMAT}")
         try:
-            loaded = msgspec.convert(state, _State)
+            loaded = _State(FORMAT, 0) if state is None else msgspec.convert(state, _State)
         except msgspec.ValidationError as error:
             raise InputError(f"this is not what a reader's state_dict returned: {error}") from None
         head = await self._store.log.head()
@@ -245,5 +248,5 @@ class Reader:
     def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
         return self._portal.call(self._inner.state_dict(step=step, timeout=timeout))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         self._portal.call(self._inner.load_state_dict(state))

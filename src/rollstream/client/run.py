@@ -1,7 +1,7 @@
 """A connection to one run."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -29,6 +29,8 @@ class AsyncRun:
     ) -> None:
         self._store, self._folder, self._config = store, folder, config
         self._history = History(store.log, folder)
+        self.config = config
+        """None where the run was connected by URL."""
         self._publisher = Publisher(store, folder, config)
         self._on_close = owns or AsyncExitStack()
         if not owns:
@@ -107,7 +109,7 @@ class Run:
     """The blocking form of `AsyncRun`."""
 
     def __init__(self, inner: AsyncRun, portal: Portal) -> None:
-        self._inner, self._portal = inner, portal
+        self._inner, self._portal, self.config = inner, portal, inner.config
 
     def submit(
         self,
@@ -139,6 +141,14 @@ class Run:
 
     def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
         return self._portal.call(self._inner.evaluations(wait=wait, timeout=timeout))
+
+    def for_trl(
+        self, *, reward_funcs: Sequence[Any] = (), callbacks: Sequence[Any] = (), **how: Unpack[Delivery]
+    ) -> dict[str, Any]:
+        """Keyword arguments that make TRL's `GRPOTrainer` train from this run, and publish its weights `how`."""
+        from rollstream.client.trl import trainer_arguments
+
+        return trainer_arguments(self, reward_funcs, callbacks, how)
 
     def scale(self, runners: int) -> None:
         self._portal.call(self._inner.scale(runners))

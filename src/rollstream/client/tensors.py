@@ -56,7 +56,7 @@ def _is_fsdp2(module: object) -> bool:
 def gather(source: Any, sharded: bool) -> Tensors | Path | None:
     """A folder stays one. For a sharded source this is a collective, after which rank 0 alone has the tensors."""
     if source is None or isinstance(source, str | os.PathLike):
-        return source and Path(source)
+        return None if source is None else Path(source)
     if isinstance(source, Mapping):
         return _unwrapped(_whole(source) if sharded else source)
     if not is_module(source):
