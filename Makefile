@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: demo docs test test-fast test-model test-system test-vllm lint
+.PHONY: demo docs test test-fast test-model test-system test-vllm lint wheels
 
 demo: $(VENV)/.demo
 	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
@@ -27,7 +27,12 @@ test-vllm: $(VLLM_VENV)/.vllm
 	$(VLLM_VENV)/bin/python -m pytest -q -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
 
 test-system: $(VENV)/.dev
-	$(PYTEST) -m system
+	$(PYTEST) -m system -rs
+
+# For building the image where no index can be reached: WHEELS=docker/wheels/offline. redis-py needs async-timeout
+# on Python 3.11.2, which is Debian 12's.
+wheels: $(VENV)/.dev
+	$(BIN)/python -m pip download -q -c constraints.txt -d docker/wheels/offline . async-timeout setuptools
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py

@@ -78,14 +78,14 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.producers.feeder import run_feeder
 
-    if config.sources and await race(run_feeder(config, store), stop):
+    if config.sources and await race(run_feeder(config, store), stop, health.keep_touching(store)):
         sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
 
 
 async def _gateway(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.gateway.service import run_gateway
 
-    await race(run_gateway(config, store), stop)
+    await race(run_gateway(config, store), stop, health.keep_touching(store))
 
 
 ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {

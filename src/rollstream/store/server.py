@@ -20,14 +20,31 @@ async def hazards(link: Link) -> list[str]:
         found.append(f"Redis evicts keys when it is full (maxmemory-policy {policy}): set noeviction")
     if not info.get("aof_enabled"):
         found.append("Redis keeps no append-only file, so a restart loses what is not archived: set appendonly yes")
-    elif (sync := (await _ask(link, "CONFIG GET", "appendfsync")).get("appendfsync", "always")) != "always":
+    elif (sync := (await _ask(link, "CONFIG GET", "appendfsync") or {}).get("appendfsync", "always")) != "always":
         found.append(f"Redis has appendfsync {sync}, so its crash can lose the last seconds of writes: set always")
+    if (
+        str(info.get("redis_version")).startswith("7.")
+        and "valkey_version" not in info
+        and await _may_skip_writes(link)
+    ):
+        found.append(
+            "Redis 7 may replay its append-only file as the user `default`, and drop what that user may not write. "
+            "Where it is disabled, make sure that it keeps its rights: user default off ~* &* +@all"
+        )
     return found
 
 
-async def _ask(link: Link, *command: str) -> dict[str, Any]:
-    """Hosted servers and ACLs often forbid these commands."""
+async def _may_skip_writes(link: Link) -> bool:
+    """Seen on 7.0.15, where a bare `user default off` loses every script's writes at a restart. Valkey is sound."""
+    if await _ask(link, "ACL WHOAMI") in ("default", b"default"):
+        return False
+    default = await _ask(link, "ACL GETUSER", "default") or {}
+    return "+@all" not in default.get("categories", ()) or "~*" not in default.get("keys", ())
+
+
+async def _ask(link: Link, *command: str) -> Any:
+    """None if it is forbidden, as these commands often are by hosted servers and ACLs."""
     try:
-        return dict(await link.call(*command))
+        return await link.call(*command)
     except (UnavailableError, ResponseError):
-        return {}
+        return None
