@@ -2,15 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from rollstream.config.cluster import ClusterConfig, fill_url
 from rollstream.config.engine import EngineConfig, SamplingConfig
 from rollstream.config.gateway import GatewayConfig
 from rollstream.config.logs import LogsConfig
 from rollstream.config.pipeline import PipelineConfig
+from rollstream.config.rewards import Parts, ScorersConfig, named_rewards
 from rollstream.config.scheduling import RunnersConfig, SchedulerConfig
 from rollstream.config.section import LocalPath, Section
 from rollstream.config.tasks import EvalConfig, SourceConfig, StageConfig, TaskSets, as_stages
@@ -58,8 +59,10 @@ class Config(Section):
     """How replies are sampled."""
     workflow: str | dict[str, str] = "chat"
     """A built-in, `package.module:name` or `file.py:name`; or a map of names to those, the first the default."""
-    reward: str | dict[str, str] | None = None
-    """Likewise. It scores the experiences that the workflow leaves without a reward."""
+    reward: Annotated[dict[str, Parts], BeforeValidator(named_rewards)] = {}
+    """Scores what the workflow leaves unscored: one part, a list of parts to add up, or a map of names to those."""
+    scorers: ScorersConfig = Field(default_factory=ScorersConfig)
+    """The processes that run slow or unsafe rewards."""
     tools: list[str] = []
     """Functions, each `package.module:name` or `file.py:name`, that the `tools` workflow offers the model."""
     cleanup: str | None = None
@@ -92,6 +95,10 @@ class Config(Section):
     def sources(self) -> list[SourceConfig]:
         """Every task set and eval set. A run that has any has a feeder."""
         return [*(taskset for stage in self.plan for taskset in stage.tasks), *(self.eval.tasks if self.eval else ())]
+
+    @property
+    def needs_scorers(self) -> bool:
+        return any(part.where == "scorer" for parts in self.reward.values() for part in parts)
 
     @field_validator("name")
     @classmethod

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from rollstream.errors import PermanentError
-from rollstream.wire import Task
+from rollstream.wire import Experience, Task
 
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212])?\\?[$€£]?"
@@ -13,23 +13,37 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-# In order of trust: what follows the last of the first kind that the text has is its answer.
-_MARKERS = [re.compile(marker) for marker in (r"####", r"\\boxed\{", r"(?m)^A:", r"(?i)\banswer(?: is|:)")]
+# In order of trust. Each captures the place where an answer would stand, and the last of a kind counts.
+_MARKERS = [
+    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
+    re.compile(r"<answer>([^<]*)</answer>"),
+    # Markdown headings start with #### too, so neither a word nor an item's number may follow.
+    re.compile(r"####(?!#)[ \t\n]*((?![^\W\d]|\d+\. \S)[^\s#].*)"),
+    re.compile(r"(?m)^A:[ \t]*(.*)"),
+    re.compile(r"(?i)\banswer(?: is|:)[\s*:]*(.*)"),
+]
+_SENTENCE_END = re.compile(r"[.,;]\s")
 _LONGEST = 1000
 
 
 def reference_of(task: Task) -> str:
     if task.reference is None:
         raise PermanentError(f"task {task.id!r} has no reference to compare with")
-    return task.reference
+    return str(task.reference)
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number that a text gives as its answer: the first after a marker such as `####`, or else its last."""
+    """The number that a text gives as its answer: the one at a marker such as `####`, or else its last.
+
+    Where a sum stands at the marker, the answer is what follows its last `=`.
+    """
     text = _FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace(",\\!", ","))
     for marker in _MARKERS:
-        if (ends := [match.end() for match in marker.finditer(text)]) and (match := _NUMBER.search(text, ends[-1])):
-            return _value(match)
+        if places := marker.findall(text):
+            if match := _NUMBER.search(_SENTENCE_END.split(places[-1].lstrip(), 1)[0].rpartition("=")[2]):
+                return _value(match)
+            if marker in _MARKERS[:2]:
+                return None  # It has said what its answer is, and that is no number.
     numbers = list(_NUMBER.finditer(text))
     return _value(numbers[-1]) if numbers else None
 
@@ -40,14 +54,22 @@ def _value(match: re.Match[str]) -> Fraction | None:
     return Fraction(match["digits"].replace(",", "")) / below * (-1 if match["sign"] else 1)
 
 
-def math(response: str, task: Task) -> float:
-    """1 where the response's final number equals the reference's, else 0."""
-    expected = final_number(reference_of(task))
+def math(response: str, task: Task, experience: Experience | None = None, *, tolerance: float = 0) -> float:
+    """1 where the response's final number is within `tolerance` of the reference's, else 0.
+
+    The metric `unparsed` is 1 where the response gives no number.
+    """
+    expected, given = final_number(reference_of(task)), final_number(response)
     if expected is None:
         raise PermanentError(f"the reference of task {task.id!r} holds no number: {reference_of(task)[:80]!r}")
-    return float(final_number(response) == expected)
+    if experience is not None:
+        experience.metrics["unparsed"] = float(given is None)
+    if given is None:
+        return 0.0
+    return float(abs(given - expected) <= Fraction(str(tolerance)) if tolerance else given == expected)
 
 
-def exact(response: str, task: Task) -> float:
+def exact(response: str, task: Task, *, ignore_case: bool = False) -> float:
     """1 where the response is the reference, but for the white space around them, else 0."""
-    return float(response.strip() == reference_of(task).strip())
+    given, expected = response.strip(), reference_of(task).strip()
+    return float(given.casefold() == expected.casefold() if ignore_case else given == expected)

@@ -1,0 +1,49 @@
+"""Settings of rewards, and of the processes that run the slow ones."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ByteSize, Field, model_validator
+
+from rollstream.config.pipeline import Use, distinct
+from rollstream.config.section import Section
+
+Place = Literal["inline", "pipeline", "scorer"]
+
+_PLACES: dict[str, Place] = {"code": "scorer", "symbolic": "scorer", "judge": "pipeline"}
+
+
+class RewardConfig(Use):
+    weight: float = 1.0
+    """Its factor in the sum of the reward's parts."""
+    where: Place = "inline"
+    """`inline` on the runner, in the `pipeline`, or on a `scorer`. `judge`, `code` and `symbolic` are not inline."""
+    timeout: float = Field(60, gt=0)
+    """Seconds for one call. A scorer kills the call; elsewhere it is cancelled or abandoned."""
+    memory: ByteSize = Field(ByteSize(2 << 30), gt=0)
+    """What one call on a scorer may allocate."""
+    retries: int = Field(2, ge=0)
+    """Further calls after an exception or a timeout. The loss of a scorer uses none."""
+
+    @model_validator(mode="after")
+    def _usual_place(self) -> Self:
+        if "where" not in self.model_fields_set:
+            self.where = _PLACES.get(self.use, "inline")
+        return self
+
+
+Parts = Annotated[list[RewardConfig], Field(min_length=1), AfterValidator(distinct)]
+
+
+class ScorersConfig(Section):
+    count: int = Field(2, ge=0)
+    """Scorers that `run` and `up` start if a reward needs them, each for one call at a time. 0: you start them."""
+
+
+def named_rewards(value: Any) -> Any:
+    """Every way to write `reward`, as a map of names to lists of parts."""
+    if not value:
+        return {}
+    if not isinstance(value, dict) or "use" in value:
+        spec = value.get("use") if isinstance(value, dict) else value
+        value = {spec if isinstance(spec, str) else "default": value}
+    return {name: parts if isinstance(parts, list) else [parts] for name, parts in value.items()}

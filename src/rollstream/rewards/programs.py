@@ -1,0 +1,129 @@
+"""Runs the Python in a response against its task's tests.
+
+This guards against accidents: endless loops, memory, floods of output. It is no sandbox against code that means harm.
+"""
+
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollstream.errors import PermanentError, RollstreamError
+from rollstream.wire import Experience, Task
+
+_BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
+_HARNESS = Path(__file__).with_name("harness.py")
+_MOST_OUTPUT = 16 << 20
+_GRACE = 3.0  # The harness times the program from its first line. This covers Python's start and a cancelled alarm.
+
+Test = str | dict[str, str]
+
+
+def code(
+    response: str,
+    task: Task,
+    experience: Experience | None = None,
+    *,
+    field: str = "tests",
+    partial: bool = False,
+    seconds: float = 5,
+    megabytes: int = 1024,
+) -> float:
+    """1 where the response's last block of Python passes every test in `task.data[field]`, else 0.
+
+    A test is Python that runs after the program and must not raise, or `{"input": …, "output": …}` for a program that
+    reads and prints. With `partial`, the reward is the share that pass. A program that runs out of `seconds` or
+    `megabytes` has failed its test. The metrics are `unparsed` (no fenced block) and `timed_out`.
+    """
+    tests = _tests(task, field)
+    blocks = [
+        text for language, text in _BLOCK.findall(response) if language.lower() in ("", "py", "python", "python3")
+    ]
+    passed, timed_out = 0, False
+    for test in tests:
+        try:
+            good = _passes(blocks[-1] if blocks else response, test, seconds, megabytes)
+        except subprocess.TimeoutExpired:
+            good, timed_out = False, True
+        passed += good
+        # After a timeout the rest count as failed, or an endless loop would take `seconds` for each.
+        if timed_out or not (good or partial):
+            break
+    if experience is not None:
+        experience.metrics |= {"unparsed": float(not blocks), "timed_out": float(timed_out)}
+    return passed / len(tests) if partial else float(passed == len(tests))
+
+
+code.blocks = True  # type: ignore[attr-defined]
+
+
+def _tests(task: Task, field: str) -> list[Test]:
+    """A broken test is the task's fault, so it is an error and not the program's failure."""
+    found: Any = task.data.get(field)
+    tests = found if isinstance(found, list) else [found]
+    if not found:
+        raise PermanentError(f"task {task.id!r} has no tests in its field {field!r}")
+    for test in tests:
+        if isinstance(test, str) and test.strip():
+            try:
+                compile(test, "<test>", "exec")
+            except (SyntaxError, ValueError) as error:
+                raise PermanentError(f"a test of task {task.id!r} is not Python: {error}") from None
+        elif not (isinstance(test, dict) and all(isinstance(test.get(key), str) for key in ("input", "output"))):
+            raise PermanentError(f"a test of task {task.id!r} is neither code nor input and output: {test!r:.80}")
+    return tests
+
+
+def _passes(program: str, test: Test, seconds: float, megabytes: int) -> bool:
+    with (
+        tempfile.TemporaryDirectory(prefix="rollstream-code-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryFile() as orders,
+        tempfile.TemporaryFile() as report,
+        tempfile.TemporaryFile() as stdin,
+        tempfile.TemporaryFile() as stdout,
+    ):
+        token = secrets.token_hex(8)
+        limits = {"seconds": seconds, "memory": megabytes << 20, "output": _MOST_OUTPUT}
+        after, given = (test, "") if isinstance(test, str) else (None, test["input"])
+        orders.write(json.dumps({"program": program, "test": after, "token": token} | limits).encode())
+        stdin.write(given.encode(errors="replace"))
+        orders.seek(0)
+        stdin.seek(0)
+        channels = (orders.fileno(), report.fileno())
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-X", "utf8", _HARNESS, *map(str, channels)],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=subprocess.DEVNULL,
+            pass_fds=channels,
+            cwd=folder,
+            env={"HOME": folder, "TMPDIR": folder, "PATH": os.defpath, "OMP_NUM_THREADS": "1"},
+            process_group=0,
+        )
+        try:
+            status = process.wait(seconds + _GRACE)
+        except subprocess.TimeoutExpired:
+            status = -signal.SIGALRM
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        if not (said := os.pread(report.fileno(), 100, 0).decode(errors="replace")):
+            raise RollstreamError(f"Python did not start for the tests (exit status {status})")
+        if status == -signal.SIGALRM:
+            raise subprocess.TimeoutExpired("the program", seconds)
+        if isinstance(test, str):
+            return token in said
+        printed = os.pread(stdout.fileno(), _MOST_OUTPUT, 0).decode(errors="replace")
+        return status == 0 and _lines(printed) == _lines(test["output"])
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().splitlines()]
