@@ -1,51 +1,131 @@
-"""Takes whole groups from the results stream and gives each its outcome. Any number may share the stream."""
+"""Takes whole groups from the results stream and gives each its outcome. Any number may share the stream.
+
+A result stays in the stream until its verdict, so a worker's death loses nothing. Groups that need no waiting are
+settled in batches; each of the others is worked on by itself, and holds up none of them.
+"""
 
 import asyncio
-import traceback
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 from rollstream.config import Config
-from rollstream.errors import describe
-from rollstream.metrics.reduce import summarize
-from rollstream.pipeline.advantages import grpo
+from rollstream.pipeline.chain import Chain
+from rollstream.pipeline.failures import StageError
+from rollstream.pipeline.raw import RawCopy
+from rollstream.pipeline.scoring import Scoring
+from rollstream.pipeline.verdicts import Ruling, dead, rule
 from rollstream.store import Store
-from rollstream.store.results import Result, Verdict
-from rollstream.tasking import race
-from rollstream.wire import encode_group
+from rollstream.store.results import Result
+from rollstream.tasking import cancel, race
 
 _BATCH = 64
-_ABANDONED_AFTER = 2.0
+ABANDONED_AFTER = 2.0
+# A result's first strike is for being abandoned, as all in a dead worker's hands are. Any more are for crashes while
+# it was the one suspect being worked on.
+_MOST_STRIKES = 3
 
 
 class Worker:
-    def __init__(self, config: Config, store: Store, name: str) -> None:
-        self._config, self._results, self._name = config, store.results, name
+    def __init__(self, config: Config, store: Store, name: str, models: object = None) -> None:
+        self._results, self._name, self._most = store.results, name, config.pipeline.max_groups
+        self._scoring, self._chain = Scoring(config, store, models), Chain(config, models)
+        self._rule = partial(rule, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
+        self._held: set[str] = set()
+        self._working: dict[str, asyncio.Task[None]] = {}
+        self._backlog: deque[tuple[str, int]] = deque()
+        """Ids and strikes of the results that there is no room for yet. Their payloads stay in Redis."""
+        self._suspect = asyncio.Lock()
+        self._failure: asyncio.Future[None] = asyncio.Future()
 
     async def run(self) -> None:
-        await race(self._take_new(), self._take_abandoned())
+        scorers = [self._scoring.scorers.run()] if self._scoring.scorers else []
+        try:
+            await race(self._take_new(), self._take_abandoned(), self._hold(), self._failure, *scorers)
+        finally:
+            self._backlog.clear()
+            await cancel(*self._working.values())
+
+    def report(self) -> dict[str, Any]:
+        jobs = len(self._scoring.scorers.waiting) if self._scoring.scorers else 0
+        return {"groups": len(self._held), "jobs": jobs, "operators": self._chain.accounts()}
 
     async def _take_new(self) -> None:
         while True:
-            await self._finish(await self._results.take(self._name, _BATCH, wait=5))
+            rulings = []
+            for result in await self._results.take(self._name, _BATCH, wait=5):
+                try:
+                    group = result.group()
+                    if self._scoring.needed(group) or (group.kind == "train" and not self._chain.quick):
+                        self._begin(result.id, 0, result)
+                    else:
+                        rulings.append(await self._rule(result, group))
+                except Exception as error:
+                    rulings.append(dead(result, error))
+            if rulings:
+                await self._results.finish(rulings)
 
     async def _take_abandoned(self) -> None:
         while True:
-            results = await self._results.reclaim(self._name, _ABANDONED_AFTER, _BATCH)
-            await self._finish(results) if results else await asyncio.sleep(_ABANDONED_AFTER / 2)
+            found = await self._results.reclaim(self._name, ABANDONED_AFTER, _BATCH)
+            for result_id in found:
+                if result_id not in self._held:
+                    if not (strikes := await self._results.strikes(result_id)):
+                        await self._results.set_strikes(self._name, result_id, 1)
+                    self._begin(result_id, strikes)
+            if not found:
+                await asyncio.sleep(ABANDONED_AFTER / 2)
 
-    async def _finish(self, results: list[Result]) -> None:
-        if results:
-            await self._results.finish([self._judge(result) for result in results])
+    async def _hold(self) -> None:
+        while True:
+            await asyncio.sleep(ABANDONED_AFTER / 4)
+            ids = list(self._held)
+            for settled in set(ids) - await self._results.hold(self._name, ids):
+                if task := self._working.get(settled):  # Its batch was cancelled, or another worker was first.
+                    task.cancel()
 
-    def _judge(self, result: Result) -> tuple[Verdict, bytes]:
-        try:
-            group = result.group()
-            if group.kind == "train":
-                grpo(group)
-            if not self._config.pipeline.keep_text:
-                for experience in group.experiences:
-                    experience.response, experience.messages = "", []
-            verdict = Verdict(result.id, result.seq, "delivered" if group.kind == "train" else "evaluated")
-            verdict.summary = summarize(group)
-            return verdict, encode_group(group)
-        except Exception as error:
-            return Verdict(result.id, result.seq, "dead", describe(error), traceback.format_exc()), b""
+    def _begin(self, result_id: str, strikes: int, result: Result | None = None) -> None:
+        self._held.add(result_id)
+        if len(self._working) < self._most:
+            task = self._working[result_id] = asyncio.create_task(self._work(result_id, strikes, result))
+            task.add_done_callback(partial(self._ended, result_id))
+        else:
+            self._backlog.append((result_id, strikes))
+
+    def _ended(self, result_id: str, task: asyncio.Task[None]) -> None:
+        self._held.discard(result_id)
+        self._working.pop(result_id, None)
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_exception(error)
+        if self._backlog:
+            self._begin(*self._backlog.popleft())
+
+    async def _work(self, result_id: str, strikes: int, result: Result | None) -> None:
+        if result := result or await self._results.get(result_id):
+            try:
+                ruling = await self._judge(result, strikes)
+            except Exception as error:
+                ruling = dead(result, error)
+            await self._results.finish([ruling])
+
+    async def _judge(self, result: Result, strikes: int) -> Ruling:
+        if strikes >= _MOST_STRIKES:
+            raise StageError(f"{strikes} pipeline workers died on it: an operator or a reward may crash the process")
+        group = result.group()
+        values = await self._scoring.on_scorers(group)
+        async with self._watched(result, strikes):
+            await self._scoring.here(group, values)
+            return await self._rule(result, group)
+
+    @asynccontextmanager
+    async def _watched(self, result: Result, strikes: int) -> AsyncIterator[None]:
+        """Suspects take turns, each with a strike noted beforehand that stands only if the process dies."""
+        if not strikes:
+            yield
+            return
+        async with self._suspect:
+            await self._results.set_strikes(self._name, result.id, strikes + 1)
+            yield
+            await self._results.set_strikes(self._name, result.id, strikes)

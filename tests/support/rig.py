@@ -35,7 +35,7 @@ class Rig:
         self.run = AsyncRun(self.store, self.config.dir, self.config)
         self.history = History(self.store.log, self.config.dir)
         self.scheduler = await self.start_scheduler("scheduler")
-        await self.start_service("pipeline", run_pipeline)
+        await self.start_service("pipeline", partial(run_pipeline, engines=self.actors))
         if self.config.sources:
             await self.start_service("feeder", run_feeder)
         return self

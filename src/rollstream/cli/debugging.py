@@ -8,11 +8,13 @@ import numpy as np
 from rollstream.cluster.local import LocalActors
 from rollstream.config import Config
 from rollstream.config.root import POLICY
+from rollstream.engines.models import Models
 from rollstream.engines.pool import EnginePool
 from rollstream.engines.tokenizer import Tokenizer
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.logs import printable
 from rollstream.producers.files import read_tasks
+from rollstream.rewards.grader import Grader, Graders, spell_out
 from rollstream.runners.build import build
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context, Deadline
@@ -41,15 +43,26 @@ async def run_here(config: Config, task: Task) -> None:
             except Exception as error:
                 raise RollstreamError(f"the {model} engine could not start: {describe(error)}") from error
             await pool.use([model])
-        setting = program.setting(task, pools)
+        setting, graders = program.setting(task, pools), Graders(config)
         for sample in range(task.n):
             context = Context(setting, sample, derive(config.seed, "debug", task.id, sample), Deadline())
             for experience in await program.run(task, context):
+                if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
+                    spell_out(experience, task)
+                    await _score(grader, experience, task, Models(pools))
                 print(printable(_show(task, experience, pools[POLICY].tokenizer)))
     finally:
         for pool in pools.values():
             pool.close()
         await actors.close()
+
+
+async def _score(grader: Grader, experience: Experience, task: Task, models: Models) -> None:
+    """What the pipeline and the scorers would do."""
+    try:
+        await grader.score(experience, task, models)
+    except RollstreamError as error:
+        raise RollstreamError(f"reward {grader.name!r} failed: {error}") from error
 
 
 def _has_gpu(config: Config) -> bool:

@@ -2,7 +2,9 @@
 
 from rollstream.config import Config
 from rollstream.engines.kinds import check_engine
+from rollstream.pipeline.chain import Chain
 from rollstream.producers.feeder import check_tasks
+from rollstream.rewards.grader import Graders
 from rollstream.runners import luggage
 from rollstream.stack.ray_node import reach
 from rollstream.workflows.program import Program
@@ -20,6 +22,8 @@ def preflight(config: Config, *, listening: bool = False) -> None:
     # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
     if config.ray == "local":
         Program(config)
+        Graders(config, ("pipeline", "scorer") if config.scorers.count else ("pipeline",))
+        Chain(config)
     if config.ray == "local" and not listening:
         for engine in config.engines.values():
             check_engine(engine)

@@ -72,7 +72,22 @@ async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
 async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.pipeline.service import run_pipeline
 
-    await race(run_pipeline(config, store), stop, health.keep_touching(store))
+    async def run() -> None:
+        engines = None
+        if config.models:  # Rewards and operators may call them.
+            await _join_ray(config)
+            from rollstream.cluster.on_ray import RayDirectory
+
+            engines = RayDirectory(config.name, store.id)
+        await run_pipeline(config, store, engines)
+
+    await race(run(), stop, health.keep_touching(store))
+
+
+async def _scorer(config: Config, store: Store, stop: Stop) -> None:
+    from rollstream.pipeline.scorer import run_scorer
+
+    await race(run_scorer(config, store), stop, health.keep_touching(store))
 
 
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
@@ -91,6 +106,7 @@ async def _gateway(config: Config, store: Store, stop: Stop) -> None:
 ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {
     "scheduler": _scheduler,
     "pipeline": _pipeline,
+    "scorer": _scorer,
     "feeder": _feeder,
     "gateway": _gateway,
 }

@@ -50,7 +50,10 @@ class Stack:
             await self.store.batches.end_of_data(False)
         head = self._add_ray() if self.config.ray == "local" else None
         write_address(self.config, self._address)
-        self._add("pipeline")
+        for index in range(self.config.pipeline.workers):
+            self._add("pipeline", index, needs=head if self.config.models else None)
+        for index in range(self.config.scorers.count if self.config.needs_scorers else 0):
+            self._add("scorer", index)
         if self.config.gateway:
             self._add("gateway")
         if self.config.sources:
@@ -80,11 +83,18 @@ class Stack:
         await until_failure(self.supervisor)
 
     def _add(
-        self, role: str, *, finishes: bool = False, needs: Service | None = None, stop_signal: int = signal.SIGTERM
+        self,
+        role: str,
+        index: int = 0,
+        *,
+        finishes: bool = False,
+        needs: Service | None = None,
+        stop_signal: int = signal.SIGTERM,
     ) -> None:
-        command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, role]
+        name = f"{role}-{index}" if index else role
+        command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, name]
         environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json()}
-        self.supervisor.add(Service(role, command, environment, finishes, needs, stop_signal=stop_signal))
+        self.supervisor.add(Service(name, command, environment, finishes, needs, stop_signal=stop_signal))
 
     def _add_ray(self) -> Service:
         def forget_address() -> None:

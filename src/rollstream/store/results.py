@@ -42,6 +42,8 @@ class Verdict(msgspec.Struct, omit_defaults=True):
 
 
 class Results:
+    """A command named in bytes gets its reply as it came: redis-py would misread one that lists only ids."""
+
     def __init__(self, link: Link) -> None:
         self._link, self._key = link, link.key("results")
 
@@ -50,21 +52,34 @@ class Results:
         reply = await self._link.call(*read)
         return [_result(entry) for entry in reply[0][1]] if reply else []
 
-    async def hold(self, worker: str, ids: Sequence[str]) -> None:
-        """Show that these results are still being worked on."""
-        if ids:
-            await self._link.call("XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID")
+    async def hold(self, worker: str, ids: Sequence[str]) -> set[str]:
+        """Show that these results are still being worked on. Returns those that still need a verdict."""
+        held = await self._link.call(b"XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID") if ids else []
+        return {entry_id.decode() for entry_id in held}
 
-    async def reclaim(self, worker: str, idle: float, count: int) -> list[Result]:
+    async def reclaim(self, worker: str, idle: float, count: int) -> list[str]:
         """Take over results that no one has held for `idle` seconds: a dead worker's, or those of a lost reply."""
-        cursor, found = b"0-0", list[Result]()
+        cursor, found = b"0-0", list[str]()
         while len(found) < count:
-            claim = ("XAUTOCLAIM", self._key, _GROUP, worker, int(idle * 1000), cursor, "COUNT", count - len(found))
-            cursor, entries, *_ = await self._link.call(*claim)
-            found += map(_result, entries)
+            claim = (b"XAUTOCLAIM", self._key, _GROUP, worker, int(idle * 1000), cursor, "COUNT", count - len(found))
+            cursor, ids, *_ = await self._link.call(*claim, "JUSTID")
+            found += (entry_id.decode() for entry_id in ids)
             if cursor == b"0-0":
                 break
         return found
+
+    async def get(self, result_id: str) -> Result | None:
+        """A result that has been taken, unless it has had its verdict since."""
+        entries = await self._link.call("XRANGE", self._key, result_id, result_id)
+        return _result(entries[0]) if entries else None
+
+    async def strikes(self, result_id: str) -> int:
+        """What `set_strikes` has noted. It is kept as the entry's delivery count, and so goes when the entry does."""
+        pending = await self._link.call(b"XPENDING", self._key, _GROUP, result_id, result_id, 1)
+        return int(pending[0][3]) - 1 if pending else 0
+
+    async def set_strikes(self, worker: str, result_id: str, strikes: int) -> None:
+        await self._link.call(b"XCLAIM", self._key, _GROUP, worker, 0, result_id, "RETRYCOUNT", strikes + 1, "JUSTID")
 
     async def finish(self, verdicts: Sequence[tuple[Verdict, bytes]]) -> list[bool]:
         """Settle results, each with the payload to keep, if any. The first verdict on a result stands."""

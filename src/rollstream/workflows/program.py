@@ -75,7 +75,7 @@ class Program:
         for turn, experience in enumerate(experiences):
             experience.sample, experience.turn, experience.seed = ctx.sample, turn, ctx.seed
             if grader and experience.reward is None and "reward_from" not in experience.info:
-                await grader.grade(experience, task)
+                await grader.grade(experience, task, ctx.models if grader.needs_models else None)
             if experience.messages == [*opening, {"role": "assistant", "content": experience.response}]:
                 experience.messages = []
         return experiences

@@ -8,6 +8,7 @@ _ROLES = {
     "scheduler": "Run one scheduler. A second stands by. SIGTERM hands over; Ctrl-C also ends the runners and engines.",
     "feeder": "Submit the config's `tasks` as the run has room for them, and exit at their end.",
     "pipeline": "Run one pipeline worker, with the archiver.",
+    "scorer": "Run one scorer: an RQ worker for the rewards that have `where: scorer`.",
     "gateway": "Run the OpenAI endpoint for outside agents.",
 }
 

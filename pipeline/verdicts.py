@@ -1,0 +1,40 @@
+"""Gives a scored group its verdict."""
+
+from rollstream.config import Config
+from rollstream.metrics.reduce import summarize
+from rollstream.pipeline.chain import Chain
+from rollstream.pipeline.failures import StageError
+from rollstream.pipeline.raw import RawCopy
+from rollstream.store.results import Result, Verdict
+from rollstream.wire import Group, encode_group
+
+Ruling = tuple[Verdict, bytes]
+"""With the payload to keep, if any."""
+
+
+def dead(result: Result, error: BaseException) -> Ruling:
+    """The store parks the samples of a dead result, so that its retry generates nothing."""
+    failure = StageError.of(error)
+    return Verdict(result.id, result.seq, "dead", str(failure), failure.trace), b""
+
+
+async def rule(config: Config, chain: Chain, raw: RawCopy | None, result: Result, group: Group) -> Ruling:
+    """The summary is of the group as it came, so pass rates and counts do not depend on the operators."""
+    if raw:
+        raw.save(group)
+    summary = summarize(group)
+    verdict = Verdict(result.id, result.seq, "delivered" if group.kind == "train" else "evaluated", summary=summary)
+    if group.kind == "train":
+        outcome = await chain.apply(group)
+        if isinstance(outcome, str):
+            verdict.outcome, verdict.reason = "filtered", outcome
+        else:
+            group = outcome
+        if group.experiences and not chain.only_advantages:
+            summary.metrics = summarize(group).metrics | summary.metrics
+    if verdict.outcome == "filtered":
+        return verdict, b""
+    if not config.pipeline.keep_text:
+        for experience in group.experiences:
+            experience.response, experience.messages = "", []
+    return verdict, encode_group(group)
