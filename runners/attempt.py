@@ -96,7 +96,9 @@ class Attempt:
 
     def report(self) -> dict[str, Any]:
         starts = [sample.started for sample in self._samples if sample.started]
-        published = {key: value for context in self._contexts.values() for key, value in context.published.items()}
+        published: dict[str, Any] = {}
+        for context in self._contexts.values():
+            published |= context.published  # In one step, since a workflow's thread may be adding to it.
         return {
             "batch": self.lease.batch,
             "task": self.task.id,

@@ -2,6 +2,7 @@
 
 import pytest
 
+import rollstream as rs
 from rollstream.errors import InputError
 from rollstream.runners import sample
 from rollstream.store.cleanups import Cleanups
@@ -9,7 +10,7 @@ from rollstream.workflows import cleanup
 from rollstream.workflows.program import Program
 from tests.support.rig import tasks
 from tests.support.scripted import user_file
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 
 ONE_RUNNER = {"count": 1, "slots": 64}
 
@@ -208,12 +209,39 @@ async def test_cleanup_runs_after_the_runner_died_together_with_the_scheduler(sa
     assert (await batch.wait(timeout=60)).outcomes["delivered"] == 1
 
 
+@pytest.mark.slow
+def test_cleanup_runs_after_a_real_runner_process_died(make_config, ray_address, tmp_path):
+    source = """
+        import os, pathlib
+        here = pathlib.Path(__file__).parent
+
+        def solve(task, ctx):
+            (here / f"sandbox-{ctx.attempt_id}").touch()
+            if not (here / "died").exists():
+                (here / "died").touch()
+                os._exit(1)
+            chat = ctx.chat(task.messages)
+            chat.generate()
+            return chat.experience(1)
+
+        def clean(attempt_id):
+            (here / f"sandbox-{attempt_id}").rename(here / f"cleaned-{attempt_id}")
+    """
+    user_file(tmp_path, source)
+    config = make_config(ray=ray_address, workflow="user.py:solve", cleanup="user.py:clean", runners={"count": 1})
+    with rs.start(config) as run:
+        assert run.submit(tasks(1)).wait(timeout=300).outcomes["delivered"] == 1
+        until(lambda: len(list(tmp_path.glob("cleaned-*"))) == 2)
+    assert not list(tmp_path.glob("sandbox-*"))
+
+
 @pytest.mark.parametrize(
     ("config", "said"),
     [
         ({"workflow": "user.py:number"}, "neither a function nor a class"),
         ({"workflow": "user.py:one"}, r"must take \(task, ctx\)"),
         ({"workflow": "user.py:Empty"}, "no method run"),
+        ({"workflow": "tools"}, "needs functions"),
         ({"cleanup": "user.py:number"}, r"must be a function of \(attempt_id\)"),
         ({"tools": ["user.py:one", "user.py:one"]}, "the same name"),
         ({"tools": ["user.py:odd"]}, "tool 'odd' have no JSON schema"),

@@ -1,6 +1,6 @@
 """The little that runners need of a tokenizer: render a conversation, encode text, decode ids."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from rollstream.wire import Ids, Message
 Tools = Sequence[dict[str, Any]] | None
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
         """The conversation in the model's chat template, with `open_reply` up to where the model goes on."""
 

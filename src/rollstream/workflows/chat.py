@@ -81,8 +81,9 @@ class Chat:
         return experiences(self._recorder.turns, reward, per_turn, metrics, info)
 
     async def _generate(self, sampling: Sampling, stop: Sequence[str]) -> Reply:
+        tools = self._toolbox.schemas if self._toolbox else None
         try:
-            turn = await self._recorder.reply(self.messages, sampling, self._toolbox and self._toolbox.schemas, stop)
+            turn = await self._recorder.reply(self.messages, sampling, tools, stop)
         except ContextFullError:
             if not self._recorder.turns:
                 raise

@@ -18,10 +18,10 @@ Form = Callable[[Task, Context, dict[str, Any]], Awaitable[Any]]
 
 def form_of(spec: str, code: Any) -> Form:
     if inspect.isclass(code):
-        if not callable(getattr(code, "run", None)):
+        if not callable(run := getattr(code, "run", None)):
             raise InputError(f"workflow {spec!r} is a class with no method run(self, task, ctx)")
         _check(spec, code, (), "must be made with no arguments")
-        _check(spec, code.run, (None,) * 3, "must have run(self, task, ctx)", partly=True)
+        _check(spec, run, (None,) * 3, "must have run(self, task, ctx)", partly=True)
         return Instances(code)
     if not callable(code):
         raise InputError(f"workflow {spec!r} is neither a function nor a class")
@@ -63,9 +63,14 @@ class Instances:
         _check_args(self._class.run, (None, task, ctx), args)
         # All its blocking methods run on the thread that made it, as SQLite and browser drivers demand.
         instance, thread = self._idle.pop() if self._idle else (None, OwnThread())
+
+        def make() -> None:
+            nonlocal instance  # So that it is closed even if the deadline passes meanwhile.
+            instance = self._class()
+
         try:
             if instance is None:
-                instance = await thread.call(self._class)
+                await thread.call(make)
                 await _optional(instance, "setup", thread)
             else:
                 await _optional(instance, "reset", thread)

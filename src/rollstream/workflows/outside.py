@@ -93,6 +93,11 @@ class _Episode:
         Returns None after an outage of Redis, which may have rolled back to before what is known here.
         """
         seen, answering, outages = 0, set[asyncio.Task[None]](), self.seat.link.outages
+
+        def wake_on_error(call: asyncio.Task[None]) -> None:
+            if not call.cancelled() and call.exception():
+                news.set()
+
         self._ctx.published["waiting_for"] = "an agent to open it at the gateway"
         try:
             while (look := await self.seat.look(seen)).state != "finished":
@@ -102,7 +107,7 @@ class _Episode:
                     await self._take_up(look)
                 for number, request in look.requests:
                     answering.add(call := asyncio.create_task(self._answer(number, request)))
-                    call.add_done_callback(lambda call: call.cancelled() or not call.exception() or news.set())
+                    call.add_done_callback(wake_on_error)
                 seen = look.calls
                 await wait_for(news, _LOOK_EVERY)
                 for call in [call for call in answering if call.done()]:

@@ -35,9 +35,11 @@ class Program:
         self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
         self._named_groups = form_of("outside", outside)
         self._tools = _tools(config)
+        if "tools" in specs.values() and not self._tools:
+            raise InputError("the `tools` workflow needs functions under the config's `tools`")
         self._graders = Graders(config)
         self._sampling = Sampling(**config.sampling.model_dump())
-        self._outside = store and Outside(store.link)
+        self._outside = Outside(store.link) if store else None
         self.cleanup = hook = load_hook(config)
         self._janitor = Janitor(hook, config.scheduler.timeout, store, runner) if hook and store else None
         self.concurrency = config.concurrency
