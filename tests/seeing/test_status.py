@@ -3,7 +3,10 @@
 import asyncio
 import json
 import re
+import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from rollstream import Task
@@ -80,7 +83,7 @@ async def test_a_task_that_never_returns_is_named_with_its_runners_live_state(ri
     await started.run.submit([hanging("later"), hanging("last")], "second")
 
     await says(started.store, r"the oldest task is 'slow' of batch 'first', running for \d+ s on runner-\d")
-    await says(started.store, r"batch 'second' waits for task 'later', running .*, and 1 more", batch="second")
+    await says(started.store, r"batch 'second' waits for task 'later', running .*, and for 1 more", batch="second")
 
     async def reported():
         account = await status(started.store)
@@ -164,6 +167,62 @@ async def test_an_archive_that_lags(rig, monkeypatch):
     await started.roll(tasks(2))
     await started.run.submit(tasks(2))
     await says(started.store, r"paused: the archive has yet to take \d+ bytes .*")
+
+
+async def test_weights_that_are_loading_and_then_the_version_that_each_runner_calls(rig, monkeypatch):
+    go, load = asyncio.Event(), SimEngine.load
+
+    async def slow_load(*args):
+        await go.wait()
+        await load(*args)
+
+    monkeypatch.setattr(SimEngine, "load", slow_load)
+    started = await rig(scheduler=QUICK)
+    await started.run.publish_weights(None, step=1, wait=False)
+    await says(started.store, "the engines are taking version 1 of the weights")
+    go.set()
+
+    async def versions():
+        processes = (await status(started.store))["processes"]
+        return [process["detail"]["version"] for process in processes if process["role"] == "runner"] == [1, 1]
+
+    await eventually(versions)
+
+
+async def test_weights_that_are_gone(rig):
+    started = await rig()
+    await started.run.publish_weights({"w": np.ones(4, np.float32)}, step=1)
+    shutil.rmtree(started.config.dir / "weights")
+    await started.live("engine")[0].kill()
+    assert (await says(started.store, r"version 1 \(step 1\) cannot be loaded again.*"))["state"] == "stalled"
+
+
+async def test_engines_that_sleep_for_the_trainer(rig):
+    started = await rig(engine={"colocate": True}, training={"groups_per_step": 2, "max_staleness": 0})
+    await started.run.submit(tasks(4))
+    await says(started.store, "paused: the engines sleep while the trainer has their GPUs, until publish_weights")
+
+
+async def test_what_other_services_leave_word_of(open_store):
+    store = await open_store()
+    await store.registry.set_note("feeder", "reading train.parquet")
+    await says(store, "no tasks are queued yet; the feeder says: reading train.parquet")
+    await store.batches.submit("b", tasks(1))
+    await store.leases.lead("me", 600)
+    await store.registry.set_note("placement", "engine-policy-0 is waiting for a node")
+    await says(store, "engine-policy-0 is waiting for a node")
+    await store.registry.set_note("runners", 0)
+    await says(store, "paused: the runners are scaled to 0")
+    await store.registry.beat([Process("pipeline", "pipeline", "host", 1, detail={"jobs": 3})])
+    await says(store, "no scorer is alive to take the 3 scoring jobs")
+
+
+async def test_a_full_disk(rig, monkeypatch):
+    monkeypatch.setattr("rollstream.store.room.shutil.disk_usage", lambda _: SimpleNamespace(free=0, total=1 << 40))
+    started = await rig()
+    await says(
+        started.store, "paused: the disk of .* is full .*; nothing is lost, and the run goes on once there is room"
+    )
 
 
 async def test_a_wait_that_times_out_names_its_own_batchs_task(rig, workflow):

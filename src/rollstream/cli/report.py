@@ -36,6 +36,9 @@ def _totals(run: Account) -> Iterator[Sequence[str]]:
         yield "Weights", f"version {run['version']:,}, of step {run['weights_step']:,}"
     if run["stopped"]:
         return
+    for name in ("placement", "feeder"):
+        if run["notes"][name]:
+            yield name.capitalize(), run["notes"][name]
     yield "Redis", f"{size(run['bytes'])} of groups, of at most {size(run['max_bytes'])}"
     for label, load in (("Runners", "sample"), ("Engines", "request")):
         fleet = run[label.lower()]
@@ -92,8 +95,6 @@ def _detail(process: dict[str, Any]) -> str:
 
 def _attempt(attempt: dict[str, Any]) -> str:
     facts = [f"task {attempt['task']!r}", duration(attempt["seconds"]), f"attempt {attempt['attempt']}"]
-    if attempt.get("version") is not None:
-        facts.append(f"version {attempt['version']}")
     facts.append(f"{counted(attempt['samples_left'], 'sample')} left")
     return ", ".join(facts + [one_line(f"{key}={value}", 60) for key, value in attempt["published"].items()])
 

@@ -45,8 +45,10 @@ def _totals(ledger: Ledger) -> list[Row]:
     if ledger.mean_reward is not None:
         samples = sum(ledger.samples.values()) - ledger.samples["evaluated"]
         rows.append(("Mean reward", f"{ledger.mean_reward:.3f} over {counted(samples, 'sample')}"))
-    if lengths := [f"{ledger.tokens[name] / n:,.0f} tokens {name}" for name, n in ledger.samples.items() if n]:
-        rows.append(("Mean length", ", ".join(lengths)))
+    lengths = {name: f"{ledger.tokens[name] / count:,.0f} tokens" for name, count in ledger.samples.items() if count}
+    if lengths:
+        named = (f"{length} where {name}" for name, length in lengths.items())
+        rows.append(("Mean length", ", ".join(named if len(lengths) > 1 else lengths.values())))
     return rows
 
 

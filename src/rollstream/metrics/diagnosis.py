@@ -18,7 +18,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(run: Facts) -> Diagnosis:
     """`run` is the account that `status` gives."""
-    for rule in (_over, _no_room, _missing_service, _nothing_queued, _missing_fleet, _paused):
+    for rule in (_over, _no_room, _missing_service, _weights, _nothing_queued, _missing_fleet, _paused):
         if found := rule(run):
             return found
     return Diagnosis("running", _awaited(run))
@@ -54,6 +54,20 @@ def _missing_service(run: Facts) -> Diagnosis | None:
         return Diagnosis("stalled", "no scheduler is alive")
     if "pipeline" not in roles and (run["scoring"] or run["held"] == "archive"):
         return Diagnosis("stalled", f"no pipeline is alive, and {counted(run['scoring'], 'group')} cannot be scored")
+    jobs = sum(process["detail"].get("jobs", 0) for process in run["processes"] if process["role"] == "pipeline")
+    if jobs and "scorer" not in roles:
+        return Diagnosis("stalled", f"no scorer is alive to take the {counted(jobs, 'scoring job')}")
+    return None
+
+
+def _weights(run: Facts) -> Diagnosis | None:
+    weights = run["weights"]
+    if weights["lost"]:
+        return Diagnosis("stalled", weights["lost"])
+    if weights["loading"] and run["engines"]["healthy"]:
+        return Diagnosis("running", f"the engines are taking version {weights['loading'][-1]} of the weights")
+    if weights["asleep"]:
+        return Diagnosis("paused", "paused: the engines sleep while the trainer has their GPUs, until publish_weights")
     return None
 
 
@@ -62,6 +76,8 @@ def _nothing_queued(run: Facts) -> Diagnosis | None:
         return None
     if run["ended"]:
         return Diagnosis("done", "all tasks are done")
+    if run["notes"]["feeder"]:
+        return Diagnosis("starting", f"no tasks are queued yet; the feeder says: {run['notes']['feeder']}")
     step = run["next_step"]
     if run["trainer"] and run["unsealed"] and step["missing"]:
         lack = f"step {step['number']} lacks {counted(step['missing'], 'group')}"
@@ -72,8 +88,12 @@ def _nothing_queued(run: Facts) -> Diagnosis | None:
 def _missing_fleet(run: Facts) -> Diagnosis | None:
     if run["pending"] == run["scoring"]:
         return None
+    if run["notes"]["runners"] == 0:
+        return Diagnosis("paused", "paused: the runners are scaled to 0")
     for role, doing in (("engine", "loading"), ("runner", "starting")):
         fleet = run[f"{role}s"]
+        if not fleet["healthy"] and run["notes"]["placement"]:
+            return Diagnosis("stalled", run["notes"]["placement"])
         if not fleet["healthy"]:
             who = f"the {role} is" if fleet["count"] == 1 else f"the {role}s are"
             again = f" again, after {counted(fleet['restarts'], 'restart')}" if fleet["restarts"] else ""
@@ -114,7 +134,7 @@ def _awaited(run: Facts) -> str:
         return "tasks are about to be admitted"
     first = waits["tasks"][0]
     of = "" if waits is run.get("batch") else f" of batch {first['batch']!r}"
-    more = f", and {waits['missing'] - 1:,} more" if waits["missing"] > 1 else ""
+    more = f", and for {waits['missing'] - 1:,} more" if waits["missing"] > 1 else ""
     return f"{who} waits for task {first['task']!r}{of}, {doing(first)}{more}"
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from rollstream.config.root import POLICY
 from rollstream.metrics.diagnosis import diagnose
 from rollstream.store import Store
 from rollstream.store.front import read_front
@@ -15,6 +16,7 @@ from rollstream.wire.leases import LiveTask
 Account = dict[str, Any]
 
 _NAMED = 5
+_NOTES: dict[str, type] = {"placement": str, "feeder": str, "runners": int}
 
 
 async def status(store: Store, *, stopped: bool = False, batch: str | None = None) -> Account:
@@ -22,6 +24,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
     ledger = await store.ledger()
     front = await read_front(store.link, _NAMED, batch)
     processes = [] if stopped else await store.registry.processes()
+    weights = await store.weights.view()
     running = {
         (attempt["batch"], attempt["task"]): attempt
         for process in processes
@@ -46,7 +49,13 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "next_step": {"number": ledger.sealed + 1, "missing": front.step_missing, "tasks": named(front.step_tasks)},
         "trainer": _trainer(ledger, front.trainer, front.unread_since),
         "max_bytes": int(front.max_bytes),
-        "processes": [msgspec.structs.asdict(process) for process in processes],
+        "weights": {
+            "loading": [publication.version for publication in weights.loading],
+            "asleep": weights.serving.asleep,
+            "lost": weights.serving.lost or None,
+        },
+        "notes": {name: await store.registry.note(name, kind) for name, kind in _NOTES.items()},
+        "processes": _described(processes),
     }
     if batch is not None:
         account["batch"] = {"id": batch, "missing": front.batch_pending, "tasks": named(front.batch_tasks)}
@@ -75,6 +84,15 @@ def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: b
         "runner": leased[0].runner.rpartition(".")[0] if leased else None,
         "last_failure": failure,
     }
+
+
+def _described(processes: Sequence[Process]) -> list[dict[str, Any]]:
+    """A runner holds no weights, so its version is the oldest on the policy's engines that it calls."""
+    versions = {process.name: process.detail.get("version") for process in processes if process.role == "engine"}
+    for runner in (process for process in processes if process.role == "runner"):
+        called = (versions.get(name.rpartition(".")[0]) for name in runner.detail.get("engines", {}).get(POLICY, ()))
+        runner.detail["version"] = min((version for version in called if version is not None), default=None)
+    return [msgspec.structs.asdict(process) for process in processes]
 
 
 def _fleet(processes: Sequence[Process], role: str, load: str) -> dict[str, int]:

@@ -31,9 +31,3 @@ async def read_front(link: Link, count: int, batch: str | None = None) -> Front:
     front.oldest = sorted(oldest, key=lambda task: task.admitted)[:count]
     front.step_tasks, front.batch_tasks = step_tasks[:count], batch_tasks[:count]
     return front
-
-
-async def step_of_version(link: Link, version: int) -> int:
-    """The trainer's step that these weights came from; 0 for the model as it was loaded."""
-    packed = await link.call("HGET", link.key("versions"), version)
-    return int(msgspec.msgpack.decode(packed)["step"]) if packed else 0

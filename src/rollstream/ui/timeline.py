@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rollstream.wire.journal import Outcome, Record, Retried, Sealed
+from rollstream.wire.journal import Outcome, Published, Record, Retried, Sealed
 
 _BUCKETS = 128
 _FIRST_WIDTH = 0.25
 _LONGEST_GAP = 600.0
 """A longer silence counts as this long, so that a run resumed the next day is not two specks and a void."""
 _DEAD_KEPT = 100
-_GROUPS_A_POINT = 2
+_VERSIONS_KEPT = 4096
+_GROUPS_A_POINT = 8
+_MEANS = ("reward", "eval_reward", "length", "dropped_length", "staleness")
 
 
 class Timeline:
@@ -25,36 +27,46 @@ class Timeline:
         self._clock, self._last_time = 0.0, math.inf
         self._unsealed: dict[int, int] = {}
         """The oldest version in each delivered group that no step has yet, by offset."""
+        self._steps = {0: 0}
+        """The trainer's step that each version came from."""
 
-    async def add(self, records: Sequence[Record], step_of: Callable[[int], Awaitable[int]]) -> None:
-        """`step_of` gives the trainer's step that a version of the weights came from."""
+    def add(self, records: Sequence[Record]) -> None:
         for record in records:
-            sums = await self._staleness(record, step_of) if isinstance(record, Sealed) else {}
             self._clock, self._last_time, self.position = self._at(record.time), record.time, record.position
-            if isinstance(record, Outcome):
-                sums = _sums(record)
-                self._remember(record)
-            elif isinstance(record, Retried):
-                self.dead.pop(record.seq, None)
             while self._clock >= self._width * _BUCKETS:
-                self._buckets, self._width = _merged(self._buckets, lambda index: index // 2), self._width * 2
-            self._buckets.setdefault(int(self._clock / self._width), Counter()).update(sums)
+                self._buckets, self._width = _merged(self._buckets, 2), self._width * 2
+            bucket = self._buckets.setdefault(int(self._clock / self._width), Counter())
+            match record:
+                case Outcome():
+                    bucket.update(_sums(record))
+                    self._remember(record)
+                case Sealed():
+                    bucket.update(self._staleness(record))
+                case Published():
+                    _keep_latest(self._steps, record.version, record.step, _VERSIONS_KEPT)
+                case Retried():
+                    self.dead.pop(record.seq, None)
 
     def points(self, now: float | None = None) -> list[dict[str, Any]]:
-        """Each is the mean over an equal span that ends at its `seconds`. With `now`, they go on to the present."""
-        span = self._clock if now is None else self._at(now)
-        groups = sum(bucket["groups"] for bucket in self._buckets.values())
+        """Moving averages, each over a span that ends at its `seconds`. With `now`, they go on to the present."""
+        span = max(self._clock if now is None else self._at(now), self._width)
+        merge = int(span / self._width) // _BUCKETS + 1
+        buckets, width = _merged(self._buckets, merge), self._width * merge
+        count, groups = int(span / width) + 1, sum(bucket["groups"] for bucket in buckets.values())
         if not groups:
             return []
-        # Fewer points where there are few groups, or the throughput would be a row of spikes.
-        wanted = max(1, min(_BUCKETS, groups // _GROUPS_A_POINT))
-        buckets = int(span / self._width) + 1
-        merge = math.ceil(buckets / wanted)
-        # What is left over joins the last point, whose rate would otherwise be that of a sliver.
-        count = max(1, (buckets - 1) // merge)
-        merged = _merged(self._buckets, lambda index: min(index // merge, count - 1))
-        edges = [index * merge * self._width for index in range(count)] + [max(span, self._width)]
-        return [_point(merged.get(index, Counter()), edges[index], edges[index + 1]) for index in range(count)]
+        # Wider where there are few groups, or the throughput would be a row of spikes.
+        window = max(2, min(count * _GROUPS_A_POINT // groups, count // 8))
+        points = []
+        for index in range(count):
+            first, end = max(0, index + 1 - window), min((index + 1) * width, span)
+            sums: Counter[str] = Counter()
+            for earlier in range(first, index + 1):
+                sums.update(buckets.get(earlier, {}))
+            own = buckets.get(index, Counter())
+            means = {name: sums[name] / sums[f"{name}_of"] if own[f"{name}_of"] else None for name in _MEANS}
+            points.append(means | {"seconds": end, "throughput": sums["tokens"] / (end - first * width)})
+        return points
 
     def _at(self, time: float) -> float:
         return self._clock + min(max(time - self._last_time, 0), _LONGEST_GAP)
@@ -63,16 +75,18 @@ class Timeline:
         if outcome.offset:
             self._unsealed[outcome.offset] = outcome.summary.oldest_version
         elif outcome.outcome == "dead":
-            self.dead[outcome.seq] = outcome
-            if len(self.dead) > _DEAD_KEPT:
-                del self.dead[next(iter(self.dead))]
+            _keep_latest(self.dead, outcome.seq, outcome, _DEAD_KEPT)
 
-    async def _staleness(self, step: Sealed, step_of: Callable[[int], Awaitable[int]]) -> dict[str, float]:
-        versions = Counter(self._unsealed[offset] for offset in step.offsets if offset in self._unsealed)
-        lags = [max(0, step.step - 1 - await step_of(version)) * count for version, count in versions.items()]
-        for offset in step.offsets:
-            self._unsealed.pop(offset, None)
-        return {"staleness": sum(lags), "staleness_of": versions.total()}
+    def _staleness(self, step: Sealed) -> dict[str, int]:
+        versions = [self._unsealed.pop(offset) for offset in step.offsets if offset in self._unsealed]
+        lags = [max(0, step.step - 1 - self._steps[version]) for version in versions if version in self._steps]
+        return {"staleness": sum(lags), "staleness_of": len(lags)}
+
+
+def _keep_latest(kept: dict[int, Any], key: int, value: object, limit: int) -> None:
+    kept[key] = value
+    if len(kept) > limit:
+        del kept[next(iter(kept))]
 
 
 def _sums(outcome: Outcome) -> dict[str, float]:
@@ -86,14 +100,8 @@ def _sums(outcome: Outcome) -> dict[str, float]:
     return sums
 
 
-def _point(sums: Counter[str], start: float, end: float) -> dict[str, Any]:
-    means = ("reward", "eval_reward", "length", "dropped_length", "staleness")
-    point = {name: sums[name] / sums[f"{name}_of"] if sums[f"{name}_of"] else None for name in means}
-    return point | {"seconds": end, "throughput": sums["tokens"] / (end - start)}
-
-
-def _merged(buckets: dict[int, Counter[str]], into: Callable[[int], int]) -> dict[int, Counter[str]]:
+def _merged(buckets: dict[int, Counter[str]], together: int) -> dict[int, Counter[str]]:
     merged: dict[int, Counter[str]] = {}
     for index, sums in buckets.items():
-        merged.setdefault(into(index), Counter()).update(sums)
+        merged.setdefault(index // together, Counter()).update(sums)
     return merged

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from rollstream.config import Config
@@ -14,7 +13,6 @@ from rollstream.errors import FormatError, RollstreamError, UnavailableError, de
 from rollstream.logs import redact
 from rollstream.metrics.status import Account, status
 from rollstream.stack.visit import Visit
-from rollstream.store.front import step_of_version
 from rollstream.ui import rollouts
 from rollstream.ui.timeline import Timeline
 from rollstream.wire import decode_group
@@ -54,16 +52,16 @@ class View:
         return self._run
 
     async def _catch_up(self, run: Visit) -> None:
-        step_of = partial(step_of_version, run.store.link)
         try:
             async for records in run.history.replay(self._timeline.position):
-                await self._timeline.add(records, step_of)
+                self._timeline.add(records)
+                await asyncio.sleep(0)
         except (UnavailableError, FormatError) as error:
             # Without the archive, the charts begin where Redis's part of the journal does.
             kept = await run.store.log.records(self._timeline.position, 1)
             if kept and kept[0].position > self._timeline.position + 1:
                 self._gap = f"The charts lack the start of the run: {error}"
-            await self._timeline.add(kept, step_of)
+            self._timeline.add(kept)
 
     async def status(self) -> Account:
         return await status(self._visit.store, stopped=self._visit.stopped)

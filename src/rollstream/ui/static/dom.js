@@ -46,7 +46,7 @@ export async function get(path) {
 export function number(value) {
   if (value === null || value === undefined) return "–";
   const digits = Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
-  return value.toLocaleString("en-US", digits);
+  return (value || 0).toLocaleString("en-US", digits);
 }
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
