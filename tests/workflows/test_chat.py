@@ -71,6 +71,32 @@ async def test_a_wrong_call_is_told_to_the_model(roll, call, told):
     assert experience.messages[2]["content"].startswith(f"Error: {told}")
 
 
+async def test_a_blocking_workflows_tools_run_on_its_own_thread(roll):
+    source = """
+        import sqlite3
+
+        class Solver:
+            def __init__(self):
+                self.database = sqlite3.connect(":memory:")
+
+            def add(self, a: int, b: int):
+                return self.database.execute("select ? + ?", (a, b)).fetchone()[0]
+
+            def run(self, task, ctx):
+                chat = ctx.chat(task.messages, tools=[self.add])
+                while (reply := chat.generate()).tool_calls:
+                    told = chat.run_tools(reply)
+                return chat.experience(int(*told))
+    """
+    (experience,) = await roll(source, call_then_answer, workflow="user.py:Solver")
+    assert experience.reward == 5
+
+
+async def test_a_tool_can_fail_the_attempt(roll):
+    source = "import rollstream as rs\ndef add(a, b): raise rs.RollstreamError('no sandbox')"
+    assert await roll(source, call_then_answer, workflow="tools", tools=["user.py:add"]) == "no sandbox (3 attempts)"
+
+
 async def test_tool_output_that_fills_the_context_ends_as_truncated_with_the_turns_kept(roll):
     call = '<tool_call>{"name": "dump"}</tool_call>'
     config = {"workflow": "tools", "tools": ["user.py:dump"], "engine": {"max_length": 2000}}

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rollstream.engines.models import ContextFullError, with_overrides
 from rollstream.errors import PermanentError
-from rollstream.tasking import Bridge
+from rollstream.tasking import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
 from rollstream.wire.experience import NO_IDS
 from rollstream.workflows.recorder import Recorder
 from rollstream.workflows.sequences import Reward, experiences
 from rollstream.workflows.tool_calls import ToolCall
 from rollstream.workflows.tools import Tool, Toolbox
+
+
+_NO_TOOLS = Toolbox(())
 
 
 @dataclass(slots=True)
@@ -38,7 +41,7 @@ class Chat:
     ) -> None:
         self.messages = [dict(message) for message in messages]
         """The conversation so far. Where an earlier message is changed or removed, a new experience starts."""
-        self._toolbox = Toolbox(tools) if tools else None
+        self._toolbox = Toolbox(tools) if tools else _NO_TOOLS
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
     def add(self, role: str, content: str, **fields: Any) -> None:
@@ -55,7 +58,9 @@ class Chat:
 
     def run_tools(self, reply: Reply) -> Any:
         """Run the reply's tool calls in order, and add what each gives to the conversation. Returns those texts."""
-        return self._bridge.call(self._run_tools(reply.tool_calls))
+        if running_loop():
+            return self._bridge.call(self._run_tools(reply.tool_calls))
+        return [self._answer(call, self._toolbox.run_blocking(call, self._bridge)) for call in reply.tool_calls]
 
     def experience(
         self, reward: float | None = None, *, metrics: Mapping[str, float] = {}, info: Mapping[str, Any] = {}
@@ -81,9 +86,8 @@ class Chat:
         return experiences(self._recorder.turns, reward, per_turn, metrics, info)
 
     async def _generate(self, sampling: Sampling, stop: Sequence[str]) -> Reply:
-        tools = self._toolbox.schemas if self._toolbox else None
         try:
-            turn = await self._recorder.reply(self.messages, sampling, tools, stop)
+            turn = await self._recorder.reply(self.messages, sampling, self._toolbox.schemas or None, stop)
         except ContextFullError:
             if not self._recorder.turns:
                 raise
@@ -93,9 +97,8 @@ class Chat:
         return Reply(turn.text, turn.completion.ids, turn.completion.finish_reason, turn.calls)
 
     async def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
-        results = []
-        for call in calls:
-            assert self._toolbox, "a chat without tools finds no calls"
-            results.append(await self._toolbox.run(call))
-            self.add("tool", results[-1], tool_call_id=call.id)
-        return results
+        return [self._answer(call, await self._toolbox.run(call)) for call in calls]
+
+    def _answer(self, call: ToolCall, result: str) -> str:
+        self.add("tool", result, tool_call_id=call.id)
+        return result

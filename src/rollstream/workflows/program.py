@@ -61,10 +61,13 @@ class Program:
 
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
         """One sample: its workflow, then its reward."""
-        if not self._janitor:
-            return await self._run(task, ctx)
-        async with self._janitor.watching(ctx.attempt_id):
-            return await self._run(task, ctx)
+        try:
+            if not self._janitor:
+                return await self._run(task, ctx)
+            async with self._janitor.watching(ctx.attempt_id):
+                return await self._run(task, ctx)
+        finally:
+            ctx._bridge.close()  # A thread that the workflow left behind must not go on generating.
 
     async def _run(self, task: Task, ctx: Context) -> list[Experience]:
         name, form = self._choose(task, ctx._setting.lease)

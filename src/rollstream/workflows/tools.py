@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.loading import suggest
-from rollstream.tasking import in_thread
+from rollstream.tasking import Bridge, in_thread
 from rollstream.workflows.tool_calls import ToolCall
 
 Tool = Callable[..., Any] | dict[str, Any]
@@ -27,26 +27,50 @@ class Toolbox:
 
     async def run(self, call: ToolCall) -> str:
         """What the model is told. That may be an error, since a wrong call is the model's to learn from."""
+        try:
+            work = self._bind(call)
+            result = await (work() if inspect.iscoroutinefunction(work) else in_thread(work))
+            return _text(await result if inspect.isawaitable(result) else result)
+        except Exception as error:
+            return _told(error)
+
+    def run_blocking(self, call: ToolCall, bridge: Bridge) -> str:
+        """Like `run`, on the caller's thread, which may be the only one that the tool's objects work on."""
+        try:
+            result = self._bind(call)()
+            return _text(bridge.call(result) if inspect.iscoroutine(result) else result)
+        except Exception as error:
+            return _told(error)
+
+    def _bind(self, call: ToolCall) -> Callable[[], Any]:
         function = self._tools.get(call.name)
         if function is None:
-            return f"Error: there is no tool {call.name!r}: {suggest(call.name, self._tools)}"
+            raise _WrongCallError(f"there is no tool {call.name!r}: {suggest(call.name, self._tools)}")
         if not callable(function):
             raise PermanentError(f"tool {call.name!r} is only a schema: answer its calls with chat.add('tool', ...)")
         parameters = _parameters(function)
         try:
             checked = parameters.model_validate(call.arguments)
         except ValidationError as error:
-            return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        arguments = {parameters.model_fields[field].alias: value for field, value in checked}
-        try:
-            work = partial(function, **arguments)
-            result = await (work() if inspect.iscoroutinefunction(function) else in_thread(work))
-        except RollstreamError:
-            raise
-        except Exception as error:
-            result = f"Error: {describe(error)}"
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        return text.encode(errors="replace").decode()
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise _WrongCallError("; ".join(faults)) from None
+        return partial(function, **{parameters.model_fields[field].alias: value for field, value in checked})
+
+
+class _WrongCallError(Exception):
+    pass
+
+
+def _told(error: Exception) -> str:
+    """Our own errors are not the model's doing, and fail the attempt."""
+    if isinstance(error, RollstreamError):
+        raise error
+    return _text(f"Error: {error if isinstance(error, _WrongCallError) else describe(error)}")
+
+
+def _text(result: object) -> str:
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
