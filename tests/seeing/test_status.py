@@ -225,6 +225,20 @@ async def test_a_full_disk(rig, monkeypatch):
     )
 
 
+async def test_what_an_operator_drops_is_shown_beside_what_is_delivered(rig, workflow, monkeypatch):
+    monkeypatch.setattr("rollstream.store.registry.BEAT", 0.02)
+    started = await rig(workflow=workflow, pipeline={"operators": ["zero_variance"]})
+    await started.roll([*tasks(3, n=2), Task(prompt="?", n=1, sampling={"max_tokens": 30})])
+
+    async def counted():
+        account = await status(started.store)
+        return account["operators"].get("zero_variance", {}).get("groups") == 4 and account
+
+    account = await eventually(counted)
+    assert account["mean_length"] == {"delivered": 8, "filtered": 30}
+    assert re.search(r"delivered +3 +6 +8.0\nfiltered +1 +1 +30.0\n\n.*\nzero_variance +4 +1 +0 ", report(account))
+
+
 async def test_a_wait_that_times_out_names_its_own_batchs_task(rig, workflow):
     started = await rig(workflow=workflow)
     await started.run.submit([hanging("other")])

@@ -16,6 +16,7 @@ def report(run: Account) -> str:
         [f"{run['name']}: {run['waiting_for']}"],
         _columns(list(_totals(run))),
         _columns(list(_outcomes(run)), numbers=True),
+        _columns(list(_operators(run)), numbers=True),
         _columns(list(_awaited(run))),
         list(_processes(run)),
     ]
@@ -58,6 +59,13 @@ def _outcomes(run: Account) -> Iterator[Sequence[str]]:
                 f"{count:,}",
                 *(("-", "-") if length is None else (f"{run['samples'][name]:,}", f"{length:,.1f}")),
             )
+
+
+def _operators(run: Account) -> Iterator[Sequence[str]]:
+    if run["operators"]:
+        yield "Operator", "Groups", "Filtered", "Errors", "Seconds"
+    for name, sums in run["operators"].items():
+        yield name, *(f"{sums[key]:,}" for key in ("groups", "filtered", "errors")), f"{sums['seconds']:,.1f}"
 
 
 def _awaited(run: Account) -> Iterator[Sequence[str]]:

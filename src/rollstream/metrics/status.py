@@ -1,5 +1,6 @@
 """The account of a run: its ledger, its processes, and what it is waiting for. It is plain data, ready for JSON."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "mean_length": {name: ledger.tokens[name] / count for name, count in ledger.samples.items() if count},
         "runners": _fleet(processes, "runner", "running"),
         "engines": _fleet(processes, "engine", "requests"),
+        "operators": _operators(processes),
         "oldest": named(front.oldest),
         "next_step": {"number": ledger.sealed + 1, "missing": front.step_missing, "tasks": named(front.step_tasks)},
         "trainer": _trainer(ledger, front.trainer, front.unread_since),
@@ -103,6 +105,15 @@ def _fleet(processes: Sequence[Process], role: str, load: str) -> dict[str, int]
         "in_flight": sum(member.detail.get(load, 0) for member in members),
         "restarts": sum(member.detail.get("restarts", 0) for member in members),
     }
+
+
+def _operators(processes: Sequence[Process]) -> dict[str, dict[str, float]]:
+    """Summed over the pipeline workers that are alive, each since it started."""
+    sums: dict[str, Counter[str]] = {}
+    for process in processes:
+        for name, account in process.detail.get("operators", {}).items():
+            sums.setdefault(name, Counter()).update(account)
+    return {name: dict(account) for name, account in sums.items()}
 
 
 def _trainer(ledger: Ledger, reader: str | None, unread_since: float | None) -> dict[str, Any] | None:

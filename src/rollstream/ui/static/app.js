@@ -59,6 +59,13 @@ function showWaiting(run) {
   showPanel("waiting", step ? `Step ${run.next_step.number} waits for` : "Oldest tasks", rows.length > 0 && table(headings, rows));
 }
 
+function showOperators(run) {
+  const rows = Object.entries(run.operators).map(([name, { groups, filtered, errors, seconds }]) => [
+    name, number(groups), number(filtered), number(errors), duration(seconds),
+  ]);
+  showPanel("operators", "Operators", rows.length > 0 && table(["Name", "Groups", "Filtered", "Errors", "Time"], rows));
+}
+
 function showProcesses(run) {
   const pairs = (values) =>
     Object.entries(values)
@@ -110,6 +117,7 @@ async function refresh() {
   if (!$("charts").matches(":hover")) drawCharts();
   showWaiting(run);
   showDead(latest.dead, run.outcomes.dead);
+  showOperators(run);
   showProcesses(run);
   if (run.position !== listedThrough && refreshRollouts()) listedThrough = run.position;
 }
