@@ -1,0 +1,41 @@
+"""The `symbolic` reward, on real math-verify."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rollstream as rs
+from rollstream.pipeline.scorer import run_scorer
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("response", "reference", "expected"),
+    [
+        (r"So \boxed{18}.", "18", 1),
+        ("#### 18", "9 * 2 = 18\n#### 18", 1),
+        ("She makes $18.00", "18", 1),
+        ("1,000", "1000", 1),
+        (r"\boxed{\frac{1}{\sqrt{2}}}", r"\frac{\sqrt{2}}{2}", 1),
+        (r"\boxed{(x+1)^2}", r"It is $\boxed{x^2 + 2x + 1}$.", 1),
+        (r"\boxed{\{2, 1\}}", r"\{1, 2\}", 1),
+        (r"\boxed{2}", r"2\pi", 0),
+        (r"\boxed{\frac{1}{", "18", 0),
+        ("no idea", "18", 0),
+    ],
+)
+def test_it_compares_expressions_on_any_thread(response, reference, expected):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(rs.rewards.symbolic, response, rs.Task(reference=reference)).result() == expected
+
+
+async def test_an_answer_too_big_to_work_out_is_killed_and_is_a_scoring_failure(rig):
+    reward = {"use": "symbolic", "timeout": 4, "retries": 0}
+    replies = {"args": {"replies": [r"\boxed{9^{9^{9^{9}}}}"]}}
+    started = await rig(reward=reward, engine=replies, sampling={"max_tokens": 64})
+    await started.start_service("scorer", run_scorer)
+    await started.roll([rs.Task(prompt="?", reference="18")])
+
+    (dead,) = await started.store.batches.dead()
+    assert dead.reason == "reward 'symbolic' failed on sample 0: timed out after 4 s"
