@@ -3,6 +3,7 @@
 import pytest
 
 import rollstream as rs
+from rollstream.cli.debugging import run_here
 from rollstream.errors import InputError
 from rollstream.runners import sample
 from rollstream.store.cleanups import Cleanups
@@ -207,6 +208,14 @@ async def test_cleanup_runs_after_the_runner_died_together_with_the_scheduler(sa
     await runner.kill()
     await started.start_scheduler("scheduler")
     assert (await batch.wait(timeout=60)).outcomes["delivered"] == 1
+
+
+async def test_debug_shows_what_is_trained_on_and_cleans_up(make_config, tmp_path, capsys):
+    user = user_file(tmp_path, CLASS + "\n    def clean(attempt_id): log.append(attempt_id)")
+    config = make_config(workflow="user.py:Solver", cleanup="user.py:clean", engine={"args": {"replies": ["hi"]}})
+    await run_here(config, tasks(1, n=2)[0])
+    assert capsys.readouterr().out.count("trained     3 tokens  'hi\\x03'") == 2
+    assert user.log == ["make", "debug-0", "reset", "debug-1", "close"]
 
 
 @pytest.mark.slow

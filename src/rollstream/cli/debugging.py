@@ -1,5 +1,7 @@
 """Runs one task with the real workflow, engine and reward, all in this process."""
 
+from copy import deepcopy
+from functools import partial
 from importlib.util import find_spec
 from itertools import groupby
 
@@ -18,6 +20,7 @@ from rollstream.rewards.grader import Grader, Graders, spell_out
 from rollstream.runners.build import build
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context, Deadline
+from rollstream.workflows.forms import invoke
 from rollstream.workflows.program import Program
 from rollstream.workflows.seeds import derive
 
@@ -46,12 +49,18 @@ async def run_here(config: Config, task: Task) -> None:
         setting, graders = program.setting(task, pools), Graders(config)
         for sample in range(task.n):
             context = Context(setting, sample, derive(config.seed, "debug", task.id, sample), Deadline())
-            for experience in await program.run(task, context):
+            try:
+                experiences = await program.run(deepcopy(task), context)
+            finally:
+                if program.cleanup:
+                    await invoke(partial(program.cleanup, context.attempt_id))
+            for experience in experiences:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
                     spell_out(experience, task)
                     await _score(grader, experience, task, Models(pools))
                 print(printable(_show(task, experience, pools[POLICY].tokenizer)))
     finally:
+        await program.close()
         for pool in pools.values():
             pool.close()
         await actors.close()
@@ -74,7 +83,8 @@ def _has_gpu(config: Config) -> bool:
 
 
 def _show(task: Task, experience: Experience, tokenizer: Tokenizer) -> str:
-    lines = [f"task {task.id}, sample {experience.sample}: reward {experience.reward}, {experience.finish_reason}"]
+    reward = "as the last turn's" if "reward_from" in experience.info else experience.reward
+    lines = [f"task {task.id}, sample {experience.sample}: reward {reward}, {experience.finish_reason}"]
     trained = np.concatenate([np.zeros(experience.prompt_length, np.bool_), experience.action_mask])
     tokens, start = experience.tokens, 0
     for is_trained, run in groupby(trained):
