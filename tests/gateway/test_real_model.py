@@ -13,7 +13,7 @@ ADD = {"type": "function", "function": {"name": "add", "description": "Add two n
 
 
 def shown(a, b):
-    """A model this small calls a tool only once it has seen how."""
+    """A model this small writes a good call only once it has seen some."""
     call = {"id": f"call{a}", "type": "function", "function": {"name": "add", "arguments": f'{{"a": {a}, "b": {b}}}'}}
     return [
         {"role": "user", "content": f"What is {a} + {b}?"},
@@ -49,15 +49,16 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
         [*shown(2, 5), *shown(11, 4), {"role": "user", "content": "What is 17 + 26?"}],
     )
 
-    async def turn():
-        async with client.chat.completions.stream(model=sample["model"], messages=messages, tools=[ADD]) as stream:
+    async def turn(choice):
+        request = {"model": sample["model"], "messages": messages, "tools": [ADD], "tool_choice": choice}
+        async with client.chat.completions.stream(**request) as stream:
             return (await stream.get_final_completion()).choices[0].message
 
-    first = await turn()
+    first = await turn({"type": "function", "function": {"name": "add"}})
     (call,) = first.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 17, "b": 26})
     messages += [first, {"role": "tool", "tool_call_id": call.id, "content": "43"}]
-    last = await turn()
+    last = await turn("auto")
     await agent.reward(sample, float("43" in last.content))
 
     (experience,) = (await agent.groups())[0].experiences
