@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -48,9 +49,11 @@ class Scoring:
         if values and (grader := self._graders.of(group.task)):
             for index in {index for index, _ in values}:
                 group.experiences[index].reward = sum(values[index, part.name] for part in grader.parts)
-        for *earlier, last in by_sample(group):
-            for turn in filter(_follows_last, earlier):
-                turn.reward = last.reward
+        for turns in by_sample(group):
+            # Backwards, since a sample may be several episodes, each ending in a turn that was scored.
+            for later, turn in pairwise(reversed(turns)):
+                if _follows_last(turn):
+                    turn.reward = later.reward
 
     async def _run(
         self, group: Group, call: Callable[[Grader, Part, Group], Awaitable[float]], wanted: Callable[[Part], bool]
@@ -104,7 +107,7 @@ class Scoring:
 
 
 def _follows_last(experience: Experience) -> bool:
-    """A turn that is to have the reward of its sample's last."""
+    """A turn that is to have the reward of its episode's last."""
     return experience.reward is None and experience.info.get("reward_from") == "last"
 
 

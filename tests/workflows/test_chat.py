@@ -116,6 +116,22 @@ async def test_the_configs_reward_scores_the_last_turn_and_the_others_get_the_sa
     assert (first.turn, first.reward, last.turn, last.reward) == (0, 1, 1, 1)
 
 
+async def test_each_episode_of_a_sample_has_its_own_final_reward(roll):
+    source = """
+        async def solve(task, ctx):
+            made = []
+            for number in "54":
+                chat = ctx.chat(task.messages)
+                await chat.generate()
+                chat.add("user", f"say {number}")
+                await chat.generate()
+                made += chat.experiences(per_turn=True)
+            return made
+    """
+    made = await roll(source, lambda prompt: prompt.rpartition("\x03")[0][-1], {"reference": "5"}, reward="math")
+    assert [experience.reward for experience in made] == [1, 1, 0, 0]
+
+
 def two_turns(between="", second="", end="chat.experiences(1)"):
     return f"""
         async def solve(task, ctx):
