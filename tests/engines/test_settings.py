@@ -62,6 +62,7 @@ def test_vllm_gets_the_users_arguments_over_our_defaults():
     expected = {"tensor_parallel_size": 2, "dtype": "bfloat16", "distributed_executor_backend": "mp"}
     assert arguments.items() >= (expected | {"enforce_eager": True, "logprobs_mode": "processed_logprobs"}).items()
     assert not engine_arguments(vllm(), False, KNOWN).keys() & {"dtype", "enforce_eager", "enable_sleep_mode"}
+    assert engine_arguments(EngineConfig(model="m", colocate=True), False, KNOWN)["enable_sleep_mode"]
 
 
 @pytest.mark.parametrize(

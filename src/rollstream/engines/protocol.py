@@ -49,8 +49,9 @@ class Engine(Protocol):
     async def load(self, folder: Path, version: int) -> None:
         """Swap in the checked safetensors of `folder`, and drop every cached prefix.
 
-        Running requests go on under the new weights, and their spans say from which token. The caller sends no new
-        request meanwhile. An engine starts at version 0.
+        Running requests go on under the new weights, or finish under the old where the engine cannot tell which token
+        came from which: their spans say. The caller sends no new request meanwhile. An engine starts at version 0.
+        After a failure the old weights still serve, or `check` raises.
         """
 
     async def sleep(self) -> None:
