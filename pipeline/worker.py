@@ -112,7 +112,9 @@ class Worker:
 
     async def _judge(self, result: Result, strikes: int) -> Ruling:
         if strikes >= _MOST_STRIKES:
-            raise StageError(f"{strikes + 1} pipeline workers died on it: an operator or a reward may crash the process")
+            raise StageError(
+                f"{strikes + 1} pipeline workers died on it: an operator or a reward may crash the process"
+            )
         group = result.group()
         values = await self._scoring.on_scorers(group)
         async with self._watched(result, strikes):

@@ -22,7 +22,7 @@ _SOME_DEAD = 3
 def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool, listen: str | None = None) -> int:
     """Returns the exit status. `arguments` are how the user named the config, for the hints."""
     engine = config.engine.model or config.engine.kind
-    print(printable(f"Starting {config.name} on {engine}. Logs are in {config.dir / 'logs'}"), file=sys.stderr)
+    print(printable(f"Starting {config.name!r} on {engine}. Logs are in {config.dir / 'logs'}"), file=sys.stderr)
     return asyncio.run(_run(config, arguments, stay, listen))
 
 

@@ -61,6 +61,7 @@ def progress(pace: Pace) -> Iterator[Callable[[Account], None]]:
         clock = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         bar = "━" if console.encoding.startswith("utf") else "="
         figures = Text.assemble((bar * done, "green"), ("-" * (_BAR - done), "dim"), " ", _figures(account, pace))
+        figures.truncate(console.width, overflow="ellipsis")
         sentence = Text(f"{clock}  {_sentence(account)}", _COLOURS.get(account["state"], ""))
         live.update(Group(figures, sentence), refresh=True)
 
