@@ -93,7 +93,8 @@ class TransformersEngine:
         self.check()
         check_ids(request.prompt, self._vocabulary)
         reply = Reply(request)
-        answer = self._answers[reply] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        self._answers[reply] = answer
         self._arrivals.append(reply)
         self._work.set()
         try:
