@@ -55,15 +55,15 @@ async def test_a_tool_episode_of_the_official_client_is_one_exact_sequence(gatew
 
 async def test_agents_lease_the_runs_tasks_until_there_are_no_more(gateway, served):
     agent = await gateway(workflow="outside", reward="exact")
-    await agent.rig.run.submit(tasks(5, n=4, reference="reply 1"))
-    await agent.rig.run.end_of_data()
+    assert (await agent.post("/samples", {"wait": 0.01}, 503))["code"] == "no_sample_yet"
 
     async def play():
         sample = await agent.open()
         await agent.say(sample, sample["task"]["messages"][0]["content"])
         await agent.reward(sample, None)
 
-    await asyncio.gather(*(play() for _ in range(20)))
+    await asyncio.gather(*(play() for _ in range(20)), agent.rig.run.submit(tasks(5, n=4, reference="reply 1")))
+    await agent.rig.run.end_of_data()
     groups = await agent.groups(5)
     assert_exact([one for group in groups for one in group.experiences], served)
     for group in groups:
@@ -154,8 +154,8 @@ async def test_a_sample_never_rewarded_expires_and_is_counted_and_offered_again(
 async def test_a_task_that_no_agent_has_asked_for_does_not_expire_as_a_named_group_does(gateway):
     agent = await gateway(workflow="outside", scheduler={"timeout": 0.1, "retries": 0}, runners={"count": 1})
     waiting = await agent.rig.run.submit(tasks(1))
-    await agent.open({"id": "pair", "n": 2})
-    assert (await agent.rig.run.batch("gateway/pair").wait(timeout=60)).outcomes["dead"] == 1
+    named = await agent.rig.run.submit(tasks(1, workflow="outside"), "gateway/q0")
+    assert [one.reason async for one in named.outcomes(timeout=60)] == ["timed out after 0.1 s: no agent opened it"]
     assert (await waiting.status()).pending == 1
     (oldest,) = agent.rig.live("runner")[0].target.report()["oldest"]
     assert oldest["published"] == {"waiting_for": "an agent to open it at the gateway"}

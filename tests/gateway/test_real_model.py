@@ -58,6 +58,7 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
     (call,) = first.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 17, "b": 26})
     messages += [first, {"role": "tool", "tool_call_id": call.id, "content": "43"}]
+    messages.append({"role": "user", "content": "Explain that to a child."})  # So that its logprobs are far from 0.
     last = await turn("auto")
     await agent.reward(sample, float("43" in last.content))
 
@@ -73,4 +74,4 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
     print(
         f"{mask.sum()} sampled tokens, lowest logprob {experience.logprobs.min():.2f}, off by at most {difference:.1e}"
     )
-    assert difference < 1e-3 and reference[mask].min() < -0.01
+    assert difference < 1e-3 and reference[mask].min() < -1

@@ -1,8 +1,11 @@
 """What an agent can do with a sample: open it, call the model, and end it. No word of HTTP but its status codes."""
 
+import asyncio
 import secrets
 import time
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -56,22 +59,34 @@ def read(body: bytes, type_: type[T]) -> T:
 class Samples:
     def __init__(self, config: Config, store: Store) -> None:
         self._config, self._store, self.outside = config, store, Outside(store.link)
+        self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def open(self, opening: Opening, key: str | None) -> tuple[str, Opened]:
         """Wait for a sample to be offered. With the same `key` it is the same sample."""
         batch = await self._submit(opening.group) if opening.group else None
         queue, deadline = queue_of(batch), time.monotonic() + opening.wait
         sample_id = digest(f"{self._store.id} {queue} {key or secrets.token_hex(16)}".encode(errors="replace"))
-        with self.outside.watch(f"offers:{queue}") as news:
-            while not (opened := await self.outside.open(sample_id, queue)):
-                await self._check_more_may_come(batch)
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise RefusedError(503, "no_sample_yet", await self._why_none(opening.group))
-                await wait_for(news, min(left, _LOOK_EVERY))
-        return sample_id, opened
+        if opened := await self._take(sample_id, batch):
+            return sample_id, opened
+        # Only the first in line looks, so that an offer does not send every waiting agent to Redis.
+        line = self._lines.setdefault(queue, asyncio.Lock())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(opening.wait) as limit, line:
+                limit.reschedule(None)  # Cut short in the middle of a take, it would open a sample for nobody.
+                with self.outside.watch(f"offers:{queue}") as news:
+                    while (left := deadline - time.monotonic()) > 0:
+                        if opened := await self._take(sample_id, batch):
+                            return sample_id, opened
+                        await wait_for(news, min(left, _LOOK_EVERY))
+        raise RefusedError(503, "no_sample_yet", await self._why_none(opening.group))
+
+    async def _take(self, sample_id: str, batch: str | None) -> Opened | None:
+        if not (opened := await self.outside.open(sample_id, queue_of(batch))):
+            await self._check_more_may_come(batch)
+        return opened
 
     async def _submit(self, group: Group) -> str:
-        rewards = self._config.reward if isinstance(self._config.reward, dict) else {}
+        rewards = self._config.reward
         if group.reward is not None and group.reward not in rewards:
             raise InputError(f"the config lists no reward {group.reward!r}: {suggest(group.reward, rewards)}")
         try:
@@ -104,7 +119,9 @@ class Samples:
             return f"training tasks are held back ({ledger.held}): see `rollstream status`"
         if ledger.queued:
             return "tasks are queued, and no runner has a free slot yet"
-        return f"all {group.n} samples of group {group.id!r} are taken" if group else "every sample there is is taken"
+        return (
+            f"all {group.n} samples of group {group.id!r} are taken" if group else "no sample is waiting for an agent"
+        )
 
     async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> Answer:
         """The sample's deadline ends the wait, if no answer does."""

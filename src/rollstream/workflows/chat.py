@@ -15,7 +15,6 @@ from rollstream.workflows.sequences import Reward, experiences
 from rollstream.workflows.tool_calls import ToolCall
 from rollstream.workflows.tools import Tool, Toolbox
 
-
 _NO_TOOLS = Toolbox(())
 
 
