@@ -11,7 +11,7 @@ from rollstream.drill import trail, workload
 from rollstream.drill.checker import Findings, check
 from rollstream.drill.faults import KINDS, plan
 from rollstream.drill.proxy import Proxy
-from rollstream.drill.report import report, table
+from rollstream.drill.report import rows
 from rollstream.errors import InputError
 from rollstream.store import scripts
 from rollstream.store.leases import Leases
@@ -26,7 +26,7 @@ async def taken(started, tasks):
 
 
 async def test_each_kind_of_harm_is_reported_and_a_replay_is_none(rig, tmp_path):
-    tasks = [workload.make_task(number, tmp_path) for number in range(3)]
+    tasks = workload.make_batch(range(3), tmp_path, detours=False)
     a, b, c = sorted(await taken(await rig(**SETTINGS), tasks))
     saved, resumed = trail.Saved({}), trail.Resumed()
 
@@ -76,7 +76,7 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
         started = await rig(
             **SETTINGS | single | {"redis": proxy.url, "engine": {"kind": "sim", "args": {"latency": 0.1}}}
         )
-        tasks = [workload.make_task(0, tmp_path)]
+        tasks = workload.make_batch(range(1), tmp_path, detours=False)
         found = check(tasks, [trail.Taken(1, await taken(started, tasks), 0)])
         await started.stop()
         started.services.clear()
@@ -100,11 +100,11 @@ def test_harm_and_work_redone_are_put_down_to_their_fault():
     redis.tasks, redis.struck, redis.recovered = range(10), 10.0, 11.0
     runner.tasks, runner.pid, runner.struck, runner.recovered = range(10, 20), 7, 20.0, 23.0
     starts = [trail.Start("3", 0, 7, 19.0), trail.Start("3", 1, 8, 19.0), trail.Start("3", 0, 8, 21.5)]
-    found = report(faults, 20, Findings(lost={"4"}), starts, seed=0, seconds=30, error=None)
+    total, kinds = rows(faults, Findings(lost={"4"}), starts)
 
-    assert msgspec.structs.astuple(found.kinds["kill-redis"]) == (1, 1, 0, 0, 0, 1.0, 1.0, None)
-    assert msgspec.structs.astuple(found.kinds["kill-runner"]) == (1, 0, 0, 0, 1, 3.0, 3.0, 1.5)
-    assert not found.passed and "FAILED: 1 lost" in table(found)
+    assert msgspec.structs.astuple(kinds["kill-redis"]) == (1, 1, 0, 0, 0, 1.0, 1.0, None)
+    assert msgspec.structs.astuple(kinds["kill-runner"]) == (1, 0, 0, 0, 1, 3.0, 3.0, 1.5)
+    assert msgspec.structs.astuple(total) == (2, 1, 0, 0, 1, 2.0, 3.0, 1.5)
 
 
 def test_a_line_cut_short_by_a_kill_spoils_no_other(tmp_path):

@@ -18,7 +18,7 @@ def test_nothing_is_lost_duplicated_or_corrupt_under_every_kind_of_fault(tmp_pat
     for row in found["kinds"].values():
         assert (row["faults"], row["lost"], row["duplicated"], row["corrupt"]) == (1, 0, 0, 0)
         assert row["recovery_max"] is not None
-    assert found["total"]["redone"] > 0
+    assert found["crashes"] == {}
 
 
 def test_too_few_tasks_are_refused_before_anything_starts():

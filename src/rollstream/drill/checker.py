@@ -66,7 +66,7 @@ def _intact(task: Task, samples: list[Sample]) -> bool:
         ids, logprobs = expected(prompt, sample.seed, workload.TOKENS)
         if (sample.checksum, sample.reward) != (
             checksum(prompt, ids, logprobs),
-            workload.grade(_tokenizer.decode(ids), task),
+            workload.right_reward(_tokenizer.decode(ids), task),
         ):
             return False
     return True

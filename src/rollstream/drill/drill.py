@@ -2,21 +2,26 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import aiohttp
 import psutil
 
 from rollstream.drill import trail, workload
+from rollstream.drill.agent import play_one_sample
 from rollstream.drill.checker import check
 from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
 from rollstream.drill.ground import Ground, open_ground
-from rollstream.drill.report import Report, report
+from rollstream.drill.report import Report, rows
 from rollstream.errors import InputError, RollstreamError
+from rollstream.store.checkpoints import Checkpoint
 from rollstream.tasking import cancel, race
+from rollstream.wire import Task
 
 T = TypeVar("T")
 
@@ -43,29 +48,48 @@ async def run_drill(
     # A step is as large as a batch, so whatever has been submitted makes whole steps.
     size = max(n for n in range(1, _LARGEST_BATCH + 1) if tasks % n == 0 and (n == 1 or n * 10 * faults <= tasks))
     planned, began = plan(faults, tasks // size, size, seed, only), time.monotonic()
-    async with open_ground(folder, size) as ground:
-        drill, error = _Drill(ground, folder, size, tell), None
+    async with (
+        open_ground(folder, size) as ground,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as web,
+    ):
+        drill, error = _Drill(ground, web, folder, size, tell), None
         try:
             await race(drill.run(planned, overlap), ground.stack.failed())
         except RollstreamError as caught:
             error = str(caught)
-    findings = check((workload.make_task(n, folder) for n in drill.submitted), trail.readings(folder).news())
-    seconds = time.monotonic() - began
-    return report(planned, len(drill.submitted), findings, trail.starts(folder).news(), seed, seconds, error)
+        crashes = ground.exits() - Counter(f.kind.role.name for f in planned if f.struck and f.kind.action == "kill")
+    findings = check(drill.submitted, trail.readings(folder).news())
+    total, kinds = rows(planned, findings, trail.starts(folder).news())
+    return Report(
+        passed=not (error or total.lost or total.duplicated or total.corrupt),
+        error=error,
+        seed=seed,
+        tasks=len(drill.submitted),
+        seconds=round(time.monotonic() - began, 1),
+        heartbeat=HEARTBEAT,
+        crashes=dict(crashes),
+        total=total,
+        kinds=kinds,
+    )
 
 
 class _Drill:
-    def __init__(self, ground: Ground, folder: Path, size: int, tell: Callable[[Fault], None]) -> None:
+    def __init__(
+        self, ground: Ground, web: aiohttp.ClientSession, folder: Path, size: int, tell: Callable[[Fault], None]
+    ) -> None:
         self._ground, self._folder, self._size, self._tell = ground, folder, size, tell
         self._readings = trail.readings(folder)
         self._read_at: dict[str, float] = {}
         self._unread: set[str] = set()
         self._turns = {role.name: asyncio.Lock() for role in ROLES}
-        self.submitted: list[int] = []
+        self._web, self._gateway = web, ""
+        self._agents: set[asyncio.Task[None]] = set()
+        self.submitted: list[Task] = []
 
     async def run(self, faults: Sequence[Fault], overlap: int) -> None:
         for role in ROLES:
             await _until(f"the {role.name}s to start", partial(self._ground.targets, role))
+        self._gateway = (await Checkpoint(self._ground.stack.store.link, None, "server").load() or {})["url"]
         waiting = iter(faults)
 
         async def lane() -> None:
@@ -77,8 +101,9 @@ class _Drill:
         lanes = [asyncio.create_task(lane()) for _ in range(overlap)]
         try:
             await asyncio.gather(*lanes)
+            await _until("the reader to have every task", partial(self._has_read, set(self._unread)))
         finally:
-            await cancel(*lanes)
+            await cancel(*lanes, *self._agents)
         await self._ground.run.end_of_data()
         await _until("the reader to reach the end", self._reader_is_done)
 
@@ -86,15 +111,15 @@ class _Drill:
         role, batches = fault.kind.role, fault.tasks[:: self._size]
         await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
         before, gap = len(batches) // 2, _LOAD_SECONDS / len(batches)
-        await self._submit(batches[: before - 1], gap)
+        await self._submit(fault, batches[: before - 1], gap)
         targets = await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
-        await self._submit(batches[before - 1 : before], 0.1)
+        await self._submit(fault, batches[before - 1 : before], 0.1)
 
         awaited = self._unread | {str(number) for number in range(batches[before], batches[before] + self._size)}
         victim = targets[fault.choice % len(targets)]
         fault.pid, fault.struck = victim.pid, time.time()
         self._strike(fault, victim)
-        load = asyncio.create_task(self._submit(batches[before:], gap))
+        load = asyncio.create_task(self._submit(fault, batches[before:], gap))
         after = asyncio.create_task(self._follow(fault, victim))
         try:
             await _until(f"recovery from {fault.kind.name}", lambda: self._has_read(awaited))
@@ -140,16 +165,22 @@ class _Drill:
             await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else _FREEZE_SECONDS)
         self._release(fault, victim)
 
-    async def _submit(self, firsts: range, gap: float) -> None:
+    async def _submit(self, fault: Fault, firsts: range, gap: float) -> None:
         for first in firsts:
-            numbers = range(first, first + self._size)
-            tasks = [workload.make_task(number, self._folder) for number in numbers]
-            self.submitted += numbers
+            # A scorer's or an agent's task costs many plain ones, so most batches have them only when they matter.
+            detours = fault.kind.role.name in ("scorer", "gateway") or first // self._size % 4 == 0
+            tasks = workload.make_batch(range(first, first + self._size), self._folder, detours=detours)
+            self.submitted += tasks
             self._unread |= {task.id for task in tasks}
             await self._ground.run.submit(tasks, f"drill-{first}")
+            for _ in range(sum(task.n for task in tasks if task.workflow == "outside")):
+                self._agents.add(asyncio.create_task(play_one_sample(self._web, self._gateway)))
             await asyncio.sleep(gap)
 
     async def _has_read(self, tasks: set[str]) -> bool:
+        for agent in [agent for agent in self._agents if agent.done()]:
+            self._agents.remove(agent)
+            agent.result()
         for entry in self._readings.news():
             if isinstance(entry, trail.Taken):
                 for task_id, _ in entry.groups:

@@ -25,6 +25,8 @@ ROLES = (
     Role("engine", count=2, replaced=True),
     Role("scheduler", count=2, replaced=True),
     Role("pipeline"),
+    Role("scorer", count=2),
+    Role("gateway"),
     Role("redis"),
     Role("reader"),
 )

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -47,6 +48,13 @@ class Ground:
                     found.append((member, state))
         return found
 
+    def exits(self) -> Counter[str]:
+        """How often the supervised processes of each role have ended, whoever caused it."""
+        counts = Counter[str]()
+        for service in (self.redis, *self.stack.supervisor.services):
+            counts["scheduler" if service.name == "standby" else service.name.partition("-")[0]] += service.restarts
+        return counts
+
     async def targets(self, role: Role) -> list[psutil.Process]:
         """The processes at work in a role, once it is back at full strength; until then, none."""
         members = [(member, state) for member, state in await self.members(role) if state in ("up", "standby")]
@@ -67,7 +75,7 @@ async def open_ground(folder: Path, step: int) -> AsyncIterator[Ground]:
         settings = workload.SETTINGS | {"name": "drill", "dir": "run", "redis": proxy.url}
         settings["scheduler"] = settings["scheduler"] | {"heartbeat": HEARTBEAT}
         path = folder / "run.yaml"
-        path.write_text(yaml.safe_dump(settings | {"training": {"groups_per_step": step}}))
+        path.write_text(yaml.safe_dump(settings | {"training": {"groups_per_step": step}}, sort_keys=False))
         stack = await exits.enter_async_context(running(load_config(path)))
 
         def add(name: str, *words: str) -> Service:

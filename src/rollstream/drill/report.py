@@ -8,7 +8,7 @@ from statistics import median
 import msgspec
 
 from rollstream.drill.checker import Findings
-from rollstream.drill.faults import HEARTBEAT, KINDS, Fault
+from rollstream.drill.faults import KINDS, Fault
 from rollstream.drill.trail import Start
 
 
@@ -35,20 +35,17 @@ class Report(msgspec.Struct):
     tasks: int
     seconds: float
     heartbeat: float
+    crashes: dict[str, int]
+    """Services that ended without having been killed, by role."""
     total: Row
     kinds: dict[str, Row]
 
 
-def report(
-    faults: Sequence[Fault],
-    tasks: int,
-    findings: Findings,
-    starts: Sequence[Start],
-    seed: int,
-    seconds: float,
-    error: str | None,
-) -> Report:
-    """Harm is put down to the fault that its task was submitted for, and work redone to the one that hit its runner."""
+def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -> tuple[Row, dict[str, Row]]:
+    """The total, and a row for each kind.
+
+    Harm is put down to the fault that its task was submitted for, and work redone to the one that hit its runner.
+    """
     firsts = [fault.tasks.start for fault in faults]
 
     def owner(task: str) -> int:
@@ -85,10 +82,8 @@ def report(
             max((round(took, 2) for index in chosen for took in takeovers[index]), default=None),
         )
 
-    total, planned = row(None), {fault.kind for fault in faults}
-    passed = not (error or total.lost or total.duplicated or total.corrupt)
-    kinds = {kind.name: row(kind.name) for kind in KINDS if kind in planned}
-    return Report(passed, error, seed, tasks, round(seconds, 1), HEARTBEAT, total, kinds)
+    planned = {fault.kind for fault in faults}
+    return row(None), {kind.name: row(kind.name) for kind in KINDS if kind in planned}
 
 
 def table(found: Report) -> str:
@@ -106,6 +101,7 @@ def table(found: Report) -> str:
             "takeover: until a runner's work ran elsewhere or the standby led, at worst.",
             f"A freeze's times include the drill's heartbeat of {found.heartbeat:g} s.",
             "",
+            *(f"The {role} crashed {count} times by itself: see its log." for role, count in found.crashes.items()),
             *([f"The drill ended early: {found.error}."] if found.error else []),
             f"{'PASSED' if found.passed else 'FAILED'}: {total.lost} lost, {total.duplicated} duplicated and "
             f"{total.corrupt} corrupt of {found.tasks:,} tasks, over {total.faults} faults in {found.seconds:.0f} s "

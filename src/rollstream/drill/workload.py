@@ -17,8 +17,10 @@ TOKENS = 32
 SETTINGS: dict[str, Any] = {
     "engine": {"kind": "sim", "count": 2, "args": {"latency": 0.3, "spread": 0.3}},
     "sampling": {"max_tokens": TOKENS},
-    "workflow": f"{__name__}:answer",
-    "reward": f"{__name__}:grade",
+    "workflow": {"answer": f"{__name__}:answer", "outside": "outside"},
+    "reward": {"in_runner": f"{__name__}:grade", "by_scorer": {"use": f"{__name__}:grade", "where": "scorer"}},
+    "scorers": {"count": 2},
+    "gateway": {"port": 0},
     "runners": {"count": 2, "slots": 256},
     # Two slices to a task, so that a task can be half committed when a fault comes.
     "scheduler": {"slice_size": SAMPLES // 2},
@@ -27,8 +29,12 @@ SETTINGS: dict[str, Any] = {
 _starts = cache(lambda folder: trail.starts(Path(folder)))
 
 
-def make_task(number: int, folder: Path) -> Task:
-    return Task(id=str(number), prompt=f"drill question {number}", n=SAMPLES, data={"folder": str(folder)})
+def make_batch(numbers: range, folder: Path, *, detours: bool) -> list[Task]:
+    """With `detours`, an agent plays the first task through the gateway, and a scorer grades the last."""
+    tasks = [Task(id=str(n), prompt=f"drill question {n}", n=SAMPLES, data={"folder": str(folder)}) for n in numbers]
+    if detours:
+        tasks[0].workflow, tasks[-1].reward = "outside", "by_scorer"
+    return tasks
 
 
 async def answer(task: Task, ctx: Context) -> Experience:
@@ -38,6 +44,10 @@ async def answer(task: Task, ctx: Context) -> Experience:
     return chat.experience()
 
 
-def grade(response: str, task: Task) -> float:
+async def grade(response: str, task: Task) -> float:
+    return right_reward(response, task)
+
+
+def right_reward(response: str, task: Task) -> float:
     """As good as a checksum, so that a reward which reaches the wrong sample shows."""
     return zlib.crc32(f"{task.id} {response}".encode()) % 1024 / 1024

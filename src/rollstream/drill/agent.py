@@ -1,0 +1,28 @@
+"""The drill's outside agent. It knows only the gateway's URL, and meets any failure by sending the request again."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+
+from rollstream.errors import RollstreamError
+
+
+async def play_one_sample(session: aiohttp.ClientSession, url: str) -> None:
+    sample = await _post(session, f"{url}/samples", {})
+    await _post(session, f"{sample['base_url']}/chat/completions", {"messages": sample["task"]["messages"]})
+    await _post(session, sample["reward_url"], {})
+
+
+async def _post(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> dict[str, Any]:
+    headers = {"Idempotency-Key": secrets.token_hex(8)}
+    while True:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with session.post(url, json=body, headers=headers) as response:
+                if response.status == 200:
+                    return dict(await response.json())
+                if response.status != 503:
+                    raise RollstreamError(f"the gateway refused an agent: {await response.text()}")
+        await asyncio.sleep(0.2)
