@@ -124,13 +124,13 @@ class Fleet:
         await self._registry.set_post(self._epoch, name, post)
         while not post.retired:
             actor_name = f"{name}.{post.incarnation}"
-            actor = await self._factory.find(actor_name) or await self._factory.spawn(
-                actor_name, role.model, role.index
-            )
+            if not (actor := await self._factory.find(actor_name)):
+                await self._note_started(name, post, False)
+                actor = await self._factory.spawn(actor_name, role.model, role.index)
             member = self.members[name] = Member(name, role, actor, post.restarts)
             began, error = time.monotonic(), None
             try:
-                await self._serve(member)
+                await self._serve(member, post)
             except FencedError:
                 raise
             except RollstreamError as caught:
@@ -155,9 +155,15 @@ class Fleet:
             await asyncio.sleep(min(30.0, 0.25 * 2**failures) if failures > 1 else 0)
         await self._registry.beat([], [name])
 
-    async def _serve(self, member: Member) -> None:
+    async def _note_started(self, name: str, post: Post, started: bool) -> None:
+        if post.started != started:
+            post.started = started
+            await self._registry.set_post(self._epoch, name, post)
+
+    async def _serve(self, member: Member, post: Post) -> None:
         """Returns once the member has drained, and raises if it is lost."""
-        await race(self._start(member), self._keep_company(member))
+        await race(self._start(member), self._keep_company(member, post.started))
+        await self._note_started(member.post, post, True)
         member.state = "up"
         await race(self._listen(member), self._crew.employ(member))
 
@@ -172,10 +178,11 @@ class Fleet:
             raise RollstreamError(f"it was not ready after {limit:g} s (start_timeout)") from None
         await self._crew.joining(member)
 
-    async def _keep_company(self, member: Member) -> None:
-        """Loading may block the actor's loop for long, so these pulses have no deadline."""
+    async def _keep_company(self, member: Member, loaded: bool) -> None:
+        """Loading may block the actor's loop for long, so these pulses have a deadline only where that is over."""
         while True:
-            member.pulse = await member.actor.call("pulse", self._beat if member.pulse else 0)
+            pulse = member.actor.call("pulse", self._beat if member.pulse else 0)
+            member.pulse = await (race(pulse, self._silence()) if loaded else pulse)
 
     async def _listen(self, member: Member) -> None:
         while True:

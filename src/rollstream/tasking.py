@@ -33,7 +33,7 @@ async def cancel(*tasks: "asyncio.Future[T]") -> None:
             _, pending = await asyncio.wait(pending, timeout=1)
         except asyncio.CancelledError:
             # Whoever is cancelled while cancelling must not leave the others running for good.
-            _finishing.add(rest := asyncio.create_task(cancel(*pending)))
+            _finishing.add(rest := asyncio.create_task(cancel(*tasks)))
             rest.add_done_callback(_finishing.discard)
             raise
     for task in tasks:

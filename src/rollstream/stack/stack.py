@@ -172,7 +172,8 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
             supervisor.add(Service("redis", command, os.environ))
         else:
             await inspect_redis(config, patience)
-        store = await race(open_store(url, config.name, patience, config), until_failure(supervisor))
+        opening = open_store(url, config.name, patience, config, owns_folder=True)
+        store = await race(opening, until_failure(supervisor))
         exits.push_async_callback(store.close)
         yield Stack(config, supervisor, runtime, store, listening)
 

@@ -34,6 +34,8 @@ class Post(msgspec.Struct):
     incarnation: int
     restarts: int = 0
     retired: bool = False
+    started: bool = False
+    """It has finished loading, so whoever adopts it may expect its heartbeat."""
 
 
 def this_process(role: str) -> Process:
