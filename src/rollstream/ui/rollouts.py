@@ -1,7 +1,10 @@
 """What the rollout browser shows: outcomes from the newest back, and one group token by token."""
 
 import asyncio
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from rollstream.engines.tokenizer import Tokenizer
 from rollstream.errors import UnavailableError
@@ -12,8 +15,8 @@ from rollstream.wire.journal import Outcome
 _PAGE = 50
 _WINDOW = 256
 _MOST_SEARCHED = 50_000
-_CONTEXT = 4
-"""Tokens decoded before a token to get its spacing right, and the most that one character is split over."""
+_LONGEST_CHARACTER = 4
+"""The most tokens that one character is split over."""
 
 
 async def search(history: History, before: int, outcome: str, text: str) -> dict[str, Any]:
@@ -95,14 +98,19 @@ def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str
 
 def pieces(tokenizer: Tokenizer, tokens: Ids, first: int) -> list[str]:
     """The text of each token from `first` on. A character split over several tokens goes to the last of them."""
-    texts, shown = [], first
-    for end in range(first + 1, len(tokens) + 1):
-        start = max(0, shown - _CONTEXT)
-        before, after = (tokenizer.decode(tokens[start:stop], special=True) for stop in (shown, end))
-        if after.endswith("\ufffd") and end - shown < _CONTEXT and end < len(tokens):
+    ids = tuple(tokens.tolist())
+
+    @cache
+    def decode(some: tuple[int, ...]) -> str:
+        return tokenizer.decode(np.array(some, np.int32), special=True)
+
+    # Each piece is decoded behind the one before, since some tokenizers drop a space at the start of a text.
+    texts, start, shown = [], max(0, first - 1), first
+    for end in range(first + 1, len(ids) + 1):
+        before, after = decode(ids[start:shown]), decode(ids[start:end])
+        if after.endswith("\ufffd") and end - shown < _LONGEST_CHARACTER and end < len(ids):
             texts.append("")
         else:
-            whole = after.startswith(before)
-            texts.append(after[len(before) :] if whole else tokenizer.decode(tokens[shown:end], special=True))
-            shown = end
+            texts.append(after[len(before) :] if after.startswith(before) else decode(ids[shown:end]))
+            start, shown = shown, end
     return texts
