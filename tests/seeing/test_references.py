@@ -1,6 +1,7 @@
 """The docs and the shipped configs keep in step with the code."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ CONFIGS = [
     for path in sorted((ROOT / folder).rglob("*.y*ml"))
     if "compose" not in path.name
 ]
+
+
+def test_the_config_and_command_references_are_what_the_code_says():
+    for name, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text("utf-8") == text, f"docs/{name} is out of date: run `make docs`"
 
 
 def with_its_variables(text, monkeypatch):
