@@ -62,6 +62,7 @@ class Instances:
     async def __call__(self, task: Task, ctx: Context, args: dict[str, Any]) -> Any:
         _check_args(self._class.run, (None, task, ctx), args)
         # All its blocking methods run on the thread that made it, as SQLite and browser drivers demand.
+        instance: Any
         instance, thread = self._idle.pop() if self._idle else (None, OwnThread())
 
         def make() -> None:
