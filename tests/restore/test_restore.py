@@ -8,6 +8,7 @@ import pytest
 
 from rollstream.client.connect import open_store
 from rollstream.errors import FencedError, FormatError, InputError
+from rollstream.pipeline.archiver import Archiver
 from rollstream.store import Store
 from rollstream.store.archive import Archive
 from rollstream.store.checkpoints import Checkpoint
@@ -242,3 +243,39 @@ async def test_an_archive_with_a_file_missing_is_refused_by_name(rig, settings):
     first.unlink()
     with pytest.raises(FormatError, match=f"lacks the file .*{first.name}"):
         await open_store(started.config.redis, started.config.name, 10, started.config)
+
+
+async def test_a_file_that_redis_has_not_been_told_of_is_no_rollback(make_config, monkeypatch):
+    config = make_config()
+    store = await open_store(config.redis, config.name, 10, config, owns_folder=True)
+    await store.batches.submit("a", tasks(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(store.log, "mark_archived", lambda *_: asyncio.sleep(0))  # As if it died just there.
+        await Archiver(config, store).write_one()
+
+    assert not await restore_if_needed(store, config, Archive(config.dir))
+    await Archiver(config, store).write_one()
+    ledger = await store.ledger()
+    assert (ledger.pending, ledger.archived, len(list(Archive(config.dir).segments()))) == (3, 1, 1)
+    await store.close()
+
+
+async def test_after_a_restore_the_engines_serve_the_last_weights_and_a_trainer_goes_on(rig, settings):
+    started = await rig(**settings, training={"groups_per_step": 2, "max_staleness": 0})
+    await started.run.submit(tasks(6), "a")
+    reader, seen = started.run.reader(), []
+    steps = reader.steps(timeout=60)
+    seen += (await anext(steps)).groups
+    await started.store.weights.publish(1)
+    seen += (await anext(steps)).groups
+    await started.store.weights.publish(2)
+    state = await reader.state_dict()
+    await wipe(started.store)
+
+    await started.run.submit(tasks(6), "a")
+    await started.run.end_of_data()
+    reader = started.run.reader()
+    await reader.load_state_dict(state)
+    (last,) = [step async for step in reader.steps(timeout=60)]
+    assert last.number == 3 and {int(v) for e in last.experiences for v in e.versions} == {2}
+    assert sorted(group.task_id for group in seen + last.groups) == [f"q{i}" for i in range(6)]

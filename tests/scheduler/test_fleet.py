@@ -6,7 +6,6 @@ import pytest
 
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.runners.runner import Runner
-from rollstream.store.registry import Post
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
 
@@ -23,7 +22,8 @@ async def test_a_lost_runner_is_replaced_and_its_loss_uses_no_attempt(staged, st
     await eventually(lambda: stage.events("t0").count("start") == 2)
     stage.open()
     assert (await batch.wait(60)).outcomes["delivered"] == 1
-    assert (await rig.store.registry.posts())["runner-0"] == Post(incarnation=2, restarts=1)
+    post = (await rig.store.registry.posts())["runner-0"]
+    assert (post.incarnation, post.restarts, post.retired) == (2, 1, False)
 
 
 async def test_a_request_whose_engine_dies_goes_on_with_its_replacement(staged, stage):

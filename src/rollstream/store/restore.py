@@ -37,14 +37,14 @@ async def restore_if_needed(store: Store, config: Config, archive: Archive) -> b
         life, found, run_id, position, restoring = await store.link.call(
             "HMGET", store.link.key("meta"), "life", "format", "id", "position", "restoring"
         )
-        if found and position:
+        run_id = run_id.decode() if run_id else store.id
+        # A run with no history may have been made anew by a service that cannot see the folder.
+        own_id = run_id if found and position else (copy.read_mirror() or {}).get("run_id", run_id)
+        if found and own_id == run_id:
+            # The file is looked for before the journal is read, so a rival archiver's progress is never a rollback.
             ahead = archive.at(await store.log.archived())
             if not ahead or await agrees(store, ahead):
                 return False
-        own_id = (copy.read_mirror() or {}).get("run_id") or (run_id.decode() if run_id else store.id)
-        # A run with no history may have been made anew by a service that cannot see the folder.
-        if found and not position and run_id.decode() == own_id and not archive.end().position:
-            return False
         await _restore(store, config, archive, own_id or secrets.token_hex(6), None if restoring else life or b"")
         if await store.link.counter("format"):
             return True
