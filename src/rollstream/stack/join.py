@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 from rollstream.cluster.environment import MULTI_NODE
@@ -17,6 +18,8 @@ from rollstream.stack.ray_node import NO_ACTORS, is_member, node_service, reach
 from rollstream.stack.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
+
+_MOST_STARTS = 4
 
 Cluster = tuple[str, Mapping[str, str]]
 """Its address, and the environment that it takes to join it."""
@@ -40,17 +43,13 @@ async def serve_as_node(
     while True:
         address, joining = cluster = await _reachable(find, timeout)
         with _node(address, joining, resources, host) as (supervisor, ready):
-            joined = False
-            while _still_there(find, cluster) and not any(service.restarts for service in supervisor.services):
-                supervisor.check()
-                if ready.exists():
+            if await _started(supervisor, ready, address, partial(_still_there, find, cluster)):
+                log.info("joined the Ray cluster at %s", address)
+                restarts = _restarts(supervisor)
+                while _still_there(find, cluster) and _restarts(supervisor) == restarts:
+                    supervisor.check()
                     health.touch()
-                    if not joined:
-                        joined = True
-                        log.info("joined the Ray cluster at %s", address)
-                await asyncio.sleep(0.5)
-            if not joined and _still_there(find, cluster) and await _answers(address):
-                raise UnavailableError(f"cannot join Ray at {address}: {supervisor.last_words('ray')}")
+                    await asyncio.sleep(0.5)
         log.warning("lost the Ray cluster at %s", address)
 
 
@@ -62,12 +61,30 @@ async def membership(address: str, timeout: float) -> AsyncIterator[None]:
         return
     await _reachable(lambda: (address, {}), timeout)
     with _node(address, {}, NO_ACTORS, None) as (supervisor, ready):
-        while not ready.exists():
-            supervisor.check()
-            if any(service.restarts for service in supervisor.services):
-                raise UnavailableError(f"cannot join Ray at {address}: {supervisor.last_words('ray')}")
-            await asyncio.sleep(0.1)
+        if not await _started(supervisor, ready, address, lambda: True):
+            raise UnavailableError(f"Ray at {address} went away while this node was joining it")
         yield
+
+
+async def _started(supervisor: Supervisor, ready: Path, address: str, wanted: Callable[[], bool]) -> bool:
+    """False if the cluster went away. Ray gives its parts fixed times to start, so on a busy machine try again."""
+    failures = 0
+    while not ready.exists():
+        supervisor.check()
+        if not wanted():
+            return False
+        if failures < (failures := _restarts(supervisor)):
+            if not await _answers(address):
+                return False
+            if failures >= _MOST_STARTS:
+                raise UnavailableError(f"cannot join Ray at {address}: {supervisor.last_words('ray')}")
+            log.warning("the node did not start, and will be tried again: %s", supervisor.last_words("ray"))
+        await asyncio.sleep(0.1)
+    return True
+
+
+def _restarts(supervisor: Supervisor) -> int:
+    return sum(service.restarts for service in supervisor.services)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ async def hazards(link: Link) -> list[str]:
     await link.call("PING")
     if not (info := await _ask(link, "INFO")):
         return ["Redis does not let us run INFO, so check yourself that it has appendonly yes and evicts nothing"]
-    if int(str(info.get("redis_version", "7")).partition(".")[0]) < 7:
+    if (major := int(str(info.get("redis_version", "7")).partition(".")[0])) < 7:
         raise InputError(f"rollstream needs Redis 7 or later, and this is {info['redis_version']}")
     found = []
     if info.get("maxmemory") and (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
@@ -22,11 +22,7 @@ async def hazards(link: Link) -> list[str]:
         found.append("Redis keeps no append-only file, so a restart loses what is not archived: set appendonly yes")
     elif (sync := (await _ask(link, "CONFIG GET", "appendfsync") or {}).get("appendfsync", "always")) != "always":
         found.append(f"Redis has appendfsync {sync}, so its crash can lose the last seconds of writes: set always")
-    if (
-        str(info.get("redis_version")).startswith("7.")
-        and "valkey_version" not in info
-        and await _may_skip_writes(link)
-    ):
+    if major == 7 and "valkey_version" not in info and await _may_skip_writes(link):
         found.append(
             "Redis 7 may replay its append-only file as the user `default`, and drop what that user may not write. "
             "Where it is disabled, make sure that it keeps its rights: user default off ~* &* +@all"
