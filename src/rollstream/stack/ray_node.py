@@ -14,7 +14,7 @@ import psutil
 
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import ray_head
-from rollstream.stack.supervisor import Service
+from rollstream.stack.supervisor import Service, error_file
 
 NO_ACTORS = {"CPU": 0.0, "GPU": 0.0}
 
@@ -61,6 +61,7 @@ def _started_file(runtime: Path) -> Path:
 
 def main(runtime: Path, address: str, resources: dict[str, float], host: str) -> None:
     ray_head.check_environment()
+    from ray.exceptions import AuthenticationError
     from ray.scripts.scripts import start
 
     def watch() -> None:
@@ -71,20 +72,23 @@ def main(runtime: Path, address: str, resources: dict[str, float], host: str) ->
 
     threading.Thread(target=watch, daemon=True).start()
     counts = {"--num-cpus": resources.pop("CPU", None), "--num-gpus": resources.pop("GPU", None)}
-    start.main(
-        [
-            *(f"{option}={count:.0f}" for option, count in counts.items() if count is not None),
-            f"--address={address}",
-            f"--node-ip-address={host or reach(address)}",
-            f"--resources={json.dumps(resources)}",
-            f"--object-store-memory={ray_head.object_store_memory()}",
-            f"--temp-dir={runtime / 'ray'}",
-            # Free ports rather than fixed ones, so that one machine can serve several runs.
-            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-            "--include-log-monitor=false",
-            "--block",
-        ]
-    )
+    options = [
+        *(f"{option}={count:.0f}" for option, count in counts.items() if count is not None),
+        f"--address={address}",
+        f"--node-ip-address={host or reach(address)}",
+        f"--resources={json.dumps(resources)}",
+        f"--object-store-memory={ray_head.object_store_memory()}",
+        f"--temp-dir={runtime / 'ray'}",
+        # Free ports rather than fixed ones, so that one machine can serve several runs.
+        *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+        "--include-log-monitor=false",
+        "--block",
+    ]
+    try:
+        start.main(options)
+    except AuthenticationError:
+        error_file(runtime, "ray").write_text(f"Ray at {address} refuses us: put its token in RAY_AUTH_TOKEN")
+        os._exit(InputError.exit_status)
     os._exit(1)
 
 
