@@ -279,3 +279,27 @@ async def test_after_a_restore_the_engines_serve_the_last_weights_and_a_trainer_
     (last,) = [step async for step in reader.steps(timeout=60)]
     assert last.number == 3 and {int(v) for e in last.experiences for v in e.versions} == {2}
     assert sorted(group.task_id for group in seen + last.groups) == [f"q{i}" for i in range(6)]
+
+
+async def test_a_trainer_is_stopped_when_a_failover_loses_a_step_that_it_has_had(rig, own_redis, tmp_path):
+    started = await rig(redis=own_redis.url, training={"groups_per_step": 2}, pipeline={"archive_every": 3600})
+    reader = started.run.reader()
+    steps = reader.steps(timeout=60)
+    await started.roll(tasks(2), batch_id="a")
+    await anext(steps)
+    state = await reader.state_dict()
+    shutil.copytree(own_redis.folder / "data", tmp_path / "replica")
+    await started.roll(tasks(2), batch_id="b")
+    await anext(steps)
+
+    own_redis.kill()
+    shutil.rmtree(own_redis.folder / "data")
+    shutil.copytree(tmp_path / "replica", own_redis.folder / "data")
+    await asyncio.to_thread(own_redis.start)
+    await started.roll(tasks(4), batch_id="c")
+    with pytest.raises(FencedError, match="gone back in time and lost step 2"):
+        await anext(steps)
+    await reader.load_state_dict(state)
+    step = await anext(reader.steps(timeout=60))
+    assert (step.number, {group.batch_id for group in step.groups}) == (2, {"c"})
+    await stop(started)

@@ -17,7 +17,7 @@ from rollstream.client.portal import Portal
 from rollstream.client.stalls import Stall
 from rollstream.client.step import Step
 from rollstream.client.waiting import Wait
-from rollstream.errors import FormatError, InputError, UnavailableError
+from rollstream.errors import FencedError, FormatError, InputError, UnavailableError
 from rollstream.store import Store
 from rollstream.store.checkpoints import Checkpoint
 from rollstream.store.history import History
@@ -53,6 +53,7 @@ class AsyncReader:
         self._seat = Seat(name, rank, world_size, secrets.token_hex(8))
         self._claimed = self._paces = False
         self._step = self._offset = 0
+        self._last: Sealed | None = None
 
     async def _claim(self, state: _State | None = None) -> None:
         if state or not self._claimed:
@@ -60,15 +61,25 @@ class AsyncReader:
             seat = self._seat._replace(token=secrets.token_hex(8)) if state else self._seat
             step, offset = (state.step, state.offset) if state else (None, None)
             self._step, self._offset = await self._store.log.move(seat, claim=True, step=step, offset=offset)
-            self._seat, self._claimed = seat, True
+            self._seat, self._claimed, self._last = seat, True, None
 
     async def steps(self, timeout: float | None = None) -> AsyncIterator[Step]:
         """The steps after the last one acknowledged, to the end of the data. `timeout` is for each."""
         await self._claim()
         while sealed := await self._await_step(self._step + 1, timeout):
             step = await self._read(sealed)
-            self._step = step.number
+            await self._check_last_step()
+            self._step, self._last = step.number, sealed
             yield step
+
+    async def _check_last_step(self) -> None:
+        """After a failover, Redis may be a replica that never heard of the steps that were handed out."""
+        with suppress(UnavailableError):  # It is archived, then.
+            if self._last and await self._history.step(self._last.step) != self._last:
+                raise FencedError(
+                    f"Redis has gone back in time and lost step {self._last.step}, which this reader had handed out: "
+                    "go back to the trainer's last checkpoint and load the reader's state from it"
+                )
 
     async def _await_step(self, number: int, timeout: float | None) -> Sealed | None:
         """None at the end of the data."""
@@ -78,6 +89,7 @@ class AsyncReader:
         sealed = await self._history.step(number)
         while not sealed:
             ledger = await self._store.ledger()
+            await self._check_last_step()
             if ledger.sealed < number:
                 if ledger.ended and not ledger.pending_train:
                     return None

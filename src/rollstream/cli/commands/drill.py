@@ -1,19 +1,19 @@
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rollstream.cli.arguments import Json
+from rollstream.drill.faults import KINDS, Fault
 from rollstream.errors import InputError
-
-if TYPE_CHECKING:
-    from rollstream.drill.faults import Fault
 
 
 def drill(
-    faults: Annotated[int, typer.Option(min=1, help="How many faults.")] = 24,
-    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 4800,
+    faults: Annotated[int, typer.Option(min=1, help="How many faults. They come in rounds of every kind.")] = len(
+        KINDS
+    ),
+    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 200 * len(KINDS),
     seed: Annotated[int, typer.Option(help="Sets the order of the faults and their victims.")] = 0,
     overlap: Annotated[int, typer.Option(min=1, help="How many faults may be under way at once.")] = 1,
     only: Annotated[list[str] | None, typer.Option(help="Only this kind, such as kill-redis. May be repeated.")] = None,
@@ -33,7 +33,7 @@ def drill(
     folder = _new_folder(keep) if keep else Path(tempfile.mkdtemp(prefix="rollstream-drill-"))
     over: list[Fault] = []
 
-    def tell(fault: "Fault") -> None:
+    def tell(fault: Fault) -> None:
         over.append(fault)
         took = (fault.recovered or 0) - (fault.struck or 0)
         print(f"{len(over)}/{faults} {fault.kind.name}: recovered in {took:.1f} s", file=sys.stderr)
