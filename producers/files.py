@@ -11,6 +11,7 @@ from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
 from rollstream.loading import suggest
+from rollstream.metrics.words import counted
 from rollstream.producers.formats.record import Record
 from rollstream.producers.formats.sources import Part, explained, parts
 from rollstream.producers.shapes import Shape
@@ -59,7 +60,7 @@ class TaskReader:
             skipped = f": all {self.skipped:,} rows were skipped" if self.skipped else ""
             raise InputError(f"{self.source.path} has no tasks{skipped}")
         if self.skipped:
-            log.warning("%s: %s bad rows were skipped", self.source.name, f"{self.skipped:,}")
+            log.warning("%s: skipped %s", self.source.name, counted(self.skipped, "bad row"))
 
     def _tasks(self, part: Part) -> Iterator[tuple[Task, bytes]]:
         lines: dict[str, int] = {}

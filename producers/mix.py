@@ -1,5 +1,6 @@
 """The task sets of one stage, and which of their rows make the next batch. It does no I/O but reading them."""
 
+import inspect
 import json
 import zlib
 from collections import Counter
@@ -36,7 +37,12 @@ class SetState(msgspec.Struct):
 
 
 def selector_class(taskset: TaskSetConfig, config: Config) -> Any:
-    return load("selector", taskset.selector, BUILT_IN, config.base)
+    selector = load("selector", taskset.selector, BUILT_IN, config.base)
+    try:
+        inspect.signature(selector).bind("tasks", "seed", **taskset.selector_args)
+    except TypeError as error:
+        raise InputError(f"selector {taskset.selector!r} of {taskset.name}: {error}; see `selector_args`") from None
+    return selector
 
 
 class Supply:
@@ -49,10 +55,11 @@ class Supply:
         self._in_order = taskset.selector == "sequential"
         self._check_unchanged()
         seed = zlib.crc32(f"{config.seed}/{taskset.name}".encode())
+        selector = selector_class(taskset, config)
         if not self._in_order:
             shelf.reach(None)
         with self._blaming_selector():
-            self._selector = selector_class(taskset, config)(shelf, seed, **taskset.selector_args)
+            self._selector = selector(shelf, seed, **taskset.selector_args)
             if self.state.learned is not None:
                 self._selector.load_state_dict(self.state.learned)
         self.learns = hasattr(self._selector, "feedback")

@@ -1,8 +1,10 @@
 """Turns a row into a task: which column is what, the system prompt and the template."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -161,12 +163,12 @@ def _reach(columns: Mapping[Any, Any], place: Place) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """A table's cell may hold JSON."""
+    """A table's cell may hold JSON, or the Python literal that pandas writes for a list or a dict."""
     if isinstance(value, str) and value.startswith(("{", "[")):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            pass
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
     return value
 
 

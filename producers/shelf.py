@@ -8,13 +8,14 @@ import os
 import struct
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from rollstream.errors import InputError
 from rollstream.producers.files import TaskReader
 from rollstream.wire import Task, decode_task
 
@@ -32,11 +33,12 @@ class Shelf(Sequence[Task]):
         self._index.write(_ENTRY.pack(0, 0))
         self._count = self._end = self._digest = 0
         self._whole = False
+        self._failure: InputError | None = None
 
     def reach(self, count: int | None) -> int:
         """Read until there are `count` rows, or to the end. Returns how many of them there are."""
         if not self._whole and (count is None or count > self._count):
-            for task, payload in islice(self._unread, count and count - self._count):
+            for task, payload in islice(self._read(), count and count - self._count):
                 # Without the settings, which may change on resume.
                 self._digest = zlib.crc32(_encode((task.id, task.messages, task.reference, task.data)), self._digest)
                 self._count, self._end = self._count + 1, self._end + self._data.write(payload)
@@ -45,6 +47,17 @@ class Shelf(Sequence[Task]):
             self._data.flush()
             self._index.flush()
         return self._count if count is None else min(count, self._count)
+
+    def _read(self) -> Iterator[tuple[Task, bytes]]:
+        """A reader that has failed is spent, which must never pass for the end of the file."""
+        if self._failure:
+            raise self._failure
+        try:
+            while pair := next(self._unread, None):
+                yield pair
+        except InputError as error:
+            self._failure = error
+            raise
 
     def digest(self, count: int) -> int | None:
         """Of the first `count` rows; None where there are fewer."""

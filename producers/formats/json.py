@@ -25,7 +25,7 @@ def records(pieces: Iterator[str]) -> Iterator[Record]:
     for line, piece in enumerate(pieces, 1):
         if not is_noise(piece):
             start, pieces = piece.strip(), chain([piece], pieces)
-            spans_lines = start.startswith("[") or start.endswith(("{", "[")) or _WRAPPER.match(start)
+            spans_lines = start.startswith("[") or start.endswith(("{", "[")) or bool(_WRAPPER.match(start))
             # `{"id": 1,` goes on below, and `{"id": 1},` does not.
             spans_lines = spans_lines or (start.endswith(",") and not start.endswith("},"))
             yield from _Document(pieces, line).records() if spans_lines else _lines(pieces, line)

@@ -114,4 +114,4 @@ def _text_records(name: str, pieces: Iterator[str], known: Collection[str]) -> I
     named_json = name.lower().removesuffix(".gz").endswith("json") or ".jsonl" in Path(name).name.lower()
     looks_json = bool(top) and re.match(r"\s*(\{|\[\s*(\{|\]|$))", top[-1])
     pieces = chain(top, pieces)
-    yield from json.records(pieces) if named_json or looks_json else table.records(pieces, known)
+    yield from json.records(pieces) if named_json or looks_json else table.records(pieces, known, name)

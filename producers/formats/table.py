@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
@@ -8,6 +9,8 @@ from itertools import chain, islice
 from rollstream.producers.formats.record import Record, UnreadableError
 from rollstream.producers.formats.text import PIECE
 from rollstream.wire.limits import MAX_TASK_BYTES
+
+log = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
@@ -19,7 +22,7 @@ def plain(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip().lower())
 
 
-def records(pieces: Iterator[str], known: Collection[str]) -> Iterator[Record]:
+def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterator[Record]:
     """`known` are the names by which the header is told from any title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_BYTES))
     lines = _whole(pieces)
@@ -27,20 +30,23 @@ def records(pieces: Iterator[str], known: Collection[str]) -> Iterator[Record]:
     if not any(map(str.strip, top)):
         return
     above, separator, names = _header(top, known)
-    for name in names:
-        if name and names.count(name) > 1:
-            raise UnreadableError(f"two columns are named {name!r}", above + 1)
+    if any(map(str.strip, top[:above])):
+        log.warning("%s: the header is line %d, and what is above it is left out", file, above + 1)
+    # One empty cell too many may be a stray separator that has shifted the others, unless every row has it.
+    width = len(names) + all(line.rstrip(" \n").endswith(separator) for line in top[above + 1 :] if line.strip())
+    while len(names) > 1 and not names[-1]:
+        names.pop()
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise UnreadableError(f"two columns are named {twice[0]!r}", above + 1)
     needed = max((index + 1 for index, name in enumerate(names) if name in known), default=0)
     for line, cells, problem in _rows(chain(top[above + 1 :], lines), separator, above + 2):
         if problem:
             yield Record(line, None, problem=problem)
         elif not any(cells) or cells == ["```"] or (len(names) > 1 and _repeats(cells, names)):
             continue
-        elif len(cells) < needed or any(cells[len(names) :]):
+        elif not needed <= len(cells) <= width or any(cells[len(names) :]):
             hint = f": put a value that holds {separator!r} in double quotes" if len(cells) > len(names) else ""
-            yield Record(line, None, problem=f"the row has {len(cells)} cells and the header {len(names)}{hint}")
-        elif "" in names and not names[-1] and any(cells[len(names) - 1 :]):
-            yield Record(line, None, problem=f"cell {len(names)} has a value, but its column has no name")
+            yield Record(line, None, problem=f"the header has {len(names)} cells and this row {len(cells)}{hint}")
         else:
             cells += [""] * (len(names) - len(cells))
             yield Record(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
@@ -76,7 +82,10 @@ def _header(top: Sequence[str], known: Collection[str]) -> tuple[int, str, list[
 
     def merit(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         index, _, names = reading
-        return len(set(names).intersection(known)), sum(map(bool, names)) > 1, -index, len(names)
+        found = len(set(names).intersection(known))
+        # Lower down, one known word beside a sentence is a row whose label happens to be "question".
+        is_data = index and found == 1 and any(name.count("_") > 3 or name.endswith(("?", ".", "!")) for name in names)
+        return 0 if is_data else found, sum(map(bool, names)) > 1, -index, len(names)
 
     index, separator, names = max(readings, key=merit)
     # Under a lone name the whole line is the cell, commas and all.

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from rollstream.config import load_config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.producers import feeder
 from rollstream.store.batches import Batches
@@ -105,23 +106,25 @@ async def test_a_feeder_killed_at_random_points_submits_what_one_left_alone_does
     dice, kills = random.Random(choice["selector"]), 0
 
     def mortal(write):
-        async def dying(*args):
-            if dice.random() < 0.6 / (1 + kills):
+        async def dying(writer, *args):
+            its_own = writer._link is store.link
+            if its_own and dice.random() < 0.6 / (1 + kills):
                 raise KilledError
-            result = await write(*args)
-            if dice.random() < 0.6 / (1 + kills):
+            result = await write(writer, *args)
+            if its_own and dice.random() < 0.6 / (1 + kills):
                 raise KilledError
             return result
 
         return dying
 
+    killed = await start()
+    store = await killed.new_store()
     monkeypatch.setattr(Batches, "submit", mortal(Batches.submit))
     monkeypatch.setattr(Checkpoint, "save", mortal(Checkpoint.save))
-    killed = await start()
     config = alone.config.model_copy(update={"name": killed.config.name, "dir": killed.config.dir})
     while True:
         try:
-            await feeder.run_feeder(config, killed.store)
+            await asyncio.wait_for(feeder.run_feeder(config, store), 120)
             break
         except KilledError:
             kills += 1
@@ -290,3 +293,27 @@ async def test_a_row_one_token_over_the_limit_is_dead_at_once_with_both_lengths(
     (dead,) = await started.store.batches.dead()
     assert dead.task_id == "1" and str(length + 1) in dead.reason and str(length) in dead.reason
     assert len(await started.delivered()) == 2
+
+
+async def test_the_feeder_waits_while_redis_is_full(start, rows, own_redis):
+    started = await start(redis=own_redis.url)
+    await started.store.link.call("CONFIG", "SET", "maxmemory", 1)
+    started.config.tasks = load_config({"engine": {"kind": "sim"}, "tasks": rows(5)}).tasks
+    await started.start_service("feeder", feeder.run_feeder)
+
+    async def refused():
+        return "OOM" in str(await started.store.link.call("INFO", "errorstats"))
+
+    await eventually(refused)
+    await started.store.link.call("CONFIG", "SET", "maxmemory", 0)
+    await fed(started)
+    assert await order(started) == [f"t{i}" for i in range(5)]
+
+
+async def test_a_checkpoint_is_written_for_each_refill_and_not_for_each_batch(start, rows, monkeypatch):
+    saves, save = [], Checkpoint.save
+    monkeypatch.setattr(feeder, "MIN_WINDOW", 1024)
+    monkeypatch.setattr(Checkpoint, "save", lambda self, state: saves.append(state) or save(self, state))
+    await fed(await start(tasks={"path": rows(100), "batch_size": 1}, runners={"count": 1, "slots": 64}))
+    assert [state["latest_iteration"] for state in saves if "open" in state][:1] == [100]
+    assert saves[-1]["open"] == []

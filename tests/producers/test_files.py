@@ -116,8 +116,14 @@ BAD = [
     ("t.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "gzip data is damaged"),
     ("t.json", json.dumps(ROWS, indent=1)[:-1], "ends before its closing"),
     ("t.json", json.dumps(ROWS, indent=1).replace('"b",', '"b"'), "line 10: not valid JSON"),
-    ("t.csv", CSV + "d,How many, then?,4,sums\n", "line 6: the row has 5 cells and the header 4"),
-    ("t.csv", CSV + "Total\n", "line 6: the row has 1 cells"),
+    ("t.csv", CSV + "d,How many, then?,4,sums\n", "line 6: the header has 4 cells and this row 5"),
+    ("t.csv", CSV + "d,How many, then?,4,\n", "line 6: .*put a value that holds ',' in double quotes"),
+    (
+        "t.csv",
+        "text,label\nIt is late.,statement\nIs it late?,question\nGo!,order\n",
+        "the columns are 'text', 'label'",
+    ),
+    ("t.csv", CSV + "Total\n", "line 6: the header has 4 cells and this row 1"),
     ("t.csv", CSV + 'd,"open,4,x\ne,more,5,y\n', "line 6: a double quote opens a cell"),
     ("t.csv", "question,answer,Answer\nx,1,2\n", "line 1: two columns are named 'answer'"),
     ("t.csv", "question,answer\n", "has no tasks"),
@@ -192,6 +198,7 @@ def test_options_name_columns_and_add_a_system_prompt_and_a_template(read):
 def test_a_finished_conversation_gives_its_last_reply_as_the_reference(read):
     messages = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
     assert brief(read([{"messages": messages}])) == [("0", "2+2?", "4", {})]
+    assert brief(read(f',messages\n0,"{messages}"\n', "from-pandas.csv")) == [("0", "2+2?", "4", {})]
 
 
 def test_a_row_has_its_own_settings_but_names_only_what_the_config_lists(tmp_path):

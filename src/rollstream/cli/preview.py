@@ -13,6 +13,7 @@ from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
 from rollstream.logs import printable
+from rollstream.metrics.words import counted
 from rollstream.producers.files import TaskReader
 from rollstream.producers.shapes import USUAL
 from rollstream.wire import Task
@@ -56,9 +57,12 @@ def _describe(reader: TaskReader) -> None:
         if reader.count <= _SHOWN:
             lines += _show(task)
     notes = [f"{unanswered:,} without a reference"] * bool(unanswered)
-    notes += [f"{reader.skipped:,} bad rows skipped"] * bool(reader.skipped)
+    notes += [f"{reader.skipped:,} skipped"] * bool(reader.skipped)
     used = [f"{role} from {column!r}" for role, column in reader.shape.used.items() if role in USUAL]
-    lines += [", ".join([f"{reader.source.path}: {reader.count:,} tasks", *notes]), f"Read with {', '.join(used)}"]
+    lines += [
+        ", ".join([f"{reader.source.path}: {counted(reader.count, 'task')}", *notes]),
+        f"Read with {', '.join(used)}",
+    ]
     text = printable("\n".join(lines if used else lines[:-1]))
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 

@@ -12,6 +12,7 @@ from rollstream.config import Config, load_config
 from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import RollstreamError
+from rollstream.metrics.words import counted
 from rollstream.producers.files import TaskReader
 from rollstream.producers.submit import check_start, submit_file
 from rollstream.stack.visit import visit
@@ -32,8 +33,8 @@ def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -
                 f"The first {counts.total():,} tasks are in the run; the same command adds the rest.", file=sys.stderr
             )
         raise
-    skipped = f" Skipped {reader.skipped} bad rows." if reader.skipped else ""
-    print(f"Submitted {counts[True]} tasks; {counts[False]} were there already.{skipped}")
+    skipped = f" Skipped {counted(reader.skipped, 'bad row')}." if reader.skipped else ""
+    print(f"Submitted {counted(counts[True], 'task')}; {counts[False]:,} already there.{skipped}")
 
 
 async def _enqueue(
