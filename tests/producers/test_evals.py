@@ -119,6 +119,7 @@ def test_scores_equal_the_mean_over_every_choice_of_k_samples():
 
 
 @pytest.mark.skipif(not SOLUTIONS.exists(), reason="needs GSM8K's labelled model solutions")
+@pytest.mark.slow
 async def test_pass_at_k_on_gsm8k_solutions_equals_what_their_labels_give(rig, tmp_path):
     (tmp_path / "code.py").write_text(CODE)
     runners = {"count": 1, "slots": 256}

@@ -95,6 +95,7 @@ class KilledError(BaseException):
     ],
     ids=lambda choice: choice["selector"],
 )
+@pytest.mark.slow
 async def test_a_feeder_killed_at_random_points_submits_what_one_left_alone_does(
     start, rows, tmp_path, monkeypatch, choice
 ):
@@ -136,6 +137,7 @@ async def test_a_feeder_killed_at_random_points_submits_what_one_left_alone_does
     assert content(await journal(killed, Submitted)) == content(await journal(alone, Submitted))
 
 
+@pytest.mark.slow
 async def test_the_difficulty_selector_learns_from_pass_rates_and_keeps_it_when_killed(start, rows, tmp_path):
     path = rows(24, rate=lambda i: (0, 0.5, 1, 1)[i % 4])
     tasks = {"path": path, "n": 8, "batch_size": 2, "selector": "difficulty"}
@@ -184,6 +186,7 @@ async def test_without_groups_per_step_a_step_is_a_batch(start, rows):
     assert (await started.store.ledger()).sealed == 5 and len(await order(started)) == 15
 
 
+@pytest.mark.slow
 async def test_a_step_count_does_not_feed_a_broken_workflow_for_ever(start, rows):
     path, runners = rows(16, fails=lambda i: True), {"count": 1, "slots": 32}
     started = await start(
@@ -250,6 +253,7 @@ async def test_a_change_to_what_was_used_is_refused(start, rows, make_config, be
 
 
 @pytest.mark.parametrize("edited_row", [0, 30])
+@pytest.mark.slow
 async def test_a_file_rewritten_under_the_run_is_read_again_and_checked(start, rows, edited_row):
     def write(edited):
         return rows(40, filler=lambda i: "xy"[i == edited] * 8000)

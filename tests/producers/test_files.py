@@ -273,6 +273,7 @@ def test_any_iterable_is_read_lazily():
 
 
 @pytest.mark.parametrize("start", ["", "[", "prompt\n"], ids=["jsonl", "array", "csv"])
+@pytest.mark.slow
 def test_an_endless_file_starts_at_once_and_is_read_in_flat_memory(tmp_path, monkeypatch, start):
     os.mkfifo(path := tmp_path / "endless")
     row = {"": '{"prompt": "%s"}\n', "[": '{"prompt": "%s"},', "prompt\n": "%s\n"}[start] % ("x" * 20_000)
