@@ -17,6 +17,7 @@ import psutil
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.files import atomic
 from rollstream.stack import processes
+from rollstream.store.room import lack_of_disk
 
 _MOST_CRASHES = 5
 _HEALTHY_AFTER = 30.0
@@ -126,6 +127,8 @@ class Supervisor:
         at_fault = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
         service.crashes = service.crashes + 1 if at_fault and time.monotonic() - service.started < _HEALTHY_AFTER else 0
         if service.crashes >= _MOST_CRASHES:
+            if full := lack_of_disk(self._folder):
+                raise RollstreamError(f"{service.name} keeps failing, and {full}: make room, then start the run again")
             last = self.last_words(service.name)
             raise RollstreamError(f"{service.name} keeps failing; {self._log(service.name)} ends: {last}")
         service.due = time.monotonic() + 0.1 * (2**service.crashes - 1)
