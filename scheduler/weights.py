@@ -17,7 +17,7 @@ from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.transports import Route
 from rollstream.engines.updates import Held
-from rollstream.errors import FencedError, RollstreamError
+from rollstream.errors import FencedError, InputError, RollstreamError
 from rollstream.scheduler.fleet import Member
 from rollstream.store import Store
 from rollstream.store.weights import WeightsView
@@ -112,24 +112,29 @@ class WeightSync:
         errors = await asyncio.gather(*(self._try(e, "prepare", publication, self._route) for e in engines))
         for engine, error in zip(engines, errors, strict=True):
             if error and not isinstance(error, ActorLostError):
-                if new:
-                    return self._refuse(publication, engine, error)
-                engine.lost = f"version {publication.version} (step {publication.step}) cannot be loaded again: {error}"
+                self._give_up(publication, engine, error, new)
         prepared = [engine for engine, error in zip(engines, errors, strict=True) if not error]
         for wave in [[engine] for engine in prepared] if publication.rolling else [prepared]:
             if publication.version not in self._refused:
                 await asyncio.gather(*(self._load(engine, publication, new) for engine in wave))
 
     async def _load(self, engine: _Engine, publication: Published, new: bool) -> None:
-        if error := await self._try(engine, "load", publication, self._config.scheduler.timeout):
+        error = await self._try(engine, "load", publication, self._config.scheduler.timeout)
+        if isinstance(error, InputError):
+            self._give_up(publication, engine, error, new)
+        elif error:
             self._crashes[publication.version] += 1
             if new and (not isinstance(error, ActorLostError) or self._crashes[publication.version] >= _MOST_CRASHES):
-                self._refuse(publication, engine, error)
+                self._give_up(publication, engine, error, new)
             await self._replace(engine, f"it failed to load version {publication.version}: {error}")
 
-    def _refuse(self, publication: Published, engine: _Engine, error: RollstreamError) -> None:
-        self._refused[publication.version] = reason = f"{engine.member.post}: {error}"
-        log.error("version %d of the weights is refused: %s", publication.version, reason)
+    def _give_up(self, publication: Published, engine: _Engine, error: RollstreamError, new: bool) -> None:
+        """A new version is refused. One that has been served stands, and the engine must wait for another."""
+        if new:
+            self._refused[publication.version] = reason = f"{engine.member.post}: {error}"
+            log.error("version %d of the weights is refused: %s", publication.version, reason)
+        else:
+            engine.lost = f"version {publication.version} (step {publication.step}) cannot be loaded again: {error}"
 
     async def _settle(self, engine: _Engine, view: WeightsView) -> None:
         """Leave the engine serving, asleep or barred, as its weights and the trainer's progress require."""
@@ -141,6 +146,10 @@ class WeightSync:
         elif not engine.lost:
             return None
         asleep, barred = self._colocated and view.sealed > (target.step if target else 0), bool(engine.lost)
+        if asleep and not engine.held.asleep and not barred:
+            # An eval that slept through a step would be of two versions.
+            ledger = await self._store.ledger()
+            asleep = ledger.pending == ledger.pending_train
         if (asleep, barred) != (engine.held.asleep, engine.held.barred) and (
             error := await self._try(engine, "rest", asleep, barred, self._config.scheduler.timeout)
         ):

@@ -240,3 +240,28 @@ async def test_colocated_engines_sleep_while_the_trainer_has_a_step(rig):
         await rig.run.publish_weights(None, step=step.number, wait=step.number != 2)
         await step.ack()
     assert (step.number, [report["asleep"] for report in reports(rig)]) == (3, [False, False])
+
+
+async def test_colocated_engines_finish_an_eval_before_they_sleep(rig):
+    rig = await rig(engine={"colocate": True}, training=SYNCHRONOUS)
+    await rig.run.submit(tasks(2))
+    evals = await rig.run.submit(tasks(200), kind="eval")
+    await anext(rig.run.reader().steps(timeout=60))
+    assert (await evals.status()).pending == 0
+
+
+async def test_an_engine_that_refuses_a_version_unharmed_goes_on_serving(rig, monkeypatch):
+    async def refuse(*_):
+        raise InputError("this server takes no weights")
+
+    rig = await all_up(await rig())
+    engines = rig.live("engine")
+    monkeypatch.setattr(SimEngine, "load", refuse)
+    with pytest.raises(RollstreamError, match="takes no weights"):
+        await rig.run.publish_weights(WEIGHTS, step=1)
+    assert (await sampled_by(rig), rig.live("engine")) == ({0}, engines)
+
+
+def test_colocation_needs_a_trainer_that_takes_turns(make_config):
+    with pytest.raises(InputError, match="max_staleness: 0"):
+        make_config(engine={"colocate": True}, training={"max_staleness": 1})

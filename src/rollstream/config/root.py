@@ -100,6 +100,15 @@ class Config(Section):
     def needs_scorers(self) -> bool:
         return any(part.where == "scorer" for parts in self.reward.values() for part in parts)
 
+    @model_validator(mode="after")
+    def _colocation_takes_turns(self) -> Self:
+        in_turns = self.training and self.training.max_staleness == 0 and self.training.sync_every == 1
+        if self.engine.colocate and not in_turns:
+            raise ValueError("engine.colocate needs `training` with max_staleness: 0 and sync_every: 1")
+        if any(model.colocate for model in self.models.values()):
+            raise ValueError("only the model under `engine` can colocate")
+        return self
+
     @field_validator("name")
     @classmethod
     def _plain_name(cls, name: str) -> str:

@@ -147,7 +147,11 @@ class TransformersEngine:
     def _converted(self, folder: Path) -> Any:
         """Some models, such as mixtures of experts, are laid out otherwise on disk than in memory."""
         model, found = type(self._model).from_pretrained(
-            folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True
+            folder,
+            config=self._model.config,
+            generation_config=self._model.generation_config,
+            dtype=self._model.dtype,
+            output_loading_info=True,
         )
         if missing := sorted(found["missing_keys"]):
             raise InputError(f"{folder} lacks {missing[0]}")

@@ -15,7 +15,7 @@ from rollstream.config.engine import EngineConfig
 from rollstream.engines.layout import check_fit, model_layout, shapes_in
 from rollstream.engines.protocol import Engine
 from rollstream.engines.transports import Route
-from rollstream.errors import FencedError, RollstreamError, describe
+from rollstream.errors import FencedError, InputError, RollstreamError, describe
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
 
@@ -124,6 +124,8 @@ class Updates:
             await self._wake()
             try:
                 await self._engine().load(self._ready[1], publication.version)
+            except InputError:
+                raise  # The engine's way to say that it has changed nothing.
             except Exception as error:
                 # Part of the weights may have been replaced.
                 self.held = Held(-1, "unknown", barred=True)
