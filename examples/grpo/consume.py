@@ -1,0 +1,9 @@
+"""The least that reads a run: python consume.py run.yaml. It is not the trainer, so it holds nothing back."""
+
+import sys
+
+import rollstream as rs
+
+with rs.connect(sys.argv[1], timeout=120) as run:
+    for group in run.reader("watcher").groups():
+        print(ascii(group.task.messages[-1]["content"]), [(e.response, e.reward) for e in group.experiences])

@@ -1,0 +1,18 @@
+"""The same run, trained by TRL: python train_trl.py run.yaml."""
+
+import sys
+
+from trl import GRPOConfig, GRPOTrainer
+
+import rollstream as rs
+
+with rs.connect(sys.argv[1], timeout=120) as run:
+    args = GRPOConfig(
+        output_dir=str(run.config.dir / "trl"),
+        num_generations=8,  # The tasks' n.
+        per_device_train_batch_size=8 * run.config.training.groups_per_step,
+        max_steps=16,
+        learning_rate=2e-5,
+        bf16=False,
+    )
+    GRPOTrainer(run.config.engine.model, args=args, **run.for_trl()).train()
