@@ -18,7 +18,7 @@ from rollstream.tasking import race
 log = logging.getLogger(__name__)
 
 # Time is counted in audits that reached Redis, so an outage or a stall of this process condemns no job.
-AUDIT_EVERY = 0.5
+_AUDIT_EVERY = 0.5
 _LOST_AFTER = 6
 _GRACE = 5.0
 _WARN_AFTER = 60
@@ -97,7 +97,7 @@ class Scorers:
 
     async def _audit(self) -> None:
         while True:
-            await asyncio.sleep(AUDIT_EVERY)
+            await asyncio.sleep(_AUDIT_EVERY)
             if not self.waiting:
                 continue
             self._due.set()
@@ -108,7 +108,7 @@ class Scorers:
             for job_id, job in self.waiting.items():
                 job.silent = 0 if job_id in queued else job.silent + 1
                 job.running += job.started
-                overdue = job.running * AUDIT_EVERY > job.seconds + _GRACE
+                overdue = job.running * _AUDIT_EVERY > job.seconds + _GRACE
                 if (job.silent > _LOST_AFTER or overdue) and not job.answer.done():
                     job.answer.set_result(None)
             self._quiet += 1

@@ -37,15 +37,9 @@ class Scorer:
         return self._process
 
     def work(self) -> None:
-        """RQ's own loop takes over the signals and quits on an outage, so this drives its steps."""
         while not self.stopping.is_set():
             try:
-                worker = self._jobs.worker(self._perform)
-                worker.register_birth()
-                while not self.stopping.is_set():
-                    if taken := worker.dequeue_job_and_maintain_ttl(1, max_idle_time=1):
-                        worker.execute_job(*taken)
-                worker.register_death()
+                self._jobs.work(self._perform, self.stopping)
             except OUTAGE as error:
                 log.warning("waiting for Redis: %s", describe(error))
                 self.stopping.wait(0.5)

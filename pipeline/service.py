@@ -1,5 +1,7 @@
 """The pipeline service: a worker and an archiver."""
 
+import asyncio
+import faulthandler
 from contextlib import nullcontext
 
 import msgspec
@@ -13,9 +15,11 @@ from rollstream.store import Store
 from rollstream.store.registry import this_process
 from rollstream.tasking import race
 
+_LENIENCE = 10.0
 
-async def run_pipeline(config: Config, store: Store, engines: Directory | None = None) -> None:
-    """`engines` is where rewards and operators find the auxiliary models, if there are any."""
+
+async def run_pipeline(config: Config, store: Store, engines: Directory | None = None, *, own: bool = False) -> None:
+    """`engines` is where to find the auxiliary models, if there are any. `own` says that the process is its own."""
     process = this_process("pipeline")
     async with auxiliary_models(config, store.registry, engines) if engines else nullcontext() as models:
         worker = Worker(config, store, process.name, models)
@@ -23,4 +27,18 @@ async def run_pipeline(config: Config, store: Store, engines: Directory | None =
             worker.run(),
             Archiver(config, store).run(),
             store.registry.keep_beating(lambda: msgspec.structs.replace(process, detail=worker.report())),
+            *([_exit_if_frozen(config.pipeline.timeout + _LENIENCE)] if own else []),
         )
+
+
+async def _exit_if_frozen(seconds: float) -> None:
+    """A user's code that blocks the loop or keeps the GIL stops every timer but this one, which needs neither.
+
+    It logs where each thread stands and exits, and the group is then a suspect like any that crashed a worker.
+    """
+    try:
+        while True:
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            await asyncio.sleep(1)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -83,7 +83,7 @@ class Worker:
             await asyncio.sleep(ABANDONED_AFTER / 4)
             ids = list(self._held)
             for settled in set(ids) - await self._results.hold(self._name, ids):
-                if task := self._working.get(settled):  # Its batch was cancelled, or another worker was first.
+                if task := self._working.get(settled):  # Another worker was first.
                     task.cancel()
 
     def _begin(self, result_id: str, strikes: int, result: Result | None = None) -> None:

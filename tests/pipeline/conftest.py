@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from rollstream.pipeline import remote, worker
+from rollstream.pipeline import worker
 
 
 @pytest.fixture
@@ -25,6 +25,5 @@ def user_code(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    """A worker's or a job's loss is noticed sooner."""
+    """A worker's loss is noticed sooner."""
     monkeypatch.setattr(worker, "ABANDONED_AFTER", 0.2)
-    monkeypatch.setattr(remote, "AUDIT_EVERY", 0.15)

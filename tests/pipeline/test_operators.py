@@ -141,4 +141,3 @@ async def test_the_zero_variance_filter_keeps_exactly_the_groups_whose_labels_di
 
     assert sorted(group.task_id for group in await started.delivered()) == sorted(differ)
     assert 0 < status.outcomes["filtered"] == 660 - len(differ) < 660
-    print("KEPT", len(differ))

@@ -194,9 +194,9 @@ async def test_a_group_that_crashes_the_worker_ends_as_dead_and_takes_no_other_a
     command = ("pipeline", tmp_path / "run.yaml", "pipeline.operators=[mine.py:crash]")
     worker, crashes, done = in_background(*command, log=tmp_path / "log"), 0, asyncio.ensure_future(batch.wait())
     try:
-        while await eventually(lambda: done.done() or worker.poll()) and not done.done():
+        while await eventually(lambda: done.done() or worker.poll()) and not done.done():  # noqa: B023
             assert (crashes := crashes + 1) <= 4, (tmp_path / "log").read_text()
-            worker = in_background(*command, log=tmp_path / "log")  # noqa: B023
+            worker = in_background(*command, log=tmp_path / "log")
     finally:
         worker.kill()
         worker.wait()

@@ -37,6 +37,8 @@ def test_math_agrees_with_every_label_of_gsm8k():
         (r"\boxed{18 \text{ eggs}}", "18"),
         ("It falls to -$5", "-5"),
         ("20-2", "2"),
+        ("0.00001", "1e-05"),
+        ("The answer is 7. No, the answer is 18.", "18"),
         ("The answer is 9 * 2 = 18. Check: 18 / 2 = 9", "18"),
         ("**Final answer:**\n\n18 dollars for 9 eggs", "18"),
         ("#### Step 1\n9 eggs\n#### Step 2\nThat makes 18", "18"),

@@ -9,7 +9,11 @@ from rollstream.config.section import Section
 
 Place = Literal["inline", "pipeline", "scorer"]
 
-_PLACES: dict[str, Place] = {"code": "scorer", "symbolic": "scorer", "judge": "pipeline"}
+_USUAL: dict[str, dict[str, Any]] = {
+    "code": {"where": "scorer"},
+    "symbolic": {"where": "scorer"},
+    "judge": {"where": "pipeline", "timeout": 600.0},
+}
 
 
 class RewardConfig(Use):
@@ -18,16 +22,17 @@ class RewardConfig(Use):
     where: Place = "inline"
     """`inline` on the runner, in the `pipeline`, or on a `scorer`. `judge`, `code` and `symbolic` are not inline."""
     timeout: float = Field(60, gt=0)
-    """Seconds for one call. A scorer kills the call; elsewhere it is cancelled or abandoned."""
+    """Seconds for one call; for `judge`, 600 by default. Only a scorer can kill any call that takes longer."""
     memory: ByteSize = Field(ByteSize(2 << 30), gt=0)
     """What one call on a scorer may allocate."""
     retries: int = Field(2, ge=0)
     """Further calls after an exception or a timeout. The loss of a scorer uses none."""
 
     @model_validator(mode="after")
-    def _usual_place(self) -> Self:
-        if "where" not in self.model_fields_set:
-            self.where = _PLACES.get(self.use, "inline")
+    def _usual_settings(self) -> Self:
+        for key, value in _USUAL.get(self.use, {}).items():
+            if key not in self.model_fields_set:
+                setattr(self, key, value)
         return self
 
 

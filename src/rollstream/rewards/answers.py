@@ -2,13 +2,14 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from rollstream.errors import PermanentError
 from rollstream.wire import Experience, Task
 
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212])?\\?[$€£]?"
-    r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
+    r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+)"
     r"(?:/(?P<below>\d+))?",
     re.ASCII,
 )
@@ -18,9 +19,9 @@ _MARKERS = [
     re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
     re.compile(r"<answer>([^<]*)</answer>"),
     # Markdown headings start with #### too, so neither a word nor an item's number may follow.
-    re.compile(r"####(?!#)[ \t\n]*((?![^\W\d]|\d+\. \S)[^\s#].*)"),
+    re.compile(r"####(?!#)[ \t\n]*(?![^\W\d]|\d+\. \S)(?=([^\s#].{0,200}))"),
     re.compile(r"(?m)^A:[ \t]*(.*)"),
-    re.compile(r"(?i)\banswer(?: is|:)[\s*:]*(.*)"),
+    re.compile(r"(?i)\banswer(?: is|:)[\s*:]*(?=(.{0,200}))"),
 ]
 _SENTENCE_END = re.compile(r"[.,;]\s")
 _LONGEST = 1000
@@ -48,6 +49,9 @@ def final_number(text: str) -> Fraction | None:
     return _value(numbers[-1]) if numbers else None
 
 
+_expected = lru_cache(maxsize=256)(final_number)  # A reference is read for each of its task's samples.
+
+
 def _value(match: re.Match[str]) -> Fraction | None:
     if len(match[0]) > _LONGEST or not (below := int(match["below"] or 1)):
         return None
@@ -59,7 +63,7 @@ def math(response: str, task: Task, experience: Experience | None = None, *, tol
 
     The metric `unparsed` is 1 where the response gives no number.
     """
-    expected, given = final_number(reference_of(task)), final_number(response)
+    expected, given = _expected(reference_of(task)), final_number(response)
     if expected is None:
         raise PermanentError(f"the reference of task {task.id!r} holds no number: {reference_of(task)[:80]!r}")
     if experience is not None:

@@ -68,7 +68,7 @@ class Part:
     def _value(self, score: object, experience: Experience) -> float:
         """Named numbers are summed, and each becomes a metric."""
         if type(score) is not float:
-            named = score if isinstance(score, Mapping) else {"": score}
+            named: Mapping[Any, Any] = score if isinstance(score, Mapping) else {"": score}
             if not named or not all(isinstance(number, Real | np.bool_) for number in named.values()):
                 raise PermanentError(f"it returned {score!r:.80}, not a number or a dict of numbers")
             experience.metrics |= {str(name): float(number) for name, number in named.items() if name != ""}

@@ -79,7 +79,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
             from rollstream.cluster.on_ray import RayDirectory
 
             engines = RayDirectory(config.name, store.id)
-        await run_pipeline(config, store, engines)
+        await run_pipeline(config, store, engines, own=True)
 
     await race(run(), stop, health.keep_touching(store))
 

@@ -1,9 +1,11 @@
 """The run's RQ queue, and the streams on which scorers report back. These calls block, as RQ's do.
 
-Jobs are JSON. RQ's keys are under its own prefix, so the queue's name carries the run's name and id. A job is only a
+Jobs are JSON. RQ's keys are under its own prefix, so the queue's name carries the run's name. A job is only a
 request: the result that it is for stays in the results stream, and its asker sends it again if it goes missing.
 """
 
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,7 +15,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 from rq import Queue, SimpleWorker
-from rq.exceptions import InvalidJobOperation, NoSuchJobError
+from rq.exceptions import DequeueTimeout, InvalidJobOperation, NoSuchJobError
 from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
@@ -27,6 +29,8 @@ FORMAT = 1
 OUTAGE = (redis.RedisError, OSError)
 
 _INBOX_TTL = 30
+_TEND_EVERY = 60
+_BLOCK: Any = 0.25  # RQ declares whole seconds, and passes on to Redis what it is given.
 
 
 class Request(msgspec.Struct):
@@ -63,7 +67,7 @@ class Jobs:
         self._redis = redis.Redis.from_url(
             store.link.url, protocol=2, retry=Retry(NoBackoff(), 1), socket_timeout=15, socket_connect_timeout=3
         )
-        self.queue = Queue(f"rollstream-{store.name}-{store.id}", self._redis, serializer=JSONSerializer)
+        self.queue = Queue(f"rollstream-{store.name}", self._redis, serializer=JSONSerializer)
 
     def _inbox(self, asker: str) -> str:
         return self._link.key(f"scores:{asker}")
@@ -107,11 +111,14 @@ class Jobs:
         """Returns False where the asker is gone."""
         return bool(self._redis.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(report)}, nomkstream=True))
 
-    def worker(self, perform: Callable[[str, Request], None]) -> SimpleWorker:
-        """An RQ worker that hands requests to `perform`, and runs nothing else that a job may name."""
+    def work(self, perform: Callable[[str, Request], None], stopping: threading.Event) -> None:
+        """Be an RQ worker that hands requests to `perform`, and runs nothing else that a job may name.
+
+        RQ's own loop takes over the process's signals and looks at no event, so this drives its steps.
+        """
 
         class ScoringJob(Job):
-            success_callback = failure_callback = stopped_callback = None  # type: ignore[assignment]
+            success_callback = failure_callback = stopped_callback = None
 
             def _execute(self) -> None:
                 if self.func_name != FUNCTION:
@@ -121,11 +128,21 @@ class Jobs:
             def send_webhooks(self, *_: Any, **__: Any) -> None:
                 """A job is data, and so may not name an address to call."""
 
-        queue = Queue(self.queue.name, self._redis, serializer=JSONSerializer, job_class=ScoringJob)
-        worker = SimpleWorker([queue], connection=self._redis, serializer=JSONSerializer, job_class=ScoringJob)
+        how: dict[str, Any] = {"connection": self._redis, "serializer": JSONSerializer, "job_class": ScoringJob}
+        queue = Queue(self.queue.name, **how)
+        worker: Any = SimpleWorker([queue], **how)
         worker.death_penalty_class = _NoPenalty
-        worker.max_connection_wait_time = 0.5
-        return worker
+        worker.register_birth()
+        tended = 0.0
+        while not stopping.is_set():
+            if time.monotonic() - tended > _TEND_EVERY:
+                tended = time.monotonic()
+                worker.heartbeat()
+                worker.clean_registries()
+            with suppress(DequeueTimeout):
+                if taken := Queue.dequeue_any([queue], _BLOCK, **how):
+                    worker.execute_job(*taken)
+        worker.register_death()
 
     def close(self) -> None:
         self._redis.close()
