@@ -14,8 +14,7 @@ NOTE = "evaluated"
 
 
 def _training_is_over(config: Config, ledger: Ledger) -> bool:
-    fed = ledger.ended and not ledger.pending_train and not ledger.lost
-    return fed and (not config.training or ledger.acked >= ledger.sealed)
+    return ledger.ended and not ledger.pending_train and (not config.training or ledger.acked >= ledger.sealed)
 
 
 async def _served(store: Store, ledger: Ledger) -> tuple[int, bool]:

@@ -166,7 +166,7 @@ class Feeder:
         if steps and self._per_step:
             # Exactly what the remaining steps lack. A task that is dropped makes this grow again.
             steps += state.stage_start - ledger.sealed
-            self._fed, tasks = steps <= 0, steps * self._per_step - ledger.unsealed - ledger.pending_train - ledger.lost
+            self._fed, tasks = steps <= 0, steps * self._per_step - ledger.unsealed - ledger.pending_train
             self._check_progress(mix, ledger)
         elif steps:
             batches = steps + state.stage_start - state.latest_iteration
