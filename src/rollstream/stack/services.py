@@ -93,7 +93,7 @@ async def _scorer(config: Config, store: Store, stop: Stop) -> None:
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.producers.feeder import run_feeder
 
-    if config.sources and await race(run_feeder(config, store), stop, health.keep_touching(store)):
+    if bool(config.sources) and await race(run_feeder(config, store), stop, health.keep_touching(store)):
         sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
 
 
