@@ -75,13 +75,14 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
     async def run() -> None:
         engines = None
         if config.models:  # Rewards and operators may call them.
-            await _join_ray(config)
+            await _join_ray(config, exits)
             from rollstream.cluster.on_ray import RayDirectory
 
             engines = RayDirectory(config.name, store.id)
         await run_pipeline(config, store, engines, own=True)
 
-    await race(run(), stop, health.keep_touching(store))
+    async with AsyncExitStack() as exits:
+        await race(run(), stop, health.keep_touching(store))
 
 
 async def _scorer(config: Config, store: Store, stop: Stop) -> None:

@@ -1,11 +1,11 @@
-"""The code example from its own config, on a whole stack, with `sim` in the model's place."""
+"""The code example and a judge, on whole stacks, with `sim` in the model's place."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import read_jsonl, rollstream
+from tests.support.command import read_jsonl, rollstream, write_config, write_jsonl
 
 CONFIG = Path(__file__).resolve().parents[2] / "examples/code_task/run.yaml"
 RIGHT = "```python\ndef double(x): return 2 * x\nreverse = lambda text: text[::-1]\n```"
@@ -27,3 +27,14 @@ def test_run_starts_scorers_for_the_code_task(ray_address, tmp_path):
         assert row["reward"] == expected.get(row["response"], 0)
     logs = {path.stem for path in (tmp_path / "run/logs").iterdir()}
     assert {"scorer", "scorer-1", "pipeline", "pipeline-1"} <= logs
+
+
+@pytest.mark.slow
+def test_the_pipeline_finds_its_judge_on_ray(ray_address, tmp_path):
+    write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "?"}])
+    models = {"judge": {"kind": "sim", "args": {"replies": ["Score: 7"]}}}
+    config = write_config(tmp_path, ray=ray_address, tasks="tasks.jsonl", models=models, reward="judge")
+    rollstream("run", config)
+    rollstream("export", config, tmp_path / "out.jsonl")
+
+    assert [row["reward"] for row in read_jsonl(tmp_path / "out.jsonl")] == [0.7]
