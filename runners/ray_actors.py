@@ -92,6 +92,8 @@ class RayActors(RayDirectory):
 
 def _log_to(path: Path) -> None:
     """Keep an actor's output with the run where its node can see the folder. Elsewhere it stays in Ray's logs."""
-    with suppress(OSError), path.open("ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)

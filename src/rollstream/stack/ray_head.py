@@ -14,8 +14,13 @@ import psutil
 from rollstream.cluster.environment import ACTOR_HOME, QUIET, loopback_environment, private_home
 from rollstream.files import atomic
 
-# Else Ray starts an idle Python process for each CPU.
-_NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+_WORKERS = {
+    # Else Ray starts an idle Python process for each CPU.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Else actors run at nice 15, and beside a busy trainer they starve until they are taken for frozen.
+    "RAY_worker_niceness": "0",
+}
 
 
 def joining_environment() -> dict[str, str]:
@@ -32,7 +37,7 @@ def head_environment(runtime: Path, joining: Mapping[str, str]) -> dict[str, str
     }
     if (token := Path.home() / ".ray" / "auth_token").exists():
         home["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-    whole = os.environ | QUIET | _NO_IDLE_WORKERS | joining | home
+    whole = _WORKERS | os.environ | QUIET | joining | home
     return {name: value for name, value in whole.items() if name != "RAY_ADDRESS"}
 
 
