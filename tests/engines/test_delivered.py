@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 from types import SimpleNamespace
@@ -76,6 +77,8 @@ def own_stack(folder, engine):
         addresses = listening(ours)
         assert addresses and all(address.is_loopback for address in addresses)
     assert not alive(ours)
+    # Still joined to the Ray that has just stopped, this process would be ended by it a minute later.
+    assert not (ray := sys.modules.get("ray")) or not ray.is_initialized()
 
 
 def assert_exact_through_updates(stack, first, second):

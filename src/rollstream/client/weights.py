@@ -5,7 +5,8 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -201,12 +202,11 @@ class Publisher:
     def _write(self, parcel: _Parcel, name: str, kind: str, intake: Intake) -> None:
         if kind not in ("folder", "ray"):
             raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
-        if kind == "ray" and self._config:
-            _join_ray(self._config)
         assert parcel.gathered is not None
-        transport = Route(self._folder, self._store.name, self._store.id).transport(kind)
+        route = Route(self._folder, self._store.name, self._store.id)
+        on_ray = _visit_ray(self._config) if kind == "ray" and self._config else nullcontext()
         try:
-            with transport.sending(name) as folder:
+            with on_ray, route.transport(kind).sending(name) as folder:
                 tensors.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake), folder, intake)
         except (RollstreamError, FileNotFoundError):
             raise
@@ -214,8 +214,16 @@ class Publisher:
             raise UnavailableError(f"cannot write the weights: {error}") from None
 
 
-def _join_ray(config: Config) -> None:
-    os.environ.update(read_address(config).ray_environment)
-    from rollstream.cluster.on_ray import join
+@contextmanager
+def _visit_ray(config: Config) -> Iterator[None]:
+    """What the process had in its environment is put back, since it may use another cluster too."""
+    needed = read_address(config).ray_environment
+    before = {name: os.environ[name] for name in needed if name in os.environ}
+    os.environ.update(needed)
+    try:
+        from rollstream.cluster.on_ray import visit
 
-    join(resolve(config).ray)
+        with visit(resolve(config).ray):
+            yield
+    finally:
+        os.environ.update(before)

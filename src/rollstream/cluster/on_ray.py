@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable
+import threading
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rollstream.cluster.actors import ActorLostError
@@ -16,6 +18,8 @@ for _name, _value in QUIET.items():
 import ray as ray  # noqa: E402
 from ray.exceptions import RayError, RayTaskError  # noqa: E402
 
+_visiting = threading.Lock()
+
 
 def join(address: str) -> None:
     """Connect this process to a cluster that exists. It never starts one."""
@@ -26,6 +30,24 @@ def join(address: str) -> None:
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         raise UnavailableError(f"cannot join Ray at {address}: {describe(error)}") from None
+
+
+@contextmanager
+def visit(address: str) -> Iterator[None]:
+    """Join for a moment, from a user's process: Ray ends one that is still joined when its cluster has stopped."""
+    with _visiting:
+        if ray.is_initialized():
+            yield
+            return
+        # Ray reads the token once in a process, and each local stack has a new one.
+        tokens = ray._raylet.AuthenticationTokenLoader.instance()  # type: ignore[attr-defined]
+        tokens.reset_cache()
+        try:
+            join(address)
+            yield
+        finally:
+            ray.shutdown()
+            tokens.reset_cache()
 
 
 class RayActor:
