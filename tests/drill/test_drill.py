@@ -10,7 +10,7 @@ from tests.support.command import rollstream
 
 @pytest.mark.slow
 def test_nothing_is_lost_duplicated_or_corrupt_under_every_kind_of_fault(tmp_path):
-    short = ("--faults", len(KINDS), "--tasks", 100 * len(KINDS), "--overlap", 3)
+    short = ("--faults", len(KINDS), "--tasks", 100 * len(KINDS), "--overlap", 4)
     found = json.loads(rollstream("drill", *short, "--keep", tmp_path / "drill", "--json").stdout)
 
     assert found["passed"] and found["tasks"] == 100 * len(KINDS)

@@ -26,7 +26,6 @@ from rollstream.wire import Task
 T = TypeVar("T")
 
 _LOAD_SECONDS = 2.0
-_FREEZE_SECONDS = HEARTBEAT + 1
 _DROP_SECONDS = 0.5
 _PATIENCE = 120.0
 _LARGEST_BATCH = 25
@@ -39,6 +38,7 @@ async def run_drill(
     tasks: int,
     seed: int = 0,
     overlap: int = 1,
+    heartbeat: float = HEARTBEAT,
     only: Sequence[str] = (),
     tell: Callable[[Fault], None] = lambda _: None,
 ) -> Report:
@@ -49,7 +49,7 @@ async def run_drill(
     size = max(n for n in range(1, _LARGEST_BATCH + 1) if tasks % n == 0 and (n == 1 or n * 10 * faults <= tasks))
     planned, began = plan(faults, tasks // size, size, seed, only), time.monotonic()
     async with (
-        open_ground(folder, size) as ground,
+        open_ground(folder, size, heartbeat) as ground,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as web,
     ):
         drill, error = _Drill(ground, web, folder, size, tell), None
@@ -66,7 +66,7 @@ async def run_drill(
         seed=seed,
         tasks=len(drill.submitted),
         seconds=round(time.monotonic() - began, 1),
-        heartbeat=HEARTBEAT,
+        heartbeat=heartbeat,
         crashes=dict(crashes),
         total=total,
         kinds=kinds,
@@ -162,7 +162,8 @@ class _Drill:
         elif role.replaced:
             await _until(f"the frozen {role.name}, process {victim.pid}, to be killed", is_gone)
         elif fault.kind.action != "kill":
-            await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else _FREEZE_SECONDS)
+            past_the_heartbeat = self._ground.stack.config.scheduler.heartbeat + 1
+            await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else past_the_heartbeat)
         self._release(fault, victim)
 
     async def _submit(self, fault: Fault, firsts: range, gap: float) -> None:

@@ -17,7 +17,7 @@ from rollstream.client.connect import connect_async
 from rollstream.client.run import AsyncRun
 from rollstream.config import load_config
 from rollstream.drill import workload
-from rollstream.drill.faults import HEARTBEAT, Role
+from rollstream.drill.faults import Role
 from rollstream.drill.proxy import Proxy
 from rollstream.stack.embedded import server_command
 from rollstream.stack.stack import Stack, running
@@ -64,7 +64,7 @@ class Ground:
 
 
 @asynccontextmanager
-async def open_ground(folder: Path, step: int) -> AsyncIterator[Ground]:
+async def open_ground(folder: Path, step: int, heartbeat: float) -> AsyncIterator[Ground]:
     """`step` is the groups in a step."""
     async with AsyncExitStack() as exits:
         sockets = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
@@ -73,7 +73,7 @@ async def open_ground(folder: Path, step: int) -> AsyncIterator[Ground]:
         proxy = exits.enter_context(Proxy(sockets / "proxy.sock", sockets / "redis.sock"))
 
         settings = workload.SETTINGS | {"name": "drill", "dir": "run", "redis": proxy.url}
-        settings["scheduler"] = settings["scheduler"] | {"heartbeat": HEARTBEAT}
+        settings["scheduler"] = workload.SETTINGS["scheduler"] | {"heartbeat": heartbeat}
         path = folder / "run.yaml"
         path.write_text(yaml.safe_dump(settings | {"training": {"groups_per_step": step}}, sort_keys=False))
         stack = await exits.enter_async_context(running(load_config(path)))

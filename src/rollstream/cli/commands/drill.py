@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rollstream.cli.arguments import Json
-from rollstream.drill.faults import KINDS, Fault
+from rollstream.drill.faults import HEARTBEAT, KINDS, Fault
 from rollstream.errors import InputError
 
 
@@ -16,6 +16,7 @@ def drill(
     tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 200 * len(KINDS),
     seed: Annotated[int, typer.Option(help="Sets the order of the faults and their victims.")] = 0,
     overlap: Annotated[int, typer.Option(min=1, help="How many faults may be under way at once.")] = 1,
+    heartbeat: Annotated[float, typer.Option(min=1, help="Seconds of silence that count as a freeze.")] = HEARTBEAT,
     only: Annotated[list[str] | None, typer.Option(help="Only this kind, such as kill-redis. May be repeated.")] = None,
     keep: Annotated[Path | None, typer.Option(help="A new folder to keep the run and its logs in.")] = None,
     as_json: Json = False,
@@ -38,7 +39,9 @@ def drill(
         took = (fault.recovered or 0) - (fault.struck or 0)
         print(f"{len(over)}/{faults} {fault.kind.name}: recovered in {took:.1f} s", file=sys.stderr)
 
-    drilling = run_drill(folder, faults=faults, tasks=tasks, seed=seed, overlap=overlap, only=only or (), tell=tell)
+    drilling = run_drill(
+        folder, faults=faults, tasks=tasks, seed=seed, overlap=overlap, heartbeat=heartbeat, only=only or (), tell=tell
+    )
     failed = False
     try:
         found = asyncio.run(drilling)
