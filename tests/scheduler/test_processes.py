@@ -46,19 +46,13 @@ def test_state_is_gathered_from_every_runner_merged_and_sent_back(run, stage):
     assert [answer.value for answer in run.call_runners("gather").wait(300).values()] == [merged, merged]
 
 
-def test_a_task_that_kills_its_runner_is_the_only_one_dead(run, stage):
-    batch = run.submit(stage.tasks(*[""] * 7, "exit", *[""] * 12))
+@pytest.mark.parametrize("poison", ["exit", "spin"])
+def test_a_task_that_kills_or_freezes_its_runner_is_the_only_one_dead(run, stage, poison):
+    batch = run.submit(stage.tasks(*[""] * 7, poison, *[""] * 12))
     outcomes = {outcome.task_id: outcome for outcome in batch.outcomes(500)}
     assert "alone" in outcomes.pop("t7").reason
     assert [outcome.outcome for outcome in outcomes.values()] == ["delivered"] * 19
-
-
-def test_the_neighbours_of_a_task_that_spins_the_event_loop_succeed(run, stage):
-    batch = run.submit(stage.tasks("", "spin", *[""] * 10))
-    stream = batch.outcomes(500)
-    assert [next(stream).outcome for _ in range(11)] == ["delivered"] * 11
-    batch.cancel()
-    until(lambda: gone(stage.pid("t1")))
+    until(lambda: gone(stage.pid("t7")))
 
 
 def test_a_runner_stopped_past_its_heartbeat_and_continued_gives_one_result(run, stage):
