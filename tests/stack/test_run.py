@@ -1,0 +1,190 @@
+"""`rollstream run` as a user meets it, with its own Redis and its own Ray."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pyarrow.parquet
+import pytest
+
+import rollstream as rs
+from tests.support.command import COMMAND, in_background, read_jsonl, rollstream, write_config, write_jsonl
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+# Each stage of the run waits for a file, so the test knows that it strikes in mid-run.
+WORKFLOW = """
+import asyncio, pathlib
+
+async def solve(task, ctx):
+    while not (pathlib.Path(__file__).parent / f"stage{task.data['stage']}").exists():
+        await asyncio.sleep(0.02)
+    chat = ctx.chat(task.messages)
+    await chat.generate()
+    return chat.experience()
+"""
+
+
+def staged_config(folder, stages, **settings):
+    rows = [{"id": f"q{i}", "question": f"question {i}", "answer": "4", "stage": i // 8} for i in range(8 * stages)]
+    write_jsonl(folder / "tasks.jsonl", rows)
+    (folder / "flow.py").write_text(WORKFLOW)
+    return write_config(
+        folder,
+        tasks={"path": "tasks.jsonl", "n": 2, "batch_size": 5},
+        workflow="flow.py:solve",
+        reward="math",
+        engine={"kind": "sim", "args": {"replies": ["4", "5"]}},
+        scheduler={"leader_ttl": 2},
+        **settings,
+    )
+
+
+@pytest.fixture
+def launch(tmp_path):
+    fronts = []
+
+    def launch_(*words):
+        fronts.append(in_background(*words, log=tmp_path / "log"))
+        return fronts[-1]
+
+    yield launch_
+    for front in fronts:
+        front.kill()
+        front.wait()
+
+
+def reach(config, stage):
+    """Let a stage through, and return the status once it is delivered and the next is running."""
+    (config.parent / f"stage{stage}").touch()
+
+    def arrived():
+        with suppress(rs.RollstreamError), rs.connect(config, timeout=1) as run:
+            status = run.status()
+            fleet = [p for p in status["processes"] if p["role"] in ("runner", "engine") and p["state"] == "up"]
+            return (
+                status["outcomes"]["delivered"] == 8 * (stage + 1) and status["running"] and len(fleet) > 1 and status
+            )
+
+    return until(arrived, 300)
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def listening(processes):
+    addresses = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            addresses += [
+                c.laddr.ip for c in process.net_connections("inet") if c.status in ("LISTEN", "NONE") and c.laddr
+            ]
+    return addresses
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def test_whatever_is_killed_the_same_command_exports_every_task_once(tmp_path, launch):
+    config = staged_config(tmp_path, stages=5)
+
+    # The whole stack at once.
+    front = launch("run", config)
+    reach(config, 0)
+    family = psutil.Process(front.pid).children(recursive=True)
+    assert listening(family) and all(map(is_loopback, listening(family)))
+    assert "in use by another rollstream" in rollstream("run", config, expect=2).stderr
+    for process in [psutil.Process(front.pid), *family]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    front.wait()
+    stopped = json.loads(rollstream("status", config, "--json").stdout)
+    assert (stopped["outcomes"]["delivered"], stopped["pending"], stopped["processes"]) == (8, 32, [])
+
+    # The supervisor alone, whose children must not outlive it.
+    front = launch("run", config)
+    reach(config, 1)
+    family = psutil.Process(front.pid).children(recursive=True)
+    front.kill()
+    front.wait()
+
+    # Each service under a supervisor that lives, and then Ctrl-C.
+    front = launch("run", config)
+    for process in reach(config, 2)["processes"]:
+        if process["role"] in ("redis", "ray", "scheduler", "pipeline"):
+            with suppress(ProcessLookupError):
+                os.kill(process["pid"], signal.SIGKILL)
+    reach(config, 3)
+    until(lambda: not alive(family))
+    family = psutil.Process(front.pid).children(recursive=True)
+    front.send_signal(signal.SIGINT)
+    assert front.wait(120) == 130 and not alive(family)
+
+    (tmp_path / "stage4").touch()
+    assert "40 delivered" in rollstream("run", config).stdout
+    for name in ("out.jsonl", "out.parquet"):
+        rollstream("export", config, tmp_path / name)
+    rows = read_jsonl(tmp_path / "out.jsonl")
+    assert Counter((row["task_id"], row["sample"]) for row in rows) == {
+        (f"q{i}", s): 1 for i in range(40) for s in (0, 1)
+    }
+    assert all(row["reward"] == (row["response"] == "4") for row in rows)
+    assert pyarrow.parquet.read_table(tmp_path / "out.parquet")["tokens"].to_pylist() == [row["tokens"] for row in rows]
+    assert json.loads((tmp_path / "runs/run/explorer_meta.json").read_text())["latest_iteration"] > 0
+
+
+def test_sigterm_lets_running_work_finish(tmp_path, ray_address, launch):
+    config = staged_config(tmp_path, stages=2, ray=ray_address, runners={"count": 1, "drain_timeout": 300})
+    front = launch("up", config)
+    reach(config, 0)
+    front.terminate()
+    with rs.connect(config) as run:
+        until(lambda: any(process.get("state") == "draining" for process in run.status()["processes"]))
+    (tmp_path / "stage1").touch()
+    assert front.wait(300) == 0
+    assert json.loads(rollstream("status", config, "--json").stdout)["outcomes"]["delivered"] == 16
+
+
+def test_dead_tasks_give_status_3_and_can_be_seen_and_retried_on_a_stopped_run(tmp_path, ray_address):
+    write_jsonl(tmp_path / "tasks.jsonl", [{"id": "good", "prompt": "a"}, {"id": "bad\x1b[2J", "prompt": "b"}])
+    flow = WORKFLOW.replace("    while", "    assert task.id == 'good', 'planned'\n    while 0 and")
+    (tmp_path / "flow.py").write_text(flow)
+    config = write_config(tmp_path, ray=ray_address, workflow="flow.py:solve", scheduler={"retries": 0})
+    rollstream("submit", config, tmp_path / "tasks.jsonl")
+
+    outputs = [rollstream("run", config, expect=3).stdout, rollstream("dead", "list", config).stdout]
+    outputs.append(rollstream("dead", "show", config, "bad\x1b[2J").stdout)
+    assert all("planned" in output and "\x1b" not in output for output in outputs) and "flow.py" in outputs[2]
+    (tmp_path / "flow.py").write_text(flow.replace("assert", "#"))
+    assert "1 tasks" in rollstream("dead", "retry", config).stdout
+    assert "2 delivered" in rollstream("run", config).stdout
+
+
+@pytest.mark.skipif(not shutil.which("strace") or sys.platform != "linux", reason="needs strace")
+def test_the_stack_reaches_nothing_beyond_this_machine(tmp_path):
+    # In a network namespace with only loopback, so that even a failure of this test sends nothing anywhere.
+    isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("needs network namespaces and `ip`")
+    config = staged_config(tmp_path, stages=1)
+    (tmp_path / "stage0").touch()
+    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-s0", "-e", "trace=bind,connect,sendto", "-o", tmp_path / "trace"]
+    subprocess.run([*isolated, *trace, *COMMAND, "run", config], check=True, capture_output=True, timeout=500)
+    calls = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
+    assert addresses and all(map(is_loopback, addresses)) and "htons(53)" not in calls
