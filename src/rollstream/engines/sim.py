@@ -27,6 +27,11 @@ class SimArgs(Section):
     replies: list[str] = []
     """Texts to choose from by the seed. Without them, a reply is `max_tokens` letters."""
 
+    def seconds(self, seed: int) -> float:
+        if not self.spread:
+            return self.latency
+        return self.latency * random.Random(seed).lognormvariate(-(self.spread**2) / 2, self.spread)
+
 
 @cache
 def _table() -> tuple[Ids, Floats]:
@@ -54,8 +59,7 @@ class SimEngine:
     async def generate(self, request: Request) -> Completion:
         args, version = self._args, self.version
         if args.latency:
-            tail = random.Random(request.seed).lognormvariate(-(args.spread**2) / 2, args.spread) if args.spread else 1
-            await asyncio.sleep(args.latency * tail)
+            await asyncio.sleep(args.seconds(request.seed))
         ids, logprobs = expected(request.prompt, request.seed, request.sampling.max_tokens)
         if args.replies:
             reply = args.replies[request.seed % len(args.replies)]

@@ -1,0 +1,83 @@
+"""Memory, bytes on the wire, start-up and idling."""
+
+import asyncio
+import subprocess
+import sys
+import time
+
+import rollstream as rs
+from benchmarks.harness import REPEATS, Figures, cpu_seconds, reference_tasks, resident_mib, small_tasks, stack
+from benchmarks.throughput import BATCH
+from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES, reference_sample
+from rollstream.wire import encode_group
+
+_SERVICES = ("scheduler", "pipeline", "runner", "engine", "supervisor")
+
+
+async def in_flight() -> Figures:
+    sizes = []
+    async with stack(engine={"kind": "sim", "args": {"latency": 500}}, runners={"count": 2, "slots": 5000}) as run:
+        for _ in range(REPEATS):
+            batch = await run.submit(reference_tasks(10_000 // SAMPLES))
+            while (await run.status())["engines"]["in_flight"] < 10_000:
+                await asyncio.sleep(0.2)
+            sizes.append(await resident_mib(run, "runner"))
+            await batch.cancel()
+            while (await run.status())["engines"]["in_flight"]:
+                await asyncio.sleep(0.2)
+    return {"runner_mib": sizes}
+
+
+async def million() -> Figures:
+    """Resident memory after each 100,000 small tasks, with a producer that stays a few batches ahead of the reader."""
+    figures: Figures = {"processes_mib": [], "redis_mib": []}
+    async with stack(sampling={"max_tokens": 8}, training={"groups_per_step": BATCH}) as run:
+        for _ in range(4):
+            await run.submit(small_tasks(BATCH))
+        async for step in run.reader().steps():
+            await step.ack()
+            await run.submit(small_tasks(BATCH))
+            if step.number * BATCH // 100_000 > len(figures["redis_mib"]):
+                figures["processes_mib"].append(await resident_mib(run, *_SERVICES))
+                figures["redis_mib"].append(await resident_mib(run, "redis"))
+            if len(figures["redis_mib"]) == 10:
+                break
+    return figures
+
+
+async def wire() -> Figures:
+    experiences = [reference_sample(sample) for sample in range(SAMPLES)]
+    for sample, experience in enumerate(experiences):
+        experience.sample, experience.seed, experience.advantage = sample, 1 << 61, 0.5
+    group = rs.Group(
+        batch_id="train-1", task=rs.Task(id="1", prompt="word" * PROMPT, n=SAMPLES), experiences=experiences
+    )
+    raw = 4 * PROMPT + SAMPLES * RESPONSE * 8
+    without_text = len(encode_group(group)) / raw
+    for experience in experiences:
+        experience.response = "word" * RESPONSE
+    return {"ratio": [without_text], "ratio_with_text": [len(encode_group(group)) / raw]}
+
+
+async def start_up() -> Figures:
+    def seconds(*words: str) -> float:
+        began = time.perf_counter()
+        subprocess.run([sys.executable, *words], check=True, capture_output=True)
+        return time.perf_counter() - began
+
+    return {
+        "import_s": [seconds("-c", "import rollstream") for _ in range(REPEATS)],
+        "help_s": [seconds("-m", "rollstream", "--help") for _ in range(REPEATS)],
+    }
+
+
+async def idle() -> Figures:
+    shares = []
+    async with stack() as run:
+        await (await run.submit(reference_tasks(8))).wait()
+        await asyncio.sleep(1)
+        for _ in range(REPEATS):
+            cpu, began = cpu_seconds(ray=False), time.perf_counter()
+            await asyncio.sleep(4)
+            shares.append(100 * (cpu_seconds(ray=False) - cpu) / (time.perf_counter() - began))
+    return {"percent_of_a_core": shares}

@@ -1,0 +1,71 @@
+"""A real stack on the `sim` engine, with the ledger, fencing, advantages and the archive on, and ways to load it."""
+
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import rollstream as rs
+from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES
+from rollstream.client.run import AsyncRun
+from rollstream.engines.tokenizer import ByteTokenizer
+from rollstream.stack.embedded import server_command
+from rollstream.stack.supervisor import Service, Supervisor
+
+REPEATS = 3
+Figures = dict[str, list[float]]
+"""A value for each repeat, by name."""
+
+_TEMPLATE = len(ByteTokenizer().render([{"role": "user", "content": ""}], open_reply=True))
+
+
+def reference_tasks(count: int) -> list[rs.Task]:
+    return [rs.Task(prompt="x" * (PROMPT - _TEMPLATE), n=SAMPLES) for _ in range(count)]
+
+
+def small_tasks(count: int) -> list[rs.Task]:
+    return [rs.Task(prompt="2+2?") for _ in range(count)]
+
+
+@asynccontextmanager
+async def stack(workflow: str = "timed", *, durable: bool = True, **settings: Any) -> AsyncIterator[AsyncRun]:
+    with ExitStack() as exits:
+        folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
+        config = {
+            "dir": folder / "run",
+            "workflow": f"{Path(__file__).with_name('workflows.py')}:{workflow}",
+            "engine": {"kind": "sim"},
+            "sampling": {"max_tokens": RESPONSE},
+            "training": {"groups_per_step": 64},
+        }
+        if not durable:
+            command = server_command(folder / "redis", folder / "redis.sock", durable=False)
+            exits.enter_context(Supervisor(folder)).add(Service("redis", command, os.environ))
+            config["redis"] = f"unix://{folder}/redis.sock"
+        async with rs.start_async(config | settings) as run:
+            yield run
+
+
+def cpu_seconds(*, ray: bool = True) -> float:
+    """Of this process and all that it has started. Without `ray`, less Ray's own daemons, but with our actors."""
+    total = 0.0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.Error):
+            words = " ".join(process.cmdline()[:4])
+            if ray or not any(mark in words for mark in ("/ray/", "ray_head", "Agent")):
+                total += _cpu(process)
+    return total
+
+
+def _cpu(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+async def resident_mib(run: AsyncRun, *roles: str) -> float:
+    pids = {process["pid"] for process in (await run.status())["processes"] if process["role"] in roles}
+    return sum(psutil.Process(pid).memory_info().rss for pid in pids) / 2**20

@@ -1,0 +1,67 @@
+"""How busy the engines are kept. Their generation times are simulated."""
+
+import asyncio
+import time
+from itertools import pairwise
+
+from benchmarks.harness import REPEATS, Figures, reference_tasks, stack
+from benchmarks.workflows import SAMPLES
+from rollstream.engines.sim import SimArgs
+
+
+async def _busy(slots: int, args: dict[str, float], warm_up: float, window: float) -> Figures:
+    """The share of slot time that the engine spends generating, in back-to-back windows with work always queued.
+
+    Only the simulated generation counts as busy: the way to the engine and back does not.
+    """
+    sim, spans = SimArgs(**args), []
+    count = int((warm_up + REPEATS * window + 2 * sim.latency) * slots / sim.latency / SAMPLES)
+    async with stack(engine={"kind": "sim", "args": args}, runners={"count": 2, "slots": slots // 2}) as run:
+        await run.submit(reference_tasks(count))
+        began = time.time()
+        await run.end_of_data()
+        async for step in run.reader().steps():
+            spans += [(e.info["answered"] - sim.seconds(e.seed), e.info["answered"]) for e in step.experiences]
+            await step.ack()
+    edges = [began + warm_up + index * window for index in range(REPEATS + 1)]
+    busy = [sum(max(0, min(end, b) - max(start, a)) for start, end in spans) for a, b in pairwise(edges)]
+    return {"percent": [100 * seconds / (slots * window) for seconds in busy]}
+
+
+async def short_tasks() -> Figures:
+    return await _busy(4 * SAMPLES, {"latency": 0.2}, warm_up=1, window=2)
+
+
+async def long_tail() -> Figures:
+    return await _busy(2048, {"latency": 2, "spread": 0.6}, warm_up=3, window=3)
+
+
+async def _steps_per_hour(max_staleness: int, training_time: float | None) -> tuple[list[float], float, int]:
+    """Returns the rates, the time that a training step took, and the groups dropped or over the bound."""
+    groups, warm_up, window = 32, 4, 6
+    settings = {
+        "engine": {"kind": "sim", "args": {"latency": 0.15, "spread": 0.6}},
+        "runners": {"count": 2, "slots": groups * SAMPLES // 2},
+        "training": {"groups_per_step": groups, "max_staleness": max_staleness},
+    }
+    async with stack(**settings) as run:
+        await run.submit(reference_tasks(groups * (warm_up + REPEATS * window)))
+        await run.end_of_data()
+        ends, generating, over = [time.perf_counter()], [], 0
+        async for step in run.reader().steps():
+            generating.append(time.perf_counter() - ends[-1])
+            over += len(step.groups) * (step.staleness > max_staleness)
+            # At a bound of 0, each training step takes just as long as its generation did.
+            await asyncio.sleep(training_time or generating[-1])
+            await run.publish_weights(None, step=step.number, in_flight=True)
+            await step.ack()
+            ends.append(time.perf_counter())
+        over += (await run.status())["outcomes"]["stale"]
+    rates = [3600 * window / (end - start) for start, end in pairwise(ends[warm_up::window])]
+    return rates, sum(generating[warm_up:]) / len(generating[warm_up:]), over
+
+
+async def staleness() -> Figures:
+    synchronous, generation, over_at_0 = await _steps_per_hour(0, None)
+    overlapped, _, over_at_2 = await _steps_per_hour(2, generation)
+    return {"steps_per_hour_at_0": synchronous, "steps_per_hour_at_2": overlapped, "dropped": [over_at_0 + over_at_2]}

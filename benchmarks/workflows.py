@@ -1,0 +1,35 @@
+"""The workflows that the benchmarks run."""
+
+import time
+
+import numpy as np
+
+import rollstream as rs
+
+PROMPT, RESPONSE, SAMPLES = 256, 768, 8
+
+_random = np.random.default_rng(0)
+_PROMPT_IDS = _random.integers(0, 150_000, PROMPT, dtype=np.int32)
+_RESPONSE_IDS = _random.integers(0, 150_000, (SAMPLES, RESPONSE), dtype=np.int32)
+_LOGPROBS = -_random.random((SAMPLES, RESPONSE), dtype=np.float32)
+
+
+def reference_sample(sample: int) -> rs.Experience:
+    return rs.Experience(
+        prompt_ids=_PROMPT_IDS,
+        response_ids=_RESPONSE_IDS[sample],
+        logprobs=_LOGPROBS[sample],
+        spans=[(0, RESPONSE, 0)],
+        reward=float(sample % 2),
+    )
+
+
+async def no_op(task: rs.Task, ctx: rs.Context) -> rs.Experience:
+    """Asks no engine, like the baselines' no-op."""
+    return reference_sample(ctx.sample)
+
+
+async def timed(task: rs.Task, ctx: rs.Context) -> rs.Experience:
+    chat = ctx.chat(task.messages)
+    await chat.generate()
+    return chat.experience(float(ctx.sample % 2), info={"answered": time.time()})
