@@ -52,7 +52,6 @@ class WeightSync:
         self._refused: dict[int, str] = {}
         self._crashes: Counter[int] = Counter()
         self._wake = asyncio.Event()
-        self._reported: tuple[Serving, int | None] | None = None
         self._described = False
 
     async def joining(self, member: Member) -> None:
@@ -171,9 +170,8 @@ class WeightSync:
                 loaded = [publication.version for publication in view.loading]
                 unused = await self._prune([p for p, _ in view.kept if p not in targets], view)
         serving = self._serving(known)
-        if loaded or unused or (serving, step) != self._reported:
+        if loaded or unused or serving != view.serving or step not in (None, view.step):
             await self._store.weights.report(self._epoch, serving, step=step, loaded=loaded, pruned=unused)
-            self._reported = serving, step
 
     def _serving(self, known: bool = False) -> Serving:
         engines = self._engines.values()

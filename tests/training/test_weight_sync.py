@@ -203,9 +203,9 @@ async def test_after_a_load_fails_every_engine_is_back_on_the_version_before(rig
     assert await sampled_by(rig) == {earlier}
 
 
-@pytest.mark.parametrize(
-    ("weights", "options", "message"),
-    [
+async def test_a_bad_call_says_why_and_publishes_nothing(rig):
+    rig = await rig()
+    for weights, options, message in [
         ({"w": np.array([1, np.nan])}, {}, "w holds NaN"),
         ({"model": WEIGHTS, "step": 3}, {}, "'model' is not one"),
         ([1, 2], {}, "not a list"),
@@ -214,12 +214,9 @@ async def test_after_a_load_fails_every_engine_is_back_on_the_version_before(rig
         (WEIGHTS, {"engines": [1]}, "no engine 1"),
         (WEIGHTS, {"engines": []}, "is empty"),
         (WEIGHTS, {"transport": "nccl"}, "`folder` or `ray`"),
-    ],
-)
-async def test_a_bad_call_says_why_and_publishes_nothing(rig, weights, options, message):
-    rig = await rig()
-    with pytest.raises(InputError, match=message):
-        await rig.run.publish_weights(weights, **{"step": 1} | options)
+    ]:
+        with pytest.raises(InputError, match=message):
+            await rig.run.publish_weights(weights, **{"step": 1} | options)
     assert (await rig.store.ledger()).version == 0
     assert not list(rig.config.dir.glob("weights/*"))
 

@@ -163,7 +163,8 @@ class AsyncReader:
         """Empty at the end of the data."""
         what = "the next group"
         wait, stall = Wait(self._store, what, timeout), Stall(self._store, self._seat.name, what, None)
-        await self._store.log.move(self._seat, offset=self._offset)
+        passed, _ = await self._store.log.move(self._seat, offset=self._offset)
+        self._step = max(self._step, passed)
         payloads = await self._history.groups(self._offset, _PAGE)
         while not payloads:
             ledger = await self._store.ledger()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -86,12 +87,12 @@ class _Parcel:
     """One call's weights. Its methods are collectives where the source is sharded, so the caller's thread runs them."""
 
     source: Any
-    step: int
+    step: Any
 
     def __post_init__(self) -> None:
-        if not isinstance(self.step, int) or isinstance(self.step, bool) or self.step < 0:
+        if not isinstance(self.step, Integral) or isinstance(self.step, bool) or int(self.step) < 0:
             raise InputError(f"step must be the number of the last step trained on, 0 or more, not {self.step!r}")
-        self.began = time.monotonic()
+        self.step, self.began = int(self.step), time.monotonic()
         self._sharded = tensors.is_sharded(self.source)
         self.sends = True
         if self._sharded:
