@@ -196,3 +196,27 @@ async def test_from_a_data_loader_the_trainers_probability_ratio_is_one(toy_rig,
     await rig.run.submit([rs.Task(prompt="ab" * size, reference="", n=2) for size in (1, 5, 9, 20)])
     await rig.run.end_of_data()
     await asyncio.to_thread(train)
+
+
+async def test_distributed_wrappers_and_their_state_dicts_are_seen_through(
+    served, other, tiny_model, tmp_path, monkeypatch
+):
+    import copy
+
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    from torch.nn.parallel import DistributedDataParallel
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    try:
+        mesh, adapted = dist.init_device_mesh("cpu", (1,)), with_adapter(tiny_model)
+        for model, wrap in [
+            (other, DistributedDataParallel),
+            (adapted, lambda model: fully_shard(model, mesh=mesh)),
+            (other, lambda model: fully_shard(model, mesh=mesh).state_dict()),
+        ]:
+            await served.run.publish_weights(wrap(copy.deepcopy(model)), step=1)
+            await assert_serves(served, model)
+    finally:
+        dist.destroy_process_group()
