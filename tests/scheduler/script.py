@@ -38,6 +38,8 @@ async def act(task, ctx):
         while plan == "deaf" and not (folder / "open").exists():
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.02)
+        if plan == "deaf":
+            return []
         while plan == "wait" and not (folder / "open").exists():
             await asyncio.sleep(0.02)
         experiences = []
