@@ -1,12 +1,13 @@
 """Gives a scored group its verdict."""
 
 from rollstream.config import Config
+from rollstream.errors import FormatError
 from rollstream.metrics.reduce import summarize
 from rollstream.pipeline.chain import Chain
 from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.raw import RawCopy
 from rollstream.store.results import Result, Verdict
-from rollstream.wire import Group, encode_group
+from rollstream.wire import Group, decode_group, encode_group
 
 Ruling = tuple[Verdict, bytes]
 """With the payload to keep, if any."""
@@ -37,4 +38,11 @@ async def rule(config: Config, chain: Chain, raw: RawCopy | None, result: Result
     if not config.pipeline.keep_text:
         for experience in group.experiences:
             experience.response, experience.messages = "", []
-    return verdict, encode_group(group)
+    payload = encode_group(group)
+    if group.kind == "train" and not chain.quick:
+        # Encoding checks no types, and a group in the log that cannot be read would stop every reader at it.
+        try:
+            decode_group(payload)
+        except FormatError as error:
+            raise StageError(f"an operator left a field of the wrong type: {error}") from None
+    return verdict, payload

@@ -204,3 +204,34 @@ async def test_a_group_that_crashes_the_worker_ends_as_dead_and_takes_no_other_a
 
     assert done.result().outcomes["delivered"] == 5
     assert (await outcomes(started))["q2"].reason.startswith("4 pipeline workers died on it")
+
+
+async def test_a_group_that_an_operator_leaves_unreadable_is_dead_and_not_delivered(rig, user_code):
+    user_code("""
+        def advantage(group):
+            for one in group.experiences:
+                match group.task_id:
+                    case "q0": one.advantage = one.logprobs
+                    case "q1": one.arrays["teacher"] = one.logprobs.tolist()
+                    case "q2": one.mask = one.action_mask[1:]
+            return group
+    """)
+    started = await rig(pipeline={"advantage": "mine.py:advantage"})
+    await started.roll(tasks(4))
+    found = await outcomes(started)
+
+    assert [found[f"q{index}"].outcome for index in range(4)] == ["dead", "dead", "dead", "delivered"]
+    assert "advantage" in found["q0"].reason and "arrays" in found["q1"].reason and "mask" in found["q2"].reason
+    assert [group.task_id for group in await started.delivered()] == ["q3"]
+
+
+@pytest.mark.parametrize("where", ["inline", "pipeline"])
+async def test_a_metric_may_be_a_truth_value(rig, user_code, where):
+    user_code("""
+        def grade(response, task, experience):
+            experience.metrics["said"] = bool(response)
+            return 1
+    """)
+    started = await rig(reward={"use": "mine.py:grade", "where": where})
+    await started.roll(tasks(1))
+    assert [group.experiences[0].metrics for group in await started.delivered()] == [{"said": 1}]

@@ -91,6 +91,14 @@ def decode_task(data: bytes | memoryview) -> Task:
     return _decode(b"T", _tasks, data)
 
 
+def _make_floats(experience: Experience) -> None:
+    """Users' code assigns these. True would be stored as it is, and decoding would refuse it for a number."""
+    if experience.reward is not None:
+        experience.reward = float(experience.reward)
+    if experience.metrics:
+        experience.metrics = {str(name): float(value) for name, value in experience.metrics.items()}
+
+
 def encode_group(group: Group) -> bytes:
     stored: list[Experience] = []
     for experience in group.experiences:
@@ -99,7 +107,11 @@ def encode_group(group: Group) -> bytes:
             raise InputError(f"an experience of task {group.task_id!r} has no prompt tokens")
         shared = bool(stored) and (prompt is first or np.array_equal(prompt, first))
         # `replace` builds the experience anew, which checks again any field that was assigned since.
-        stored.append(msgspec.structs.replace(experience, prompt_ids=NO_IDS if shared else prompt))
+        stored.append(copy := msgspec.structs.replace(experience, prompt_ids=NO_IDS if shared else prompt))
+        try:
+            _make_floats(copy)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a reward or a metric of task {group.task_id!r} is not a number: {error}") from None
     lean = msgspec.structs.replace(group, task=_lean(group.task), experiences=stored)
     return _encode(b"G", lean, f"an experience of task {group.task_id!r}")
 
