@@ -72,3 +72,16 @@ open({str(tmp_path / "seen")!r}, "w").write(f"{{child.pid}} {{os.getcwd()}}")"""
 def test_broken_tests_are_an_error_and_not_a_zero(tests):
     with pytest.raises(PermanentError, match="test"):
         score("pass", tests)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "```python\ndouble = lambda x: 2 * x\n```\nFor 2 it gives:\n```\n4\n```",
+        "1. Write it:\n   ```python\n   def double(x):\n       return 2 * x\n   ```",
+        "<think>Easy.</think>```python\ndouble = lambda x: 2 * x\n```\nThat is all.",
+        "Call it ```double``` here:\n```\ndouble = lambda x: 2 * x\n```",
+    ],
+)
+def test_the_program_is_found_however_it_is_fenced(response):
+    assert rs.rewards.code(response, rs.Task(data={"tests": TESTS[:1]})) == 1

@@ -14,6 +14,8 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_MIXED = re.compile(r"(?<![\d.])(\d{1,9})\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
+_THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
 # In order of trust. Each captures the place where an answer would stand, and the last of a kind counts.
 _MARKERS = [
     re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
@@ -38,7 +40,9 @@ def final_number(text: str) -> Fraction | None:
 
     Where a sum stands at the marker, the answer is what follows its last `=`.
     """
-    text = _FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace(",\\!", ","))
+    if "\\" in text or "{,}" in text:
+        text = _MIXED.sub(lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}", _THOUSANDS.sub(",", text))
+        text = _FRACTION.sub(r"\1/\2", text)
     for marker in _MARKERS:
         if places := marker.findall(text):
             if match := _NUMBER.search(_SENTENCE_END.split(places[-1].lstrip(), 1)[0].rpartition("=")[2]):

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from typing import Any
 from rollstream.errors import PermanentError, RollstreamError
 from rollstream.wire import Experience, Task
 
-_BLOCK = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
+# In the middle of a line, only a fence that names Python opens a block.
+_BLOCK = re.compile(r"(?ims)(?:^[ \t]*```|```(?=py\w*[ \t\r]*\n))[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)")
 _HARNESS = Path(__file__).with_name("harness.py")
 _MOST_OUTPUT = 16 << 20
 _GRACE = 3.0  # The harness times the program from its first line. This covers Python's start and a cancelled alarm.
@@ -43,9 +45,7 @@ def code(
     `megabytes` has failed its test. The metrics are `unparsed` (no fenced block) and `timed_out`.
     """
     tests = _tests(task, field)
-    blocks = [
-        text for language, text in _BLOCK.findall(response) if language.lower() in ("", "py", "python", "python3")
-    ]
+    blocks = _programs(response)
     passed, timed_out = 0, False
     for test in tests:
         try:
@@ -62,6 +62,13 @@ def code(
 
 
 code.blocks = True  # type: ignore[attr-defined]
+
+
+def _programs(response: str) -> list[str]:
+    """Beside a block that names Python, one that names no language is mostly what the program prints."""
+    blocks = [(language.lower(), textwrap.dedent(text)) for language, text in _BLOCK.findall(response)]
+    named = [text for language, text in blocks if language in ("py", "python", "python3")]
+    return named or [text for language, text in blocks if not language]
 
 
 def _tests(task: Task, field: str) -> list[Test]:
