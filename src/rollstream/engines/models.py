@@ -1,6 +1,7 @@
 """A run's models by name, as workflows, rewards and operators use them: ask for a reply, or score tokens."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -15,13 +16,16 @@ from rollstream.config import Config
 from rollstream.config.engine import SamplingConfig
 from rollstream.engines.pool import Affinity, EnginePool
 from rollstream.engines.protocol import Request
-from rollstream.errors import PermanentError
+from rollstream.errors import PermanentError, describe
 from rollstream.loading import suggest
 from rollstream.store.registry import Registry
 from rollstream.tasking import Bridge, cancel
 from rollstream.wire import Floats, Ids, Message, Sampling
 
+log = logging.getLogger(__name__)
+
 _LOOK_EVERY = 0.25
+_AFTER_FAILURE = 2.0
 
 
 class ContextFullError(PermanentError):
@@ -103,12 +107,19 @@ async def auxiliary_models(config: Config, registry: Registry, directory: Direct
     client = f"visitor-{secrets.token_hex(4)}"
     pools = {model: EnginePool(client, directory) for model in config.models}
 
+    async def look() -> None:
+        posts = {name: post for name, post in (await registry.posts()).items() if not post.retired}
+        for model, pool in pools.items():
+            mine = [name for name in posts if name.rpartition("-")[0] == f"engine-{model}"]
+            await pool.use([f"{name}.{posts[name].incarnation}" for name in mine])
+
     async def follow() -> None:
         while pools:
-            posts = {name: post for name, post in (await registry.posts()).items() if not post.retired}
-            for model, pool in pools.items():
-                mine = [name for name in posts if name.rpartition("-")[0] == f"engine-{model}"]
-                await pool.use([f"{name}.{posts[name].incarnation}" for name in mine])
+            try:
+                await look()
+            except Exception as error:  # Nobody awaits this task, and without it every call would wait in vain.
+                log.warning("cannot reach the auxiliary models, and will try again: %s", describe(error))
+                await asyncio.sleep(_AFTER_FAILURE)
             await asyncio.sleep(_LOOK_EVERY)
 
     following = asyncio.create_task(follow())
