@@ -21,7 +21,7 @@ from rollstream.stack.folder import Hold, locked, runtime_dir
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
-from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.stack.supervisor import MOST_CRASHES, Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.history import History
 from rollstream.store.registry import BEAT, Process, this_process
@@ -29,6 +29,8 @@ from rollstream.tasking import cancel, race
 
 _EMBEDDED_PATIENCE = 300.0  # It may have a long log to replay.
 _EXTERNAL_PATIENCE = 5.0
+# It takes up to four crashes to find one group that kills a pipeline worker, and a few such must not stop the run.
+_MOST_PIPELINE_CRASHES = 20
 
 
 class Stack:
@@ -94,7 +96,9 @@ class Stack:
         name = f"{role}-{index}" if index else role
         command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, name]
         environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json()}
-        self.supervisor.add(Service(name, command, environment, finishes, needs, stop_signal=stop_signal))
+        most = _MOST_PIPELINE_CRASHES if role == "pipeline" else MOST_CRASHES
+        service = Service(name, command, environment, finishes, needs, stop_signal=stop_signal, most_crashes=most)
+        self.supervisor.add(service)
 
     def _add_ray(self) -> Service:
         def forget_address() -> None:

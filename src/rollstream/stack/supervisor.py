@@ -19,7 +19,7 @@ from rollstream.files import atomic
 from rollstream.stack import processes
 from rollstream.store.room import lack_of_disk
 
-_MOST_CRASHES = 5
+MOST_CRASHES = 5
 _HEALTHY_AFTER = 30.0
 
 
@@ -34,6 +34,8 @@ class Service:
     """It is restarted when that one is."""
     before_start: Callable[[], None] | None = None
     stop_signal: int = signal.SIGTERM
+    most_crashes: int = MOST_CRASHES
+    """In a row, each soon after its start, before it is given up on."""
     process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
     done: bool = field(default=False, init=False)
     started: float = field(default=0, init=False)
@@ -126,12 +128,12 @@ class Supervisor:
         # A process that someone killed is not at fault.
         at_fault = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
         service.crashes = service.crashes + 1 if at_fault and time.monotonic() - service.started < _HEALTHY_AFTER else 0
-        if service.crashes >= _MOST_CRASHES:
+        if service.crashes >= service.most_crashes:
             if full := lack_of_disk(self._folder):
                 raise RollstreamError(f"{service.name} keeps failing, and {full}: make room, then start the run again")
             last = self.last_words(service.name)
             raise RollstreamError(f"{service.name} keeps failing; {self._log(service.name)} ends: {last}")
-        service.due = time.monotonic() + 0.1 * (2**service.crashes - 1)
+        service.due = time.monotonic() + 0.1 * (2 ** min(service.crashes, 4) - 1)
 
     def _stop(self, service: Service, patience: float) -> None:
         if process := service.process:
