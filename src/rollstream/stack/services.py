@@ -54,7 +54,10 @@ async def _schedule(config: Config, store: Store, stop: Stop) -> None:
 
 async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
     if config.ray == "local":
-        os.environ.update(read_address(config).ray_environment)
+        # Ray reads these as it is imported, and without them this process would not keep to loopback.
+        if not (environment := read_address(config).ray_environment):
+            raise UnavailableError("this run's Ray is not running: start it with `rollstream up`, or set `ray:`")
+        os.environ.update(environment)
     from rollstream.cluster.on_ray import join
 
     for _ in range(3000):
