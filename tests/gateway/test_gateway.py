@@ -8,8 +8,10 @@ import pytest
 from rollstream.errors import InputError
 from rollstream.gateway import app
 from rollstream.gateway.service import KEY_VARIABLE, run_gateway
+from rollstream.metrics.status import status as account_of
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, assert_exact, call_then_answer, script, text_of, user_file
+from tests.support.waiting import eventually
 
 ONE = {"id": "one"}
 QUESTION = [{"role": "user", "content": "2+3?"}]
@@ -159,6 +161,11 @@ async def test_a_task_that_no_agent_has_asked_for_does_not_expire_as_a_named_gro
     assert (await waiting.status()).pending == 1
     (oldest,) = agent.rig.live("runner")[0].target.report()["oldest"]
     assert oldest["published"] == {"waiting_for": "an agent to open it at the gateway"}
+
+    async def says_so():
+        return "waiting for an agent to open it" in (await account_of(agent.rig.store))["waiting_for"]
+
+    await eventually(says_so)
 
 
 async def test_an_agent_that_gives_up_costs_a_retry_and_no_reward(gateway, served):

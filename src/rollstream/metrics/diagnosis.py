@@ -146,6 +146,8 @@ def doing(task: Facts) -> str:
     elif task["seconds"] is not None:
         state += f", {duration(task['seconds'])} after its admission"
     notes = [f"attempt {task['attempt']}"] if task["attempt"] > 1 and task["state"] == "running" else []
+    if task.get("waiting_for"):
+        notes.append(f"waiting for {one_line(str(task['waiting_for']), 100)}")
     if task["last_failure"]:
         notes.append(f"last failure: {one_line(task['last_failure'], 100)}")
     return f"{state} ({'; '.join(notes)})" if notes else state

@@ -85,6 +85,7 @@ def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: b
         "attempt": max((part.attempt for part in unfinished), default=0),
         "runner": leased[0].runner.rpartition(".")[0] if leased else None,
         "last_failure": failure,
+        "waiting_for": attempt.get("published", {}).get("waiting_for") if attempt and leased else None,
     }
 
 
