@@ -8,7 +8,8 @@ end
 if holder ~= args.name then
   if call('EXISTS', K.leader) == 1 then return 0 end
   call('HSET', K.meta, 'leader', args.name)
-  add('epoch', 1)
+  -- From the clock, since actors refuse a lower epoch than they have seen, and a counter can roll back.
+  set('epoch', math.max(get('epoch') + 1, math.floor(now * 1000)))
 end
 call('SET', K.leader, args.name, 'PX', args.ttl_ms)
 if args.events_read then call('XTRIM', K.events, 'MINID', args.events_read) end
