@@ -14,8 +14,6 @@ from rollstream.scheduler.weights import WeightSync
 from rollstream.store import Store
 from rollstream.tasking import cancel, wait_for
 
-QUARANTINE = "quarantine"
-
 
 class Crew:
     def __init__(self, config: Config, store: Store, epoch: int, policy: Policy, wake: Callable[[], None]) -> None:
@@ -37,7 +35,6 @@ class Crew:
         name = member.actor.name
         held: dict[str, int] = await member.actor.call("adopt", self._epoch)
         bench = self._policy.bench(name)
-        bench.quarantine = member.post == QUARANTINE
         for token, job in bench.jobs.items():
             self._policy.progress(job, held.get(token, 0))
         self.send(member, "stop", self._epoch, list(held.keys() - bench.jobs.keys()))

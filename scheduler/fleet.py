@@ -81,14 +81,18 @@ class Fleet:
         self._posts = await self._registry.posts()
         current = {f"{name}.{post.incarnation}": name for name, post in self._posts.items() if not post.retired}
         await self._registry.confirm(self._epoch)
+        kept: dict[str, str] = {}
         for name in there:
             post = current.get(name)
             if post and (post in wanted or not post.startswith("engine")):
-                self._hire(post, wanted.get(post, Role(None, 0)))
+                kept[name] = post
             elif actor := await self._factory.find(name):
                 await actor.kill()
+        # Nothing is awaited from here on, so the caller has the names before any keeper acts.
+        for post in kept.values():
+            self._hire(post, wanted.get(post, Role(None, 0)))
         self.want(wanted)
-        return current.keys() & there
+        return set(kept)
 
     def want(self, wanted: Mapping[str, Role]) -> None:
         """Fill these posts. Any other is drained and retired."""
@@ -127,6 +131,7 @@ class Fleet:
             if not (actor := await self._factory.find(actor_name)):
                 await self._note_started(name, post, False)
                 actor = await self._factory.spawn(actor_name, role.model, role.index)
+            has_run |= post.started  # Under an earlier leader, so an error now is not one of starting.
             member = self.members[name] = Member(name, role, actor, post.restarts)
             began, error = time.monotonic(), None
             try:
@@ -164,7 +169,7 @@ class Fleet:
         """Returns once the member has drained, and raises if it is lost."""
         await race(self._start(member), self._keep_company(member, post.started))
         await self._note_started(member.post, post, True)
-        member.state = "up"
+        member.state = "draining" if self._must_drain(member) else "up"
         await race(self._listen(member), self._crew.employ(member))
 
     async def _start(self, member: Member) -> None:
@@ -187,10 +192,13 @@ class Fleet:
     async def _listen(self, member: Member) -> None:
         while True:
             member.pulse = await race(member.actor.call("pulse", self._beat), self._silence())
-            if member.pulse.leaving or member.post not in self._wanted:
+            if self._must_drain(member):
                 member.state = "draining"
             if member.state == "draining" and self._crew.is_idle(member):
                 return
+
+    def _must_drain(self, member: Member) -> bool:
+        return bool(member.pulse and member.pulse.leaving) or member.post not in self._wanted
 
     async def _silence(self) -> NoReturn:
         # Counted in short sleeps, so that a pause of this process is not taken for the actor's.

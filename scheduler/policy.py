@@ -13,6 +13,9 @@ from rollstream.wire.leases import Change, Failure, Lease, LiveTask, Slice
 
 Revocation = tuple[int, int, Slice]
 
+QUARANTINE = "quarantine"
+"""The post of the runner that takes only suspects. Its actors' names begin with it."""
+
 
 @dataclass(slots=True, order=True)
 class Job:
@@ -58,7 +61,7 @@ class Policy:
         """(runner, token) of attempts to cut short."""
 
     def bench(self, runner: str) -> Bench:
-        return self.benches.setdefault(runner, Bench())
+        return self.benches.setdefault(runner, Bench(quarantine=runner.startswith(QUARANTINE)))
 
     def add(self, seq: int, task: LiveTask, payload: bytes, now: float) -> None:
         """Take on an admitted task, in whatever state Redis has it."""
@@ -120,6 +123,8 @@ class Policy:
 
     def demand(self) -> int:
         """How many more samples to admit."""
+        while self._ready and self._ready[0].dropped:
+            self._ready_samples -= heapq.heappop(self._ready).weight
         room = sum(max(0, self._room - b.load) for b in self.benches.values() if b.accepting and not b.quarantine)
         return max(0, min(room, self._headroom()) - self._ready_samples)
 

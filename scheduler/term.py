@@ -8,9 +8,9 @@ from rollstream.cluster.actors import Factory
 from rollstream.config import Config
 from rollstream.scheduler import rules
 from rollstream.scheduler.calls import relay_calls
-from rollstream.scheduler.crew import QUARANTINE, Crew
+from rollstream.scheduler.crew import Crew
 from rollstream.scheduler.fleet import Fleet, Role
-from rollstream.scheduler.policy import Policy
+from rollstream.scheduler.policy import QUARANTINE, Policy
 from rollstream.store import Store
 from rollstream.store.leases import Admission
 from rollstream.store.registry import BEAT

@@ -53,6 +53,18 @@ async def act(task, ctx):
         note("end")
 
 
+class Resettable:
+    resets = 0
+
+    async def reset(self):
+        self.resets += 1
+
+    async def run(self, task, ctx):
+        chat = ctx.chat(task.messages)
+        await chat.generate()
+        return chat.experience(1.0, metrics={"resets": self.resets})
+
+
 def gather():
     return dict(SEEN)
 

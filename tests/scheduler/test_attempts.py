@@ -77,6 +77,25 @@ async def test_slicing_changes_neither_samples_nor_metrics(staged, stage, slice_
     assert (metrics["sample"], metrics["turn"], metrics["count:sum"]) == (2.5, 0.5, 20)
 
 
+async def test_slices_of_any_remainder_make_one_outcome_and_one_whole_group_a_task(staged, stage):
+    rig = await staged(scheduler={"slice_size": 2})
+    batch = [task for n in (8, 5, 1) for task in stage.tasks("", "", n=n, prefix=f"n{n}-")]
+    assert counts(await rig.roll(batch)) == {"delivered": 6}
+    samples = {group.task_id: [e.sample for e in group.experiences] for group in await rig.delivered()}
+    assert samples == {task.id: list(range(task.n)) for task in batch}
+
+
+async def test_a_resettable_workflow_is_made_once_a_slot_and_reset_for_every_other_sample(rig, stage):
+    started = await rig(workflow="script.py:Resettable", runners={"slots": 1})
+    await started.roll(stage.tasks("", "", "", n=4))
+    groups = await started.delivered()
+    resets = [experience.metrics["resets"] for group in groups for experience in group.experiences]
+
+    assert [[experience.sample for experience in group.experiences] for group in groups] == [[0, 1, 2, 3]] * 3
+    # Each of the two runners' instances counts from 0, with no gap.
+    assert max(map(resets.count, resets)) == resets.count(0) <= 2 and set(resets) == set(range(int(max(resets)) + 1))
+
+
 async def test_seeds_depend_on_identity_alone(rig):
     async def seeds(batch_id, **config):
         started = await rig(name=f"seeds{len(made)}", dir=base / str(len(made)), **config)

@@ -99,6 +99,33 @@ async def test_partial_groups_hold_the_samples_that_had_finished(staged, stage, 
     assert stage.events("t0", 1) == ["start", "end"]
 
 
+async def test_a_partial_group_leaves_out_a_failed_sample_and_does_not_retry_it(staged, stage):
+    rig = await staged()
+    handle = await rig.run.submit(stage.tasks(["", "raise", "wait"], n=3), "b")
+    await eventually(lambda: "end" in stage.events("t0", 0) and "end" in stage.events("t0", 1))
+    await rig.store.batches.cancel("b", "enough", rest="partial")
+    (outcome,) = [outcome async for outcome in handle.outcomes(60)]
+    (group,) = await rig.delivered()
+
+    assert group.partial and [experience.sample for experience in group.experiences] == [0]
+    assert outcome.summary.metrics["sample"] == 0 and stage.events("t0", 1) == ["start", "end"]
+
+
+async def test_a_cancelled_straggler_that_will_not_stop_keeps_its_slot_until_it_does(staged, stage):
+    rig = await staged(runners={"count": 1, "slots": 1})
+    first = await rig.run.submit(stage.tasks("deaf"))
+    await eventually(lambda: stage.events("t0"))
+    runner = rig.live("runner")[0].target
+    await first.cancel()
+    second = await rig.run.submit(stage.tasks("", prefix="u"))
+    await eventually(lambda: runner.report()["leases"] == 2)
+    assert stage.events("u0") == []
+
+    stage.open()
+    assert (await second.wait(60)).outcomes["delivered"] == 1
+    assert [group.task_id for group in await rig.delivered()] == ["u0"]
+
+
 async def test_a_cancel_carries_its_reason_and_reaches_the_workflow(staged, stage):
     rig = await staged()
     batch = await rig.run.submit(stage.tasks("wait"))

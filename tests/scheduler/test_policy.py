@@ -16,7 +16,7 @@ def config(slots=4, **scheduler):
 def policy(*runners, **settings):
     made = Policy(config(**settings))
     for name in runners:
-        made.bench(name).accepting, made.bench(name).quarantine = True, name == "quarantine"
+        made.bench(name).accepting = True
     return made
 
 
@@ -113,3 +113,13 @@ def test_the_dynamic_timeout_starts_after_the_warm_up_and_stays_under_the_ceilin
     assert rules.timeout(settings, closed_batches=2, slice_seconds=2, slices=4) == 1.5
     assert rules.timeout(settings, closed_batches=2, slice_seconds=40, slices=4) == 10
     assert rules.timeout(config(timeout=10).scheduler, closed_batches=9, slice_seconds=2, slices=4) == 10
+
+
+def test_cancelled_slices_that_were_waiting_do_not_hold_admission_back():
+    made = policy("a")
+    for seq in (1, 2):
+        add(made, seq, 6)
+    assert len(made.assign(0)) == 1
+    for seq in (1, 2):
+        made.apply(Change(seq), 0)
+    assert made.demand() == 6
