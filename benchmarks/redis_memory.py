@@ -19,7 +19,7 @@ SHAPES = [(64, 64), (256, 1024), (1024, 8192)]
 
 def used(server: redis.Redis) -> int:
     """By keys, since `used_memory` also counts buffers that come and go."""
-    return sum(server.memory_usage(key, samples=0) or 0 for key in server.keys())
+    return sum(server.memory_usage(key, samples=0) or 0 for key in set(server.scan_iter()))
 
 
 def main(folder: str) -> None:

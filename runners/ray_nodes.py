@@ -58,7 +58,7 @@ class Seating:
                     need, beside = self._need(model), self._seats.get(self._engine_of(model, index) or "")
                     missing = shortfall(self._needs(), nodes)
                     early = self._may_grow and self._engine_of(model, index) and not beside
-                    node = choose(need, nodes, beside and beside.node)
+                    node = choose(need, nodes, beside.node if beside else None)
                     if missing and not self._may_grow:
                         raise InputError(missing)
                     if node and not (early and time.monotonic() < deadline):

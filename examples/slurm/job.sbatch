@@ -9,6 +9,7 @@
 #   sbatch job.sbatch run.yaml python train.py
 #
 # The first node trains. It also keeps Redis and the scheduler, with no GPU, so that the engines go to the other nodes.
+# The engine's kind is vllm, since `auto` would start on the CPU before those nodes have joined.
 # The trainer calls rs.connect("run.yaml", timeout=600). A job that is requeued resumes, on whichever nodes it gets.
 set -euo pipefail
 config=$1
@@ -21,7 +22,7 @@ stop() {
   done
 }
 
-CUDA_VISIBLE_DEVICES="" rollstream up "$config" --listen &
+CUDA_VISIBLE_DEVICES="" rollstream up "$config" engine.kind=vllm --listen &
 up=$!
 others=$((SLURM_JOB_NUM_NODES - 1))
 srun --relative=1 --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_ON_NODE" rollstream join "$config" &

@@ -37,7 +37,7 @@ def head_environment(runtime: Path, joining: Mapping[str, str]) -> dict[str, str
     }
     if (token := Path.home() / ".ray" / "auth_token").exists():
         home["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-    whole = _WORKERS | os.environ | QUIET | joining | home
+    whole = {**_WORKERS, **os.environ, **QUIET, **joining, **home}
     return {name: value for name, value in whole.items() if name != "RAY_ADDRESS"}
 
 
