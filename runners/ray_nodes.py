@@ -12,7 +12,7 @@ from rollstream.cluster.environment import is_loopback
 from rollstream.cluster.on_ray import ray
 from rollstream.config import Config
 from rollstream.config.root import POLICY
-from rollstream.errors import InputError
+from rollstream.errors import RollstreamError
 from rollstream.runners.placement import Need, Node, choose, engine_need, lacking, runner_need, shortfall
 
 log = logging.getLogger(__name__)
@@ -60,16 +60,16 @@ class Seating:
                     early = self._may_grow and self._engine_of(model, index) and not beside
                     node = choose(need, nodes, beside.node if beside else None)
                     if missing and not self._may_grow:
-                        raise InputError(missing)
+                        raise RollstreamError(missing)
                     if node and not (early and time.monotonic() < deadline):
                         self._seats[post] = Seat(node.id, need, actor)
                         return self._seats[post]
                 if not node:
                     why = lacking(need, nodes) + (f" ({missing})" if missing else "")
                     if essential and not self._may_grow and not choose(need, _idle(nodes)):
-                        raise InputError(f"{post} has no place: {why}")
+                        raise RollstreamError(f"{post} has no place: {why}")
                     if essential and time.monotonic() >= deadline:
-                        raise InputError(f"{post} has no place after {limit:g} s (cluster.node_timeout): {why}")
+                        raise RollstreamError(f"{post} has no place after {limit:g} s (cluster.node_timeout): {why}")
                     await self._say(post, f"{post} is waiting for a node: {why}")
                 await asyncio.sleep(pause := min(2 * pause, 1.0))
         finally:

@@ -66,14 +66,14 @@ def test_how_many_gpus_an_engine_takes(settings, has_gpus, may_grow, gpus):
 def test_a_request_that_this_machine_cannot_meet_fails_at_once(ray_address, tmp_path):
     write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "2+2?"}])
     config = write_config(tmp_path, ray=ray_address, tasks="tasks.jsonl", runners={"resources": {"sandbox": 3}})
-    failed = rollstream("run", config, "engine.gpus=1000", expect=2).stderr
+    failed = rollstream("run", config, "engine.gpus=1000", expect=1).stderr
     assert "the run needs 6 sandbox and the cluster has 0" in failed and "needs 1000 GPU" in failed
 
 
 @pytest.mark.slow
 async def test_a_node_that_may_yet_join_is_waited_for_aloud_until_the_limit(ray_address, make_config, monkeypatch):
     from rollstream.cluster.on_ray import join, ray
-    from rollstream.errors import InputError
+    from rollstream.errors import RollstreamError
     from rollstream.runners import ray_nodes
 
     async def report(reason):
@@ -84,7 +84,9 @@ async def test_a_node_that_may_yet_join_is_waited_for_aloud_until_the_limit(ray_
     monkeypatch.setattr(ray_nodes, "is_loopback", lambda: False)
     seating = ray_nodes.Seating(make_config(engine={"gpus": 1000}, cluster={"node_timeout": 2}), "nobody", report)
     try:
-        with pytest.raises(InputError, match=r"engine-policy-0 has no place after 2 s .* needs 1000 GPU on one node"):
+        with pytest.raises(
+            RollstreamError, match=r"engine-policy-0 has no place after 2 s .* needs 1000 GPU on one node"
+        ):
             await seating.find("engine-policy-0.1", "policy", 0)
     finally:
         if not was_connected:
