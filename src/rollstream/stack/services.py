@@ -97,7 +97,10 @@ async def _scorer(config: Config, store: Store, stop: Stop) -> None:
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.producers.feeder import run_feeder
 
-    if bool(config.sources) and await race(run_feeder(config, store), stop, health.keep_touching(store)):
+    if not config.sources:
+        return
+    ended = await race(run_feeder(config, store), stop, health.keep_touching(store))
+    if isinstance(ended, signal.Signals):
         sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
 
 
