@@ -84,8 +84,11 @@ class Shape:
 
         messages, reference = self._messages(found, places, columns), found.get("reference")
         answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
-        if answered and reference is None and self._given["reference"] is None:
-            messages, reference = messages[:-1], messages[-1].get("content")
+        if answered and self._given["reference"] is not False:
+            # Even beside an answer column: left in the prompt, it would show the model the solution.
+            *messages, reply = messages
+            if reference is None and self._given["reference"] is None:
+                reference = reply.get("content")
         lone = len(messages) == 1 and messages[0].keys() == {"role", "content"} and messages[0]["role"] == "user"
         return Task(
             id=_text(found.get("id", number)),

@@ -201,6 +201,12 @@ def test_a_finished_conversation_gives_its_last_reply_as_the_reference(read):
     assert brief(read(f',messages\n0,"{messages}"\n', "from-pandas.csv")) == [("0", "2+2?", "4", {})]
 
 
+def test_a_finished_conversation_beside_an_answer_does_not_show_the_model_its_solution(read):
+    rows = [{"messages": [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "So 4"}], "answer": 4}]
+    assert brief(read(rows)) == brief(read(rows, columns={"reference": "answer"})) == [("0", "2+2?", "4", {})]
+    assert [task.messages for task in read(rows, columns={"reference": False})] == [rows[0]["messages"]]
+
+
 def test_a_row_has_its_own_settings_but_names_only_what_the_config_lists(tmp_path):
     rows = [{"prompt": "a", "reward": "strict", "sampling": {"top_k": 2}}, {"prompt": "b", "reward": 0.5}]
     tasks = {"path": write_jsonl(tmp_path / "t.jsonl", rows), "sampling": {"max_tokens": 3}, "reward": "loose"}
