@@ -70,8 +70,8 @@ async def submit_file(
     for task in tasks:
         known = await store.batches.get(batch_id := f"{name}/{row}")
         batch = distinct([task, *islice(tasks, (known.size if known else reader.source.batch_size) - 1)])
-        if known and len(batch) < known.size:
-            # A lower limit, or a shorter file: the rest of it is in that batch.
+        if known and len(batch) < known.size and reader.count == reader.source.limit:
+            # A lower limit: the rest is in that batch. A file that ends early has been edited, and is refused below.
             yield len(batch), False
             return
         try:

@@ -86,7 +86,10 @@ async def test_a_file_can_be_submitted_twice_or_after_it_has_grown_but_not_after
     with pytest.raises(InputError, match="line 5"):
         await submit(["a", "b", "c", "d", ""])
     assert (await store.ledger()).submitted == 0
-    assert [await submit(prompts) for prompts in ("abc", "abc", "abcde", "a", "xyz")] == [3, 0, 2, 0, 3]
+    assert [await submit(prompts) for prompts in ("abc", "abc", "abcde", "xyz")] == [3, 0, 2, 3]
+    assert await submit("abcde", limit=4) == 0
+    with pytest.raises(InputError, match="tasks 4 to 4 differ"):
+        await submit("abcX")
     with pytest.raises(InputError, match="tasks 3 to 3 differ"):
         await submit("abXde")
     assert await submit("abXde", name="second") == 5
