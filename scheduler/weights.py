@@ -145,10 +145,10 @@ class WeightSync:
         elif not engine.lost:
             return None
         asleep, barred = self._colocated and view.sealed > (target.step if target else 0), bool(engine.lost)
-        if asleep and not engine.held.asleep and not barred:
-            # An eval that slept through a step would be of two versions.
-            ledger = await self._store.ledger()
-            asleep = ledger.pending == ledger.pending_train
+        if asleep and not barred and (ledger := await self._store.ledger()).pending > ledger.pending_train:
+            # An eval that slept through a step would be of two versions. After the last step, no weights may come.
+            trained = ledger.ended and not ledger.pending_train and ledger.acked >= ledger.sealed
+            asleep = engine.held.asleep and not trained
         if (asleep, barred) != (engine.held.asleep, engine.held.barred) and (
             error := await self._try(engine, "rest", asleep, barred, self._config.scheduler.timeout)
         ):

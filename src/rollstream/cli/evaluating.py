@@ -66,7 +66,7 @@ def _own_run(config: Config, model: str | None, has_checkpoints: bool) -> Config
     plan |= {"every": 1, "at_start": plan["at_start"] or not has_checkpoints, "at_end": False}
     raw |= {"name": f"{config.name[:70]}-eval-{stamp}", "dir": config.dir / "evals" / stamp, "eval": plan}
     raw |= {"tasks": [], "stages": [], "steps": None, "training": None}
-    raw["engine"]["model"] = model or config.engine.model
+    raw["engine"] |= {"model": model or config.engine.model, "colocate": False}
     if config.ray == "local":  # Leave no keys behind in a server that is shared.
         raw["redis"] = "embedded"
     return load_config(raw)
