@@ -51,3 +51,5 @@ class Explorer(msgspec.Struct):
     """How much of the journal the selectors have learned from."""
     evaluated: int | None = None
     """The version at which the last eval was planned."""
+    ended_at: int | None = None
+    """The tasks that the run had when the feeder left. A restore that finds just those says that the data has ended."""

@@ -76,8 +76,14 @@ class Feeder:
         await self._resume()
         async for _ in self._store.log.watch(lambda: _LOOK_EVERY):
             ledger, state = await self._store.ledger(), self._state
+            upsets = (self._store.link.outages, ledger.restored)
+            upset, self._upsets = upsets != self._upsets, upsets
+            if upset:  # Redis may have lost batches, which must be back before the data is said to have ended.
+                self._reviewed = 0
             if changed := await self._review(ledger):
                 ledger = await self._store.ledger()
+            if upset:  # No restore brings the note back, and without it clients wait for an eval that is done.
+                await self._store.registry.set_note(evals.NOTE, state.evaluated)
             planned = await self._plan_evals(ledger) + await self._plan_training(ledger)
             if planned or changed:
                 state.open += planned
@@ -91,14 +97,15 @@ class Feeder:
             elif planned or not ledger.ended:
                 await self._store.batches.end_of_data()
             elif not state.open and not self._config.eval:
-                return
+                state.ended_at = ledger.submitted
+                return await self._save()
 
     async def _resume(self) -> None:
         try:
             self._state = state = msgspec.convert(await self._checkpoint.load() or {}, Explorer)
         except msgspec.ValidationError as error:
             raise FormatError(f"the explorer checkpoint in {self._config.dir} is damaged: {error}") from None
-        state.position = min(state.position, (await self._store.log.head()).position)
+        state.position, state.ended_at = min(state.position, (await self._store.log.head()).position), None
         for source in self._config.eval.tasks if self._config.eval else ():
             self._shelve("eval", source)
         await self._open_stage()
@@ -246,9 +253,6 @@ class Feeder:
         Returns whether it did either.
         """
         state, at_barrier = self._state, self._fed and not ledger.pending_train
-        # Redis may have lost batches, which must be back before the data is said to have ended.
-        if (upsets := (self._store.link.outages, ledger.restored)) != self._upsets:
-            self._upsets, self._reviewed = upsets, 0
         if not state.open or time.monotonic() - self._reviewed < (_LOOK_EVERY if at_barrier else _REVIEW_EVERY):
             return False
         self._reviewed = time.monotonic()

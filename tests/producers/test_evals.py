@@ -1,10 +1,12 @@
 """Evals: when they run, what they are labelled with, and their scores."""
 
 import itertools
+import json
 import statistics
 
 import pytest
 
+from rollstream.cli.evaluating import _own_run
 from rollstream.metrics.reduce import reduce
 from rollstream.metrics.scores import score
 from rollstream.producers.evals import outstanding
@@ -37,12 +39,13 @@ async def replay(task, ctx):
 def start(rig, tmp_path):
     (tmp_path / "code.py").write_text(CODE)
 
-    def start_(rows=({}, {}, {}), steps=5, **plan):
+    def start_(rows=({}, {}, {}), steps=5, colocate=False, **plan):
         held_out = write_jsonl(tmp_path / "held.jsonl", [{"prompt": "held out"} | row for row in rows])
         return rig(
             tasks=write_jsonl(tmp_path / "train.jsonl", [{"prompt": "train"}] * 2 * steps),
             eval={"tasks": {"path": held_out, "n": 4, "batch_size": 2, "sampling": {"max_tokens": 3}}} | plan,
             training={"groups_per_step": 2, "max_staleness": 0},
+            engine={"colocate": colocate},
             workflow="code.py:solve",
             scheduler={"retries": 0},
         )
@@ -104,6 +107,34 @@ async def test_failed_tasks_are_shown_beside_the_score_and_not_counted_as_zero(s
     assert "(2 of 3 tasks, 1 dead)" in found.line()
 
 
+@pytest.mark.slow
+async def test_colocated_engines_wake_for_the_final_eval_although_the_last_step_is_not_published(start):
+    started = await start(steps=1, colocate=True, at_start=False)
+    async for step in started.run.reader().steps(timeout=120):
+        await step.ack()
+    assert [(e.versions, e.scored) for e in await started.run.evaluations(timeout=120)] == [((0, 0), 3)]
+
+
+def test_eval_takes_the_config_of_a_colocated_run(make_config):
+    config = make_config(engine={"colocate": True}, training={"max_staleness": 0}, tasks="t.jsonl")
+    assert not _own_run(config, None, False).engine.colocate
+
+
+@pytest.mark.slow
+async def test_an_eval_that_is_done_is_not_waited_for_after_redis_is_wiped(start, tmp_path):
+    started = await start(steps=1)
+    await started.run.evaluations(timeout=120)
+    checkpoint = tmp_path / "run" / "explorer_meta.json"
+
+    async def all_is_archived():
+        return not json.loads(checkpoint.read_text())["open"]
+
+    await eventually(all_is_archived)
+    await started.store.link.call("DEL", *await started.store.link.keys())
+    await started.run.status()  # Waits for the restore.
+    assert [e.version for e in await started.run.evaluations(timeout=120)] == [0]
+
+
 def by_enumeration(tasks, k, pick):
     values = [statistics.fmean(map(pick, itertools.combinations(rewards, k))) for rewards in tasks]
     return pytest.approx((statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5))
@@ -124,7 +155,7 @@ async def test_pass_at_k_on_gsm8k_solutions_equals_what_their_labels_give(rig, t
     (tmp_path / "code.py").write_text(CODE)
     runners = {"count": 1, "slots": 256}
     started = await rig(eval={"tasks": {"path": SOLUTIONS, "n": 4}}, workflow="code.py:replay", runners=runners)
-    (found,) = await started.run.evaluations(timeout=300)
+    (found,) = await started.run.evaluations(timeout=120)
 
     labels = [[row[model]["is_correct"] for model in MODELS] for row in read_jsonl(SOLUTIONS)]
     assert found.scored == len(labels) == 660

@@ -17,7 +17,11 @@ from tests.support.command import write_jsonl
 from tests.support.waiting import eventually
 
 CODE = """
+import asyncio, os
+
 async def flaky(task, ctx):
+    while task.data.get("gate") and not os.path.exists(task.data["gate"]):
+        await asyncio.sleep(0.01)
     if task.data.get("fails"):
         raise ValueError("this row always fails")
     chat = ctx.chat(task.messages)
@@ -154,6 +158,42 @@ async def test_the_difficulty_selector_learns_from_pass_rates_and_keeps_it_when_
 
     resumed = (await order(started))[before:]
     assert len(resumed) == 24 and sum(int(name[1:]) % 4 == 1 for name in resumed) >= 18  # By chance, 6.
+
+
+async def wipe(started):
+    await started.store.link.call("DEL", *await started.store.link.keys())
+    await started.run.status()  # Waits for the restore.
+
+
+@pytest.mark.slow
+async def test_redis_wiped_under_the_feeder_loses_no_task_and_repeats_none(start, rows, tmp_path):
+    gate = tmp_path / "gate"
+    path = rows(40, gate=lambda i: str(gate) if i >= 10 else None)
+    started = await start(
+        tasks={"path": path, "batch_size": 4}, workflow="code.py:flaky", scheduler={"leader_ttl": 0.5}
+    )
+
+    async def at_the_gate():
+        ledger = await started.store.ledger()
+        return ledger.outcomes["delivered"] >= 8 and ledger.pending
+
+    await eventually(at_the_gate)
+    await started.history.flush(60)
+    await wipe(started)
+    gate.touch()
+    await fed(started)
+
+    assert Counter(group.task_id for group in await started.delivered()) == {f"t{i}": 1 for i in range(40)}
+    ledger = await started.store.ledger()
+    assert (ledger.submitted, ledger.pending, ledger.lost, ledger.ended) == (40, 0, 0, True)
+
+
+@pytest.mark.slow
+async def test_the_data_still_ends_where_redis_is_wiped_after_the_feeder_has_left(start, rows):
+    started = await start(tasks=rows(6), training={"groups_per_step": 4, "max_staleness": None})
+    await fed(started)
+    await wipe(started)
+    assert [len(step.groups) async for step in started.run.reader().steps(timeout=120)] == [4, 2]
 
 
 async def test_sets_are_mixed_by_size_or_by_weight_within_each_batch(start, rows, tmp_path):

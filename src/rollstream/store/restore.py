@@ -71,6 +71,7 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
         "format": FORMAT,
         "checkpoints": {name: as_fields(state) for name, state in mirrors.items()},
         "trained": mirrors.get("trainer", {}).get("latest_iteration", 0),
+        "ended_at": mirrors.get("explorer", {}).get("ended_at"),
     }
     await link.run("restore_end", args, payloads)
     log.warning(

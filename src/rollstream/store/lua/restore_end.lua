@@ -47,6 +47,8 @@ if pacing.trainer then
   set('acked', math.min(args.trained, get('sealed')))
   call('HSET', K.readers, pacing.trainer, encode({ranks = {{step = get('acked'), offset = 0}}}))
 end
+-- A feeder that has finished is not there to say so again.
+if args.ended_at == get('submitted') and get('lost') == 0 then set('ended', 1) end
 balance()
 seal_ready()
 call('HDEL', K.meta, 'restoring')
