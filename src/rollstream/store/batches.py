@@ -68,11 +68,6 @@ class Batches:
         found = await self._link.call("HMGET", self._link.key("batches"), *batch_ids)
         return [msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None for packed in found]
 
-    async def is_safe(self, batch_id: str) -> bool:
-        """Whether the archive holds the outcomes of all its tasks, so that it need never be submitted again."""
-        record = await self.get(batch_id)
-        return bool(record and not record.pending and record.last_position <= await self._link.counter("archived"))
-
     async def cancel(self, batch_id: str, reason: str, rest: str = "cancel") -> None:
         """Close a batch now. `rest` is what becomes of its unfinished tasks, as in `Closing`."""
         if await self._link.run("close", {"batch": batch_id, "reason": reason, "rest": rest}) == [b"unknown"]:
