@@ -80,8 +80,10 @@ class Attempt:
 
     def commit(self) -> tuple[Commit, bytes]:
         """The samples that finished, and the gravest failure of the others."""
-        lease, done = self.lease, [sample for sample in self._samples if sample.experiences]
-        failures = [sample.failure for sample in self._samples if sample.failure]
+        # The samples refer back to this attempt. Letting go of them frees their arrays now, not at a collection.
+        samples, self._samples = self._samples, []
+        lease, done = self.lease, [sample for sample in samples if sample.experiences]
+        failures = [sample.failure for sample in samples if sample.failure]
         failure = max(failures, key=lambda failure: failure.permanent, default=None)
         if not done:
             return Commit(lease.seq, lease.index, lease.token, failure=failure), b""

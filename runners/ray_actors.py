@@ -16,6 +16,7 @@ from rollstream.config import Config
 from rollstream.errors import RollstreamError, describe
 from rollstream.runners import luggage
 from rollstream.runners.ray_nodes import Report, Seat, Seating
+from rollstream.tuning import tune_memory
 
 
 class _Shell:
@@ -32,6 +33,7 @@ class _Shell:
 
         logs.configure(name, config.name, config.logs.format, config.logs.level)
         _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
+        tune_memory()
         self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
         self._orphan_timeout = config.scheduler.orphan_timeout
         self._watchdog: asyncio.Task[None] | None = None

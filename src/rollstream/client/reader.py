@@ -22,7 +22,7 @@ from rollstream.store import Store
 from rollstream.store.checkpoints import Checkpoint
 from rollstream.store.history import History
 from rollstream.store.log import Seat
-from rollstream.wire import Group, decode_group
+from rollstream.wire import Experience, Group, decode_group
 from rollstream.wire.journal import Sealed
 from rollstream.wire.weights import Version
 
@@ -119,7 +119,7 @@ class AsyncReader:
             ):
                 group = decode_group(payload)
                 used |= _versions_in(group)
-                tokens += sum(int(experience.action_mask.sum()) for experience in group.experiences)
+                tokens += sum(map(_actions, group.experiences))
                 lengths[place % world_size] += map(length_of, group.experiences)
                 if place % world_size == rank:
                     mine.append(group)
@@ -232,6 +232,10 @@ class AsyncReader:
             if number and (sealed := await self._history.step(number)):
                 return sealed.time
         return None
+
+
+def _actions(experience: Experience) -> int:
+    return len(experience.response_ids) if experience.mask is None else int(experience.mask.sum())
 
 
 def _versions_in(group: Group) -> set[int]:

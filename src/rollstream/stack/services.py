@@ -21,6 +21,7 @@ from rollstream.store import Store
 from rollstream.store.link import Link
 from rollstream.store.server import hazards
 from rollstream.tasking import race
+from rollstream.tuning import tune_memory
 
 CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
 _START_PATIENCE = 30.0
@@ -132,6 +133,7 @@ async def inspect_redis(config: Config, patience: float) -> None:
 async def serve(role: str, config: Config) -> None:
     """Run one service until it ends, or SIGINT or SIGTERM comes."""
     logs.configure(role, config.name, config.logs.format, config.logs.level)
+    tune_memory()
     config = config.model_copy(update={"redis": resolve(config).redis})
     if config.redis == "embedded":
         raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")

@@ -58,9 +58,10 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
         if self.prompt_ids.ndim != 1 or self.response_ids.ndim != 1:
             raise InputError("an experience's token ids must be flat arrays")
         length = len(self.response_ids)
-        for name, array in (("logprobs", self.logprobs), ("mask", self.mask), *self.arrays.items()):
-            if array is not None and len(array) != length:
-                raise InputError(f"an experience has {length} response tokens but {len(array)} {name}")
+        if len(self.logprobs) != length or self.mask is not None or self.arrays:
+            for name, array in (("logprobs", self.logprobs), ("mask", self.mask), *self.arrays.items()):
+                if array is not None and len(array) != length:
+                    raise InputError(f"an experience has {length} response tokens but {len(array)} {name}")
         for start, end, _ in self.spans:
             if not 0 <= start <= end <= length:
                 raise InputError(f"an experience has {length} response tokens but a version span {start}..{end}")

@@ -1,0 +1,19 @@
+"""Memory settings for our own processes, which allocate and drop thousands of small objects and large buffers a second."""
+
+import ctypes
+import gc
+import sys
+from contextlib import suppress
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_memory() -> None:
+    # By default a collection comes every 700 objects, which is every dozen samples.
+    gc.set_threshold(20_000, 10, 10)
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            # Or glibc hands each batch's buffers back to the kernel, and pays a page fault for every 4 KiB of the next.
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
