@@ -1,6 +1,7 @@
 """Passes each call on to every runner, and stores their answers together."""
 
 import asyncio
+import time
 
 from rollstream.errors import RollstreamError
 from rollstream.scheduler.fleet import Fleet, Member
@@ -12,10 +13,15 @@ async def relay_calls(calls: Calls, fleet: Fleet, epoch: int) -> None:
     while True:
         if found := await calls.unanswered(wait=5):
             number, call = found
-            await fleet.hired()
+            # A runner that `scale` added may never find a node.
+            deadline = time.monotonic() + call.timeout
+            while (vacant := fleet.vacancies()) and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            absent = dict.fromkeys(vacant, Answer(error=f"it was not there within {call.timeout:g} s"))
             runners = [member for member in fleet.members.values() if member.role.model is None]
             answers = await asyncio.gather(*(_ask(member, call) for member in runners))
-            await calls.answer(epoch, number, {m.post: answer for m, answer in zip(runners, answers, strict=True)})
+            given = {member.post: answer for member, answer in zip(runners, answers, strict=True)}
+            await calls.answer(epoch, number, given | absent)
 
 
 async def _ask(member: Member, call: Call) -> Answer:

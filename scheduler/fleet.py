@@ -100,10 +100,9 @@ class Fleet:
         for post in wanted.keys() - self._keepers.keys():
             self._hire(post, wanted[post])
 
-    async def hired(self) -> None:
-        """Return once each post has an actor, which may still be starting."""
-        while self._keepers.keys() - self.members.keys():
-            await asyncio.sleep(0.05)
+    def vacancies(self) -> list[str]:
+        """The runners' posts that have no actor, not even one that is still starting."""
+        return [post for post, role in self._wanted.items() if role.model is None and post not in self.members]
 
     async def run(self) -> NoReturn:
         """Raises what a keeper could not mend."""

@@ -131,6 +131,16 @@ async def test_a_call_on_every_runner_has_a_result_or_an_error_for_each(staged, 
     assert "TypeError" in wrong["runner-1"].error and "lists no 'os:getpid'" in unlisted["runner-0"].error
 
 
+async def test_a_runner_that_finds_no_node_holds_up_no_call_for_good(staged):
+    rig = await staged(runners={"count": 1, "calls": {"gather": "script.py:gather"}})
+    await rig.roll(tasks(1, data={"at": str(rig.config.base)}))
+    rig.actors.spawn = lambda *_: asyncio.Future()
+    await rig.run.scale(2)
+    await eventually(rig.scheduler.term.fleet.vacancies)
+    answers = await (await rig.run.call_runners("gather", timeout=0.5)).wait(60)
+    assert answers["runner-0"].error is None and "not there" in answers["runner-1"].error
+
+
 async def test_each_runner_shows_what_it_runs_and_what_that_has_published(staged, stage):
     rig = await staged()
     await rig.run.submit(stage.tasks("wait"), "b")
