@@ -133,12 +133,12 @@ def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_of
         assert one != other and (placed["runner-0"], placed["runner-1"]) == (one, other)
 
         during_work("killed", lambda: docker("kill", one))
-        docker("start", one)
         until(lambda: set((fleet() or {}).values()) == {other}, PATIENCE)
+        docker("start", one)
         until(lambda: docker("logs", one).stderr.count("joined the Ray cluster") == 2, PATIENCE)
 
         during_work("cut", lambda: docker("network", "disconnect", network, other))
-        assert set(until(fleet, PATIENCE).values()) == {one}
+        until(lambda: set((fleet() or {}).values()) == {one}, PATIENCE)
         docker("network", "connect", network, other)
 
         (leader,), (standby,) = hosts(run, "scheduler").values(), hosts(run, "scheduler", state="standby").values()
