@@ -1,0 +1,212 @@
+"""Trinity-RFT's own coordinator, scheduler, runners, pipeline, queue and reader, with a workflow that does no work.
+
+`default` keeps its copy of every experience in SQLite, and runs half of `--tasks`; `memory` turns that copy off.
+No model runs, so vLLM is replaced by empty modules. The first use installs Trinity-RFT in an environment of its own
+(with uv if that is on PATH); set PIP_FIND_LINKS to where PyTorch's CPU build is, to spare the download of CUDA.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks import baselines
+from benchmarks.baselines import PROMPT_TOKENS, QUESTION, RESPONSE_TOKENS, ROOT, SAMPLES, VOCABULARY, Meter
+
+REQUIREMENTS = ["trinity-rft==0.6.0", "torch==2.13.0", "ray==2.61.0", "greenlet", "httpx", "psutil"]
+VLLM_MODULES = ["vllm", "vllm/config", "vllm/inputs", "vllm/entrypoints", "vllm/entrypoints/chat_utils"]
+EMPTY_MODULE = """
+def __getattr__(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return object
+"""
+INSIDE = "ROLLSTREAM_TRINITY_BASELINE"
+"""Set for the processes in Trinity-RFT's environment."""
+BATCH, OPEN_BATCHES, NAMESPACE = 64, 2, "baseline"
+
+# At the top level, so that Ray sends these classes by name. A copy with each task would be charged to Trinity-RFT.
+if INSIDE in os.environ:
+    import ray
+    import torch
+    from trinity.buffer import get_buffer_reader
+    from trinity.common.config import Config, ExperienceBufferConfig
+    from trinity.common.experience import EID, Experience
+    from trinity.common.models.model import InferenceModel
+    from trinity.common.workflows import Task, Workflow
+    from trinity.explorer.rollout_coordinator import RolloutCoordinator
+
+    IDS = torch.randint(VOCABULARY, (PROMPT_TOKENS + RESPONSE_TOKENS,), dtype=torch.int32)
+    LOGPROBS = torch.rand(RESPONSE_TOKENS).log()
+
+    class NoWork(Workflow):  # type: ignore[misc]
+        """It takes each of the fast paths that a workflow can ask for."""
+
+        is_async = can_reset = can_repeat = True
+
+        def reset(self, task: Task) -> None:
+            self.task = task
+
+        def set_repeat_times(self, repeat_times: int, run_id_base: int) -> None:
+            self._runs = range(run_id_base, run_id_base + repeat_times)
+
+        async def run_async(self) -> list[Experience]:
+            # Cloned, or pickle would store one tensor for all the samples.
+            return [
+                Experience(
+                    eid=EID(run=run),
+                    prompt_length=PROMPT_TOKENS,
+                    tokens=IDS.clone(),
+                    logprobs=LOGPROBS.clone(),
+                    reward=float(run % 2),
+                )
+                for run in self._runs
+            ]
+
+    class NoModel(InferenceModel):  # type: ignore[misc]
+        def get_model_version(self) -> int:
+            return 0
+
+        async def sync_model_weights(self, *_: Any, **__: Any) -> int:
+            return 0
+
+    class Coordinator(RolloutCoordinator):  # type: ignore[misc]
+        async def stop_saving_input(self) -> None:
+            """The state that `save_input: false` gives, without a second start-up."""
+            assert self.experience_pipeline.input_store, "the default no longer saves its input"
+            self.experience_pipeline.input_store = None
+
+
+def configure(folder: Path, runners: int) -> Any:
+    config = Config(name="baseline", checkpoint_root_dir=str(folder), ray_namespace=NAMESPACE)
+    config.checkpoint_job_dir = config.get_checkpoint_job_dir()
+    buffers = Path(config.checkpoint_job_dir, "buffer")
+    buffers.mkdir(parents=True)
+    config.buffer.batch_size = BATCH
+    config.buffer.trainer_input.experience_buffer = ExperienceBufferConfig(
+        name="experiences",
+        schema_type="experience",
+        path=str(buffers / "experiences.jsonl"),
+        batch_size=BATCH * SAMPLES,
+        max_read_timeout=300,
+        ray_namespace=NAMESPACE,
+    )
+    config.explorer.runner_per_model = runners
+    config.explorer.rollout_model.model_path, config.explorer.rollout_model.ray_namespace = "none", NAMESPACE
+    return config
+
+
+async def roll(coordinator: Any, reader: Any, first_batch: int, tasks: int) -> None:
+    """The next batch runs while the last goes through the pipeline."""
+    batches = {first_batch + start: min(BATCH, tasks - start) for start in range(0, tasks, BATCH)}
+    room, submitted = asyncio.Semaphore(OPEN_BATCHES), asyncio.Queue[int]()
+
+    async def submit() -> None:
+        for batch, size in batches.items():
+            await room.acquire()
+            made = [Task(workflow=NoWork, repeat_times=SAMPLES, raw_task={"prompt": QUESTION}) for _ in range(size)]
+            await coordinator.submit_batch.remote(batch_id=batch, batch_type="train", tasks=made)
+            submitted.put_nowait(batch)
+
+    async def finalize() -> None:
+        for _ in batches:
+            await coordinator.finalize_train_batch.remote(await submitted.get())
+            room.release()
+
+    async def read() -> None:
+        for size in batches.values():
+            if len(await reader.read(size * SAMPLES)) != size * SAMPLES:
+                raise RuntimeError("a batch arrived incomplete")
+
+    await asyncio.gather(submit(), finalize(), read())
+
+
+async def measure(config: Any, tasks: int, repeats: int) -> dict[str, list[float]]:
+    name = f"{config.explorer.name}_rollout_model_0_0"  # Where the runners look for their model.
+    actors: Any = ray.remote(NoModel), ray.remote(Coordinator)
+    model, coordinator = actors[0].options(name=name).remote(config.explorer.rollout_model), actors[1].remote(config)
+    await model.get_model_version.remote()
+    await coordinator.prepare.remote()
+    reader = get_buffer_reader(config.buffer.trainer_input.experience_buffer)
+    await roll(coordinator, reader, 0, min(tasks, BATCH))
+
+    async def repeated(prefix: str, size: int, after: int) -> dict[str, list[float]]:
+        meter = Meter(prefix)
+        for number in range(after + 1, after + 1 + repeats):
+            with meter.repeat(size):
+                await roll(coordinator, reader, number * tasks, size)
+        return meter.figures
+
+    default = await repeated("default_", max(1, tasks // 2), 0)
+    await coordinator.stop_saving_input.remote()
+    return await repeated("memory_", tasks, repeats) | default
+
+
+def inside() -> None:
+    """The measurement, in Trinity-RFT's environment."""
+    folder, (tasks, repeats, runners) = Path(os.environ[INSIDE]), map(int, sys.argv[1:])
+    if not (Path.home() / "ray_bootstrap_config.yaml").exists():
+        sys.exit("refusing to start Ray without the environment that keeps it from calling out")
+    with ray.init(
+        address="local",
+        namespace=NAMESPACE,
+        include_dashboard=False,
+        object_store_memory=512 << 20,
+        _temp_dir=str(folder / "ray"),
+    ):
+        figures = asyncio.run(measure(configure(folder, runners), tasks, repeats))
+        (folder / "figures.part").write_text(json.dumps(figures))
+        (folder / "figures.part").rename(folder / "figures.json")
+
+
+def build(venv: Path) -> Path:
+    """The environment's Python. A build that was cut short is finished."""
+    python, record, wanted = venv / "bin" / "python", venv / "baseline-requirements.txt", "\n".join(REQUIREMENTS)
+    if record.exists() and record.read_text() == wanted:
+        return python
+    print(f"installing Trinity-RFT in {venv}", file=sys.stderr)
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    if uv := shutil.which("uv"):
+        links = [f"--find-links={place}" for place in os.environ.get("PIP_FIND_LINKS", "").split()]
+        subprocess.run([uv, "pip", "install", "-q", "--python", python, *links, *REQUIREMENTS], check=True)
+    else:
+        subprocess.run([python, "-m", "pip", "install", "-q", *REQUIREMENTS], check=True)
+    record.write_text(wanted)
+    return python
+
+
+def main() -> None:
+    from rollstream.stack import ray_head
+
+    parser = baselines.parser(__doc__, 384)
+    parser.add_argument("--runners", type=baselines.positive, default=2)
+    parser.add_argument("--venv", type=Path, default=ROOT / ".venv-trinity")
+    given = parser.parse_args()
+    python = build(given.venv.absolute())
+    with baselines.scratch() as folder:
+        for module in VLLM_MODULES:
+            (folder / "modules" / module).mkdir(parents=True)
+            (folder / "modules" / module / "__init__.py").write_text(EMPTY_MODULE)
+        environment = ray_head.head_environment(folder, ray_head.joining_environment()) | {
+            INSIDE: str(folder),
+            "PYTHONPATH": str(folder / "modules"),
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+            "TRINITY_LOG_LEVEL": "WARNING",
+        }
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Else every actor compiles torch again.
+        command = [str(python), "-P", "-c", "from benchmarks.baselines.trinity import inside; inside()"]
+        command += map(str, (given.tasks, given.repeats, given.runners))
+        figures, log = folder / "figures.json", folder / "trinity.log"
+        with baselines.child(command, environment, log) as process:
+            baselines.wait_for(figures.exists, process, log, timeout=3600)
+        print(figures.read_text())
+
+
+if __name__ == "__main__":
+    main()
