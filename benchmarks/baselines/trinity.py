@@ -17,7 +17,8 @@ from typing import Any
 from benchmarks import baselines
 from benchmarks.baselines import PROMPT_TOKENS, QUESTION, RESPONSE_TOKENS, ROOT, SAMPLES, VOCABULARY, Meter
 
-REQUIREMENTS = ["trinity-rft==0.6.0", "torch==2.13.0", "ray==2.61.0", "greenlet", "httpx", "psutil"]
+REQUIREMENTS = ["trinity-rft==0.6.0", "torch==2.13.0", "ray==2.61.0", "pyarrow<25", "greenlet", "httpx", "psutil"]
+"""Trinity-RFT needs NumPy 1, with which the latest pyarrow cannot be imported."""
 VLLM_MODULES = ["vllm", "vllm/config", "vllm/inputs", "vllm/entrypoints", "vllm/entrypoints/chat_utils"]
 EMPTY_MODULE = """
 def __getattr__(name):
