@@ -6,6 +6,7 @@ actor decodes it and passes it on, and a reader turns it into arrays. There is n
 
 import asyncio
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -170,7 +171,7 @@ def ray_cluster(folder: Path) -> Iterator[None]:
         import ray
 
         baselines.wait_for(address.exists, head, log)
-        with ray.init(address=address.read_text(), logging_level="ERROR", log_to_driver=False):
+        with ray.init(address=address.read_text(), logging_level=logging.ERROR, log_to_driver=False):
             yield
 
 
