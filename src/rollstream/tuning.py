@@ -1,4 +1,4 @@
-"""Memory settings for our own processes, which allocate and drop thousands of small objects and large buffers a second."""
+"""Memory settings for our own processes, which make and drop thousands of objects and buffers a second."""
 
 import ctypes
 import gc

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rollstream.errors import InputError, WaitTimeoutError
+from rollstream.wire import codec
 from rollstream.wire.journal import Closing
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
@@ -146,3 +147,15 @@ async def test_evals_give_metrics_and_stay_out_of_the_training_stream(staged, st
 def test_a_policy_that_makes_no_sense_is_refused(closing):
     with pytest.raises(InputError):
         Closing(**closing)
+
+
+async def test_statuses_and_metrics_decode_no_group(rig, monkeypatch):
+    started = await rig()
+    batch = await started.run.submit(tasks(3, n=2))
+    await batch.wait(60)
+    monkeypatch.setattr(codec, "_groups", None)
+
+    assert [outcome.summary.tokens async for outcome in batch.outcomes(60)] == [16, 16, 16]
+    assert (await batch.status()).metrics["response_tokens"] == 8
+    with pytest.raises(AttributeError):
+        await started.delivered()
