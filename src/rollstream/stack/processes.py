@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,9 +54,20 @@ def identity(pid: int) -> tuple[int, float]:
     return pid, psutil.Process(pid).create_time()
 
 
+def identities_in(sessions: Collection[int]) -> list[tuple[int, float]]:
+    """Of every member: the leader dies with its supervisor, and a session's id alone may be anyone's by then."""
+    found = []
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(pid) in sessions:
+                found.append(identity(pid))
+    return found
+
+
 def kill_survivors(identities: Iterable[Sequence[float]]) -> None:
     """End what a supervisor that was killed has left running."""
     for pid, started in identities:
-        with suppress(psutil.Error):
+        with suppress(OSError, psutil.Error):
+            session = os.getsid(int(pid))
             if identity(int(pid))[1] == started:
-                kill(family(int(pid)))
+                kill(family(session))

@@ -12,8 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.files import atomic
 from rollstream.stack import processes
@@ -21,6 +19,7 @@ from rollstream.store.room import lack_of_disk
 
 MOST_CRASHES = 5
 _HEALTHY_AFTER = 30.0
+_RECORD_EVERY = 1.0
 
 
 @dataclass
@@ -55,6 +54,8 @@ class Supervisor:
         self.services: list[Service] = []
         self.failure: RollstreamError | None = None
         self._patience = 10.0
+        self._recorded: list[tuple[int, float]] = []
+        self._record_due = 0.0
         self._added: queue.SimpleQueue[Service | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollstream-supervisor", daemon=True)
 
@@ -97,6 +98,8 @@ class Supervisor:
                     service.done, self.failure = True, self.failure or error
                 except OSError as error:
                     service.done, self.failure = True, RollstreamError(f"cannot run {service.name}: {describe(error)}")
+            if time.monotonic() >= self._record_due:
+                self._write_record()
         for service in reversed(self.services):
             self._stop(service, self._patience)
         if self._patience:
@@ -115,9 +118,17 @@ class Supervisor:
                 service.before_start()
             service.process = processes.spawn(service.command, service.environment, self._log(service.name))
             service.started = time.monotonic()
-            with suppress(OSError, psutil.Error), atomic(self._record) as file:
-                running = [processes.identity(other.process.pid) for other in self.services if other.process]
-                file.write(json.dumps({socket.gethostname(): running}).encode())
+            self._write_record()
+
+    def _write_record(self) -> None:
+        """For the next supervisor, should this one be killed."""
+        self._record_due = time.monotonic() + _RECORD_EVERY
+        running = processes.identities_in({service.process.pid for service in self.services if service.process})
+        if running != self._recorded:
+            with suppress(OSError):
+                with atomic(self._record) as file:
+                    file.write(json.dumps({socket.gethostname(): running}).encode())
+                self._recorded = running
 
     def _judge(self, service: Service, status: int) -> None:
         said = error_file(self._folder, service.name)

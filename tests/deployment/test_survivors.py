@@ -1,0 +1,60 @@
+"""What a killed stack leaves running is ended by the next one, and nothing else is."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from rollstream.stack import processes
+from rollstream.stack.supervisor import Supervisor
+from tests.support.waiting import eventually
+
+# Like Ray's agents, the `sleep` does not die with its parent.
+STACK = """
+import os, pathlib, sys
+from rollstream.stack.supervisor import Service, Supervisor
+
+with Supervisor(pathlib.Path()) as supervisor:
+    supervisor.add(Service("head", ["/bin/sh", "-c", "sleep 300 & echo $$ $! >pids; wait"], os.environ))
+    sys.stdin.read()
+"""
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a service with its supervisor")
+async def test_a_child_that_outlives_its_service_is_ended_by_the_next_start(tmp_path):
+    pids, record = tmp_path / "pids", tmp_path / "processes.json"
+    with subprocess.Popen([sys.executable, "-c", STACK], cwd=tmp_path, stdin=subprocess.PIPE) as stack:
+        await eventually(lambda: pids.exists() and pids.read_text())
+        head, agent = (psutil.Process(int(pid)) for pid in pids.read_text().split())
+        await eventually(lambda: record.exists() and f"[{agent.pid}," in record.read_text())
+        stack.kill()
+    try:
+        await eventually(lambda: has_ended(head))
+        assert not has_ended(agent)
+        with Supervisor(tmp_path):
+            assert has_ended(agent)
+    finally:
+        processes.kill([agent])
+
+
+def test_a_process_that_only_has_a_recorded_id_is_left_alone(tmp_path):
+    other = processes.spawn(["/bin/sh", "-c", "sleep 300"], os.environ, tmp_path / "log")
+    try:
+        pid, started = processes.identity(other.pid)
+        (tmp_path / "processes.json").write_text(json.dumps({socket.gethostname(): [[pid, started - 60]]}))
+        with Supervisor(tmp_path):
+            assert other.poll() is None
+    finally:
+        processes.kill(processes.family(other.pid))
+        other.wait()
