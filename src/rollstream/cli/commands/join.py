@@ -33,7 +33,12 @@ def join(
     is_address = target.rpartition(":")[2].isdecimal() and not Path(target).exists()
     config = None if is_address else read_config(Path(target), overrides)
     resources, own = dict(map(_resource, resource or ())), host and own_address(host)
-    logs.configure("node", config.name if config else target)
+    if config:
+        logs.configure("node", config.name, config.logs.format, config.logs.level)
+    elif overrides:
+        raise InputError(f"{target} is an address, so there is no config for key=value settings to change")
+    else:
+        logs.configure("node", target)
 
     async def serve() -> None:
         stop = asyncio.Event()
