@@ -7,7 +7,9 @@ from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _CREDENTIALS = re.compile(r"(?<=://)([^:/@\s]*):\S*@")
-_QUERY_PASSWORD = re.compile(r"(?<=[?&])((?:ssl_)?password)=[^&\s]*")
+# A token, or a password that lacks the colon before it.
+_LONE_CREDENTIAL = re.compile(r"(?<=://)[^:/?#@\s]+@")
+_QUERY_SECRET = re.compile(r"(?<=[?&])((?:\w+[_-])?(?:password|token|secret|key|apikey))=[^&\s]*", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
@@ -16,8 +18,9 @@ def printable(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Hide the passwords of any URLs in `text`."""
-    return _QUERY_PASSWORD.sub(r"\1=***", _CREDENTIALS.sub(r"\1:***@", text))
+    """Hide the passwords and tokens of any URLs in `text`."""
+    text = _LONE_CREDENTIAL.sub("***@", _CREDENTIALS.sub(r"\1:***@", text))
+    return _QUERY_SECRET.sub(r"\1=***", text)
 
 
 def about(batch: str, task: str, attempt: int | None = None) -> dict[str, object]:

@@ -51,3 +51,17 @@ def test_foreign_text_gives_away_no_password_and_forges_no_record(logged, format
     assert "secret" not in text and "\x1b" not in text and "Traceback" in text
     (record,) = [line for line in text.splitlines() if not line.startswith(" ")]
     assert (r"demo/runner-0.1 batch='b\n' task='t\x1b' attempt=2: " if format == "text" else '"attempt": 2') in record
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:{}@localhost",
+        "redis://{}@localhost:6379",
+        "unix:///run/redis.sock?db=1&password={}",
+        "http://localhost:8000/v1?api_key={}&model=m",
+        "http://localhost/rows?limit=5&access_token={}",
+    ],
+)
+def test_a_secret_is_hidden_wherever_a_url_holds_it(url):
+    assert logs.redact(f"at {url.format('hush')} today") == f"at {url.format('***')} today"

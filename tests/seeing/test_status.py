@@ -59,6 +59,26 @@ async def test_a_run_without_services(open_store):
     assert (await says(store, "engine-policy-0 could not start"))["state"] == "failed"
 
 
+async def test_a_stack_that_is_starting_says_so_though_no_task_is_queued(open_store):
+    store = await open_store()
+    await store.registry.beat([this_process("supervisor")])
+    await says(store, "Ray and the scheduler are starting")
+    await store.leases.lead("me", 600)
+    fleet = [Process("runner", "r", "host", 1), Process("engine", "a", "host", 2)]
+    await store.registry.beat([*fleet, Process("engine", "b", "host", 3, "starting")])
+    await says(store, "the engines are loading")
+    await store.registry.beat([Process("engine", "b", "host", 3)])
+    await says(store, "no tasks are queued")
+
+
+async def test_a_failure_gives_away_no_password(rig, workflow):
+    started = await rig(workflow=workflow, scheduler={"backoff": 600})
+    await started.run.submit([Task(prompt="?", data={"fail": "postgres://me:hush@localhost"})])
+    await says(started.store, r".*last failure: ValueError: postgres://me:\*\*\*@localhost\)")
+    await started.store.registry.set_note("fatal", "cannot open http://me:hush@localhost")
+    assert "hush" not in json.dumps(await says(started.store, "cannot open .*"))
+
+
 @pytest.mark.parametrize(
     ("part", "sentence"), [(SimEngine, "the engine is loading"), (Runner, "the runners are starting")]
 )

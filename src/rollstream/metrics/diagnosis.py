@@ -18,7 +18,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(run: Facts) -> Diagnosis:
     """`run` is the account that `status` gives."""
-    for rule in (_over, _no_room, _missing_service, _weights, _nothing_queued, _missing_fleet, _paused):
+    for rule in (_over, _no_room, _missing_service, _weights, _coming_up, _nothing_queued, _missing_fleet, _paused):
         if found := rule(run):
             return found
     return Diagnosis("running", _awaited(run))
@@ -38,7 +38,7 @@ def _no_room(run: Facts) -> Diagnosis | None:
     if run["full"]:
         return Diagnosis("paused", f"paused: {run['full']}; nothing is lost, and the run goes on once there is room")
     if run["lost"] and not run["pending"]:
-        return Diagnosis("idle", f"Redis lost {counted(run['lost'], 'unfinished task')}: submit their batches again")
+        return Diagnosis("stalled", f"Redis lost {counted(run['lost'], 'unfinished task')}: submit their batches again")
     return None
 
 
@@ -71,6 +71,15 @@ def _weights(run: Facts) -> Diagnosis | None:
     return None
 
 
+def _coming_up(run: Facts) -> Diagnosis | None:
+    """`start` waits for the whole fleet before its caller can submit, so the lack of tasks is not the answer."""
+    if run["pending"] or run["notes"]["runners"] == 0 or all(p["role"] != "supervisor" for p in run["processes"]):
+        return None
+    if not run["leading"]:
+        return Diagnosis("starting", "Ray and the scheduler are starting")
+    return _unready_fleet(run, whole=True)
+
+
 def _nothing_queued(run: Facts) -> Diagnosis | None:
     if run["pending"]:
         return None
@@ -90,14 +99,21 @@ def _missing_fleet(run: Facts) -> Diagnosis | None:
         return None
     if run["notes"]["runners"] == 0:
         return Diagnosis("paused", "paused: the runners are scaled to 0")
+    return _unready_fleet(run, whole=False)
+
+
+def _unready_fleet(run: Facts, *, whole: bool) -> Diagnosis | None:
+    """One healthy engine and runner will do, unless the `whole` fleet is awaited."""
+    starting = {process["role"] for process in run["processes"] if process["state"] == "starting"}
     for role, doing in (("engine", "loading"), ("runner", "starting")):
         fleet = run[f"{role}s"]
-        if not fleet["healthy"] and run["notes"]["placement"]:
+        if fleet["healthy"] and not (whole and role in starting):
+            continue
+        if run["notes"]["placement"]:
             return Diagnosis("stalled", run["notes"]["placement"])
-        if not fleet["healthy"]:
-            who = f"the {role} is" if fleet["count"] == 1 else f"the {role}s are"
-            again = f" again, after {counted(fleet['restarts'], 'restart')}" if fleet["restarts"] else ""
-            return Diagnosis("starting", f"{who} {doing}{again}")
+        who = f"the {role} is" if fleet["count"] == 1 else f"the {role}s are"
+        again = f" again, after {counted(fleet['restarts'], 'restart')}" if fleet["restarts"] else ""
+        return Diagnosis("starting", f"{who} {doing}{again}")
     return None
 
 

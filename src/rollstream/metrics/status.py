@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from rollstream.config.root import POLICY
+from rollstream.logs import redact
 from rollstream.metrics.diagnosis import diagnose
 from rollstream.store import Store
 from rollstream.store.front import read_front
@@ -26,6 +27,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
     front = await read_front(store.link, _NAMED, batch)
     processes = [] if stopped else await store.registry.processes()
     weights = await store.weights.view()
+    error = await store.registry.note("fatal", str)
     running = {
         (attempt["batch"], attempt["task"]): attempt
         for process in processes
@@ -40,7 +42,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "name": store.name,
         "state": "",
         "waiting_for": "",
-        "error": await store.registry.note("fatal", str),
+        "error": error and redact(error),
         "stopped": stopped,
         **msgspec.structs.asdict(ledger),
         "mean_length": {name: ledger.tokens[name] / count for name, count in ledger.samples.items() if count},
@@ -69,7 +71,7 @@ def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: b
     """`attempt` is its runner's word on it, which counts only this attempt's time."""
     unfinished = [part for part in task.slices if part.todo]
     leased = [] if stopped else [part for part in unfinished if part.token]
-    failure = next((part.failure.message for part in unfinished if part.failure), None)
+    failure = next((redact(part.failure.message) for part in unfinished if part.failure), None)
     if task.scoring:
         state = "scoring"
     elif leased:

@@ -46,7 +46,7 @@ class Stack:
     @asynccontextmanager
     async def services(self) -> AsyncIterator[None]:
         await self.store.registry.forget_processes()
-        for note in ("fatal", "runners"):
+        for note in ("fatal", "runners", "placement", "feeder"):
             await self.store.registry.set_note(note, None)
         if self.config.plan:
             await self.store.batches.end_of_data(False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollstream.engines.tokenizer import Tokenizer
 from rollstream.errors import UnavailableError
+from rollstream.logs import redact
 from rollstream.store.history import History
 from rollstream.wire import Experience, Group, Ids
 from rollstream.wire.journal import Outcome
@@ -61,7 +62,7 @@ def row(outcome: Outcome) -> dict[str, Any]:
         "task": outcome.task_id,
         "batch": outcome.batch,
         "outcome": outcome.outcome,
-        "reason": outcome.reason,
+        "reason": outcome.reason and redact(outcome.reason),
         "reward": sum(summary.rewards) / len(summary.rewards) if summary.rewards else None,
         "length": summary.tokens / summary.samples if summary.samples else None,
     }
