@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using
 def trained(toy_rig, tiny_model, tmp_path):
     """`await trained(tasks)` starts a run, and gives it with a function that trains on it."""
 
-    def train(path, resume=None, reward_funcs=(), **options):
+    def train(path, resume=None, reward_funcs=(), callbacks=(), **options):
         from trl import GRPOConfig, GRPOTrainer
 
         defaults = {"num_generations": 8, "per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
@@ -26,7 +26,8 @@ def trained(toy_rig, tiny_model, tmp_path):
         quiet = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
         with rs.connect(path) as run:
             args = GRPOConfig(str(tmp_path / "trl"), **defaults | quiet | options)
-            trainer = GRPOTrainer(str(tiny_model), args=args, **run.for_trl(reward_funcs=reward_funcs))
+            ours = run.for_trl(reward_funcs=reward_funcs, callbacks=callbacks)
+            trainer = GRPOTrainer(str(tiny_model), args=args, **ours)
             trainer.train(resume_from_checkpoint=resume)
         return trainer.state
 
@@ -57,6 +58,25 @@ async def test_it_learns_from_our_rewards_resumes_exactly_and_stops_with_the_dat
     assert state.global_step == (await rig.store.ledger()).weights_step == 40
     rewards = [entry["rewards/rollstream/mean"] for entry in state.log_history if "reward" in entry]
     assert rewards[0] < 0.35 and mean(rewards[-5:]) > 0.8
+
+
+async def test_a_checkpoint_that_another_callback_asks_for_resumes_after_its_own_step(trained, tmp_path):
+    from transformers import TrainerCallback
+
+    class Preempted(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                control.should_save = control.should_training_stop = True
+
+    def watching(completions, task_id, **_):
+        seen.extend(dict.fromkeys(task_id))
+        return [0.0] * len(completions)
+
+    seen = []
+    _, train = await trained(toy_tasks(16))
+    await train(save_steps=2, reward_funcs=[watching], callbacks=[Preempted()])
+    await train(resume=str(tmp_path / "trl" / "checkpoint-3"), reward_funcs=[watching])
+    assert seen == [f"q{index}" for index in range(16)]
 
 
 async def test_settings_that_would_train_on_the_wrong_thing_are_refused(trained):

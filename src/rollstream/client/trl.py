@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from rollstream.client.reader import Reader
+from rollstream.client.reader import FORMAT, Reader
 from rollstream.client.step import Step
 from rollstream.client.tensors import is_sharded
 from rollstream.client.weights import Delivery
@@ -84,6 +84,7 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
         self._sync_every, self._trained = training.sync_every, saved["step"] if saved else 0
         self._reader = self._run.reader(training.reader, args.process_index, args.world_size)
         self._reader.load_state_dict(saved)
+        state.stateful_callbacks[_SAVED_AS] = saved or {"format": FORMAT, "step": 0}
         self._publish(args, model)
         self._steps = self._reader.steps()
         if not self._advance():
@@ -101,6 +102,8 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if self._step and state.global_step % self._updates == 0:
             self._trained = self._step.number
+            # A later callback may yet ask for a checkpoint, which must not carry the state of the one before.
+            state.stateful_callbacks[_SAVED_AS] = {"format": FORMAT, "step": self._trained}
             if self._trained % self._sync_every == 0 or control.should_training_stop:
                 self._publish(args, model)
             self._step.ack()
@@ -111,6 +114,11 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """The state goes into TRL's own trainer_state.json, so that a checkpoint is never without it."""
         if control.should_save:
+            state.stateful_callbacks[_SAVED_AS] = self._reader.state_dict(step=self._trained)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The archive is made to cover a checkpoint that came unannounced, too."""
+        if "sealed_at" not in state.stateful_callbacks.get(_SAVED_AS, ()):
             state.stateful_callbacks[_SAVED_AS] = self._reader.state_dict(step=self._trained)
 
     def rollout(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
