@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from rollstream.engines.sim import SimEngine
 from rollstream.errors import InputError, RollstreamError, WaitTimeoutError
@@ -203,13 +204,17 @@ async def test_after_a_load_fails_every_engine_is_back_on_the_version_before(rig
     assert await sampled_by(rig) == {earlier}
 
 
-async def test_a_bad_call_says_why_and_publishes_nothing(rig):
+async def test_a_bad_call_says_why_and_publishes_nothing(rig, tmp_path):
     rig = await rig()
+    (mixed := tmp_path / "mixed").mkdir()
+    for name in ("model", "model-00001-of-00001"):
+        save_file(WEIGHTS, mixed / f"{name}.safetensors")
     for weights, options, message in [
         ({"w": np.array([1, np.nan])}, {}, "w holds NaN"),
         ({"model": WEIGHTS, "step": 3}, {}, "'model' is not one"),
         ([1, 2], {}, "not a list"),
         ("nowhere", {}, "not a folder"),
+        (mixed, {}, "left from an earlier save"),
         (WEIGHTS, {"step": -1}, "0 or more"),
         (WEIGHTS, {"engines": [1]}, "no engine 1"),
         (WEIGHTS, {"engines": []}, "is empty"),

@@ -43,7 +43,7 @@ def model_layout(config: EngineConfig) -> Layout | None:
 
 
 def shapes_in(folder: Path) -> Shapes:
-    """From the files' headers. Raises for a file that is cut short."""
+    """From the files' headers. Raises for a file that is cut short, and for a tensor that two files hold."""
     shapes: dict[str, tuple[int, ...]] = {}
     paths = sorted(folder.glob("*.safetensors"))
     if not paths:
@@ -51,9 +51,12 @@ def shapes_in(folder: Path) -> Shapes:
     for path in paths:
         try:
             with safe_open(path, "numpy") as file:
-                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
+        if twice := found.keys() & shapes.keys():
+            raise InputError(f"{min(twice)} is in {path} and in another file there: is one left from an earlier save?")
+        shapes |= found
     return shapes
 
 
