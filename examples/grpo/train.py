@@ -66,8 +66,10 @@ def main(arguments=None):
 
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    if device != "cpu":
+        torch.cuda.set_device(device)  # FSDP and NCCL use the current device, which is otherwise 0 on every rank.
     with rs.connect(options.config, timeout=120) as run:
-        config, reader = run.config, run.reader("trainer", rank, world_size)
+        config, reader = run.config, run.reader(run.config.training.reader, rank, world_size)
         model = AutoModelForCausalLM.from_pretrained(config.engine.model, dtype=torch.float32).to(device)
         if world_size > 1:
             backend = "gloo" if device == "cpu" else "nccl"
