@@ -114,7 +114,8 @@ async def test_a_producer_is_told_to_submit_again_and_only_the_unfinished_tasks_
 
     account = await started.run.status()  # Waits for the restore.
     assert (account["submitted"], account["pending"], account["lost"]) == (4, 0, 2)
-    assert "submit their batches again" in account["waiting_for"]
+    assert account["waiting_for"] == "Redis lost 2 unfinished tasks: submit their batches again"
+    assert account["state"] == "stalled"
     with pytest.raises(InputError, match="lost 2 unfinished tasks of batch 'a': submit it again"):
         await batch.wait(60)
     with pytest.raises(FencedError, match="restored from the archive"):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shutil
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -69,6 +70,16 @@ async def test_a_stack_that_is_starting_says_so_though_no_task_is_queued(open_st
     await says(store, "the engines are loading")
     await store.registry.beat([Process("engine", "b", "host", 3)])
     await says(store, "no tasks are queued")
+
+
+async def test_a_host_whose_clock_is_behind_is_not_taken_for_dead(open_store, monkeypatch):
+    store, behind = await open_store(), time.time() - 3600
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(time, "time", lambda: behind)
+        await store.registry.beat([this_process("pipeline")])
+    assert [process["role"] for process in (await status(store))["processes"]] == ["pipeline"]
+    monkeypatch.setattr("rollstream.store.registry.SILENCE", -1)
+    assert (await status(store))["processes"] == []
 
 
 async def test_a_failure_gives_away_no_password(rig, workflow):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -55,6 +54,11 @@ class Registry:
         found = await self._link.call("HGETALL", self._link.key(hash_))
         return {name.decode(): msgspec.json.decode(value, type=type_) for name, value in found.items()}
 
+    async def _now(self) -> float:
+        """By Redis's clock, since those of the hosts may differ by more than SILENCE."""
+        seconds, microseconds = await self._link.call("TIME")
+        return float(seconds + microseconds / 1e6)
+
     async def posts(self) -> dict[str, Post]:
         return await self._all("actors", Post)
 
@@ -67,8 +71,9 @@ class Registry:
         await self._put("actors", {}, epoch=epoch)
 
     async def beat(self, processes: Sequence[Process], gone: Sequence[str] = ()) -> None:
+        now = await self._now() if processes else 0
         for process in processes:
-            process.seen = time.time()
+            process.seen = now
         await self._put("processes", {process.name: process for process in processes}, gone)
 
     async def keep_beating(self, describe: Callable[[], Process]) -> None:
@@ -77,8 +82,9 @@ class Registry:
             await asyncio.sleep(BEAT)
 
     async def processes(self) -> list[Process]:
+        now = await self._now()
         found = await self._all("processes", Process)
-        silent = [name for name, process in found.items() if process.seen < time.time() - SILENCE]
+        silent = [name for name, process in found.items() if process.seen < now - SILENCE]
         if silent:
             await self.beat([], silent)
         return [process for name, process in sorted(found.items()) if name not in silent]
