@@ -30,7 +30,7 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
     commands = [("ui", []), ("export", ["rollouts.parquet"])]
     if ledger.outcomes["dead"]:
         first = (await store.batches.dead())[0]
-        rows.append(("First dead", f"task {first.task_id!r}: {one_line(first.reason)}"))
+        rows.append(("First dead", f"task {first.task_id!r}: {one_line(redact(first.reason))}"))
         commands.insert(0, ("dead list", []))
     rows.append(("Data", str(config.dir)))
     for index, (command, words) in enumerate(commands):

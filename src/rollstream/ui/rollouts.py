@@ -62,7 +62,7 @@ def row(outcome: Outcome) -> dict[str, Any]:
         "task": outcome.task_id,
         "batch": outcome.batch,
         "outcome": outcome.outcome,
-        "reason": outcome.reason and redact(outcome.reason),
+        "reason": redact(outcome.reason),
         "reward": sum(summary.rewards) / len(summary.rewards) if summary.rewards else None,
         "length": summary.tokens / summary.samples if summary.samples else None,
     }

@@ -86,7 +86,7 @@ class View:
         history = self._visit.history
         if not (outcome := await rollouts.outcome_at(history, position)):
             return None
-        shown = rollouts.row(outcome) | {"traceback": outcome.traceback and redact(outcome.traceback)}
+        shown = rollouts.row(outcome) | {"traceback": redact(outcome.traceback)}
         if outcome.size:
             group = decode_group((await history.payloads([outcome]))[0])
             tokenizer, why_not = await self._spelling()

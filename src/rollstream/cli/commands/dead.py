@@ -5,7 +5,7 @@ import typer
 
 from rollstream.cli.arguments import ConfigFile, Json, Overrides, read_config
 from rollstream.errors import InputError
-from rollstream.logs import printable
+from rollstream.logs import printable, redact
 
 if TYPE_CHECKING:
     from rollstream.config import Config
@@ -21,7 +21,7 @@ def list_(config: ConfigFile, overrides: Overrides = None, batch: BatchOption = 
 
     async def act(_: "Batches", found: list["Outcome"]) -> None:
         for dead in found:
-            row = {"batch_id": dead.batch, "task_id": dead.task_id, "reason": dead.reason}
+            row = {"batch_id": dead.batch, "task_id": dead.task_id, "reason": redact(dead.reason)}
             line = "  ".join(" ".join(text.split()) for text in row.values())
             print(msgspec.json.encode(row).decode() if as_json else printable(line))
         if not found and not as_json:
@@ -43,7 +43,7 @@ def show(
         for dead in found:
             content = msgspec.json.encode(await batches.dead_task(dead.seq), enc_hook=repr).decode()
             head = f"task {dead.task_id!r} of batch {dead.batch!r}: {dead.reason}"
-            print(printable(f"{head}\n{content}\n{dead.traceback}"))
+            print(printable(f"{redact(head)}\n{content}\n{redact(dead.traceback)}"))
 
     _with_dead(read_config(config, overrides), task, batch, act)
 
