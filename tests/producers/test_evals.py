@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import shutil
 import statistics
 
+import numpy as np
 import pytest
 
 from rollstream.cli.evaluating import _own_run
@@ -12,6 +14,7 @@ from rollstream.metrics.scores import score
 from rollstream.producers.evals import outstanding
 from rollstream.producers.feeder import run_feeder
 from tests.support.command import SHARED, read_jsonl, write_jsonl
+from tests.support.rig import tasks
 from tests.support.waiting import eventually
 
 SOLUTIONS = SHARED / "data" / "gsm8k" / "model_solutions.jsonl"
@@ -85,6 +88,16 @@ async def test_the_final_eval_waits_for_the_trainer_and_a_new_feeder_does_not_re
     await started.start_service("feeder", run_feeder)
     assert [e.tasks for e in await started.run.evaluations(timeout=120)] == [3]
     assert await outstanding(started.config, started.store, final=True) is None
+
+
+async def test_an_eval_does_not_hold_back_the_weights_that_its_engine_has_lost(start):
+    started, weights = await start(at_start=False), {"w": np.ones(4, np.float32)}
+    await started.run.publish_weights(weights, step=0)
+    shutil.rmtree(started.config.dir / "weights")
+    await started.live("engine")[0].kill()
+    batch = await started.run.submit(tasks(1), kind="eval")
+    await started.run.publish_weights(weights, step=0, timeout=120)
+    assert (await batch.wait()).outcomes["evaluated"] == 1
 
 
 async def test_an_eval_that_weights_overtake_is_labelled_with_both_versions(start, tmp_path):
