@@ -167,6 +167,7 @@ class Fleet:
     async def _serve(self, member: Member, post: Post) -> None:
         """Returns once the member has drained, and raises if it is lost."""
         await race(self._start(member), self._keep_company(member, post.started))
+        await race(self._crew.joining(member), self._keep_company(member, loaded=True))
         await self._note_started(member.post, post, True)
         member.state = "draining" if self._must_drain(member) else "up"
         await race(self._listen(member), self._crew.employ(member))
@@ -180,7 +181,6 @@ class Fleet:
                 member.pulse = await member.actor.call("pulse", 0)
         except TimeoutError:
             raise RollstreamError(f"it was not ready after {limit:g} s (start_timeout)") from None
-        await self._crew.joining(member)
 
     async def _keep_company(self, member: Member, loaded: bool) -> None:
         """Loading may block the actor's loop for long, so these pulses have a deadline only where that is over."""

@@ -25,19 +25,22 @@ class MicroBatch:
     experiences: list[Experience] = field(repr=False)
     """Empty where this rank has run out before others. Its arrays then hold one short row with no action."""
     packed: bool
+    _like: Experience | None = field(default=None, repr=False)
 
     def to_numpy(self, pad_id: int = 0) -> Arrays:
-        experiences = self.experiences or [_filler(pad_id)]
+        experiences = self.experiences or [_filler(pad_id, self._like)]
         return pack(experiences) if self.packed else pad(experiences, pad_id)
 
     def to_torch(self, pad_id: int = 0, device: "torch.device | str | None" = None) -> dict[str, "torch.Tensor"]:
         return _tensors(self.to_numpy(pad_id), device)
 
 
-def _filler(token: int) -> Experience:
+def _filler(token: int, like: Experience | None) -> Experience:
     """A sharded model needs every rank in every forward and backward pass."""
     ids = np.array([token], np.int32)
-    return Experience(prompt_ids=ids, response_ids=ids, logprobs=np.zeros(1, np.float32), mask=np.zeros(1, np.bool_))
+    arrays = {name: np.zeros((1, *a.shape[1:]), a.dtype) for name, a in (like.arrays if like else {}).items()}
+    zero = np.zeros(1, np.float32)
+    return Experience(prompt_ids=ids, response_ids=ids, logprobs=zero, mask=np.zeros(1, np.bool_), arrays=arrays)
 
 
 @dataclass
@@ -76,4 +79,5 @@ class Step:
         lengths = list(self._lengths)
         lengths[self._rank] = [length_of(experience) for experience in experiences]
         parts = split(lengths, self._rank, max_tokens, packed)
-        return [MicroBatch([experiences[index] for index in part], packed) for part in parts]
+        like = experiences[0] if experiences else None
+        return [MicroBatch([experiences[index] for index in part], packed, like) for part in parts]

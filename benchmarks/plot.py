@@ -1,0 +1,40 @@
+"""Draws tasks a second from a benchmark's `--out` file: `python -m benchmarks.plot FIGURES.json > plot.svg`."""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+_OURS, _THEIRS = "#2563eb", "#9ca3af"
+# A label, a colour, and the figures of which the best is drawn.
+_BARS = [
+    ("In memory: bare path, no features", _THEIRS, "bare_memory.tasks_per_s"),
+    ("In memory: rollstream", _OURS, "memory.tasks_per_s"),
+    ("In memory: one RQ job a task", _THEIRS, "rq_jobs.tasks_per_s"),
+    ("In memory: Trinity-RFT 0.6.0", _THEIRS, "trinity_2.memory_tasks_per_s", "trinity_8.memory_tasks_per_s"),
+    ("Every write synced: bare path", _THEIRS, "bare_durable.tasks_per_s"),
+    ("Every write synced: rollstream", _OURS, "durable.tasks_per_s"),
+    ("A copy in SQLite: Trinity-RFT 0.6.0", _THEIRS, "trinity_2.default_tasks_per_s", "trinity_8.default_tasks_per_s"),
+]
+
+
+def draw(figures: dict[str, list[float]]) -> str:
+    bars = [(label, colour, max(statistics.median(figures[key]) for key in keys)) for label, colour, *keys in _BARS]
+    scale = 400 / max(rate for _, _, rate in bars)
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{50 + 28 * len(bars)}" font-family="sans-serif">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="12" y="24" font-size="15" font-weight="bold">No-op reference tasks a second</text>',
+    ]
+    for row, (label, colour, rate) in enumerate(bars):
+        top, width = 40 + 28 * row, rate * scale
+        lines += [
+            f'<text x="250" y="{top + 15}" font-size="13" text-anchor="end">{label}</text>',
+            f'<rect x="260" y="{top}" width="{width:.0f}" height="20" fill="{colour}"/>',
+            f'<text x="{266 + width:.0f}" y="{top + 15}" font-size="13">{rate:,.0f}</text>',
+        ]
+    return "\n".join([*lines, "</svg>"])
+
+
+if __name__ == "__main__":
+    print(draw(json.loads(Path(sys.argv[1]).read_text())))
