@@ -3,8 +3,7 @@
 import os
 import signal
 import sys
-from contextlib import contextmanager, suppress
-from ipaddress import ip_address
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 
 import rollstream as rs
 from tests.support.command import read_jsonl, rollstream, write_config, write_jsonl
+from tests.support.processes import alive, listening
 from tests.support.vllm_server import KEY
 from tests.support.waiting import until
 
@@ -47,22 +47,6 @@ def assert_delivers(run, groups, model, version):
 
 def engine_process(run):
     return psutil.Process(next(each["pid"] for each in run.status()["processes"] if each["role"] == "engine"))
-
-
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
-    return found
-
-
-def listening(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            found += [ip_address(end.laddr.ip) for end in process.net_connections() if end.status == psutil.CONN_LISTEN]
-    return [getattr(address, "ipv4_mapped", None) or address for address in found]
 
 
 @contextmanager

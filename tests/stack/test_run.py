@@ -1,6 +1,5 @@
 """`rollstream run` as a user meets it, with its own Redis and its own Ray."""
 
-import ipaddress
 import json
 import os
 import re
@@ -17,6 +16,7 @@ import pytest
 
 import rollstream as rs
 from tests.support.command import COMMAND, in_background, read_jsonl, rollstream, write_config, write_jsonl
+from tests.support.processes import address, alive, listening
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -78,28 +78,6 @@ def reach(config, stage):
     return until(arrived, 300)
 
 
-def alive(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
-    return found
-
-
-def listening(processes):
-    addresses = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            addresses += [
-                c.laddr.ip for c in process.net_connections("inet") if c.status in ("LISTEN", "NONE") and c.laddr
-            ]
-    return addresses
-
-
-def is_loopback(address):
-    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
-
-
 def test_whatever_is_killed_the_same_command_exports_every_task_once(tmp_path, launch):
     config = staged_config(tmp_path, stages=5)
 
@@ -107,7 +85,7 @@ def test_whatever_is_killed_the_same_command_exports_every_task_once(tmp_path, l
     front = launch("run", config)
     reach(config, 0)
     family = psutil.Process(front.pid).children(recursive=True)
-    assert listening(family) and all(map(is_loopback, listening(family)))
+    assert listening(family) and all(found.is_loopback for found in listening(family))
     assert "in use by another rollstream" in rollstream("run", config, expect=2).stderr
     for process in [psutil.Process(front.pid), *family]:
         with suppress(psutil.NoSuchProcess):
@@ -187,4 +165,4 @@ def test_the_stack_reaches_nothing_beyond_this_machine(tmp_path):
     subprocess.run([*isolated, *trace, *COMMAND, "run", config], check=True, capture_output=True, timeout=500)
     calls = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', calls))
-    assert addresses and all(map(is_loopback, addresses)) and "htons(53)" not in calls
+    assert addresses and all(address(text).is_loopback for text in addresses) and "htons(53)" not in calls
