@@ -21,8 +21,6 @@ _SOME_DEAD = 3
 
 def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool, listen: str | None = None) -> int:
     """Returns the exit status. `arguments` are how the user named the config, for the hints."""
-    engine = config.engine.model or config.engine.kind
-    print(printable(f"Starting {config.name!r} on {engine}. Logs are in {config.dir / 'logs'}"), file=sys.stderr)
     return asyncio.run(_run(config, arguments, stay, listen))
 
 
@@ -50,6 +48,8 @@ async def _run(config: Config, arguments: Sequence[str], stay: bool, listen: str
 async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: str | None, stacks: list[Stack]) -> int:
     async with running(config, listen) as stack:
         stacks.append(stack)
+        engine = config.engine.model or config.engine.kind
+        print(printable(f"Starting {config.name!r} on {engine}. Logs are in {config.dir / 'logs'}"), file=sys.stderr)
         if listen:
             print(f"Serving on {listen}. To add a node: rollstream join {arguments[0]}", file=sys.stderr)
         ledger = await stack.store.ledger()

@@ -54,7 +54,7 @@ class Link:
         while True:
             full = False
             try:
-                return await self._redis.execute_command(*command)
+                return await self._execute(command)
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
                 raise UnavailableError(redact(f"Redis at {self.url} refuses us: {error}")) from None
             except exceptions.OutOfMemoryError:
@@ -77,6 +77,16 @@ class Link:
                 log.warning("waiting for Redis at %s (%.0f s so far): %s", redact(self.url), waited, cause)
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
+
+    async def _execute(self, command: Sequence[Any]) -> Any:
+        """redis-py sends through `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        reply = await self._redis.execute_command(*command)
+        if task.cancelling() > cancellations:
+            raise asyncio.CancelledError
+        return reply
 
     async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
         """Run the script `lua/<name>.lua`."""
