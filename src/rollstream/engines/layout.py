@@ -1,6 +1,7 @@
 """Whether a checkpoint fits the model. An engine that is handed one that does not may die of it."""
 
 import logging
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from rollstream.errors import InputError, describe
 from rollstream.wire.weights import Layout
 
 log = logging.getLogger(__name__)
+
+BUILDING = threading.Lock()
+"""transformers patches its own classes while it builds a model, so two at once in a process spoil each other."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -28,7 +32,7 @@ def model_layout(config: EngineConfig) -> Layout | None:
         described = transformers.AutoConfig.from_pretrained(
             config.model, trust_remote_code=trust, revision=config.args.get("revision")
         )
-        with torch.device("meta"):
+        with BUILDING, torch.device("meta"):
             if known := getattr(transformers, (described.architectures or ["?"])[0], None):
                 model = known(described)
             else:

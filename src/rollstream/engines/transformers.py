@@ -17,6 +17,7 @@ from transformers.utils import logging as transformers_logging
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
+from rollstream.engines.layout import BUILDING
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.transformers_batch import Batcher, Reply
 from rollstream.engines.transformers_cpu import pack, packable_layers
@@ -59,9 +60,13 @@ class TransformersEngine:
         self._death: str | None = None
 
     async def start(self) -> EngineInfo:
-        info = await self._in_turn(self._open)
+        info = await self._in_turn(self._open_alone)
         self._driver = asyncio.create_task(self._drive())
         return info
+
+    def _open_alone(self) -> EngineInfo:
+        with BUILDING:
+            return self._open()
 
     def _open(self) -> EngineInfo:
         name, args = self._config.model, self._args
