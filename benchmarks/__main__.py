@@ -20,6 +20,7 @@ OURS = {
         throughput.latency,
         throughput.backlog,
         occupancy.short_tasks,
+        occupancy.short_tasks_through_engine,
         occupancy.long_tail,
         occupancy.staleness,
         footprint.in_flight,

@@ -5,18 +5,18 @@ import time
 from itertools import pairwise
 
 from benchmarks.harness import REPEATS, Figures, reference_tasks, stack
-from benchmarks.workflows import SAMPLES
+from benchmarks.workflows import SAMPLES, SHORT
 from rollstream.engines.sim import SimArgs
 
 
-async def _busy(slots: int, args: dict[str, float], warm_up: float, window: float) -> Figures:
-    """The share of slot time that the engine spends generating, in back-to-back windows with work always queued.
+async def _busy(workflow: str, slots: int, args: dict[str, float], warm_up: float, window: float) -> Figures:
+    """The share of slot time that goes to generating, in back-to-back windows with work always queued.
 
     Only the simulated generation counts as busy: the way to the engine and back does not.
     """
     sim, spans = SimArgs(**args), []
     count = int((warm_up + REPEATS * window + 2 * sim.latency) * slots / sim.latency / SAMPLES)
-    async with stack(engine={"kind": "sim", "args": args}, runners={"count": 2, "slots": slots // 2}) as run:
+    async with stack(workflow, engine={"kind": "sim", "args": args}, runners={"count": 2, "slots": slots // 2}) as run:
         await run.submit(reference_tasks(count))
         began = time.time()
         await run.end_of_data()
@@ -29,11 +29,15 @@ async def _busy(slots: int, args: dict[str, float], warm_up: float, window: floa
 
 
 async def short_tasks() -> Figures:
-    return await _busy(4 * SAMPLES, {"latency": 0.2}, warm_up=1, window=2)
+    return await _busy("sleeping", 4 * SAMPLES, {"latency": SHORT}, warm_up=1, window=2)
+
+
+async def short_tasks_through_engine() -> Figures:
+    return await _busy("timed", 4 * SAMPLES, {"latency": SHORT}, warm_up=1, window=2)
 
 
 async def long_tail() -> Figures:
-    return await _busy(2048, {"latency": 2, "spread": 0.6}, warm_up=3, window=3)
+    return await _busy("timed", 2048, {"latency": 2, "spread": 0.6}, warm_up=3, window=3)
 
 
 async def _steps_per_hour(max_staleness: int, training_time: float | None) -> tuple[list[float], float, int]:

@@ -1,5 +1,6 @@
 """The workflows that the benchmarks run."""
 
+import asyncio
 import time
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 import rollstream as rs
 
 PROMPT, RESPONSE, SAMPLES = 256, 768, 8
+SHORT = 0.2
 
 _random = np.random.default_rng(0)
 _PROMPT_IDS = _random.integers(0, 150_000, PROMPT, dtype=np.int32)
@@ -27,6 +29,14 @@ def reference_sample(sample: int) -> rs.Experience:
 async def no_op(task: rs.Task, ctx: rs.Context) -> rs.Experience:
     """Asks no engine, like the baselines' no-op."""
     return reference_sample(ctx.sample)
+
+
+async def sleeping(task: rs.Task, ctx: rs.Context) -> rs.Experience:
+    """Asks no engine either, and takes its time in the runner, as the peer's 200 ms task does."""
+    await asyncio.sleep(SHORT)
+    experience = reference_sample(ctx.sample)
+    experience.info = {"answered": time.time()}
+    return experience
 
 
 async def timed(task: rs.Task, ctx: rs.Context) -> rs.Experience:

@@ -44,8 +44,8 @@ class Bench:
 class Policy:
     def __init__(self, config: Config) -> None:
         self._config, self._slots = config.scheduler, config.runners.slots
-        # A runner holds half as much again as it runs, so that a freed slot never waits for a round trip.
-        self._room = self._slots + (self._slots + 1) // 2
+        # A runner holds twice what it runs, so that no slot waits for a round trip even if all come free at once.
+        self._room = 2 * self._slots
         self._cap = config.scheduler.max_in_flight or 1 << 62
         self.slice_size = min(config.scheduler.slice_size or self._slots, self._cap)
         self.timeout = config.scheduler.timeout

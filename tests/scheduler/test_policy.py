@@ -36,11 +36,11 @@ def test_the_oldest_goes_first_to_the_least_loaded():
     assert [(runner, lease.seq) for runner, lease in made.assign(0)] == [("a", 1), ("b", 2), ("b", 3), ("b", 4)]
 
 
-def test_a_runner_holds_a_little_more_than_it_runs_and_progress_makes_room():
+def test_a_runner_holds_twice_what_it_runs_and_progress_makes_room():
     made = policy("a")
-    assert made.demand() == 6
+    assert made.demand() == 8
     for seq in (1, 2, 3):
-        add(made, seq, 3)
+        add(made, seq, 4)
     assert len(made.assign(0)) == 2 and made.demand() == 0
     made.apply(Change(1, 0, left=1), 0)
     assert [lease.seq for _, lease in made.assign(0)] == [3]
