@@ -146,6 +146,12 @@ async def test_other_seeds_give_other_replies(subject):
     assert len({reply.ids.tobytes() for reply in replies}) == 16
 
 
+async def test_more_prompt_tokens_at_once_than_one_forward_pass_takes(real):
+    requests = [ask(ids(LENGTH - 10, seed=100 + index), seed=index, tokens=2) for index in range(2 * AT_ONCE)]
+    for request, reply in zip(requests, await real.all(requests), strict=True):
+        real.assert_exact(request, reply)
+
+
 async def test_logprobs_are_of_the_distribution_sampled_from(real):
     """All in one batch, where an engine is likeliest to mix one request's settings with another's."""
     settings = [

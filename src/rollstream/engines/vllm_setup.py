@@ -59,7 +59,8 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
             raise InputError(f"engine.args.{key} must be {_FIXED[key]!r}, or logprobs would be wrong")
     defaults: dict[str, Any] = {"model": config.model, "max_model_len": config.max_length}
     if on_cpu:
-        defaults |= {"dtype": "float32", "enforce_eager": True}
+        # vLLM rewinds the random stream of a seeded request whose prompt it reads in chunks, which on a CPU kills it.
+        defaults |= {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": False}
     elif config.colocate:
         defaults |= {"enable_sleep_mode": True}
     if _workers(config) > 1:
