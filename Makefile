@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -q
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: demo docs test test-fast test-model test-system test-vllm lint wheels
+.PHONY: bench demo docs test test-fast test-model test-system test-vllm lint wheels
 
 demo: $(VENV)/.demo
 	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
@@ -33,6 +33,9 @@ test-system: $(VENV)/.dev
 # on Python 3.11.2, which is Debian 12's.
 wheels: $(VENV)/.dev
 	$(BIN)/python -m pip download -q -c constraints.txt -d docker/wheels/offline . async-timeout setuptools
+
+bench: $(VENV)/.dev $(VLLM_VENV)/.vllm
+	$(BIN)/python -m benchmarks
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py
