@@ -76,14 +76,15 @@ class Crew:
         return not bench or not (bench.jobs or bench.accepting)
 
     async def left(self, member: Member, crashed: bool) -> None:
-        name = member.actor.name
-        self.expected.discard(name)
         if member.role.model is not None:
-            self.engines.pop(name, None)
             self.weights.left(member)
-            return self._nudge_runners()
-        self.runners.pop(name, None)
-        self._nudges.pop(name, None)
+        await self.forget(member.actor.name, crashed)
+
+    async def forget(self, name: str, crashed: bool) -> None:
+        self.expected.discard(name)
+        for known in (self.engines, self.runners, self._nudges):
+            known.pop(name, None)
+        self._nudge_runners()
         for engine in self.engines.values():
             self.send(engine, "forget", [name])
         if revocations := self._policy.lose(name, crashed=crashed):

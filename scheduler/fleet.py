@@ -64,6 +64,9 @@ class Crew(Protocol):
     async def left(self, member: Member, crashed: bool) -> None:
         """It has been killed."""
 
+    async def forget(self, name: str, crashed: bool) -> None:
+        """The actor of this name is gone."""
+
 
 class Fleet:
     def __init__(self, config: Config, factory: Factory, registry: Registry, epoch: int, crew: Crew) -> None:
@@ -127,9 +130,14 @@ class Fleet:
         await self._registry.set_post(self._epoch, name, post)
         while not post.retired:
             actor_name = f"{name}.{post.incarnation}"
-            if not (actor := await self._factory.find(actor_name)):
-                await self._note_started(name, post, False)
-                actor = await self._factory.spawn(actor_name, role.model, role.index)
+            actor = await self._factory.find(actor_name)
+            if not actor and post.started:
+                # It died unseen. Runners may still know its name, and must not reach a new actor by it too early.
+                post = self._posts[name] = Post(post.incarnation + 1, post.restarts)
+                await self._registry.set_post(self._epoch, name, post)
+                await self._crew.forget(actor_name, crashed=False)
+                continue
+            actor = actor or await self._factory.spawn(actor_name, role.model, role.index)
             has_run |= post.started  # Under an earlier leader, so an error now is not one of starting.
             member = self.members[name] = Member(name, role, actor, post.restarts)
             began, error = time.monotonic(), None
@@ -159,16 +167,13 @@ class Fleet:
             await asyncio.sleep(min(30.0, 0.25 * 2**failures) if failures > 1 else 0)
         await self._registry.beat([], [name])
 
-    async def _note_started(self, name: str, post: Post, started: bool) -> None:
-        if post.started != started:
-            post.started = started
-            await self._registry.set_post(self._epoch, name, post)
-
     async def _serve(self, member: Member, post: Post) -> None:
         """Returns once the member has drained, and raises if it is lost."""
         await race(self._start(member), self._keep_company(member, post.started))
         await race(self._crew.joining(member), self._keep_company(member, loaded=True))
-        await self._note_started(member.post, post, True)
+        if not post.started:
+            post.started = True
+            await self._registry.set_post(self._epoch, member.post, post)
         member.state = "draining" if self._must_drain(member) else "up"
         await race(self._listen(member), self._crew.employ(member))
 

@@ -150,3 +150,14 @@ async def test_each_runner_shows_what_it_runs_and_what_that_has_published(staged
 
     (task,) = await eventually(shown)
     assert (task["batch"], task["task"], task["published"]) == ("b", "t0", {"doing": "wait"})
+
+
+async def test_an_engine_that_died_while_no_one_led_is_replaced_under_a_new_name(rig):
+    started = await rig()
+    await started.roll(tasks(1))
+    await started.kill_service("scheduler")
+    await started.scheduler.step_down(dismiss=False)
+    await started.live("engine")[0].kill()
+    await started.start_scheduler("next")
+    assert (await started.roll(tasks(1))).outcomes["delivered"] == 1
+    assert names(started, "engine") == ["engine-policy-0.2"]
