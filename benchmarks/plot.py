@@ -19,7 +19,11 @@ _BARS = [
 
 
 def draw(figures: dict[str, list[float]]) -> str:
-    bars = [(label, colour, max(statistics.median(figures[key]) for key in keys)) for label, colour, *keys in _BARS]
+    bars = [
+        (label, colour, max(medians))
+        for label, colour, *keys in _BARS
+        if (medians := [statistics.median(figures[key]) for key in keys if key in figures])
+    ]
     scale = 400 / max(rate for _, _, rate in bars)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{50 + 28 * len(bars)}" font-family="sans-serif">',
