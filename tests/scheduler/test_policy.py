@@ -118,8 +118,8 @@ def test_the_dynamic_timeout_starts_after_the_warm_up_and_stays_under_the_ceilin
 def test_cancelled_slices_that_were_waiting_do_not_hold_admission_back():
     made = policy("a")
     for seq in (1, 2):
-        add(made, seq, 6)
+        add(made, seq, 8)
     assert len(made.assign(0)) == 1
     for seq in (1, 2):
         made.apply(Change(seq), 0)
-    assert made.demand() == 6
+    assert made.demand() == 8
