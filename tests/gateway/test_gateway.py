@@ -153,6 +153,7 @@ async def test_a_sample_never_rewarded_expires_and_is_counted_and_offered_again(
     }
 
 
+@pytest.mark.slow
 async def test_a_task_that_no_agent_has_asked_for_does_not_expire_as_a_named_group_does(gateway):
     agent = await gateway(workflow="outside", scheduler={"timeout": 0.1, "retries": 0}, runners={"count": 1})
     waiting = await agent.rig.run.submit(tasks(1))

@@ -20,6 +20,7 @@ async def is_full(started):
     return (await started.store.ledger()).full
 
 
+@pytest.mark.slow
 async def test_out_of_memory_the_feeder_waits_and_every_task_arrives(rig, own_redis, tmp_path):
     rows = [{"prompt": f"question {i}", "filler": "x" * 50_000} for i in range(80)]
     path = write_jsonl(tmp_path / "tasks.jsonl", rows)
@@ -53,6 +54,7 @@ async def test_out_of_memory_the_feeder_waits_and_every_task_arrives(rig, own_re
     started.services.clear()
 
 
+@pytest.mark.slow
 async def test_an_archive_that_cannot_be_written_holds_admission_until_it_can(rig):
     started = await rig(sampling={"max_tokens": 4000}, training={"groups_per_step": 4, "max_staleness": 0})
     batch = await started.run.submit(tasks(8, n=8))

@@ -23,11 +23,13 @@ async def test_a_task_that_never_returns_is_cancelled_retried_and_then_dead_by_n
     assert stage.events("t0") == ["start", "end", "start", "end"]
 
 
+@pytest.mark.slow
 async def test_two_slots_come_free_when_one_task_hangs_and_one_raises(staged, stage):
     rig = await staged(runners={"count": 1, "slots": 2}, scheduler={"timeout": 1, "retries": 0})
     assert counts(await rig.roll(stage.tasks("wait", "raise", *[""] * 6))) == {"dead": 2, "delivered": 6}
 
 
+@pytest.mark.slow
 async def test_a_timed_out_attempt_is_aborted_in_the_engine_before_its_retry(rig):
     started = await rig(engine={"args": {"latency": 600}}, scheduler={"timeout": 0.3, "retries": 2})
     (actor,) = await eventually(lambda: started.live("engine"))
@@ -125,6 +127,7 @@ async def test_a_dead_task_can_be_retried(staged, stage):
     assert sorted([group.task_id async for step in rig.run.reader().steps(60) for group in step.groups]) == ["t0", "t1"]
 
 
+@pytest.mark.slow
 async def test_a_workflow_that_ignores_cancellation_gets_its_runner_replaced(staged, stage, monkeypatch):
     monkeypatch.setattr(sample, "GRACE", 0.05)
     rig = await staged(runners={"count": 1}, scheduler={"timeout": 0.3, "retries": 0})
@@ -132,6 +135,7 @@ async def test_a_workflow_that_ignores_cancellation_gets_its_runner_replaced(sta
     await eventually(lambda: [actor.name for actor in rig.live("runner")] == ["runner-0.2"])
 
 
+@pytest.mark.slow
 async def test_the_dynamic_timeout_ignores_evals_and_survives_a_restart(staged, stage):
     rig = await staged(scheduler={"timeout": 500, "retries": 0, "dynamic_timeout": {"warmup": 1}})
     await rig.roll(stage.tasks("", ""), kind="eval")

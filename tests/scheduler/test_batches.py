@@ -25,6 +25,7 @@ async def test_an_unknown_batch_is_an_error(rig):
             await action()
 
 
+@pytest.mark.slow
 async def test_a_wait_that_times_out_names_what_it_waits_for_and_loses_nothing(staged, stage):
     rig = await staged()
     batch = await rig.run.submit(stage.tasks("", "", "", "wait"))

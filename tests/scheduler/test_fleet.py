@@ -67,6 +67,7 @@ async def test_a_lease_that_was_granted_but_never_sent_is_taken_back(rig, monkey
     assert (await batch.wait(60)).outcomes["delivered"] == 1
 
 
+@pytest.mark.slow
 async def test_redis_down_for_longer_than_the_lock_kills_no_runner_and_refuses_no_work(staged, stage, own_redis):
     rig = await staged(redis=own_redis.url, scheduler={"leader_ttl": 0.2, "retries": 0})
     batch = await rig.run.submit(stage.tasks("wait", "wait", n=2))
@@ -82,6 +83,7 @@ async def test_redis_down_for_longer_than_the_lock_kills_no_runner_and_refuses_n
     assert all(stage.events(task, sample) == ["start", "end"] for task in ("t0", "t1") for sample in (0, 1))
 
 
+@pytest.mark.slow
 async def test_scaling_adds_runners_and_drains_them_without_redoing_work(staged, stage):
     rig = await staged(runners={"count": 1, "slots": 1})
     batch = await rig.run.submit(stage.tasks(*["wait"] * 6))
@@ -100,6 +102,7 @@ async def test_scaling_adds_runners_and_drains_them_without_redoing_work(staged,
     ("config", "message"),
     [({"engine": {"args": {"latnecy": 1}}}, "did you mean 'latency'"), ({"workflow": "gone.py:f"}, "no such file")],
 )
+@pytest.mark.slow
 async def test_what_cannot_start_stops_the_run_with_its_own_error(rig, config, message):
     started = await rig(**config)
     scheduler = started.services.pop("scheduler")
@@ -131,6 +134,7 @@ async def test_a_call_on_every_runner_has_a_result_or_an_error_for_each(staged, 
     assert "TypeError" in wrong["runner-1"].error and "lists no 'os:getpid'" in unlisted["runner-0"].error
 
 
+@pytest.mark.slow
 async def test_a_runner_that_finds_no_node_holds_up_no_call_for_good(staged):
     rig = await staged(runners={"count": 1, "calls": {"gather": "script.py:gather"}})
     await rig.roll(tasks(1, data={"at": str(rig.config.base)}))
@@ -141,6 +145,7 @@ async def test_a_runner_that_finds_no_node_holds_up_no_call_for_good(staged):
     assert answers["runner-0"].error is None and "not there" in answers["runner-1"].error
 
 
+@pytest.mark.slow
 async def test_each_runner_shows_what_it_runs_and_what_that_has_published(staged, stage):
     rig = await staged()
     await rig.run.submit(stage.tasks("wait"), "b")

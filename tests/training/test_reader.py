@@ -253,6 +253,7 @@ async def test_without_a_bound_a_slow_task_arrives_late(fed):
     assert "q0" in ids(*await train(rig, reader))
 
 
+@pytest.mark.slow
 async def test_under_a_bound_a_slow_task_holds_its_step_and_status_names_it(fed):
     rig = await fed(32, held=["q0"], groups_per_step=4, max_staleness=2)
     await eventually(lambda: _delivered(rig, 11))
@@ -272,6 +273,7 @@ async def _delivered(rig, count):
     return (await rig.store.ledger()).offset >= count
 
 
+@pytest.mark.slow
 async def test_generation_pauses_while_the_trainer_does_not_read(fed):
     rig = await fed(200, pipeline={"max_bytes": 4000})
 
@@ -285,6 +287,7 @@ async def test_generation_pauses_while_the_trainer_does_not_read(fed):
     assert sorted(ids(*await train(rig, rig.run.reader()))) == every(200)
 
 
+@pytest.mark.slow
 async def test_reading_groups_acknowledges_for_the_trainer(fed):
     rig = await fed(200, pipeline={"max_bytes": 4000})
     assert sorted([group.task_id async for group in rig.run.reader().groups(timeout=60)]) == every(200)
