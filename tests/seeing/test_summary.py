@@ -1,7 +1,8 @@
 """What `run` prints as it goes, and at the end."""
 
 from rollstream import Task
-from rollstream.cli.progress import Pace, progress
+from rollstream.cli.pace import Pace
+from rollstream.cli.progress import progress
 from rollstream.cli.summary import summary
 from rollstream.metrics.status import status
 from tests.support.rig import tasks

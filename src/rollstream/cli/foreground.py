@@ -4,19 +4,19 @@ import asyncio
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 
-from rollstream.cli.progress import Pace, progress
+from rollstream.cli import exits
+from rollstream.cli.pace import Pace
 from rollstream.cli.summary import summary
+from rollstream.cli.tracking import track
 from rollstream.config import Config
-from rollstream.errors import InputError, RollstreamError
+from rollstream.errors import InputError
 from rollstream.logs import printable
-from rollstream.metrics.status import status
 from rollstream.producers.evals import outstanding
 from rollstream.stack.stack import Stack, running
 from rollstream.store.history import History
 from rollstream.tasking import race
-
-_SOME_DEAD = 3
 
 
 def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool, listen: str | None = None) -> int:
@@ -37,7 +37,7 @@ async def _run(config: Config, arguments: Sequence[str], stay: bool, listen: str
             draining[0].add_done_callback(lambda _: on_signal(number))
         elif not interrupted.done():
             print(f"\nStopping. {'The same command resumes.' if not stay else ''}".rstrip(), file=sys.stderr)
-            interrupted.set_result(0 if stay else 128 + number)
+            interrupted.set_result(exits.DONE if stay else 128 + number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Under nohup, stay deaf.
@@ -58,22 +58,8 @@ async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: st
                 raise InputError("nothing to run: the config has no `tasks` (`rollstream up` waits for producers)")
             await stack.store.batches.end_of_data()
         pace = Pace(ledger)
-        await race(stack.failed(), _follow(stack, pace, stay))
+        left = None if stay else partial(outstanding, stack.config, stack.store, final=True)
+        await race(stack.failed(), track(stack.store, pace, left))
         ledger = await stack.store.ledger()
         print(printable(await summary(stack.store, History(stack.store.log, config.dir), pace, config, arguments)))
-    return _SOME_DEAD if ledger.outcomes["dead"] else 0
-
-
-async def _follow(stack: Stack, pace: Pace, stay: bool) -> None:
-    with progress(pace) as show:
-        while True:
-            account = await status(stack.store)
-            if account["error"]:
-                raise RollstreamError(account["error"])
-            pace.update(account)
-            if not stay and account["ended"] and not account["pending"]:
-                account["waiting_for"] = await outstanding(stack.config, stack.store, final=True)
-                if not account["waiting_for"]:
-                    return
-            show(account)
-            await asyncio.sleep(0.5)
+    return exits.SOME_DEAD if ledger.outcomes["dead"] else exits.DONE

@@ -1,4 +1,4 @@
-"""For commands that only look, and go on until they are told to stop."""
+"""For commands that go on until they are told to stop."""
 
 import asyncio
 import signal

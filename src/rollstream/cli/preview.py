@@ -1,13 +1,13 @@
 """`tasks`: what a file's rows become."""
 
 import json
-import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from rollstream.cli.notes import show_notes
 from rollstream.config import load_config
 from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
@@ -19,16 +19,6 @@ from rollstream.producers.shapes import USUAL
 from rollstream.wire import Task
 
 _SHOWN = 3
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {printable(record.getMessage())}", file=sys.stderr)
-
-
-def show_notes() -> None:
-    """Print the reader's warnings, such as of skipped rows."""
-    logging.getLogger("rollstream.producers").addHandler(_Notes())
 
 
 def preview(file: str, options: Sequence[str], *, as_json: bool, full: bool) -> None:

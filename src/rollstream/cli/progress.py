@@ -1,4 +1,4 @@
-"""How `run` and `up` show their progress: redrawn in a terminal, and a line now and then anywhere else."""
+"""How progress is shown: redrawn in a terminal, and a line now and then anywhere else."""
 
 import sys
 import time
@@ -9,45 +9,15 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from rollstream.cli.pace import Pace
 from rollstream.logs import printable
 from rollstream.metrics.status import Account
 from rollstream.metrics.words import duration, one_line
-from rollstream.store.ledger import Ledger
 
 _BAR = 20
 _LINE_ON_CHANGE = 5.0
 _LINE_AT_LEAST = 60.0
-_ESTIMATE_AFTER = 5
 _COLOURS = {"running": "dim", "idle": "dim", "starting": "cyan", "paused": "yellow", "stalled": "red"}
-
-
-class Pace:
-    """Tokens a second since this command's first task began to run, so neither loading nor earlier runs count."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._tokens_before, self._tasks_before = sum(ledger.tokens.values()), ledger.submitted - ledger.pending
-        self._began: float | None = None
-        self._looked = time.monotonic()
-        self.tokens, self.seconds = 0, 0.0
-
-    def update(self, account: Account) -> None:
-        now, tokens = time.monotonic(), sum(account["tokens"].values()) - self._tokens_before
-        if self._began is None and (tokens or account["state"] == "running"):
-            self._began = self._looked
-        if self._began is not None and tokens > self.tokens:
-            self.tokens, self.seconds = tokens, now - self._began
-        self._looked = now
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds if self.seconds else 0
-
-    def seconds_left(self, account: Account) -> float | None:
-        """Known only once every task has been submitted and a few have finished."""
-        done = account["submitted"] - account["pending"] - self._tasks_before
-        if self._began is None or done < _ESTIMATE_AFTER or not (account["ended"] and account["pending"]):
-            return None
-        return float((self._looked - self._began) * account["pending"] / done)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rollstream.cli.preview import show_notes
+from rollstream.cli.notes import show_notes
 from rollstream.config import Config, load_config
 from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from rollstream.cli.progress import Pace
+from rollstream.cli.dead_tasks import in_brief
+from rollstream.cli.pace import Pace
 from rollstream.client.evals import evaluations
 from rollstream.config import Config
 from rollstream.logs import redact
@@ -29,8 +30,7 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
         rows += _example(decode_group((await history.groups_at([1]))[0]))
     commands = [("ui", []), ("export", ["rollouts.parquet"])]
     if ledger.outcomes["dead"]:
-        first = (await store.batches.dead())[0]
-        rows.append(("First dead", f"task {first.task_id!r}: {one_line(redact(first.reason))}"))
+        rows.append(("First dead", in_brief((await store.batches.dead())[0])))
         commands.insert(0, ("dead list", []))
     rows.append(("Data", str(config.dir)))
     for index, (command, words) in enumerate(commands):

@@ -1,33 +1,19 @@
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rollstream.cli.arguments import ConfigFile, Json, Overrides, read_config
-from rollstream.errors import InputError
-from rollstream.logs import printable, redact
-
-if TYPE_CHECKING:
-    from rollstream.config import Config
-    from rollstream.store.batches import Batches
-    from rollstream.wire.journal import Outcome
 
 BatchOption = Annotated[str | None, typer.Option(help="Only tasks of this batch.")]
 
 
 def list_(config: ConfigFile, overrides: Overrides = None, batch: BatchOption = None, as_json: Json = False) -> None:
     """List the dead tasks, each with its reason."""
-    import msgspec
+    import asyncio
 
-    async def act(_: "Batches", found: list["Outcome"]) -> None:
-        for dead in found:
-            row = {"batch_id": dead.batch, "task_id": dead.task_id, "reason": redact(dead.reason)}
-            line = "  ".join(" ".join(text.split()) for text in row.values())
-            print(msgspec.json.encode(row).decode() if as_json else printable(line))
-        if not found and not as_json:
-            print("No task is dead.")
+    from rollstream.cli import dead_tasks
 
-    _with_dead(read_config(config, overrides), None, batch, act)
+    asyncio.run(dead_tasks.list_(read_config(config, overrides), batch, as_json))
 
 
 def show(
@@ -37,15 +23,11 @@ def show(
     batch: BatchOption = None,
 ) -> None:
     """Show a dead task, why it died, and the traceback."""
-    import msgspec
+    import asyncio
 
-    async def act(batches: "Batches", found: list["Outcome"]) -> None:
-        for dead in found:
-            content = msgspec.json.encode(await batches.dead_task(dead.seq), enc_hook=repr).decode()
-            head = f"task {dead.task_id!r} of batch {dead.batch!r}: {dead.reason}"
-            print(printable(f"{redact(head)}\n{content}\n{redact(dead.traceback)}"))
+    from rollstream.cli import dead_tasks
 
-    _with_dead(read_config(config, overrides), task, batch, act)
+    asyncio.run(dead_tasks.show(read_config(config, overrides), task, batch))
 
 
 def retry(
@@ -55,35 +37,11 @@ def retry(
     batch: BatchOption = None,
 ) -> None:
     """Queue the dead tasks again. One that died after generation keeps its samples."""
-
-    async def act(batches: "Batches", found: list["Outcome"]) -> None:
-        print(f"Queued {await batches.retry([dead.seq for dead in found])} tasks again.")
-
-    _with_dead(read_config(config, overrides), task, batch, act, write=True)
-
-
-def _with_dead(
-    config: "Config",
-    task: str | None,
-    batch: str | None,
-    act: Callable[["Batches", list["Outcome"]], Awaitable[None]],
-    write: bool = False,
-) -> None:
     import asyncio
 
-    from rollstream.stack.visit import visit
+    from rollstream.cli import dead_tasks
 
-    async def main() -> None:
-        async with visit(config, write=write) as run:
-            batches = run.store.batches
-            found = [
-                dead for dead in await batches.dead() if task in (None, dead.task_id) and batch in (None, dead.batch)
-            ]
-            if task is not None and not found:
-                raise InputError(f"no dead task has the id {task!r}; `rollstream dead list` shows those that are")
-            await act(batches, found)
-
-    asyncio.run(main())
+    asyncio.run(dead_tasks.retry(read_config(config, overrides), task, batch))
 
 
 def register(app: typer.Typer) -> None:

@@ -4,16 +4,17 @@ from typing import Annotated
 
 import typer
 
+from rollstream.cli import exits
 from rollstream.cli.arguments import Json
 from rollstream.drill.faults import HEARTBEAT, KINDS, Fault
 from rollstream.errors import InputError
 
+_ROUND = len(KINDS)
+
 
 def drill(
-    faults: Annotated[int, typer.Option(min=1, help="How many faults. They come in rounds of every kind.")] = len(
-        KINDS
-    ),
-    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 200 * len(KINDS),
+    faults: Annotated[int, typer.Option(min=1, help="How many faults. They come in rounds of every kind.")] = _ROUND,
+    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 200 * _ROUND,
     seed: Annotated[int, typer.Option(help="Sets the order of the faults and their victims.")] = 0,
     overlap: Annotated[int, typer.Option(min=1, help="How many faults may be under way at once.")] = 1,
     heartbeat: Annotated[float, typer.Option(min=1, help="Seconds of silence that count as a freeze.")] = HEARTBEAT,
@@ -52,7 +53,7 @@ def drill(
     print(msgspec.json.encode(found).decode() if as_json else table(found))
     if failed:
         print(f"The run and its logs are in {folder}", file=sys.stderr)
-        raise typer.Exit(1)
+        raise typer.Exit(exits.FAILED)
 
 
 def _new_folder(path: Path) -> Path:

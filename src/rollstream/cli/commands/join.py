@@ -18,14 +18,12 @@ def join(
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the run, at first or once lost.")] = 600,
 ) -> None:
     """Add this machine to a run's cluster, for engines and runners, until interrupted."""
-    import asyncio
-    import signal
     from functools import partial
 
     from rollstream import logs
+    from rollstream.cli.interrupt import until_interrupted
     from rollstream.stack.join import Cluster, locate, serve_as_node
     from rollstream.stack.listening import own_address
-    from rollstream.tasking import race
 
     def given() -> Cluster:
         return target, {}
@@ -40,13 +38,7 @@ def join(
     else:
         logs.configure("node", target)
 
-    async def serve() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await race(serve_as_node(partial(locate, config) if config else given, resources, own, timeout), stop.wait())
-
-    asyncio.run(serve())
+    until_interrupted(serve_as_node(partial(locate, config) if config else given, resources, own, timeout))
 
 
 def _resource(text: str) -> tuple[str, float]:
