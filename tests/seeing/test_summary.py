@@ -1,11 +1,18 @@
 """What `run` prints as it goes, and at the end."""
 
+import asyncio
+import threading
+
 from rollstream import Task
 from rollstream.cli.pace import Pace
 from rollstream.cli.progress import progress
 from rollstream.cli.summary import summary
+from rollstream.cli.tracking import track
+from rollstream.engines import pool
 from rollstream.metrics.status import status
+from rollstream.tasking import cancel
 from tests.support.rig import tasks
+from tests.support.waiting import eventually
 
 
 async def test_the_summary_counts_only_this_times_tokens_and_its_hints_keep_no_password(rig, workflow):
@@ -20,6 +27,26 @@ async def test_the_summary_counts_only_this_times_tokens_and_its_hints_keep_no_p
     for part in ("8: 7 delivered, 1 dead", "0.500 over 14 samples", "(32 tokens in", "'bad': ValueError: no sandbox"):
         assert part in text
     assert "rollstream dead list 'my run.yaml' redis=redis://:***@127.0.0.1" in text and "secret" not in text
+
+
+async def test_progress_names_the_wait_for_the_tokenizer(rig, monkeypatch, capsys):
+    release, load = threading.Event(), pool.load_tokenizer
+    monkeypatch.setattr(pool, "load_tokenizer", lambda info: release.wait(120) and load(info))
+    started = await rig()
+    batch = await started.run.submit(tasks(3))
+
+    async def fleet_is_up():
+        account = await status(started.store)
+        return account["runners"]["healthy"] and account["engines"]["healthy"]
+
+    await eventually(fleet_is_up)
+    tracking = asyncio.create_task(track(started.store, Pace(await started.store.ledger())))
+    try:
+        assert "loading the tokenizer" in await eventually(lambda: capsys.readouterr().err)
+    finally:
+        release.set()
+        await cancel(tracking)
+    assert (await batch.wait(timeout=120)).outcomes["delivered"] == 3
 
 
 async def test_outside_a_terminal_progress_is_a_plain_line_that_is_not_repeated(open_store, capsys):

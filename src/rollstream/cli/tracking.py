@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from rollstream.cli.pace import Pace
 from rollstream.cli.progress import progress
 from rollstream.errors import RollstreamError
-from rollstream.metrics.status import status
+from rollstream.metrics.status import Account, status
 from rollstream.store import Store
 
 _EVERY = 0.5
@@ -22,6 +22,8 @@ async def track(store: Store, pace: Pace, outstanding: Callable[[], Awaitable[st
             account = await status(store)
             if account["error"]:
                 raise RollstreamError(account["error"])
+            if _lacks_tokenizer(account):
+                account |= {"state": "starting", "waiting_for": "the runners are loading the tokenizer"}
             pace.update(account)
             if outstanding and account["ended"] and not account["pending"]:
                 account["waiting_for"] = await outstanding()
@@ -29,3 +31,11 @@ async def track(store: Store, pace: Pace, outstanding: Callable[[], Awaitable[st
                     return
             show(account)
             await asyncio.sleep(_EVERY)
+
+
+def _lacks_tokenizer(account: Account) -> bool:
+    """A runner counts as up before it can take work: it reaches an engine only once it has that model's tokenizer."""
+    runners = [process["detail"] for process in account["processes"] if process["role"] == "runner"]
+    reached = any(all(runner["engines"].values()) for runner in runners if "engines" in runner)
+    engines_up = account["engines"]["healthy"] == account["engines"]["count"]
+    return account["state"] == "running" and account["queued"] == account["pending"] and engines_up and not reached
