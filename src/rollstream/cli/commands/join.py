@@ -1,10 +1,14 @@
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rollstream.cli.arguments import Host, Overrides, read_config
 from rollstream.errors import InputError
+
+if TYPE_CHECKING:
+    from rollstream.config.logs import LogsConfig
 
 
 def join(
@@ -17,7 +21,10 @@ def join(
     host: Host = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the run, at first or once lost.")] = 600,
 ) -> None:
-    """Add this machine to a run's cluster, for engines and runners, until interrupted."""
+    """Add this machine to a run's cluster, for engines and runners, until interrupted.
+
+    With HOST:PORT, the only settings are those under `logs`.
+    """
     from functools import partial
 
     from rollstream import logs
@@ -31,14 +38,28 @@ def join(
     is_address = target.rpartition(":")[2].isdecimal() and not Path(target).exists()
     config = None if is_address else read_config(Path(target), overrides)
     resources, own = dict(map(_resource, resource or ())), host and own_address(host)
-    if config:
-        logs.configure("node", config.name, config.logs.format, config.logs.level)
-    elif overrides:
-        raise InputError(f"{target} is an address, so there is no config for key=value settings to change")
-    else:
-        logs.configure("node", target)
+    settings = config.logs if config else _log_settings(target, overrides or [])
+    logs.configure("node", config.name if config else target, settings.format, settings.level)
 
     until_interrupted(serve_as_node(partial(locate, config) if config else given, resources, own, timeout))
+
+
+def _log_settings(address: str, overrides: list[str]) -> "LogsConfig":
+    from rollstream.config.logs import LogsConfig
+    from rollstream.config.read import load_section
+    from rollstream.config.section import Section
+
+    class OnlyLogs(Section):
+        logs: LogsConfig = LogsConfig()
+
+    def about_logs(word: str) -> bool:
+        return word.startswith(("logs.", "logs="))
+
+    if not all(map(about_logs, overrides)):
+        raise InputError(f"{address} is an address, not a config, so only the settings under `logs` can be given")
+    # All of a deployment's containers get the same variable, so it also has settings that a node has no use for.
+    shared = filter(about_logs, os.environ.get("ROLLSTREAM_OVERRIDES", "").split())
+    return load_section(OnlyLogs, {}, [*shared, *overrides], address, Path.cwd()).logs
 
 
 def _resource(text: str) -> tuple[str, float]:
