@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollstream.client.collate import pack, pad, split
-from rollstream.client.step import MicroBatch
+from rollstream.client.step import MicroBatch, Step
 from rollstream.errors import InputError
 from rollstream.wire import Experience
 
@@ -69,3 +69,10 @@ def test_a_rank_that_has_run_out_gets_a_row_with_nothing_to_learn(packed):
     arrays = MicroBatch([], packed).to_numpy()
     assert arrays["input_ids"].shape == (1, 2)
     assert not arrays["action_mask"].any() and not arrays["advantages"].any()
+
+
+def test_a_rank_with_no_rows_is_told_of_micro_batches_if_others_have_some(caplog):
+    Step(3, [], print).to_numpy()
+    assert not caplog.text
+    assert Step(3, [], print, _lengths=[[5], []], _rank=1).to_numpy()["input_ids"].shape == (0, 0)
+    assert "rank 1 has no rows of step 3" in caplog.text and "micro_batches" in caplog.text

@@ -1,5 +1,6 @@
 """One rank's share of a step, and its micro-batches."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from rollstream.wire import Experience, Group
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 
 def _tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "torch.Tensor"]:
@@ -66,6 +69,13 @@ class Step:
         return of_step(self.groups, self.staleness)
 
     def to_numpy(self, pad_id: int = 0, *, packed: bool = False) -> Arrays:
+        # No filler row here: under a loss that is a mean, it would turn every rank's gradients into NaN.
+        if not self.groups and any(self._lengths):
+            log.warning(
+                "rank %d has no rows of step %d, and others have: `micro_batches` keeps all ranks in step",
+                self._rank,
+                self.number,
+            )
         return pack(self.experiences) if packed else pad(self.experiences, pad_id)
 
     def to_torch(
