@@ -264,6 +264,21 @@ async def test_an_engine_that_refuses_a_version_unharmed_goes_on_serving(rig, mo
     assert (await sampled_by(rig), rig.live("engine")) == ({0}, engines)
 
 
+async def test_a_colocated_engine_that_refuses_a_version_is_asleep_again(rig, monkeypatch):
+    async def refuse(*_):
+        raise InputError("this server takes no weights")
+
+    rig = await rig(engine={"colocate": True}, training=SYNCHRONOUS)
+    await rig.run.submit(tasks(2))
+    await anext(rig.run.reader().steps(timeout=60))
+    with monkeypatch.context() as patch, pytest.raises(RollstreamError, match="takes no weights"):
+        patch.setattr(SimEngine, "load", refuse)
+        await rig.run.publish_weights(WEIGHTS, step=1)
+    assert [report["asleep"] for report in reports(rig)] == [True]
+    await rig.run.publish_weights(WEIGHTS, step=1)
+    assert await sampled_by(rig, 2) == {2}
+
+
 def test_colocation_needs_a_trainer_that_takes_turns(make_config):
     with pytest.raises(InputError, match="max_staleness: 0"):
         make_config(engine={"colocate": True}, training={"max_staleness": 1})

@@ -121,11 +121,15 @@ class Updates:
                 log.warning(
                     "requests still run after %g s, so version %d loads under them", patience, publication.version
                 )
+            slept = self.held.asleep
             await self._wake()
             try:
                 await self._engine().load(self._ready[1], publication.version)
             except InputError:
-                raise  # The engine's way to say that it has changed nothing.
+                # The engine's way to say that it has changed nothing. The scheduler takes it to be as it was.
+                if slept:
+                    await self._sleep()
+                raise
             except Exception as error:
                 # Part of the weights may have been replaced.
                 self.held = Held(-1, "unknown", barred=True)
@@ -145,9 +149,12 @@ class Updates:
                 self._gate.set_shut(True)
                 if not await self._gate.drained(patience):
                     raise RollstreamError(f"it cannot sleep, since requests still run after {patience:g} s")
-                await self._engine().sleep()
-                self.held = msgspec.structs.replace(self.held, asleep=True)
+                await self._sleep()
             return self.held
+
+    async def _sleep(self) -> None:
+        await self._engine().sleep()
+        self.held = msgspec.structs.replace(self.held, asleep=True)
 
     async def _wake(self) -> None:
         if self.held.asleep:
