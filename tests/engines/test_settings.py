@@ -4,10 +4,13 @@ import os
 import socket
 import subprocess
 import sys
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from rollstream.config.engine import EngineConfig
+from rollstream.engines.tokenizer import load_tokenizer
+from rollstream.engines.vllm import VllmEngine
 from rollstream.engines.vllm_setup import engine_arguments, prepare_environment
 from rollstream.errors import InputError
 from rollstream.stack.preflight import preflight
@@ -76,6 +79,17 @@ def test_vllm_gets_the_users_arguments_over_our_defaults():
 def test_vllm_arguments_that_are_refused(args, why):
     with pytest.raises(InputError, match=why):
         engine_arguments(vllm(**args), False, KNOWN)
+
+
+@pytest.mark.parametrize(
+    ("args", "loaded"), [({}, None), ({"revision": "a"}, "a"), ({"revision": "a", "tokenizer_revision": "b"}, "b")]
+)
+async def test_runners_load_the_revision_of_the_tokenizer_that_vllm_does(monkeypatch, args, loaded):
+    engine = VllmEngine(vllm(**args))
+    engine._open, engine._llm = Mock(), Mock(update_weight_version=AsyncMock())
+    monkeypatch.setitem(sys.modules, "transformers", transformers := Mock())
+    load_tokenizer(await engine.start())
+    assert transformers.AutoTokenizer.from_pretrained.call_args.kwargs.get("revision") == loaded
 
 
 def test_vllm_keeps_to_loopback_unless_it_spans_nodes_or_is_told_otherwise(monkeypatch):

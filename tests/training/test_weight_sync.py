@@ -2,6 +2,8 @@
 
 import asyncio
 import shutil
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -224,6 +226,19 @@ async def test_a_bad_call_says_why_and_publishes_nothing(rig, tmp_path):
             await rig.run.publish_weights(weights, **{"step": 1} | options)
     assert (await rig.store.ledger()).version == 0
     assert not list(rig.config.dir.glob("weights/*"))
+
+
+async def test_a_saved_adapter_is_merged_into_the_revision_that_the_engines_have(rig, monkeypatch, tmp_path):
+    rig = await all_up(await rig())
+    rig.config.engine.args = {"revision": "a", "trust_remote_code": True}
+    save_file(WEIGHTS, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    load = Mock(side_effect=OSError("far enough"))
+    monkeypatch.setitem(sys.modules, "peft", Mock())
+    monkeypatch.setitem(sys.modules, "transformers", Mock(**{"AutoModelForCausalLM.from_pretrained": load}))
+    with pytest.raises(InputError, match="far enough"):
+        await rig.run.publish_weights(tmp_path, step=1)
+    assert load.call_args.kwargs == {"revision": "a", "trust_remote_code": True}
 
 
 async def test_announcing_again_after_a_lost_reply_changes_nothing(open_store):

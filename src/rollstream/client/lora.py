@@ -16,7 +16,7 @@ def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").exists()
 
 
-def merged_model(adapter: Path, base: str) -> Any:
+def merged_model(adapter: Path, base: str, engine_args: Mapping[str, Any]) -> Any:
     """The engines' model, loaded on the CPU, with a saved adapter merged in."""
     given = shapes_in(adapter)
     try:
@@ -24,8 +24,10 @@ def merged_model(adapter: Path, base: str) -> Any:
         import transformers
     except ImportError as error:
         raise InputError(f"publishing a LoRA adapter needs the package {error.name}") from None
+    options = {key: engine_args[key] for key in ("revision", "trust_remote_code") if key in engine_args}
     try:
-        model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), str(adapter))
+        plain = transformers.AutoModelForCausalLM.from_pretrained(base, **options)
+        model = peft.PeftModel.from_pretrained(plain, str(adapter))
     except Exception as error:
         raise InputError(f"the adapter in {adapter} does not fit {base}: {describe(error)[:500]}") from None
     # peft only warns of tensors that are missing or left over.

@@ -85,14 +85,14 @@ def _unwrapped(tensors: Tensors) -> Tensors:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
-def on_disk_form(gathered: Tensors | Path, source: Any, intake: Intake) -> Tensors:
+def on_disk_form(gathered: Tensors | Path, source: Any, intake: Intake, engine_args: Mapping[str, Any]) -> Tensors:
     """With any adapter merged in, and named as `save_pretrained` would."""
     if isinstance(gathered, Path):
         if not gathered.is_dir():
             raise InputError(f"{gathered} is not a folder")
         if not lora.is_adapter(gathered):
             return _Files(gathered)
-        source = lora.merged_model(gathered, intake.model)
+        source = lora.merged_model(gathered, intake.model, engine_args)
         gathered = source.state_dict()
     if not is_module(source):
         return gathered

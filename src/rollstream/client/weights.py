@@ -206,9 +206,10 @@ class Publisher:
         assert parcel.gathered is not None
         route = Route(self._folder, self._store.name, self._store.id)
         on_ray = _visit_ray(self._config) if kind == "ray" and self._config else nullcontext()
+        engine_args = self._config.engine.args if self._config else {}
         try:
             with on_ray, route.transport(kind).sending(name) as folder:
-                tensors.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake), folder, intake)
+                tensors.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake, engine_args), folder, intake)
         except (RollstreamError, FileNotFoundError):
             raise
         except OSError as error:

@@ -14,6 +14,8 @@ class EngineInfo(msgspec.Struct):
     tokenizer: str | None
     """The name or folder to load the tokenizer from; None is `sim`'s bytes."""
     trust_remote_code: bool = False
+    revision: str | None = None
+    """The tokenizer's, where the config pins one."""
 
 
 class Request(msgspec.Struct, array_like=True):

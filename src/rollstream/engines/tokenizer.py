@@ -40,11 +40,11 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
         from transformers import AutoTokenizer
 
         self._name = name
-        self._inner = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        self._inner = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
 
     def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
         if not self._inner.chat_template:
@@ -66,4 +66,6 @@ class HuggingFaceTokenizer:
 
 
 def load_tokenizer(info: EngineInfo) -> Tokenizer:
-    return HuggingFaceTokenizer(info.tokenizer, info.trust_remote_code) if info.tokenizer else ByteTokenizer()
+    if not info.tokenizer:
+        return ByteTokenizer()
+    return HuggingFaceTokenizer(info.tokenizer, info.trust_remote_code, info.revision)

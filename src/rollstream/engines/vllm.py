@@ -27,9 +27,10 @@ class VllmEngine:
     async def start(self) -> EngineInfo:
         await asyncio.to_thread(self._open)
         await self._llm.update_weight_version("0")
-        model = self._llm.model_config
+        model, args = self._llm.model_config, self._config.args
         self._vocabulary = model.get_vocab_size()
-        return EngineInfo(model.max_model_len, model.tokenizer, model.trust_remote_code)
+        revision = args.get("tokenizer_revision") or args.get("revision")
+        return EngineInfo(model.max_model_len, model.tokenizer, model.trust_remote_code, revision)
 
     def _open(self) -> None:
         check_model(self._config)
