@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.errors import InputError
-from rollstream.producers.shapes import column_of
+from rollstream.producers.columns import column_of
 from rollstream.wire import Task
 
 BUILT_IN = {

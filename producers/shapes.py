@@ -1,18 +1,18 @@
 """Turns a row into a task: which column is what, the system prompt and the template."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from pydantic import ValidationError
 
 from rollstream.config.engine import SamplingConfig
+from rollstream.config.section import explain
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
+from rollstream.producers.columns import Place, locate, parsed, reach
 from rollstream.producers.formats.record import Record
 from rollstream.producers.formats.table import plain
 from rollstream.wire import Message, Task
@@ -27,9 +27,6 @@ _NAMES = ("workflow", "reward")
 _MAPS = ("workflow_args", "reward_args", "sampling")
 # Only `{column}` is filled in. LaTeX such as `\boxed{answer}` stays as it is, and `{{x}}` gives `{x}`.
 _FIELD = re.compile(r"(\\[a-zA-Z]{2,}\{[\w .]*\})|\{(\{[\w .]*\})\}|\{([^\W\d][\w .]*)\}")
-
-Place = tuple[str, ...]
-"""A column as the row spells it, then the keys within it."""
 
 
 class Shape:
@@ -50,7 +47,7 @@ class Shape:
         self._places = lru_cache(maxsize=64)(self._find)
 
     def _find(self, keys: tuple[Any, ...]) -> dict[str, list[Place]]:
-        found = {role: [_locate(keys, name) for name in names] for role, names in self._wanted.items()}
+        found = {role: [locate(keys, name) for name in names] for role, names in self._wanted.items()}
         return {role: list(filter(None, places)) for role, places in found.items() if any(places)}
 
     def task(self, record: Record, number: int, row: int) -> Task:
@@ -64,10 +61,10 @@ class Shape:
         found: dict[str, Any] = {}
         for role, candidates in places.items():
             for place in candidates:
-                if (value := _reach(columns, place)) is None:
+                if (value := reach(columns, place)) is None:
                     continue
                 if isinstance(value, float) and record.json and role not in _NAMES:  # 2.50 and 1e3 stay as written.
-                    value = _reach(json.loads(record.json, parse_float=str, strict=False), place)
+                    value = reach(json.loads(record.json, parse_float=str, strict=False), place)
                 # In other people's files, a `reward` is more often a score than the name of a grader.
                 if role in _NAMES and (not isinstance(value, str) or re.fullmatch(r"[-+.\deE]+", value)):
                     continue
@@ -136,50 +133,11 @@ class Shape:
         return messages
 
 
-def column_of(columns: Mapping[str, Any], name: str) -> Any:
-    """The value of a column, perhaps a nested one; None where it is missing or blank."""
-    place = _locate(tuple(columns), name)
-    return _reach(columns, place) if place else None
-
-
-@lru_cache(maxsize=1024)
-def _locate(keys: tuple[Any, ...], name: str) -> Place | None:
-    spelled = {plain(str(key)): key for key in keys} | {key: key for key in keys}
-    for first, *rest in ([name], name.split(".")):
-        if first in spelled or plain(first) in spelled:
-            return (spelled[first if first in spelled else plain(first)], *rest)
-    return None
-
-
-def _reach(columns: Mapping[Any, Any], place: Place) -> Any:
-    """The value there, or None where there is none or it is blank."""
-    value = columns[place[0]]
-    for key in place[1:]:
-        value = _parsed(value)
-        if isinstance(value, list) and key.isdigit():
-            value = value[int(key)] if int(key) < len(value) else None
-        else:
-            value = value.get(key) if isinstance(value, Mapping) else None
-    if isinstance(value, str):
-        return value if value and not value.isspace() else None
-    return None if isinstance(value, float) and value != value else value
-
-
-def _parsed(value: Any) -> Any:
-    """A table's cell may hold JSON, or the Python literal that pandas writes for a list or a dict."""
-    if isinstance(value, str) and value.startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value, strict=False)
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(value)
-    return value
-
-
 def _conversation(prompt: Any) -> list[Message]:
     if isinstance(prompt, str):
         if not re.match(r"""\[\s*\{\s*["'](role|content)["']""", prompt):
             return [{"role": "user", "content": prompt}]
-        if isinstance(prompt := _parsed(prompt), str):
+        if isinstance(prompt := parsed(prompt), str):
             raise ValueError("the prompt looks like a list of messages, but is not valid JSON")
     if not isinstance(prompt, list) or not prompt:
         raise ValueError(f"a prompt is text or a list of messages, not {prompt!r:.40}")
@@ -207,7 +165,7 @@ def _count(value: Any) -> int:
 def _map(found: Mapping[str, Any], role: str) -> dict[str, Any]:
     if role not in found:
         return {}
-    if not isinstance(value := _parsed(found[role]), Mapping):
+    if not isinstance(value := parsed(found[role]), Mapping):
         raise ValueError(f"`{role}` must be a map of names to values, not {value!r:.40}")
     return {key: item for key, item in value.items() if item is not None}
 
@@ -216,9 +174,7 @@ def _sampling(given: dict[str, Any]) -> dict[str, Any]:
     try:
         return given and SamplingConfig.model_validate(given).model_dump(exclude_unset=True)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, ("sampling", *problem["loc"])))
-        raise ValueError(f"{place}: {problem['msg'].removeprefix('Value error, ')}") from None
+        raise ValueError(explain(error, "sampling")) from None
 
 
 def _listing(columns: Mapping[Any, Any]) -> str:

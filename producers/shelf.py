@@ -25,10 +25,9 @@ _encode = msgspec.msgpack.Encoder(enc_hook=repr).encode
 
 
 class Shelf(Sequence[Task]):
-    def __init__(self, reader: TaskReader, folder: Path | None) -> None:
+    def __init__(self, reader: TaskReader, folder: Path) -> None:
         self.name, self._unread = reader.source.name, reader.encoded()
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self._data, self._index = (tempfile.TemporaryFile(dir=folder) for _ in range(2))  # noqa: SIM115
         self._index.write(_ENTRY.pack(0, 0))
         self._count = self._end = self._digest = 0

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from rollstream.producers.formats.record import Record, UnreadableError
+from rollstream.producers.formats.record import TOO_LONG, Record, UnreadableError
 from rollstream.producers.formats.text import PIECE
 from rollstream.wire.limits import MAX_DEPTH, MAX_TASK_BYTES
 
@@ -13,7 +13,6 @@ _decode = json.JSONDecoder(strict=False).raw_decode
 _NOISE = ("//", "#", "```")
 _BETWEEN = re.compile(r"(?:[\s,]+|(?://|#|```)[^\n]*\n)*")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|tasks|examples|questions|problems|items)"\s*:\s*\[(?=\s*\{)')
-_TOO_LONG = f"the row is over the limit of {MAX_TASK_BYTES:,} bytes"
 
 
 def is_noise(line: str) -> bool:
@@ -39,7 +38,7 @@ def _lines(pieces: Iterator[str], first: int) -> Iterator[Record]:
             piece = next(pieces, "")
             text += piece if len(text) <= MAX_TASK_BYTES else ""
         if len(text) > MAX_TASK_BYTES:
-            yield Record(line, None, problem=_TOO_LONG)
+            yield Record(line, None, problem=TOO_LONG)
             continue
         text = text.strip()
         while text and not text.startswith(_NOISE):
@@ -110,7 +109,7 @@ class _Document:
                     error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 )
                 if cut and len(self._text) - self._at > MAX_TASK_BYTES:
-                    raise UnreadableError(_TOO_LONG, self._line) from None
+                    raise UnreadableError(TOO_LONG, self._line) from None
                 if not (cut and self._more()):
                     raise UnreadableError(_explain(error), self._line + lines) from None
             else:

@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from rollstream.wire.limits import MAX_TASK_BYTES
+
+TOO_LONG = f"the row is over the limit of {MAX_TASK_BYTES:,} bytes"
+
 
 class Record(NamedTuple):
     """A row's columns, or why it has none. After a `problem`, the next row can still be read."""

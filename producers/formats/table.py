@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 
-from rollstream.producers.formats.record import Record, UnreadableError
+from rollstream.producers.formats.record import TOO_LONG, Record, UnreadableError
 from rollstream.producers.formats.text import PIECE
 from rollstream.wire.limits import MAX_TASK_BYTES
 
@@ -63,7 +63,7 @@ def _whole(pieces: Iterator[str]) -> Iterator[str]:
         while len(piece) == PIECE and not piece.endswith("\n"):
             text += (piece := next(pieces, ""))
             if len(text) > MAX_TASK_BYTES:
-                raise UnreadableError(f"the row is over the limit of {MAX_TASK_BYTES:,} bytes", line)
+                raise UnreadableError(TOO_LONG, line)
         yield text
 
 

@@ -10,8 +10,9 @@ from rollstream.client.batch import AsyncBatch, Batch
 from rollstream.client.calls import AsyncRunnerCall, RunnerCall
 from rollstream.client.evals import evaluations
 from rollstream.client.portal import Portal
+from rollstream.client.publication import AsyncPublication, Publication
 from rollstream.client.reader import AsyncReader, Reader
-from rollstream.client.weights import AsyncPublication, Delivery, Publication, Publisher
+from rollstream.client.weights import Delivery, Publisher
 from rollstream.config import Config
 from rollstream.errors import InputError
 from rollstream.metrics.scores import Evaluation
@@ -27,7 +28,7 @@ class AsyncRun:
     def __init__(
         self, store: Store, folder: Path | None, config: Config | None = None, owns: AsyncExitStack | None = None
     ) -> None:
-        self._store, self._folder, self._config = store, folder, config
+        self._store, self._folder = store, folder
         self._history = History(store.log, folder)
         self.config = config
         """None where the run was connected by URL."""
@@ -78,7 +79,7 @@ class AsyncRun:
 
     async def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
         """The scores of every eval so far, oldest first. With `wait`, once those that are due have finished."""
-        return await evaluations(self._config, self._store, self._history, wait=wait, timeout=timeout)
+        return await evaluations(self.config, self._store, self._history, wait=wait, timeout=timeout)
 
     async def scale(self, runners: int) -> None:
         """Add runners, or drain some: those finish what they hold first."""

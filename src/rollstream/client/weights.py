@@ -1,4 +1,4 @@
-"""Publishing weights: gather, check, send, announce, and perhaps wait for the engines."""
+"""Publishing weights: gather, check, send and announce."""
 
 import asyncio
 import logging
@@ -12,9 +12,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from rollstream.client import tensors
+from rollstream.client import shards, tensors
 from rollstream.client.evals import hold_weights
 from rollstream.client.portal import Portal
+from rollstream.client.publication import AsyncPublication, Publication
 from rollstream.client.waiting import Wait
 from rollstream.config import Config
 from rollstream.config.address import read_address, resolve
@@ -38,48 +39,6 @@ class Delivery(TypedDict, total=False):
     """One engine at a time, while the others serve."""
     transport: Literal["folder", "ray"] | None
     """By default, the config's."""
-
-
-class AsyncPublication:
-    def __init__(self, store: Store, version: int, step: int, began: float) -> None:
-        self._store, self._began = store, began
-        self.version, self.step = version, step
-        self.seconds = time.monotonic() - began
-        """From the call until the weights were sent or, once `wait` has returned, until they were loaded."""
-        self.loaded = False
-
-    async def wait(self, timeout: float | None = None) -> None:
-        """Return once the engines serve these weights or later ones. Raises if an engine refused them."""
-        weights, wait = self._store.weights, Wait(self._store, f"the engines to load version {self.version}", timeout)
-        while not self.loaded:
-            news = (await weights.view()).news
-            if not (version := (await weights.versions([self.version])).get(self.version)):
-                raise UnavailableError(f"Redis has lost version {self.version} of the weights: publish them again")
-            if version.state == "refused":
-                raise RollstreamError(f"version {self.version} of the weights was refused by {version.error}")
-            if version.state == "loaded":
-                self.loaded, self.seconds = True, time.monotonic() - self._began
-            else:
-                await wait.check()
-                await weights.changed(news, wait.slice)
-
-
-class Publication:
-    """The blocking form of `AsyncPublication`."""
-
-    def __init__(self, inner: AsyncPublication, portal: Portal) -> None:
-        self._inner, self._portal, self.version, self.step = inner, portal, inner.version, inner.step
-
-    @property
-    def seconds(self) -> float:
-        return self._inner.seconds
-
-    @property
-    def loaded(self) -> bool:
-        return self._inner.loaded
-
-    def wait(self, timeout: float | None = None) -> None:
-        self._portal.call(self._inner.wait(timeout))
 
 
 @dataclass
@@ -209,7 +168,7 @@ class Publisher:
         engine_args = self._config.engine.args if self._config else {}
         try:
             with on_ray, route.transport(kind).sending(name) as folder:
-                tensors.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake, engine_args), folder, intake)
+                shards.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake, engine_args), folder, intake)
         except (RollstreamError, FileNotFoundError):
             raise
         except OSError as error:

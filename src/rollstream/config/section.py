@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from rollstream.loading import suggest
 
@@ -36,3 +36,13 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}: {suggest(str(key), cls.model_fields)}")
         return value
+
+
+def explain(error: ValidationError, *within: str) -> str:
+    """Each problem after its dotted place. `within` is the place of the section that was validated."""
+    problems = []
+    for problem in error.errors():
+        place = ".".join(map(str, (*within, *problem["loc"])))
+        message = "is missing" if problem["type"] == "missing" else problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{place}: {message}" if place else message)
+    return "; ".join(problems)

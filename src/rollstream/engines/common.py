@@ -9,7 +9,7 @@ import psutil
 from pydantic import ValidationError
 
 from rollstream.config.engine import EngineConfig
-from rollstream.config.section import Section
+from rollstream.config.section import Section, explain
 from rollstream.errors import InputError, PermanentError, describe
 from rollstream.wire import Ids, Sampling
 
@@ -20,9 +20,7 @@ def read_args(section: type[S], config: EngineConfig) -> S:
     try:
         return section.model_validate(config.args)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(["engine.args", *map(str, first["loc"])])
-        raise InputError(f"{where}: {first['msg'].removeprefix('Value error, ')}") from None
+        raise InputError(explain(error, "engine.args")) from None
 
 
 def check_model(config: EngineConfig) -> None:

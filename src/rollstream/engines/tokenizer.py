@@ -25,7 +25,7 @@ class Tokenizer(Hashable, Protocol):
 class ByteTokenizer:
     """`sim`'s: a token for each UTF-8 byte, of which two mark where a turn starts and ends."""
 
-    START, END = 2, 3
+    END = 3
 
     def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
         turns = [(message["role"], message.get("content") or "") for message in messages]

@@ -12,6 +12,7 @@ from rollstream.config.engine import EngineConfig
 from rollstream.engines import vllm_setup
 from rollstream.engines.common import check_ids, check_model, check_temperature
 from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.vllm_output import OutputSince
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Floats, Ids
 
@@ -19,7 +20,7 @@ from rollstream.wire import Floats, Ids
 class VllmEngine:
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._on_cpu = config, vllm_setup.is_cpu_build()
-        self._output = vllm_setup.OutputSince()
+        self._output = OutputSince()
         self._numbers = itertools.count()
         self._llm: Any = None
         self._death: str | None = None
@@ -47,7 +48,7 @@ class VllmEngine:
             self._llm = AsyncLLM.from_vllm_config(settings, disable_log_stats=arguments.get("disable_log_stats", False))
         except Exception as error:
             raise RollstreamError(f"vLLM: {self._output.first_error() or describe(error)}") from error
-        self._output = vllm_setup.OutputSince()
+        self._output = OutputSince()
 
     async def generate(self, request: Request) -> Completion:
         sampling = request.sampling

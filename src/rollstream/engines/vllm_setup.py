@@ -1,12 +1,10 @@
 """The environment and the arguments that vLLM is started with. The user's own win, unless they would falsify tokens."""
 
 import os
-import re
 import sys
 from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from rollstream.config.engine import EngineConfig
@@ -23,7 +21,6 @@ _FIXED = {
 }
 _OUR_KEYS = {"model": "engine.model", "max_model_len": "engine.max_length"}
 _CPU_CACHE_BYTES = 1 << 30
-_LOGGED_ERROR = re.compile(r"\b[\w.]*(?:Error|Exception): .+")
 
 
 def is_cpu_build() -> bool:
@@ -79,21 +76,3 @@ def size_cpu_cache(settings: Any) -> None:
 
 def _workers(config: EngineConfig) -> int:
     return int(config.args.get("tensor_parallel_size", 1) * config.args.get("pipeline_parallel_size", 1))
-
-
-class OutputSince:
-    """vLLM's processes print why they died and pass on only that they did. An actor's output is a file: read it."""
-
-    def __init__(self) -> None:
-        self._path = Path("/proc/self/fd/1")
-        self._start = self._path.stat().st_size if self._path.is_file() else None
-
-    def first_error(self) -> str | None:
-        if self._start is None:
-            return None
-        with suppress(OSError), self._path.open("rb") as file:
-            file.seek(max(self._start, self._path.stat().st_size - 200_000))
-            for line in file.read().decode(errors="replace").splitlines():
-                if "ERROR" in line and (found := _LOGGED_ERROR.search(line)):
-                    return found[0][:1000]
-        return None
