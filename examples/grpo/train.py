@@ -1,11 +1,13 @@
 """GRPO in plain torch: python train.py run.yaml. Kill it at any moment, and start it again to resume.
 
+It needs a run that is up and has tasks: run.yaml has the commands.
 Under torchrun the model is sharded with FSDP. A checkpoint resumes on any number of ranks.
 """
 
 import argparse
 import json
 import os
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -83,7 +85,8 @@ def main(arguments=None):
         # The engines may hold the weights of steps that were lost with the last process.
         run.publish_weights(model, step=trained)
 
-        for step in reader.steps():
+        left = max(0, options.steps - trained) if options.steps else None
+        for step in islice(reader.steps(), left):
             for part in step.micro_batches(options.max_tokens):
                 loss = summed_loss(model, part.to_torch(device=device), config.sampling.temperature)
                 # FSDP averages the gradients over the ranks, and we want the mean over the step's tokens.
@@ -100,8 +103,6 @@ def main(arguments=None):
             print(json.dumps(report | {"tasks": [f"{g.batch_id}/{g.task_id}" for g in step.groups]}), flush=True)
             if step.number % options.save_every == 0:
                 save(path, model, optimizer, reader, rank)
-            if options.steps and step.number >= options.steps:
-                break
         save(path, model, optimizer, reader, rank)
     if world_size > 1:
         dist.destroy_process_group()

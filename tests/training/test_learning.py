@@ -140,6 +140,7 @@ async def test_two_fsdp_ranks_train_from_one_run_and_one_rank_resumes(toy_rig, t
     published = load_file(file)
     assert len(published) == len(saved) - 1 and all(torch.equal(saved[name], published[name]) for name in published)
 
+    assert await train("--steps=5") == []
     alone = await train()
     assert alone[0]["step"] == 6
     assert_each_task_once(ranks[0] + ranks[1] + alone, STEPS)
