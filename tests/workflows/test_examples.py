@@ -64,6 +64,13 @@ async def test_the_custom_workflow_is_under_fifteen_lines(example, monkeypatch):
 
 
 @pytest.mark.slow
+def test_rejection_sampling_gives_no_full_reward_to_a_right_answer_that_was_cut_off():
+    engine = f"engine={{kind: sim, args: {{replies: ['{'4 ' * 100}']}}}}"
+    shown = rollstream("debug", EXAMPLES / "rejection_sampling" / "run.yaml", engine, "tasks.n=1").stdout
+    assert "reward 0.0, length" in shown and "math = 1" in shown
+
+
+@pytest.mark.slow
 def test_the_outside_agent_with_the_gateway_killed_before_it_starts(ray_address, tmp_path):
     folder, config = tmp_path / "run", EXAMPLES / "outside_agent" / "run.yaml"
     overrides = [f"dir={folder}", f"ray={ray_address}", "runners.count=1", "gateway.port=0"]
