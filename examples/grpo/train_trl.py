@@ -1,4 +1,4 @@
-"""The same run, trained by TRL: python train_trl.py run.yaml."""
+"""The same run, trained by TRL in place of train.py: python train_trl.py run.yaml [STEPS]. Needs the `trl` extra."""
 
 import sys
 
@@ -11,7 +11,7 @@ with rs.connect(sys.argv[1], timeout=120) as run:
         output_dir=str(run.config.dir / "trl"),
         num_generations=8,  # The tasks' n.
         per_device_train_batch_size=8 * run.config.training.groups_per_step,
-        max_steps=16,
+        max_steps=int(sys.argv[2]) if len(sys.argv) > 2 else 16,
         learning_rate=2e-5,
         bf16=False,
     )

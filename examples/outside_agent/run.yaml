@@ -1,4 +1,5 @@
-# rollstream up examples/outside_agent/run.yaml, and beside it: python examples/outside_agent/agent.py
+# rollstream up examples/outside_agent/run.yaml    # stays up until Ctrl-C
+# python examples/outside_agent/agent.py           # in another terminal, after: pip install openai
 name: outside-agent
 tasks: {path: ../calculator/tasks.jsonl, n: 2}
 engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -9,6 +9,7 @@
 #   sbatch job.sbatch run.yaml python train.py
 #
 # The first node trains. It also keeps Redis and the scheduler, with no GPU, so that the engines go to the other nodes.
+# Set engine.count in run.yaml to the number of engines that they should hold: it is 1 by default.
 # The engine's kind is vllm, since `auto` would start on the CPU before those nodes have joined.
 # The trainer calls rs.connect("run.yaml", timeout=600). A job that is requeued resumes, on whichever nodes it gets.
 set -euo pipefail
