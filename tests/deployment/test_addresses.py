@@ -3,7 +3,9 @@
 import asyncio
 import json
 import socket
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from redis.connection import parse_url
 
@@ -15,6 +17,7 @@ from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import listening
 from rollstream.stack.join import locate, serve_as_node
 from rollstream.stack.preflight import preflight
+from rollstream.stack.ray_node import is_member
 from rollstream.store.link import Link
 from rollstream.store.server import hazards
 from tests.support.command import write_config
@@ -90,6 +93,25 @@ def test_a_ray_address_that_is_wrong_fails_before_anything_starts(make_config):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(UnavailableError, match=r"cannot reach Ray at 127\.0\.0\.1:\d+: Connection refused"):
             preflight(make_config(ray=f"127.0.0.1:{deaf.getsockname()[1]}"))
+
+
+@pytest.mark.parametrize(
+    ("joined", "asked", "member"),
+    [
+        ("192.0.2.1:6379", "192.0.2.1:6379", True),
+        ("192.0.2.1:6379", "192.0.2.1:6380", False),
+        ("192.0.2.1:6379", "192.0.2.2:6379", False),
+        ("192.0.2.1:6379", "localhost:6379", False),
+        ("192.0.2.9:6379", "localhost:6379", True),
+        ("192.0.2.9:6379", "127.0.1.1:6379", True),
+        ("[2001:db8::1]:6379", "[2001:db8:0::1]:6379", True),
+    ],
+)
+def test_a_node_of_another_cluster_on_the_same_port_is_not_taken_for_ours(joined, asked, member, monkeypatch):
+    raylet = SimpleNamespace(info={"name": "raylet"}, cmdline=lambda: ["raylet", f"--gcs-address={joined}"])
+    monkeypatch.setattr(psutil, "process_iter", lambda _: [raylet])
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [SimpleNamespace(address="192.0.2.9")]})
+    assert is_member(asked) == member
 
 
 def test_secrets_and_port_outlast_a_restart_and_differ_between_runs(tmp_path):

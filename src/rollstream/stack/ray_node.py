@@ -1,5 +1,6 @@
 """A node that joins a Ray cluster. Run as `python -m`, with the environment that `node_service` gives."""
 
+import ipaddress
 import json
 import os
 import socket
@@ -46,13 +47,24 @@ def reach(address: str) -> str:
 
 def is_member(address: str) -> bool:
     """Whether this machine runs a node of that cluster, without which no process here can use it."""
-    port = address.rpartition(":")[2]
     for process in psutil.process_iter(["name"]):
         with suppress(psutil.Error):
-            words = process.cmdline() if process.info["name"] == "raylet" else []
-            if any(word.startswith("--gcs-address=") and word.endswith(f":{port}") for word in words):
-                return True
+            for word in process.cmdline() if process.info["name"] == "raylet" else []:
+                option, _, head = word.partition("=")
+                if option == "--gcs-address" and _endpoints(head) & _endpoints(address):
+                    return True
     return False
+
+
+def _endpoints(address: str) -> set[tuple[str, str]]:
+    """Ray rewrites a head's name as an address, and `localhost` as an outward one, so the texts cannot be compared."""
+    host, _, port = address.rpartition(":")
+    try:
+        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host.strip("[]"), None)}
+    except (OSError, UnicodeError):
+        return {(host, port)}
+    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    return {("localhost" if ip in own or ipaddress.ip_address(ip).is_loopback else ip, port) for ip in found}
 
 
 def _started_file(runtime: Path) -> Path:
