@@ -12,16 +12,15 @@ from typing import TypeVar
 import aiohttp
 import psutil
 
-from rollstream.drill import trail, workload
-from rollstream.drill.agent import play_one_sample
+from rollstream.drill import trail
 from rollstream.drill.checker import check
 from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
 from rollstream.drill.ground import Ground, open_ground
+from rollstream.drill.load import Load
 from rollstream.drill.report import Report, rows
 from rollstream.errors import InputError, RollstreamError
 from rollstream.store.checkpoints import Checkpoint
 from rollstream.tasking import cancel, race
-from rollstream.wire import Task
 
 T = TypeVar("T")
 
@@ -52,19 +51,19 @@ async def run_drill(
         open_ground(folder, size, heartbeat) as ground,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as web,
     ):
-        drill, error = _Drill(ground, web, folder, size, tell), None
+        load, error = Load(ground.run, web, folder, size), None
         try:
-            await race(drill.run(planned, overlap), ground.stack.failed())
+            await race(_Drill(ground, load, tell).run(planned, overlap), ground.stack.failed())
         except RollstreamError as caught:
             error = str(caught)
         crashes = ground.exits() - Counter(f.kind.role.name for f in planned if f.struck and f.kind.action == "kill")
-    findings = check(drill.submitted, trail.readings(folder).news())
+    findings = check(load.submitted, trail.readings(folder).news())
     total, kinds = rows(planned, findings, trail.starts(folder).news())
     return Report(
         passed=not (error or total.lost or total.duplicated or total.corrupt),
         error=error,
         seed=seed,
-        tasks=len(drill.submitted),
+        tasks=len(load.submitted),
         seconds=round(time.monotonic() - began, 1),
         heartbeat=heartbeat,
         crashes=dict(crashes),
@@ -74,22 +73,14 @@ async def run_drill(
 
 
 class _Drill:
-    def __init__(
-        self, ground: Ground, web: aiohttp.ClientSession, folder: Path, size: int, tell: Callable[[Fault], None]
-    ) -> None:
-        self._ground, self._folder, self._size, self._tell = ground, folder, size, tell
-        self._readings = trail.readings(folder)
-        self._read_at: dict[str, float] = {}
-        self._unread: set[str] = set()
+    def __init__(self, ground: Ground, load: Load, tell: Callable[[Fault], None]) -> None:
+        self._ground, self._load, self._tell = ground, load, tell
         self._turns = {role.name: asyncio.Lock() for role in ROLES}
-        self._web, self._gateway = web, ""
-        self._agents: set[asyncio.Task[None]] = set()
-        self.submitted: list[Task] = []
 
     async def run(self, faults: Sequence[Fault], overlap: int) -> None:
         for role in ROLES:
             await _until(f"the {role.name}s to start", partial(self._ground.targets, role))
-        self._gateway = (await Checkpoint(self._ground.stack.store.link, None, "server").load() or {})["url"]
+        self._load.gateway = (await Checkpoint(self._ground.stack.store.link, None, "server").load() or {})["url"]
         waiting = iter(faults)
 
         async def lane() -> None:
@@ -101,33 +92,36 @@ class _Drill:
         lanes = [asyncio.create_task(lane()) for _ in range(overlap)]
         try:
             await asyncio.gather(*lanes)
-            await _until("the reader to have every task", partial(self._has_read, set(self._unread)))
+            await _until("the reader to have every task", partial(self._load.is_read, set(self._load.unread)))
         finally:
-            await cancel(*lanes, *self._agents)
+            await cancel(*lanes)
+            await self._load.stop()
         await self._ground.run.end_of_data()
         await _until("the reader to reach the end", self._reader_is_done)
 
     async def _stage(self, fault: Fault) -> None:
-        role, batches = fault.kind.role, fault.tasks[:: self._size]
+        role, load = fault.kind.role, self._load
+        batches = fault.tasks[:: load.batch_size]
+        submit = partial(load.submit, all_detours=role.name in ("scorer", "gateway"))
         await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
         before, gap = len(batches) // 2, _LOAD_SECONDS / len(batches)
-        await self._submit(fault, batches[: before - 1], gap)
+        await submit(batches[: before - 1], gap)
         targets = await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
-        await self._submit(fault, batches[before - 1 : before], 0.1)
+        await submit(batches[before - 1 : before], 0.1)
 
-        awaited = self._unread | {str(number) for number in range(batches[before], batches[before] + self._size)}
+        awaited = load.unread | {str(number) for number in range(batches[before], batches[before] + load.batch_size)}
         victim = targets[fault.choice % len(targets)]
         fault.pid, fault.struck = victim.pid, time.time()
         self._strike(fault, victim)
-        load = asyncio.create_task(self._submit(fault, batches[before:], gap))
+        rest = asyncio.create_task(submit(batches[before:], gap))
         after = asyncio.create_task(self._follow(fault, victim))
         try:
-            await _until(f"recovery from {fault.kind.name}", lambda: self._has_read(awaited))
-            fault.recovered = max(self._read_at[task] for task in awaited)
-            await load
+            await _until(f"recovery from {fault.kind.name}", lambda: load.is_read(awaited))
+            fault.recovered = max(load.read_at[task] for task in awaited)
+            await rest
             await after
         finally:
-            await cancel(load, after)
+            await cancel(rest, after)
             self._release(fault, victim)
 
     def _strike(self, fault: Fault, victim: psutil.Process) -> None:
@@ -165,29 +159,6 @@ class _Drill:
             past_the_heartbeat = self._ground.stack.config.scheduler.heartbeat + 1
             await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else past_the_heartbeat)
         self._release(fault, victim)
-
-    async def _submit(self, fault: Fault, firsts: range, gap: float) -> None:
-        for first in firsts:
-            # A scorer's or an agent's task costs many plain ones, so most batches have them only when they matter.
-            detours = fault.kind.role.name in ("scorer", "gateway") or first // self._size % 4 == 0
-            tasks = workload.make_batch(range(first, first + self._size), self._folder, detours=detours)
-            self.submitted += tasks
-            self._unread |= {task.id for task in tasks}
-            await self._ground.run.submit(tasks, f"drill-{first}")
-            for _ in range(sum(task.n for task in tasks if task.workflow == "outside")):
-                self._agents.add(asyncio.create_task(play_one_sample(self._web, self._gateway)))
-            await asyncio.sleep(gap)
-
-    async def _has_read(self, tasks: set[str]) -> bool:
-        for agent in [agent for agent in self._agents if agent.done()]:
-            self._agents.remove(agent)
-            agent.result()
-        for entry in self._readings.news():
-            if isinstance(entry, trail.Taken):
-                for task_id, _ in entry.groups:
-                    self._read_at.setdefault(task_id, entry.time)
-                    self._unread.discard(task_id)
-        return tasks <= self._read_at.keys()
 
     async def _reader_is_done(self) -> bool:
         return self._ground.reader.done

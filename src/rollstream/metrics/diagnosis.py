@@ -105,7 +105,7 @@ def _missing_fleet(run: Facts) -> Diagnosis | None:
 def _unready_fleet(run: Facts, *, whole: bool) -> Diagnosis | None:
     """One healthy engine and runner will do, unless the `whole` fleet is awaited."""
     starting = {process["role"] for process in run["processes"] if process["state"] == "starting"}
-    for role, doing in (("engine", "loading"), ("runner", "starting")):
+    for role, activity in (("engine", "loading"), ("runner", "starting")):
         fleet = run[f"{role}s"]
         if fleet["healthy"] and not (whole and role in starting):
             continue
@@ -113,7 +113,7 @@ def _unready_fleet(run: Facts, *, whole: bool) -> Diagnosis | None:
             return Diagnosis("stalled", run["notes"]["placement"])
         who = f"the {role} is" if fleet["count"] == 1 else f"the {role}s are"
         again = f" again, after {counted(fleet['restarts'], 'restart')}" if fleet["restarts"] else ""
-        return Diagnosis("starting", f"{who} {doing}{again}")
+        return Diagnosis("starting", f"{who} {activity}{again}")
     return None
 
 

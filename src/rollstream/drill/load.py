@@ -1,0 +1,52 @@
+"""The work that the drill keeps up: it submits tasks, has agents play some, and follows what the reader has."""
+
+import asyncio
+from pathlib import Path
+
+import aiohttp
+
+from rollstream.client.run import AsyncRun
+from rollstream.drill import trail, workload
+from rollstream.drill.agent import play_one_sample
+from rollstream.tasking import cancel
+from rollstream.wire import Task
+
+
+class Load:
+    def __init__(self, run: AsyncRun, web: aiohttp.ClientSession, folder: Path, batch_size: int) -> None:
+        self._run, self._web, self._folder, self.batch_size = run, web, folder, batch_size
+        self._readings = trail.readings(folder)
+        self._agents: set[asyncio.Task[None]] = set()
+        self.gateway = ""
+        """Its URL, which is known only once it listens."""
+        self.submitted: list[Task] = []
+        self.unread: set[str] = set()
+        self.read_at: dict[str, float] = {}
+
+    async def submit(self, firsts: range, gap: float, *, all_detours: bool) -> None:
+        """A batch for each number in `firsts`, which is that of its first task, `gap` seconds apart."""
+        for first in firsts:
+            # A scorer's or an agent's task costs many plain ones, so most batches have them only when they matter.
+            detours = all_detours or first // self.batch_size % 4 == 0
+            tasks = workload.make_batch(range(first, first + self.batch_size), self._folder, detours=detours)
+            self.submitted += tasks
+            self.unread |= {task.id for task in tasks}
+            await self._run.submit(tasks, f"drill-{first}")
+            for _ in range(sum(task.n for task in tasks if task.workflow == "outside")):
+                self._agents.add(asyncio.create_task(play_one_sample(self._web, self.gateway)))
+            await asyncio.sleep(gap)
+
+    async def is_read(self, tasks: set[str]) -> bool:
+        """Raises the error of any agent that has failed, since its task would never come."""
+        for agent in [agent for agent in self._agents if agent.done()]:
+            self._agents.remove(agent)
+            agent.result()
+        for entry in self._readings.news():
+            if isinstance(entry, trail.Taken):
+                for task_id, _ in entry.groups:
+                    self.read_at.setdefault(task_id, entry.time)
+                    self.unread.discard(task_id)
+        return tasks <= self.read_at.keys()
+
+    async def stop(self) -> None:
+        await cancel(*self._agents)

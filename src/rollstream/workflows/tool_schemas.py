@@ -1,0 +1,57 @@
+"""What a tool takes: as a JSON schema for the model, and as a pydantic model that checks its arguments."""
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, create_model
+
+from rollstream.errors import PermanentError
+
+
+def schema_of(tool: object) -> dict[str, Any]:
+    if isinstance(tool, dict):
+        function = tool.get("function", tool)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise PermanentError(f"a tool's schema has no name: {tool!r:.80}")
+        return {"type": "function", "function": function}
+    if not callable(tool) or not hasattr(tool, "__name__"):
+        raise PermanentError(f"a tool is a named function or a schema, not {tool!r:.80}")
+    return _function_schema(_plain(tool), inspect.ismethod(tool))
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Without the object that it is bound to, which a cache must not keep alive."""
+    return function.__func__ if inspect.ismethod(function) else function
+
+
+def parameters_of(function: Callable[..., Any]) -> Any:
+    return _model(_plain(function), inspect.ismethod(function))
+
+
+@lru_cache(maxsize=256)
+def _function_schema(function: Callable[..., Any], bound: bool) -> dict[str, Any]:
+    parameters = _model(function, bound).model_json_schema()
+    for part in (parameters, *parameters["properties"].values()):
+        part.pop("title", None)
+    del parameters["additionalProperties"]
+    described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+@lru_cache(maxsize=256)
+def _model(function: Callable[..., Any], bound: bool) -> Any:
+    try:
+        # Under aliases, since pydantic keeps names such as `json` and `copy` for itself.
+        fields: dict[str, Any] = {
+            f"field{index}": (
+                Any if parameter.annotation is parameter.empty else parameter.annotation,
+                Field(... if parameter.default is parameter.empty else parameter.default, alias=parameter.name),
+            )
+            for index, parameter in enumerate(inspect.signature(function, eval_str=True).parameters.values())
+            if index >= bound and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+        return create_model("Arguments", __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+    except (PydanticUserError, NameError, ValueError) as error:
+        raise PermanentError(f"the parameters of tool {function.__name__!r} have no JSON schema: {error}") from None
