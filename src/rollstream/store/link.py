@@ -7,20 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import redis.asyncio
 from redis import exceptions
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from rollstream.errors import FencedError, InputError, StoreFullError, UnavailableError
 from rollstream.logs import redact
+from rollstream.store.connections import Connections
 from rollstream.store.scripts import script
 
 log = logging.getLogger(__name__)
 
 StreamEntry = tuple[bytes, dict[bytes, bytes]]
 
-_SOCKET_TIMEOUT = 15
 _LONGEST_BLOCK = 5
 # A slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to mend.
 _PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
@@ -34,15 +31,7 @@ class Link:
         """Goes up whenever a reply may have been lost or Redis may have restarted."""
         self._prefix = f"rs:{{{name}}}:"
         try:
-            self._redis = redis.asyncio.Redis.from_url(
-                url,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                socket_timeout=_SOCKET_TIMEOUT,
-                socket_connect_timeout=3,
-                socket_read_size=1 << 20,
-                max_connections=10_000,
-            )
+            self._connections = Connections(url)
         except ValueError as error:
             raise InputError(redact(f"{url} is not a Redis URL: {error}")) from None
 
@@ -54,7 +43,7 @@ class Link:
         while True:
             full = False
             try:
-                return await self._execute(command)
+                return await self._connections.execute(command)
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
                 raise UnavailableError(redact(f"Redis at {self.url} refuses us: {error}")) from None
             except exceptions.OutOfMemoryError:
@@ -77,16 +66,6 @@ class Link:
                 log.warning("waiting for Redis at %s (%.0f s so far): %s", redact(self.url), waited, cause)
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
-
-    async def _execute(self, command: Sequence[Any]) -> Any:
-        """redis-py sends through `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
-        task = asyncio.current_task()
-        assert task is not None
-        cancellations = task.cancelling()
-        reply = await self._redis.execute_command(*command)
-        if task.cancelling() > cancellations:
-            raise asyncio.CancelledError
-        return reply
 
     async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
         """Run the script `lua/<name>.lua`."""
@@ -122,7 +101,7 @@ class Link:
         return int(await self.call("HGET", self.key("meta"), name) or 0)
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._connections.close()
 
 
 def block(seconds: float) -> tuple[str | int, ...]:
