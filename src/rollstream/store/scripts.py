@@ -38,7 +38,8 @@ def script(name: str) -> Script:
         return _INCLUDE.sub(expand, read_lua(f"lib/{match[1]}"))
 
     own = read_lua(name)
-    body = _INCLUDE.sub(expand, "--include base\n" + ("" if _NEEDS_NO_RUN in own else "--include present\n") + own)
+    guard = "" if _NEEDS_NO_RUN in own else "--include present\n"
+    body = _INCLUDE.sub(expand, f"--include base\n{guard}return run(function()\n{own}end)\n")
     keys = tuple(sorted(set(re.findall(r"\bK\.(\w+)", body))))
     table = ", ".join(f"{key} = KEYS[{index}]" for index, key in enumerate(keys, 1))
     source = f"#!lua{'' if _NEEDS_MEMORY in body else ' flags=allow-oom'}\nlocal K = {{{table}}}\n{body}"

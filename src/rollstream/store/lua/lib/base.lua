@@ -6,9 +6,25 @@ local call, encode, decode = redis.call, cmsgpack.pack, cmsgpack.unpack
 local function text(number) return string.format('%d', number) end
 local function entry_id(number) return text(number) .. '-0' end
 
-local function get(name) return tonumber(call('HGET', K.meta, name)) or 0 end
-local function set(name, number) call('HSET', K.meta, name, text(number)) end
-local function add(name, number) return call('HINCRBY', K.meta, name, text(number)) end
+-- The counters in `meta` are read once and written once, however many tasks a script moves.
+local counters, changed = {}, {}
+local function get(name)
+  if not counters[name] then counters[name] = tonumber(call('HGET', K.meta, name)) or 0 end
+  return counters[name]
+end
+local function set(name, number) counters[name], changed[name] = number, true end
+local function add(name, number)
+  set(name, get(name) + number)
+  return counters[name]
+end
+
+-- Runs the script proper. Redis undoes nothing after an error, so the counters must then match what was written.
+local function run(script)
+  local ok, reply = pcall(script)
+  for name in pairs(changed) do call('HSET', K.meta, name, string.format('%.17g', counters[name])) end
+  if not ok then error(reply, 0) end
+  return reply
+end
 
 local function load(key, field)
   local packed = call('HGET', key, field)

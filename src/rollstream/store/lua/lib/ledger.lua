@@ -64,8 +64,7 @@ local function tally(batch, seq, outcome, summary)
   if summary.rewards and batch.kind == 'train' then
     local sum = 0
     for _, reward in ipairs(summary.rewards) do sum = sum + reward end
-    -- Not HINCRBYFLOAT, which would stop the script halfway on a sum that overflows.
-    call('HSET', K.meta, 'reward_sum', string.format('%.17g', get('reward_sum') + sum))
+    add('reward_sum', sum)
     add('reward_count', #summary.rewards)
   end
 end
