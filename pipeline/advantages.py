@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 
 from rollstream.errors import PermanentError
-from rollstream.metrics.reduce import by_sample
-from rollstream.wire import Experience, Group
+from rollstream.metrics.reduce import by_sample, reward_of
+from rollstream.wire import Group
 
 _EPSILON = 1e-6
 
@@ -27,14 +27,6 @@ def dr_grpo(group: Group, *, per_turn: bool = False) -> Group:
 def rloo(group: Group, *, per_turn: bool = False) -> Group:
     """reward - the mean of the other samples' rewards."""
     return _assign(group, per_turn, lambda gaps: len(gaps) / (len(gaps) - 1))
-
-
-def reward_of(turns: list[Experience]) -> float | None:
-    """A sample's reward."""
-    if len(turns) == 1:
-        return turns[0].reward
-    rewards = [turn.reward for turn in turns if turn.reward is not None]
-    return sum(rewards) / len(rewards) if rewards else None
 
 
 def _assign(group: Group, per_turn: bool, scale: Callable[[list[float]], float]) -> Group:

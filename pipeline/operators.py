@@ -7,8 +7,7 @@ from typing import Literal
 import numpy as np
 
 from rollstream.errors import PermanentError
-from rollstream.metrics.reduce import by_sample
-from rollstream.pipeline.advantages import reward_of
+from rollstream.metrics.reduce import by_sample, reward_of
 from rollstream.wire import Experience, Group
 
 Drop = Literal["group", "samples"]

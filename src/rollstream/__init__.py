@@ -46,7 +46,8 @@ def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"rollstream.{name}")
     if name in _HOMES:
-        return getattr(import_module(f"rollstream.{_HOMES[name]}"), name)
+        # Kept, since a workflow may look up `rs.Experience` for every sample.
+        return globals().setdefault(name, getattr(import_module(f"rollstream.{_HOMES[name]}"), name))
     raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
 
 

@@ -23,15 +23,15 @@ _SHAPED = 64  # Added to the code of an array that is not flat. Its data starts 
 
 
 def _pack_array(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
     if not isinstance(value, np.ndarray):
+        if isinstance(value, np.generic):
+            return value.item()
         raise TypeError(f"a {type(value).__name__} cannot be stored; use numbers, text, lists, dicts or numpy arrays")
     code = _CODES.get(value.dtype)
     if code is None:
         raise TypeError(f"an array of {value.dtype} cannot be stored")
     if value.ndim == 1:
-        return Ext(code, np.ascontiguousarray(value).data)
+        return Ext(code, np.ascontiguousarray(value))
     return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
 
 
@@ -55,12 +55,10 @@ _groups = Decoder(Group, ext_hook=_view_array, dec_hook=_require_array)
 
 
 def _encode(tag: bytes, value: object, what: str) -> bytes:
-    buffer = bytearray(tag + bytes([VERSION]))
     try:
-        _encoder.encode_into(value, buffer, 2)
+        return b"%b%c%b" % (tag, VERSION, _encoder.encode(value))
     except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
         raise InputError(f"{what}: {error}") from None
-    return bytes(buffer)
 
 
 def _decode(tag: bytes, decoder: "Decoder[T]", data: bytes | memoryview) -> T:
@@ -101,8 +99,9 @@ def _make_floats(experience: Experience) -> None:
 
 def encode_group(group: Group) -> bytes:
     stored: list[Experience] = []
+    first = group.experiences[0].prompt_ids if group.experiences else NO_IDS
     for experience in group.experiences:
-        prompt, first = experience.prompt_ids, group.experiences[0].prompt_ids
+        prompt = experience.prompt_ids
         if not len(prompt):
             raise InputError(f"an experience of task {group.task_id!r} has no prompt tokens")
         shared = bool(stored) and (prompt is first or np.array_equal(prompt, first))

@@ -14,6 +14,7 @@ Floats = NDArray[np.float32]
 Span = tuple[int, int, int]
 """(start, end, version): the response tokens from start up to end were sampled by that version of the weights."""
 
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 NO_IDS: Ids = np.empty(0, np.int32)
 
 
@@ -46,9 +47,9 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     info: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        self.prompt_ids = np.asarray(self.prompt_ids, np.int32)
-        self.response_ids = np.asarray(self.response_ids, np.int32)
-        self.logprobs = np.asarray(self.logprobs, np.float32)
+        self.prompt_ids = np.asarray(self.prompt_ids, _INT32)
+        self.response_ids = np.asarray(self.response_ids, _INT32)
+        self.logprobs = np.asarray(self.logprobs, _FLOAT32)
         if self.mask is not None:
             self.mask = np.asarray(self.mask, np.bool_)
         self.check()
