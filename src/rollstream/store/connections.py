@@ -36,7 +36,7 @@ class Connections:
             async with asyncio.timeout(self._timeout):
                 if connection.is_connected and await _is_stale(connection):
                     await connection.disconnect(nowait=True)
-                await connection.send_packed_command(connection.pack_command(*command), check_health=False)
+                await connection.send_packed_command(_pack(command), check_health=False)
                 return await self._client.parse_response(connection, command[0])
         except BaseException as error:
             # After anything but a whole reply, the next command could be given the answer to this one.
@@ -52,6 +52,16 @@ class Connections:
         for connection in self._all:
             await connection.disconnect()
         await self._client.aclose()
+
+
+def _pack(command: Sequence[Any]) -> bytes:
+    """Copies each payload once, where hiredis would three times."""
+    words = (*command[0].split(), *command[1:])  # As redis-py names them: "CONFIG GET".
+    parts: list[bytes | memoryview] = [b"*%d\r\n" % len(words)]
+    for word in words:
+        data = word if isinstance(word, bytes | memoryview) else str(word).encode()
+        parts += b"$%d\r\n" % len(data), data, b"\r\n"
+    return b"".join(parts)
 
 
 async def _is_stale(connection: AbstractConnection) -> bool:
