@@ -8,8 +8,8 @@ from typing import Any
 
 from rollstream.config.root import POLICY
 from rollstream.engines.pool import EnginePool
-from rollstream.runners.sample import Sample, failure_of
-from rollstream.wire import Group, Task, decode_task, encode_group
+from rollstream.runners.sample import Sample, Watch, failure_of
+from rollstream.wire import Group, decode_task, encode_group
 from rollstream.wire.leases import Commit, Failure, Lease
 from rollstream.workflows.context import Context
 from rollstream.workflows.program import Program
@@ -29,12 +29,9 @@ class Attempt:
         self.lease, self._program, self._ended = lease, program, ended
         self.task = decode_task(lease.task)
         self._setting = program.setting(self.task, models, lease)
-        self._seed, engines = seed, models[POLICY]
-
-        def clock() -> float:
-            return time.monotonic() - engines.idle_seconds()
-
-        self._samples = [Sample(number, lease.timeout, clock, self._sample_ended) for number in lease.samples]
+        self._seed, self._shared = seed, program.leaves_alone(self.task)
+        watch = Watch(lease.timeout, models[POLICY].idle_seconds)
+        self._samples = [Sample(number, watch, self._sample_ended) for number in lease.samples]
         self._waiting = deque(self._samples)
         self._held: deque[Sample] = deque()
         """Samples that have a slot, and wait for others of the task to end."""
@@ -59,11 +56,9 @@ class Attempt:
             sample = self._held.popleft()
             seed = derive(self._seed, self.lease.batch, self.task.id, sample.number)
             context = self._contexts[sample.number] = Context(self._setting, sample.number, seed, sample)
-            sample.start(partial(self._program.run, self._task_for_sample(), context))
-
-    def _task_for_sample(self) -> Task:
-        """A copy of its own, where a user's workflow might change what its siblings see."""
-        return self.task if self._program.leaves_alone(self.task) else decode_task(self.lease.task)
+            # A copy of its own, where a user's workflow might change what its siblings see.
+            task = self.task if self._shared else decode_task(self.lease.task)
+            sample.start(partial(self._program.run, task, context))
 
     def stop(self) -> None:
         self._stopped = True
@@ -76,7 +71,8 @@ class Attempt:
         self._ended(self, sample)
         if sample.failure and sample.failure.permanent:
             self.stop()
-        self._release()
+        if self._held:
+            self._release()
 
     def commit(self) -> tuple[Commit, bytes]:
         """The samples that finished, and the gravest failure of the others."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 import traceback
 from collections.abc import Awaitable, Callable
 
@@ -24,48 +25,80 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+class Watch:
+    """The deadlines of one attempt's samples. All are as long, so one timer serves: a new one is never the next."""
+
+    def __init__(self, timeout: float, idle_seconds: Callable[[], float]) -> None:
+        """Time stands still while `idle_seconds` grows, as the engines do."""
+        self.timeout, self._idle_seconds = timeout, idle_seconds
+        self.loop = asyncio.get_running_loop()
+        self._deadlines: dict[Sample, float] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def _now(self) -> float:
+        return time.monotonic() - self._idle_seconds()
+
+    def time_left(self, sample: "Sample") -> float:
+        return max(0, self._deadlines.get(sample, math.inf) - self._now())
+
+    def set(self, sample: "Sample") -> None:
+        self._deadlines[sample] = self._now() + self.timeout
+        self._timer = self._timer or self.loop.call_later(self.timeout, self._ring)
+
+    def clear(self, sample: "Sample") -> None:
+        self._deadlines.pop(sample, None)
+        if self._timer and not self._deadlines:
+            self._timer.cancel()
+            self._timer = None
+
+    def _ring(self) -> None:
+        self._timer, now = None, self._now()
+        for sample in [sample for sample, deadline in self._deadlines.items() if deadline <= now]:
+            sample.expire()
+        if self._deadlines:
+            self._timer = self.loop.call_later(max(min(self._deadlines.values()) - now, 0.05), self._ring)
+
+
 class Sample(Deadline):
     """It ends once, with `experiences`, a `failure`, or neither where it was stopped."""
 
-    def __init__(self, number: int, timeout: float, clock: Callable[[], float], ended: Callable[["Sample"], None]):
-        """`clock` stands still while the engines do."""
-        self.number, self._timeout, self._clock, self._ended = number, timeout, clock, ended
+    def __init__(self, number: int, watch: Watch, ended: Callable[["Sample"], None]) -> None:
+        self.number, self._watch, self._ended = number, watch, ended
         self.experiences: list[Experience] = []
         self.failure: Failure | None = None
         self.started: float | None = None
         """When it took its slot."""
         self.over = self.stuck = self._stopping = False
-        self._deadline = 0.0
         self._task: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._grace: asyncio.TimerHandle | None = None
 
     def time_left(self) -> float:
-        return max(0, self._deadline - self._clock())
+        return 0 if self._stopping or self.over else self._watch.time_left(self)
 
     def start(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
-        self._task = asyncio.create_task(self._run(work))
-        self._task.add_done_callback(lambda _: self._end())
-        self.restart()
+        self._task = self._watch.loop.create_task(self._run(work))
+        self._task.add_done_callback(self._end)
+        self._watch.set(self)
 
     def suspend(self) -> None:
-        if self._timer and not self._stopping:
-            self._deadline = math.inf
-            self._timer.cancel()
+        self._watch.clear(self)
 
     def restart(self) -> None:
-        if not self._stopping:
-            self.suspend()
-            self._deadline = self._clock() + self._timeout
-            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._expire)
+        if not self._stopping and not self.over:
+            self._watch.set(self)
+
+    def expire(self) -> None:
+        self.failure = Failure(f"timed out after {self._watch.timeout:g} s")
+        self.stop()
 
     def stop(self) -> None:
         if self.over or self._stopping:
             return
         self._stopping = True
-        if not self._task or not self._timer:
+        if not self._task:
             return self._end()
-        self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(GRACE, self._abandon)
+        self.suspend()
+        self._grace = self._watch.loop.call_later(GRACE, self._abandon)
         self._task.cancel()
 
     async def _run(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
@@ -83,20 +116,14 @@ class Sample(Deadline):
             if not self._stopping:
                 self.experiences = experiences
 
-    def _expire(self) -> None:
-        if (left := self.time_left()) > 0:
-            self._timer = asyncio.get_running_loop().call_later(max(left, 0.05), self._expire)
-        else:
-            self.failure = Failure(f"timed out after {self._timeout:g} s")
-            self.stop()
-
     def _abandon(self) -> None:
         self.stuck = True
         self._end()
 
-    def _end(self) -> None:
+    def _end(self, _: object = None) -> None:
         if not self.over:
             self.over = True
-            if self._timer:
-                self._timer.cancel()
+            self._watch.clear(self)
+            if self._grace:
+                self._grace.cancel()
             self._ended(self)

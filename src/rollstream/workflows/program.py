@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from typing import Any
 
 from rollstream.config import Config
@@ -72,16 +73,16 @@ class Program:
     async def _run(self, task: Task, ctx: Context) -> list[Experience]:
         name, form = self._choose(task, ctx._setting.lease)
         grader = self._graders.of(task)
-        opening = task.messages if name in self._built_in else [dict(message) for message in task.messages]
+        opening = task.messages if name in self._built_in else list(map(dict, task.messages))
         result = await form(task, ctx, task.workflow_args)
         experiences = list(result) if isinstance(result, list | tuple) else [result]
-        if not experiences or not all(isinstance(experience, Experience) for experience in experiences):
+        if not experiences or not all(map(isinstance, experiences, repeat(Experience))):
             raise PermanentError(f"workflow {name!r} returned {result!r:.80}, not an experience or a list of them")
         for turn, experience in enumerate(experiences):
             experience.sample, experience.turn, experience.seed = ctx.sample, turn, ctx.seed
             if grader and experience.reward is None and "reward_from" not in experience.info:
                 await grader.grade(experience, task, ctx.models if grader.needs_models else None)
-            if experience.messages == [*opening, {"role": "assistant", "content": experience.response}]:
+            if (said := experience.messages) and said == [*opening, _reply(experience)]:
                 experience.messages = []
         return experiences
 
@@ -92,6 +93,10 @@ class Program:
         if name not in self._forms:
             raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._forms)}")
         return name, self._forms[name]
+
+
+def _reply(experience: Experience) -> dict[str, str]:
+    return {"role": "assistant", "content": experience.response}
 
 
 def _tools(config: Config) -> dict[str, Callable[..., Any]]:
