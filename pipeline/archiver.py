@@ -24,6 +24,7 @@ _FILE_BYTES = 32 << 20
 _FILE_RECORDS = 8192
 _PAGE = 128
 _LOOK_EVERY = 0.25
+_IDLE_AFTER, _IDLE_LOOK_EVERY = 5.0, 2.0
 _RETRY_AFTER = 1.0
 
 
@@ -40,11 +41,16 @@ class Archiver:
     async def run(self) -> None:
         await resume(self._store, self._config, owns_folder=True)
         request, last = b"0-0", time.monotonic()
+        seen, stirred = 0, last
         while True:
             await self._look_around()
             wanted, size = await self._log.archive_due()
-            if not (wanted or size >= (1 if self._short else self._full) or time.monotonic() - last >= self._every):
-                request = await self._log.archive_request(request, wait=_LOOK_EVERY)
+            now = time.monotonic()
+            if size != seen or self._short:
+                seen, stirred = size, now
+            if not (wanted or size >= (1 if self._short else self._full) or now - last >= self._every):
+                wait = _LOOK_EVERY if now - stirred < _IDLE_AFTER else _IDLE_LOOK_EVERY
+                request = await self._log.archive_request(request, min(wait, last + self._every - now))
                 continue
             try:
                 if await self.write_one() < _FILE_RECORDS:

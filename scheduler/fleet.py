@@ -72,6 +72,7 @@ class Fleet:
     def __init__(self, config: Config, factory: Factory, registry: Registry, epoch: int, crew: Crew) -> None:
         self._config, self._factory, self._registry, self._epoch, self._crew = config, factory, registry, epoch, crew
         self._beat = min(1.0, config.scheduler.heartbeat / 4)
+        self._pulse_wait = min(4.0, config.scheduler.heartbeat / 4)
         self._posts: dict[str, Post] = {}
         self._wanted: Mapping[str, Role] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
@@ -175,7 +176,7 @@ class Fleet:
             post.started = True
             await self._registry.set_post(self._epoch, member.post, post)
         member.state = "draining" if self._must_drain(member) else "up"
-        await race(self._listen(member), self._crew.employ(member))
+        await race(self._keep_company(member, loaded=True), self._drained(member), self._crew.employ(member))
 
     async def _start(self, member: Member) -> None:
         model = member.role.model
@@ -190,12 +191,12 @@ class Fleet:
     async def _keep_company(self, member: Member, loaded: bool) -> None:
         """Loading may block the actor's loop for long, so these pulses have a deadline only where that is over."""
         while True:
-            pulse = member.actor.call("pulse", self._beat if member.pulse else 0)
+            pulse = member.actor.call("pulse", self._pulse_wait if member.pulse else 0)
             member.pulse = await (race(pulse, self._silence()) if loaded else pulse)
 
-    async def _listen(self, member: Member) -> None:
+    async def _drained(self, member: Member) -> None:
         while True:
-            member.pulse = await race(member.actor.call("pulse", self._beat), self._silence())
+            await asyncio.sleep(self._beat)
             if self._must_drain(member):
                 member.state = "draining"
             if member.state == "draining" and self._crew.is_idle(member):
@@ -207,6 +208,6 @@ class Fleet:
     async def _silence(self) -> NoReturn:
         # Counted in short sleeps, so that a pause of this process is not taken for the actor's.
         heartbeat = self._config.scheduler.heartbeat
-        for _ in range(round(heartbeat / self._beat) + 1):
+        for _ in range(round((heartbeat + self._pulse_wait) / self._beat)):
             await asyncio.sleep(self._beat)
         raise ActorLostError(f"it froze: no heartbeat for {heartbeat:g} s")

@@ -92,8 +92,10 @@ class WeightSync:
 
     async def _reconcile_forever(self) -> None:
         while True:
-            await self._reconcile(await self._store.weights.view())
-            await wait_for(self._wake, 1)
+            # Otherwise all that could matter wakes this.
+            in_flux = self._colocated or bool(self._unadopted())
+            await self._reconcile(view := await self._store.weights.view())
+            await wait_for(self._wake, 1 if in_flux or view.loading else 10)
 
     async def _reconcile(self, view: WeightsView) -> None:
         for publication, version in view.kept:

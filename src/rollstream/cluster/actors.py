@@ -11,6 +11,8 @@ import msgspec
 
 from rollstream.errors import RollstreamError
 
+_LOOK_EVERY = 1.0
+
 
 class ActorLostError(RollstreamError):
     """The actor's process is gone, or cannot be reached."""
@@ -53,12 +55,17 @@ class Supervised:
     def __init__(self) -> None:
         self.last_pulse = time.monotonic()
         self.leaving = False
+        self._answered: Pulse | None = None
 
     async def pulse(self, wait: float) -> Pulse:
-        """Answer after `wait` seconds, so that a call is always open and a death is known at once."""
+        """Answer after `wait` seconds, or sooner with news. A call is always open, so a death is known at once."""
         self.last_pulse = time.monotonic()
-        await asyncio.sleep(wait)
-        return Pulse(socket.gethostname(), os.getpid(), self.report(), self.leaving)
+        while True:
+            await asyncio.sleep(min(wait, _LOOK_EVERY))
+            pulse = Pulse(socket.gethostname(), os.getpid(), self.report(), self.leaving)
+            if (wait := wait - _LOOK_EVERY) <= 0 or pulse != self._answered:
+                self._answered = pulse
+                return pulse
 
     def report(self) -> dict[str, Any]:
         """Live state for `status`. Raises if the actor can no longer do its job."""

@@ -54,13 +54,16 @@ def identity(pid: int) -> tuple[int, float]:
     return pid, psutil.Process(pid).create_time()
 
 
-def identities_in(sessions: Collection[int]) -> list[tuple[int, float]]:
-    """Of every member: the leader dies with its supervisor, and a session's id alone may be anyone's by then."""
-    found = []
+def identities_in(sessions: Collection[int], known: Iterable[tuple[int, float]] = ()) -> list[tuple[int, float]]:
+    """Of every member: the leader dies with its supervisor, and a session's id alone may be anyone's by then.
+
+    `known` is the answer of a moment ago, whose members are not looked up again.
+    """
+    found, started = [], dict(known)
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
             if os.getsid(pid) in sessions:
-                found.append(identity(pid))
+                found.append((pid, started[pid]) if pid in started else identity(pid))
     return found
 
 

@@ -21,7 +21,7 @@ from rollstream.stack.folder import Hold, locked, runtime_dir
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
-from rollstream.stack.supervisor import MOST_CRASHES, Service, Supervisor
+from rollstream.stack.supervisor import LOOK_EVERY, MOST_CRASHES, Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.history import History
 from rollstream.store.registry import BEAT, Process, this_process
@@ -145,7 +145,7 @@ class Stack:
 async def until_failure(supervisor: Supervisor) -> NoReturn:
     while True:
         supervisor.check()
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(LOOK_EVERY)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from rollstream.stack import processes
 from rollstream.store.room import lack_of_disk
 
 MOST_CRASHES = 5
+LOOK_EVERY = 0.25
 _HEALTHY_AFTER = 30.0
 _RECORD_EVERY = 1.0
 
@@ -88,7 +89,8 @@ class Supervisor:
     def _run(self) -> None:
         while True:
             with suppress(queue.Empty):
-                if not (added := self._added.get(timeout=0.1)):
+                restarting = any(not service.process and not service.done for service in self.services)
+                if not (added := self._added.get(timeout=0.1 if restarting else LOOK_EVERY)):
                     break
                 self.services.append(added)
             for service in self.services:
@@ -123,7 +125,8 @@ class Supervisor:
     def _write_record(self) -> None:
         """For the next supervisor, should this one be killed."""
         self._record_due = time.monotonic() + _RECORD_EVERY
-        running = processes.identities_in({service.process.pid for service in self.services if service.process})
+        sessions = {service.process.pid for service in self.services if service.process}
+        running = processes.identities_in(sessions, self._recorded)
         if running != self._recorded:
             with suppress(OSError):
                 with atomic(self._record) as file:

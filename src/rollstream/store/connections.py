@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import Redis
-from redis.asyncio.connection import AbstractConnection
+from redis.asyncio import Connection, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -24,8 +23,8 @@ class Connections:
         settings = self._client.connection_pool.connection_kwargs
         # redis-py's own timeout starts a task for each write, and before Python 3.12 can swallow a cancellation.
         self._timeout, settings["socket_timeout"] = settings.get("socket_timeout") or _TIMEOUT, None
-        self._all: list[AbstractConnection] = []
-        self._idle: list[AbstractConnection] = []
+        self._all: list[Connection] = []
+        self._idle: list[Connection] = []
 
     async def execute(self, command: Sequence[Any]) -> Any:
         if not self._idle:
@@ -64,7 +63,7 @@ def _pack(command: Sequence[Any]) -> bytes:
     return b"".join(parts)
 
 
-async def _is_stale(connection: AbstractConnection) -> bool:
+async def _is_stale(connection: Connection) -> bool:
     """Whether the server hung up while it lay idle, which loses nothing."""
     try:
         return await connection.can_read()

@@ -31,7 +31,7 @@ def _pack_array(value: Any) -> Any:
     if code is None:
         raise TypeError(f"an array of {value.dtype} cannot be stored")
     if value.ndim == 1:
-        return Ext(code, np.ascontiguousarray(value))
+        return Ext(code, np.ascontiguousarray(value).data)
     return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
 
 
