@@ -35,7 +35,7 @@ wheels: $(VENV)/.dev
 	$(BIN)/python -m pip download -q -c constraints.txt -d docker/wheels/offline . async-timeout setuptools
 
 bench: $(VENV)/.dev $(VLLM_VENV)/.vllm
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py

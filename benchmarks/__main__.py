@@ -1,4 +1,4 @@
-"""Runs the benchmarks one after another, each in a process of its own, and prints medians and ratios."""
+"""Runs the benchmarks one after another, each in a process of its own, and prints medians and verdicts."""
 
 import argparse
 import asyncio
@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, occupancy, throughput
+from benchmarks import footprint, occupancy, targets, throughput
 from benchmarks.harness import Figures
 
 OURS = {
@@ -30,25 +30,20 @@ OURS = {
         footprint.million,
     )
 }
-_BASELINE = [sys.executable, "-m"]
+_PYTHON = [sys.executable, "-m"]
+TRINITY = {f"trinity_{n}": [*_PYTHON, "benchmarks.baselines.trinity", f"--runners={n}"] for n in (2, 4, 8, 16)}
 COMMANDS = {
-    "bare_memory": [*_BASELINE, "benchmarks.baselines.bare"],
-    "bare_durable": [*_BASELINE, "benchmarks.baselines.bare", "--durable"],
-    "rq_jobs": [*_BASELINE, "benchmarks.baselines.rq_jobs"],
-    **{f"trinity_{count}": [*_BASELINE, "benchmarks.baselines.trinity", "--runners", str(count)] for count in (2, 8)},
-    **{name: [*_BASELINE, "benchmarks", "--one", name] for name in OURS},
+    "bare_memory": [*_PYTHON, "benchmarks.baselines.bare"],
+    "bare_durable": [*_PYTHON, "benchmarks.baselines.bare", "--durable"],
+    "rq_jobs": [*_PYTHON, "benchmarks.baselines.rq_jobs"],
+    **TRINITY,
+    **{name: [*_PYTHON, "benchmarks", "--one", name] for name in OURS},
+    "idle_ray": [*_PYTHON, "benchmarks.baselines.idle_ray"],
     "vllm": [".venv-vllm/bin/python", "-m", "benchmarks.vllm_share"],
 }
-# A name, then the figure above the line and the figures below it, of which the best counts.
-RATIOS = [
-    ("in memory, against the bare path", "memory.tasks_per_s", "bare_memory.tasks_per_s"),
-    ("durable, against the bare path", "durable.tasks_per_s", "bare_durable.tasks_per_s"),
-    ("in memory, against Trinity", "memory.tasks_per_s", *(f"trinity_{n}.memory_tasks_per_s" for n in (2, 8))),
-    ("durable, against Trinity", "durable.tasks_per_s", *(f"trinity_{n}.default_tasks_per_s" for n in (2, 8))),
-    ("max_staleness 2, against 0", "staleness.steps_per_hour_at_2", "staleness.steps_per_hour_at_0"),
-    ("a backlog of 1,000,000", "backlog.cpu_s_per_1000_at_1000000", "backlog.cpu_s_per_1000_at_10000"),
-    ("the stack, against AsyncLLM", "vllm.stack_tokens_per_s", "vllm.direct_tokens_per_s"),
-]
+# A machine's speed drifts, so the rates that are compared take turns, and their repeats are pooled.
+_TURNS = [name for peer in TRINITY for name in ("bare_memory", "memory", peer, "durable", "bare_durable")]
+EVERYTHING = [*_TURNS, *(name for name in COMMANDS if name not in _TURNS)]
 
 
 def main() -> None:
@@ -63,16 +58,21 @@ def main() -> None:
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
 
     figures: Figures = {}
-    for name in options.names or COMMANDS:
-        printed = subprocess.run(COMMANDS[name], stdout=subprocess.PIPE, text=True, check=True).stdout
-        for key, values in json.loads(printed.splitlines()[-1]).items():
-            figures[f"{name}.{key}"] = values
-            print(f"{name + '.' + key:<44}{statistics.median(values):>10.4g}   {' '.join(f'{v:.4g}' for v in values)}")
+    failed = []
+    for name in options.names or EVERYTHING:
+        ran = subprocess.run(COMMANDS[name], stdout=subprocess.PIPE, text=True)
+        if ran.returncode:
+            failed.append(name)
+            continue
+        for key, values in json.loads(ran.stdout.splitlines()[-1]).items():
+            figures.setdefault(label := f"{name}.{key}", []).extend(values)
+            each = " ".join(f"{value:.4g}" for value in values)
+            print(f"{label:<44}{statistics.median(values):>10.4g}   {each}", flush=True)
         if options.out:
             options.out.write_text(json.dumps(figures, indent=1))
-    for label, ours, *others in RATIOS:
-        if ours in figures and (found := [statistics.median(figures[key]) for key in others if key in figures]):
-            print(f"{label:<44}{statistics.median(figures[ours]) / max(found):>9.3g}x")
+    print("", *targets.verdicts(figures), sep="\n")
+    if failed:
+        sys.exit(f"these did not finish: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

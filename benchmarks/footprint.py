@@ -6,7 +6,8 @@ import sys
 import time
 
 import rollstream as rs
-from benchmarks.harness import REPEATS, Figures, cpu_seconds, reference_tasks, resident_mib, small_tasks, stack
+from benchmarks.baselines import idle_shares
+from benchmarks.harness import REPEATS, Figures, reference_tasks, resident_mib, small_tasks, stack
 from benchmarks.throughput import BATCH
 from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES, reference_sample
 from rollstream.wire import encode_group
@@ -30,19 +31,20 @@ async def in_flight() -> Figures:
 
 async def million() -> Figures:
     """Resident memory after each 100,000 small tasks, with a producer that stays a few batches ahead of the reader."""
-    figures: Figures = {"processes_mib": [], "redis_mib": []}
+    readings: Figures = {"processes": [], "redis": []}
     async with stack(sampling={"max_tokens": 8}, training={"groups_per_step": BATCH}) as run:
         for _ in range(4):
             await run.submit(small_tasks(BATCH))
         async for step in run.reader().steps():
             await step.ack()
             await run.submit(small_tasks(BATCH))
-            if step.number * BATCH // 100_000 > len(figures["redis_mib"]):
-                figures["processes_mib"].append(await resident_mib(run, *_SERVICES))
-                figures["redis_mib"].append(await resident_mib(run, "redis"))
-            if len(figures["redis_mib"]) == 10:
+            if step.number * BATCH // 100_000 > len(readings["redis"]):
+                readings["processes"].append(await resident_mib(run, *_SERVICES))
+                readings["redis"].append(await resident_mib(run, "redis"))
+            if len(readings["redis"]) == 10:
                 break
-    return figures
+    halves = {"early": slice(5), "late": slice(5, None)}
+    return {f"{name}_{half}_mib": sizes[part] for name, sizes in readings.items() for half, part in halves.items()}
 
 
 async def wire() -> Figures:
@@ -72,12 +74,7 @@ async def start_up() -> Figures:
 
 
 async def idle() -> Figures:
-    shares = []
+    """With Ray's own use, which the baseline `idle_ray` measures."""
     async with stack() as run:
         await (await run.submit(reference_tasks(8))).wait()
-        await asyncio.sleep(1)
-        for _ in range(REPEATS):
-            cpu, began = cpu_seconds(ray=False), time.perf_counter()
-            await asyncio.sleep(4)
-            shares.append(100 * (cpu_seconds(ray=False) - cpu) / (time.perf_counter() - began))
-    return {"percent_of_a_core": shares}
+        return {"percent_of_a_core": await idle_shares()}

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,22 +48,6 @@ async def stack(workflow: str = "timed", *, durable: bool = True, **settings: An
             config["redis"] = f"unix://{folder}/redis.sock"
         async with rs.start_async(config | settings) as run:
             yield run
-
-
-def cpu_seconds(*, ray: bool = True) -> float:
-    """Of this process and all that it has started. Without `ray`, less Ray's own daemons, but with our actors."""
-    total = 0.0
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        with suppress(psutil.Error):
-            words = " ".join(process.cmdline()[:4])
-            if ray or not any(mark in words for mark in ("/ray/", "ray_head", "Agent")):
-                total += _cpu(process)
-    return total
-
-
-def _cpu(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
 
 
 async def resident_mib(run: AsyncRun, *roles: str) -> float:

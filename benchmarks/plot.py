@@ -1,9 +1,11 @@
 """Draws tasks a second from a benchmark's `--out` file: `python -m benchmarks.plot FIGURES.json > plot.svg`."""
 
 import json
-import statistics
 import sys
 from pathlib import Path
+
+from benchmarks.harness import Figures
+from benchmarks.targets import best
 
 _OURS, _THEIRS = "#2563eb", "#9ca3af"
 # A label, a colour, and the figures of which the best is drawn.
@@ -11,19 +13,15 @@ _BARS = [
     ("In memory: bare path, no features", _THEIRS, "bare_memory.tasks_per_s"),
     ("In memory: rollstream", _OURS, "memory.tasks_per_s"),
     ("In memory: one RQ job a task", _THEIRS, "rq_jobs.tasks_per_s"),
-    ("In memory: Trinity-RFT 0.6.0", _THEIRS, "trinity_2.memory_tasks_per_s", "trinity_8.memory_tasks_per_s"),
+    ("In memory: Trinity-RFT 0.6.0", _THEIRS, "trinity_*.memory_tasks_per_s"),
     ("Every write synced: bare path", _THEIRS, "bare_durable.tasks_per_s"),
     ("Every write synced: rollstream", _OURS, "durable.tasks_per_s"),
-    ("A copy in SQLite: Trinity-RFT 0.6.0", _THEIRS, "trinity_2.default_tasks_per_s", "trinity_8.default_tasks_per_s"),
+    ("A copy in SQLite: Trinity-RFT 0.6.0", _THEIRS, "trinity_*.default_tasks_per_s"),
 ]
 
 
-def draw(figures: dict[str, list[float]]) -> str:
-    bars = [
-        (label, colour, max(medians))
-        for label, colour, *keys in _BARS
-        if (medians := [statistics.median(figures[key]) for key in keys if key in figures])
-    ]
+def draw(figures: Figures) -> str:
+    bars = [(label, colour, rate) for label, colour, pattern in _BARS if (rate := best(figures, pattern)) > 0]
     scale = 400 / max(rate for _, _, rate in bars)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{50 + 28 * len(bars)}" font-family="sans-serif">',

@@ -6,7 +6,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 import rollstream as rs
-from benchmarks.harness import REPEATS, Figures, cpu_seconds, reference_tasks, small_tasks, stack
+from benchmarks.baselines import cpu_seconds
+from benchmarks.harness import REPEATS, Figures, reference_tasks, small_tasks, stack
 from rollstream.client.run import AsyncRun
 
 BATCH = 512

@@ -1,7 +1,5 @@
 """Tokens a second through the whole stack on real vLLM, against the same requests sent straight to AsyncLLM.
 
-    python benchmarks/vllm_share.py
-
 The stack goes first, timed from submitting to the reader's last group. Once it has stopped, a new process replays the
 prompt ids and seeds that it delivered, on an engine with the same arguments. On both sides a repeat's requests all run
 at once, and the first round is a warm-up. The last line is a JSON object of lists, with a value for each repeat.
@@ -107,9 +105,9 @@ def directly(settings: dict[str, Any], rounds: list[Round]) -> list[Round]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tasks", type=int, default=2, help=f"tasks of {SAMPLES} samples in each repeat")
-    parser.add_argument("--tokens", type=int, default=16, help="tokens in each reply")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tasks", type=int, default=8, help=f"tasks of {SAMPLES} samples in each repeat")
+    parser.add_argument("--tokens", type=int, default=64, help="tokens in each reply")
+    parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
     if min(given.tasks, given.tokens, given.repeats) < 1:
         parser.error("--tasks, --tokens and --repeats must be at least 1")

@@ -5,6 +5,7 @@ with a value for each repeat. Trinity-RFT's environment imports this too, so rol
 """
 
 import argparse
+import asyncio
 import os
 import subprocess
 import tempfile
@@ -43,20 +44,35 @@ class Meter:
 
     @contextmanager
     def repeat(self, tasks: int) -> Iterator[None]:
-        used, began = _cpu_seconds(), time.perf_counter()
+        used, began = cpu_seconds(), time.perf_counter()
         yield
         self._rates.append(round(tasks / (time.perf_counter() - began), 2))
-        self._costs.append(round((_cpu_seconds() - used) * 1000 / tasks, 3))
+        self._costs.append(round((cpu_seconds() - used) * 1000 / tasks, 3))
 
 
-def _cpu_seconds() -> float:
-    """Of this process and all below it, with those that have ended, such as the forks of Redis."""
-    me, seconds = psutil.Process(), 0.0
-    for process in (me, *me.children(recursive=True)):
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds(processes: Sequence[psutil.Process] = ()) -> float:
+    """By default of this process and all below it, with those that have ended, such as the forks of Redis."""
+    seconds = 0.0
+    for process in processes or _family():
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             seconds += times.user + times.system + times.children_user + times.children_system
     return seconds
+
+
+async def idle_shares() -> list[float]:
+    """The percent of a core that this process and all below it use once they have settled, in each of three spells."""
+    await asyncio.sleep(10)
+    processes, shares = _family(), []
+    for _ in range(3):
+        used, began = cpu_seconds(processes), time.perf_counter()
+        await asyncio.sleep(15)
+        shares.append(100 * (cpu_seconds(processes) - used) / (time.perf_counter() - began))
+    return shares
 
 
 @contextmanager

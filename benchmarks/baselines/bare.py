@@ -176,12 +176,11 @@ def ray_cluster(folder: Path) -> Iterator[None]:
 
 
 def main() -> None:
-    parser = baselines.parser(__doc__, None)
+    parser = baselines.parser(__doc__, 4096)
     parser.add_argument("--durable", action="store_true", help="sync every write to disk")
     given = parser.parse_args()
-    tasks = given.tasks or (1000 if given.durable else 3000)
     with baselines.scratch() as folder, baselines.redis_server(folder, given.durable) as url, ray_cluster(folder):
-        figures = asyncio.run(measure(url, tasks, given.repeats))
+        figures = asyncio.run(measure(url, given.tasks, given.repeats))
     print(json.dumps(figures))
 
 

@@ -1,0 +1,47 @@
+"""What the figures should come to."""
+
+import statistics
+from collections.abc import Iterator
+from fnmatch import filter as matching
+from math import inf, isnan, nan
+from operator import sub, truediv
+
+from benchmarks.harness import Figures
+
+# A label, the least and the most that will do, and a figure: one by itself, or two and how they combine.
+_TARGETS = [
+    ("in memory / Trinity's", 12, inf, "memory.tasks_per_s", truediv, "trinity_*.memory_tasks_per_s"),
+    ("in memory / the bare path's", 0.5, inf, "memory.tasks_per_s", truediv, "bare_memory.tasks_per_s"),
+    ("durable / Trinity's default", 12, inf, "durable.tasks_per_s", truediv, "trinity_*.default_tasks_per_s"),
+    ("% of slots busy, short tasks", 97, inf, "short_tasks.percent"),
+    ("% of slots busy, long tail", 97, inf, "long_tail.percent"),
+    ("tokens/s / AsyncLLM's", 0.95, inf, "vllm.stack_tokens_per_s", truediv, "vllm.direct_tokens_per_s"),
+    ("steps at staleness 2 / 0", 1.85, inf, "staleness.steps_per_hour_at_2", truediv, "staleness.steps_per_hour_at_0"),
+    ("groups dropped or over the bound", 0, 0, "staleness.dropped"),
+    ("ms for one task", 0, 20, "latency.ms"),
+    ("runners' MiB for 10,000 samples", 0, 1024, "in_flight.runner_mib"),
+    ("cost at a backlog of 1,000,000 / 10,000", 0, 1.2, "backlog.*_at_1000000", truediv, "backlog.*_at_10000"),
+    ("services' memory, late / early", 0, 1.1, "million.processes_late_mib", truediv, "million.processes_early_mib"),
+    ("Redis's memory, late / early", 0, 1.1, "million.redis_late_mib", truediv, "million.redis_early_mib"),
+    ("wire size / raw arrays", 0, 1.05, "wire.ratio"),
+    ("s to import", 0, 0.5, "start_up.import_s"),
+    ("s for --help", 0, 0.5, "start_up.help_s"),
+    ("% of a core when idle, less Ray's", -inf, 3, "idle.percent_of_a_core", sub, "idle_ray.percent_of_a_core"),
+]
+
+
+def best(figures: Figures, pattern: str) -> float:
+    """The highest median among the figures whose names match."""
+    return max((statistics.median(figures[name]) for name in matching(figures, pattern)), default=nan)
+
+
+def verdicts(figures: Figures) -> Iterator[str]:
+    """A line for each target that these figures bear on."""
+    for label, least, most, pattern, *against in _TARGETS:
+        value = best(figures, pattern)
+        if against:
+            combine, other = against
+            value = combine(value, best(figures, other))
+        if not isnan(value):
+            goal = f"at least {least}" if most == inf else f"at most {most}"
+            yield f"{label:<44}{value:>10.4g}   {'met' if least <= value <= most else 'MISSED'}: {goal}"
