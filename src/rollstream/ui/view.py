@@ -109,10 +109,12 @@ def _in_background(engine: EngineConfig) -> Future[Tokenizer]:
     """On a daemon thread, so that a download that hangs does not hold up the exit."""
     future: Future[Tokenizer] = Future()
     name = None if engine.kind == "sim" else engine.args.get("tokenizer") or engine.model
+    revision = engine.args.get("tokenizer_revision") or engine.args.get("revision")
+    info = EngineInfo(0, name, bool(engine.args.get("trust_remote_code")), revision)
 
     def load() -> None:
         try:
-            future.set_result(load_tokenizer(EngineInfo(0, name, bool(engine.args.get("trust_remote_code")))))
+            future.set_result(load_tokenizer(info))
         except Exception as error:
             future.set_exception(error)
 
