@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 
-from rollstream.errors import InputError, PermanentError, RollstreamError, describe
+from rollstream.errors import InputError, PermanentError, RollstreamError, describe, storable
 from rollstream.wire import Experience
 from rollstream.wire.leases import Failure
 from rollstream.workflows.context import Deadline
@@ -18,11 +18,7 @@ GRACE = 5.0
 def failure_of(error: BaseException) -> Failure:
     text = "".join(traceback.format_exception(error))[-8000:]
     permanent = isinstance(error, PermanentError | InputError)
-    return Failure(_storable(describe(error)[:2000]), _storable(text), permanent)
-
-
-def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return Failure(storable(describe(error)[:2000]), storable(text), permanent)
 
 
 class Watch:

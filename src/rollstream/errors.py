@@ -42,3 +42,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RollstreamError):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def storable(text: str) -> str:
+    """An error's text may hold half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
