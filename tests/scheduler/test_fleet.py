@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from rollstream.cluster import actors
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.runners.runner import Runner
 from tests.support.rig import tasks
@@ -166,3 +167,15 @@ async def test_an_engine_that_died_while_no_one_led_is_replaced_under_a_new_name
     await started.start_scheduler("next")
     assert (await started.roll(tasks(1))).outcomes["delivered"] == 1
     assert names(started, "engine") == ["engine-policy-0.2"]
+
+
+async def test_a_pulse_is_held_until_there_is_news(monkeypatch):
+    monkeypatch.setattr(actors, "_LOOK_EVERY", 0.001)
+    actor, looks = actors.Supervised(), []
+    actor.report = lambda: looks.append(1) or {}
+    await actor.pulse(0)
+    held = asyncio.create_task(actor.pulse(3600))
+    await eventually(lambda: len(looks) > 5 or held.done())
+    assert not held.done()
+    actor.leaving = True
+    assert (await held).leaving
