@@ -72,7 +72,9 @@ def main(arguments=None):
         torch.cuda.set_device(device)  # FSDP and NCCL use the current device, which is otherwise 0 on every rank.
     with rs.connect(options.config, timeout=120) as run:
         config, reader = run.config, run.reader(run.config.training.reader, rank, world_size)
-        model = AutoModelForCausalLM.from_pretrained(config.engine.model, dtype=torch.float32).to(device)
+        revision = config.engine.args.get("revision")
+        model = AutoModelForCausalLM.from_pretrained(config.engine.model, revision=revision, dtype=torch.float32)
+        model.to(device)
         if world_size > 1:
             backend = "gloo" if device == "cpu" else "nccl"
             dist.init_process_group(backend, options.rendezvous, rank=rank, world_size=world_size)
