@@ -67,9 +67,11 @@ class Sample(Deadline):
         self.over = self.stuck = self._stopping = False
         self._task: asyncio.Task[None] | None = None
         self._grace: asyncio.TimerHandle | None = None
+        self._left: float | None = None
+        """The time that it had when it was stopped, by which a cancelled workflow tells whether it was too late."""
 
     def time_left(self) -> float:
-        return 0 if self._stopping or self.over else self._watch.time_left(self)
+        return self._watch.time_left(self) if self._left is None else self._left
 
     def start(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
         self._task = self._watch.loop.create_task(self._run(work))
@@ -90,7 +92,7 @@ class Sample(Deadline):
     def stop(self) -> None:
         if self.over or self._stopping:
             return
-        self._stopping = True
+        self._stopping, self._left = True, 0 if self.failure else self.time_left()
         if not self._task:
             return self._end()
         self.suspend()
@@ -118,7 +120,7 @@ class Sample(Deadline):
 
     def _end(self, _: object = None) -> None:
         if not self.over:
-            self.over = True
+            self.over, self._left = True, 0
             self._watch.clear(self)
             if self._grace:
                 self._grace.cancel()

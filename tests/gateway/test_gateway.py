@@ -5,6 +5,7 @@ import asyncio
 import openai
 import pytest
 
+import rollstream as rs
 from rollstream.errors import InputError
 from rollstream.gateway import app
 from rollstream.gateway.service import KEY_VARIABLE, run_gateway
@@ -185,6 +186,29 @@ async def test_a_cancelled_task_refuses_its_agent(gateway, served):
     sample = await agent.open(ONE)
     await agent.rig.run.batch(sample["batch_id"]).cancel()
     assert (await agent.say(sample, "a", expect=410))["code"] == "sample_cancelled"
+
+
+async def test_a_sample_cut_off_by_its_batch_has_not_expired(gateway, served):
+    agent = await gateway(workflow="outside")
+    batch = await agent.rig.run.submit(tasks(2), closing=rs.Closing(at_least=1, rest="partial"))
+    first, second = await agent.open(), await agent.open()
+    await agent.say(first, "a")
+    await agent.reward(first, 1)
+    await batch.wait()
+    assert (await agent.say(second, "a", expect=410))["code"] == "sample_cancelled"
+    assert (await agent.counts())["expired"] == 0
+
+
+async def test_an_episode_outlives_a_runner_that_closes(gateway, served):
+    agent = await gateway()
+    sample = await agent.open(ONE)
+    reply = await agent.say(sample, "a")
+    for runner in agent.rig.live("runner"):
+        await runner.target.close()
+        await runner.kill()
+    await agent.say(sample, "a", reply, "b")
+    await agent.reward(sample, 1)
+    assert_exact((await agent.groups())[0].experiences, served)
 
 
 async def test_branches_and_rewritten_histories_train_each_reply_once(gateway, served):
