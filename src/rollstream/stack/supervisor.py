@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.files import atomic
 from rollstream.stack import processes
@@ -56,6 +58,7 @@ class Supervisor:
         self.failure: RollstreamError | None = None
         self._patience = 10.0
         self._recorded: list[tuple[int, float]] = []
+        self._booted = psutil.boot_time()
         self._record_due = 0.0
         self._added: queue.SimpleQueue[Service | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollstream-supervisor", daemon=True)
@@ -126,7 +129,9 @@ class Supervisor:
         """For the next supervisor, should this one be killed."""
         self._record_due = time.monotonic() + _RECORD_EVERY
         sessions = {service.process.pid for service in self.services if service.process}
-        running = processes.identities_in(sessions, self._recorded)
+        # Start times move when the system's clock is set, as the time of boot does.
+        booted, self._booted = self._booted, psutil.boot_time()
+        running = processes.identities_in(sessions, self._recorded if booted == self._booted else ())
         if running != self._recorded:
             with suppress(OSError):
                 with atomic(self._record) as file:
