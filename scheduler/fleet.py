@@ -72,7 +72,7 @@ class Fleet:
     def __init__(self, config: Config, factory: Factory, registry: Registry, epoch: int, crew: Crew) -> None:
         self._config, self._factory, self._registry, self._epoch, self._crew = config, factory, registry, epoch, crew
         self._beat = min(1.0, config.scheduler.heartbeat / 4)
-        self._pulse_wait = min(4.0, config.scheduler.heartbeat / 4)
+        self._pulse_wait = min(4.0, config.scheduler.heartbeat / 4, config.scheduler.orphan_timeout / 4)
         self._posts: dict[str, Post] = {}
         self._wanted: Mapping[str, Role] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}

@@ -95,7 +95,7 @@ class WeightSync:
             # Otherwise all that could matter wakes this.
             in_flux = self._colocated or bool(self._unadopted())
             await self._reconcile(view := await self._store.weights.view())
-            await wait_for(self._wake, 1 if in_flux or view.loading else 10)
+            await wait_for(self._wake, 1 if in_flux or view.loading else 5)
 
     async def _reconcile(self, view: WeightsView) -> None:
         for publication, version in view.kept:

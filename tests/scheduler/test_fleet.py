@@ -174,8 +174,9 @@ async def test_a_pulse_is_held_until_there_is_news(monkeypatch):
     actor, looks = actors.Supervised(), []
     actor.report = lambda: looks.append(1) or {}
     await actor.pulse(0)
-    held = asyncio.create_task(actor.pulse(3600))
-    await eventually(lambda: len(looks) > 5 or held.done())
-    assert not held.done()
+    # The first is as a scheduler leaves it when it gives up on a call, and must not take the news from the second.
+    held = [asyncio.create_task(actor.pulse(3600)) for _ in range(2)]
+    await eventually(lambda: len(looks) > 5 or any(call.done() for call in held))
+    assert not any(call.done() for call in held)
     actor.leaving = True
-    assert (await held).leaving
+    assert all(pulse.leaving for pulse in await asyncio.gather(*held))

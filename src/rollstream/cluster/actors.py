@@ -59,11 +59,11 @@ class Supervised:
 
     async def pulse(self, wait: float) -> Pulse:
         """Answer after `wait` seconds, or sooner with news. A call is always open, so a death is known at once."""
-        self.last_pulse = time.monotonic()
+        self.last_pulse, known = time.monotonic(), self._answered
         while True:
             await asyncio.sleep(min(wait, _LOOK_EVERY))
             pulse = Pulse(socket.gethostname(), os.getpid(), self.report(), self.leaving)
-            if (wait := wait - _LOOK_EVERY) <= 0 or pulse != self._answered:
+            if (wait := wait - _LOOK_EVERY) <= 0 or pulse != known:
                 self._answered = pulse
                 return pulse
 

@@ -45,7 +45,7 @@ class SchedulerConfig(Section):
     max_in_flight: int | None = Field(None, ge=1)
     """The most samples leased at once, over all runners."""
     heartbeat: float = Field(20, gt=0)
-    """Seconds of silence after which a runner or an engine counts as frozen and is replaced."""
+    """Seconds that a runner or an engine may be late with an answer before it counts as frozen and is replaced."""
     leader_ttl: float = Field(5, gt=0)
     """Seconds of silence after which a standby takes over from the leading scheduler."""
     max_restarts: int = Field(5, ge=0)
