@@ -56,10 +56,13 @@ def main() -> None:
         return print(json.dumps(asyncio.run(OURS[options.one]())))
     if unknown := set(options.names) - COMMANDS.keys():
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
+    names = options.names or EVERYTHING
+    if "vllm" in names and not Path(COMMANDS["vllm"][0]).exists():
+        parser.error("`vllm` needs the environment that `make bench` sets up")
 
     figures: Figures = {}
     failed = []
-    for name in options.names or EVERYTHING:
+    for name in names:
         ran = subprocess.run(COMMANDS[name], stdout=subprocess.PIPE, text=True)
         if ran.returncode:
             failed.append(name)
@@ -72,7 +75,7 @@ def main() -> None:
             options.out.write_text(json.dumps(figures, indent=1))
     print("", *targets.verdicts(figures), sep="\n")
     if failed:
-        sys.exit(f"these did not finish: {', '.join(failed)}")
+        sys.exit(f"these did not finish, so a verdict that needs them is missing or unsound: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

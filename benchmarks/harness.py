@@ -1,7 +1,6 @@
 """A real stack on the `sim` engine, with the ledger, fencing, advantages and the archive on, and ways to load it."""
 
 import os
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import psutil
 
 import rollstream as rs
+from benchmarks.baselines import scratch
 from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES
 from rollstream.client.run import AsyncRun
 from rollstream.engines.tokenizer import ByteTokenizer
@@ -34,7 +34,7 @@ def small_tasks(count: int) -> list[rs.Task]:
 @asynccontextmanager
 async def stack(workflow: str = "timed", *, durable: bool = True, **settings: Any) -> AsyncIterator[AsyncRun]:
     with ExitStack() as exits:
-        folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
+        folder = exits.enter_context(scratch())
         config = {
             "dir": folder / "run",
             "workflow": f"{Path(__file__).with_name('workflows.py')}:{workflow}",

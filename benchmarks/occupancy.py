@@ -5,18 +5,46 @@ import time
 from itertools import pairwise
 
 from benchmarks.harness import REPEATS, Figures, reference_tasks, stack
+from benchmarks.throughput import consume
 from benchmarks.workflows import SAMPLES, SHORT
 from rollstream.engines.sim import SimArgs
 
 
-async def _busy(workflow: str, slots: int, args: dict[str, float], warm_up: float, window: float) -> Figures:
+async def _short(workflow: str) -> Figures:
+    """The time that 32 rounds of 4 tasks would take at best, as a share of the time from submitting to reading them."""
+    rounds, at_once, shares = 32, 4, []
+    settings = {
+        "engine": {"kind": "sim", "args": {"latency": SHORT}},
+        "runners": {"count": 2, "slots": at_once * SAMPLES // 2},
+        "training": {"groups_per_step": at_once},
+    }
+    async with stack(workflow, **settings) as run:
+        steps = run.reader().steps()
+        for count in [at_once, *[rounds * at_once] * REPEATS]:
+            began = time.perf_counter()
+            await run.submit(reference_tasks(count))
+            await consume(steps, count)
+            shares.append(100 * rounds * SHORT / (time.perf_counter() - began))
+    return {"percent": shares[1:]}  # The first is the warm-up.
+
+
+async def short_tasks() -> Figures:
+    return await _short("sleeping")
+
+
+async def short_tasks_through_engine() -> Figures:
+    return await _short("timed")
+
+
+async def long_tail() -> Figures:
     """The share of slot time that goes to generating, in back-to-back windows with work always queued.
 
     Only the simulated generation counts as busy: the way to the engine and back does not.
     """
+    slots, warm_up, window, args = 2048, 3, 3, {"latency": 2, "spread": 0.6}
     sim, spans = SimArgs(**args), []
     count = int((warm_up + REPEATS * window + 2 * sim.latency) * slots / sim.latency / SAMPLES)
-    async with stack(workflow, engine={"kind": "sim", "args": args}, runners={"count": 2, "slots": slots // 2}) as run:
+    async with stack(engine={"kind": "sim", "args": args}, runners={"count": 2, "slots": slots // 2}) as run:
         await run.submit(reference_tasks(count))
         began = time.time()
         await run.end_of_data()
@@ -28,18 +56,6 @@ async def _busy(workflow: str, slots: int, args: dict[str, float], warm_up: floa
     return {"percent": [100 * seconds / (slots * window) for seconds in busy]}
 
 
-async def short_tasks() -> Figures:
-    return await _busy("sleeping", 4 * SAMPLES, {"latency": SHORT}, warm_up=1, window=2)
-
-
-async def short_tasks_through_engine() -> Figures:
-    return await _busy("timed", 4 * SAMPLES, {"latency": SHORT}, warm_up=1, window=2)
-
-
-async def long_tail() -> Figures:
-    return await _busy("timed", 2048, {"latency": 2, "spread": 0.6}, warm_up=3, window=3)
-
-
 async def _steps_per_hour(max_staleness: int, training_time: float | None) -> tuple[list[float], float, int]:
     """Returns the rates, the time that a training step took, and the groups dropped or over the bound."""
     groups, warm_up, window = 32, 4, 6
@@ -49,20 +65,21 @@ async def _steps_per_hour(max_staleness: int, training_time: float | None) -> tu
         "training": {"groups_per_step": groups, "max_staleness": max_staleness},
     }
     async with stack(**settings) as run:
-        await run.submit(reference_tasks(groups * (warm_up + REPEATS * window)))
+        await run.submit(reference_tasks(lacking := groups * (warm_up + REPEATS * window)))
         await run.end_of_data()
-        ends, generating, over = [time.perf_counter()], [], 0
+        ends, generating = [time.perf_counter()], []
         async for step in run.reader().steps():
             generating.append(time.perf_counter() - ends[-1])
-            over += len(step.groups) * (step.staleness > max_staleness)
+            # Version N is published after step N, so step N + 1 of an on-policy run has it.
+            oldest = [min(span[2] for each in group.experiences for span in each.spans) for group in step.groups]
+            lacking -= sum(step.number - 1 - version <= max_staleness for version in oldest)
             # At a bound of 0, each training step takes just as long as its generation did.
             await asyncio.sleep(training_time or generating[-1])
             await run.publish_weights(None, step=step.number, in_flight=True)
             await step.ack()
             ends.append(time.perf_counter())
-        over += (await run.status())["outcomes"]["stale"]
     rates = [3600 * window / (end - start) for start, end in pairwise(ends[warm_up::window])]
-    return rates, sum(generating[warm_up:]) / len(generating[warm_up:]), over
+    return rates, sum(generating[warm_up:]) / len(generating[warm_up:]), lacking
 
 
 async def staleness() -> Figures:

@@ -8,6 +8,7 @@ at once, and the first round is a warm-up. The last line is a JSON object of lis
 import argparse
 import asyncio
 import dataclasses
+import gc
 import json
 import multiprocessing
 import tempfile
@@ -99,7 +100,9 @@ async def replay(config: rs.Config, rounds: list[Round]) -> list[Round]:
 
 
 def directly(settings: dict[str, Any], rounds: list[Round]) -> list[Round]:
-    return asyncio.run(replay(load_config(settings), rounds))
+    replayed = asyncio.run(replay(load_config(settings), rounds))
+    gc.collect()  # AsyncLLM's finalizer raises if it is left for the interpreter's exit.
+    return replayed
 
 
 def main() -> None:
@@ -124,9 +127,9 @@ def main() -> None:
             direct = pool.submit(directly, settings, stack).result()
     ours, theirs = ([sample for each in side for sample in each.samples] for side in (stack, direct))
     same = sum(one == other for one, other in zip(ours, theirs, strict=True))
-    print(f"{same} of {len(ours)} replies are the same on both sides, token for token")
     sides = {"stack_tokens_per_s": stack, "direct_tokens_per_s": direct}
-    print(json.dumps({key: [each.tokens_per_s for each in side[1:]] for key, side in sides.items()}))
+    figures = {key: [each.tokens_per_s for each in side[1:]] for key, side in sides.items()}
+    print(json.dumps(figures | {"percent_of_replies_alike": [100 * same / len(ours)]}))
 
 
 if __name__ == "__main__":

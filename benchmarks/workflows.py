@@ -34,9 +34,7 @@ async def no_op(task: rs.Task, ctx: rs.Context) -> rs.Experience:
 async def sleeping(task: rs.Task, ctx: rs.Context) -> rs.Experience:
     """Asks no engine either, and takes its time in the runner, as the peer's 200 ms task does."""
     await asyncio.sleep(SHORT)
-    experience = reference_sample(ctx.sample)
-    experience.info = {"answered": time.time()}
-    return experience
+    return reference_sample(ctx.sample)
 
 
 async def timed(task: rs.Task, ctx: rs.Context) -> rs.Experience:

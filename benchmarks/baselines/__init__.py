@@ -77,8 +77,8 @@ async def idle_shares() -> list[float]:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A folder with a path short enough for sockets."""
-    with tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp") as folder:
+    """A folder with a path short enough for sockets. Not in /tmp, which may be memory, where a sync costs nothing."""
+    with tempfile.TemporaryDirectory(prefix="rs-", dir="/var/tmp") as folder:
         yield Path(folder)
 
 

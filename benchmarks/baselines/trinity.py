@@ -1,6 +1,6 @@
 """Trinity-RFT's own coordinator, scheduler, runners, pipeline, queue and reader, with a workflow that does no work.
 
-`default` keeps its copy of every experience in SQLite, and runs half of `--tasks`; `memory` turns that copy off.
+`default` keeps its copy of every experience in SQLite, and runs 1/4 of `--tasks`; `memory` turns that copy off.
 No model runs, so vLLM is replaced by empty modules. The first use installs Trinity-RFT in an environment of its own
 (with uv if that is on PATH); set PIP_FIND_LINKS to where PyTorch's CPU build is, to spare the download of CUDA.
 """
@@ -142,7 +142,7 @@ async def measure(config: Any, tasks: int, repeats: int) -> dict[str, list[float
                 await roll(coordinator, reader, number * tasks, size)
         return meter.figures
 
-    default = await repeated("default_", max(1, tasks // 2), 0)
+    default = await repeated("default_", max(1, tasks // 4), 0)
     await coordinator.stop_saving_input.remote()
     return await repeated("memory_", tasks, repeats) | default
 
@@ -184,7 +184,7 @@ def build(venv: Path) -> Path:
 def main() -> None:
     from rollstream.stack import ray_head
 
-    parser = baselines.parser(__doc__, 384)
+    parser = baselines.parser(__doc__, 1024)
     parser.add_argument("--runners", type=baselines.positive, default=2)
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv-trinity")
     given = parser.parse_args()
