@@ -18,6 +18,7 @@ OURS = {
         throughput.durable,
         throughput.through_engine,
         throughput.latency,
+        throughput.latency_through_engine,
         throughput.backlog,
         occupancy.short_tasks,
         occupancy.short_tasks_through_engine,

@@ -52,8 +52,17 @@ async def through_engine() -> Figures:
 
 
 async def latency() -> Figures:
+    """Of a no-op task, as the peer's is."""
+    return await _latency("no_op")
+
+
+async def latency_through_engine() -> Figures:
+    return await _latency("timed")
+
+
+async def _latency(workflow: str) -> Figures:
     medians = []
-    async with stack(training=None) as run:
+    async with stack(workflow, training=None) as run:
         groups = run.reader().groups()
         for _ in range(REPEATS):
             times = []
