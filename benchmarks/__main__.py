@@ -32,6 +32,7 @@ OURS = {
     )
 }
 _PYTHON = [sys.executable, "-m"]
+_VLLM = [".venv-vllm/bin/python", "-m", "benchmarks.vllm_share"]
 TRINITY = {f"trinity_{n}": [*_PYTHON, "benchmarks.baselines.trinity", f"--runners={n}"] for n in (2, 4, 8, 16)}
 COMMANDS = {
     "bare_memory": [*_PYTHON, "benchmarks.baselines.bare"],
@@ -40,7 +41,8 @@ COMMANDS = {
     **TRINITY,
     **{name: [*_PYTHON, "benchmarks", "--one", name] for name in OURS},
     "idle_ray": [*_PYTHON, "benchmarks.baselines.idle_ray"],
-    "vllm": [".venv-vllm/bin/python", "-m", "benchmarks.vllm_share"],
+    "vllm": _VLLM,
+    "vllm_spare": [*_VLLM, "--spare-core"],
 }
 # A machine's speed drifts, so the rates that are compared take turns, and their repeats are pooled.
 _TURNS = [name for peer in TRINITY for name in ("bare_memory", "memory", peer, "durable", "bare_durable")]
@@ -58,7 +60,7 @@ def main() -> None:
     if unknown := set(options.names) - COMMANDS.keys():
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
     names = options.names or EVERYTHING
-    if "vllm" in names and not Path(COMMANDS["vllm"][0]).exists():
+    if any(name.startswith("vllm") for name in names) and not Path(_VLLM[0]).exists():
         parser.error("`vllm` needs the environment that `make bench` sets up")
 
     figures: Figures = {}

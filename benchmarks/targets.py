@@ -17,6 +17,7 @@ _TARGETS = [
     ("the same, through the engine's actor", 97, inf, "short_tasks_through_engine.percent"),
     ("% of slots busy, long tail", 97, inf, "long_tail.percent"),
     ("tokens/s / AsyncLLM's", 0.95, inf, "vllm.stack_tokens_per_s", truediv, "vllm.direct_tokens_per_s"),
+    ("the same, with a core left free", 0.95, inf, "vllm_spare.stack_*", truediv, "vllm_spare.direct_*"),
     ("steps at staleness 2 / 0", 1.85, inf, "staleness.steps_per_hour_at_2", truediv, "staleness.steps_per_hour_at_0"),
     ("groups dropped or over the bound", 0, 0, "staleness.dropped"),
     ("ms for one task", 0, 20, "latency.ms"),

@@ -8,9 +8,9 @@ at once, and the first round is a warm-up. The last line is a JSON object of lis
 import argparse
 import asyncio
 import dataclasses
-import gc
 import json
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -96,13 +96,12 @@ async def replay(config: rs.Config, rounds: list[Round]) -> list[Round]:
             replayed.append(Round(await asyncio.gather(*map(generate, samples)), time.perf_counter() - began))
     finally:
         llm.shutdown()
+        llm.shutdown = lambda: None  # Its finalizer would call it again as the interpreter exits, which raises.
     return replayed
 
 
 def directly(settings: dict[str, Any], rounds: list[Round]) -> list[Round]:
-    replayed = asyncio.run(replay(load_config(settings), rounds))
-    gc.collect()  # AsyncLLM's finalizer raises if it is left for the interpreter's exit.
-    return replayed
+    return asyncio.run(replay(load_config(settings), rounds))
 
 
 def main() -> None:
@@ -111,7 +110,10 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=8, help=f"tasks of {SAMPLES} samples in each repeat")
     parser.add_argument("--tokens", type=int, default=64, help="tokens in each reply")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--spare-core", action="store_true", help="on both sides, a CPU engine leaves one core free")
     given = parser.parse_args()
+    if given.spare_core:
+        os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) - 1))
     if min(given.tasks, given.tokens, given.repeats) < 1:
         parser.error("--tasks, --tokens and --repeats must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
