@@ -20,6 +20,8 @@ _WORKERS = {
     "RAY_prestart_worker_first_driver": "0",
     # Else actors run at nice 15, and beside a busy trainer they starve until they are taken for frozen.
     "RAY_worker_niceness": "0",
+    # Else a batch of answers over 100 KiB goes by way of the object store, which costs a busy engine time.
+    "RAY_max_direct_call_object_size": "4000000",
 }
 
 
