@@ -19,6 +19,7 @@ A = TypeVar("A")
 
 # A request that is there each time an engine dies is likely the cause, and must not go round for ever.
 _MOST_DEATHS = 5
+_CROWD, _CROWDED_GAP = 256, 0.008
 
 
 @dataclass(slots=True)
@@ -97,6 +98,7 @@ class _Line:
             await self.actor.call("submit", self._client, requests, aborts)
             if not self._due.is_set():
                 self.sent.set()
+            await self._let_gather()
 
     async def _receive(self) -> None:
         while True:
@@ -109,6 +111,12 @@ class _Line:
                     raise result
                 if (answer := self.waiting.get(number)) and not answer.done():
                     answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
+            await self._let_gather()
+
+    async def _let_gather(self) -> None:
+        """Ray charges by the call, so a crowded line that calls as often as it can only starves its own processes."""
+        if len(self.waiting) > _CROWD:
+            await asyncio.sleep(_CROWDED_GAP)
 
 
 class EnginePool:
