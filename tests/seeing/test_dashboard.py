@@ -46,7 +46,7 @@ async def test_a_group_is_given_token_by_token_also_from_the_archive(rig, dashbo
     for shown, experience in zip(group["experiences"], delivered.experiences, strict=True):
         assert "".join(shown["pieces"]) == "é4\x03\n\x02user\nSure?\x03\n\x02assistant\né4\x03"
         assert "".join(np.array(shown["pieces"])[shown["mask"]]) == "é4\x03é4\x03"
-        assert shown["logprobs"] == pytest.approx(experience.logprobs, abs=1e-4)
+        assert shown["logprobs"] == experience.logprobs.tolist()
         assert (shown["ids"], shown["versions"]) == (experience.response_ids.tolist(), experience.versions.tolist())
 
 

@@ -91,7 +91,7 @@ def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str
         "prompt": tokenizer.decode(experience.prompt_ids, special=True) if tokenizer else None,
         "ids": experience.response_ids.tolist(),
         "pieces": pieces(tokenizer, experience.tokens, experience.prompt_length) if tokenizer else None,
-        "logprobs": experience.logprobs.astype(float).round(4).tolist(),
+        "logprobs": experience.logprobs.tolist(),
         "mask": experience.action_mask.tolist(),
         "versions": experience.versions.tolist(),
     }
