@@ -19,6 +19,7 @@ A = TypeVar("A")
 
 # A request that is there each time an engine dies is likely the cause, and must not go round for ever.
 _MOST_DEATHS = 5
+# With more requests than this on a line, it leaves this many seconds between calls. Set by the `long_tail` benchmark.
 _CROWD, _CROWDED_GAP = 256, 0.008
 
 
