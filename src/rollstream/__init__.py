@@ -1,53 +1,111 @@
 """A durable rollout service for LLM reinforcement learning.
 
-Names are imported on first use, so that `import rollstream` costs neither Ray nor torch.
+The names exported here are the public Python API, and every other module is internal. Each name is imported on first
+use, so that `import rollstream` costs neither Ray nor torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollstream import errors as errors
     from rollstream import rewards as rewards
+    from rollstream.client.batch import AsyncBatch as AsyncBatch
+    from rollstream.client.batch import Batch as Batch
+    from rollstream.client.batch import BatchStatus as BatchStatus
+    from rollstream.client.calls import AsyncRunnerCall as AsyncRunnerCall
+    from rollstream.client.calls import RunnerCall as RunnerCall
     from rollstream.client.connect import connect as connect
     from rollstream.client.connect import connect_async as connect_async
+    from rollstream.client.dataset import StepDataset as StepDataset
+    from rollstream.client.opening import Opening as Opening
+    from rollstream.client.publication import AsyncPublication as AsyncPublication
+    from rollstream.client.publication import Publication as Publication
+    from rollstream.client.reader import AsyncReader as AsyncReader
+    from rollstream.client.reader import Reader as Reader
+    from rollstream.client.run import AsyncRun as AsyncRun
+    from rollstream.client.run import Run as Run
+    from rollstream.client.step import MicroBatch as MicroBatch
     from rollstream.client.step import Step as Step
+    from rollstream.client.weights import Delivery as Delivery
     from rollstream.config import Config as Config
+    from rollstream.engines.models import Model as Model
+    from rollstream.engines.models import Models as Models
     from rollstream.errors import RollstreamError as RollstreamError
+    from rollstream.metrics.scores import Evaluation as Evaluation
+    from rollstream.metrics.scores import Score as Score
     from rollstream.producers.files import read_tasks as read_tasks
     from rollstream.stack.start import start as start
     from rollstream.stack.start import start_async as start_async
     from rollstream.wire import Experience as Experience
     from rollstream.wire import Group as Group
+    from rollstream.wire import Sampling as Sampling
     from rollstream.wire import Task as Task
+    from rollstream.wire.calls import Answer as Answer
     from rollstream.wire.journal import Closing as Closing
+    from rollstream.wire.journal import Outcome as Outcome
+    from rollstream.wire.journal import Summary as Summary
+    from rollstream.workflows.chat import Chat as Chat
+    from rollstream.workflows.chat import Reply as Reply
     from rollstream.workflows.context import Context as Context
+    from rollstream.workflows.openai_client import Recording as Recording
+    from rollstream.workflows.tool_calls import ToolCall as ToolCall
 
-_HOMES = {
-    "Closing": "wire.journal",
-    "Config": "config",
-    "Context": "workflows.context",
-    "Experience": "wire",
-    "Group": "wire",
-    "RollstreamError": "errors",
-    "Step": "client.step",
-    "Task": "wire",
-    "connect": "client.connect",
-    "connect_async": "client.connect",
-    "read_tasks": "producers.files",
-    "start": "stack.start",
-    "start_async": "stack.start",
+_EXPORTS = {
+    "Answer": "rollstream.wire.calls",
+    "AsyncBatch": "rollstream.client.batch",
+    "AsyncPublication": "rollstream.client.publication",
+    "AsyncReader": "rollstream.client.reader",
+    "AsyncRun": "rollstream.client.run",
+    "AsyncRunnerCall": "rollstream.client.calls",
+    "Batch": "rollstream.client.batch",
+    "BatchStatus": "rollstream.client.batch",
+    "Chat": "rollstream.workflows.chat",
+    "Closing": "rollstream.wire.journal",
+    "Config": "rollstream.config",
+    "Context": "rollstream.workflows.context",
+    "Delivery": "rollstream.client.weights",
+    "Evaluation": "rollstream.metrics.scores",
+    "Experience": "rollstream.wire",
+    "Group": "rollstream.wire",
+    "MicroBatch": "rollstream.client.step",
+    "Model": "rollstream.engines.models",
+    "Models": "rollstream.engines.models",
+    "Opening": "rollstream.client.opening",
+    "Outcome": "rollstream.wire.journal",
+    "Publication": "rollstream.client.publication",
+    "Reader": "rollstream.client.reader",
+    "Recording": "rollstream.workflows.openai_client",
+    "Reply": "rollstream.workflows.chat",
+    "RollstreamError": "rollstream.errors",
+    "Run": "rollstream.client.run",
+    "RunnerCall": "rollstream.client.calls",
+    "Sampling": "rollstream.wire",
+    "Score": "rollstream.metrics.scores",
+    "Step": "rollstream.client.step",
+    "StepDataset": "rollstream.client.dataset",
+    "Summary": "rollstream.wire.journal",
+    "Task": "rollstream.wire",
+    "ToolCall": "rollstream.workflows.tool_calls",
+    "connect": "rollstream.client.connect",
+    "connect_async": "rollstream.client.connect",
+    "read_tasks": "rollstream.producers.files",
+    "start": "rollstream.stack.start",
+    "start_async": "rollstream.stack.start",
 }
-_MODULES = ("errors", "rewards")
+_SUBMODULES = ("errors", "rewards")
+# These import torch and openai, which `from rollstream import *` must not need.
+_NEED_EXTRAS = ("Recording", "StepDataset")
 
-__all__ = [*_HOMES, *_MODULES]
+__all__ = [name for name in (*_EXPORTS, *_SUBMODULES) if name not in _NEED_EXTRAS]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
+    if name in _SUBMODULES:
         return import_module(f"rollstream.{name}")
-    if name in _HOMES:
-        # Kept, since a workflow may look up `rs.Experience` for every sample.
-        return globals().setdefault(name, getattr(import_module(f"rollstream.{_HOMES[name]}"), name))
+    if name in _EXPORTS:
+        # The name is cached, since a workflow may look up `rs.Experience` for every sample.
+        return globals().setdefault(name, getattr(import_module(_EXPORTS[name]), name))
     raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
 
 
