@@ -12,7 +12,7 @@ import rollstream as rs
 from benchmarks.baselines import scratch
 from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES
 from rollstream.client.run import AsyncRun
-from rollstream.engines.tokenizer import ByteTokenizer
+from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.stack.embedded import server_command
 from rollstream.stack.supervisor import Service, Supervisor
 

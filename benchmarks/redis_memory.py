@@ -9,8 +9,8 @@ import time
 import redis
 
 import rollstream as rs
+from rollstream.cluster.address import resolve
 from rollstream.config import load_config
-from rollstream.config.address import resolve
 
 GROUPS, N = 200, 8
 SHAPES = [(64, 64), (256, 1024), (1024, 8192)]

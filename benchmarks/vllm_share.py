@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import rollstream as rs
 from rollstream.config import load_config
-from rollstream.engines import vllm_setup
+from rollstream.engines.vllm import setup
 
 SAMPLES = 4
 
@@ -60,15 +60,15 @@ def through_stack(settings: dict[str, Any], tasks: int, count: int) -> list[Roun
 
 
 def open_engine(config: rs.Config) -> Any:
-    on_cpu = vllm_setup.is_cpu_build()
-    vllm_setup.prepare_environment(config.engine, on_cpu)
+    on_cpu = setup.is_cpu_build()
+    setup.prepare_environment(config.engine, on_cpu)
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    settings = AsyncEngineArgs(**vllm_setup.engine_arguments(config.engine, on_cpu, known)).create_engine_config()
+    settings = AsyncEngineArgs(**setup.engine_arguments(config.engine, on_cpu, known)).create_engine_config()
     if on_cpu:
-        vllm_setup.size_cpu_cache(settings)
+        setup.size_cpu_cache(settings)
     return AsyncLLM.from_vllm_config(settings)
 
 

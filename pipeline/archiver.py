@@ -9,13 +9,13 @@ import logging
 import time
 
 from rollstream.config import Config
-from rollstream.logs import about
-from rollstream.store import Store, room
-from rollstream.store.archive import Archive
-from rollstream.store.checkpoints import FILES, Checkpoint
-from rollstream.store.log import Mark
-from rollstream.store.restore import restore_if_needed
-from rollstream.store.resume import check_archive, resume
+from rollstream.store import Store, capacity
+from rollstream.store.log.archive import Archive
+from rollstream.store.log.streams import Mark
+from rollstream.store.recovery.checkpoints import FILES, Checkpoint
+from rollstream.store.recovery.restore import restore_if_needed
+from rollstream.store.recovery.resume import check_archive, resume
+from rollstream.util.logs import about
 from rollstream.wire.journal import Outcome, Record
 
 log = logging.getLogger(__name__)
@@ -73,10 +73,10 @@ class Archiver:
                 await Checkpoint(self._store.link, self._config.dir, name).mirror()
 
     async def _check_room(self) -> None:
-        disk = self._failure or room.lack_of_disk(self._config.dir)
-        memory = await room.lack_of_memory(self._store.link)
+        disk = self._failure or capacity.lack_of_disk(self._config.dir)
+        memory = await capacity.lack_of_memory(self._store.link)
         self._short = bool(disk or memory)
-        if await room.declare(self._store.link, disk, memory):
+        if await capacity.declare(self._store.link, disk, memory):
             if self._short:
                 log.error("%s. Admission is held until there is room, and nothing is lost", disk or memory)
             else:

@@ -13,7 +13,7 @@ from rollstream.pipeline.archiver import Archiver
 from rollstream.pipeline.worker import Worker
 from rollstream.store import Store
 from rollstream.store.registry import this_process
-from rollstream.tasking import race
+from rollstream.util.aio import race
 
 _LENIENCE = 10.0
 

@@ -2,11 +2,11 @@
 
 from rollstream.config import Config
 from rollstream.errors import FormatError
-from rollstream.metrics.reduce import summarize
-from rollstream.pipeline.chain import Chain
+from rollstream.monitoring.reduce import summarize
 from rollstream.pipeline.failures import StageError
+from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
-from rollstream.store.results import Result, Verdict
+from rollstream.store.tasks.results import Result, Verdict
 from rollstream.wire import Group, decode_group, encode_group
 
 Ruling = tuple[Verdict, bytes]

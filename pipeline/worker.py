@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 from rollstream.config import Config
-from rollstream.pipeline.chain import Chain
 from rollstream.pipeline.failures import StageError
+from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
-from rollstream.pipeline.scoring import Scoring
+from rollstream.pipeline.scoring.rewards import Scoring
 from rollstream.pipeline.verdicts import Ruling, dead, rule
 from rollstream.store import Store
-from rollstream.store.results import Result
-from rollstream.tasking import cancel, race
+from rollstream.store.tasks.results import Result
+from rollstream.util.aio import cancel, race
 
 _BATCH = 64
 ABANDONED_AFTER = 2.0

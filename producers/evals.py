@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
-from rollstream.metrics.scores import eval_batch_id
-from rollstream.producers.explorer import Planned
+from rollstream.monitoring.scores import eval_batch_id
+from rollstream.producers.checkpoint import Planned
 from rollstream.store import Store
-from rollstream.store.ledger import Ledger
+from rollstream.store.tasks.ledger import Ledger
 
 NOTE = "evaluated"
 """The version at which the last eval was submitted whole."""

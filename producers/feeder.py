@@ -17,16 +17,16 @@ from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import FormatError, InputError, RollstreamError
 from rollstream.producers import evals
-from rollstream.producers.explorer import Explorer, Planned
-from rollstream.producers.files import TaskReader
-from rollstream.producers.formats.text import ChangedError
-from rollstream.producers.mix import START_AFRESH, Mix, Supply, selector_class
-from rollstream.producers.shelf import Shelf
+from rollstream.producers.checkpoint import Explorer, Planned
+from rollstream.producers.curriculum.mixing import START_AFRESH, Mix, Supply, selector_class
+from rollstream.producers.sources.reader import TaskReader
+from rollstream.producers.sources.task_cache import Shelf
+from rollstream.producers.sources.text import ChangedError
 from rollstream.producers.submit import check_start, distinct, submit_when_room
 from rollstream.store import Store
-from rollstream.store.checkpoints import Checkpoint
-from rollstream.store.history import History
-from rollstream.store.ledger import Ledger
+from rollstream.store.log.history import History
+from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
 from rollstream.wire.journal import Outcome
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import chain, islice
 
 from rollstream.errors import InputError, StoreFullError
-from rollstream.producers.files import TaskReader
+from rollstream.producers.sources.reader import TaskReader
 from rollstream.store import Store
 from rollstream.wire import Kind, Task, decode_task
 

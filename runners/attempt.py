@@ -1,5 +1,6 @@
 """One lease on a runner: its samples, and the commit that they add up to."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -7,13 +8,16 @@ from functools import partial
 from typing import Any
 
 from rollstream.config.root import POLICY
-from rollstream.engines.pool import EnginePool
+from rollstream.engines.client import EnginePool
+from rollstream.episodes.seeds import derive
+from rollstream.runners.executor import Program
 from rollstream.runners.sample import Sample, Watch, failure_of
+from rollstream.util.logs import about
 from rollstream.wire import Group, decode_task, encode_group
 from rollstream.wire.leases import Commit, Failure, Lease
 from rollstream.workflows.context import Context
-from rollstream.workflows.program import Program
-from rollstream.workflows.seeds import derive
+
+log = logging.getLogger(__name__)
 
 
 class Attempt:
@@ -38,6 +42,9 @@ class Attempt:
         self._contexts: dict[int, Context] = {}
         self._stopped = False
         self.left = len(self._samples)
+        self._about = about(lease.batch, self.task.id, lease.attempt)
+        if lease.attempt > 1:
+            log.info("trying again, with %d samples to do", self.left, extra=self._about)
 
     def start_next(self) -> bool:
         """Give a slot to one more sample, if one is waiting."""
@@ -75,7 +82,13 @@ class Attempt:
             self._release()
 
     def commit(self) -> tuple[Commit, bytes]:
-        """The samples that finished, and the gravest failure of the others."""
+        """Build the commit: the samples that finished, and the gravest failure of the others, which is logged."""
+        commit, payload = self._commit()
+        if failure := commit.failure:
+            log.warning("the attempt failed: %s", failure.message, extra=self._about | {"traceback": failure.traceback})
+        return commit, payload
+
+    def _commit(self) -> tuple[Commit, bytes]:
         # The samples refer back to this attempt. Letting go of them frees their arrays now, not at a collection.
         samples, self._samples = self._samples, []
         lease, done = self.lease, [sample for sample in samples if sample.experiences]

@@ -7,7 +7,7 @@ import msgspec
 
 from rollstream.config import Config
 from rollstream.errors import describe
-from rollstream.loading import load, suggest
+from rollstream.util.loading import load, suggest
 from rollstream.wire.calls import Answer, Call
 
 

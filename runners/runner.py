@@ -9,16 +9,15 @@ from typing import Any
 
 from rollstream.cluster.actors import Directory, Supervised
 from rollstream.config import Config
-from rollstream.engines.pool import EnginePool
+from rollstream.engines.client import EnginePool
 from rollstream.runners.attempt import Attempt, refusal
 from rollstream.runners.calls import Callee
-from rollstream.runners.logbook import log_failure, log_retry
+from rollstream.runners.executor import Program
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
-from rollstream.tasking import cancel, race
+from rollstream.util.aio import cancel, race
 from rollstream.wire.calls import Answer, Call
 from rollstream.wire.leases import Change, Commit, Lease
-from rollstream.workflows.program import Program
 
 _COMMIT_BYTES = 8 << 20
 _REPORTED = 8
@@ -78,7 +77,6 @@ class Runner(Supervised):
             else:
                 self._attempts[lease.token] = attempt
                 self._queue.append(attempt)
-                log_retry(attempt)
         self._fill()
 
     async def stop(self, epoch: int, tokens: Sequence[str]) -> None:
@@ -127,7 +125,6 @@ class Runner(Supervised):
             del self._attempts[token]
             self._progressed.discard(token)
             self._outbox.append(attempt.commit())
-            log_failure(attempt, self._outbox[-1][0])
         # A slice waits for its slowest sample, so the scheduler must also hear of slots that come free before that.
         if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
             self._due.set()

@@ -6,10 +6,10 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 
+from rollstream.episodes.sampler import Deadline
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe, storable
 from rollstream.wire import Experience
 from rollstream.wire.leases import Failure
-from rollstream.workflows.context import Deadline
 
 GRACE = 5.0
 """Seconds that a cancelled workflow has to end. After that only the end of its process will stop it."""

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from rollstream.errors import RollstreamError
-from rollstream.scheduler.fleet import Fleet, Member
+from rollstream.scheduler.actor_manager import Fleet, Member
 from rollstream.store.calls import Calls
 from rollstream.wire.calls import Answer, Call
 

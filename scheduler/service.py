@@ -6,10 +6,10 @@ import logging
 from rollstream.cluster.actors import Factory
 from rollstream.config import Config
 from rollstream.errors import FencedError, RollstreamError
-from rollstream.scheduler.term import Term
+from rollstream.scheduler.leader import Term
 from rollstream.store import Store
 from rollstream.store.registry import Process, this_process
-from rollstream.tasking import race
+from rollstream.util.aio import race
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from rollstream.cluster.environment import QUIET
+from rollstream.cluster.ray.environment import QUIET
 from rollstream.config import load_config
-from rollstream.stack import ray_head
+from rollstream.stack.ray import head as ray_head
 from rollstream.store import Store
 from tests.support.rig import Rig
 from tests.support.servers import RayHead, RedisServer
+
+pytest_plugins = ["tests.support.obedient", "tests.support.stage", "tests.support.toy"]
 
 # Before anything imports Ray, in this process or in one that it starts.
 os.environ.update(QUIET | ray_head.joining_environment())

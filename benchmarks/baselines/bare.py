@@ -21,7 +21,7 @@ from redis.asyncio import Redis
 
 from benchmarks import baselines
 from benchmarks.baselines import PROMPT_TOKENS, QUESTION, RESPONSE_TOKENS, SAMPLES, VOCABULARY, Meter
-from rollstream.stack import ray_head
+from rollstream.stack.ray import head as ray_head
 
 RUNNERS, IN_FLIGHT, PAGE = 2, 128, 64
 PATIENCE_MS = 60_000

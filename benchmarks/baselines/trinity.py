@@ -182,7 +182,7 @@ def build(venv: Path) -> Path:
 
 
 def main() -> None:
-    from rollstream.stack import ray_head
+    from rollstream.stack.ray import head as ray_head
 
     parser = baselines.parser(__doc__, 1024)
     parser.add_argument("--runners", type=baselines.positive, default=2)

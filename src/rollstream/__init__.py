@@ -7,6 +7,8 @@ use, so that `import rollstream` costs neither Ray nor torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rollstream import _moved
+
 if TYPE_CHECKING:
     from rollstream import errors as errors
     from rollstream import rewards as rewards
@@ -27,16 +29,17 @@ if TYPE_CHECKING:
     from rollstream.client.run import Run as Run
     from rollstream.client.step import MicroBatch as MicroBatch
     from rollstream.client.step import Step as Step
-    from rollstream.client.weights import Delivery as Delivery
     from rollstream.config import Config as Config
     from rollstream.engines.models import Model as Model
     from rollstream.engines.models import Models as Models
     from rollstream.errors import RollstreamError as RollstreamError
-    from rollstream.metrics.scores import Evaluation as Evaluation
-    from rollstream.metrics.scores import Score as Score
-    from rollstream.producers.files import read_tasks as read_tasks
+    from rollstream.monitoring.scores import Evaluation as Evaluation
+    from rollstream.monitoring.scores import Score as Score
+    from rollstream.producers.sources.reader import read_tasks as read_tasks
+    from rollstream.rendering.tool_calls import ToolCall as ToolCall
     from rollstream.stack.start import start as start
     from rollstream.stack.start import start_async as start_async
+    from rollstream.weights.publisher import Delivery as Delivery
     from rollstream.wire import Experience as Experience
     from rollstream.wire import Group as Group
     from rollstream.wire import Sampling as Sampling
@@ -49,7 +52,6 @@ if TYPE_CHECKING:
     from rollstream.workflows.chat import Reply as Reply
     from rollstream.workflows.context import Context as Context
     from rollstream.workflows.openai_client import Recording as Recording
-    from rollstream.workflows.tool_calls import ToolCall as ToolCall
 
 _EXPORTS = {
     "Answer": "rollstream.wire.calls",
@@ -64,8 +66,8 @@ _EXPORTS = {
     "Closing": "rollstream.wire.journal",
     "Config": "rollstream.config",
     "Context": "rollstream.workflows.context",
-    "Delivery": "rollstream.client.weights",
-    "Evaluation": "rollstream.metrics.scores",
+    "Delivery": "rollstream.weights.publisher",
+    "Evaluation": "rollstream.monitoring.scores",
     "Experience": "rollstream.wire",
     "Group": "rollstream.wire",
     "MicroBatch": "rollstream.client.step",
@@ -81,15 +83,15 @@ _EXPORTS = {
     "Run": "rollstream.client.run",
     "RunnerCall": "rollstream.client.calls",
     "Sampling": "rollstream.wire",
-    "Score": "rollstream.metrics.scores",
+    "Score": "rollstream.monitoring.scores",
     "Step": "rollstream.client.step",
     "StepDataset": "rollstream.client.dataset",
     "Summary": "rollstream.wire.journal",
     "Task": "rollstream.wire",
-    "ToolCall": "rollstream.workflows.tool_calls",
+    "ToolCall": "rollstream.rendering.tool_calls",
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",
-    "read_tasks": "rollstream.producers.files",
+    "read_tasks": "rollstream.producers.sources.reader",
     "start": "rollstream.stack.start",
     "start_async": "rollstream.stack.start",
 }
@@ -98,6 +100,8 @@ _SUBMODULES = ("errors", "rewards")
 _NEED_EXTRAS = ("Recording", "StepDataset")
 
 __all__ = [name for name in (*_EXPORTS, *_SUBMODULES) if name not in _NEED_EXTRAS]
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,14 +7,14 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from rollstream.drill import trail, workload
+from rollstream.drill import event_log, workload
 from rollstream.drill.checker import Findings, check
 from rollstream.drill.faults import KINDS, plan
 from rollstream.drill.proxy import Proxy
 from rollstream.drill.report import rows
 from rollstream.errors import InputError
 from rollstream.store import scripts
-from rollstream.store.leases import Leases
+from rollstream.store.tasks.leases import Leases
 from tests.support.waiting import eventually
 
 SETTINGS = workload.SETTINGS | {"engine": {"kind": "sim"}, "reward": f"{workload.__name__}:grade"}
@@ -22,16 +22,16 @@ SETTINGS = workload.SETTINGS | {"engine": {"kind": "sim"}, "reward": f"{workload
 
 async def taken(started, tasks):
     await started.roll(tasks)
-    return [trail.digest(group) for group in await started.delivered()]
+    return [event_log.digest(group) for group in await started.delivered()]
 
 
 async def test_each_kind_of_harm_is_reported_and_a_replay_is_none(rig, tmp_path):
     tasks = workload.make_batch(range(3), tmp_path, detours=False)
     a, b, c = sorted(await taken(await rig(**SETTINGS), tasks))
-    saved, resumed = trail.Saved({}), trail.Resumed()
+    saved, resumed = event_log.Saved({}), event_log.Resumed()
 
     def step(number, *groups):
-        return trail.Taken(number, list(groups), 0)
+        return event_log.Taken(number, list(groups), 0)
 
     def altered(**change):
         return c[0], [msgspec.structs.replace(c[1][0], **change), *c[1][1:]]
@@ -49,9 +49,9 @@ async def test_each_kind_of_harm_is_reported_and_a_replay_is_none(rig, tmp_path)
 async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, tmp_path, monkeypatch, request, fenced):
     read_lua, commit = scripts.read_lua, Leases.commit
     fence = " and slice.token == lease.token"
-    assert fence in read_lua("lib/leases")
+    assert fence in read_lua("tasks/leases", "lua/lib")
     if not fenced:
-        monkeypatch.setattr(scripts, "read_lua", lambda name: read_lua(name).replace(fence, ""))
+        monkeypatch.setattr(scripts, "read_lua", lambda *name: read_lua(*name).replace(fence, ""))
         scripts.script.cache_clear()
         request.addfinalizer(scripts.script.cache_clear)
 
@@ -77,7 +77,7 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
             **SETTINGS | single | {"redis": proxy.url, "engine": {"kind": "sim", "args": {"latency": 0.1}}}
         )
         tasks = workload.make_batch(range(1), tmp_path, detours=False)
-        found = check(tasks, [trail.Taken(1, await taken(started, tasks), 0)])
+        found = check(tasks, [event_log.Taken(1, await taken(started, tasks), 0)])
         await started.stop()
         started.services.clear()
 
@@ -99,7 +99,7 @@ def test_harm_and_work_redone_are_put_down_to_their_fault():
     redis, runner = faults
     redis.tasks, redis.struck, redis.recovered = range(10), 10.0, 11.0
     runner.tasks, runner.pid, runner.struck, runner.recovered = range(10, 20), 7, 20.0, 23.0
-    starts = [trail.Start("3", 0, 7, 19.0), trail.Start("3", 1, 8, 19.0), trail.Start("3", 0, 8, 21.5)]
+    starts = [event_log.Start("3", 0, 7, 19.0), event_log.Start("3", 1, 8, 19.0), event_log.Start("3", 0, 8, 21.5)]
     total, kinds = rows(faults, Findings(lost={"4"}), starts)
 
     assert msgspec.structs.astuple(kinds["kill-redis"]) == (1, 1, 0, 0, 0, 1.0, 1.0, None)
@@ -108,10 +108,10 @@ def test_harm_and_work_redone_are_put_down_to_their_fault():
 
 
 def test_a_line_cut_short_by_a_kill_spoils_no_other(tmp_path):
-    reading = trail.readings(tmp_path)
-    reading.add(trail.Resumed())
+    reading = event_log.readings(tmp_path)
+    reading.add(event_log.Resumed())
     with (tmp_path / "readings.jsonl").open("ab") as file:
         file.write(b'\n{"type":"Saved","sta')
-    assert reading.news() == [trail.Resumed()]
-    reading.add(trail.Saved({"step": 1}))
-    assert reading.news() == [trail.Saved({"step": 1})]
+    assert reading.news() == [event_log.Resumed()]
+    reading.add(event_log.Saved({"step": 1}))
+    assert reading.news() == [event_log.Saved({"step": 1})]

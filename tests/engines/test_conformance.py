@@ -11,8 +11,8 @@ import pytest
 import pytest_asyncio
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.kinds import make_engine
 from rollstream.engines.protocol import Request
+from rollstream.engines.registry import make_engine
 from rollstream.errors import InputError, PermanentError
 from rollstream.wire import Sampling
 from tests.support.vllm_server import get

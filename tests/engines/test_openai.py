@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.kinds import make_engine
 from rollstream.engines.protocol import Request
+from rollstream.engines.registry import make_engine
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.wire import Sampling
 from tests.support.waiting import eventually

@@ -9,10 +9,10 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.tokenizer import load_tokenizer
-from rollstream.engines.vllm import VllmEngine
-from rollstream.engines.vllm_setup import engine_arguments, prepare_environment
+from rollstream.engines.vllm.engine import VllmEngine
+from rollstream.engines.vllm.setup import engine_arguments, prepare_environment
 from rollstream.errors import InputError
+from rollstream.rendering.tokenizer import load_tokenizer
 from rollstream.stack.preflight import preflight
 from tests.support.command import rollstream, write_config
 
@@ -88,7 +88,8 @@ async def test_runners_load_the_revision_of_the_tokenizer_that_vllm_does(monkeyp
     engine = VllmEngine(vllm(**args))
     engine._open, engine._llm = Mock(), Mock(update_weight_version=AsyncMock())
     monkeypatch.setitem(sys.modules, "transformers", transformers := Mock())
-    load_tokenizer(await engine.start())
+    info = await engine.start()
+    load_tokenizer(info.tokenizer, info.trust_remote_code, info.revision)
     assert transformers.AutoTokenizer.from_pretrained.call_args.kwargs.get("revision") == loaded
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.kinds import make_engine
 from rollstream.engines.protocol import Request
+from rollstream.engines.registry import make_engine
 from rollstream.errors import InputError, RollstreamError
 from rollstream.wire import Sampling
 

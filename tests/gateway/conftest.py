@@ -3,7 +3,7 @@ import openai
 import pytest
 
 from rollstream.gateway.service import run_gateway
-from rollstream.store.checkpoints import Checkpoint
+from rollstream.store.recovery.checkpoints import Checkpoint
 from tests.support.waiting import eventually
 
 

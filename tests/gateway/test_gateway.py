@@ -9,7 +9,7 @@ import rollstream as rs
 from rollstream.errors import InputError
 from rollstream.gateway import app
 from rollstream.gateway.service import KEY_VARIABLE, run_gateway
-from rollstream.metrics.status import status as account_of
+from rollstream.monitoring.status import status as account_of
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually

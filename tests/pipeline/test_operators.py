@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from rollstream.errors import InputError
-from rollstream.pipeline import operators
-from rollstream.pipeline.advantages import dr_grpo, grpo, rloo
-from rollstream.pipeline.chain import Chain
 from rollstream.pipeline.failures import StageError
+from rollstream.pipeline.operators import built_in
+from rollstream.pipeline.operators.advantages import dr_grpo, grpo, rloo
+from rollstream.pipeline.operators.chain import Chain
 from rollstream.wire import Experience, Group, Task
 from tests.support.command import SHARED, read_jsonl
 
@@ -74,15 +74,15 @@ def test_a_sample_left_alone_in_a_partial_group_has_no_advantage():
 
 
 def test_filters():
-    assert [bool(operators.zero_variance(group_of(*given))) for given in ([1, 0], [1, 1], [1])] == [True, False, False]
-    assert operators.zero_variance(group_of(1, 1.05), tolerance=0.1) is None
-    assert rewards(operators.threshold(group_of(1, 0), at_least=0.5, at_most=0.5)) == [1, 0]
-    assert operators.threshold(group_of(1, 0), at_least=0.6) is operators.threshold(group_of(1), at_most=0.9) is None
-    assert rewards(operators.threshold(group_of([1, 0], 0, 1), at_least=0.5, drop="samples")) == [1, 0, 1]
-    assert rewards(operators.invalid_reward(group_of(1, 0))) == [1, 0]
+    assert [bool(built_in.zero_variance(group_of(*given))) for given in ([1, 0], [1, 1], [1])] == [True, False, False]
+    assert built_in.zero_variance(group_of(1, 1.05), tolerance=0.1) is None
+    assert rewards(built_in.threshold(group_of(1, 0), at_least=0.5, at_most=0.5)) == [1, 0]
+    assert built_in.threshold(group_of(1, 0), at_least=0.6) is built_in.threshold(group_of(1), at_most=0.9) is None
+    assert rewards(built_in.threshold(group_of([1, 0], 0, 1), at_least=0.5, drop="samples")) == [1, 0, 1]
+    assert rewards(built_in.invalid_reward(group_of(1, 0))) == [1, 0]
     for bad in (None, math.nan, math.inf):
-        assert operators.invalid_reward(group_of(1, bad)) is None
-        assert rewards(operators.invalid_reward(group_of(1, bad), drop="samples")) == [1]
+        assert built_in.invalid_reward(group_of(1, bad)) is None
+        assert rewards(built_in.invalid_reward(group_of(1, bad), drop="samples")) == [1]
 
 
 @pytest.mark.parametrize("first", [[], ["zero_variance"], ["threshold"], ["pass_rate"]])
@@ -96,12 +96,12 @@ async def test_a_reward_that_is_not_finite_is_an_error_unless_it_is_filtered(mak
 def test_only_truncated_experiences_are_masked():
     group = group_of(1, 0)
     group.experiences[1].finish_reason = "length"
-    assert [e.action_mask.tolist() for e in operators.mask_truncated(group).experiences] == [[1, 1], [0, 0]]
+    assert [e.action_mask.tolist() for e in built_in.mask_truncated(group).experiences] == [[1, 1], [0, 0]]
 
 
 @pytest.mark.parametrize(("how", "expected"), [("add", 8), ("subtract", 4), ("multiply", 12), ("divide", 3)])
 def test_shaping(how, expected):
-    assert rewards(operators.shape(group_of(6, info={"calls": 4}), key="calls", weight=0.5, how=how)) == [expected]
+    assert rewards(built_in.shape(group_of(6, info={"calls": 4}), key="calls", weight=0.5, how=how)) == [expected]
 
 
 @pytest.mark.parametrize(

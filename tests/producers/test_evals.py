@@ -8,9 +8,9 @@ import statistics
 import numpy as np
 import pytest
 
-from rollstream.cli.eval_plan import own_run
-from rollstream.metrics.reduce import reduce
-from rollstream.metrics.scores import score
+from rollstream.cli.handlers.eval_plan import own_run
+from rollstream.monitoring.reduce import reduce
+from rollstream.monitoring.scores import score
 from rollstream.producers.evals import outstanding
 from rollstream.producers.feeder import run_feeder
 from tests.support.command import SHARED, read_jsonl, write_jsonl

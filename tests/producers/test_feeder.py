@@ -10,8 +10,8 @@ import pytest
 from rollstream.config import load_config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.producers import feeder
-from rollstream.store.batches import Batches
-from rollstream.store.checkpoints import Checkpoint
+from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.tasks.batches import Batches
 from rollstream.wire.journal import Outcome, Submitted
 from tests.support.command import write_jsonl
 from tests.support.waiting import eventually

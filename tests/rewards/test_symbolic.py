@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rollstream as rs
-from rollstream.pipeline.scorer import run_scorer
+from rollstream.pipeline.scoring.scorer import run_scorer
 
 pytestmark = pytest.mark.slow
 

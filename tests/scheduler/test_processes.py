@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import rollstream as rs
-from tests.scheduler.conftest import Stage
+from tests.support.stage import Stage
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,11 @@ def run(tmp_path_factory, ray_address):
         "ray": ray_address,
         "engine": {"kind": "sim"},
         "workflow": Stage(folder).workflow,
-        "runners": {"count": 2, "slots": 2, "calls": {"gather": "script.py:gather", "share": "script.py:share"}},
+        "runners": {
+            "count": 2,
+            "slots": 2,
+            "calls": {"gather": "staged_workflow.py:gather", "share": "staged_workflow.py:share"},
+        },
         "scheduler": {"heartbeat": 2, "retries": 0},
     }
     with rs.start(config) as started:

@@ -3,7 +3,7 @@
 import pytest
 
 from rollstream.engines.host import EngineDiedError
-from rollstream.store.leases import Leases
+from rollstream.store.tasks.leases import Leases
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
 

@@ -4,7 +4,7 @@ import pytest
 
 from rollstream.errors import FormatError, InputError, UnavailableError
 from rollstream.store import Store
-from rollstream.store.archive import Archive
+from rollstream.store.log.archive import Archive
 from rollstream.wire import Task
 from tests.support.rig import tasks
 

@@ -7,11 +7,11 @@ from rollstream.client.run import AsyncRun
 from rollstream.cluster.local import LocalActors
 from rollstream.pipeline.service import run_pipeline
 from rollstream.producers.feeder import run_feeder
-from rollstream.runners.build import build
 from rollstream.scheduler.service import Scheduler
+from rollstream.stack.actors import build
 from rollstream.store import Store
-from rollstream.store.history import History
-from rollstream.tasking import cancel
+from rollstream.store.log.history import History
+from rollstream.util.aio import cancel
 from rollstream.wire import Task, decode_group
 
 

@@ -56,7 +56,7 @@ def assert_exact(experiences, served):
 
 def user_file(folder, source):
     """Writes `user.py`, and returns the module as the run will import it."""
-    from rollstream.loading import load
+    from rollstream.util.loading import load
 
     (folder / "user.py").write_text(f"import sys\nmodule = sys.modules[__name__]\n{textwrap.dedent(source)}")
     return load("module", "user.py:module", {}, folder)

@@ -7,7 +7,7 @@ import sys
 import urllib.request
 from contextlib import contextmanager
 
-from rollstream.engines.vllm_worker import EXTENSION
+from rollstream.engines.vllm.worker import EXTENSION
 from rollstream.stack import processes
 from tests.support.waiting import until
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rollstream.engines.host import EngineHost
-from rollstream.engines.tokenizer import ByteTokenizer
+from rollstream.rendering.tokenizer import ByteTokenizer
 from tests.support.rig import tasks
 from tests.support.scripted import CALL, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually

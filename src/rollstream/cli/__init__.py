@@ -6,7 +6,7 @@ from importlib import import_module
 import typer
 
 from rollstream.errors import RollstreamError
-from rollstream.logs import printable, redact
+from rollstream.util.logs import printable, redact
 
 # In the order that --help shows them. Each module has a `register(app)`.
 _MODULES = (

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from collections.abc import Awaitable
 
-from rollstream.tasking import race
+from rollstream.util.aio import race
 
 
 def until_interrupted(work: Awaitable[object]) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
-from rollstream.client.portal import Portal
-from rollstream.client.waiting import Wait
 from rollstream.errors import InputError
-from rollstream.metrics.reduce import of_batch
+from rollstream.monitoring.reduce import of_batch
+from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
-from rollstream.store.batches import BatchRecord
-from rollstream.store.history import History
+from rollstream.store.log.history import History
+from rollstream.store.tasks.batches import BatchRecord
+from rollstream.util.bridge import Portal
 from rollstream.wire.journal import Outcome, Retried
 
 

@@ -1,8 +1,8 @@
 """A call on every runner, whose answers can be collected now or later."""
 
-from rollstream.client.portal import Portal
-from rollstream.client.waiting import Wait
+from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
+from rollstream.util.bridge import Portal
 from rollstream.wire.calls import Answer
 
 

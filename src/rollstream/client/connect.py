@@ -8,13 +8,13 @@ from pathlib import Path
 
 from rollstream.client.opening import Opening, blocking
 from rollstream.client.run import AsyncRun, Run
+from rollstream.cluster.address import not_up, resolve
 from rollstream.config import Config, ConfigSource, load_config
-from rollstream.config.address import not_up, resolve
 from rollstream.config.root import check_name
 from rollstream.errors import InputError
 from rollstream.store import Store
-from rollstream.store.resume import resume
-from rollstream.tasking import race
+from rollstream.store.recovery.resume import resume
+from rollstream.util.aio import race
 
 PATIENCE = 120.0
 """Seconds of Redis outage that a connected client sits through."""

@@ -1,21 +1,28 @@
 """A reader as a torch dataset."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from rollstream.client.step import Step
 from rollstream.errors import InputError
 
-if TYPE_CHECKING:
-    from rollstream.client.reader import Reader
+
+class StepReader(Protocol):
+    """The part of `rollstream.Reader` that the dataset uses."""
+
+    def steps(self, timeout: float | None) -> Iterator[Step]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class StepDataset(IterableDataset[Step]):
     """Each item is a whole step, so use it with `DataLoader(dataset, batch_size=None)`."""
 
-    def __init__(self, reader: "Reader", timeout: float | None) -> None:
+    def __init__(self, reader: StepReader, timeout: float | None) -> None:
         self._reader, self._timeout = reader, timeout
 
     def __iter__(self) -> Iterator[Step]:

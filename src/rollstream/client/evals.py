@@ -1,11 +1,11 @@
 """A client's side of the evals: waiting for them, and reading their scores."""
 
-from rollstream.client.waiting import Wait
 from rollstream.config import Config
-from rollstream.metrics import scores
+from rollstream.monitoring import scores
+from rollstream.monitoring.waiting import Wait
 from rollstream.producers.evals import outstanding
 from rollstream.store import Store
-from rollstream.store.history import History
+from rollstream.store.log.history import History
 
 
 async def _halted(store: Store) -> bool:

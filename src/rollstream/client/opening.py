@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
-from rollstream.client.portal import Portal
 from rollstream.client.run import AsyncRun, Run
+from rollstream.util.bridge import Portal
 
 
 class Opening:

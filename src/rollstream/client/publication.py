@@ -2,10 +2,10 @@
 
 import time
 
-from rollstream.client.portal import Portal
-from rollstream.client.waiting import Wait
 from rollstream.errors import RollstreamError, UnavailableError
+from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
+from rollstream.util.bridge import Portal
 
 
 class AsyncPublication:

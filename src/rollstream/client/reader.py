@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from rollstream.client.collate import length_of
-from rollstream.client.portal import Portal
-from rollstream.client.stalls import Stall
+from rollstream.client.deadlock import Stall
 from rollstream.client.step import Step
-from rollstream.client.waiting import Wait
 from rollstream.errors import FencedError, FormatError, InputError, UnavailableError
+from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
-from rollstream.store.checkpoints import Checkpoint
-from rollstream.store.history import History
-from rollstream.store.log import Seat
+from rollstream.store.log.history import History
+from rollstream.store.log.streams import Seat
+from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.util.bridge import Portal
 from rollstream.wire import Experience, Group, decode_group
 from rollstream.wire.journal import Sealed
 from rollstream.wire.weights import Version

@@ -3,22 +3,23 @@
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 from rollstream.client.batch import AsyncBatch, Batch
 from rollstream.client.calls import AsyncRunnerCall, RunnerCall
-from rollstream.client.evals import evaluations
-from rollstream.client.portal import Portal
+from rollstream.client.evals import evaluations, hold_weights
 from rollstream.client.publication import AsyncPublication, Publication
 from rollstream.client.reader import AsyncReader, Reader
-from rollstream.client.weights import Delivery, Publisher
 from rollstream.config import Config
 from rollstream.errors import InputError
-from rollstream.metrics.scores import Evaluation
-from rollstream.metrics.status import status
+from rollstream.monitoring.scores import Evaluation
+from rollstream.monitoring.status import status
 from rollstream.store import Store
-from rollstream.store.history import History
+from rollstream.store.log.history import History
+from rollstream.util.bridge import Portal
+from rollstream.weights.publisher import Delivery, Payload, Publisher
 from rollstream.wire import Kind, Task
 from rollstream.wire.calls import Call
 from rollstream.wire.journal import Closing
@@ -32,7 +33,7 @@ class AsyncRun:
         self._history = History(store.log, folder)
         self.config = config
         """None where the run was connected by URL."""
-        self._publisher = Publisher(store, folder, config)
+        self._publisher = Publisher(store, folder, config, partial(hold_weights, config, store))
         self._on_close = owns or AsyncExitStack()
         if not owns:
             self._on_close.push_async_callback(store.close)
@@ -72,10 +73,14 @@ class AsyncRun:
         Every rank calls this for a sharded model, and one rank for any other. Without `wait` it returns once the
         weights are sent, and the model may change again.
         """
-        publication = await self._publisher.publish(weights, step, timeout, how)
+        payload = Payload(weights, step)
+        publication = self._publication(payload, await self._publisher.publish(payload, timeout, how))
         if wait:
             await publication.wait(timeout)
         return publication
+
+    def _publication(self, payload: Payload, outcome: int | Exception) -> AsyncPublication:
+        return AsyncPublication(self._store, payload.agreed(outcome), payload.step, payload.began)
 
     async def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
         """The scores of every eval so far, oldest first. With `wait`, once those that are due have finished."""
@@ -135,7 +140,10 @@ class Run:
     def publish_weights(
         self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]
     ) -> Publication:
-        publication = self._inner._publisher.publish_through(self._portal, weights, step, timeout, how)
+        # The payload's collectives must run on the caller's thread, so only the sending crosses to the event loop.
+        payload = Payload(weights, step)
+        outcome = self._portal.call(self._inner._publisher.publish(payload, timeout, how))
+        publication = Publication(self._inner._publication(payload, outcome), self._portal)
         if wait:
             publication.wait(timeout)
         return publication
@@ -147,7 +155,7 @@ class Run:
         self, *, reward_funcs: Sequence[Any] = (), callbacks: Sequence[Any] = (), **how: Unpack[Delivery]
     ) -> dict[str, Any]:
         """Keyword arguments that make TRL's `GRPOTrainer` train from this run, and publish its weights `how`."""
-        from rollstream.client.trl import trainer_arguments
+        from rollstream.integrations.trl import trainer_arguments
 
         return trainer_arguments(self, reward_funcs, callbacks, how)
 

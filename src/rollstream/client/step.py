@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollstream.client.collate import Arrays, length_of, pack, pad, split
-from rollstream.metrics.step import of_step
+from rollstream.monitoring.step import of_step
 from rollstream.wire import Experience, Group
 
 if TYPE_CHECKING:

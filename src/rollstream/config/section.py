@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
-from rollstream.loading import suggest
+from rollstream.util.loading import suggest
 
 
 def base_of(info: ValidationInfo) -> Path:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rollstream.drill import workload
-from rollstream.drill.trail import Reading, Resumed, Sample, Saved, Taken, checksum
+from rollstream.drill.event_log import Reading, Resumed, Sample, Saved, Taken, checksum
 from rollstream.engines.sim import expected
-from rollstream.engines.tokenizer import ByteTokenizer
+from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.wire import Task
 
 _tokenizer = ByteTokenizer()

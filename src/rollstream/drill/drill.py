@@ -12,15 +12,15 @@ from typing import TypeVar
 import aiohttp
 import psutil
 
-from rollstream.drill import trail
+from rollstream.drill import event_log
 from rollstream.drill.checker import check
 from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
-from rollstream.drill.ground import Ground, open_ground
 from rollstream.drill.load import Load
 from rollstream.drill.report import Report, rows
+from rollstream.drill.testbed import Ground, open_ground
 from rollstream.errors import InputError, RollstreamError
-from rollstream.store.checkpoints import Checkpoint
-from rollstream.tasking import cancel, race
+from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.util.aio import cancel, race
 
 T = TypeVar("T")
 
@@ -57,8 +57,8 @@ async def run_drill(
         except RollstreamError as caught:
             error = str(caught)
         crashes = ground.exits() - Counter(f.kind.role.name for f in planned if f.struck and f.kind.action == "kill")
-    findings = check(load.submitted, trail.readings(folder).news())
-    total, kinds = rows(planned, findings, trail.starts(folder).news())
+    findings = check(load.submitted, event_log.readings(folder).news())
+    total, kinds = rows(planned, findings, event_log.starts(folder).news())
     return Report(
         passed=not (error or total.lost or total.duplicated or total.corrupt),
         error=error,

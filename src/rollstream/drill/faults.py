@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rollstream.errors import InputError
-from rollstream.loading import suggest
+from rollstream.util.loading import suggest
 
 HEARTBEAT = 3.0
 """The drill's `scheduler.heartbeat`. The default would make each freeze take most of half a minute."""

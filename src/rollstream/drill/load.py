@@ -6,16 +6,16 @@ from pathlib import Path
 import aiohttp
 
 from rollstream.client.run import AsyncRun
-from rollstream.drill import trail, workload
+from rollstream.drill import event_log, workload
 from rollstream.drill.agent import play_one_sample
-from rollstream.tasking import cancel
+from rollstream.util.aio import cancel
 from rollstream.wire import Task
 
 
 class Load:
     def __init__(self, run: AsyncRun, web: aiohttp.ClientSession, folder: Path, batch_size: int) -> None:
         self._run, self._web, self._folder, self.batch_size = run, web, folder, batch_size
-        self._readings = trail.readings(folder)
+        self._readings = event_log.readings(folder)
         self._agents: set[asyncio.Task[None]] = set()
         self.gateway = ""
         """Its URL, which is known only once it listens."""
@@ -42,7 +42,7 @@ class Load:
             self._agents.remove(agent)
             agent.result()
         for entry in self._readings.news():
-            if isinstance(entry, trail.Taken):
+            if isinstance(entry, event_log.Taken):
                 for task_id, _ in entry.groups:
                     self.read_at.setdefault(task_id, entry.time)
                     self.unread.discard(task_id)

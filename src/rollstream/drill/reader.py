@@ -5,24 +5,24 @@ import time
 from pathlib import Path
 
 from rollstream.client.connect import connect
-from rollstream.drill import trail
+from rollstream.drill import event_log
 
 # It acknowledges steps that no checkpoint has yet, so most kills make it rewind past what has left Redis.
 _SAVE_EVERY = 4
 
 
 def main(config: Path) -> None:
-    readings = trail.readings(config.parent)
-    saved = [entry.state for entry in readings.news() if isinstance(entry, trail.Saved)]
-    readings.add(trail.Resumed())
+    readings = event_log.readings(config.parent)
+    saved = [entry.state for entry in readings.news() if isinstance(entry, event_log.Saved)]
+    readings.add(event_log.Resumed())
     with connect(config, timeout=120) as run:
         reader = run.reader()
-        reader.load_state_dict(saved[-1]) if saved else readings.add(trail.Saved(reader.state_dict()))
+        reader.load_state_dict(saved[-1]) if saved else readings.add(event_log.Saved(reader.state_dict()))
         for step in reader.steps():
-            readings.add(trail.Taken(step.number, [trail.digest(group) for group in step.groups], time.time()))
+            readings.add(event_log.Taken(step.number, [event_log.digest(group) for group in step.groups], time.time()))
             step.ack()
             if step.number % _SAVE_EVERY == 0:
-                readings.add(trail.Saved(reader.state_dict()))
+                readings.add(event_log.Saved(reader.state_dict()))
 
 
 if __name__ == "__main__":

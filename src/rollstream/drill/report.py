@@ -8,8 +8,8 @@ from statistics import median
 import msgspec
 
 from rollstream.drill.checker import Findings
+from rollstream.drill.event_log import Start
 from rollstream.drill.faults import KINDS, Fault
-from rollstream.drill.trail import Start
 
 
 class Row(msgspec.Struct):

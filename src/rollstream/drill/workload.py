@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rollstream.drill import trail
+from rollstream.drill import event_log
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
 
@@ -26,7 +26,7 @@ SETTINGS: dict[str, Any] = {
     "scheduler": {"slice_size": SAMPLES // 2},
 }
 
-_starts = cache(lambda folder: trail.starts(Path(folder)))
+_starts = cache(lambda folder: event_log.starts(Path(folder)))
 
 
 def make_batch(numbers: range, folder: Path, *, detours: bool) -> list[Task]:
@@ -38,7 +38,7 @@ def make_batch(numbers: range, folder: Path, *, detours: bool) -> list[Task]:
 
 
 async def answer(task: Task, ctx: Context) -> Experience:
-    _starts(task.data["folder"]).add(trail.Start(task.id, ctx.sample, os.getpid(), time.time()))
+    _starts(task.data["folder"]).add(event_log.Start(task.id, ctx.sample, os.getpid(), time.time()))
     chat = ctx.chat(task.messages)
     await chat.generate()
     return chat.experience()

@@ -9,11 +9,11 @@ from typing import Any
 
 from rollstream.cluster.actors import Supervised
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.kinds import make_engine, resolve_kind
 from rollstream.engines.protocol import Completion, Engine, EngineInfo, Request
-from rollstream.engines.transports import Route
-from rollstream.engines.updates import Gate, Held, Updates
+from rollstream.engines.registry import make_engine, resolve_kind
 from rollstream.errors import PermanentError, RollstreamError, describe
+from rollstream.weights.loader import Gate, Held, Updates
+from rollstream.weights.transports.registry import Route
 from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout

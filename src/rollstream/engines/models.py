@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike
 from rollstream.cluster.actors import Directory
 from rollstream.config import Config
 from rollstream.config.engine import SamplingConfig
-from rollstream.engines.pool import Affinity, EnginePool
+from rollstream.engines.client import Affinity, EnginePool
 from rollstream.engines.protocol import Request
 from rollstream.errors import PermanentError, describe
-from rollstream.loading import suggest
 from rollstream.store.registry import Registry
-from rollstream.tasking import Bridge, cancel
+from rollstream.util.aio import Bridge, cancel
+from rollstream.util.loading import suggest
 from rollstream.wire import Floats, Ids, Message, Sampling
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.common import read_args
 from rollstream.engines.protocol import Completion, EngineInfo, Request
-from rollstream.engines.tokenizer import ByteTokenizer
+from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.wire import Floats, Ids
 
 _TABLE = 1 << 18

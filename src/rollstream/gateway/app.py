@@ -11,12 +11,11 @@ from aiohttp import web
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.gateway.samples import Opening, RefusedError, Samples, read
-from rollstream.store.outside import SampleGoneError
-from rollstream.tasking import cancel
+from rollstream.protocols import openai_chat
+from rollstream.protocols.openai_chat import Answer, ChatRequest, refusal
+from rollstream.store.episodes.agent_sessions import SampleGoneError, Verdict
+from rollstream.util.aio import cancel
 from rollstream.wire.limits import MAX_TASK_BYTES
-from rollstream.workflows import completions
-from rollstream.workflows.completions import Answer, ChatRequest, refusal
-from rollstream.workflows.outside import Verdict
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -85,7 +84,7 @@ class Routes:
         return _respond(Answer(200, {"status": "ok", "samples": counts}))
 
     async def _models(self, request: web.Request) -> web.Response:
-        return _respond(Answer(200, completions.model_list(self._model)))
+        return _respond(Answer(200, openai_chat.model_list(self._model)))
 
     async def _open(self, request: web.Request) -> web.Response:
         opening = read(await request.read(), Opening)
@@ -114,7 +113,7 @@ class Routes:
             raise InputError(
                 "POST /samples first; then use its base_url, or send its id as the header Rollstream-Sample"
             )
-        chat = completions.read_request(body)
+        chat = openai_chat.read_request(body)
         # The official clients count their retries here. One must get the reply that is on record, not a second one.
         repeat = headers.get("X-Stainless-Retry-Count", "0") != "0"
         answering = asyncio.create_task(self._samples.call(sample_id, body, headers.get("Idempotency-Key"), repeat))
@@ -137,7 +136,7 @@ async def _stream(request: web.Request, chat: ChatRequest, answering: asyncio.Ta
         answer = answering.result()
     except RollstreamError as error:
         answer = _refusal_of(error)
-    events = completions.events(chat, answer.body) if answer.status == 200 else [completions.event(answer.body)]
+    events = openai_chat.events(chat, answer.body) if answer.status == 200 else [openai_chat.event(answer.body)]
     await response.write_eof(b"".join(events))
     return response
 

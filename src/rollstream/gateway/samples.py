@@ -12,13 +12,12 @@ import msgspec
 from rollstream.config import Config
 from rollstream.engines.models import with_overrides
 from rollstream.errors import InputError, PermanentError, RollstreamError
-from rollstream.loading import suggest
+from rollstream.protocols.openai_chat import Answer
 from rollstream.store import Store
-from rollstream.store.outside import NAMED, Opened, Outside, digest, queue_of
-from rollstream.tasking import wait_for
+from rollstream.store.episodes.agent_sessions import NAMED, Opened, Outside, Verdict, digest, queue_of
+from rollstream.util.aio import wait_for
+from rollstream.util.loading import suggest
 from rollstream.wire import Kind, Sampling, Task, encode_task
-from rollstream.workflows.completions import Answer
-from rollstream.workflows.outside import Verdict
 
 T = TypeVar("T")
 

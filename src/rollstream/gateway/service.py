@@ -15,10 +15,10 @@ from rollstream.errors import InputError
 from rollstream.gateway.app import Routes, is_loopback
 from rollstream.gateway.samples import Samples
 from rollstream.store import Store
-from rollstream.store.checkpoints import Checkpoint
-from rollstream.store.outside import Outside
+from rollstream.store.episodes.agent_sessions import Outside
+from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.store.registry import BEAT, this_process
-from rollstream.tasking import race
+from rollstream.util.aio import race
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from rollstream.errors import UnavailableError
-from rollstream.files import atomic
 from rollstream.stack.listening import Listening
+from rollstream.util.files import atomic
 
 
 @cache

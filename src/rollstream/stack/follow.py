@@ -7,8 +7,8 @@ from typing import NoReturn
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.stack.folder import in_use
-from rollstream.stack.visit import Visit, visit
-from rollstream.tasking import race
+from rollstream.stack.open_run import Visit, visit
+from rollstream.util.aio import race
 
 _LOOK_EVERY = 1.0
 _PATIENCE = 5.0

@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from rollstream.errors import FormatError, InputError
-from rollstream.files import atomic
+from rollstream.util.files import atomic
 
 FORMAT = 1
 

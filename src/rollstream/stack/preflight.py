@@ -1,13 +1,13 @@
 """Finds what is wrong with a run's inputs before any process is started for it."""
 
+from rollstream.cluster.ray import code_bundle
 from rollstream.config import Config
-from rollstream.engines.kinds import check_engine
-from rollstream.pipeline.chain import Chain
+from rollstream.engines.registry import check_engine
+from rollstream.episodes.grader import Graders
+from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_tasks
-from rollstream.rewards.grader import Graders
-from rollstream.runners import luggage
-from rollstream.stack.ray_node import reach
-from rollstream.workflows.program import Program
+from rollstream.runners.executor import Program
+from rollstream.stack.ray.node import reach
 
 
 def preflight(config: Config, *, listening: bool = False) -> None:
@@ -16,7 +16,7 @@ def preflight(config: Config, *, listening: bool = False) -> None:
         from rollstream.gateway.service import key_for
 
         key_for(config.gateway)
-    luggage.variables(config)
+    code_bundle.variables(config)
     if config.ray not in ("local", "auto"):
         reach(config.ray)
     # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.

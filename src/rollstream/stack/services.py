@@ -9,19 +9,20 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
-from rollstream import logs
 from rollstream.client.connect import open_store
-from rollstream.cluster.environment import is_loopback
+from rollstream.cluster.address import read_address, resolve
+from rollstream.cluster.ray.environment import is_loopback
 from rollstream.config import Config
-from rollstream.config.address import read_address, resolve
 from rollstream.errors import RollstreamError, UnavailableError
 from rollstream.stack import health
+from rollstream.stack.actors import build
 from rollstream.stack.supervisor import error_file
 from rollstream.store import Store
-from rollstream.store.link import Link
+from rollstream.store.client import Link
 from rollstream.store.server import hazards
-from rollstream.tasking import race
-from rollstream.tuning import tune_memory
+from rollstream.util import logs
+from rollstream.util.aio import race
+from rollstream.util.tuning import tune_memory
 
 CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
 _START_PATIENCE = 30.0
@@ -37,10 +38,10 @@ async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
 
 
 async def _schedule(config: Config, store: Store, stop: Stop) -> None:
-    from rollstream.runners.ray_actors import RayActors
+    from rollstream.cluster.ray.factory import RayActors
     from rollstream.scheduler.service import Scheduler
 
-    actors = RayActors(config, store.id, partial(store.registry.set_note, "placement"))
+    actors = RayActors(config, store.id, build, partial(store.registry.set_note, "placement"))
     scheduler, dismiss = Scheduler(config, store, actors), False
     try:
         # SIGTERM is a rolling restart, so the actors stay for the next leader. Ctrl-C is the end of the run.
@@ -59,14 +60,14 @@ async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
         if not (environment := read_address(config).ray_environment):
             raise UnavailableError("this run's Ray is not running: start it with `rollstream up`, or set `ray:`")
         os.environ.update(environment)
-    from rollstream.cluster.on_ray import join
+    from rollstream.cluster.ray.connection import join
 
     for _ in range(3000):
         if (config := resolve(config)).ray != "local":
             break
         await asyncio.sleep(0.1)
     if config.ray != "local" and not is_loopback():
-        from rollstream.stack.join import membership
+        from rollstream.stack.ray.join import membership
 
         await exits.enter_async_context(membership(config.ray, _START_PATIENCE))
     await asyncio.to_thread(join, config.ray)
@@ -80,7 +81,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
         engines = None
         if config.models:  # Rewards and operators may call them.
             await _join_ray(config, exits)
-            from rollstream.cluster.on_ray import RayDirectory
+            from rollstream.cluster.ray.connection import RayDirectory
 
             engines = RayDirectory(config.name, store.id)
         await run_pipeline(config, store, engines, own=True)
@@ -90,7 +91,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
 
 
 async def _scorer(config: Config, store: Store, stop: Stop) -> None:
-    from rollstream.pipeline.scorer import run_scorer
+    from rollstream.pipeline.scoring.scorer import run_scorer
 
     await race(run_scorer(config, store), stop, health.keep_touching(store))
 

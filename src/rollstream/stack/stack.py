@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollstream.client.connect import open_store
-from rollstream.cluster.environment import listening_environment
+from rollstream.cluster.address import Address, address_file, write_address
+from rollstream.cluster.ray.environment import listening_environment
 from rollstream.config import Config
-from rollstream.config.address import Address, address_file, write_address
 from rollstream.errors import RollstreamError
-from rollstream.stack import ray_head
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import Hold, locked, runtime_dir
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
+from rollstream.stack.ray import head as ray_head
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
 from rollstream.stack.supervisor import LOOK_EVERY, MOST_CRASHES, Service, Supervisor
 from rollstream.store import Store
-from rollstream.store.history import History
+from rollstream.store.log.history import History
 from rollstream.store.registry import BEAT, Process, this_process
-from rollstream.tasking import cancel, race
+from rollstream.util.aio import cancel, race
 
 _EMBEDDED_PATIENCE = 300.0  # It may have a long log to replay.
 _EXTERNAL_PATIENCE = 5.0

@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack
 
 from rollstream.client.opening import Opening, blocking
 from rollstream.client.run import AsyncRun, Run
-from rollstream.client.waiting import Wait
+from rollstream.cluster.address import resolve
 from rollstream.config import ConfigSource, load_config
-from rollstream.config.address import resolve
+from rollstream.monitoring.waiting import Wait
 from rollstream.stack.stack import Stack, running
-from rollstream.tasking import race
+from rollstream.util.aio import race
 
 
 def start_async(config: ConfigSource, *, overrides: Iterable[str] = ()) -> Opening:

@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.files import atomic
 from rollstream.stack import processes
-from rollstream.store.room import lack_of_disk
+from rollstream.store.capacity import lack_of_disk
+from rollstream.util.files import atomic
 
 MOST_CRASHES = 5
 LOOK_EVERY = 0.25

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from rollstream.errors import InputError, RollstreamError
-from rollstream.store.link import Link, number_of
+from rollstream.store.client import Link, number_of
 from rollstream.wire.calls import Answer, Call
 
 _KEPT = 64

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rollstream.store.link import Link
+from rollstream.store.client import Link
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
 """Builds each Lua file into a script that declares its keys.
 
-`--include name` brings in `lua/lib/name.lua` once. `K.name` is the run's key of that name, passed in KEYS.
+The script `tasks/grant` is the file `tasks/lua/grant.lua`, and `--include tasks/ledger` brings in
+`tasks/lua/lib/ledger.lua` once. `K.name` is the run's key of that name, passed in KEYS.
 A script runs when Redis is out of memory, since finishing work is what frees it, unless its file says otherwise.
 Likewise it is refused while Redis lacks the run, so that nothing is written between a wipe and the restore.
 """
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
-_INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
+_INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
 _NEEDS_MEMORY = "--refused when out of memory"
 _NEEDS_NO_RUN = "--runs without the run"
 
@@ -23,8 +24,9 @@ class Script:
     keys: tuple[str, ...]
 
 
-def read_lua(name: str) -> str:
-    return files("rollstream.store").joinpath("lua", *f"{name}.lua".split("/")).read_text(encoding="utf-8")
+def read_lua(name: str, folder: str = "lua") -> str:
+    package, _, stem = name.rpartition("/")
+    return files("rollstream.store").joinpath(package, folder, f"{stem}.lua").read_text(encoding="utf-8")
 
 
 @cache
@@ -35,7 +37,7 @@ def script(name: str) -> Script:
         if match[1] in included:
             return ""
         included.add(match[1])
-        return _INCLUDE.sub(expand, read_lua(f"lib/{match[1]}"))
+        return _INCLUDE.sub(expand, read_lua(match[1], "lua/lib"))
 
     own = read_lua(name)
     guard = "" if _NEEDS_NO_RUN in own else "--include present\n"

@@ -5,7 +5,7 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from rollstream.errors import InputError, UnavailableError
-from rollstream.store.link import Link
+from rollstream.store.client import Link
 
 
 async def hazards(link: Link) -> list[str]:

@@ -5,15 +5,15 @@ from typing import Self
 
 from rollstream.config import Config
 from rollstream.errors import FormatError, InputError
-from rollstream.store.batches import Batches
 from rollstream.store.calls import Calls
-from rollstream.store.leases import Leases
-from rollstream.store.ledger import Ledger, read_ledger
-from rollstream.store.link import Link
-from rollstream.store.log import Log
+from rollstream.store.client import Link
+from rollstream.store.log.streams import Log
 from rollstream.store.registry import Registry
-from rollstream.store.results import Results
-from rollstream.store.weights import Weights
+from rollstream.store.tasks.batches import Batches
+from rollstream.store.tasks.leases import Leases
+from rollstream.store.tasks.ledger import Ledger, read_ledger
+from rollstream.store.tasks.results import Results
+from rollstream.store.weights.versions import Weights
 
 FORMAT = 1
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rollstream.engines.tokenizer import Tokenizer
 from rollstream.errors import UnavailableError
-from rollstream.logs import redact
-from rollstream.store.history import History
+from rollstream.rendering.tokenizer import Tokenizer
+from rollstream.store.log.history import History
+from rollstream.util.logs import redact
 from rollstream.wire import Experience, Group, Ids
 from rollstream.wire.journal import Outcome
 

@@ -11,9 +11,9 @@ from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollstream.errors import InputError, RollstreamError
-from rollstream.logs import redact
-from rollstream.metrics.prometheus import exposition
+from rollstream.monitoring.prometheus import exposition
 from rollstream.ui.view import View
+from rollstream.util.logs import redact
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {

@@ -7,14 +7,13 @@ from typing import Any
 
 from rollstream.config import Config
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.protocol import EngineInfo
-from rollstream.engines.tokenizer import Tokenizer, load_tokenizer
 from rollstream.errors import FormatError, RollstreamError, UnavailableError, describe
-from rollstream.logs import redact
-from rollstream.metrics.status import Account, status
-from rollstream.stack.visit import Visit
+from rollstream.monitoring.status import Account, status
+from rollstream.rendering.tokenizer import Tokenizer, load_tokenizer
+from rollstream.stack.open_run import Visit
 from rollstream.ui import rollouts
 from rollstream.ui.timeline import Timeline
+from rollstream.util.logs import redact
 from rollstream.wire import decode_group
 
 _REST = 0.5
@@ -110,11 +109,10 @@ def _in_background(engine: EngineConfig) -> Future[Tokenizer]:
     future: Future[Tokenizer] = Future()
     name = None if engine.kind == "sim" else engine.args.get("tokenizer") or engine.model
     revision = engine.args.get("tokenizer_revision") or engine.args.get("revision")
-    info = EngineInfo(0, name, bool(engine.args.get("trust_remote_code")), revision)
 
     def load() -> None:
         try:
-            future.set_result(load_tokenizer(info))
+            future.set_result(load_tokenizer(name, bool(engine.args.get("trust_remote_code")), revision))
         except Exception as error:
             future.set_exception(error)
 

@@ -4,15 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollstream.errors import PermanentError
-from rollstream.loading import suggest
+from rollstream.util.loading import suggest
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
-
-BUILT_IN = {
-    "chat": "rollstream.workflows.built_in:chat",
-    "tools": "rollstream.workflows.built_in:tools",
-    "outside": "rollstream.workflows.outside:outside",
-}
 
 
 async def chat(task: Task, ctx: Context) -> Experience:

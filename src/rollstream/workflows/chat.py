@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from rollstream.engines.models import ContextFullError, with_overrides
+from rollstream.episodes.experiences import Reward, experiences
+from rollstream.episodes.recorder import Recorder
 from rollstream.errors import PermanentError
-from rollstream.tasking import Bridge, running_loop
+from rollstream.rendering.tool_calls import ToolCall
+from rollstream.util.aio import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
 from rollstream.wire.experience import NO_IDS
-from rollstream.workflows.recorder import Recorder
-from rollstream.workflows.sequences import Reward, experiences
-from rollstream.workflows.tool_calls import ToolCall
 from rollstream.workflows.tools import Tool, Toolbox
 
 _NO_TOOLS = Toolbox(())

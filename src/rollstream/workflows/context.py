@@ -1,80 +1,21 @@
 """What a workflow is given beside its task."""
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rollstream.config.root import POLICY
-from rollstream.engines.models import Models, fitted
-from rollstream.engines.pool import Affinity, EnginePool
-from rollstream.engines.protocol import Completion
-from rollstream.engines.tokenizer import Tokenizer, Tools
-from rollstream.store.outside import Outside
-from rollstream.tasking import Bridge
-from rollstream.wire import Ids, Message, Sampling
-from rollstream.wire.leases import Lease
-from rollstream.workflows import tool_calls
+from rollstream.engines.models import Models
+from rollstream.episodes.recorder import Recorder
+from rollstream.episodes.sampler import Deadline, Sampler, Setting
+from rollstream.episodes.seeds import derive
+from rollstream.util.aio import Bridge
+from rollstream.wire import Message
 from rollstream.workflows.chat import Chat
-from rollstream.workflows.recorder import Recorder
-from rollstream.workflows.seeds import derive
 from rollstream.workflows.tools import Tool
 
 if TYPE_CHECKING:
     from rollstream.workflows.openai_client import Recording
-
-
-class Deadline:
-    """This one never comes. A runner's samples have real ones."""
-
-    def time_left(self) -> float:
-        return math.inf
-
-    def suspend(self) -> None:
-        """Let no time run out until `restart`."""
-
-    def restart(self) -> None:
-        """Allow the whole time again, from now."""
-
-
-@dataclass
-class Setting:
-    """What the samples of one attempt share."""
-
-    models: Mapping[str, EnginePool]
-    sampling: Sampling
-    tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    lease: Lease | None = None
-    outside: Outside | None = None
-    """Like `lease`, only on a runner."""
-    affinity: Affinity = field(default_factory=Affinity)
-    opening: tuple[object, Ids] | None = None
-
-
-class Sampler:
-    """The model that is being trained, as one sample sees it."""
-
-    __slots__ = ("calls", "seed", "setting", "tokenizer")
-
-    def __init__(self, setting: Setting, seed: int) -> None:
-        self.setting, self.seed, self.calls = setting, seed, 0
-        self.tokenizer: Tokenizer = setting.models[POLICY].tokenizer
-
-    def opening_ids(self, messages: list[Message], tools: Tools, begun: str) -> Ids:
-        """The samples of a task mostly open with the same messages, which are then tokenized once."""
-        setting = self.setting
-        if not setting.opening or setting.opening[0] != (messages, tools, begun):
-            ids = self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + begun)
-            setting.opening = (list(messages), tools, begun), ids
-        return setting.opening[1]
-
-    async def sample(self, prompt: Ids, sampling: Sampling) -> Completion:
-        pool = self.setting.models[POLICY]
-        request = fitted(pool, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
-        self.calls += 1
-        return await pool.generate(request, self.setting.affinity)
 
 
 class Context:

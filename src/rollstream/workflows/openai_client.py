@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from rollstream.config.root import POLICY
+from rollstream.episodes.completions import complete
+from rollstream.episodes.experiences import Reward, experiences
+from rollstream.episodes.recorder import Recorder
 from rollstream.errors import InputError, PermanentError
-from rollstream.tasking import Bridge, running_loop
+from rollstream.protocols import openai_chat
+from rollstream.util.aio import Bridge, running_loop
 from rollstream.wire import Experience, Sampling
-from rollstream.workflows import completions
-from rollstream.workflows.recorder import Recorder
-from rollstream.workflows.sequences import Reward, experiences
 
 try:
     import openai
@@ -64,15 +65,15 @@ class Recording:
     async def _respond(self, http: Any) -> Any:
         await asyncio.sleep(0)  # An agent that retries a refusal for ever must still meet its deadline.
         if http.url.path == "/v1/models":
-            return _http.Response(200, json=completions.model_list(POLICY))
+            return _http.Response(200, json=openai_chat.model_list(POLICY))
         if http.url.path != "/v1/chat/completions":
-            return _http.Response(404, json=completions.refusal(404, "not_found", "only chat completions").body)
+            return _http.Response(404, json=openai_chat.refusal(404, "not_found", "only chat completions").body)
         try:
-            request = completions.read_request(http.content)
+            request = openai_chat.read_request(http.content)
         except InputError as error:
-            return _http.Response(400, json=completions.refusal(400, "invalid_request", str(error)).body)
-        answer, turn = await completions.answer(request, self._recorder, self._sampling)
+            return _http.Response(400, json=openai_chat.refusal(400, "invalid_request", str(error)).body)
+        answer, turn = await complete(request, self._recorder, self._sampling)
         if turn and request.stream:
-            content = b"".join(completions.events(request, answer.body))
+            content = b"".join(openai_chat.events(request, answer.body))
             return _http.Response(200, content=content, headers={"content-type": "text/event-stream"})
         return _http.Response(answer.status, json=answer.body)

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollstream.errors import PermanentError, RollstreamError, describe
-from rollstream.loading import suggest
-from rollstream.tasking import Bridge, in_thread
-from rollstream.workflows.tool_calls import ToolCall
+from rollstream.rendering.tool_calls import ToolCall
+from rollstream.util.aio import Bridge, in_thread
+from rollstream.util.loading import suggest
 from rollstream.workflows.tool_schemas import parameters_of, schema_of
 
 Tool = Callable[..., Any] | dict[str, Any]

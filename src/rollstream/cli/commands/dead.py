@@ -11,9 +11,9 @@ def list_(config: ConfigFile, overrides: Overrides = None, batch: BatchOption = 
     """List the dead tasks, each with its reason."""
     import asyncio
 
-    from rollstream.cli import dead_tasks
+    from rollstream.cli.handlers import dead
 
-    asyncio.run(dead_tasks.list_(read_config(config, overrides), batch, as_json))
+    asyncio.run(dead.list_(read_config(config, overrides), batch, as_json))
 
 
 def show(
@@ -25,9 +25,9 @@ def show(
     """Show a dead task, why it died, and the traceback."""
     import asyncio
 
-    from rollstream.cli import dead_tasks
+    from rollstream.cli.handlers import dead
 
-    asyncio.run(dead_tasks.show(read_config(config, overrides), task, batch))
+    asyncio.run(dead.show(read_config(config, overrides), task, batch))
 
 
 def retry(
@@ -39,9 +39,9 @@ def retry(
     """Queue the dead tasks again. One that died after generation keeps its samples."""
     import asyncio
 
-    from rollstream.cli import dead_tasks
+    from rollstream.cli.handlers import dead
 
-    asyncio.run(dead_tasks.retry(read_config(config, overrides), task, batch))
+    asyncio.run(dead.retry(read_config(config, overrides), task, batch))
 
 
 def register(app: typer.Typer) -> None:

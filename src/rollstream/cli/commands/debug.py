@@ -17,7 +17,7 @@ def debug(
     """Run one task in this process, with no Redis or Ray, and show its tokens. Breakpoints work."""
     import asyncio
 
-    from rollstream.cli.debugging import pick_task, run_here
+    from rollstream.cli.handlers.debug import pick_task, run_here
 
     loaded = read_config(config, overrides)
     asyncio.run(run_here(loaded, pick_task(loaded, task, prompt, reference)))

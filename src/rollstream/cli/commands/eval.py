@@ -18,7 +18,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model, or each checkpoint in a folder, on the config's eval sets (or else on its tasks)."""
-    from rollstream.cli.evaluating import main
+    from rollstream.cli.handlers.eval import main
 
     raise typer.Exit(main(config, words or [], past=past, as_json=as_json))
 

@@ -19,10 +19,10 @@ def export(
     """Write the delivered experiences to a file, one a row."""
     import asyncio
 
-    from rollstream.client.export import Selection
-    from rollstream.client.export import export as write
+    from rollstream.client.export.rows import Selection
+    from rollstream.client.export.rows import export as write
     from rollstream.errors import InputError
-    from rollstream.stack.visit import visit
+    from rollstream.stack.open_run import visit
 
     loaded = read_config(config, overrides)
     if any(out.resolve() == Path(source.path).resolve() for source in loaded.sources):

@@ -18,7 +18,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            (folder / name).write_bytes(files("rollstream.starter").joinpath(name).read_bytes())
+            (folder / name).write_bytes(files("rollstream.cli.starter").joinpath(name).read_bytes())
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     print(f"Wrote run.yaml and tasks.jsonl. Next: rollstream run {shlex.quote(str(folder / 'run.yaml'))}")

@@ -27,10 +27,10 @@ def join(
     """
     from functools import partial
 
-    from rollstream import logs
     from rollstream.cli.interrupt import until_interrupted
-    from rollstream.stack.join import Cluster, locate, serve_as_node
     from rollstream.stack.listening import own_address
+    from rollstream.stack.ray.join import Cluster, locate, serve_as_node
+    from rollstream.util import logs
 
     def given() -> Cluster:
         return target, {}

@@ -22,7 +22,7 @@ def up(config: ConfigFile, overrides: Overrides = None, listen: Listen = False, 
 
 
 def _start(config: Path, overrides: list[str] | None, listen: bool, host: str | None, *, stay: bool) -> None:
-    from rollstream.cli.foreground import in_foreground
+    from rollstream.cli.handlers.run import in_foreground
     from rollstream.stack.listening import own_address
 
     if host and not listen:

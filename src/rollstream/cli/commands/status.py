@@ -15,13 +15,13 @@ def status(
     """Show what a run is waiting for, its ledger and its processes. Works on a stopped run too."""
     import asyncio
 
-    from rollstream.cli import watching
+    from rollstream.cli.handlers import status
     from rollstream.cli.interrupt import until_interrupted
 
     if watch:
-        until_interrupted(watching.watch(read_config(config, overrides), batch, as_json))
+        until_interrupted(status.watch(read_config(config, overrides), batch, as_json))
     else:
-        asyncio.run(watching.once(read_config(config, overrides), batch, as_json))
+        asyncio.run(status.once(read_config(config, overrides), batch, as_json))
 
 
 def register(app: typer.Typer) -> None:

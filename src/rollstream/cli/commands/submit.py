@@ -16,7 +16,7 @@ def submit(
     as_eval: Annotated[bool, typer.Option("--eval", help="Score the tasks, and keep them out of training.")] = False,
 ) -> None:
     """Enqueue a file. Submitting the same file again adds nothing."""
-    from rollstream.cli.submitting import submit as enqueue
+    from rollstream.cli.handlers.submit import submit as enqueue
 
     enqueue(config, file, [f"tasks.n={n}", *(overrides or ())], "eval" if as_eval else "train")
 

@@ -17,7 +17,7 @@ def tasks(
     full: Annotated[bool, typer.Option("--full", help="Print JSON with every field of each task.")] = False,
 ) -> None:
     """Show how a file is read, and check all of it. Starts no service."""
-    from rollstream.cli.preview import preview
+    from rollstream.cli.handlers.tasks import preview
 
     preview(file, options or [], as_json=as_json or full, full=full)
 

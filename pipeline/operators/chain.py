@@ -1,0 +1,90 @@
+"""The config's operators, run in order on a group, with an account of each."""
+
+import asyncio
+import time
+from dataclasses import asdict, dataclass
+from typing import Any, get_type_hints
+
+import msgspec
+
+from rollstream.config import Config
+from rollstream.config.pipeline import Use
+from rollstream.config.plugin import Plugin
+from rollstream.errors import PermanentError
+from rollstream.pipeline.failures import StageError
+from rollstream.wire import Group
+
+BUILT_IN = {name: f"rollstream.pipeline.operators.advantages:{name}" for name in ("grpo", "dr_grpo", "rloo")} | {
+    name: f"rollstream.pipeline.operators.built_in:{name}"
+    for name in ("zero_variance", "threshold", "invalid_reward", "mask_truncated", "shape", "pass_rate")
+}
+
+
+@dataclass(slots=True)
+class Account:
+    groups: int = 0
+    filtered: int = 0
+    errors: int = 0
+    seconds: float = 0
+
+
+class Operator:
+    def __init__(self, use: Use, config: Config, models: object) -> None:
+        self.name, self.account, self._timeout = use.name, Account(), config.pipeline.timeout
+        self.plugin = plugin = Plugin("operator", use, BUILT_IN, config, inputs=("group",))
+        self._args: dict[str, Any] = use.args | ({"models": models} if plugin.takes("models") else {})
+        self._turn = asyncio.Lock()
+        try:
+            plugin.signature.bind(None, **self._args)
+            for name, type_ in get_type_hints(plugin.function).items() if plugin.quick else ():
+                if name in use.args:
+                    self._args[name] = msgspec.convert(use.args[name], type_, strict=False)
+        except TypeError as error:
+            raise plugin.refusal(f"is {error}") from None
+        except msgspec.ValidationError as error:
+            raise plugin.refusal(f"has a bad {name!r}: {error}") from None
+
+    async def __call__(self, group: Group) -> Group | None:
+        if self.plugin.quick or self.plugin.is_async:
+            return await self._apply(group)
+        async with self._turn:  # One group at a time, so that a plain function need not be safe for threads.
+            return await self._apply(group)
+
+    async def _apply(self, group: Group) -> Group | None:
+        started = time.perf_counter()
+        try:
+            result = await self.plugin.call(self._timeout, group, **self._args)
+            if result is not None and not isinstance(result, Group):
+                raise PermanentError(f"it returned {result!r:.80}, not the group or None")
+        except Exception as error:
+            self.account.errors += 1
+            raise StageError.of(error, f"operator {self.name!r} failed: ") from None
+        finally:
+            self.account.groups += 1
+            self.account.seconds += time.perf_counter() - started
+        if result is None or not result.experiences:
+            self.account.filtered += 1
+            return None
+        return result
+
+
+class Chain:
+    def __init__(self, config: Config, models: object = None) -> None:
+        """Imports the user's code, and raises InputError where that fails."""
+        settings = config.pipeline
+        uses = [*settings.operators, *([settings.advantage] if settings.advantage else [])]
+        self._operators = [Operator(use, config, models) for use in uses]
+        self.quick = all(operator.plugin.quick for operator in self._operators)
+        """It never waits, and runs none of the user's code."""
+        self.only_advantages = self.quick and not settings.operators
+
+    async def apply(self, group: Group) -> Group | str:
+        """The group to deliver, or the name of the operator that filtered it out."""
+        for operator in self._operators:
+            if (result := await operator(group)) is None:
+                return operator.name
+            group = result
+        return group
+
+    def accounts(self) -> dict[str, dict[str, float]]:
+        return {operator.name: asdict(operator.account) for operator in self._operators}

@@ -1,0 +1,100 @@
+"""The scorer service: an RQ worker that runs one slow or unsafe reward at a time, each in a child that it can kill."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+
+from rollstream.config import Config
+from rollstream.episodes.grader import Graders, Part
+from rollstream.errors import FormatError, InputError, describe
+from rollstream.pipeline.failures import StageError
+from rollstream.pipeline.scoring.confine import confined
+from rollstream.store import Store
+from rollstream.store.registry import Process, this_process
+from rollstream.store.tasks.scoring_queue import FORMAT, OUTAGE, Jobs, Report, Request
+from rollstream.util.aio import in_thread, race
+from rollstream.wire import decode_group
+
+log = logging.getLogger(__name__)
+
+
+class _UnwantedError(Exception):
+    """This scorer is stopping, or the job's asker has gone."""
+
+
+class Scorer:
+    def __init__(self, config: Config, store: Store) -> None:
+        self._graders = Graders(config, ["scorer"])  # Imported before any fork, so that no call pays for it.
+        self._jobs = Jobs(store.link)
+        self._process = this_process("scorer")
+        self._process.detail = {"scored": 0, "failed": 0, "seconds": 0.0}
+        self.stopping = threading.Event()
+
+    def describe(self) -> Process:
+        return self._process
+
+    def work(self) -> None:
+        while not self.stopping.is_set():
+            try:
+                self._jobs.work(self._perform, self.stopping)
+            except OUTAGE as error:
+                log.warning("waiting for Redis: %s", describe(error))
+                self.stopping.wait(0.5)
+        self._jobs.close()
+
+    def _perform(self, job: str, request: Request) -> None:
+        def still_running() -> None:
+            with suppress(*OUTAGE):
+                if self.stopping.is_set() or not self._jobs.report(request.asker, Report(job)):
+                    raise _UnwantedError
+
+        started = time.monotonic()
+        try:
+            still_running()
+            part = self._part(request)
+            answer = confined(lambda: _score(part, request), part.config.timeout, part.config.memory, still_running)
+            report = msgspec.msgpack.decode(answer, type=Report)
+        except _UnwantedError:
+            return
+        except Exception as error:
+            report = _failure(error)
+        report.job = job
+        self._process.detail["failed" if report.error else "scored"] += 1
+        self._process.detail["seconds"] += time.monotonic() - started
+        self._jobs.report(request.asker, report)
+
+    def _part(self, request: Request) -> Part:
+        if request.format > FORMAT:
+            raise FormatError(f"a job has format {request.format} and this scorer reads up to {FORMAT}: upgrade it")
+        grader = self._graders.named.get(request.reward)
+        for part in grader.parts if grader else ():
+            if part.name == request.part:
+                return part
+        raise InputError(f"the config of {self._process.name} does not list it")
+
+
+def _score(part: Part, request: Request) -> bytes:
+    try:
+        group = decode_group(request.group)
+        experience = group.experiences[0]
+        value = part.score_blocking(experience, group.task)
+        report = Report(value=value, metrics={str(name): float(number) for name, number in experience.metrics.items()})
+    except MemoryError as error:
+        report = _failure(error)
+        report.error = f"it ran out of its {part.config.memory.human_readable()} of memory"
+    except BaseException as error:
+        report = _failure(error)
+    return msgspec.msgpack.encode(report)
+
+
+def _failure(error: BaseException) -> Report:
+    failure = StageError.of(error)
+    return Report(error=str(failure), traceback=failure.trace, permanent=failure.permanent)
+
+
+async def run_scorer(config: Config, store: Store) -> None:
+    scorer = Scorer(config, store)
+    await race(in_thread(scorer.work, scorer.stopping.set), store.registry.keep_beating(scorer.describe))

@@ -1,0 +1,1 @@
+"""The curriculum: how task sets are mixed, and which rows of each come next."""

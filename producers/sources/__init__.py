@@ -1,0 +1,1 @@
+"""Task sources: files and data sets are read as rows, and rows are mapped to tasks."""

@@ -1,0 +1,49 @@
+"""Parquet files and Hugging Face data sets, a few rows at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from rollstream.errors import describe
+from rollstream.producers.sources.record import Record, UnreadableError
+
+_ROWS = 256
+
+
+def parquet_records(file: IO[bytes]) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        # The buffer keeps one huge row group from being read whole.
+        batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_ROWS, use_threads=False)
+        yield from _numbered(batches)
+    except pa.ArrowException as error:
+        raise UnreadableError(f"not a whole Parquet file: {error}") from None
+
+
+def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[Record]:
+    try:
+        import datasets
+    except ImportError:
+        raise UnreadableError("Hugging Face data sets need `pip install 'rollstream[datasets]'`") from None
+    try:
+        loaded = datasets.load_from_disk(name) if is_saved_dataset(Path(name)) else datasets.load_dataset(name, subset)
+    except Exception as error:
+        raise UnreadableError(f"cannot be loaded: {describe(error)}") from None
+    if isinstance(loaded, dict):
+        split = split or (next(iter(loaded)) if len(loaded) == 1 else "train")
+        if split not in loaded:
+            raise UnreadableError(f"there is no split {split!r}: set `split` to one of {', '.join(loaded)}")
+        loaded = loaded[split]
+    yield from _numbered(loaded.with_format("arrow").iter(_ROWS))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder."""
+    return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
+
+
+def _numbered(batches: Iterator[Any]) -> Iterator[Record]:
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return (Record(number, row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,117 @@
+"""Finds the files that a path means, and tells each one's format from its content."""
+
+import io
+import re
+import sys
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from rollstream.config.tasks import HUB, STDIN, SourceConfig
+from rollstream.errors import InputError
+from rollstream.producers.sources import arrow, json, table, text
+from rollstream.producers.sources.record import Record, UnreadableError
+
+_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip file or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"%PDF": "a PDF",
+}
+
+
+class Part(NamedTuple):
+    """One file, or one data set."""
+
+    name: str
+    unit: str
+    """What its records' numbers count: `line` or `row`."""
+    records: Iterator[Record]
+
+    def place(self, line: int | None) -> str:
+        return self.name if line is None else f"{self.name}, {self.unit} {line}"
+
+
+def parts(source: SourceConfig, known: Collection[str]) -> Iterator[Part]:
+    """Each is open until the next is asked for. `known` are the column names that mark a table's header."""
+    if source.path.startswith(HUB) or arrow.is_saved_dataset(Path(source.path)):
+        yield Part(
+            source.path, "row", arrow.dataset_records(source.path.removeprefix(HUB), source.subset, source.split)
+        )
+    elif source.path == STDIN:
+        with io.FileIO(sys.stdin.fileno(), closefd=False) as file:
+            yield _part("standard input", file, source, known)
+    else:
+        for path in _files(Path(source.path)):
+            with explained(Part(str(path), "", iter(()))):
+                file = io.FileIO(str(path))
+            with file:
+                yield _part(str(path), file, source, known)
+
+
+@contextmanager
+def explained(part: Part) -> Iterator[None]:
+    """Turn what stops a part from being read into a message that names it."""
+    try:
+        yield
+    except UnreadableError as error:
+        raise InputError(f"{part.place(error.line)}: {error}") from None
+    except (EOFError, zlib.error):
+        raise InputError(f"{part.name}: the gzip data is damaged or cut short") from None
+    except OSError as error:
+        raise InputError(f"{part.name}: {error.strerror or error}") from None
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        folder = path
+        found = [file for file in path.rglob("*") if file.name.lower().removesuffix(".gz").endswith(_ENDINGS)]
+    elif path.exists() or not re.search(r"[*?[]", str(path.relative_to(folder := _existing(path)))):
+        return [path]
+    else:
+        found = list(folder.glob(str(path.relative_to(folder))))
+    # Hidden names are editors' and notebooks' copies, and `._` files from macOS.
+    found = [f for f in found if f.is_file() and not any(p[0] == "." for p in f.relative_to(folder).parts)]
+    if not found:
+        raise InputError(f"{path}: no task files are there ({', '.join(_ENDINGS)})")
+    return sorted(found, key=natural)
+
+
+def natural(path: Path) -> tuple[str, Path]:
+    """A key that sorts digits as numbers, so that part-2 comes before part-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path
+
+
+def _existing(path: Path) -> Path:
+    return next(parent for parent in path.parents if parent.exists())
+
+
+def _part(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> Part:
+    with explained(Part(name, "", iter(()))):
+        stream, head = text.unpacked(file)
+        if head.startswith(b"PAR1") or name.lower().endswith(".parquet"):
+            # Parquet is read from its end, so what cannot seek is read whole.
+            seekable = file.seekable() and isinstance(stream, io.BufferedReader)
+            return Part(name, "row", arrow.parquet_records(file if seekable else io.BytesIO(stream.read())))
+        for magic, what in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise UnreadableError(f"this is {what}: save it as CSV, JSONL or Parquet, gzipped if you like")
+    return Part(name, "line", _text_records(name, text.pieces(stream, head, source.encoding, name), known))
+
+
+def _text_records(name: str, pieces: Iterator[str], known: Collection[str]) -> Iterator[Record]:
+    top: list[str] = []
+    for piece in pieces:
+        top.append(piece)
+        if not json.is_noise(piece) or len(top) > 1000:
+            break
+    named_json = name.lower().removesuffix(".gz").endswith("json") or ".jsonl" in Path(name).name.lower()
+    looks_json = bool(top) and re.match(r"\s*(\{|\[\s*(\{|\]|$))", top[-1])
+    pieces = chain(top, pieces)
+    yield from json.records(pieces) if named_json or looks_json else table.records(pieces, known, name)

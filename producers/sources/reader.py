@@ -1,0 +1,108 @@
+"""Reads a source's tasks as a stream. Whatever is wrong gets a message with its file, line and cause."""
+
+import logging
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollstream.config import Config
+from rollstream.config.read import load_section
+from rollstream.config.tasks import SourceConfig
+from rollstream.errors import InputError
+from rollstream.producers.sources.files import Part, explained, parts
+from rollstream.producers.sources.record import Record
+from rollstream.producers.sources.row_mapper import Shape
+from rollstream.util.formatting import counted
+from rollstream.util.loading import suggest
+from rollstream.wire import Task, encode_task
+from rollstream.wire.limits import check_task
+
+log = logging.getLogger(__name__)
+
+_IDS_KEPT = 50_000
+_SKIPS_LOGGED = 10
+
+
+class TaskReader:
+    """One pass over a source, or over `rows` in its place. With `config`, a row may name only what that lists."""
+
+    def __init__(self, source: SourceConfig, config: Config | None = None, rows: Iterable[Any] | None = None) -> None:
+        self.source, self.shape, self._rows = source, Shape(source), rows
+        self.count = self.skipped = 0
+        self._listed = {
+            key: {given} if isinstance(given := getattr(config, key), str) else set(given or ())
+            for key in (("workflow", "reward") if config else ())
+        }
+        try:
+            self._check_names(source)
+        except ValueError as error:
+            raise InputError(f"task set {source.name}: {error}") from None
+
+    def __iter__(self) -> Iterator[Task]:
+        return (task for task, _ in self.encoded())
+
+    def encoded(self) -> Generator[tuple[Task, bytes], None, None]:
+        if self._rows is None:
+            found: Iterable[Part] = parts(self.source, self.shape.known)
+        else:
+            found = [Part("the rows", "row", (Record(number, row) for number, row in enumerate(self._rows, 1)))]
+        for part in found:
+            with explained(part):
+                for pair in self._tasks(part):
+                    yield pair
+                    if self.count == self.source.limit:
+                        return self._end()
+        self._end()
+
+    def _end(self) -> None:
+        if not self.count and self._rows is None:
+            skipped = f": all {self.skipped:,} rows were skipped" if self.skipped else ""
+            raise InputError(f"{self.source.path} has no tasks{skipped}")
+        if self.skipped:
+            log.warning("%s: skipped %s", self.source.name, counted(self.skipped, "bad row"))
+
+    def _tasks(self, part: Part) -> Iterator[tuple[Task, bytes]]:
+        lines: dict[str, int] = {}
+        for record in part.records:
+            try:
+                if record.problem:
+                    raise ValueError(record.problem)
+                task = self.shape.task(record, self.count + self.skipped, self.count)
+                if task.id in lines:
+                    hint = "name another column in `columns.id`, or set it to false to number the rows"
+                    raise ValueError(f"the id {task.id!r} is on {part.unit} {lines[task.id]} too: {hint}")
+                self._check_names(task)
+                check_task(task, payload := encode_task(task))
+            except ValueError as error:
+                if not self.source.skip_bad_rows:
+                    raise InputError(f"{part.place(record.line)}: {error}") from None
+                self.skipped += 1
+                if self.skipped <= _SKIPS_LOGGED:
+                    log.warning("skipped %s: %s", part.place(record.line), error)
+                continue
+            if len(lines) == _IDS_KEPT:
+                lines.clear()
+            lines[task.id] = record.line
+            self.count += 1
+            yield task, payload
+
+    def _check_names(self, holder: Task | SourceConfig) -> None:
+        for key, listed in self._listed.items():
+            if (name := getattr(holder, key)) is not None and name not in listed:
+                raise ValueError(f"the config's `{key}` does not list {name!r:.80}: {suggest(name, listed)}")
+
+
+def read_tasks(
+    source: str | os.PathLike[str] | SourceConfig | Iterable[Mapping[str, Any] | str], **options: Any
+) -> Iterator[Task]:
+    """The tasks of a file, folder, glob or `hf:NAME`, or of any iterable of rows or prompts, as a stream.
+
+    `options` are a task set's, such as `n`, `limit`, `columns`, `system` and `template`.
+    """
+    if isinstance(source, SourceConfig):
+        return iter(TaskReader(source))
+    is_path = isinstance(source, str | os.PathLike)
+    raw = options | {"path": os.fspath(source) if isinstance(source, str | os.PathLike) else "rows"}
+    settings = load_section(SourceConfig, raw, (), "read_tasks", Path.cwd())
+    return iter(TaskReader(settings, rows=None if is_path else source))  # type: ignore[arg-type]

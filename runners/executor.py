@@ -1,0 +1,114 @@
+"""The config's workflows, tools and rewards, loaded: all that it takes to run one sample."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from itertools import repeat
+from typing import Any
+
+from rollstream.config import Config
+from rollstream.engines.client import EnginePool
+from rollstream.engines.models import with_overrides
+from rollstream.episodes.grader import Graders
+from rollstream.episodes.sampler import Setting
+from rollstream.errors import InputError, PermanentError
+from rollstream.runners.adapters import Form, Instances, form_of
+from rollstream.runners.agent_session import outside
+from rollstream.runners.cleanup import Janitor, load_hook
+from rollstream.store import Store
+from rollstream.store.episodes.agent_sessions import NAMED, Outside
+from rollstream.util.aio import race
+from rollstream.util.loading import load, suggest
+from rollstream.wire import Experience, Sampling, Task
+from rollstream.wire.leases import Lease
+from rollstream.workflows.context import Context
+from rollstream.workflows.tools import Toolbox
+
+BUILT_IN = {
+    "chat": "rollstream.workflows.built_in:chat",
+    "tools": "rollstream.workflows.built_in:tools",
+    "outside": "rollstream.runners.agent_session:outside",
+}
+
+
+class Program:
+    def __init__(self, config: Config, store: Store | None = None, runner: str = "") -> None:
+        """Imports the user's code, and raises InputError where that fails. A runner gives its store and its name."""
+        specs = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
+        if not specs:
+            raise InputError("the config lists no workflow")
+        self._forms = {
+            name: form_of(spec, load("workflow", spec, BUILT_IN, config.base)) for name, spec in specs.items()
+        }
+        self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
+        self._named_groups = form_of("outside", outside)
+        self._tools = _tools(config)
+        if "tools" in specs.values() and not self._tools:
+            raise InputError("the `tools` workflow needs functions under the config's `tools`")
+        self._graders = Graders(config)
+        self._sampling = Sampling(**config.sampling.model_dump())
+        self._outside = Outside(store.link) if store else None
+        self.cleanup = hook = load_hook(config)
+        self._janitor = Janitor(hook, config.scheduler.timeout, store, runner) if hook and store else None
+        self.concurrency = config.concurrency
+
+    def setting(self, task: Task, models: Mapping[str, EnginePool], lease: Lease | None = None) -> Setting:
+        return Setting(models, with_overrides(self._sampling, task.sampling), self._tools, lease, self._outside)
+
+    def leaves_alone(self, task: Task) -> bool:
+        """Whether the task's workflow is known not to change it."""
+        return (task.workflow or next(iter(self._forms))) in self._built_in
+
+    async def tend(self) -> None:
+        """A runner's chores, for as long as it lives."""
+        assert self._outside is not None
+        await race(self._outside.follow(), *([self._janitor.run()] if self._janitor else []))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(form.close() for form in self._forms.values() if isinstance(form, Instances)))
+
+    async def run(self, task: Task, ctx: Context) -> list[Experience]:
+        """One sample: its workflow, then its reward."""
+        try:
+            if not self._janitor:
+                return await self._run(task, ctx)
+            async with self._janitor.watching(ctx.attempt_id):
+                return await self._run(task, ctx)
+        finally:
+            ctx._bridge.close()  # A thread that the workflow left behind must not go on generating.
+
+    async def _run(self, task: Task, ctx: Context) -> list[Experience]:
+        name, form = self._choose(task, ctx._setting.lease)
+        grader = self._graders.of(task)
+        opening = task.messages if name in self._built_in else list(map(dict, task.messages))
+        result = await form(task, ctx, task.workflow_args)
+        experiences = list(result) if isinstance(result, list | tuple) else [result]
+        if not experiences or not all(map(isinstance, experiences, repeat(Experience))):
+            raise PermanentError(f"workflow {name!r} returned {result!r:.80}, not an experience or a list of them")
+        for turn, experience in enumerate(experiences):
+            experience.sample, experience.turn, experience.seed = ctx.sample, turn, ctx.seed
+            if grader and experience.reward is None and "reward_from" not in experience.info:
+                await grader.grade(experience, task, ctx.models if grader.needs_models else None)
+            if (said := experience.messages) and said == [*opening, _reply(experience)]:
+                experience.messages = []
+        return experiences
+
+    def _choose(self, task: Task, lease: Lease | None) -> tuple[str, Form]:
+        name = next(iter(self._forms)) if task.workflow is None else task.workflow
+        if name == "outside" and lease and lease.batch.startswith(NAMED):
+            return name, self._named_groups
+        if name not in self._forms:
+            raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._forms)}")
+        return name, self._forms[name]
+
+
+def _reply(experience: Experience) -> dict[str, str]:
+    return {"role": "assistant", "content": experience.response}
+
+
+def _tools(config: Config) -> dict[str, Callable[..., Any]]:
+    functions = [load("tool", spec, {}, config.base) for spec in config.tools]
+    try:
+        schemas = Toolbox(functions).schemas
+    except PermanentError as error:
+        raise InputError(f"tools: {error}") from None
+    return {schema["function"]["name"]: function for schema, function in zip(schemas, functions, strict=True)}

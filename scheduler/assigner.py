@@ -1,0 +1,208 @@
+"""Which slice goes to which runner. No I/O and no clock: it is told what Redis says and what time it is.
+
+It is a cache of Redis, rebuilt by every new term. A lease leaves it only on Redis's word that the lease has ended.
+"""
+
+import heapq
+import secrets
+from dataclasses import dataclass, field
+
+from rollstream.config import Config
+from rollstream.scheduler import retries
+from rollstream.wire.leases import Change, Failure, Lease, LiveTask, Slice
+
+Revocation = tuple[int, int, Slice]
+
+QUARANTINE = "quarantine"
+"""The post of the runner that takes only suspects. Its actors' names begin with it."""
+
+
+@dataclass(slots=True, order=True)
+class Job:
+    """A slice with samples to do. The oldest sorts first."""
+
+    seq: int
+    index: int
+    task: LiveTask = field(compare=False)
+    payload: bytes = field(compare=False)
+    state: Slice = field(compare=False)
+    weight: int = field(compare=False)
+    """Its samples that have not finished."""
+    dropped: bool = field(default=False, compare=False)
+
+
+@dataclass(slots=True)
+class Bench:
+    """What one runner holds, in the order that it was given."""
+
+    jobs: dict[str, Job] = field(default_factory=dict)
+    load: int = 0
+    accepting: bool = False
+    quarantine: bool = False
+
+
+class Policy:
+    def __init__(self, config: Config) -> None:
+        self._config, self._slots = config.scheduler, config.runners.slots
+        # A runner holds twice what it runs, so that no slot waits for a round trip even if all come free at once.
+        self._room = 2 * self._slots
+        self._cap = config.scheduler.max_in_flight or 1 << 62
+        self.slice_size = min(config.scheduler.slice_size or self._slots, self._cap)
+        self.timeout = config.scheduler.timeout
+        self.benches: dict[str, Bench] = {}
+        self._jobs: dict[int, dict[int, Job]] = {}
+        self._ready: list[Job] = []
+        self._ready_samples = 0
+        self._suspects: list[Job] = []
+        self._delayed: list[tuple[float, Job]] = []
+        self.deaths: list[tuple[int, Failure]] = []
+        """Tasks to bury. Like `stops`, the caller takes and clears them."""
+        self.stops: list[tuple[str, str]] = []
+        """(runner, token) of attempts to cut short."""
+
+    def bench(self, runner: str) -> Bench:
+        return self.benches.setdefault(runner, Bench(quarantine=runner.startswith(QUARANTINE)))
+
+    def add(self, seq: int, task: LiveTask, payload: bytes, now: float) -> None:
+        """Take on an admitted task, in whatever state Redis has it."""
+        jobs = [Job(seq, i, task, payload, state, len(state.todo)) for i, state in enumerate(task.slices) if state.todo]
+        if jobs:
+            self._jobs[seq] = {job.index: job for job in jobs}
+        for job in jobs:
+            self._seat(job) if job.state.token else self._queue(job, now, failed=False)
+        if task.closing:
+            self.apply(Change(seq, closing=True), now)
+
+    def apply(self, change: Change, now: float) -> None:
+        jobs = self._jobs.get(change.seq, {})
+        if change.index is None:
+            for other in list(jobs.values()):
+                if other.state.token:
+                    self.stops.append((other.state.runner, other.state.token))
+                other.task.closing = True
+                if not (change.closing and other.state.token):
+                    self._drop(other)
+        elif (job := jobs.get(change.index)) and job.state.token:
+            if not change.slice:
+                self.progress(job, change.left)
+            elif change.slice.attempt == job.state.attempt:
+                failed = change.slice.failures > job.state.failures
+                self._unseat(job)
+                job.state, job.weight = change.slice, len(change.slice.todo)
+                self._queue(job, now, failed) if job.weight and not job.task.closing else self._drop(job)
+
+    def progress(self, job: Job, left: int) -> None:
+        if bench := self.benches.get(job.state.runner):
+            bench.load += left - job.weight
+        job.weight = left
+
+    def refused(self, lease: Lease) -> None:
+        """Redis would not record this lease: its task has ended or is closing."""
+        if job := self._jobs.get(lease.seq, {}).get(lease.index):
+            self._drop(job)
+
+    def lose(self, runner: str, *, crashed: bool) -> list[Revocation]:
+        """The leases to take back from a runner that is gone. If it crashed, those it had started are suspects."""
+        bench = self.benches.pop(runner, Bench())
+        jobs, started, ahead = list(bench.jobs.values()), 0, 0
+        while crashed and started < len(jobs) and ahead < self._slots:
+            started, ahead = started + 1, ahead + jobs[started].weight
+        return [
+            (
+                job.seq,
+                job.index,
+                retries.after_crash(job.state, started, bench.quarantine) if i < started else job.state,
+            )
+            for i, job in enumerate(jobs)
+        ]
+
+    def holdings(self, leases: list[Lease]) -> list[Revocation]:
+        """Those of `leases` that have not ended."""
+        jobs = [(self._jobs.get(lease.seq, {}).get(lease.index), lease.token) for lease in leases]
+        return [(job.seq, job.index, job.state) for job, token in jobs if job and job.state.token == token]
+
+    @property
+    def needs_quarantine(self) -> bool:
+        return bool(self._suspects) or any(bench.quarantine and bench.jobs for bench in self.benches.values())
+
+    def demand(self) -> int:
+        """How many more samples to admit."""
+        while self._ready and self._ready[0].dropped:
+            self._ready_samples -= heapq.heappop(self._ready).weight
+        room = sum(max(0, self._room - b.load) for b in self.benches.values() if b.accepting and not b.quarantine)
+        return max(0, min(room, self._headroom()) - self._ready_samples)
+
+    def next_due(self) -> float | None:
+        return self._delayed[0][0] if self._delayed else None
+
+    def assign(self, now: float) -> list[tuple[str, Lease]]:
+        """Lease what can run now: oldest first, to the least loaded runner that it did not just fail on."""
+        while self._delayed and self._delayed[0][0] <= now:
+            self._queue(heapq.heappop(self._delayed)[1], now, failed=False)
+        grants = self._assign_suspects()
+        runners = {name: bench for name, bench in self.benches.items() if bench.accepting and not bench.quarantine}
+        headroom = self._headroom()
+        while self._ready and any(bench.load < self._room for bench in runners.values()):
+            job = self._ready[0]
+            if job.weight > headroom and headroom < self._cap and not job.dropped:
+                break
+            heapq.heappop(self._ready)
+            self._ready_samples -= job.weight
+            if not job.dropped:
+                headroom -= job.weight
+                grants.append(self._lease(job, min(runners, key=lambda r: (r == job.state.runner, runners[r].load))))
+        return grants
+
+    def _assign_suspects(self) -> list[tuple[str, Lease]]:
+        grants = []
+        self._suspects = sorted(job for job in self._suspects if not job.dropped)
+        for name, bench in self.benches.items():
+            while self._suspects and bench.quarantine and bench.accepting and bench.load < self._slots:
+                together = [*bench.jobs.values(), self._suspects[0]]
+                if any(0 < job.state.company < len(together) for job in together):
+                    break
+                if together[-1].weight > self._headroom() and self._headroom() < self._cap:
+                    break
+                grants.append(self._lease(self._suspects.pop(0), name))
+        return grants
+
+    def _headroom(self) -> int:
+        return self._cap - sum(bench.load for bench in self.benches.values())
+
+    def _lease(self, job: Job, runner: str) -> tuple[str, Lease]:
+        state, task = job.state, job.task
+        # Random, since a counter could repeat after Redis rolls back.
+        state.token, state.runner, state.attempt = secrets.token_hex(8), runner, state.attempt + 1
+        self._seat(job)
+        return runner, Lease(
+            job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
+        )
+
+    def _queue(self, job: Job, now: float, failed: bool) -> None:
+        if job.dropped:
+            return
+        if cause := retries.cause_of_death(self._config, job.state):
+            self.deaths.append((job.seq, cause))
+        elif failed:
+            heapq.heappush(self._delayed, (now + retries.backoff(self._config, job.state.failures), job))
+        elif retries.is_suspect(job.state):
+            self._suspects.append(job)
+        else:
+            heapq.heappush(self._ready, job)
+            self._ready_samples += job.weight
+
+    def _seat(self, job: Job) -> None:
+        bench = self.bench(job.state.runner)
+        bench.jobs[job.state.token] = job
+        bench.load += job.weight
+
+    def _unseat(self, job: Job) -> None:
+        if (bench := self.benches.get(job.state.runner)) and bench.jobs.pop(job.state.token, None):
+            bench.load -= job.weight
+
+    def _drop(self, job: Job) -> None:
+        self._unseat(job)
+        job.dropped = True
+        del self._jobs[job.seq][job.index]
+        if not self._jobs[job.seq]:
+            del self._jobs[job.seq]

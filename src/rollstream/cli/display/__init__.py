@@ -1,0 +1,1 @@
+"""What the commands print: progress, the status report and the final summary."""

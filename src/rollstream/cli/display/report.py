@@ -1,0 +1,118 @@
+"""The account of a run as `status` prints it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rollstream.monitoring.diagnosis import doing
+from rollstream.monitoring.status import Account
+from rollstream.util.formatting import counted, duration, one_line, size
+from rollstream.util.logs import printable
+
+_ATTEMPTS_SHOWN = 3
+
+
+def report(run: Account) -> str:
+    sections = [
+        [f"{run['name']}: {run['waiting_for']}"],
+        _columns(list(_totals(run))),
+        _columns(list(_outcomes(run)), numbers=True),
+        _columns(list(_operators(run)), numbers=True),
+        _columns(list(_awaited(run))),
+        list(_processes(run)),
+    ]
+    return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
+
+
+def _totals(run: Account) -> Iterator[Sequence[str]]:
+    pending = ", ".join(f"{run[name]:,} {name}" for name in ("queued", "running", "scoring"))
+    tasks = f"{run['submitted']:,} submitted, {run['pending']:,} pending"
+    yield "Tasks", tasks + (f" ({pending})" if run["pending"] and not run["stopped"] else "")
+    if run["mean_reward"] is not None:
+        yield "Reward", f"{run['mean_reward']:.3f} on average"
+    if trainer := run["trainer"]:
+        steps = f"{run['sealed']:,} ready, {run['acked']:,} acknowledged"
+        if trainer["oldest_seconds"] is not None:
+            steps += f"; step {run['acked'] + 1:,} has been ready for {duration(trainer['oldest_seconds'])}"
+        yield "Steps", steps
+        yield "Weights", f"version {run['version']:,}, of step {run['weights_step']:,}"
+    if run["stopped"]:
+        return
+    for name in ("placement", "feeder"):
+        if run["notes"][name]:
+            yield name.capitalize(), run["notes"][name]
+    yield "Redis", f"{size(run['bytes'])} of groups, of at most {size(run['max_bytes'])}"
+    for label, load in (("Runners", "sample"), ("Engines", "request")):
+        fleet = run[label.lower()]
+        health = f"{fleet['healthy']} of {fleet['count']} healthy"
+        yield label, f"{health}, {counted(fleet['in_flight'], load)} in flight, {counted(fleet['restarts'], 'restart')}"
+
+
+def _outcomes(run: Account) -> Iterator[Sequence[str]]:
+    """Lengths side by side show whether what is dropped is longer than what is trained on."""
+    if any(run["outcomes"].values()):
+        yield "Outcome", "Tasks", "Samples", "Mean length"
+    for name, count in run["outcomes"].items():
+        if count:
+            length = run["mean_length"].get(name)
+            yield (
+                name,
+                f"{count:,}",
+                *(("-", "-") if length is None else (f"{run['samples'][name]:,}", f"{length:,.1f}")),
+            )
+
+
+def _operators(run: Account) -> Iterator[Sequence[str]]:
+    if run["operators"]:
+        yield "Operator", "Groups", "Filtered", "Errors", "Seconds"
+    for name, sums in run["operators"].items():
+        yield name, *(f"{sums[key]:,}" for key in ("groups", "filtered", "errors")), f"{sums['seconds']:,.1f}"
+
+
+def _awaited(run: Account) -> Iterator[Sequence[str]]:
+    if "batch" in run:
+        title, tasks = "The batch waits for", run["batch"]["tasks"]
+    elif run["trainer"] and run["next_step"]["tasks"]:
+        title, tasks = f"Step {run['next_step']['number']:,} waits for", run["next_step"]["tasks"]
+    else:
+        title, tasks = "Oldest tasks", run["oldest"]
+    if tasks:
+        yield title, "Batch", "State"
+    for task in tasks:
+        yield one_line(task["task"], 40), one_line(task["batch"], 30), doing(task)
+
+
+def _processes(run: Account) -> Iterator[str]:
+    if not run["processes"]:
+        return
+    rows = [
+        (p["name"].partition("@")[0], p["state"], p["host"], str(p["pid"] or ""), _detail(p)) for p in run["processes"]
+    ]
+    header, *lines = _columns([("Process", "State", "Host", "PID", ""), *rows])
+    yield header
+    for line, process in zip(lines, run["processes"], strict=True):
+        yield line
+        for attempt in process["detail"].get("oldest", [])[:_ATTEMPTS_SHOWN]:
+            yield f"  {_attempt(attempt)}"
+
+
+def _detail(process: dict[str, Any]) -> str:
+    """Whatever numbers and words the process reports, so that a new one shows without a change here."""
+    plain = {key: value for key, value in process["detail"].items() if isinstance(value, int | float | str)}
+    return " ".join(f"{key}={value}" for key, value in plain.items() if value or key in ("running", "version"))
+
+
+def _attempt(attempt: dict[str, Any]) -> str:
+    facts = [f"task {attempt['task']!r}", duration(attempt["seconds"]), f"attempt {attempt['attempt']}"]
+    facts.append(f"{counted(attempt['samples_left'], 'sample')} left")
+    return ", ".join(facts + [one_line(f"{key}={value}", 60) for key, value in attempt["published"].items()])
+
+
+def _columns(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> list[str]:
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if numbers and index else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]

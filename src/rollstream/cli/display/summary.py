@@ -1,0 +1,60 @@
+"""What `run` prints at the end."""
+
+import shlex
+from collections.abc import Sequence
+
+from rollstream.cli.display.pace import Pace
+from rollstream.cli.handlers.dead import in_brief
+from rollstream.client.evals import evaluations
+from rollstream.config import Config
+from rollstream.store import Store
+from rollstream.store.log.history import History
+from rollstream.store.tasks.ledger import Ledger
+from rollstream.util.formatting import counted, one_line
+from rollstream.util.logs import redact
+from rollstream.wire import Group, decode_group
+
+Row = tuple[str, str]
+
+
+async def summary(store: Store, history: History, pace: Pace, config: Config, arguments: Sequence[str]) -> str:
+    """`arguments` are how the user named the config, for the hints."""
+    ledger = await store.ledger()
+    rows = _totals(ledger)
+    if config.eval or ledger.outcomes["evaluated"]:
+        found = await evaluations(config, store, history, wait=False)
+        rows += [("" if index else "Eval", evaluation.line()) for index, evaluation in enumerate(found)]
+    speed = f"{pace.rate:,.0f} tokens/s ({pace.tokens:,} tokens in {pace.seconds:.1f} s)"
+    rows.append(("Speed", speed if pace.tokens else "nothing was generated this time"))
+    if ledger.offset:
+        rows += _example(decode_group((await history.groups_at([1]))[0]))
+    commands = [("ui", []), ("export", ["rollouts.parquet"])]
+    if ledger.outcomes["dead"]:
+        rows.append(("First dead", in_brief((await store.batches.dead())[0])))
+        commands.insert(0, ("dead list", []))
+    rows.append(("Data", str(config.dir)))
+    for index, (command, words) in enumerate(commands):
+        rest = shlex.join([arguments[0], *words, *arguments[1:]])
+        rows.append(("" if index else "Next", redact(f"rollstream {command} {rest}")))
+    return "\n".join(f"{label:<13}{text}" for label, text in rows)
+
+
+def _totals(ledger: Ledger) -> list[Row]:
+    outcomes = ", ".join(f"{count:,} {name}" for name, count in ledger.outcomes.items() if count)
+    rows = [("Tasks", f"{ledger.submitted:,}: {outcomes}")]
+    if ledger.mean_reward is not None:
+        samples = sum(ledger.samples.values()) - ledger.samples["evaluated"]
+        rows.append(("Mean reward", f"{ledger.mean_reward:.3f} over {counted(samples, 'sample')}"))
+    lengths = {name: f"{ledger.tokens[name] / count:,.0f} tokens" for name, count in ledger.samples.items() if count}
+    if lengths:
+        named = (f"{length} where {name}" for name, length in lengths.items())
+        rows.append(("Mean length", ", ".join(named if len(lengths) > 1 else lengths.values())))
+    return rows
+
+
+def _example(group: Group) -> list[Row]:
+    best = max(group.experiences, key=lambda experience: experience.reward or 0)
+    asked = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
+    answer = one_line(best.response) or f"({counted(len(best.response_ids), 'token')})"
+    reward = "" if best.reward is None else f"  (reward {best.reward:g})"
+    return [("Sample", one_line(asked)), ("", f"-> {answer}{reward}")]

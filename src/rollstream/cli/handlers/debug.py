@@ -1,0 +1,96 @@
+"""Runs one task with the real workflow, engine and reward, all in this process."""
+
+from copy import deepcopy
+from functools import partial
+from importlib.util import find_spec
+from itertools import groupby
+
+import numpy as np
+
+from rollstream.cluster.local import LocalActors
+from rollstream.config import Config
+from rollstream.config.root import POLICY
+from rollstream.engines.client import EnginePool
+from rollstream.engines.models import Models
+from rollstream.episodes.grader import Grader, Graders, spell_out
+from rollstream.episodes.sampler import Deadline
+from rollstream.episodes.seeds import derive
+from rollstream.errors import InputError, RollstreamError, describe
+from rollstream.producers.sources.reader import read_tasks
+from rollstream.rendering.tokenizer import Tokenizer
+from rollstream.runners.adapters import invoke
+from rollstream.runners.executor import Program
+from rollstream.stack.actors import build
+from rollstream.util.logs import printable
+from rollstream.wire import Experience, Task
+from rollstream.workflows.context import Context
+
+
+def pick_task(config: Config, task_id: str | None, prompt: str | None, reference: str | None) -> Task:
+    if prompt is not None:
+        return Task(id="prompt", prompt=prompt, reference=reference)
+    for taskset in config.tasks:
+        for task in read_tasks(taskset):
+            if task_id in (None, task.id):
+                return task
+    raise InputError(f"the config's files have no task {task_id!r}" if task_id else "no tasks: give --prompt")
+
+
+async def run_here(config: Config, task: Task) -> None:
+    program, has_gpu = Program(config), _has_gpu(config)
+    actors = LocalActors(lambda name, model, directory: build(config, name, model, directory, has_gpu))
+    pools = {model: EnginePool("debug", actors) for model in config.engines}
+    try:
+        for model, pool in pools.items():
+            try:
+                await (await actors.spawn(model, model, 0)).call("start")
+            except Exception as error:
+                raise RollstreamError(f"the {model} engine could not start: {describe(error)}") from error
+            await pool.use([model])
+        setting, graders = program.setting(task, pools), Graders(config)
+        for sample in range(task.n):
+            context = Context(setting, sample, derive(config.seed, "debug", task.id, sample), Deadline())
+            try:
+                experiences = await program.run(deepcopy(task), context)
+            finally:
+                if program.cleanup:
+                    await invoke(partial(program.cleanup, context.attempt_id))
+            for experience in experiences:
+                if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
+                    spell_out(experience, task)
+                    await _score(grader, experience, task, Models(pools))
+                print(printable(_show(task, experience, pools[POLICY].tokenizer)))
+    finally:
+        await program.close()
+        for pool in pools.values():
+            pool.close()
+        await actors.close()
+
+
+async def _score(grader: Grader, experience: Experience, task: Task, models: Models) -> None:
+    """What the pipeline and the scorers would do."""
+    try:
+        await grader.score(experience, task, models)
+    except RollstreamError as error:
+        raise RollstreamError(f"reward {grader.name!r} failed: {error}") from error
+
+
+def _has_gpu(config: Config) -> bool:
+    if all(engine.kind != "auto" for engine in config.engines.values()) or not find_spec("torch"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _show(task: Task, experience: Experience, tokenizer: Tokenizer) -> str:
+    reward = "as the last turn's" if "reward_from" in experience.info else experience.reward
+    lines = [f"task {task.id}, sample {experience.sample}: reward {reward}, {experience.finish_reason}"]
+    trained = np.concatenate([np.zeros(experience.prompt_length, np.bool_), experience.action_mask])
+    tokens, start = experience.tokens, 0
+    for is_trained, run in groupby(trained):
+        end = start + len(list(run))
+        text = tokenizer.decode(tokens[start:end], special=True)
+        lines.append(f"  {'trained' if is_trained else 'masked':<8}{end - start:>5} tokens  {text!r}")
+        start = end
+    return "\n".join([*lines, *(f"  {name} = {value:g}" for name, value in experience.metrics.items())])

@@ -1,0 +1,88 @@
+"""`eval`: a run of its own, with no training tasks, that is given each checkpoint in turn as a new version."""
+
+import asyncio
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from rollstream.cli import exits
+from rollstream.cli.display.pace import Pace
+from rollstream.cli.display.tracking import track
+from rollstream.cli.handlers.dead import in_brief
+from rollstream.cli.handlers.eval_plan import own_run, targets
+from rollstream.client.evals import evaluations
+from rollstream.client.run import AsyncRun
+from rollstream.cluster.address import resolve
+from rollstream.config import Config, load_config
+from rollstream.errors import InputError, RollstreamError, UnavailableError
+from rollstream.monitoring.scores import Evaluation
+from rollstream.stack.open_run import visit
+from rollstream.stack.stack import running
+from rollstream.util.aio import race
+from rollstream.util.logs import printable
+
+
+def main(config_file: Path, words: Sequence[str], *, past: bool, as_json: bool) -> int:
+    models = [word for word in words if "=" not in word or Path(word).is_dir()]
+    if len(models) > (0 if past else 1):
+        raise InputError("give one model or folder at most, and none with --past")
+    config = load_config(config_file, [word for word in words if word not in models])
+    if past:
+        return asyncio.run(_past(config, as_json))
+    model, checkpoints = targets(models[0]) if models else (None, [])
+    return asyncio.run(_evaluate(own_run(config, model, bool(checkpoints)), checkpoints, as_json))
+
+
+async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) -> int:
+    assert config.eval is not None
+    refused, shown = False, 0
+    async with running(config) as stack:
+        run = AsyncRun(stack.store, config.dir, resolve(config), AsyncExitStack())
+        pace = Pace(await stack.store.ledger())
+
+        async def score(step: int, checkpoint: Path | None) -> list[Evaluation] | RollstreamError:
+            try:
+                if checkpoint:
+                    await run.publish_weights(checkpoint, step=step)
+            except UnavailableError:
+                raise
+            except RollstreamError as error:
+                return error
+            return await run.evaluations()
+
+        for step, checkpoint in enumerate([None] * config.eval.at_start + [*checkpoints]):
+            label = str(checkpoint or config.engine.model or config.engine.kind)
+            result = await race(score(step, checkpoint), stack.failed(), track(stack.store, pace))
+            assert result is not None  # The other two end only by raising.
+            if isinstance(result, RollstreamError):
+                refused = True
+                print(printable(f"error: {label}: {result}"), file=sys.stderr)
+            else:
+                _show(result[shown:], label, as_json)
+                shown = len(result)
+        if dead := await stack.store.batches.dead():
+            print(printable(f"First dead: {in_brief(dead[0])}"), file=sys.stderr)
+    print(printable(f"The samples are in {config.dir}"), file=sys.stderr)
+    return exits.FAILED if refused else exits.SOME_DEAD if dead else exits.DONE
+
+
+async def _past(config: Config, as_json: bool) -> int:
+    async with visit(config) as run:
+        found = await evaluations(config, run.store, run.history, wait=False)
+    if not found:
+        print(f"Run {config.name} has made no evals.", file=sys.stderr)
+    _show(found, None, as_json)
+    return exits.DONE
+
+
+def _show(found: Sequence[Evaluation], model: str | None, as_json: bool) -> None:
+    for evaluation in found:
+        if as_json:
+            print(json.dumps(({"model": model} if model else {}) | dataclasses.asdict(evaluation)), flush=True)
+        else:
+            lines = [f"{model}: {evaluation.heading()}" if model else evaluation.heading()]
+            lines += [f"  {name:<10}{score}" for name, score in evaluation.scores.items()]
+            print(printable("\n".join(lines)), flush=True)

@@ -1,0 +1,42 @@
+"""What `eval` is to score, and the config of the run that scores it."""
+
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from rollstream.config import Config, load_config
+from rollstream.config.tasks import SourceConfig
+from rollstream.errors import InputError
+from rollstream.producers.sources.files import natural
+
+
+def targets(given: str) -> tuple[str | None, list[Path]]:
+    """A model to load in place of the config's, or else checkpoints of the config's."""
+    folder = Path(given).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or given.startswith((".", "/", "~")):
+            raise InputError(f"{given} is not a folder")
+        return given, []
+    found = {file.parent for file in folder.rglob("*.safetensors")}
+    if not found:
+        raise InputError(f"{given} has no checkpoint: no folder in it has .safetensors files")
+    if found == {folder} and (folder / "config.json").exists() and any(folder.glob("tokenizer*")):
+        return str(folder.resolve()), []
+    # A trainer saves its last model in the folder itself, beside the numbered ones.
+    return None, sorted(found, key=lambda checkpoint: (checkpoint == folder, natural(checkpoint)))
+
+
+def own_run(config: Config, model: str | None, has_checkpoints: bool) -> Config:
+    if not (sources := config.eval.tasks if config.eval else config.sources):
+        raise InputError("nothing to score: the config has no `eval` and no `tasks` (try eval.tasks=FILE)")
+    raw, stamp = config.model_dump(), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    plan: dict[str, Any] = raw["eval"] or {"at_start": True}
+    plan["tasks"] = [source.model_dump(include=set(SourceConfig.model_fields)) for source in sources]
+    plan |= {"every": 1, "at_start": plan["at_start"] or not has_checkpoints, "at_end": False}
+    raw |= {"name": f"{config.name[:70]}-eval-{stamp}", "dir": config.dir / "evals" / stamp, "eval": plan}
+    raw |= {"tasks": [], "stages": [], "steps": None, "training": None}
+    raw["engine"] |= {"model": model or config.engine.model, "colocate": False}
+    if config.ray == "local":  # Leave no keys behind in a server that is shared.
+        raw["redis"] = "embedded"
+    return load_config(raw)

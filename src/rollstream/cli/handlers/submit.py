@@ -1,0 +1,54 @@
+"""`submit`: a file into a run, with progress."""
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rollstream.cli.display.notes import show_notes
+from rollstream.config import Config, load_config
+from rollstream.config.read import load_section
+from rollstream.config.tasks import SourceConfig
+from rollstream.errors import RollstreamError
+from rollstream.producers.sources.reader import TaskReader
+from rollstream.producers.submit import check_start, submit_file
+from rollstream.stack.open_run import visit
+from rollstream.util.formatting import counted
+from rollstream.wire import Kind
+
+
+def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -> None:
+    show_notes()
+    config = load_config(config_file, [word for word in overrides if not word.startswith("tasks.")])
+    options = [word.removeprefix("tasks.") for word in overrides if word.startswith("tasks.")]
+    reader = TaskReader(load_section(SourceConfig, {"path": file}, options, "tasks", Path.cwd()), config)
+    counts: Counter[bool] = Counter()
+    try:
+        asyncio.run(_enqueue(config, reader, check_start(reader), kind, counts))
+    except RollstreamError:
+        if counts:
+            print(
+                f"The first {counts.total():,} tasks are in the run; the same command adds the rest.", file=sys.stderr
+            )
+        raise
+    skipped = f" Skipped {counted(reader.skipped, 'bad row')}." if reader.skipped else ""
+    print(f"Submitted {counted(counts[True], 'task')}; {counts[False]:,} already there.{skipped}")
+
+
+async def _enqueue(
+    config: Config, reader: TaskReader, payloads: Iterator[bytes], kind: Kind, counts: Counter[bool]
+) -> None:
+    live, shown = sys.stderr.isatty(), time.monotonic()
+    async with visit(config, write=True) as run:
+        ended = (await run.store.ledger()).ended
+        try:
+            async for size, new in submit_file(run.store, reader, payloads, kind, wait=not run.stopped):
+                counts[new] += size
+                if time.monotonic() - shown >= (0.2 if live else 5):
+                    shown = time.monotonic()
+                    print(f"{counts.total():,} tasks so far", end="\r" if live else "\n", file=sys.stderr)
+        finally:
+            if ended:  # Submitting took that back, and a `run` that is under way would never end.
+                await run.store.batches.end_of_data()

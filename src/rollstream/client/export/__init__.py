@@ -1,0 +1,1 @@
+"""`rollstream export`: a run's experiences as JSONL or Parquet."""

@@ -1,0 +1,152 @@
+"""Writes a run's experiences to a file as a stream: tokens for a trainer, or chats for fine-tuning."""
+
+import hashlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollstream.errors import InputError
+from rollstream.monitoring.reduce import by_sample, reward_of
+from rollstream.store.log.history import History
+from rollstream.util.files import atomic
+from rollstream.wire import Experience, Group, Message, decode_group
+from rollstream.wire.journal import Outcome
+
+Row = dict[str, Any]
+
+_PAGE_BYTES = 4 << 20
+_encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
+
+
+@dataclass(frozen=True)
+class Selection:
+    chat: bool = False
+    """Conversations as `messages`, in place of tokens."""
+    evals: bool = False
+    """The evaluated groups, in place of the delivered ones."""
+    min_reward: float | None = None
+    best: int | None = None
+    """At most this many samples of each group, the highest rewards first."""
+    unique: bool = False
+    """Drop a sample whose tokens equal those of one that is already written."""
+
+
+async def export(history: History, end: int, path: Path, selection: Selection) -> int:
+    """Write what the run had produced by journal position `end`. Returns the number of rows."""
+    if (suffix := path.suffix.lower()) not in (".jsonl", ".parquet"):
+        raise InputError(f"{path}: the name must end in .jsonl or .parquet")
+    count = 0
+    try:
+        with atomic(path) as file:
+            if suffix == ".jsonl":
+                async for rows in _rows(history, end, selection):
+                    count += len(rows)
+                    file.writelines(_encode(row) + b"\n" for row in rows)
+                return count
+            from rollstream.client.export.parquet import SourceColumns, Writer
+
+            # Parquet needs its columns first, and the last group may bring a new one.
+            columns = SourceColumns()
+            async for groups in _groups(history, end, selection):
+                columns.add([_source(group, selection) for group in groups])
+            with Writer(file, _OWN[selection.chat], columns) as writer:
+                async for rows in _rows(history, end, selection):
+                    count += len(rows)
+                    writer.write(rows)
+    except OSError as error:
+        if isinstance(error, ConnectionError):
+            raise
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    return count
+
+
+async def _groups(history: History, end: int, selection: Selection) -> AsyncIterator[list[Group]]:
+    wanted, page, size = "evaluated" if selection.evals else "delivered", list[Outcome](), 0
+    async for records in history.replay():
+        for record in records:
+            if isinstance(record, Outcome) and record.outcome == wanted and record.size and record.position <= end:
+                page.append(record)
+                if (size := size + record.size) >= _PAGE_BYTES or len(page) >= 1024:
+                    yield [decode_group(payload) for payload in await history.payloads(page)]
+                    page, size = [], 0
+    yield [decode_group(payload) for payload in await history.payloads(page)]
+
+
+async def _rows(history: History, end: int, selection: Selection) -> AsyncIterator[list[Row]]:
+    seen: set[bytes] = set()
+    shape = _chat_rows if selection.chat else _token_rows
+    async for groups in _groups(history, end, selection):
+        yield [
+            {"batch_id": group.batch_id, "task_id": group.task_id, "taskset": group.task.taskset}
+            | row
+            | {"reference": group.task.reference}
+            | _source(group, selection)
+            for group in groups
+            for sample in _chosen(group, selection, seen)
+            for row in shape(group, sample)
+        ]
+
+
+def _chosen(group: Group, selection: Selection, seen: set[bytes]) -> Iterator[list[Experience]]:
+    """Samples are kept or dropped whole, with all their turns."""
+    samples, kept = by_sample(group), 0
+    if selection.min_reward is not None or selection.best:
+        scored = [(reward_of(sample), sample) for sample in samples]
+        if any(reward is None for reward, _ in scored):
+            raise InputError(f"task {group.task_id!r} has no reward to choose by: the run needs a `reward`")
+        least = -np.inf if selection.min_reward is None else selection.min_reward
+        passed = [(reward, sample) for reward, sample in scored if reward is not None and reward >= least]
+        samples = [sample for _, sample in (sorted(passed, key=lambda pair: -pair[0]) if selection.best else passed)]
+    for sample in samples:
+        if selection.unique:
+            # A chat is its text, which two ways of tokenising may share.
+            content = [_messages(group, turn) if selection.chat else turn.tokens.tobytes() for turn in sample]
+            if (digest := hashlib.blake2b(msgspec.msgpack.encode(content), digest_size=12).digest()) in seen:
+                continue
+            seen.add(digest)
+        yield sample
+        if (kept := kept + 1) == selection.best:
+            return
+
+
+_HEAD = ("batch_id", "task_id", "taskset", "sample", "turn")
+_ARRAYS = ("tokens", "prompt_length", "logprobs", "action_mask", "versions")
+_OWN = {
+    False: (*_HEAD, *_ARRAYS, "reward", "advantage", "finish_reason", "prompt", "response", "metrics", "reference"),
+    True: (*_HEAD, "messages", "reward", "finish_reason", "reference"),
+}
+
+
+def _source(group: Group, selection: Selection) -> Row:
+    """The source's other columns. One that has the name of ours is renamed."""
+    own = _OWN[selection.chat]
+    return {f"source_{name}" if name in own else name: value for name, value in group.task.data.items()}
+
+
+def _token_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
+    task = group.task
+    prompt = task.prompt if task.prompt is not None else _encode(task.messages).decode()
+    for turn in sample:
+        yield (
+            {name: getattr(turn, name) for name in ("sample", "turn", *_ARRAYS, "reward", "advantage", "finish_reason")}
+            | {"prompt": prompt, "response": turn.response}
+            | {"metrics": _encode(turn.metrics).decode()}
+        )
+
+
+def _messages(group: Group, turn: Experience) -> list[Message]:
+    return turn.messages or [*group.task.messages, {"role": "assistant", "content": turn.response}]
+
+
+def _chat_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
+    chats = [_messages(group, turn) for turn in sample]
+    for index, (turn, chat) in enumerate(zip(sample, chats, strict=True)):
+        if not (turn.messages or turn.response) and len(turn.response_ids) > 8:
+            raise InputError(f"task {group.task_id!r} was stored without text: chats need `pipeline.keep_text`")
+        if not any(later[: len(chat)] == chat for later in chats[index + 1 :]):
+            head = {"sample": turn.sample, "turn": turn.turn, "messages": chat}
+            yield head | {"reward": reward_of(sample), "finish_reason": turn.finish_reason}

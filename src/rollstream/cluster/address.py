@@ -1,0 +1,72 @@
+"""Where a running stack's own Redis and Ray are. It holds secrets, so only its owner can read the file."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rollstream.config.root import Config
+from rollstream.errors import FormatError, UnavailableError
+from rollstream.util.files import atomic
+
+FORMAT = 1
+
+
+class Address(msgspec.Struct):
+    redis: str | None = None
+    ray: str | None = None
+    ray_environment: dict[str, str] = {}
+    """What a process needs in its environment, before it imports Ray, to join."""
+    host: str = msgspec.field(default_factory=socket.gethostname)
+    format: int = FORMAT
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Its Redis is on a socket of another machine."""
+        path = self.redis.removeprefix("unix://") if self.redis and self.redis.startswith("unix://") else None
+        return bool(path and self.host != socket.gethostname() and not os.path.exists(path))
+
+
+def address_file(config: Config) -> Path:
+    return config.dir / "address.json"
+
+
+def write_address(config: Config, address: Address) -> None:
+    with atomic(address_file(config), mode=0o600) as file:
+        file.write(msgspec.json.encode(address))
+
+
+def read_address(config: Config) -> Address:
+    path = address_file(config)
+    try:
+        address = msgspec.json.decode(path.read_bytes(), type=Address)
+    except FileNotFoundError:
+        with suppress(OSError):
+            os.listdir(config.dir)  # NFS remembers for a minute that a file was missing, unless its folder is read.
+        return Address()
+    except OSError as error:
+        raise UnavailableError(f"cannot read {path}: {error.strerror}") from None
+    except msgspec.DecodeError as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+    if address.format > FORMAT:
+        raise FormatError(f"{path} has format {address.format} and this release reads up to {FORMAT}")
+    return address
+
+
+def resolve(config: Config) -> Config:
+    """The config with `embedded` and `local` replaced by the running stack's addresses, where it has them."""
+    address = read_address(config)
+    redis = address.redis if config.redis == "embedded" and not address.is_out_of_reach else None
+    ray = address.ray if config.ray == "local" else None
+    return config.model_copy(update={"redis": redis or config.redis, "ray": ray or config.ray})
+
+
+def not_up(config: Config) -> UnavailableError:
+    """The error for a run whose embedded Redis `resolve` does not find."""
+    if (address := read_address(config)).is_out_of_reach:
+        return UnavailableError(
+            f"run {config.name!r} was started on {address.host} for that machine only: use `rollstream up --listen`"
+        )
+    return UnavailableError(f"run {config.name!r} is not up in {config.dir}: start it with `rollstream up`")

@@ -1,0 +1,111 @@
+"""Makes runners and engines on Ray. Ray neither restarts nor retries them: the scheduler and the leases do."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollstream.cluster.actors import Directory, Supervised
+from rollstream.cluster.ray import code_bundle
+from rollstream.cluster.ray.connection import RayActor, RayDirectory, ray
+from rollstream.cluster.ray.environment import ACTOR_HOME, is_loopback
+from rollstream.cluster.ray.placer import Report, Seat, Seating
+from rollstream.cluster.ray.signals import on_sigterm
+from rollstream.config import Config
+from rollstream.errors import RollstreamError, describe
+from rollstream.util import logs
+from rollstream.util.tuning import tune_memory
+
+Build = Callable[[Config, str, str | None, Directory, bool], Supervised]
+
+
+class _Shell:
+    """The Ray actor around a runner or an engine."""
+
+    def __init__(
+        self,
+        build: Build,
+        config: Config,
+        run_id: str,
+        name: str,
+        model: str | None,
+        has_gpu: bool,
+        brought: code_bundle.Luggage,
+    ) -> None:
+        if home := os.environ.get(ACTOR_HOME):
+            os.environ["HOME"] = home
+        config = brought.unpack(config)
+        logs.configure(name, config.name, config.logs.format, config.logs.level)
+        _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
+        tune_memory()
+        self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
+        self._orphan_timeout = config.scheduler.orphan_timeout
+        self._watchdog: asyncio.Task[None] | None = None
+        if model is None:
+            on_sigterm(lambda: setattr(self._target, "leaving", True))
+
+    async def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        self._watchdog = self._watchdog or asyncio.create_task(self._exit_when_orphaned())
+        try:
+            return await getattr(self._target, method)(*args)
+        except RollstreamError:
+            raise
+        except Exception as error:
+            logging.getLogger(__name__).exception("%s failed", method)
+            # The caller may lack the package that the error's class comes from.
+            raise RollstreamError(describe(error)) from None
+
+    async def _exit_when_orphaned(self) -> None:
+        while (left := self._target.last_pulse + self._orphan_timeout - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        try:
+            await asyncio.wait_for(self._target.close(), 10)
+        finally:
+            os._exit(0)
+
+
+class RayActors(RayDirectory):
+    def __init__(self, config: Config, run_id: str, build: Build, report: Report) -> None:
+        super().__init__(config.name, run_id)
+        self._config, self._run_id, self._build = config, run_id, build
+        self._class: Any = ray.remote(_Shell)
+        self._seating = Seating(config, self.namespace, report)
+        self._luggage = code_bundle.Luggage(
+            code_bundle.variables(config), {} if is_loopback() else code_bundle.files(config)
+        )
+
+    async def spawn(self, name: str, model: str | None, index: int) -> RayActor:
+        seat = await self._seating.find(name, model, index)
+        return RayActor(name, await asyncio.to_thread(self._spawn, name, model, seat))
+
+    def _spawn(self, name: str, model: str | None, seat: Seat) -> Any:
+        resources = dict(seat.need.resources)
+        gpus = resources.pop("GPU", 0)
+        return self._class.options(
+            name=name,
+            namespace=self.namespace,
+            lifetime="detached",
+            get_if_exists=True,
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=gpus,
+            memory=resources.pop("memory", None),
+            resources=resources,
+            # If the node dies first, so does the actor, and its successor is seated anew.
+            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(seat.node, soft=False),
+            max_restarts=0,
+            max_task_retries=0,
+            max_concurrency=100_000,
+        ).remote(self._build, self._config, self._run_id, name, model, gpus > 0, self._luggage)
+
+
+def _log_to(path: Path) -> None:
+    """Keep an actor's output with the run where its node can see the folder. Elsewhere it stays in Ray's logs."""
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)

@@ -1,0 +1,214 @@
+"""Calls the engines of one model. A request whose engine dies goes on with another."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rollstream.cluster.actors import Actor, ActorLostError, Directory
+from rollstream.engines.host import EngineDiedError
+from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.rendering.tokenizer import Tokenizer, load_tokenizer
+from rollstream.wire import Floats, Ids
+
+Q = TypeVar("Q")
+A = TypeVar("A")
+
+# A request that is there each time an engine dies is likely the cause, and must not go round for ever.
+_MOST_DEATHS = 5
+# With more requests than this on a line, it leaves this many seconds between calls. Set by the `long_tail` benchmark.
+_CROWD, _CROWDED_GAP = 256, 0.008
+
+
+@dataclass(slots=True)
+class Affinity:
+    """Keeps related requests on one engine, which has their prefix cached."""
+
+    engine: str | None = None
+
+
+class _Line:
+    """The traffic to one engine: what was asked for in one turn of the event loop travels as one call."""
+
+    def __init__(self, actor: Actor, client: str, changed: Callable[[], None]) -> None:
+        self.actor, self._client, self._changed = actor, client, changed
+        self.open, self.paused = True, False
+        self.waiting: dict[int, asyncio.Future[Completion]] = {}
+        self.sent = asyncio.Event()
+        self.sent.set()
+        self._numbers = itertools.count()
+        self._requests: list[tuple[int, Request]] = []
+        self._aborts: list[int] = []
+        self._due = asyncio.Event()
+        self._loops = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
+        for loop in self._loops:
+            loop.add_done_callback(self._ended)
+
+    async def generate(self, request: Request) -> Completion:
+        number = next(self._numbers)
+        answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        self.waiting[number] = answer
+        self._requests.append((number, request))
+        self._wake()
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self._aborts.append(number)
+            self._wake()
+            raise
+        finally:
+            del self.waiting[number]
+
+    async def score(self, tokens: Ids) -> Floats:
+        try:
+            logprobs: Floats = await self.actor.call("score", tokens)
+        except (ActorLostError, EngineDiedError) as error:
+            self.close()
+            raise EngineDiedError(str(error)) from None
+        return logprobs
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            for loop in self._loops:
+                loop.cancel()
+            for answer in self.waiting.values():
+                if not answer.done():
+                    answer.set_exception(EngineDiedError(f"{self.actor.name} is gone"))
+            self.sent.set()
+            self._changed()
+
+    def _ended(self, loop: asyncio.Task[None]) -> None:
+        if not loop.cancelled():
+            loop.exception()
+        self.close()
+
+    def _wake(self) -> None:
+        if self.open:
+            self.sent.clear()
+            self._due.set()
+
+    async def _send(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            requests, aborts, self._requests, self._aborts = self._requests, self._aborts, [], []
+            await self.actor.call("submit", self._client, requests, aborts)
+            if not self._due.is_set():
+                self.sent.set()
+            await self._let_gather()
+
+    async def _receive(self) -> None:
+        while True:
+            answers, paused = await self.actor.call("collect", self._client, self.paused)
+            if paused != self.paused:
+                self.paused = paused
+                self._changed()
+            for number, result in answers:
+                if isinstance(result, EngineDiedError):
+                    raise result
+                if (answer := self.waiting.get(number)) and not answer.done():
+                    answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
+            await self._let_gather()
+
+    async def _let_gather(self) -> None:
+        """Ray charges by the call, so a crowded line that calls as often as it can only starves its own processes."""
+        if len(self.waiting) > _CROWD:
+            await asyncio.sleep(_CROWDED_GAP)
+
+
+class EnginePool:
+    def __init__(self, client: str, directory: Directory) -> None:
+        self._client, self._directory = client, directory
+        self._lines: dict[str, _Line] = {}
+        self._available = asyncio.Event()
+        self._updating = asyncio.Lock()
+        self._idle_total = 0.0
+        self._idle_since: float | None = time.monotonic()
+        self._loaded: tuple[EngineInfo, Tokenizer] | None = None
+
+    @property
+    def info(self) -> EngineInfo:
+        assert self._loaded, "no engine has been offered yet"
+        return self._loaded[0]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        assert self._loaded, "no engine has been offered yet"
+        return self._loaded[1]
+
+    async def use(self, names: Sequence[str]) -> bool:
+        """Call these engines from now on, and no others. Returns whether the model's tokenizer is at hand."""
+        async with self._updating:
+            for name, line in list(self._lines.items()):
+                if name not in names or not line.open:
+                    self._lines.pop(name).close()
+            for name in set(names) - self._lines.keys():
+                with suppress(ActorLostError):
+                    if actor := await self._directory.find(name):
+                        await self._connect(actor)
+            self._changed()
+            return self._loaded is not None
+
+    async def _connect(self, actor: Actor) -> None:
+        if not self._loaded:
+            info = await actor.call("info")
+            tokenizer = await asyncio.to_thread(load_tokenizer, info.tokenizer, info.trust_remote_code, info.revision)
+            self._loaded = info, tokenizer
+        # A line that broke may have left requests behind, whose numbers the new one would use again.
+        await actor.call("forget", [self._client])
+        self._lines[actor.name] = _Line(actor, self._client, self._changed)
+
+    @property
+    def connected(self) -> list[str]:
+        return sorted(name for name, line in self._lines.items() if line.open)
+
+    async def ready(self) -> None:
+        """Wait until `info` and `tokenizer` are at hand."""
+        while not self._loaded:
+            await self._available.wait()
+
+    def generate(self, request: Request, affinity: Affinity) -> Awaitable[Completion]:
+        return self._ask(_Line.generate, request, affinity)
+
+    def score(self, tokens: Ids, affinity: Affinity) -> Awaitable[Floats]:
+        return self._ask(_Line.score, tokens, affinity)
+
+    async def _ask(self, method: Callable[[_Line, Q], Awaitable[A]], question: Q, affinity: Affinity) -> A:
+        deaths = 0
+        while True:
+            line = self._lines.get(affinity.engine or "")
+            if not line or not line.open:
+                await self._available.wait()
+                lines = [line for line in self._lines.values() if line.open]
+                if not lines:
+                    continue
+                line = min(lines, key=lambda line: (line.paused, len(line.waiting)))
+                affinity.engine = line.actor.name
+            try:
+                return await method(line, question)
+            except EngineDiedError:
+                if (deaths := deaths + 1) == _MOST_DEATHS:
+                    raise EngineDiedError(f"{deaths} engines died while they had this request") from None
+
+    async def flush(self) -> None:
+        """Return once every abort so far has reached its engine."""
+        for line in list(self._lines.values()):
+            await line.sent.wait()
+
+    def idle_seconds(self) -> float:
+        """For how long in all an engine has been paused, or none has been there. Deadlines leave that out."""
+        return self._idle_total + (0 if self._idle_since is None else time.monotonic() - self._idle_since)
+
+    def _changed(self) -> None:
+        lines = [line for line in self._lines.values() if line.open]
+        self._available.set() if lines else self._available.clear()
+        self._idle_total = self.idle_seconds()
+        self._idle_since = time.monotonic() if not lines or any(line.paused for line in lines) else None
+
+    def close(self) -> None:
+        for line in self._lines.values():
+            line.close()

@@ -1,0 +1,1 @@
+"""The vLLM engine, which runs `AsyncLLM` inside the engine's actor."""

@@ -1,0 +1,138 @@
+"""vLLM's AsyncLLM. Its core and workers are child processes, on the GPUs of the actor that holds this."""
+
+import asyncio
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollstream.config.engine import EngineConfig
+from rollstream.engines.common import check_ids, check_model, check_temperature
+from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.vllm import setup
+from rollstream.engines.vllm.output import OutputSince
+from rollstream.errors import InputError, PermanentError, RollstreamError, describe
+from rollstream.wire import Floats, Ids
+
+
+class VllmEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config, self._on_cpu = config, setup.is_cpu_build()
+        self._output = OutputSince()
+        self._numbers = itertools.count()
+        self._llm: Any = None
+        self._death: str | None = None
+
+    async def start(self) -> EngineInfo:
+        await asyncio.to_thread(self._open)
+        await self._llm.update_weight_version("0")
+        model, args = self._llm.model_config, self._config.args
+        self._vocabulary = model.get_vocab_size()
+        revision = args.get("tokenizer_revision") or args.get("revision")
+        return EngineInfo(model.max_model_len, model.tokenizer, model.trust_remote_code, revision)
+
+    def _open(self) -> None:
+        check_model(self._config)
+        setup.prepare_environment(self._config, self._on_cpu)
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        arguments = setup.engine_arguments(self._config, self._on_cpu, known)
+        try:
+            settings = AsyncEngineArgs(**arguments).create_engine_config()
+            if self._on_cpu and not settings.cache_config.kv_cache_memory_bytes:
+                setup.size_cpu_cache(settings)
+            self._llm = AsyncLLM.from_vllm_config(settings, disable_log_stats=arguments.get("disable_log_stats", False))
+        except Exception as error:
+            raise RollstreamError(f"vLLM: {self._output.first_error() or describe(error)}") from error
+        self._output = OutputSince()
+
+    async def generate(self, request: Request) -> Completion:
+        sampling = request.sampling
+        check_temperature(sampling)
+        result = await self._run(
+            request.prompt,
+            seed=request.seed,
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            ignore_eos=sampling.ignore_eos,
+            logprobs=0,
+            flat_logprobs=True,
+        )
+        reply = result.outputs[0]
+        # Each position lists the sampled token first.
+        logprobs = np.array(reply.logprobs.logprobs, np.float32)[reply.logprobs.start_indices]
+        if not np.isfinite(logprobs).all():
+            raise RollstreamError("the weights give logits that are not numbers")
+        spans = [(span.start, span.end, int(span.version)) for span in reply.weight_versions]
+        return Completion(np.array(reply.token_ids, np.int32), logprobs, reply.finish_reason, spans)
+
+    async def score(self, tokens: Ids) -> Floats:
+        check_ids(tokens, self._vocabulary)
+        if len(tokens) == 1:
+            return np.empty(0, np.float32)
+        # A prompt may not fill the model's length, so the last token is asked for as a candidate for the next.
+        result = await self._run(
+            tokens[:-1], max_tokens=1, temperature=0, prompt_logprobs=0, logprob_token_ids=[int(tokens[-1])]
+        )
+        positions = [*result.prompt_logprobs[1:], result.outputs[0].logprobs[0]]
+        pairs = zip(positions, tokens[1:].tolist(), strict=True)
+        return np.array([position[token].logprob for position, token in pairs], np.float32)
+
+    async def _run(self, prompt: Ids, **settings: Any) -> Any:
+        from vllm.exceptions import VLLMValidationError
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self.check()
+        check_ids(prompt, self._vocabulary)
+        try:
+            params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+            # Cancelled here, the generator aborts its request.
+            outputs = self._llm.generate(tokens_input(prompt.tolist()), params, str(next(self._numbers)))
+            result = [output async for output in outputs][-1]
+        except VLLMValidationError as error:
+            raise PermanentError(f"vLLM refuses the request: {error}") from None
+        if (reason := result.outputs[0].finish_reason) not in ("stop", "length"):
+            raise RollstreamError(f"vLLM ended the request with {reason!r}")
+        return result
+
+    async def load(self, folder: Path, version: int) -> None:
+        # Clearing the cache also sends running requests back to be read again, so none keeps old keys and values.
+        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        try:
+            refusals = await self._llm.collective_rpc("reload_published", args=(str(folder),))
+            if not any(refusals):
+                await self._llm.update_weight_version(str(version))
+            elif not all(refusals):
+                raise RollstreamError(next(filter(None, refusals)))
+            await self._llm.resume_generation()
+        except BaseException as error:
+            self._death = f"its weights are half replaced: {describe(error)}"
+            raise
+        if any(refusals):
+            raise InputError(refusals[0])
+
+    async def sleep(self) -> None:
+        # Level 1 parks the weights in the host's memory, so that waking needs no reload.
+        await self._llm.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._llm.wake_up()
+
+    def check(self) -> None:
+        if not self._death and self._llm and self._llm.errored:
+            self._death = self._output.first_error() or "its core process is gone"
+        if self._death:
+            raise RollstreamError(f"vLLM has stopped: {self._death}")
+
+    async def close(self) -> None:
+        self._death = self._death or "it was closed"
+        llm, self._llm = self._llm, None
+        if llm:
+            await asyncio.to_thread(llm.shutdown)

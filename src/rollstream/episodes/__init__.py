@@ -1,0 +1,1 @@
+"""Episodes: turns are sampled and recorded token for token, then become graded experiences."""

@@ -1,0 +1,28 @@
+"""Answers an OpenAI chat completion request by sampling and recording a turn."""
+
+import msgspec
+
+from rollstream.engines.models import ContextFullError
+from rollstream.episodes.recorder import Recorder, Turn
+from rollstream.errors import PermanentError
+from rollstream.protocols.openai_chat import Answer, ChatRequest, conversation, refusal, response
+from rollstream.wire import Sampling
+
+
+async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling) -> tuple[Answer, Turn | None]:
+    """Return the response and the recorded turn. A request that the model cannot take is refused and records none."""
+    messages, tools = conversation(request)
+    if (most := request.max_completion_tokens or request.max_tokens) and most < sampling.max_tokens:
+        sampling = msgspec.structs.replace(sampling, max_tokens=most)
+    stop = [request.stop] if isinstance(request.stop, str) else request.stop or ()
+    try:
+        turn = await recorder.reply(messages, sampling, tools, stop, read_calls=request.tool_choice != "none")
+    except ContextFullError as error:
+        return refusal(400, "context_length_exceeded", str(error)), None
+    except PermanentError as error:
+        return refusal(400, "invalid_request", str(error)), None
+    completion, total = turn.completion, sum(map(len, turn.pieces()))
+    body = response(
+        request, turn.messages[-1]["content"], turn.calls, completion.finish_reason, total, len(completion.ids)
+    )
+    return Answer(200, body), turn

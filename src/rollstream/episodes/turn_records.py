@@ -1,0 +1,85 @@
+"""The form in which Redis keeps the calls of an outside sample, so that any runner can rebuild its turns."""
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from rollstream.engines.protocol import Completion
+from rollstream.episodes.recorder import Turn
+from rollstream.errors import FormatError
+from rollstream.rendering.tokenizer import Tools
+from rollstream.wire import Message, Sampling, Span
+
+FORMAT = 1
+
+
+class _Record(msgspec.Struct):
+    """One call as Redis keeps it. With no `messages` it got no reply: `filled` says whether for want of room."""
+
+    format: int
+    filled: bool = False
+    parent: int = 0
+    messages: list[Message] = []
+    """Those that follow the parent's."""
+    tools: Tools = None
+    between: bytes = b""
+    ids: bytes = b""
+    logprobs: bytes = b""
+    finish_reason: str = ""
+    spans: list[Span] = []
+    sampling: Sampling = Sampling()
+    text: str = ""
+
+
+def encode_turn(turn: Turn, parent: int) -> bytes:
+    """`parent` is the number of the call that this one extends, or 0."""
+    return msgspec.json.encode(_record_of(turn, parent))
+
+
+def encode_refusal(*, filled: bool) -> bytes:
+    return msgspec.json.encode(_Record(FORMAT, filled=filled))
+
+
+def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
+    """The turns of the calls that got a reply, by number. `records` must be in the order of the calls."""
+    turns: dict[int, Turn] = {}
+    for number, data in records.items():
+        record = msgspec.json.decode(data, type=_Record)
+        if record.format > FORMAT:
+            raise FormatError(f"a recorded call has format {record.format} and this release reads up to {FORMAT}")
+        if record.messages:
+            turns[number] = _turn_of(record, turns[record.parent] if record.parent else None)
+        elif record.filled and turns:
+            turns[max(turns)].filled = True
+    return turns
+
+
+def _record_of(turn: Turn, parent: int) -> _Record:
+    completion = turn.completion
+    return _Record(
+        FORMAT,
+        parent=parent,
+        messages=turn.messages[len(turn.parent.messages) if turn.parent else 0 :],
+        tools=None if turn.parent else turn.tools,
+        between=turn.between.astype("<i4").tobytes(),
+        ids=completion.ids.astype("<i4").tobytes(),
+        logprobs=completion.logprobs.astype("<f4").tobytes(),
+        finish_reason=completion.finish_reason,
+        spans=completion.spans,
+        sampling=turn.sampling,
+        text=turn.text,
+    )
+
+
+def _turn_of(record: _Record, parent: Turn | None) -> Turn:
+    ids, logprobs = np.frombuffer(record.ids, "<i4"), np.frombuffer(record.logprobs, "<f4")
+    return Turn(
+        parent,
+        [*(parent.messages if parent else ()), *record.messages],
+        parent.tools if parent else record.tools,
+        np.frombuffer(record.between, "<i4"),
+        Completion(ids, logprobs, record.finish_reason, record.spans),
+        record.sampling,
+        record.text,
+    )

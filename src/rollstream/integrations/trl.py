@@ -1,0 +1,177 @@
+"""Feeds an unmodified TRL `GRPOTrainer` from a run.
+
+The run owns the tasks, so TRL gets a data set of blanks, and each time that it asks for completions, the next step.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, Unpack
+
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from rollstream.client.reader import FORMAT, Reader
+from rollstream.client.step import Step
+from rollstream.config import Config
+from rollstream.errors import InputError, RollstreamError
+from rollstream.weights.publisher import Delivery
+from rollstream.weights.sources.tensors import is_sharded
+from rollstream.wire import Experience, Group
+
+log = logging.getLogger(__name__)
+
+_BLANKS = 1 << 16
+_SAVED_AS = "rollstream"
+
+
+class TrainedRun(Protocol):
+    """The part of `rollstream.Run` that the trainer uses."""
+
+    config: Config | None
+
+    def reader(self, name: str, rank: int, world_size: int) -> Reader: ...
+
+    def publish_weights(self, weights: Any, *, step: int, **how: Unpack[Delivery]) -> object: ...
+
+
+def trainer_arguments(
+    run: TrainedRun, reward_funcs: Sequence[Callable[..., Any]], callbacks: Sequence[Any], how: Delivery
+) -> dict[str, Any]:
+    feed = _Feed(run, how, needs_rewards=not reward_funcs)
+    return {
+        "train_dataset": Dataset.from_dict({"prompt": [""] * _BLANKS}),
+        "rollout_func": feed.rollout,
+        "reward_funcs": [rollstream, *(map(_sparing_blanks, reward_funcs))],
+        "callbacks": [feed, *callbacks],
+    }
+
+
+def rollstream(run_reward: list[float | None], **_: Any) -> list[float | None]:
+    """TRL logs a reward under its function's name."""
+    return run_reward
+
+
+def _sparing_blanks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's reward function sees the tasks' messages as its prompts, and none of the rows that only fill a batch."""
+
+    def score(**columns: Any) -> list[float | None]:
+        columns["prompts"], count = columns["messages"], len(columns["task_id"])
+        real = [row for row, task_id in enumerate(columns["task_id"]) if task_id is not None]
+        rows = {
+            name: [c[row] for row in real] for name, c in columns.items() if isinstance(c, list) and len(c) == count
+        }
+        scores = dict(zip(real, function(**columns | rows), strict=True)) if real else {}
+        return [scores.get(row) for row in range(count)]
+
+    score.__name__ = getattr(function, "__name__", type(function).__name__)
+    return score
+
+
+class _Feed(TrainerCallback):  # type: ignore[misc]
+    _reader: Reader
+    _steps: Iterator[Step]
+
+    def __init__(self, run: TrainedRun, how: Delivery, needs_rewards: bool) -> None:
+        self._run, self._how, self._needs_rewards = run, how, needs_rewards
+        self._step: Step | None = None
+        self._trained = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if not (training := self._run.config and self._run.config.training):
+            raise InputError("for_trl needs a run that was connected by a config with a `training` section")
+        if args.use_vllm or args.max_steps < 1:
+            raise InputError(
+                "for_trl needs GRPOConfig(use_vllm=False) and `max_steps`: the run has the engines and tasks"
+            )
+        self._updates, rest = divmod(args.steps_per_generation * args.num_iterations, args.gradient_accumulation_steps)
+        if rest:
+            raise InputError("steps_per_generation * num_iterations must be a multiple of gradient_accumulation_steps")
+        saved = state.stateful_callbacks.get(_SAVED_AS)
+        if state.global_step and not saved:
+            raise InputError("this checkpoint was not saved under for_trl, so it does not say which steps it has seen")
+        self._sync_every, self._trained = training.sync_every, saved["step"] if saved else 0
+        self._reader = self._run.reader(training.reader, args.process_index, args.world_size)
+        self._reader.load_state_dict(saved)
+        state.stateful_callbacks[_SAVED_AS] = saved or {"format": FORMAT, "step": 0}
+        self._publish(args, model)
+        self._steps = self._reader.steps()
+        if not self._advance():
+            raise RollstreamError(f"the run has no step after {self._trained}: its data has ended")
+
+    def _advance(self) -> bool:
+        """The next step is read before TRL asks, since by then it is too late to stop."""
+        self._step = next(self._steps, None)
+        return self._step is not None
+
+    def _publish(self, args: Any, model: Any) -> None:
+        if args.process_index == 0 or is_sharded(model):
+            self._run.publish_weights(model, step=self._trained, **self._how)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if self._step and state.global_step % self._updates == 0:
+            self._trained = self._step.number
+            # A later callback may yet ask for a checkpoint, which must not carry the state of the one before.
+            state.stateful_callbacks[_SAVED_AS] = {"format": FORMAT, "step": self._trained}
+            if self._trained % self._sync_every == 0 or control.should_training_stop:
+                self._publish(args, model)
+            self._step.ack()
+            if not control.should_training_stop and not self._advance():
+                control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The state goes into TRL's own trainer_state.json, so that a checkpoint is never without it."""
+        if control.should_save:
+            state.stateful_callbacks[_SAVED_AS] = self._reader.state_dict(step=self._trained)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The archive is made to cover a checkpoint that came unannounced, too."""
+        if "sealed_at" not in state.stateful_callbacks.get(_SAVED_AS, ()):
+            state.stateful_callbacks[_SAVED_AS] = self._reader.state_dict(step=self._trained)
+
+    def rollout(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        if not trainer.model.training or not self._step:
+            raise InputError("for_trl serves training only: evaluate with the run's `eval` section")
+        size, groups = trainer.num_generations, self._step.groups
+        if len(prompts) % size or len(groups) * size > len(prompts):
+            raise InputError(
+                f"this rank has {len(groups)} groups of step {self._step.number}, and TRL asks it for {len(prompts)} "
+                f"completions in groups of {size}: make generation_batch_size groups_per_step * num_generations"
+            )
+        if any(group.abandoned for group in groups):
+            log.warning("step %d is replayed, and was sampled by weights that are now lost", self._step.number)
+        blank = _blank(trainer.processing_class.eos_token_id)
+        rows: list[dict[str, Any]] = []
+        for group in groups:
+            self._check(group, size, trainer.args.temperature)
+            rows += [_row(group, e) for e in group.experiences] + [blank] * (size - len(group.experiences))
+        rows += [blank] * (len(prompts) - len(rows))
+        return {name: [row[name] for row in rows] for name in blank}
+
+    def _check(self, group: Group, size: int, temperature: float) -> None:
+        task, experiences = f"task {group.task_id!r}", group.experiences
+        if len(experiences) > size or len({experience.sample for experience in experiences}) < len(experiences):
+            raise InputError(f"{task} has {len(experiences)} experiences; TRL takes one a sample, and {size} samples")
+        if other := {experience.sampling.temperature for experience in experiences} - {temperature}:
+            raise InputError(f"{task} was sampled at temperature {min(other)}, and GRPOConfig has {temperature}")
+        if self._needs_rewards and all(experience.reward is None for experience in experiences):
+            raise InputError(f"{task} has no reward: set `reward` in the run's config, or give for_trl `reward_funcs`")
+
+
+def _row(group: Group, experience: Experience) -> dict[str, Any]:
+    return {
+        "prompt_ids": experience.prompt_ids.tolist(),
+        "completion_ids": experience.response_ids.tolist(),
+        "logprobs": experience.logprobs.tolist(),
+        "env_mask": experience.action_mask.astype(int).tolist(),
+        "run_reward": experience.reward,
+        "reference": group.task.reference,
+        "messages": group.task.messages,
+        "task_id": group.task_id,
+    }
+
+
+def _blank(token: int) -> dict[str, Any]:
+    """Fills the batch after a short step or a partial group. It has no reward and no token to train on."""
+    tokens = {"prompt_ids": [token], "completion_ids": [token], "logprobs": [0.0], "env_mask": [0]}
+    return tokens | dict.fromkeys(("run_reward", "reference", "messages", "task_id"))

@@ -1,1 +1,0 @@
-"""From samples to numbers: reducers, and the account of a run that `status` gives."""

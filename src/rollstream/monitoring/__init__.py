@@ -1,0 +1,1 @@
+"""Metrics and run status: reducers, eval scores, Prometheus, and the diagnosis of what a run is waiting for."""

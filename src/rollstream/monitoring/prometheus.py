@@ -1,0 +1,80 @@
+"""A run's account as Prometheus metrics. The counts live in Redis, so one endpoint speaks for every process."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rollstream.monitoring.diagnosis import STATES
+from rollstream.monitoring.status import Account
+
+
+def exposition(run: Account) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Snapshot(run))
+    return generate_latest(registry)
+
+
+class _Snapshot(Collector):
+    def __init__(self, run: Account) -> None:
+        self._run = run
+
+    def collect(self) -> Iterator[Metric]:
+        run, gauge, counter = self._run, self._gauge, self._counter
+        fleets = {"runner": run["runners"], "engine": run["engines"]}
+        pending = {state: run[state] for state in ("queued", "running", "scoring")}
+        waits = [task["seconds"] or 0 for task in run["oldest"]]
+
+        yield gauge("state", "1 for the state that the run is in.", {s: s == run["state"] for s in STATES}, "state")
+        yield counter("tasks_submitted", "Tasks accepted.", run["submitted"])
+        yield gauge("tasks_pending", "Tasks without an outcome.", pending, "state")
+        # Apart from the rest, since a retry lowers it and a counter may only rise.
+        yield gauge("tasks_dead", "Tasks that are dead now.", run["outcomes"]["dead"])
+        final = {name: count for name, count in run["outcomes"].items() if name != "dead"}
+        yield counter("tasks_finished", "Tasks with a final outcome.", final, "outcome")
+        yield counter("samples", "Samples of the tasks that have an outcome.", run["samples"], "outcome")
+        yield counter("response_tokens", "Response tokens of those samples.", run["tokens"], "outcome")
+        yield gauge("reward_mean", "Mean reward of the training samples so far.", run["mean_reward"])
+        yield gauge("oldest_task_seconds", "How long the oldest admitted task has taken.", max(waits, default=0))
+        yield counter("steps_ready", "Steps whose groups are complete.", run["sealed"])
+        yield gauge(
+            "steps_acknowledged", "The last step that the trainer acknowledged.", run["trainer"] and run["acked"]
+        )
+        unread = run["trainer"] and (run["trainer"]["oldest_seconds"] or 0)
+        yield gauge("oldest_step_seconds", "How long the oldest unacknowledged step has been ready.", unread)
+        yield gauge("weights_version", "The latest version of the weights.", run["version"])
+        yield gauge("weights_step", "The trainer's step of the weights that every engine has.", run["weights_step"])
+        yield gauge("held_bytes", "Bytes of groups that Redis holds.", run["bytes"])
+        yield gauge("held_bytes_limit", "The bytes at which admission pauses.", run["max_bytes"])
+        yield gauge("unarchived_records", "Records that the archive lacks.", run["position"] - run["archived"])
+        up = Counter(dict.fromkeys(("scheduler", "pipeline", *fleets), 0))
+        up.update(process["role"] for process in run["processes"] if process["state"] == "up")
+        yield gauge("processes_up", "Healthy processes.", up, "role")
+        loads = {role: fleet["in_flight"] for role, fleet in fleets.items()}
+        yield gauge("in_flight", "Samples on the runners, and requests in the engines.", loads, "role")
+        restarts = {role: fleet["restarts"] for role, fleet in fleets.items()}
+        yield gauge("restarts", "Replacements so far of the present runners and engines.", restarts, "role")
+
+    def _gauge(self, name: str, text: str, value: float | Mapping[str, float] | None, label: str = "") -> Metric:
+        return self._filled(GaugeMetricFamily, name, text, value, label)
+
+    def _counter(self, name: str, text: str, value: float | Mapping[str, float] | None, label: str = "") -> Metric:
+        return self._filled(CounterMetricFamily, name, text, value, label)
+
+    def _filled(
+        self,
+        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        name: str,
+        text: str,
+        value: float | Mapping[str, float] | None,
+        label: str,
+    ) -> Metric:
+        family = kind(f"rollstream_{name}", text, labels=["run", label] if label else ["run"])
+        if isinstance(value, Mapping):
+            for key, number in value.items():
+                family.add_metric([self._run["name"], key], number)
+        elif value is not None:
+            family.add_metric([self._run["name"]], value)
+        return family

@@ -1,0 +1,29 @@
+"""A step's groups as one flat dict of floats, which wandb and TensorBoard take as it is."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from rollstream.monitoring.reduce import by_sample, reduce, summarize
+from rollstream.wire import Group
+
+
+def of_step(groups: Sequence[Group], staleness: int) -> dict[str, float]:
+    """A figure that there is nothing to compute from is left out, never NaN."""
+    summaries = [summarize(group) for group in groups]
+    rewards = [reward for summary in summaries for reward in summary.rewards]
+    lengths = [sum(len(turn.response_ids) for turn in turns) for group in groups for turns in by_sample(group)]
+    sampled = [e.logprobs[e.action_mask] for group in groups for e in group.experiences]
+    actions = sum(map(len, sampled))
+
+    metrics = reduce(summary.metrics for summary in summaries)
+    metrics |= {"groups": len(groups), "samples": len(lengths), "action_tokens": actions, "staleness": staleness}
+    if rewards:
+        metrics |= {"reward_std": pstdev(rewards), "reward_min": min(rewards), "reward_max": max(rewards)}
+        metrics["zero_variance_groups"] = fmean(len(set(s.rewards)) == 1 for s in summaries if s.rewards)
+    if groups:
+        metrics["response_tokens_max"] = max(lengths, default=0)
+        metrics["version_min"] = min(summary.oldest_version for summary in summaries)
+        metrics["version_max"] = max(summary.newest_version for summary in summaries)
+    if actions:
+        metrics["logprob"] = sum(float(logprobs.sum(dtype=float)) for logprobs in sampled) / actions
+    return {f"rollout/{name}": float(value) for name, value in sorted(metrics.items())}

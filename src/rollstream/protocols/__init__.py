@@ -1,0 +1,1 @@
+"""Translation between other APIs' requests and responses and our messages. Nothing here does I/O."""

@@ -1,0 +1,74 @@
+"""Opens a run's store for a command, whether the run is up or stopped."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollstream.client.connect import open_store
+from rollstream.cluster.address import not_up, read_address, resolve
+from rollstream.config import Config
+from rollstream.errors import InputError, UnavailableError
+from rollstream.stack.embedded import server_command
+from rollstream.stack.folder import in_use
+from rollstream.stack.stack import open_stack, until_failure
+from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.store import Store
+from rollstream.store.log.archive import Archive
+from rollstream.store.log.history import History
+from rollstream.store.recovery.resume import view
+from rollstream.util.aio import race
+
+_PATIENCE = 5.0
+
+
+@dataclass(frozen=True)
+class Visit:
+    store: Store
+    history: History
+    stopped: bool
+
+
+@asynccontextmanager
+async def visit(config: Config, *, write: bool = False) -> AsyncIterator[Visit]:
+    """A stopped run's embedded server is started for the occasion: on a copy of its data, unless this is to write."""
+    async with AsyncExitStack() as exits:
+        stopped = config.redis == "embedded" and not in_use(config.dir)
+        if stopped and write:
+            store = (await exits.enter_async_context(open_stack(config))).store
+        else:
+            store = await (_copy(config, exits) if stopped else _live(config, write))
+            exits.push_async_callback(store.close)
+        yield Visit(store, History(store.log, config.dir), stopped)
+
+
+async def _live(config: Config, write: bool) -> Store:
+    for _ in range(100):
+        if (url := resolve(config).redis) != "embedded":
+            # A writer may come before the services do, but must not change how a running stack is paced.
+            with suppress(*([InputError] if write else [])):
+                return await open_store(url, config.name, _PATIENCE, wait_for_run=False)
+            return await open_store(url, config.name, _PATIENCE, config)
+        await asyncio.sleep(0.1)
+    if read_address(config).is_out_of_reach:
+        raise not_up(config)
+    raise UnavailableError(f"{config.dir} is in use, but its Redis has not come up")
+
+
+async def _copy(config: Config, exits: AsyncExitStack) -> Store:
+    archive = Archive(config.dir)
+    if not (config.dir / "redis").is_dir() and not archive.end().position:
+        raise InputError(f"there is no run in {config.dir} yet: start it with `rollstream run`")
+    scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
+    with suppress(FileNotFoundError):
+        shutil.copytree(config.dir / "redis", scratch / "redis")
+    supervisor = exits.enter_context(Supervisor(scratch))
+    supervisor.add(Service("redis", server_command(scratch / "redis", scratch / "redis.sock"), os.environ))
+    store = Store(f"unix://{scratch}/redis.sock", config.name, patience=300)
+    exits.push_async_callback(store.close)
+    await race(view(store, config), until_failure(supervisor))
+    return store

@@ -1,0 +1,1 @@
+"""The Ray head and nodes that rollstream starts itself."""

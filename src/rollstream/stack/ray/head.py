@@ -1,0 +1,98 @@
+"""A Ray head, on loopback unless given a host. Run as `python -m`, with what `head_environment` gives."""
+
+import os
+import signal
+import site
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from rollstream.cluster.ray.environment import ACTOR_HOME, QUIET, loopback_environment, private_home
+from rollstream.util.files import atomic
+
+_WORKERS = {
+    # Else Ray starts an idle Python process for each CPU.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Else actors run at nice 15, and beside a busy trainer they starve until they are taken for frozen.
+    "RAY_worker_niceness": "0",
+    # Else a batch of answers over 100 KiB goes by way of the object store, which costs a busy engine time.
+    "RAY_max_direct_call_object_size": "4000000",
+}
+
+
+def joining_environment() -> dict[str, str]:
+    """For all who use a new cluster on loopback, with a new token."""
+    return loopback_environment()
+
+
+def head_environment(runtime: Path, joining: Mapping[str, str]) -> dict[str, str]:
+    """For any node that we start."""
+    home = {
+        "HOME": str(private_home(runtime / "home")),
+        "PYTHONUSERBASE": site.getuserbase(),
+        ACTOR_HOME: str(Path.home()),
+    }
+    if (token := Path.home() / ".ray" / "auth_token").exists():
+        home["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
+    whole = {**_WORKERS, **os.environ, **QUIET, **joining, **home}
+    return {name: value for name, value in whole.items() if name != "RAY_ADDRESS"}
+
+
+def head_command(runtime: Path, host: str | None = None) -> list[str]:
+    return [sys.executable, "-P", "-m", __name__, str(runtime), *([host] if host else [])]
+
+
+def address_file(runtime: Path) -> Path:
+    """It appears once the node is ready."""
+    return runtime / "ray-address"
+
+
+def check_environment() -> None:
+    if not (Path.home() / "ray_bootstrap_config.yaml").exists() or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
+        sys.exit("refusing to start Ray without the environment that keeps it from calling out")
+
+
+def object_store_memory() -> int:
+    shared = "/dev/shm" if os.path.isdir("/dev/shm") else "/tmp"
+    least = 80 << 20  # Ray takes no less, and falls back to a file where shared memory is that small.
+    return max(least, min(psutil.virtual_memory().total // 4, psutil.disk_usage(shared).free // 2))
+
+
+def announce_and_watch(runtime: Path, address: str) -> NoReturn:
+    """Say that the node is ready, and exit once it has lost a part that it cannot do without."""
+    vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
+    with atomic(address_file(runtime)) as file:
+        file.write(address.encode())
+    try:
+        while vital and all(child.status() != psutil.STATUS_ZOMBIE for child in vital):
+            time.sleep(1)
+        address_file(runtime).unlink()
+    finally:
+        os._exit(1)
+
+
+def main(runtime: Path, host: str | None = None) -> None:
+    check_environment()
+    if "RAY_AUTH_TOKEN" not in os.environ:
+        sys.exit("refusing to start a Ray head without a token")
+    import ray
+
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        object_store_memory=object_store_memory(),
+        log_to_driver=False,
+        _temp_dir=str(runtime / "ray"),
+        _node_ip_address=host,
+    )
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    announce_and_watch(runtime, ray.get_runtime_context().gcs_address)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,113 @@
+"""The connection to Redis. Every write is safe to repeat, so an outage is met in one way: send it again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from redis import exceptions
+
+from rollstream.errors import FencedError, InputError, StoreFullError, UnavailableError
+from rollstream.store.connections import Connections
+from rollstream.store.scripts import script
+from rollstream.util.logs import redact
+
+log = logging.getLogger(__name__)
+
+StreamEntry = tuple[bytes, dict[bytes, bytes]]
+
+_LONGEST_BLOCK = 5
+# A slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to mend.
+_PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
+
+
+class Link:
+    def __init__(self, url: str, name: str, patience: float | None) -> None:
+        """`patience` is how many seconds of outage a call sits through; None is for services, which log and go on."""
+        self.url, self.name, self.patience = url, name, patience
+        self.outages = 0
+        """Goes up whenever a reply may have been lost or Redis may have restarted."""
+        self._prefix = f"rs:{{{name}}}:"
+        try:
+            self._connections = Connections(url)
+        except ValueError as error:
+            raise InputError(redact(f"{url} is not a Redis URL: {error}")) from None
+
+    def key(self, name: str) -> str:
+        return self._prefix + name
+
+    async def call(self, *command: Any) -> Any:
+        since, delay, said = time.monotonic(), 0.01, 0.0
+        while True:
+            full = False
+            try:
+                return await self._connections.execute(command)
+            except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
+                raise UnavailableError(redact(f"Redis at {self.url} refuses us: {error}")) from None
+            except exceptions.OutOfMemoryError:
+                full, cause = True, "Redis is out of memory and takes no new tasks until some finish"
+            except (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError) as error:
+                cause = str(error)
+            except exceptions.ResponseError as error:
+                if full := (cause := str(error)).startswith("FULL "):
+                    cause = f"{cause.removeprefix('FULL ')}, so the run takes no new tasks"
+                elif not cause.startswith(_PASSING):
+                    raise
+            if full and self.patience is not None:
+                raise StoreFullError(cause)
+            self.outages += not full
+            waited = time.monotonic() - since
+            if self.patience is not None and waited >= self.patience:
+                raise UnavailableError(redact(f"cannot reach Redis at {self.url}: {cause}"))
+            if waited >= said + 1:
+                said = waited + 10
+                log.warning("waiting for Redis at %s (%.0f s so far): %s", redact(self.url), waited, cause)
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, 0.25)
+
+    async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
+        """Run the script `lua/<name>.lua`."""
+        lua = script(name)
+        keys = (*map(self.key, lua.keys), *more_keys)
+        rest = (len(keys), *keys, msgspec.msgpack.encode(args), *payloads)
+        try:
+            return await self.call("EVALSHA", lua.sha, *rest)
+        except exceptions.NoScriptError:
+            return await self.call("EVAL", lua.source, *rest)
+
+    async def run_as_leader(self, name: str, args: object, payloads: Sequence[bytes] = ()) -> list[Any]:
+        """Run a script that checks the scheduler's epoch."""
+        code, *reply = await self.run(name, args, payloads)
+        if code == b"deposed":
+            raise FencedError("another scheduler leads this run now")
+        return list(reply)
+
+    async def read(self, stream: str, after: int | bytes, *, count: int, wait: float = 0) -> list[StreamEntry]:
+        """The entries that follow `after`, waiting up to `wait` seconds, or a few at most, if there is none."""
+        reply = await self.call("XREAD", "COUNT", count, *block(wait), "STREAMS", self.key(stream), after)
+        return list(reply[0][1]) if reply else []
+
+    async def keys(self) -> list[str]:
+        """Every key of the run."""
+        cursor, found = None, list[str]()
+        while cursor != 0:
+            cursor, some = await self.call("SCAN", cursor or 0, "MATCH", self.key("*"), "COUNT", 1000)
+            found += [key.decode() for key in some]
+        return found
+
+    async def counter(self, name: str) -> int:
+        return int(await self.call("HGET", self.key("meta"), name) or 0)
+
+    async def close(self) -> None:
+        await self._connections.close()
+
+
+def block(seconds: float) -> tuple[str | int, ...]:
+    """The arguments that make a read wait, for less time than the socket would."""
+    return ("BLOCK", max(1, int(min(seconds, _LONGEST_BLOCK) * 1000))) if seconds > 0 else ()
+
+
+def number_of(entry_id: bytes) -> int:
+    return int(entry_id.partition(b"-")[0])

@@ -1,0 +1,1 @@
+"""Episodes in progress whose turns are kept in Redis."""

@@ -1,0 +1,91 @@
+"""The whole log, wherever each part is by now: Redis first, and the archive for what has left it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from rollstream.errors import UnavailableError, WaitTimeoutError
+from rollstream.store.log.archive import Archive, Segment
+from rollstream.store.log.streams import Log
+from rollstream.wire.journal import Outcome, Record, Sealed
+
+_PAGE = 256
+
+
+class History:
+    def __init__(self, log: Log, run_dir: Path | None) -> None:
+        self._log, self._archive = log, Archive(run_dir) if run_dir else None
+
+    def _segment(self, field: str, number: int) -> Segment:
+        segment = self._archive and self._archive.holding(field, number)
+        if not segment:
+            where = f"is not in {self._archive.folder}" if self._archive else "its folder is unknown here"
+            raise UnavailableError(
+                f"{field} {number} has left Redis for the run's archive, and {where}: "
+                "run this where the run's folder can be seen"
+            )
+        return segment
+
+    async def records(self, after: int, wait: float = 0) -> list[Record]:
+        """Some of the records that follow position `after`; none only where there are none yet."""
+        records = await self._log.records(after, _PAGE, wait)
+        if not records or records[0].position == after + 1:
+            return records
+        return [record for record in self._segment("position", after + 1).records if record.position > after]
+
+    async def step(self, number: int, wait: float = 0) -> Sealed | None:
+        steps = await self._log.steps(number - 1, 1)
+        if not steps:
+            # Read again even where the head has passed it: it may have been sealed since the first look.
+            sealed = (await self._log.head()).step >= number
+            steps = await self._log.steps(number - 1, 1, 0 if sealed else wait)
+            if not steps and not sealed:
+                return None
+        if steps and steps[0].step == number:
+            return steps[0]
+        return next(r for r in self._segment("step", number).records if isinstance(r, Sealed) and r.step == number)
+
+    async def groups_at(self, offsets: Sequence[int]) -> list[bytes]:
+        found = await self._log.groups_at(offsets)
+        missing = set(offsets) - found.keys()
+        while missing:
+            segment = self._segment("offset", min(missing))
+            for outcome, payload in segment.payloads([kept for kept in segment.kept if kept.offset in missing]):
+                found[outcome.offset] = payload
+                missing.remove(outcome.offset)
+        return [found[offset] for offset in offsets]
+
+    async def groups(self, after: int, count: int, wait: float = 0) -> list[bytes]:
+        """Up to `count` of the delivered groups that follow offset `after`."""
+        found = await self._log.groups(after, count)
+        if not found and (head := (await self._log.head()).offset) > after:
+            return await self.groups_at(range(after + 1, min(after + count, head) + 1))
+        found = found or await self._log.groups(after, count, wait)
+        if found and max(found) - after > len(found):
+            return await self.groups_at(range(after + 1, min(after + count, max(found)) + 1))
+        return list(found.values())
+
+    async def payloads(self, outcomes: Sequence[Outcome]) -> list[bytes]:
+        """The groups kept with these outcomes."""
+        found = await self._log.payloads(outcomes)
+        while missing := [outcome for outcome in outcomes if outcome.position not in found]:
+            segment = self._segment("position", missing[0].position)
+            inside = [o for o in missing if segment.start.position < o.position <= segment.end.position]
+            found |= {outcome.position: payload for outcome, payload in segment.payloads(inside)}
+        return [found[outcome.position] for outcome in outcomes]
+
+    async def replay(self, after: int = 0) -> AsyncIterator[list[Record]]:
+        """Every record from `after` to the present, a page at a time."""
+        end = (await self._log.head()).position
+        while after < end and (records := await self.records(after)):
+            yield [record for record in records if record.position <= end]
+            after = records[-1].position
+
+    async def flush(self, timeout: float) -> None:
+        """Return once the archive holds all that has happened so far."""
+        position, deadline = await self._log.request_archive(), time.monotonic() + timeout
+        while (await self._log.archived()).position < position:
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(f"the archive was not written within {timeout:g} s: is a pipeline running?")
+            await asyncio.sleep(0.01)

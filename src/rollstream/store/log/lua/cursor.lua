@@ -1,0 +1,46 @@
+--include log/release
+--include weights/versions
+-- Moves one rank of a named reader. With `claim`, this process takes the rank over and fences the one before,
+-- going on from the stored cursor, or from `step` and `offset` if they are given. Otherwise the cursor only advances.
+local reader = load(K.readers, args.name) or {ranks = {}}
+local function least(field)
+  local value
+  for _, rank in ipairs(reader.ranks) do value = math.min(value or rank[field], rank[field]) end
+  return value or 0
+end
+
+if args.claim and #reader.ranks ~= args.world_size then
+  local ranks = {}
+  for i = 1, args.world_size do ranks[i] = {step = least('step'), offset = least('offset')} end
+  reader.ranks = ranks
+end
+local rank = reader.ranks[args.rank + 1]
+local trainer = load(K.meta, 'pacing').trainer == args.name
+if args.claim and rank.token ~= args.token then
+  rank.token, rank.step, rank.offset = args.token, args.step or least('step'), args.offset or rank.offset
+  rank.awaited = nil
+  if trainer then set('awaited', 0) end
+  if trainer and args.step and args.offset == 0 then abandon_after(args.step) end
+elseif not rank or rank.token ~= args.token then
+  return {'fenced'}
+else
+  rank.step, rank.offset = math.max(rank.step, args.step or 0), math.max(rank.offset, args.offset or 0)
+  rank.awaited = math.max(rank.awaited or 0, args.awaited or 0)
+end
+-- A trainer that reads groups has no steps to acknowledge, so a step counts once it is past all of its groups.
+while trainer and (args.offset or 0) > 0 do
+  local entry = call('XRANGE', K.steps, entry_id(rank.step + 1), '+', 'COUNT', 1)[1]
+  local step, past = entry and decode(entry[2][2]), true
+  for _, offset in ipairs(step and step.offsets or {}) do past = past and offset <= rank.offset end
+  if not step or not past then break end
+  rank.step = step.step
+end
+call('HSET', K.readers, args.name, encode(reader))
+
+if trainer then
+  set('acked', least('step'))
+  set('awaited', math.max(get('awaited'), args.awaited or 0))
+  release()
+  tell_scheduler({})
+end
+return {'ok', rank.step, rank.offset}

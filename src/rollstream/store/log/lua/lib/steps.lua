@@ -1,0 +1,51 @@
+--include log/journal
+-- Steps. `inflight` holds the admitted training tasks that have no outcome, scored by their place in admission.
+-- `unsealed` holds the delivered groups that no step has yet, as "offset:bytes", scored by what orders them.
+local pacing = load(K.meta, 'pacing')
+local per_step = pacing.groups_per_step
+-- How many steps past its weights a group may be trained on.
+local reach = pacing.max_staleness and pacing.max_staleness + pacing.sync_every
+local in_order = per_step and reach and pacing.stragglers == 'wait'
+
+-- The step that a task finishing now would join at the latest, and the score that files it there.
+local function destination(task, batch)
+  local sealed = get('sealed')
+  if not per_step then
+    local step = math.max(batch.number, sealed + 1)
+    return step, step
+  elseif in_order then
+    local before = '(' .. text(task.place)
+    local ahead = call('ZCOUNT', K.unsealed, '-inf', before) + call('ZCOUNT', K.inflight, '-inf', before)
+    return sealed + math.floor(ahead / per_step) + 1, task.place
+  end
+  return sealed + math.floor(call('ZCARD', K.unsealed) / per_step) + 1, get('offset') + 1
+end
+
+local function seal(count, batch_id)
+  local record = {step = add('sealed', 1), offsets = {}, size = 0, batch = batch_id}
+  local members = count > 0 and call('ZPOPMIN', K.unsealed, count) or {}
+  for i = 1, #members, 2 do
+    local offset, size = string.match(members[i], '(%d+):(%d+)')
+    record.offsets[#record.offsets + 1], record.size = tonumber(offset), record.size + tonumber(size)
+  end
+  journal('sealed', record)
+  call('XADD', K.steps, entry_id(record.step), 'record', encode(record))
+end
+
+-- Seals every step that is complete, and a short one at the end of the data.
+local function seal_ready()
+  if per_step then
+    local earliest = in_order and call('ZRANGE', K.inflight, 0, 0, 'WITHSCORES')[2]
+    local bound = earliest and '(' .. earliest or '+inf'
+    while call('ZCOUNT', K.unsealed, '-inf', bound) >= per_step do seal(per_step) end
+  else
+    local id = call('LINDEX', K.batch_order, 0)
+    while id and load(K.batches, id).closed do
+      seal(call('ZCOUNT', K.unsealed, '-inf', get('sealed') + 1), call('LPOP', K.batch_order))
+      id = call('LINDEX', K.batch_order, 0)
+    end
+  end
+  if get('ended') == 1 and get('pending:train') == 0 and call('ZCARD', K.unsealed) > 0 then
+    seal(call('ZCARD', K.unsealed))
+  end
+end

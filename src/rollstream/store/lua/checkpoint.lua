@@ -1,2 +1,0 @@
---include checkpoints
-checkpoint(args.name, args.fields)

@@ -1,0 +1,1 @@
+"""Recovery: checkpoints, the checks of a resume, and restoring Redis from the run's folder."""

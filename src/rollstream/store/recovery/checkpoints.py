@@ -1,0 +1,90 @@
+"""Checkpoints: Redis hashes, each mirrored to a file in the run's folder. Redis is the truth while it has one."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from rollstream.errors import FormatError
+from rollstream.store.client import Link
+from rollstream.util.files import atomic
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+Name = Literal["explorer", "trainer", "stage", "server", "config"]
+FILES: dict[Name, str] = {
+    "explorer": "explorer_meta.json",
+    "trainer": "trainer_meta.json",
+    "stage": "stage_meta.json",
+    "server": "explorer_server_url.txt",
+    "config": "config.json",
+}
+
+
+def as_fields(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: json.dumps(value) for key, value in {**state, "format": FORMAT}.items()}
+
+
+class Checkpoint:
+    def __init__(self, link: Link, run_dir: Path | None, name: Name) -> None:
+        """Without the folder only the hash is written, and the archiver mirrors it. `server` holds just a `url`."""
+        self._link, self._name = link, name
+        self._path = run_dir and run_dir / FILES[name]
+
+    async def save(self, state: Mapping[str, Any]) -> None:
+        await self._link.run("recovery/checkpoint", {"name": self._name, "fields": as_fields(state)})
+        await asyncio.to_thread(self._write_mirror, state)
+
+    async def load(self) -> dict[str, Any] | None:
+        """The saved state, mending whichever copy is missing or damaged from the other."""
+        if (state := await self.mirror()) is None and (state := self.read_mirror()) is not None:
+            await self.save(state)
+        return state
+
+    async def mirror(self) -> dict[str, Any] | None:
+        """Bring the file up to date with the hash, if there is one, and return that."""
+        if (state := await self.read_hash()) is not None:
+            await asyncio.to_thread(self._write_mirror, state)
+        return state
+
+    async def read_hash(self) -> dict[str, Any] | None:
+        fields = await self._link.call("HGETALL", self._link.key(f"checkpoint_{self._name}"))
+        return self._readable({key.decode(): json.loads(value) for key, value in fields.items()}) if fields else None
+
+    def read_mirror(self) -> dict[str, Any] | None:
+        if not self._path or not self._path.exists():
+            return None
+        try:
+            text = self._path.read_text("utf-8")
+            state = {"url": text.strip()} if self._name == "server" else json.loads(text)
+        except ValueError:
+            state = None
+        if not isinstance(state, dict):
+            raise FormatError(f"{self._path} is damaged, and Redis has no copy to mend it from")
+        return self._readable(state)
+
+    def _readable(self, state: dict[str, Any]) -> dict[str, Any]:
+        if (found := state.pop("format", FORMAT)) > FORMAT:
+            raise FormatError(f"the {self._name} checkpoint has format {found} and this release reads up to {FORMAT}")
+        return state
+
+    def _write_mirror(self, state: Mapping[str, Any]) -> None:
+        if not self._path:
+            return
+        whole = {**state, "format": FORMAT}
+        text = state["url"] if self._name == "server" else json.dumps(whole, indent=2, sort_keys=True)
+        data = f"{text}\n".encode()
+        with suppress(OSError):
+            if self._path.read_bytes() == data:
+                return
+        try:
+            with atomic(self._path) as file:
+                file.write(data)
+        except OSError as error:
+            # The file stays as it was, which is an earlier place to resume from and so a safe one.
+            log.warning("cannot write %s, so only Redis has this checkpoint: %s", self._path, error.strerror)

@@ -1,0 +1,57 @@
+"""The copy of the config that a run keeps, and which changes to it a resumed run refuses."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from rollstream.config.root import Config
+from rollstream.util.logs import redact
+
+_SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|auth|authorization|headers|env)$", re.I)
+# The feeder checks the rows themselves, so a file may move or grow, and a run may be made longer.
+_FREE_IN_A_TASK_SET = {"path", "limit", "epochs", "skip_bad_rows", "encoding"}
+
+
+def public_copy(config: Config) -> dict[str, Any]:
+    """As JSON, without the passwords of URLs or the values of keys that are named like secrets."""
+    copy: dict[str, Any] = _hide(config.model_dump(mode="json"))
+    return copy
+
+
+def _hide(value: Any, secret: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _hide(inner, secret or bool(_SECRET.search(key))) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_hide(inner, secret) for inner in value]
+    if isinstance(value, str):
+        return "***" if secret else redact(value)
+    return value
+
+
+def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -> list[str]:
+    """Each change of meaning, in words. Until something has been `generated`, the model's name may be put right."""
+    old, new = dict(_meaning(before)), dict(_meaning(public_copy(config)))
+    return [
+        f"{key} was {json.dumps(old[key], ensure_ascii=False)} and is now {json.dumps(value, ensure_ascii=False)}"
+        for key, value in new.items()
+        if old.get(key, value) != value and (generated or key != "engine.model")
+    ]
+
+
+def _meaning(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A key that only one of two configs yields is no difference: a stage may be added, or the tasks left out."""
+    yield "seed", raw["seed"]
+    model = PurePath(raw["engine"]["model"])
+    yield "engine.model", model.name if model.is_absolute() else raw["engine"]["model"]
+    yield "a step", "groups_per_step" if (raw.get("training") or {}).get("groups_per_step") else "one batch"
+    stages = [(f"stages.{index}.", stage) for index, stage in enumerate(raw.get("stages", ()))]
+    if stages or raw["tasks"]:
+        yield "the plan", "stages" if stages else "tasks"
+    for prefix, stage in stages or [("", raw)]:
+        if stage["tasks"]:
+            yield f"the number of {prefix}tasks", len(stage["tasks"])
+        for index, taskset in enumerate(stage["tasks"]):
+            place = f"{prefix}tasks.{index}" if len(stage["tasks"]) > 1 else f"{prefix}tasks"
+            yield from ((f"{place}.{key}", value) for key, value in taskset.items() if key not in _FREE_IN_A_TASK_SET)

@@ -1,0 +1,2 @@
+--include recovery/checkpoints
+checkpoint(args.name, args.fields)

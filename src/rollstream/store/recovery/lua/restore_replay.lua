@@ -1,0 +1,57 @@
+--runs without the run
+-- Counts archived records again, as the scripts that first wrote them did. Rivals may share the work: each stretch
+-- is taken once. Any further keys are what is left of the run from before, and go first.
+if get('restoring') ~= 1 or get('position') ~= args.after then return end
+--include tasks/ledger
+--include weights/versions
+for i = #KEYS - args.leftovers + 1, #KEYS do call('DEL', KEYS[i]) end
+
+local replay = {}
+
+function replay.submitted(record)
+  local batch = new_batch(record.batch, record)
+  batch.position = record.position
+  touched[record.batch] = batch
+  set('seq', math.max(get('seq'), record.first_seq + record.size - 1))
+end
+
+function replay.outcome(record)
+  local batch = count(record.batch, record.outcome, 1)
+  batch.last_position = record.position
+  if record.summary then tally(batch, record.seq, record.outcome, record.summary) end
+  if record.offset then set('offset', record.offset) end
+  set('seq', math.max(get('seq'), record.seq))
+end
+
+function replay.retried(record) count(record.batch, 'dead', -1) end
+
+function replay.closed(record)
+  local batch = batch_of(record.batch)
+  batch.closed = record.reason
+  if batch.kind == 'train' then add('closed_batches', 1) end
+end
+
+function replay.sealed(record)
+  set('sealed', record.step)
+  if record.batch then call('LPOP', K.batch_order) end
+end
+
+-- The scheduler gives the engines the newest, and prunes the others once more.
+function replay.published(record)
+  abandon_after(record.step)
+  set('version', record.version)
+  call('HSET', K.publications, text(record.version), encode(record))
+  call('HSET', K.versions, text(record.version), encode({step = record.step, name = record.name, state = 'loaded'}))
+end
+
+function replay.refused(record)
+  local version = load(K.versions, text(record.version))
+  version.state, version.error = 'refused', record.reason
+  call('HSET', K.versions, text(record.version), encode(version))
+end
+
+for _, record in ipairs(args.records) do
+  if replay[record.type] then replay[record.type](record) end
+  set('position', record.position)
+end
+for id, batch in pairs(touched) do call('HSET', K.batches, id, encode(batch)) end

@@ -1,0 +1,153 @@
+"""Rebuilds a run's Redis from its folder, once Redis has lost the run or gone back to before the archive's end.
+
+The archive wins whole: whatever else Redis holds of the run is dropped, since it may be of a history that has forked.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from rollstream.config import Config
+from rollstream.store.log.archive import Archive, Segment
+from rollstream.store.recovery.checkpoints import FILES, Checkpoint, as_fields
+from rollstream.store.store import FORMAT, Store, pacing_of
+from rollstream.wire import decode_task
+from rollstream.wire.journal import Closed, Outcome, Record, Retried, Sealed, Submitted
+
+log = logging.getLogger(__name__)
+
+
+async def agrees(store: Store, segment: Segment) -> bool:
+    """Whether Redis's journal has passed the end of this file, by the same history."""
+    last = segment.records[-1]
+    found = await store.log.records(last.position - 1, 1)
+    if found and found[0].position > last.position:  # Trimmed, which only what is archived can be.
+        return True
+    return bool(found) and found[0].time == last.time
+
+
+async def restore_if_needed(store: Store, config: Config, archive: Archive) -> bool:
+    """Cheap where it is not needed. Any number of processes may do it at once, and any may die halfway."""
+    copy = Checkpoint(store.link, config.dir, "config")
+    while True:
+        life, found, run_id, position, restoring = await store.link.call(
+            "HMGET", store.link.key("meta"), "life", "format", "id", "position", "restoring"
+        )
+        run_id = run_id.decode() if run_id else store.id
+        # A run with no history may have been made anew by a service that cannot see the folder.
+        own_id = run_id if found and position else (copy.read_mirror() or {}).get("run_id", run_id)
+        if found and own_id == run_id:
+            # The file is looked for before the journal is read, so a rival archiver's progress is never a rollback.
+            ahead = archive.at(await store.log.archived())
+            if not ahead or await agrees(store, ahead):
+                return False
+        await _restore(store, config, archive, own_id or secrets.token_hex(6), None if restoring else life or b"")
+        if await store.link.counter("format"):
+            return True
+
+
+async def _restore(store: Store, config: Config, archive: Archive, run_id: str, life: bytes | None) -> None:
+    """With no `life`, join the restore that is under way."""
+    link, left = store.link, _LeftOpen()
+    # The folder is read through first, so that Redis is untouched where a file is missing or damaged.
+    mirrors = {name: state for name in FILES if (state := Checkpoint(link, config.dir, name).read_mirror())}
+    segments = await asyncio.to_thread(left.read, archive.segments())
+
+    if life is not None:
+        begin = {"life": life.decode(), "new_life": secrets.token_hex(8), "id": run_id, "pacing": pacing_of(config)}
+        await link.run("recovery/restore_begin", begin)
+    leftovers = [key for key in await link.keys() if key != link.key("meta")]
+    await link.run(
+        "recovery/restore_replay", {"after": 0, "records": [], "leftovers": len(leftovers)}, more_keys=leftovers
+    )
+    for _, segment in zip(range(segments), archive.segments(), strict=False):
+        records = [_lean(record) for record in segment.records]
+        await link.run("recovery/restore_replay", {"after": segment.start.position, "records": records, "leftovers": 0})
+
+    args, payloads = left.for_redis()
+    args |= {
+        "format": FORMAT,
+        "checkpoints": {name: as_fields(state) for name, state in mirrors.items()},
+        "trained": mirrors.get("trainer", {}).get("latest_iteration", 0),
+        "ended_at": mirrors.get("explorer", {}).get("ended_at"),
+    }
+    await link.run("recovery/restore_end", args, payloads)
+    log.warning(
+        "Redis had lost run %r or gone back in time, and is restored from %s up to step %d. Unfinished tasks of the "
+        "config's files are fed again; batches that came through the API must be submitted again under the same ids",
+        config.name,
+        config.dir,
+        archive.end().step,
+    )
+
+
+def _lean(record: Record) -> dict[str, Any]:
+    """Without a dead task's payload, and without empty maps, which Lua would write back as arrays."""
+    return {key: value for key, value in msgspec.to_builtins(record).items() if key != "payload" and value != {}}
+
+
+class _LeftOpen:
+    """What the journal has begun and not ended."""
+
+    def __init__(self) -> None:
+        self._last: Record | None = None
+        self._sizes: dict[str, int] = {}
+        self._finished: dict[str, set[str]] = {}
+        """For each batch that is unfinished or not closed, the tasks that have had an outcome."""
+        self._closed: set[str] = set()
+        self._unsealed: dict[int, Outcome] = {}
+        self._dead: dict[int, Outcome] = {}
+        self._retried: dict[tuple[str, str], Outcome] = {}
+
+    def read(self, segments: Iterable[Segment]) -> int:
+        """Returns how many there were."""
+        count = 0
+        for segment in segments:
+            count += 1
+            for record in segment.records:
+                self._note(record)
+        return count
+
+    def _note(self, record: Record) -> None:
+        self._last = record
+        if isinstance(record, Submitted):
+            self._sizes[record.batch], self._finished[record.batch] = record.size, set()
+        elif isinstance(record, Outcome):
+            self._retried.pop((record.batch, record.task_id), None)
+            self._finished.get(record.batch, set()).add(record.task_id)
+            if record.offset:
+                self._unsealed[record.offset] = record
+            if record.outcome == "dead":
+                self._dead[record.seq] = record
+        elif isinstance(record, Retried):
+            self._retried[record.batch, record.task_id] = self._dead.pop(record.seq)
+        elif isinstance(record, Closed):
+            self._closed.add(record.batch)
+        elif isinstance(record, Sealed):
+            for offset in record.offsets:
+                del self._unsealed[offset]
+        if isinstance(record, Outcome | Closed):
+            batch = record.batch
+            if batch in self._closed and len(self._finished[batch]) == self._sizes[batch]:
+                self._closed.remove(batch)
+                del self._finished[batch], self._sizes[batch]
+
+    def for_redis(self) -> tuple[dict[str, Any], list[bytes]]:
+        """The arguments and payloads of `restore_end`."""
+
+        def heads(outcomes: Iterable[Outcome]) -> list[dict[str, Any]]:
+            return [{"outcome": _lean(outcome), "n": decode_task(outcome.payload).n} for outcome in outcomes]
+
+        args = {
+            "position": self._last.position if self._last else 0,
+            "unsealed": [{"offset": o.offset, "size": o.size, "batch": o.batch} for o in self._unsealed.values()],
+            "dead": heads(self._dead.values()),
+            "retried": heads(self._retried.values()),
+            "open": {batch: sorted(tasks) for batch, tasks in self._finished.items()},
+        }
+        last = msgspec.msgpack.encode(self._last and _lean(self._last))
+        return args, [last, *(outcome.payload for outcome in (*self._dead.values(), *self._retried.values()))]

@@ -1,0 +1,80 @@
+"""Opens a run with its config: checks that folder, Redis and config are of one run, and restores Redis if need be."""
+
+from contextlib import suppress
+
+from rollstream.config import Config
+from rollstream.errors import FormatError, InputError
+from rollstream.store.log.archive import Archive
+from rollstream.store.recovery.checkpoints import FILES, Checkpoint
+from rollstream.store.recovery.config_changes import differences, public_copy
+from rollstream.store.recovery.restore import agrees, restore_if_needed
+from rollstream.store.store import Store
+
+
+async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
+    """`owns_folder` is for those who write the archive. Other services may run where the folder cannot be seen."""
+    archive, link = Archive(config.dir), store.link
+    copy = Checkpoint(link, config.dir, "config")
+    exists, run_id, position = await link.call("HMGET", link.key("meta"), "format", "id", "position")
+    saved = await copy.read_hash() if exists else None
+    try:
+        mirrored = copy.read_mirror()
+    except FormatError:
+        if not saved:
+            raise
+        mirrored = None
+
+    if mirrored and mirrored.get("name") != config.name:
+        raise InputError(f"{config.dir} is the folder of run {mirrored.get('name')!r}: give {config.name!r} its own")
+    if mirrored and exists and position and mirrored.get("run_id") != run_id.decode():
+        raise InputError(
+            f"{config.dir} is the folder of another run than the {config.name!r} that this Redis has: "
+            "set `dir` to that run's folder, or `redis` to this folder's Redis"
+        )
+    if owns_folder and exists:
+        await check_archive(store, archive)
+    if before := (saved if position else mirrored):
+        ledger = await store.ledger() if position else None
+        begun = bool(ledger.submitted if ledger else archive.end().position)
+        generated = bool(ledger.scoring or any(ledger.samples.values())) if ledger else begun
+        if begun and (changes := differences(before, config, generated=generated)):
+            raise InputError(
+                f"run {config.name!r} cannot resume with a config that changes what its data means: "
+                f"{'; '.join(changes)}. Change that back, or start a new run with another `name` and `dir`"
+            )
+
+    has_folder = owns_folder or mirrored is not None
+    if has_folder and saved and not mirrored:
+        await copy.mirror()
+    if has_folder and (mirrored or archive.end().position):
+        await restore_if_needed(store, config, archive)
+    await store.open(config)
+    await Checkpoint(link, config.dir if has_folder else None, "config").save(
+        public_copy(config) | {"run_id": store.id}
+    )
+    if owns_folder:
+        for name in FILES:
+            await Checkpoint(link, config.dir, name).load()
+
+
+async def view(store: Store, config: Config) -> None:
+    """Open a private copy of the run's Redis, as a resume would find it. Nothing is written to the folder."""
+    archive = Archive(config.dir)
+    with suppress(FormatError):
+        if (Checkpoint(store.link, config.dir, "config").read_mirror() or {}).get("name", config.name) != config.name:
+            raise InputError(f"{config.dir} is the folder of another run than {config.name!r}")
+    if archive.end().position:
+        await restore_if_needed(store, config, archive)
+    await store.open()
+
+
+async def check_archive(store: Store, archive: Archive) -> None:
+    """Raise unless this is the archive that Redis has been trimmed against."""
+    if not (mark := await store.log.archived()).position:
+        return
+    segment = archive.holding("position", mark.position)
+    if not segment or segment.end != mark or not await agrees(store, segment):
+        raise InputError(
+            f"run {store.name!r} has archived {mark.offset:,} groups, and {archive.folder} does not hold them: "
+            "set `dir` to the run's folder, or start a new run with another `name`"
+        )

@@ -1,0 +1,89 @@
+"""The producers' side of the store: batches in, their records out, and the dead."""
+
+import hashlib
+from collections.abc import Sequence
+
+import msgspec
+
+from rollstream.errors import InputError
+from rollstream.store.client import Link
+from rollstream.wire import Kind, Task, decode_task, encode_task
+from rollstream.wire.journal import Closing, Outcome
+from rollstream.wire.limits import check_batch, check_task
+
+
+class Tally(msgspec.Struct):
+    """One metric over a batch's tasks."""
+
+    count: int
+    sum: float
+    min: float
+    max: float
+    last: float
+
+
+class BatchRecord(msgspec.Struct):
+    kind: Kind
+    size: int
+    pending: int
+    outcomes: dict[str, int]
+    position: int
+    """Of its submission in the journal."""
+    last_position: int = 0
+    """Of its latest outcome."""
+    lost: int = 0
+    """Unfinished tasks that Redis lost. They are back once the batch is submitted again."""
+    closed: str | None = None
+    """Why it closed, once it has."""
+    metrics: dict[str, Tally] = {}
+
+
+class Batches:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def submit(
+        self, batch_id: str, tasks: Sequence[Task], kind: Kind = "train", closing: Closing | None = None
+    ) -> bool:
+        """Queue a batch whole. Returns False where the same one was there already."""
+        tasks = [task if task.id else msgspec.structs.replace(task, id=str(i)) for i, task in enumerate(tasks)]
+        payloads = [encode_task(task) for task in tasks]
+        for task, payload in zip(tasks, payloads, strict=True):
+            check_task(task, payload)
+        check_batch(batch_id, kind, tasks, payloads)
+        closing = None if closing == Closing() else closing
+        digest = hashlib.blake2b(msgspec.msgpack.encode((kind, closing, payloads)), digest_size=12).hexdigest()
+        args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing}
+        heads = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
+        reply = await self._link.run("tasks/submit", args | heads, payloads)
+        if reply == b"conflict":
+            raise InputError(f"batch {batch_id!r} was submitted before with other content; give this one a new id")
+        return bool(reply == b"ok")
+
+    async def get(self, batch_id: str) -> BatchRecord | None:
+        packed = await self._link.call("HGET", self._link.key("batches"), batch_id)
+        return msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None
+
+    async def get_many(self, batch_ids: Sequence[str]) -> list[BatchRecord | None]:
+        found = await self._link.call("HMGET", self._link.key("batches"), *batch_ids)
+        return [msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None for packed in found]
+
+    async def cancel(self, batch_id: str, reason: str, rest: str = "cancel") -> None:
+        """Close a batch now. `rest` is what becomes of its unfinished tasks, as in `Closing`."""
+        if await self._link.run("tasks/close", {"batch": batch_id, "reason": reason, "rest": rest}) == [b"unknown"]:
+            raise InputError(f"there is no batch {batch_id!r}")
+
+    async def end_of_data(self, ended: bool = True) -> None:
+        await self._link.run("tasks/end_of_data", {"ended": ended})
+
+    async def dead(self) -> list[Outcome]:
+        packed = await self._link.call("HVALS", self._link.key("dead"))
+        return sorted((msgspec.msgpack.decode(item, type=Outcome) for item in packed), key=lambda dead: dead.position)
+
+    async def dead_task(self, seq: int) -> Task | None:
+        payload = await self._link.call("HGET", self._link.key("dead_tasks"), seq)
+        return decode_task(payload) if payload else None
+
+    async def retry(self, seqs: Sequence[int]) -> int:
+        """Queue dead tasks again. Returns how many of them were dead."""
+        return int(await self._link.run("tasks/retry", {"seqs": seqs}))

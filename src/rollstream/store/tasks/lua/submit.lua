@@ -1,0 +1,37 @@
+--refused when out of memory
+--include tasks/ledger
+-- Queues a batch whole. The payloads are its tasks. Of a batch that a restore left incomplete, it queues the rest.
+local batch = load(K.batches, args.batch)
+if batch and batch.digest ~= args.digest then return 'conflict' end
+if batch and not batch.lost then return 'repeat' end
+local full = call('HGET', K.meta, 'full:disk')
+if full then return redis.error_reply('FULL ' .. full) end
+
+local size, finished = #args.ids, {}
+local first = add('seq', size) - size + 1
+if batch then
+  for _, id in ipairs(load(K.finished, args.batch)) do finished[id] = true end
+  call('HDEL', K.finished, args.batch)
+  count_lost(batch, -batch.lost)
+  batch.first_seq, batch.lost = first, nil
+else
+  local submission = {
+    batch = args.batch, kind = args.kind, size = size, digest = args.digest, first_seq = first, closing = args.closing,
+  }
+  batch = new_batch(args.batch, submission)
+  batch.position = journal('submitted', submission)
+end
+if args.kind == 'train' then set('ended', 0) end
+local lane = args.kind == 'eval' and K.evals or K.tasks
+for i, id in ipairs(args.ids) do
+  if not finished[id] then
+    local head = {batch = args.batch, id = id, kind = args.kind, n = args.ns[i], number = batch.number}
+    call('XADD', lane, entry_id(first + i - 1), 'head', encode(head), 'task', ARGV[i + 1])
+  end
+end
+call('HSET', K.batches, args.batch, encode(batch))
+if args.closing and args.closing.deadline and not batch.closed then
+  call('ZADD', K.timers, now + args.closing.deadline, args.batch)
+end
+tell_scheduler({})
+return 'ok'

@@ -1,0 +1,1 @@
+"""The records of published weight versions in Redis."""

@@ -1,0 +1,30 @@
+--include log/journal
+--include weights/versions
+-- The leader's report on the engines: what they serve, which versions are now loaded or refused, and whose files
+-- are gone. `step` is the oldest trainer's step among the weights that they serve.
+if deposed() then return {'deposed'} end
+
+local function conclude(number, state, error)
+  local version = load(K.versions, text(number))
+  if not version or version.state ~= 'loading' then return end
+  version.state, version.error = state, error
+  call('HSET', K.versions, text(number), encode(version))
+  if error then journal('refused', {version = number, reason = error}) end
+end
+for _, number in ipairs(args.loaded) do conclude(number, 'loaded') end
+for _, refusal in ipairs(args.refused) do conclude(refusal[1], 'refused', refusal[2]) end
+for _, number in ipairs(args.pruned) do call('HDEL', K.publications, text(number)) end
+
+if args.step then
+  local step = args.step
+  -- The trainer may have gone back since the leader looked.
+  for _, number in ipairs(call('HKEYS', K.publications)) do
+    local version = load(K.versions, number)
+    if version.state == 'loading' then step = math.min(step, version.step) end
+  end
+  set('weights_step', step)
+end
+call('HSET', K.weights, 'serving', ARGV[2])
+announce()
+tell_scheduler({})
+return {'ok'}

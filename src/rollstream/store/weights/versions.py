@@ -1,0 +1,100 @@
+"""The versions of the weights. Redis holds only their records: the tensors travel by a transport."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from rollstream.store.client import Link
+from rollstream.wire.journal import Published
+from rollstream.wire.weights import Intake, Pacing, Serving, Version
+
+
+@dataclass(frozen=True)
+class WeightsView:
+    kept: list[tuple[Published, Version]]
+    """The publications whose files have not been pruned, oldest first."""
+    serving: Serving
+    news: bytes
+    """Pass it to `changed`, to wait for a later view."""
+    sealed: int
+    step: int
+    """The trainer's step of the weights that every engine has."""
+    writing: bool
+    """A publisher is preparing files that it has yet to announce."""
+
+    @property
+    def loading(self) -> list[Published]:
+        return [publication for publication, version in self.kept if version.state == "loading"]
+
+    def target(self, engine: int) -> Published | None:
+        """What that engine should serve; None is the model as the config names it."""
+        standing = [publication for publication, version in self.kept if version.state != "refused"]
+        return next((p for p in reversed(standing) if p.engines is None or engine in p.engines), None)
+
+
+class Weights:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def publish(
+        self,
+        step: int,
+        name: str | None = None,
+        transport: str | None = None,
+        *,
+        engines: Sequence[int] | None = None,
+        in_flight: bool = False,
+        rolling: bool = False,
+    ) -> int:
+        """Announce the weights of the trainer's `step`, and return their version. With no transport it has no files."""
+        how = {"transport": transport, "engines": engines, "in_flight": in_flight, "rolling": rolling}
+        publication = {"step": step, "name": name or secrets.token_hex(8)} | how
+        return int(await self._link.run("weights/publish", {"publication": publication}))
+
+    async def view(self) -> WeightsView:
+        kept, serving, news, sealed, step, writing = await self._link.run("weights/view", {})
+        decode = msgspec.msgpack.decode
+        pairs = [(decode(publication, type=Published), decode(version, type=Version)) for publication, version in kept]
+        pairs.sort(key=lambda pair: pair[0].version)
+        return WeightsView(pairs, decode(serving, type=Serving) if serving else Serving(), news, sealed, step, writing)
+
+    async def changed(self, news: bytes, wait: float) -> None:
+        """Wait up to `wait` seconds for a publication or a report later than `news`."""
+        await self._link.read("weights_news", news, count=1, wait=wait)
+
+    async def versions(self, numbers: Collection[int]) -> dict[int, Version]:
+        """The records of those of these versions that were published."""
+        found = await self._link.call("HMGET", self._link.key("versions"), *numbers) if numbers else []
+        return {n: msgspec.msgpack.decode(v, type=Version) for n, v in zip(numbers, found, strict=True) if v}
+
+    async def report(
+        self,
+        epoch: int,
+        serving: Serving,
+        *,
+        step: int | None = None,
+        loaded: Sequence[int] = (),
+        refused: Mapping[int, str] | None = None,
+        pruned: Sequence[int] = (),
+    ) -> None:
+        """The leader says what the engines have. Pacing admits by `step` from now on."""
+        refusals = list((refused or {}).items())
+        args = {"epoch": epoch, "step": step, "loaded": loaded, "refused": refusals, "pruned": pruned}
+        await self._link.run_as_leader("weights/serving", args, [msgspec.msgpack.encode(serving)])
+
+    async def intake(self) -> Intake | None:
+        """None until an engine of the run has started."""
+        found = await self._link.call("HGET", self._link.key("weights"), "intake")
+        return msgspec.msgpack.decode(found, type=Intake) if found else None
+
+    async def set_intake(self, intake: Intake) -> None:
+        await self._link.call("HSET", self._link.key("weights"), "intake", msgspec.msgpack.encode(intake))
+
+    async def mark_writing(self, seconds: float) -> None:
+        """Tell readers, for this long, that a publication is on its way."""
+        await self._link.call("SET", self._link.key("publishing"), 1, "PX", int(seconds * 1000))
+
+    async def pacing(self) -> Pacing:
+        return msgspec.msgpack.decode(await self._link.call("HGET", self._link.key("meta"), "pacing"), type=Pacing)

@@ -1,0 +1,1 @@
+"""Transports carry a folder of safetensors from the trainer to the engines."""

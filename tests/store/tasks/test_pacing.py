@@ -1,0 +1,164 @@
+"""A seeded simulation of pacing, on the real scripts: no mix of events deadlocks it or breaks the staleness bound.
+
+Each turn, one of the things that could happen next does. A deadlock is a turn on which nothing can.
+"""
+
+import random
+from collections import Counter
+
+import pytest
+
+from rollstream.store.log.streams import Seat
+from rollstream.store.tasks.results import Verdict
+from rollstream.wire import Task
+from rollstream.wire.journal import Summary
+from rollstream.wire.leases import Commit, Failure, Lease
+from rollstream.wire.weights import Serving
+
+GROUP = b"x" * 100
+
+
+class World:
+    def __init__(self, store, training, chance):
+        self.store, self.training, self.chance = store, training, chance
+        self.filtered, self.dead = chance.choice([0, 0.3, 0.8]), chance.choice([0, 0.2])
+        self.checkpoint_every, self.lazy_acks = chance.randint(1, 4), chance.random() < 0.5
+        self.batches, self.faults = 10, chance.choice([0, 6])
+        self.seen, self.known, self.admitted, self.running = {}, set(), [], []
+        self.serving, self.loading, self.step_of = 0, [], {0: 0}
+        self.version_of, self.trained, self.saved, self.owes_weights = {}, [], 0, False
+        self.steps, self.worst, self.seat = {}, 0, Seat("trainer", 0, 1, "first")
+
+    async def feed(self):
+        if not self.batches:
+            return False
+        self.batches -= 1
+        batch = [Task(id=str(i)) for i in range(self.chance.randint(1, 6))]
+        await self.store.batches.submit(f"b{self.batches}", batch, "eval" if self.chance.random() < 0.2 else "train")
+        if not self.batches:
+            await self.store.batches.end_of_data()
+        return True
+
+    async def admit(self):
+        admission = await self.store.leases.admit(self.epoch, self.seen, self.chance.randint(1, 8), 1)
+        self.seen, new = admission.seen, [entry for entry in admission.tasks if entry[0] not in self.known]
+        self.known |= {seq for seq, _, _ in new}
+        self.admitted += new
+        return bool(new or admission.behind)
+
+    async def start(self):
+        if self.admitted:
+            seq, task, _ = self.admitted.pop(0)
+            self.running.append((seq, task.kind, self.serving))
+            return True
+
+    async def finish(self):
+        if not self.running:
+            return False
+        # Mostly the newest, so that some tasks straggle for a long time.
+        seq, kind, version = self.running.pop(-1 if self.chance.random() < 0.7 else 0)
+        leases = self.store.leases
+        if self.chance.random() < self.dead:
+            await leases.bury(self.epoch, [(seq, Failure("gave up"))])
+            return True
+        await leases.grant(self.epoch, [("runner", Lease(seq, 0, "token", 1, [0], 1, "", kind, b""))])
+        await leases.commit([(Commit(seq, 0, "token", [0]), GROUP)])
+        (result,) = await self.store.results.take("worker", 1, 0)
+        outcome = "evaluated" if kind == "eval" else "filtered" if self.chance.random() < self.filtered else "delivered"
+        verdict = Verdict(result.id, seq, outcome, summary=Summary(samples=1, oldest_version=version))
+        await self.store.results.finish([(verdict, b"" if outcome == "filtered" else GROUP)])
+        self.version_of.setdefault((await self.store.log.head()).offset, version)
+        return True
+
+    async def archive(self):
+        start, end = await self.store.log.archived(), await self.store.log.head()
+        if start != end:
+            self.steps |= {step.step: step for step in await self.store.log.steps(0, 1000)}
+            await self.store.log.mark_archived(start.position, end, await self.store.log.records(start.position, 9999))
+            return True
+
+    async def train(self):
+        if self.owes_weights:
+            self.owes_weights = False
+            version = await self.store.weights.publish(len(self.trained))
+            self.step_of[version] = len(self.trained)
+            self.loading.append(version)
+            return True
+        number = len(self.trained) + 1
+        self.steps |= {step.step: step for step in await self.store.log.steps(number - 1, 1)}
+        if not (step := self.steps.get(number)):
+            return False
+        self.worst = max([self.worst, *(number - self.step_of[self.version_of[offset]] for offset in step.offsets)])
+        self.trained.append(step.offsets)
+        self.owes_weights = number % self.training["sync_every"] == 0
+        self.saved = number if number % self.checkpoint_every == 0 else self.saved
+        await self.store.log.move(self.seat, step=self.saved if self.lazy_acks else number, awaited=number + 1)
+        return True
+
+    async def load(self):
+        if self.loading:
+            self.serving = self.loading.pop(0)
+            await self.store.weights.report(
+                self.epoch, Serving(), step=self.step_of[self.serving], loaded=[self.serving]
+            )
+            return True
+
+    async def restart_trainer(self):
+        self.seat = self.seat._replace(token=str(self.faults))
+        del self.trained[self.saved :]
+        await self.store.log.move(self.seat, claim=True, step=self.saved, offset=0, awaited=self.saved + 1)
+        self.owes_weights = True
+
+    async def restart_scheduler(self):
+        await self.store.link.call("DEL", self.store.link.key("leader"))
+        self.epoch, self.seen = await self.store.leases.lead(str(self.faults), 600), {}
+
+    async def retry_dead(self):
+        await self.store.batches.retry([dead.seq for dead in await self.store.batches.dead()])
+
+    async def play(self):
+        self.epoch = await self.store.leases.lead("first", 600)
+        await self.store.log.move(self.seat, claim=True, awaited=1)
+        events = [self.feed, self.admit, self.start, self.finish, self.archive, self.train, self.load]
+        speeds = {event: self.chance.choice([1, 10]) for event in events}
+        for _ in range(10_000):
+            if self.faults and self.chance.random() < 0.04:
+                self.faults -= 1
+                await self.chance.choice([self.restart_trainer, self.restart_scheduler, self.retry_dead])()
+            for event in sorted(events, key=lambda event: self.chance.expovariate(speeds[event])):
+                if await event():
+                    break
+            else:
+                return
+        raise AssertionError("it goes round for ever")
+
+
+async def simulate(open_store, seed):
+    chance = random.Random(seed)
+    training = {
+        "groups_per_step": chance.choice([None, 1, 4]),
+        "sync_every": chance.choice([1, 1, 2, 3]),
+        "max_staleness": chance.choice([0, 0, 1, 2, None]),
+        "stragglers": chance.choice(["wait", "wait", "drop"]),
+    }
+    pipeline = {"max_bytes": chance.choice([300, 1 << 30])}
+    store = await open_store(name=f"paced-{seed}", training=training, pipeline=pipeline)
+    world = World(store, training, chance)
+    await world.play()
+    ledger, case = await store.ledger(), f"seed {seed}: {training} {pipeline}"
+
+    assert not ledger.pending and not ledger.unsealed, f"deadlock, held by {ledger.held}; {case}"
+    assert sorted(offset for step in world.trained for offset in step) == list(range(1, ledger.offset + 1)), case
+    if training["max_staleness"] is None:
+        return "unbounded"
+    bound = training["max_staleness"] + training["sync_every"]
+    assert world.worst <= bound, case
+    if training["stragglers"] == "wait" and training["groups_per_step"]:
+        assert not ledger.outcomes["stale"], case
+    return "at the bound" if world.worst == bound else "within"
+
+
+@pytest.mark.slow
+async def test_no_mix_of_events_deadlocks_pacing_or_breaks_the_bound(open_store):
+    endings = Counter([await simulate(open_store, seed) for seed in range(150)])
+    assert endings["at the bound"] > 50, "the simulation hardly presses on the bound"

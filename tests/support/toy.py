@@ -1,0 +1,56 @@
+"""A task that a tiny model can learn only by reading its prompt: answer with digits, or with letters."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import rollstream as rs
+from tests.support.waiting import eventually
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "grpo"
+WANTED = {"1111": "0123456789", "aaaa": "abcdefghij"}
+REWARD = """
+def reward(response, task):
+    return sum(character in task.reference for character in response) / 4
+"""
+
+
+def toy_tasks(count, n=8):
+    prompts = list(WANTED) * count
+    return [rs.Task(id=f"q{i}", prompt=prompts[i], reference=WANTED[prompts[i]], n=n) for i in range(count)]
+
+
+@pytest.fixture
+def toy(make_config, tiny_model, tmp_path):
+    """The settings of a run of the toy task on the tiny model, as a file that scripts can connect by."""
+    (tmp_path / "toy.py").write_text(REWARD)
+
+    def write(**given):
+        settings = {
+            "engine": {"kind": "transformers", "model": str(tiny_model)} | given.pop("engine", {}),
+            "sampling": {"max_tokens": 4, "ignore_eos": True} | given.pop("sampling", {}),
+            "runners": {"count": 1, "slots": 128},
+            "reward": "toy.py:reward",
+        } | given
+        (path := tmp_path / "run.yaml").write_text(
+            json.dumps(make_config(**settings).model_dump(mode="json", exclude_unset=True))
+        )
+        return path, settings
+
+    return write
+
+
+@pytest.fixture
+def toy_rig(toy, rig):
+    """That run on a rig. Its engines are up first, since transformers cannot load models in two threads at once."""
+
+    async def start(**given):
+        path, settings = toy(**given)
+        started = await rig(**settings)
+        count = started.config.engine.count
+        await eventually(lambda: started.scheduler.term and len(started.scheduler.term.crew.engines) == count)
+        started.path = path
+        return started
+
+    return start
