@@ -70,13 +70,13 @@ class Archiver:
             self._tidied = now
             await asyncio.to_thread(self._archive.sweep)
             for name in FILES:
-                await Checkpoint(self._store.link, self._config.dir, name).mirror()
+                await Checkpoint(self._store.client, self._config.dir, name).mirror()
 
     async def _check_room(self) -> None:
         disk = self._failure or capacity.lack_of_disk(self._config.dir)
-        memory = await capacity.lack_of_memory(self._store.link)
+        memory = await capacity.lack_of_memory(self._store.client)
         self._short = bool(disk or memory)
-        if await capacity.declare(self._store.link, disk, memory):
+        if await capacity.declare(self._store.client, disk, memory):
             if self._short:
                 log.error("%s. Admission is held until there is room, and nothing is lost", disk or memory)
             else:
@@ -84,7 +84,7 @@ class Archiver:
 
     async def write_one(self) -> int:
         """Archive one file's worth. Returns how many records that was."""
-        outages, start = self._store.link.outages, await self._log.archived()
+        outages, start = self._store.client.outages, await self._log.archived()
         if start != self._written:
             await check_archive(self._store, self._archive)
         # The file is there already where a rival wrote it, or we did and died before telling Redis.
@@ -95,7 +95,7 @@ class Archiver:
             for index in range(0, len(kept), _PAGE):
                 payloads |= await self._log.payloads(kept[index : index + _PAGE])
             # After an outage, the records and the groups may be of two different histories.
-            whole = len(payloads) == len(kept) and self._store.link.outages == outages
+            whole = len(payloads) == len(kept) and self._store.client.outages == outages
             if not records or not whole or await self._log.archived() != start:
                 return 0
             segment = await asyncio.to_thread(self._archive.write, start, records, payloads)

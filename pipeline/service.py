@@ -26,7 +26,7 @@ async def run_pipeline(config: Config, store: Store, engines: Directory | None =
         await race(
             worker.run(),
             Archiver(config, store).run(),
-            store.registry.keep_beating(lambda: msgspec.structs.replace(process, detail=worker.report())),
+            store.registry.send_heartbeats(lambda: msgspec.structs.replace(process, detail=worker.report())),
             *([_exit_if_frozen(config.pipeline.timeout + _LENIENCE)] if own else []),
         )
 

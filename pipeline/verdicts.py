@@ -9,17 +9,17 @@ from rollstream.pipeline.raw import RawCopy
 from rollstream.store.tasks.results import Result, Verdict
 from rollstream.wire import Group, decode_group, encode_group
 
-Ruling = tuple[Verdict, bytes]
+Decision = tuple[Verdict, bytes]
 """With the payload to keep, if any."""
 
 
-def dead(result: Result, error: BaseException) -> Ruling:
+def dead(result: Result, error: BaseException) -> Decision:
     """The store parks the samples of a dead result, so that its retry generates nothing."""
     failure = StageError.of(error)
     return Verdict(result.id, result.seq, "dead", str(failure), failure.trace), b""
 
 
-async def rule(config: Config, chain: Chain, raw: RawCopy | None, result: Result, group: Group) -> Ruling:
+async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Result, group: Group) -> Decision:
     """The summary is of the group as it came, so pass rates and counts do not depend on the operators."""
     if raw:
         raw.save(group)

@@ -16,7 +16,7 @@ from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
 from rollstream.pipeline.scoring.rewards import Scoring
-from rollstream.pipeline.verdicts import Ruling, dead, rule
+from rollstream.pipeline.verdicts import Decision, dead, decide
 from rollstream.store import Store
 from rollstream.store.tasks.results import Result
 from rollstream.util.aio import cancel, race
@@ -25,14 +25,14 @@ _BATCH = 64
 ABANDONED_AFTER = 2.0
 # A result's first strike is for being abandoned, as all in a dead worker's hands are. Any more are for crashes while
 # it was the one suspect being worked on.
-_MOST_STRIKES = 3
+_MAX_CRASH_COUNT = 3
 
 
 class Worker:
     def __init__(self, config: Config, store: Store, name: str, models: object = None) -> None:
         self._results, self._name, self._most = store.results, name, config.pipeline.max_groups
         self._scoring, self._chain = Scoring(config, store, models), Chain(config, models)
-        self._rule = partial(rule, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
+        self._rule = partial(decide, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
         self._held: set[str] = set()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._backlog: deque[tuple[str, int]] = deque()
@@ -72,9 +72,9 @@ class Worker:
             found = await self._results.reclaim(self._name, ABANDONED_AFTER, _BATCH)
             for result_id in found:
                 if result_id not in self._held:
-                    if not (strikes := await self._results.strikes(result_id)):
-                        await self._results.set_strikes(self._name, result_id, 1)
-                    self._begin(result_id, strikes)
+                    if not (crash_count := await self._results.crash_count(result_id)):
+                        await self._results.set_crash_count(self._name, result_id, 1)
+                    self._begin(result_id, crash_count)
             if not found:
                 await asyncio.sleep(ABANDONED_AFTER / 2)
 
@@ -86,13 +86,13 @@ class Worker:
                 if task := self._working.get(settled):  # Another worker was first.
                     task.cancel()
 
-    def _begin(self, result_id: str, strikes: int, result: Result | None = None) -> None:
+    def _begin(self, result_id: str, crash_count: int, result: Result | None = None) -> None:
         self._held.add(result_id)
         if len(self._working) < self._most:
-            task = self._working[result_id] = asyncio.create_task(self._work(result_id, strikes, result))
+            task = self._working[result_id] = asyncio.create_task(self._work(result_id, crash_count, result))
             task.add_done_callback(partial(self._ended, result_id))
         else:
-            self._backlog.append((result_id, strikes))
+            self._backlog.append((result_id, crash_count))
 
     def _ended(self, result_id: str, task: asyncio.Task[None]) -> None:
         self._held.discard(result_id)
@@ -102,32 +102,32 @@ class Worker:
         if self._backlog:
             self._begin(*self._backlog.popleft())
 
-    async def _work(self, result_id: str, strikes: int, result: Result | None) -> None:
+    async def _work(self, result_id: str, crash_count: int, result: Result | None) -> None:
         if result := result or await self._results.get(result_id):
             try:
-                ruling = await self._judge(result, strikes)
+                ruling = await self._judge(result, crash_count)
             except Exception as error:
                 ruling = dead(result, error)
             await self._results.finish([ruling])
 
-    async def _judge(self, result: Result, strikes: int) -> Ruling:
-        if strikes >= _MOST_STRIKES:
+    async def _judge(self, result: Result, crash_count: int) -> Decision:
+        if crash_count >= _MAX_CRASH_COUNT:
             raise StageError(
-                f"{strikes + 1} pipeline workers died on it: an operator or a reward may crash the process"
+                f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process"
             )
         group = result.group()
         values = await self._scoring.on_scorers(group)
-        async with self._watched(result, strikes):
+        async with self._watched(result, crash_count):
             await self._scoring.here(group, values)
             return await self._rule(result, group)
 
     @asynccontextmanager
-    async def _watched(self, result: Result, strikes: int) -> AsyncIterator[None]:
+    async def _watched(self, result: Result, crash_count: int) -> AsyncIterator[None]:
         """Suspects take turns, each with a strike noted beforehand that stands only if the process dies."""
-        if not strikes:
+        if not crash_count:
             yield
             return
         async with self._suspect:
-            await self._results.set_strikes(self._name, result.id, strikes + 1)
+            await self._results.set_crash_count(self._name, result.id, crash_count + 1)
             yield
-            await self._results.set_strikes(self._name, result.id, strikes)
+            await self._results.set_crash_count(self._name, result.id, crash_count)

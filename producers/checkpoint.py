@@ -9,7 +9,7 @@ from rollstream.producers.curriculum.mixing import SetState
 from rollstream.wire import Kind
 
 
-class Planned(msgspec.Struct, omit_defaults=True):
+class PlannedBatch(msgspec.Struct, omit_defaults=True):
     """A batch whose rows are fixed."""
 
     id: str
@@ -38,11 +38,11 @@ def _spell(rows: Iterable[int]) -> str:
     return " ".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
 
 
-class Explorer(msgspec.Struct):
+class FeederState(msgspec.Struct):
     latest_iteration: int = 0
     """The number of the last training batch that was planned."""
     taskset_states: list[SetState] = []
-    open: list[Planned] = []
+    open: list[PlannedBatch] = []
     """The batches that are not known to be finished and archived, oldest first."""
     stage: int = 0
     stage_start: int = 0

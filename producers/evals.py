@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
 from rollstream.monitoring.scores import eval_batch_id
-from rollstream.producers.checkpoint import Planned
+from rollstream.producers.checkpoint import PlannedBatch
 from rollstream.store import Store
 from rollstream.store.tasks.ledger import Ledger
 
@@ -41,10 +41,10 @@ async def due(config: Config, store: Store, ledger: Ledger, last: int | None) ->
     return version if wanted and version != last else None
 
 
-def batches(source: SourceConfig, size: int, version: int) -> Iterator[Planned]:
+def batches(source: SourceConfig, size: int, version: int) -> Iterator[PlannedBatch]:
     for part, first in enumerate(range(0, size, source.batch_size), 1):
         rows = range(first, min(first + source.batch_size, size))
-        yield Planned.of(eval_batch_id(source.name, version, part), {source.name: rows}, "eval")
+        yield PlannedBatch.of(eval_batch_id(source.name, version, part), {source.name: rows}, "eval")
 
 
 async def outstanding(config: Config | None, store: Store, *, final: bool = False) -> str | None:

@@ -17,10 +17,10 @@ from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import FormatError, InputError, RollstreamError
 from rollstream.producers import evals
-from rollstream.producers.checkpoint import Explorer, Planned
-from rollstream.producers.curriculum.mixing import START_AFRESH, Mix, Supply, selector_class
+from rollstream.producers.checkpoint import FeederState, PlannedBatch
+from rollstream.producers.curriculum.mixing import START_AFRESH, Mix, TaskSource, selector_class
 from rollstream.producers.sources.reader import TaskReader
-from rollstream.producers.sources.task_cache import Shelf
+from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
 from rollstream.producers.submit import check_start, distinct, submit_when_room
 from rollstream.store import Store
@@ -61,11 +61,11 @@ class Feeder:
     def __init__(self, config: Config, store: Store, exits: ExitStack) -> None:
         self._config, self._store, self._exits, self._stages = config, store, exits, config.plan
         self._per_step = config.training and config.training.groups_per_step
-        self._checkpoint = Checkpoint(store.link, config.dir, "explorer")
+        self._checkpoint = Checkpoint(store.client, config.dir, "explorer")
         self._history = History(store.log, config.dir)
-        self._state = Explorer()
+        self._state = FeederState()
         self._mix: Mix | None = None
-        self._shelves: dict[tuple[Kind, str], Shelf] = {}
+        self._caches: dict[tuple[Kind, str], TaskCache] = {}
         self._fed = False
         """Whether this stage has no more to submit."""
         self._reviewed = 0.0
@@ -76,7 +76,7 @@ class Feeder:
         await self._resume()
         async for _ in self._store.log.watch(lambda: _LOOK_EVERY):
             ledger, state = await self._store.ledger(), self._state
-            upsets = (self._store.link.outages, ledger.restored)
+            upsets = (self._store.client.outages, ledger.restored)
             upset, self._upsets = upsets != self._upsets, upsets
             if upset:  # Redis may have lost batches, which must be back before the data is said to have ended.
                 self._reviewed = 0
@@ -102,19 +102,19 @@ class Feeder:
 
     async def _resume(self) -> None:
         try:
-            self._state = state = msgspec.convert(await self._checkpoint.load() or {}, Explorer)
+            self._state = state = msgspec.convert(await self._checkpoint.load() or {}, FeederState)
         except msgspec.ValidationError as error:
             raise FormatError(f"the explorer checkpoint in {self._config.dir} is damaged: {error}") from None
         state.position, state.ended_at = min(state.position, (await self._store.log.head()).position), None
         for source in self._config.eval.tasks if self._config.eval else ():
-            self._shelve("eval", source)
+            self._open_cache("eval", source)
         await self._open_stage()
         await self._submit(state.open, again=True)
 
-    def _shelve(self, kind: Kind, source: SourceConfig) -> Shelf:
-        shelf = self._shelves[kind, source.name] = Shelf(TaskReader(source, self._config), self._config.dir)
-        self._exits.callback(shelf.close)
-        return shelf
+    def _open_cache(self, kind: Kind, source: SourceConfig) -> TaskCache:
+        cache = self._caches[kind, source.name] = TaskCache(TaskReader(source, self._config), self._config.dir)
+        self._exits.callback(cache.close)
+        return cache
 
     async def _open_stage(self) -> None:
         state, self._fed = self._state, False
@@ -129,20 +129,23 @@ class Feeder:
         def read() -> Mix:
             endless = stage.steps is not None
             return Mix(
-                [Supply(s, self._shelve("train", s), self._config, saved.get(s.name), endless) for s in stage.tasks]
+                [
+                    TaskSource(s, self._open_cache("train", s), self._config, saved.get(s.name), endless)
+                    for s in stage.tasks
+                ]
             )
 
         await self._store.registry.set_note("feeder", f"reading {', '.join(s.path for s in stage.tasks)}")
         self._mix = await asyncio.to_thread(read)
         await self._store.registry.set_note("feeder", None)
-        await Checkpoint(self._store.link, self._config.dir, "stage").save({"latest_stage": state.stage})
+        await Checkpoint(self._store.client, self._config.dir, "stage").save({"latest_stage": state.stage})
         if self._config.stages:
             log.info("stage %d of %d %s", state.stage + 1, len(self._stages), stage.name)
 
     async def _next_stage(self) -> None:
         state, self._mix = self._state, None
-        for key in [key for key in self._shelves if key[0] == "train"]:
-            self._shelves.pop(key).close()
+        for key in [key for key in self._caches if key[0] == "train"]:
+            self._caches.pop(key).close()
         state.stage, state.taskset_states = state.stage + 1, []
         ledger = await self._store.ledger()
         state.stage_start, state.position = ledger.sealed if self._per_step else state.latest_iteration, ledger.position
@@ -151,21 +154,21 @@ class Feeder:
 
     async def _save(self) -> None:
         if self._mix:
-            self._state.taskset_states = [supply.saved() for supply in self._mix.supplies.values()]
+            self._state.taskset_states = [source.saved() for source in self._mix.sources.values()]
         await self._checkpoint.save(msgspec.to_builtins(self._state))
 
-    async def _plan_evals(self, ledger: Ledger) -> list[Planned]:
+    async def _plan_evals(self, ledger: Ledger) -> list[PlannedBatch]:
         version = await evals.due(self._config, self._store, ledger, self._state.evaluated)
         if version is None or not self._config.eval:
             return []
-        planned: list[Planned] = []
+        planned: list[PlannedBatch] = []
         self._state.evaluated = version
         for source in self._config.eval.tasks:
-            size = await asyncio.to_thread(len, self._shelves["eval", source.name])
+            size = await asyncio.to_thread(len, self._caches["eval", source.name])
             planned += evals.batches(source, size, version)
         return planned
 
-    async def _plan_training(self, ledger: Ledger) -> list[Planned]:
+    async def _plan_training(self, ledger: Ledger) -> list[PlannedBatch]:
         if not (mix := self._mix) or mix.exhausted:
             return []
         state, steps = self._state, self._stages[self._state.stage].steps
@@ -188,11 +191,11 @@ class Feeder:
             await self._learn(mix)
         return await asyncio.to_thread(self._pick, mix, window - ledger.queued, tasks, batches)
 
-    def _pick(self, mix: Mix, room: int, tasks: float, batches: float) -> list[Planned]:
-        planned: list[Planned] = []
+    def _pick(self, mix: Mix, room: int, tasks: float, batches: float) -> list[PlannedBatch]:
+        planned: list[PlannedBatch] = []
         while min(room, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
             self._state.latest_iteration += 1
-            planned.append(Planned.of(f"train-{self._state.latest_iteration}", picks))
+            planned.append(PlannedBatch.of(f"train-{self._state.latest_iteration}", picks))
             size = sum(map(len, picks.values()))
             room, tasks = room - size, tasks - size
         self._fed = mix.exhausted
@@ -204,9 +207,9 @@ class Feeder:
         dropped = sum(ledger.outcomes.values()) - delivered - ledger.outcomes["evaluated"]
         if delivered != self._last_delivery[0]:
             self._last_delivery = delivered, dropped
-        if all(supply.state.epoch for supply in mix.supplies.values()):
+        if all(source.state.epoch for source in mix.sources.values()):
             in_a_row = dropped - self._last_delivery[1]
-            if in_a_row > max(200, 3 * sum(len(supply.shelf) for supply in mix.supplies.values())):
+            if in_a_row > max(200, 3 * sum(len(source.cache) for source in mix.sources.values())):
                 counts = ", ".join(f"{count:,} {name}" for name, count in ledger.outcomes.items() if count)
                 raise RollstreamError(
                     f"none of the last {in_a_row:,} tasks was delivered, so no step can fill ({counts})"
@@ -216,12 +219,12 @@ class Feeder:
         async for records in self._history.replay(self._state.position):
             for record in records:
                 if isinstance(record, Outcome) and record.kind == "train" and (summary := record.summary).rewards:
-                    supply = mix.supplies.get(summary.taskset or "")
-                    if supply and supply.learns and summary.row is not None and record.batch.startswith("train-"):
-                        supply.feedback(summary.row, summary.rewards)
+                    source = mix.sources.get(summary.taskset or "")
+                    if source and source.learns and summary.row is not None and record.batch.startswith("train-"):
+                        source.feedback(summary.row, summary.rewards)
                 self._state.position = record.position
 
-    async def _submit(self, planned: Sequence[Planned], *, again: bool = False) -> None:
+    async def _submit(self, planned: Sequence[PlannedBatch], *, again: bool = False) -> None:
         for batch in list(planned):
             try:
                 await submit_when_room(self._store, batch.id, await self._tasks(batch, again), batch.kind)
@@ -237,10 +240,10 @@ class Feeder:
         if again or any(batch.kind == "eval" for batch in planned):
             await self._store.registry.set_note(evals.NOTE, self._state.evaluated)
 
-    async def _tasks(self, batch: Planned, unread: bool) -> list[Task]:
+    async def _tasks(self, batch: PlannedBatch, unread: bool) -> list[Task]:
         def fetch() -> list[Task]:
-            tasks: list[Task] = [self._shelves[batch.kind, name][row] for name, row in batch.rows()]
-            if batch.kind == "train" and self._mix and len(self._mix.supplies) > 1:
+            tasks: list[Task] = [self._caches[batch.kind, name][row] for name, row in batch.rows()]
+            if batch.kind == "train" and self._mix and len(self._mix.sources) > 1:
                 for task in tasks:
                     task.id = f"{task.taskset}/{task.id}"
             return distinct(tasks)

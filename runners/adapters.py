@@ -13,16 +13,16 @@ from rollstream.workflows.context import Context
 
 log = logging.getLogger(__name__)
 
-Form = Callable[[Task, Context, dict[str, Any]], Awaitable[Any]]
+Adapter = Callable[[Task, Context, dict[str, Any]], Awaitable[Any]]
 
 
-def form_of(spec: str, code: Any) -> Form:
+def adapt(spec: str, code: Any) -> Adapter:
     if inspect.isclass(code):
         if not callable(run := getattr(code, "run", None)):
             raise InputError(f"workflow {spec!r} is a class with no method run(self, task, ctx)")
         _check(spec, code, (), "must be made with no arguments")
         _check(spec, run, (None,) * 3, "must have run(self, task, ctx)", partly=True)
-        return Instances(code)
+        return InstancePool(code)
     if not callable(code):
         raise InputError(f"workflow {spec!r} is neither a function nor a class")
     _check(spec, code, (None,) * 2, "must take (task, ctx)", partly=True)
@@ -52,7 +52,7 @@ async def invoke(
     return await result if inspect.isawaitable(result) else result  # A plain decorator hides an `async def`.
 
 
-class Instances:
+class InstancePool:
     """A class's instances, each running one sample at a time. One whose sample failed is closed, not used again."""
 
     def __init__(self, cls: type[Any]) -> None:

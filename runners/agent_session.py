@@ -15,7 +15,7 @@ from rollstream.episodes.recorder import Recorder, Turn
 from rollstream.episodes.turn_records import decode_turns, encode_refusal, encode_turn
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.protocols import openai_chat
-from rollstream.store.episodes.agent_sessions import NAMED, Look, Seat, Verdict
+from rollstream.store.episodes.agent_sessions import NAMED_GROUP_PREFIX, AgentSession, AgentVerdict, SessionPoll
 from rollstream.util.aio import cancel, wait_for
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
@@ -24,44 +24,44 @@ _LOOK_EVERY = 5.0
 
 
 async def outside(task: Task, ctx: Context) -> list[Experience]:
-    lease, store = ctx._setting.lease, ctx._setting.outside
+    lease, store = ctx._attempt.lease, ctx._attempt.sessions
     if not lease or not store:
         raise InputError("the `outside` workflow waits for an agent at the gateway: start it with `rollstream up`")
-    seat, look = Seat(store.link, lease, ctx.sample), None
+    session, poll = AgentSession(store.client, lease, ctx.sample), None
     # A task that no agent has asked for is not late. A named group's agents are here, and must open it all.
-    if not lease.batch.startswith(NAMED):
+    if not lease.batch.startswith(NAMED_GROUP_PREFIX):
         ctx._deadline.suspend()
     try:
-        with store.watch(seat.name) as news:
-            while not look:
-                episode = _Episode(seat, ctx)
-                look = await episode.play(news)
+        with store.watch(session.name) as news:
+            while not poll:
+                episode = _Episode(session, ctx)
+                poll = await episode.play(news)
     except asyncio.CancelledError:
         if ctx.time_left > 0:
             raise
         with suppress(TimeoutError):
-            await asyncio.wait_for(seat.leave(), 2)
+            await asyncio.wait_for(session.leave(), 2)
         raise RollstreamError("its agent posted no reward" if episode.opened else "no agent opened it") from None
-    verdict = msgspec.json.decode(look.verdict, type=Verdict)
+    verdict = msgspec.json.decode(poll.verdict, type=AgentVerdict)
     if verdict.error is not None:
-        await seat.leave()
+        await session.leave()
         raise RollstreamError(f"its agent gave up: {verdict.error}")
-    turns = list(decode_turns(await seat.turns(look.calls)).values())
+    turns = list(decode_turns(await session.turns(poll.calls)).values())
     return experiences(turns, verdict.reward, verdict.per_turn, verdict.metrics, verdict.info)
 
 
 class _Episode:
-    def __init__(self, seat: Seat, ctx: Context) -> None:
-        self._seat, self._ctx, self.opened = seat, ctx, False
+    def __init__(self, session: AgentSession, ctx: Context) -> None:
+        self._session, self._ctx, self.opened = session, ctx, False
         self._recorder = Recorder(ctx._sampler)
         self._numbers: dict[Turn | None, int] = {None: 0}
 
-    async def play(self, news: asyncio.Event) -> Look | None:
+    async def play(self, news: asyncio.Event) -> SessionPoll | None:
         """Answer calls, any number at once, until the agent's verdict comes.
 
         Returns None after an outage of Redis, which may have rolled back to before what is known here.
         """
-        seen, answering, outages = 0, set[asyncio.Task[None]](), self._seat.link.outages
+        seen, answering, outages = 0, set[asyncio.Task[None]](), self._session.client.outages
 
         def wake_on_error(call: asyncio.Task[None]) -> None:
             if not call.cancelled() and call.exception():
@@ -69,35 +69,35 @@ class _Episode:
 
         self._ctx.published["waiting_for"] = "an agent to open it at the gateway"
         try:
-            while (look := await self._seat.look(seen)).state != "finished":
-                if self._seat.link.outages != outages:
+            while (poll := await self._session.poll(seen)).state != "finished":
+                if self._session.client.outages != outages:
                     return None
-                if look.state == "open" and not self.opened:
-                    await self._take_up(look)
-                for number, request in look.requests:
+                if poll.state == "open" and not self.opened:
+                    await self._attach(poll)
+                for number, request in poll.requests:
                     answering.add(call := asyncio.create_task(self._answer(number, request)))
                     call.add_done_callback(wake_on_error)
-                seen = look.calls
+                seen = poll.calls
                 await wait_for(news, _LOOK_EVERY)
                 for call in [call for call in answering if call.done()]:
                     answering.remove(call)
                     call.result()
-            return look
+            return poll
         finally:
             await cancel(*answering)
 
-    async def _take_up(self, look: Look) -> None:
+    async def _attach(self, poll: SessionPoll) -> None:
         self.opened = True
         self._ctx._deadline.restart()
         self._ctx.published["waiting_for"] = "its agent's calls and reward at the gateway"
-        turns = decode_turns(await self._seat.turns(look.calls))
+        turns = decode_turns(await self._session.turns(poll.calls))
         self._recorder.turns = list(turns.values())
         self._numbers |= {turn: number for number, turn in turns.items()}
         self._ctx._sampler.calls = max(turns, default=0)
 
     async def _answer(self, number: int, request: bytes) -> None:
         try:
-            sampling = self._ctx._setting.sampling
+            sampling = self._ctx._attempt.sampling
             answer, turn = await complete(openai_chat.read_request(request), self._recorder, sampling)
         except RollstreamError as error:
             answer, turn = openai_chat.refusal(502, "engine_error", describe(error)), None
@@ -105,5 +105,5 @@ class _Episode:
             self._numbers[turn] = number
             record = encode_turn(turn, self._numbers[turn.parent])
         else:
-            record = encode_refusal(filled=answer.body["error"]["code"] == "context_length_exceeded")
-        await self._seat.answer(number, msgspec.json.encode(answer), record, sampled=bool(turn))
+            record = encode_refusal(overflow=answer.body["error"]["code"] == "context_length_exceeded")
+        await self._session.answer(number, msgspec.json.encode(answer), record, sampled=bool(turn))

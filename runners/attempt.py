@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from rollstream.config.root import POLICY
-from rollstream.engines.client import EnginePool
+from rollstream.engines.client import EngineClient
 from rollstream.episodes.seeds import derive
-from rollstream.runners.executor import Program
-from rollstream.runners.sample import Sample, Watch, failure_of
+from rollstream.runners.executor import Executor
+from rollstream.runners.sample import DeadlineTimer, Sample, failure_of
 from rollstream.util.logs import about
 from rollstream.wire import Group, decode_task, encode_group
 from rollstream.wire.leases import Commit, Failure, Lease
@@ -24,17 +24,17 @@ class Attempt:
     def __init__(
         self,
         lease: Lease,
-        program: Program,
-        models: Mapping[str, EnginePool],
+        executor: Executor,
+        models: Mapping[str, EngineClient],
         seed: int,
         ended: Callable[["Attempt", Sample], None],
     ) -> None:
         """`ended` hears of each sample's end. Raises where the task cannot be run at all."""
-        self.lease, self._program, self._ended = lease, program, ended
+        self.lease, self._executor, self._ended = lease, executor, ended
         self.task = decode_task(lease.task)
-        self._setting = program.setting(self.task, models, lease)
-        self._seed, self._shared = seed, program.leaves_alone(self.task)
-        watch = Watch(lease.timeout, models[POLICY].idle_seconds)
+        self._attempt = executor.attempt_context(self.task, models, lease)
+        self._seed, self._shared = seed, executor.leaves_alone(self.task)
+        watch = DeadlineTimer(lease.timeout, models[POLICY].idle_seconds)
         self._samples = [Sample(number, watch, self._sample_ended) for number in lease.samples]
         self._waiting = deque(self._samples)
         self._held: deque[Sample] = deque()
@@ -58,14 +58,14 @@ class Attempt:
         return False
 
     def _release(self) -> None:
-        most = self._program.concurrency
+        most = self._executor.concurrency
         while self._held and not self._stopped and (not most or len(self._contexts) < most):
             sample = self._held.popleft()
             seed = derive(self._seed, self.lease.batch, self.task.id, sample.number)
-            context = self._contexts[sample.number] = Context(self._setting, sample.number, seed, sample)
+            context = self._contexts[sample.number] = Context(self._attempt, sample.number, seed, sample)
             # A copy of its own, where a user's workflow might change what its siblings see.
             task = self.task if self._shared else decode_task(self.lease.task)
-            sample.start(partial(self._program.run, task, context))
+            sample.start(partial(self._executor.run, task, context))
 
     def stop(self) -> None:
         self._stopped = True

@@ -11,7 +11,7 @@ from rollstream.util.loading import load, suggest
 from rollstream.wire.calls import Answer, Call
 
 
-class Callee:
+class CallHandler:
     def __init__(self, config: Config) -> None:
         self._functions = {name: load("call", spec, {}, config.base) for name, spec in config.runners.calls.items()}
         self._last: tuple[str, asyncio.Task[Answer]] | None = None

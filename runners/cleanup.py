@@ -37,9 +37,9 @@ def load_hook(config: Config) -> Callable[[str], Any] | None:
     return hook
 
 
-class Janitor:
+class CleanupTracker:
     def __init__(self, hook: Callable[[str], Any], timeout: float, store: Store, runner: str) -> None:
-        self._hook, self._timeout, self._registry, self._records = hook, timeout, store.registry, Cleanups(store.link)
+        self._hook, self._timeout, self._registry, self._records = hook, timeout, store.registry, Cleanups(store.client)
         # A runner's name comes back when the whole stack is started again.
         self._runner, self._me = runner, f"{runner}/{secrets.token_hex(4)}"
         self._busy: set[str] = set()

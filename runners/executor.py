@@ -6,16 +6,16 @@ from itertools import repeat
 from typing import Any
 
 from rollstream.config import Config
-from rollstream.engines.client import EnginePool
+from rollstream.engines.client import EngineClient
 from rollstream.engines.models import with_overrides
 from rollstream.episodes.grader import Graders
-from rollstream.episodes.sampler import Setting
+from rollstream.episodes.sampler import AttemptContext
 from rollstream.errors import InputError, PermanentError
-from rollstream.runners.adapters import Form, Instances, form_of
+from rollstream.runners.adapters import Adapter, InstancePool, adapt
 from rollstream.runners.agent_session import outside
-from rollstream.runners.cleanup import Janitor, load_hook
+from rollstream.runners.cleanup import CleanupTracker, load_hook
 from rollstream.store import Store
-from rollstream.store.episodes.agent_sessions import NAMED, Outside
+from rollstream.store.episodes.agent_sessions import NAMED_GROUP_PREFIX, AgentSessions
 from rollstream.util.aio import race
 from rollstream.util.loading import load, suggest
 from rollstream.wire import Experience, Sampling, Task
@@ -30,57 +30,61 @@ BUILT_IN = {
 }
 
 
-class Program:
+class Executor:
     def __init__(self, config: Config, store: Store | None = None, runner: str = "") -> None:
         """Imports the user's code, and raises InputError where that fails. A runner gives its store and its name."""
         specs = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
         if not specs:
             raise InputError("the config lists no workflow")
-        self._forms = {
-            name: form_of(spec, load("workflow", spec, BUILT_IN, config.base)) for name, spec in specs.items()
+        self._adapters = {
+            name: adapt(spec, load("workflow", spec, BUILT_IN, config.base)) for name, spec in specs.items()
         }
         self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
-        self._named_groups = form_of("outside", outside)
+        self._named_groups = adapt("outside", outside)
         self._tools = _tools(config)
         if "tools" in specs.values() and not self._tools:
             raise InputError("the `tools` workflow needs functions under the config's `tools`")
         self._graders = Graders(config)
         self._sampling = Sampling(**config.sampling.model_dump())
-        self._outside = Outside(store.link) if store else None
+        self._sessions = AgentSessions(store.client) if store else None
         self.cleanup = hook = load_hook(config)
-        self._janitor = Janitor(hook, config.scheduler.timeout, store, runner) if hook and store else None
+        self._cleanups = CleanupTracker(hook, config.scheduler.timeout, store, runner) if hook and store else None
         self.concurrency = config.concurrency
 
-    def setting(self, task: Task, models: Mapping[str, EnginePool], lease: Lease | None = None) -> Setting:
-        return Setting(models, with_overrides(self._sampling, task.sampling), self._tools, lease, self._outside)
+    def attempt_context(
+        self, task: Task, models: Mapping[str, EngineClient], lease: Lease | None = None
+    ) -> AttemptContext:
+        return AttemptContext(models, with_overrides(self._sampling, task.sampling), self._tools, lease, self._sessions)
 
     def leaves_alone(self, task: Task) -> bool:
         """Whether the task's workflow is known not to change it."""
-        return (task.workflow or next(iter(self._forms))) in self._built_in
+        return (task.workflow or next(iter(self._adapters))) in self._built_in
 
     async def tend(self) -> None:
         """A runner's chores, for as long as it lives."""
-        assert self._outside is not None
-        await race(self._outside.follow(), *([self._janitor.run()] if self._janitor else []))
+        assert self._sessions is not None
+        await race(self._sessions.follow(), *([self._cleanups.run()] if self._cleanups else []))
 
     async def close(self) -> None:
-        await asyncio.gather(*(form.close() for form in self._forms.values() if isinstance(form, Instances)))
+        await asyncio.gather(
+            *(adapter.close() for adapter in self._adapters.values() if isinstance(adapter, InstancePool))
+        )
 
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
         """One sample: its workflow, then its reward."""
         try:
-            if not self._janitor:
+            if not self._cleanups:
                 return await self._run(task, ctx)
-            async with self._janitor.watching(ctx.attempt_id):
+            async with self._cleanups.watching(ctx.attempt_id):
                 return await self._run(task, ctx)
         finally:
             ctx._bridge.close()  # A thread that the workflow left behind must not go on generating.
 
     async def _run(self, task: Task, ctx: Context) -> list[Experience]:
-        name, form = self._choose(task, ctx._setting.lease)
+        name, adapter = self._choose(task, ctx._attempt.lease)
         grader = self._graders.of(task)
         opening = task.messages if name in self._built_in else list(map(dict, task.messages))
-        result = await form(task, ctx, task.workflow_args)
+        result = await adapter(task, ctx, task.workflow_args)
         experiences = list(result) if isinstance(result, list | tuple) else [result]
         if not experiences or not all(map(isinstance, experiences, repeat(Experience))):
             raise PermanentError(f"workflow {name!r} returned {result!r:.80}, not an experience or a list of them")
@@ -92,13 +96,13 @@ class Program:
                 experience.messages = []
         return experiences
 
-    def _choose(self, task: Task, lease: Lease | None) -> tuple[str, Form]:
-        name = next(iter(self._forms)) if task.workflow is None else task.workflow
-        if name == "outside" and lease and lease.batch.startswith(NAMED):
+    def _choose(self, task: Task, lease: Lease | None) -> tuple[str, Adapter]:
+        name = next(iter(self._adapters)) if task.workflow is None else task.workflow
+        if name == "outside" and lease and lease.batch.startswith(NAMED_GROUP_PREFIX):
             return name, self._named_groups
-        if name not in self._forms:
-            raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._forms)}")
-        return name, self._forms[name]
+        if name not in self._adapters:
+            raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._adapters)}")
+        return name, self._adapters[name]
 
 
 def _reply(experience: Experience) -> dict[str, str]:

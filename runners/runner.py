@@ -9,10 +9,10 @@ from typing import Any
 
 from rollstream.cluster.actors import Directory, Supervised
 from rollstream.config import Config
-from rollstream.engines.client import EnginePool
+from rollstream.engines.client import EngineClient
 from rollstream.runners.attempt import Attempt, refusal
-from rollstream.runners.calls import Callee
-from rollstream.runners.executor import Program
+from rollstream.runners.calls import CallHandler
+from rollstream.runners.executor import Executor
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
 from rollstream.util.aio import cancel, race
@@ -27,12 +27,12 @@ class Runner(Supervised):
     def __init__(self, name: str, config: Config, directory: Directory) -> None:
         super().__init__()
         self._config = config
-        self._store = Store(config.redis, config.name, patience=None)
-        self._models = {model: EnginePool(name, directory) for model in config.engines}
-        self._load = partial(Program, config, self._store, name)
-        self._starting: asyncio.Task[Program] | None = None
+        self._store = Store(config.redis, config.name, retry_timeout=None)
+        self._models = {model: EngineClient(name, directory) for model in config.engines}
+        self._load = partial(Executor, config, self._store, name)
+        self._starting: asyncio.Task[Executor] | None = None
         self._committer: asyncio.Task[None] | None = None
-        self._callee: Callee | None = None
+        self._call_handler: CallHandler | None = None
         self._epoch = 0
         self._free = config.runners.slots
         self._attempts: dict[str, Attempt] = {}
@@ -45,14 +45,14 @@ class Runner(Supervised):
 
     async def start(self) -> None:
         self._starting = self._starting or asyncio.create_task(asyncio.to_thread(self._load))
-        program = await asyncio.shield(self._starting)
-        self._callee = self._callee or Callee(self._config)
-        self._committer = self._committer or asyncio.create_task(race(self._commit_forever(), program.tend()))
+        executor = await asyncio.shield(self._starting)
+        self._call_handler = self._call_handler or CallHandler(self._config)
+        self._committer = self._committer or asyncio.create_task(race(self._commit_forever(), executor.tend()))
 
     async def answer(self, call: Call) -> Answer:
         await self.start()
-        assert self._callee is not None
-        return await self._callee.answer(call)
+        assert self._call_handler is not None
+        return await self._call_handler.answer(call)
 
     async def use_engines(self, engines: Mapping[str, Sequence[str]]) -> bool:
         """Call these engines of each model from now on. Returns whether it can take work."""

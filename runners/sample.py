@@ -21,7 +21,7 @@ def failure_of(error: BaseException) -> Failure:
     return Failure(storable(describe(error)[:2000]), storable(text), permanent)
 
 
-class Watch:
+class DeadlineTimer:
     """The deadlines of one attempt's samples. All are as long, so one timer serves: a new one is never the next."""
 
     def __init__(self, timeout: float, idle_seconds: Callable[[], float]) -> None:
@@ -58,7 +58,7 @@ class Watch:
 class Sample(Deadline):
     """It ends once, with `experiences`, a `failure`, or neither where it was stopped."""
 
-    def __init__(self, number: int, watch: Watch, ended: Callable[["Sample"], None]) -> None:
+    def __init__(self, number: int, watch: DeadlineTimer, ended: Callable[["Sample"], None]) -> None:
         self.number, self._watch, self._ended = number, watch, ended
         self.experiences: list[Experience] = []
         self.failure: Failure | None = None

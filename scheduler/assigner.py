@@ -32,24 +32,24 @@ class Job:
 
 
 @dataclass(slots=True)
-class Bench:
+class RunnerLoad:
     """What one runner holds, in the order that it was given."""
 
     jobs: dict[str, Job] = field(default_factory=dict)
-    load: int = 0
+    samples: int = 0
     accepting: bool = False
     quarantine: bool = False
 
 
-class Policy:
+class Assigner:
     def __init__(self, config: Config) -> None:
         self._config, self._slots = config.scheduler, config.runners.slots
         # A runner holds twice what it runs, so that no slot waits for a round trip even if all come free at once.
-        self._room = 2 * self._slots
+        self._capacity = 2 * self._slots
         self._cap = config.scheduler.max_in_flight or 1 << 62
         self.slice_size = min(config.scheduler.slice_size or self._slots, self._cap)
         self.timeout = config.scheduler.timeout
-        self.benches: dict[str, Bench] = {}
+        self.loads: dict[str, RunnerLoad] = {}
         self._jobs: dict[int, dict[int, Job]] = {}
         self._ready: list[Job] = []
         self._ready_samples = 0
@@ -60,8 +60,8 @@ class Policy:
         self.stops: list[tuple[str, str]] = []
         """(runner, token) of attempts to cut short."""
 
-    def bench(self, runner: str) -> Bench:
-        return self.benches.setdefault(runner, Bench(quarantine=runner.startswith(QUARANTINE)))
+    def load_of(self, runner: str) -> RunnerLoad:
+        return self.loads.setdefault(runner, RunnerLoad(quarantine=runner.startswith(QUARANTINE)))
 
     def add(self, seq: int, task: LiveTask, payload: bytes, now: float) -> None:
         """Take on an admitted task, in whatever state Redis has it."""
@@ -69,7 +69,7 @@ class Policy:
         if jobs:
             self._jobs[seq] = {job.index: job for job in jobs}
         for job in jobs:
-            self._seat(job) if job.state.token else self._queue(job, now, failed=False)
+            self._assign(job) if job.state.token else self._queue(job, now, failed=False)
         if task.closing:
             self.apply(Change(seq, closing=True), now)
 
@@ -87,13 +87,13 @@ class Policy:
                 self.progress(job, change.left)
             elif change.slice.attempt == job.state.attempt:
                 failed = change.slice.failures > job.state.failures
-                self._unseat(job)
+                self._unassign(job)
                 job.state, job.weight = change.slice, len(change.slice.todo)
                 self._queue(job, now, failed) if job.weight and not job.task.closing else self._drop(job)
 
     def progress(self, job: Job, left: int) -> None:
-        if bench := self.benches.get(job.state.runner):
-            bench.load += left - job.weight
+        if load := self.loads.get(job.state.runner):
+            load.samples += left - job.weight
         job.weight = left
 
     def refused(self, lease: Lease) -> None:
@@ -103,15 +103,15 @@ class Policy:
 
     def lose(self, runner: str, *, crashed: bool) -> list[Revocation]:
         """The leases to take back from a runner that is gone. If it crashed, those it had started are suspects."""
-        bench = self.benches.pop(runner, Bench())
-        jobs, started, ahead = list(bench.jobs.values()), 0, 0
+        load = self.loads.pop(runner, RunnerLoad())
+        jobs, started, ahead = list(load.jobs.values()), 0, 0
         while crashed and started < len(jobs) and ahead < self._slots:
             started, ahead = started + 1, ahead + jobs[started].weight
         return [
             (
                 job.seq,
                 job.index,
-                retries.after_crash(job.state, started, bench.quarantine) if i < started else job.state,
+                retries.after_crash(job.state, started, load.quarantine) if i < started else job.state,
             )
             for i, job in enumerate(jobs)
         ]
@@ -123,13 +123,13 @@ class Policy:
 
     @property
     def needs_quarantine(self) -> bool:
-        return bool(self._suspects) or any(bench.quarantine and bench.jobs for bench in self.benches.values())
+        return bool(self._suspects) or any(load.quarantine and load.jobs for load in self.loads.values())
 
     def demand(self) -> int:
         """How many more samples to admit."""
         while self._ready and self._ready[0].dropped:
             self._ready_samples -= heapq.heappop(self._ready).weight
-        room = sum(max(0, self._room - b.load) for b in self.benches.values() if b.accepting and not b.quarantine)
+        room = sum(max(0, self._capacity - b.samples) for b in self.loads.values() if b.accepting and not b.quarantine)
         return max(0, min(room, self._headroom()) - self._ready_samples)
 
     def next_due(self) -> float | None:
@@ -140,9 +140,9 @@ class Policy:
         while self._delayed and self._delayed[0][0] <= now:
             self._queue(heapq.heappop(self._delayed)[1], now, failed=False)
         grants = self._assign_suspects()
-        runners = {name: bench for name, bench in self.benches.items() if bench.accepting and not bench.quarantine}
+        runners = {name: load for name, load in self.loads.items() if load.accepting and not load.quarantine}
         headroom = self._headroom()
-        while self._ready and any(bench.load < self._room for bench in runners.values()):
+        while self._ready and any(load.samples < self._capacity for load in runners.values()):
             job = self._ready[0]
             if job.weight > headroom and headroom < self._cap and not job.dropped:
                 break
@@ -150,15 +150,15 @@ class Policy:
             self._ready_samples -= job.weight
             if not job.dropped:
                 headroom -= job.weight
-                grants.append(self._lease(job, min(runners, key=lambda r: (r == job.state.runner, runners[r].load))))
+                grants.append(self._lease(job, min(runners, key=lambda r: (r == job.state.runner, runners[r].samples))))
         return grants
 
     def _assign_suspects(self) -> list[tuple[str, Lease]]:
         grants = []
         self._suspects = sorted(job for job in self._suspects if not job.dropped)
-        for name, bench in self.benches.items():
-            while self._suspects and bench.quarantine and bench.accepting and bench.load < self._slots:
-                together = [*bench.jobs.values(), self._suspects[0]]
+        for name, load in self.loads.items():
+            while self._suspects and load.quarantine and load.accepting and load.samples < self._slots:
+                together = [*load.jobs.values(), self._suspects[0]]
                 if any(0 < job.state.company < len(together) for job in together):
                     break
                 if together[-1].weight > self._headroom() and self._headroom() < self._cap:
@@ -167,13 +167,13 @@ class Policy:
         return grants
 
     def _headroom(self) -> int:
-        return self._cap - sum(bench.load for bench in self.benches.values())
+        return self._cap - sum(load.samples for load in self.loads.values())
 
     def _lease(self, job: Job, runner: str) -> tuple[str, Lease]:
         state, task = job.state, job.task
         # Random, since a counter could repeat after Redis rolls back.
         state.token, state.runner, state.attempt = secrets.token_hex(8), runner, state.attempt + 1
-        self._seat(job)
+        self._assign(job)
         return runner, Lease(
             job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
         )
@@ -191,17 +191,17 @@ class Policy:
             heapq.heappush(self._ready, job)
             self._ready_samples += job.weight
 
-    def _seat(self, job: Job) -> None:
-        bench = self.bench(job.state.runner)
-        bench.jobs[job.state.token] = job
-        bench.load += job.weight
+    def _assign(self, job: Job) -> None:
+        load = self.load_of(job.state.runner)
+        load.jobs[job.state.token] = job
+        load.samples += job.weight
 
-    def _unseat(self, job: Job) -> None:
-        if (bench := self.benches.get(job.state.runner)) and bench.jobs.pop(job.state.token, None):
-            bench.load -= job.weight
+    def _unassign(self, job: Job) -> None:
+        if (load := self.loads.get(job.state.runner)) and load.jobs.pop(job.state.token, None):
+            load.samples -= job.weight
 
     def _drop(self, job: Job) -> None:
-        self._unseat(job)
+        self._unassign(job)
         job.dropped = True
         del self._jobs[job.seq][job.index]
         if not self._jobs[job.seq]:

@@ -4,29 +4,29 @@ import asyncio
 import time
 
 from rollstream.errors import RollstreamError
-from rollstream.scheduler.actor_manager import Fleet, Member
+from rollstream.scheduler.actor_manager import ActorManager, Replica
 from rollstream.store.calls import Calls
 from rollstream.wire.calls import Answer, Call
 
 
-async def relay_calls(calls: Calls, fleet: Fleet, epoch: int) -> None:
+async def relay_calls(calls: Calls, actors: ActorManager, epoch: int) -> None:
     while True:
         if found := await calls.unanswered(wait=5):
             number, call = found
             # A runner that `scale` added may never find a node.
             deadline = time.monotonic() + call.timeout
-            while (vacant := fleet.vacancies()) and time.monotonic() < deadline:
+            while (vacant := actors.vacancies()) and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
             absent = dict.fromkeys(vacant, Answer(error=f"it was not there within {call.timeout:g} s"))
-            runners = [member for member in fleet.members.values() if member.role.model is None]
-            answers = await asyncio.gather(*(_ask(member, call) for member in runners))
-            given = {member.post: answer for member, answer in zip(runners, answers, strict=True)}
+            runners = [replica for replica in actors.replicas.values() if replica.role.model is None]
+            answers = await asyncio.gather(*(_ask(replica, call) for replica in runners))
+            given = {replica.post: answer for replica, answer in zip(runners, answers, strict=True)}
             await calls.answer(epoch, number, given | absent)
 
 
-async def _ask(member: Member, call: Call) -> Answer:
+async def _ask(replica: Replica, call: Call) -> Answer:
     try:
-        answer: Answer = await asyncio.wait_for(member.actor.call("answer", call), call.timeout)
+        answer: Answer = await asyncio.wait_for(replica.actor.call("answer", call), call.timeout)
     except TimeoutError:
         return Answer(error=f"no answer within {call.timeout:g} s")
     except RollstreamError as error:

@@ -7,27 +7,27 @@ from collections import defaultdict
 from rollstream.cluster.actors import Factory
 from rollstream.config import Config
 from rollstream.scheduler import retries
-from rollstream.scheduler.actor_manager import Fleet, Role
-from rollstream.scheduler.assigner import QUARANTINE, Policy
+from rollstream.scheduler.actor_manager import ActorManager, Role
+from rollstream.scheduler.assigner import QUARANTINE, Assigner
 from rollstream.scheduler.calls import relay_calls
-from rollstream.scheduler.dispatcher import Crew
+from rollstream.scheduler.dispatcher import Dispatcher
 from rollstream.store import Store
-from rollstream.store.registry import BEAT
+from rollstream.store.registry import HEARTBEAT_INTERVAL
 from rollstream.store.tasks.leases import Admission
 from rollstream.util.aio import race, wait_for
 from rollstream.wire.leases import Lease
 
 
-class Term:
+class Leader:
     def __init__(self, config: Config, store: Store, factory: Factory, epoch: int) -> None:
         self._config, self._store, self._epoch = config, store, epoch
         self._wake = asyncio.Event()
-        self.policy = Policy(config)
-        self.crew = Crew(config, store, epoch, self.policy, self._wake.set)
-        self.fleet = Fleet(config, factory, store.registry, epoch, self.crew)
+        self.assigner = Assigner(config)
+        self.dispatcher = Dispatcher(config, store, epoch, self.assigner, self._wake.set)
+        self.actors = ActorManager(config, factory, store.registry, epoch, self.dispatcher)
         self._seen: dict[str, int] = {}
         self._runner_count = config.runners.count
-        self._outages = store.link.outages
+        self._outages = store.client.outages
         self.events_read = b"0-0"
 
     async def run(self) -> None:
@@ -36,23 +36,28 @@ class Term:
             self.events_read = await self._store.leases.latest_event()
             await self._admit()
             await self._read_scale()
-            self.crew.expected = alive = await self.fleet.take_over(self._wanted())
-            for runner in self.policy.benches.keys() - alive:
-                await self._store.leases.revoke(self._epoch, self.policy.lose(runner, crashed=False))
-            calls = relay_calls(self._store.calls, self.fleet, self._epoch)
+            self.dispatcher.expected = alive = await self.actors.take_over(self._wanted())
+            for runner in self.assigner.loads.keys() - alive:
+                await self._store.leases.revoke(self._epoch, self.assigner.lose(runner, crashed=False))
+            calls = relay_calls(self._store.calls, self.actors, self._epoch)
             await race(
-                self._decide(), self._listen(), self._keep_house(), self.fleet.run(), self.crew.weights.run(), calls
+                self._decide(),
+                self._listen(),
+                self._keep_house(),
+                self.actors.run(),
+                self.dispatcher.weights.run(),
+                calls,
             )
         finally:
-            await self.fleet.stop()
-            await self.crew.stop()
+            await self.actors.stop()
+            await self.dispatcher.stop()
 
     async def _listen(self) -> None:
-        while self._store.link.outages == self._outages:
+        while self._store.client.outages == self._outages:
             cursor, changes = await self._store.leases.events(self.events_read, wait=1)
             now = time.monotonic()
             for change in changes:
-                self.policy.apply(change, now)
+                self.assigner.apply(change, now)
             if cursor != self.events_read:
                 self.events_read = cursor
                 self._wake.set()
@@ -60,56 +65,56 @@ class Term:
     async def _decide(self) -> None:
         while True:
             admission = await self._admit()
-            await self._stop_and_bury()
-            await self._grant(self.policy.assign(time.monotonic()))
-            self.fleet.want(self._wanted())
+            await self._stop_and_dead_letter()
+            await self._grant(self.assigner.assign(time.monotonic()))
+            self.actors.want(self._wanted())
             if admission.closes_next and (admission.closes_in or 0) <= 0:
                 await self._store.leases.close_if_due(self._epoch, admission.closes_next)
-            due = self.policy.next_due()
+            due = self.assigner.next_due()
             waits = (0 if admission.behind else 1, admission.closes_in, due and due - time.monotonic())
             await wait_for(self._wake, min(wait for wait in waits if wait is not None))
 
     async def _admit(self) -> Admission:
-        policy = self.policy
-        admission = await self._store.leases.admit(self._epoch, self._seen, policy.demand(), policy.slice_size)
+        assigner = self.assigner
+        admission = await self._store.leases.admit(self._epoch, self._seen, assigner.demand(), assigner.slice_size)
         self._seen, now = admission.seen, time.monotonic()
         observed = admission.closed_batches, admission.slice_seconds, admission.slices
-        policy.timeout = retries.timeout(self._config.scheduler, *observed)
+        assigner.timeout = retries.timeout(self._config.scheduler, *observed)
         for seq, task, payload in admission.tasks:
-            policy.add(seq, task, payload, now)
+            assigner.add(seq, task, payload, now)
         return admission
 
-    async def _stop_and_bury(self) -> None:
+    async def _stop_and_dead_letter(self) -> None:
         # A stop for a runner that is still to be adopted waits for it.
-        stops, self.policy.stops = self.policy.stops, []
+        stops, self.assigner.stops = self.assigner.stops, []
         for runner, token in stops:
-            if member := self.crew.runners.get(runner):
-                self.crew.send(member, "stop", self._epoch, [token])
-            elif runner in self.policy.benches:
-                self.policy.stops.append((runner, token))
-        deaths, self.policy.deaths = self.policy.deaths, []
+            if replica := self.dispatcher.runners.get(runner):
+                self.dispatcher.send(replica, "stop", self._epoch, [token])
+            elif runner in self.assigner.loads:
+                self.assigner.stops.append((runner, token))
+        deaths, self.assigner.deaths = self.assigner.deaths, []
         if deaths:
-            await self._store.leases.bury(self._epoch, deaths)
+            await self._store.leases.dead_letter(self._epoch, deaths)
 
     async def _grant(self, grants: list[tuple[str, Lease]]) -> None:
         if not grants:
             return
         granted: dict[str, list[Lease]] = defaultdict(list)
         for (runner, lease), stands in zip(grants, await self._store.leases.grant(self._epoch, grants), strict=True):
-            granted[runner].append(lease) if stands else self.policy.refused(lease)
+            granted[runner].append(lease) if stands else self.assigner.refused(lease)
         for runner, leases in granted.items():
-            if member := self.crew.runners.get(runner):
-                member.worked = True
-                self.crew.send(member, "give", self._epoch, leases)
+            if replica := self.dispatcher.runners.get(runner):
+                replica.worked = True
+                self.dispatcher.send(replica, "give", self._epoch, leases)
             else:
                 # The runner was lost meanwhile, and its revocation may have reached Redis before the grant.
-                await self._store.leases.revoke(self._epoch, self.policy.holdings(leases))
+                await self._store.leases.revoke(self._epoch, self.assigner.holdings(leases))
 
     def _wanted(self) -> dict[str, Role]:
         posts = {f"runner-{index}": Role(None, index) for index in range(self._runner_count)}
         for model, engine in self._config.engines.items():
             posts |= {f"engine-{model}-{index}": Role(model, index) for index in range(engine.count)}
-        return posts | ({QUARANTINE: Role(None, 0)} if self._runner_count and self.policy.needs_quarantine else {})
+        return posts | ({QUARANTINE: Role(None, 0)} if self._runner_count and self.assigner.needs_quarantine else {})
 
     async def _read_scale(self) -> None:
         count = await self._store.registry.note("runners", int)
@@ -118,5 +123,5 @@ class Term:
     async def _keep_house(self) -> None:
         while True:
             await self._read_scale()
-            await self._store.registry.beat([member.process() for member in self.fleet.members.values()])
-            await asyncio.sleep(BEAT)
+            await self._store.registry.heartbeat([replica.process() for replica in self.actors.replicas.values()])
+            await asyncio.sleep(HEARTBEAT_INTERVAL)

@@ -6,7 +6,7 @@ import logging
 from rollstream.cluster.actors import Factory
 from rollstream.config import Config
 from rollstream.errors import FencedError, RollstreamError
-from rollstream.scheduler.leader import Term
+from rollstream.scheduler.leader import Leader
 from rollstream.store import Store
 from rollstream.store.registry import Process, this_process
 from rollstream.util.aio import race
@@ -21,10 +21,10 @@ class Scheduler:
         self._process.name = name or self._process.name
         self._ttl = config.scheduler.leader_ttl
         self.epoch = 0
-        self.term: Term | None = None
+        self.leader: Leader | None = None
 
     async def run(self) -> None:
-        await race(self._lead_forever(), self._store.registry.keep_beating(self._describe))
+        await race(self._lead_forever(), self._store.registry.send_heartbeats(self._describe))
 
     async def step_down(self, *, dismiss: bool) -> None:
         """Hand over at once. With `dismiss` the runners and engines end too; without, they wait for the next leader."""
@@ -34,7 +34,7 @@ class Scheduler:
                     await self._store.registry.confirm(self.epoch)
                     await actor.kill()
         await self._store.leases.resign(self._process.name)
-        await self._store.registry.beat([], [self._process.name])
+        await self._store.registry.heartbeat([], [self._process.name])
 
     def _describe(self) -> Process:
         self._process.state = "up" if self.epoch else "standby"
@@ -48,15 +48,15 @@ class Scheduler:
                 continue
             log.info("leading with epoch %d", self.epoch)
             await self._store.registry.set_note("fatal", None)
-            self.term = Term(self._config, self._store, self._factory, self.epoch)
+            self.leader = Leader(self._config, self._store, self._factory, self.epoch)
             try:
-                await race(self.term.run(), self._renew(self.term))
+                await race(self.leader.run(), self._renew(self.leader))
             except FencedError:
                 log.warning("another scheduler has taken over")
             except RollstreamError as error:
                 await self._store.registry.set_note("fatal", str(error))
                 raise
 
-    async def _renew(self, term: Term) -> None:
-        while await self._store.leases.lead(self._process.name, self._ttl, term.events_read) == self.epoch:
+    async def _renew(self, leader: Leader) -> None:
+        while await self._store.leases.lead(self._process.name, self._ttl, leader.events_read) == self.epoch:
             await asyncio.sleep(self._ttl / 5)

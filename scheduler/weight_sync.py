@@ -16,14 +16,14 @@ from rollstream.cluster.actors import ActorLostError
 from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.errors import FencedError, InputError, RollstreamError
-from rollstream.scheduler.actor_manager import Member
+from rollstream.scheduler.actor_manager import Replica
 from rollstream.store import Store
 from rollstream.store.weights.versions import WeightsView
 from rollstream.util.aio import race, wait_for
-from rollstream.weights.loader import Held
-from rollstream.weights.transports.registry import Route
+from rollstream.weights.loader import LoadedWeights
+from rollstream.weights.transports.registry import Transports
 from rollstream.wire.journal import Published
-from rollstream.wire.weights import Intake, Serving
+from rollstream.wire.weights import ModelSpec, Serving
 
 log = logging.getLogger(__name__)
 
@@ -32,42 +32,42 @@ _MOST_CRASHES = 2
 
 
 @dataclass(eq=False)
-class _Engine:
-    member: Member
-    held: Held
+class _EngineState:
+    replica: Replica
+    loaded: LoadedWeights
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     """It is current, or it refuses to serve."""
     lost: str = ""
 
     def has(self, target: Published | None) -> bool:
-        return self.held.name == (target.name if target else "")
+        return self.loaded.name == (target.name if target else "")
 
 
 class WeightSync:
     def __init__(self, config: Config, store: Store, epoch: int, unadopted: Callable[[], Collection[str]]) -> None:
         """`unadopted` names the actors that an earlier term left, which runners may be calling still."""
         self._config, self._store, self._epoch, self._unadopted = config, store, epoch, unadopted
-        self._route = Route(config.dir, config.name, store.id)
-        self._engines: dict[int, _Engine] = {}
+        self._route = Transports(config.dir, config.name, store.id)
+        self._engines: dict[int, _EngineState] = {}
         self._refused: dict[int, str] = {}
         self._crashes: Counter[int] = Counter()
         self._wake = asyncio.Event()
         self._described = False
 
-    async def joining(self, member: Member) -> None:
+    async def joining(self, replica: Replica) -> None:
         """Returns once the engine may be called."""
         if not self._described:
-            kind, layout = await member.actor.call("layout")
+            kind, layout = await replica.actor.call("layout")
             engine_config = self._config.engine
-            await self._store.weights.set_intake(Intake(kind, engine_config.model, engine_config.count, layout))
+            await self._store.weights.set_model_spec(ModelSpec(kind, engine_config.model, engine_config.count, layout))
             self._described = True
-        engine = _Engine(member, await member.actor.call("adopt", self._epoch))
-        self._engines[member.role.index] = engine
+        engine = _EngineState(replica, await replica.actor.call("adopt", self._epoch))
+        self._engines[replica.role.index] = engine
         self._wake.set()
         await engine.ready.wait()
 
-    def left(self, member: Member) -> None:
-        self._engines = {index: engine for index, engine in self._engines.items() if engine.member is not member}
+    def left(self, replica: Replica) -> None:
+        self._engines = {index: engine for index, engine in self._engines.items() if engine.replica is not replica}
         self._wake.set()
 
     async def run(self) -> None:
@@ -108,7 +108,7 @@ class WeightSync:
         await asyncio.gather(*(self._settle(engine, view) for engine in list(self._engines.values())))
         await self._report(view)
 
-    async def _update(self, engines: list[_Engine], publication: Published, new: bool) -> None:
+    async def _update(self, engines: list[_EngineState], publication: Published, new: bool) -> None:
         """No engine loads a new version until all have fetched and checked it."""
         errors = await asyncio.gather(*(self._try(e, "prepare", publication, self._route) for e in engines))
         for engine, error in zip(engines, errors, strict=True):
@@ -119,7 +119,7 @@ class WeightSync:
             if publication.version not in self._refused:
                 await asyncio.gather(*(self._load(engine, publication, new) for engine in wave))
 
-    async def _load(self, engine: _Engine, publication: Published, new: bool) -> None:
+    async def _load(self, engine: _EngineState, publication: Published, new: bool) -> None:
         error = await self._try(engine, "load", publication, self._config.scheduler.timeout)
         if isinstance(error, InputError):
             self._give_up(publication, engine, error, new)
@@ -129,43 +129,43 @@ class WeightSync:
                 self._give_up(publication, engine, error, new)
             await self._replace(engine, f"it failed to load version {publication.version}: {error}")
 
-    def _give_up(self, publication: Published, engine: _Engine, error: RollstreamError, new: bool) -> None:
+    def _give_up(self, publication: Published, engine: _EngineState, error: RollstreamError, new: bool) -> None:
         """A new version is refused. One that has been served stands, and the engine must wait for another."""
         if new:
-            self._refused[publication.version] = reason = f"{engine.member.post}: {error}"
+            self._refused[publication.version] = reason = f"{engine.replica.post}: {error}"
             log.error("version %d of the weights is refused: %s", publication.version, reason)
         else:
             engine.lost = f"version {publication.version} (step {publication.step}) cannot be loaded again: {error}"
 
-    async def _settle(self, engine: _Engine, view: WeightsView) -> None:
+    async def _settle(self, engine: _EngineState, view: WeightsView) -> None:
         """Leave the engine serving, asleep or barred, as its weights and the trainer's progress require."""
-        target = view.target(engine.member.role.index)
+        target = view.target(engine.replica.role.index)
         if engine.has(target):
             engine.lost = ""
         elif target is None:
             return await self._replace(engine, "only a new engine has the model's first weights")
         elif not engine.lost:
             return None
-        asleep, barred = self._colocated and view.sealed > (target.step if target else 0), bool(engine.lost)
-        if asleep and not barred and (ledger := await self._store.ledger()).pending > ledger.pending_train:
+        asleep, out_of_sync = self._colocated and view.sealed > (target.step if target else 0), bool(engine.lost)
+        if asleep and not out_of_sync and (ledger := await self._store.ledger()).pending > ledger.pending_train:
             # An eval that slept through a step would be of two versions. After the last step, no weights may come.
             trained = ledger.ended and not ledger.pending_train and ledger.acked >= ledger.sealed
-            asleep = engine.held.asleep and not trained
-        if (asleep, barred) != (engine.held.asleep, engine.held.barred) and (
-            error := await self._try(engine, "rest", asleep, barred, self._config.scheduler.timeout)
+            asleep = engine.loaded.asleep and not trained
+        if (asleep, out_of_sync) != (engine.loaded.asleep, engine.loaded.out_of_sync) and (
+            error := await self._try(engine, "set_mode", asleep, out_of_sync, self._config.scheduler.timeout)
         ):
             return await self._replace(engine, str(error))
         engine.ready.set()
 
     async def _report(self, view: WeightsView) -> None:
-        names = {engine.member.actor.name for engine in self._engines.values()}
+        names = {engine.replica.actor.name for engine in self._engines.values()}
         known = all(name in names or not name.startswith(f"engine-{POLICY}-") for name in self._unadopted())
         targets = [view.target(index) for index in range(self._config.engine.count)]
         step, loaded, unused = None, [], []
         if known and self._engines and all(engine.has(targets[index]) for index, engine in self._engines.items()):
             # An engine that is away is not waited for: it will be current before it serves. But a version that was
             # meant only for such engines has yet to prove that it loads.
-            proven = {engine.held.version for engine in self._engines.values()}
+            proven = {engine.loaded.version for engine in self._engines.values()}
             unproven = [p for p in view.loading if p in targets and p.version not in proven]
             if not unproven:
                 step = min(target.step if target else 0 for target in targets)
@@ -178,9 +178,9 @@ class WeightSync:
     def _serving(self, known: bool = False) -> Serving:
         engines = self._engines.values()
         return Serving(
-            versions={str(index): engine.held.version for index, engine in sorted(self._engines.items())},
+            versions={str(index): engine.loaded.version for index, engine in sorted(self._engines.items())},
             colocated=self._colocated,
-            asleep=known and len(engines) == self._config.engine.count and all(e.held.asleep for e in engines),
+            asleep=known and len(engines) == self._config.engine.count and all(e.loaded.asleep for e in engines),
             lost=next((engine.lost for engine in engines if engine.lost), ""),
         )
 
@@ -192,17 +192,17 @@ class WeightSync:
         if kinds := {publication.transport for publication in unused if publication.transport}:
             await self._store.registry.confirm(self._epoch)
             try:
-                await engine.member.actor.call("prune", self._route, kinds, drop, keep)
+                await engine.replica.actor.call("prune", self._route, kinds, drop, keep)
             except RollstreamError as error:
                 log.warning("old weights cannot be pruned yet: %s", error)
                 return []
         return [publication.version for publication in unused]
 
-    async def _try(self, engine: _Engine, method: str, *args: Any) -> RollstreamError | None:
+    async def _try(self, engine: _EngineState, method: str, *args: Any) -> RollstreamError | None:
         limit = self._config.engine.start_timeout + self._config.scheduler.timeout
         try:
-            engine.held = (
-                await asyncio.wait_for(engine.member.actor.call(method, self._epoch, *args), limit) or engine.held
+            engine.loaded = (
+                await asyncio.wait_for(engine.replica.actor.call(method, self._epoch, *args), limit) or engine.loaded
             )
         except FencedError:
             raise
@@ -212,10 +212,10 @@ class WeightSync:
             return RollstreamError(f"`{method}` took more than {limit:g} s")
         return None
 
-    async def _replace(self, engine: _Engine, why: str) -> None:
+    async def _replace(self, engine: _EngineState, why: str) -> None:
         """Its keeper notices, and makes another."""
-        log.warning("replacing %s: %s", engine.member.actor.name, why)
+        log.warning("replacing %s: %s", engine.replica.actor.name, why)
         await self._store.registry.confirm(self._epoch)
         with suppress(RollstreamError):
-            await engine.member.actor.kill()
-        self.left(engine.member)
+            await engine.replica.actor.kill()
+        self.left(engine.replica)

@@ -21,7 +21,7 @@ BUILT_IN = {name: f"rollstream.pipeline.operators.advantages:{name}" for name in
 
 
 @dataclass(slots=True)
-class Account:
+class OperatorStats:
     groups: int = 0
     filtered: int = 0
     errors: int = 0
@@ -30,7 +30,7 @@ class Account:
 
 class Operator:
     def __init__(self, use: Use, config: Config, models: object) -> None:
-        self.name, self.account, self._timeout = use.name, Account(), config.pipeline.timeout
+        self.name, self.account, self._timeout = use.name, OperatorStats(), config.pipeline.timeout
         self.plugin = plugin = Plugin("operator", use, BUILT_IN, config, inputs=("group",))
         self._args: dict[str, Any] = use.args | ({"models": models} if plugin.takes("models") else {})
         self._turn = asyncio.Lock()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from rollstream.config import Config
-from rollstream.episodes.grader import Grader, Graders, Part, spell_out
+from rollstream.episodes.grader import Grader, Graders, RewardPart, spell_out
 from rollstream.monitoring.reduce import by_sample
 from rollstream.pipeline.failures import StageError
 from rollstream.store import Store
@@ -17,7 +17,7 @@ from rollstream.util.aio import cancel
 from rollstream.wire import Experience, Group, encode_group
 
 if TYPE_CHECKING:
-    from rollstream.pipeline.scoring.scorer_client import Scorers
+    from rollstream.pipeline.scoring.scorer_client import ScorerClient
 
 _MOST_CALLS = 256  # In this process at once: each may be a thread.
 
@@ -29,11 +29,11 @@ class Scoring:
     def __init__(self, config: Config, store: Store, models: object) -> None:
         self._graders, self._models, self._backoff = Graders(config, ["pipeline"]), models, config.scheduler.backoff
         self._calls = asyncio.Semaphore(_MOST_CALLS)
-        self.scorers: Scorers | None = None
+        self.scorers: ScorerClient | None = None
         if config.needs_scorers:
             from rollstream.pipeline.scoring import scorer_client  # RQ is imported only where it is used.
 
-            self.scorers = scorer_client.Scorers(store)
+            self.scorers = scorer_client.ScorerClient(store)
 
     def needed(self, group: Group) -> bool:
         unscored = [experience for experience in group.experiences if experience.reward is None]
@@ -56,14 +56,17 @@ class Scoring:
                     turn.reward = later.reward
 
     async def _run(
-        self, group: Group, call: Callable[[Grader, Part, Group], Awaitable[float]], wanted: Callable[[Part], bool]
+        self,
+        group: Group,
+        call: Callable[[Grader, RewardPart, Group], Awaitable[float]],
+        wanted: Callable[[RewardPart], bool],
     ) -> Values:
         grader = self._graders.of(group.task) if self.needed(group) else None
         if not grader:
             return {}
         values: Values = {}
 
-        async def score(index: int, experience: Experience, part: Part) -> None:
+        async def score(index: int, experience: Experience, part: RewardPart) -> None:
             values[index, part.name] = await self._retrying(part, partial(call, grader, part), group, experience)
 
         await _all(
@@ -75,7 +78,7 @@ class Scoring:
         return values
 
     async def _retrying(
-        self, part: Part, call: Callable[[Group], Awaitable[float]], group: Group, experience: Experience
+        self, part: RewardPart, call: Callable[[Group], Awaitable[float]], group: Group, experience: Experience
     ) -> float:
         attempt = 0
         while True:
@@ -94,14 +97,14 @@ class Scoring:
             await asyncio.sleep(self._backoff * 2**attempt)
             attempt += 1
 
-    async def _on_scorer(self, grader: Grader, part: Part, one: Group) -> float:
+    async def _on_scorer(self, grader: Grader, part: RewardPart, one: Group) -> float:
         assert self.scorers
         report = await self.scorers.score(grader.name, part.name, encode_group(one), part.config.timeout)
         assert report.value is not None
         one.experiences[0].metrics |= report.metrics
         return report.value
 
-    async def _in_process(self, _: Grader, part: Part, one: Group) -> float:
+    async def _in_process(self, _: Grader, part: RewardPart, one: Group) -> float:
         async with self._calls:
             return await part.score(one.experiences[0], one.task, self._models)
 

@@ -8,13 +8,13 @@ from contextlib import suppress
 import msgspec
 
 from rollstream.config import Config
-from rollstream.episodes.grader import Graders, Part
+from rollstream.episodes.grader import Graders, RewardPart
 from rollstream.errors import FormatError, InputError, describe
 from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.scoring.confine import confined
 from rollstream.store import Store
 from rollstream.store.registry import Process, this_process
-from rollstream.store.tasks.scoring_queue import FORMAT, OUTAGE, Jobs, Report, Request
+from rollstream.store.tasks.scoring_queue import FORMAT, OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
 from rollstream.util.aio import in_thread, race
 from rollstream.wire import decode_group
 
@@ -28,7 +28,7 @@ class _UnwantedError(Exception):
 class Scorer:
     def __init__(self, config: Config, store: Store) -> None:
         self._graders = Graders(config, ["scorer"])  # Imported before any fork, so that no call pays for it.
-        self._jobs = Jobs(store.link)
+        self._jobs = ScoringQueue(store.client)
         self._process = this_process("scorer")
         self._process.detail = {"scored": 0, "failed": 0, "seconds": 0.0}
         self.stopping = threading.Event()
@@ -45,10 +45,10 @@ class Scorer:
                 self.stopping.wait(0.5)
         self._jobs.close()
 
-    def _perform(self, job: str, request: Request) -> None:
+    def _perform(self, job: str, request: ScoreRequest) -> None:
         def still_running() -> None:
             with suppress(*OUTAGE):
-                if self.stopping.is_set() or not self._jobs.report(request.asker, Report(job)):
+                if self.stopping.is_set() or not self._jobs.report(request.asker, ScoreReport(job)):
                     raise _UnwantedError
 
         started = time.monotonic()
@@ -56,7 +56,7 @@ class Scorer:
             still_running()
             part = self._part(request)
             answer = confined(lambda: _score(part, request), part.config.timeout, part.config.memory, still_running)
-            report = msgspec.msgpack.decode(answer, type=Report)
+            report = msgspec.msgpack.decode(answer, type=ScoreReport)
         except _UnwantedError:
             return
         except Exception as error:
@@ -66,7 +66,7 @@ class Scorer:
         self._process.detail["seconds"] += time.monotonic() - started
         self._jobs.report(request.asker, report)
 
-    def _part(self, request: Request) -> Part:
+    def _part(self, request: ScoreRequest) -> RewardPart:
         if request.format > FORMAT:
             raise FormatError(f"a job has format {request.format} and this scorer reads up to {FORMAT}: upgrade it")
         grader = self._graders.named.get(request.reward)
@@ -76,12 +76,14 @@ class Scorer:
         raise InputError(f"the config of {self._process.name} does not list it")
 
 
-def _score(part: Part, request: Request) -> bytes:
+def _score(part: RewardPart, request: ScoreRequest) -> bytes:
     try:
         group = decode_group(request.group)
         experience = group.experiences[0]
         value = part.score_blocking(experience, group.task)
-        report = Report(value=value, metrics={str(name): float(number) for name, number in experience.metrics.items()})
+        report = ScoreReport(
+            value=value, metrics={str(name): float(number) for name, number in experience.metrics.items()}
+        )
     except MemoryError as error:
         report = _failure(error)
         report.error = f"it ran out of its {part.config.memory.human_readable()} of memory"
@@ -90,11 +92,11 @@ def _score(part: Part, request: Request) -> bytes:
     return msgspec.msgpack.encode(report)
 
 
-def _failure(error: BaseException) -> Report:
+def _failure(error: BaseException) -> ScoreReport:
     failure = StageError.of(error)
-    return Report(error=str(failure), traceback=failure.trace, permanent=failure.permanent)
+    return ScoreReport(error=str(failure), traceback=failure.trace, permanent=failure.permanent)
 
 
 async def run_scorer(config: Config, store: Store) -> None:
     scorer = Scorer(config, store)
-    await race(in_thread(scorer.work, scorer.stopping.set), store.registry.keep_beating(scorer.describe))
+    await race(in_thread(scorer.work, scorer.stopping.set), store.registry.send_heartbeats(scorer.describe))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from rollstream.errors import describe
 from rollstream.pipeline.failures import StageError
 from rollstream.store import Store
-from rollstream.store.tasks.scoring_queue import OUTAGE, Jobs, Report, Request
+from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
 from rollstream.util.aio import race
 
 log = logging.getLogger(__name__)
@@ -27,20 +27,20 @@ _MOST_LOSSES = 5
 
 
 @dataclass
-class _Job:
+class _PendingJob:
     seconds: float
-    answer: asyncio.Future[Report | None] = field(default_factory=asyncio.Future)
+    answer: asyncio.Future[ScoreReport | None] = field(default_factory=asyncio.Future)
     """None where it was lost."""
     started: bool = False
     silent: int = 0
     running: int = 0
 
 
-class Scorers:
+class ScorerClient:
     def __init__(self, store: Store) -> None:
-        self._jobs, self._name = Jobs(store.link), secrets.token_hex(8)
-        self.waiting: dict[str, _Job] = {}
-        self._unsent: dict[str, Request] = {}
+        self._jobs, self._name = ScoringQueue(store.client), secrets.token_hex(8)
+        self.waiting: dict[str, _PendingJob] = {}
+        self._unsent: dict[str, ScoreRequest] = {}
         self._withdrawn: list[str] = []
         self._due = asyncio.Event()
         self._quiet = 0
@@ -51,11 +51,11 @@ class Scorers:
         finally:
             self._jobs.close()
 
-    async def score(self, reward: str, part: str, group: bytes, seconds: float) -> Report:
+    async def score(self, reward: str, part: str, group: bytes, seconds: float) -> ScoreReport:
         """One call of the reward, however many scorers that takes. Raises StageError where the call failed."""
-        request, losses = Request(self._name, reward, part, group), 0
+        request, losses = ScoreRequest(self._name, reward, part, group), 0
         while losses < _MOST_LOSSES:
-            job_id, job = f"{self._name}-{secrets.token_hex(8)}", _Job(seconds)
+            job_id, job = f"{self._name}-{secrets.token_hex(8)}", _PendingJob(seconds)
             self.waiting[job_id], self._unsent[job_id], report = job, request, None
             self._due.set()
             try:

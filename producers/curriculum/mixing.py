@@ -15,7 +15,7 @@ from rollstream.config import Config
 from rollstream.config.tasks import TaskSetConfig
 from rollstream.errors import InputError, describe
 from rollstream.producers.curriculum.selectors import BUILT_IN
-from rollstream.producers.sources.task_cache import Shelf
+from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
 from rollstream.util.loading import load
 
@@ -45,11 +45,11 @@ def selector_class(taskset: TaskSetConfig, config: Config) -> Any:
     return selector
 
 
-class Supply:
+class TaskSource:
     """One task set, and how far its selector has come."""
 
-    def __init__(self, taskset: TaskSetConfig, shelf: Shelf, config: Config, state: SetState | None, endless: bool):
-        self.taskset, self.shelf = taskset, shelf
+    def __init__(self, taskset: TaskSetConfig, cache: TaskCache, config: Config, state: SetState | None, endless: bool):
+        self.taskset, self.cache = taskset, cache
         self.state = state or SetState(taskset.name, taskset.selector)
         self.epochs = taskset.epochs or (None if endless else 1)
         self._in_order = taskset.selector == "sequential"
@@ -57,9 +57,9 @@ class Supply:
         seed = zlib.crc32(f"{config.seed}/{taskset.name}".encode())
         selector = selector_class(taskset, config)
         if not self._in_order:
-            shelf.reach(None)
+            cache.reach(None)
         with self._blaming_selector():
-            self._selector = selector(shelf, seed, **taskset.selector_args)
+            self._selector = selector(cache, seed, **taskset.selector_args)
             if self.state.learned is not None:
                 self._selector.load_state_dict(self.state.learned)
         self.learns = hasattr(self._selector, "feedback")
@@ -68,11 +68,11 @@ class Supply:
         state, path = self.state, self.taskset.path
         if state.selector != self.taskset.selector:
             raise InputError(f"{path} was begun with the selector {state.selector!r}. {START_AFRESH}")
-        if self.shelf.digest(state.rows) != state.digest:
+        if self.cache.digest(state.rows) != state.digest:
             what = "an edit, a lower `limit`, or other `columns`, `system` or `template`"
             raise InputError(f"{path}: the first {state.rows:,} tasks differ from those used ({what}). {START_AFRESH}")
-        if state.rows and not self._in_order and len(self.shelf) != state.rows:
-            sizes = f"{len(self.shelf):,} tasks now and had {state.rows:,}"
+        if state.rows and not self._in_order and len(self.cache) != state.rows:
+            sizes = f"{len(self.cache):,} tasks now and had {state.rows:,}"
             raise InputError(f"{path} has {sizes}; only with the `sequential` selector may a set grow. {START_AFRESH}")
 
     @contextmanager
@@ -94,15 +94,15 @@ class Supply:
         if self.epochs is not None and state.epoch >= self.epochs:
             return 0
         # The epoch turns only when more is wanted, so rows that are added to a finished set join its last epoch.
-        if self.shelf.reach(state.current_index + 1) == state.current_index and not self.in_last_epoch:
+        if self.cache.reach(state.current_index + 1) == state.current_index and not self.in_last_epoch:
             state.epoch, state.current_index = state.epoch + 1, 0
-        return self.shelf.reach(state.current_index + count) - state.current_index
+        return self.cache.reach(state.current_index + count) - state.current_index
 
     def pick(self, count: int) -> list[int]:
         state = self.state
         with self._blaming_selector():
             rows = [whole(row) for row in self._selector.pick(state.epoch, state.current_index, count)]
-            size = state.current_index + count if self._in_order else len(self.shelf)
+            size = state.current_index + count if self._in_order else len(self.cache)
             if len(rows) != count or len(set(rows)) != count or not 0 <= min(rows) <= max(rows) < size:
                 raise InputError(f"pick must return {count} different numbers from 0 to {size - 1}, not {rows!r:.80}")
         state.current_index, state.rows = state.current_index + count, max(state.rows, size)
@@ -113,7 +113,7 @@ class Supply:
             self._selector.feedback(row, rewards)
 
     def saved(self) -> SetState:
-        self.state.digest = self.shelf.digest(self.state.rows) or 0
+        self.state.digest = self.cache.digest(self.state.rows) or 0
         if hasattr(self._selector, "state_dict"):
             with self._blaming_selector():
                 self.state.learned = json.loads(json.dumps(self._selector.state_dict()))
@@ -121,14 +121,14 @@ class Supply:
 
 
 class Mix:
-    def __init__(self, supplies: Sequence[Supply]) -> None:
-        self.supplies = {supply.taskset.name: supply for supply in supplies}
-        self.batch_size = supplies[0].taskset.batch_size
-        self.learns = any(supply.learns for supply in supplies)
+    def __init__(self, sources: Sequence[TaskSource]) -> None:
+        self.sources = {source.taskset.name: source for source in sources}
+        self.batch_size = sources[0].taskset.batch_size
+        self.learns = any(source.learns for source in sources)
         self.exhausted = False
         self._weights = {
-            supply: supply.taskset.weight or (len(supply.shelf) * (supply.epochs or 1) if len(supplies) > 1 else 1)
-            for supply in supplies
+            source: source.taskset.weight or (len(source.cache) * (source.epochs or 1) if len(sources) > 1 else 1)
+            for source in sources
         }
 
     def pick(self, count: int) -> dict[str, list[int]]:
@@ -136,16 +136,16 @@ class Mix:
 
         Each place goes to the set that is owed the most (smooth weighted round robin), so shares hold in every batch.
         """
-        room = {supply: supply.room(count) for supply in self._weights}
-        shares: Counter[Supply] = Counter()
+        room = {source: source.room(count) for source in self._weights}
+        shares: Counter[TaskSource] = Counter()
         for _ in range(count):
-            live = [supply for supply in room if shares[supply] < room[supply] or not supply.in_last_epoch]
-            total = sum(self._weights[supply] for supply in live)
-            owed = {supply: supply.state.credit + self._weights[supply] / total for supply in live}
+            live = [source for source in room if shares[source] < room[source] or not source.in_last_epoch]
+            total = sum(self._weights[source] for source in live)
+            owed = {source: source.state.credit + self._weights[source] / total for source in live}
             if not live or shares[chosen := max(owed, key=owed.__getitem__)] == room[chosen]:
                 break
             shares[chosen] += 1
-            for supply in live:
-                supply.state.credit = owed[supply] - (supply is chosen)
+            for source in live:
+                source.state.credit = owed[source] - (source is chosen)
         self.exhausted = not shares
-        return {supply.taskset.name: supply.pick(shares[supply]) for supply in room if shares[supply]}
+        return {source.taskset.name: source.pick(shares[source]) for source in room if shares[source]}

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from rollstream.errors import describe
-from rollstream.producers.sources.record import Record, UnreadableError
+from rollstream.producers.sources.record import SourceRow, UnreadableError
 
 _ROWS = 256
 
 
-def parquet_records(file: IO[bytes]) -> Iterator[Record]:
+def parquet_records(file: IO[bytes]) -> Iterator[SourceRow]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -22,7 +22,7 @@ def parquet_records(file: IO[bytes]) -> Iterator[Record]:
         raise UnreadableError(f"not a whole Parquet file: {error}") from None
 
 
-def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[Record]:
+def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[SourceRow]:
     try:
         import datasets
     except ImportError:
@@ -44,6 +44,6 @@ def is_saved_dataset(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
 
 
-def _numbered(batches: Iterator[Any]) -> Iterator[Record]:
+def _numbered(batches: Iterator[Any]) -> Iterator[SourceRow]:
     rows = (row for batch in batches for row in batch.to_pylist())
-    return (Record(number, row) for number, row in enumerate(rows, 1))
+    return (SourceRow(number, row) for number, row in enumerate(rows, 1))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rollstream.config.tasks import HUB, STDIN, SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources import arrow, json, table, text
-from rollstream.producers.sources.record import Record, UnreadableError
+from rollstream.producers.sources.record import SourceRow, UnreadableError
 
 _ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _NOT_TEXT = {
@@ -26,22 +26,22 @@ _NOT_TEXT = {
 }
 
 
-class Part(NamedTuple):
+class SourceFile(NamedTuple):
     """One file, or one data set."""
 
     name: str
     unit: str
     """What its records' numbers count: `line` or `row`."""
-    records: Iterator[Record]
+    records: Iterator[SourceRow]
 
     def place(self, line: int | None) -> str:
         return self.name if line is None else f"{self.name}, {self.unit} {line}"
 
 
-def parts(source: SourceConfig, known: Collection[str]) -> Iterator[Part]:
+def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[SourceFile]:
     """Each is open until the next is asked for. `known` are the column names that mark a table's header."""
     if source.path.startswith(HUB) or arrow.is_saved_dataset(Path(source.path)):
-        yield Part(
+        yield SourceFile(
             source.path, "row", arrow.dataset_records(source.path.removeprefix(HUB), source.subset, source.split)
         )
     elif source.path == STDIN:
@@ -49,14 +49,14 @@ def parts(source: SourceConfig, known: Collection[str]) -> Iterator[Part]:
             yield _part("standard input", file, source, known)
     else:
         for path in _files(Path(source.path)):
-            with explained(Part(str(path), "", iter(()))):
+            with explained(SourceFile(str(path), "", iter(()))):
                 file = io.FileIO(str(path))
             with file:
                 yield _part(str(path), file, source, known)
 
 
 @contextmanager
-def explained(part: Part) -> Iterator[None]:
+def explained(part: SourceFile) -> Iterator[None]:
     """Turn what stops a part from being read into a message that names it."""
     try:
         yield
@@ -92,20 +92,20 @@ def _existing(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.exists())
 
 
-def _part(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> Part:
-    with explained(Part(name, "", iter(()))):
+def _part(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> SourceFile:
+    with explained(SourceFile(name, "", iter(()))):
         stream, head = text.unpacked(file)
         if head.startswith(b"PAR1") or name.lower().endswith(".parquet"):
             # Parquet is read from its end, so what cannot seek is read whole.
             seekable = file.seekable() and isinstance(stream, io.BufferedReader)
-            return Part(name, "row", arrow.parquet_records(file if seekable else io.BytesIO(stream.read())))
+            return SourceFile(name, "row", arrow.parquet_records(file if seekable else io.BytesIO(stream.read())))
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise UnreadableError(f"this is {what}: save it as CSV, JSONL or Parquet, gzipped if you like")
-    return Part(name, "line", _text_records(name, text.pieces(stream, head, source.encoding, name), known))
+    return SourceFile(name, "line", _text_records(name, text.pieces(stream, head, source.encoding, name), known))
 
 
-def _text_records(name: str, pieces: Iterator[str], known: Collection[str]) -> Iterator[Record]:
+def _text_records(name: str, pieces: Iterator[str], known: Collection[str]) -> Iterator[SourceRow]:
     top: list[str] = []
     for piece in pieces:
         top.append(piece)

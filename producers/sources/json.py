@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from rollstream.producers.sources.record import TOO_LONG, Record, UnreadableError
+from rollstream.producers.sources.record import TOO_LONG, SourceRow, UnreadableError
 from rollstream.producers.sources.text import PIECE
 from rollstream.wire.limits import MAX_DEPTH, MAX_TASK_BYTES
 
@@ -20,7 +20,7 @@ def is_noise(line: str) -> bool:
     return not line.strip() or line.lstrip().startswith(_NOISE)
 
 
-def records(pieces: Iterator[str]) -> Iterator[Record]:
+def records(pieces: Iterator[str]) -> Iterator[SourceRow]:
     for line, piece in enumerate(pieces, 1):
         if not is_noise(piece):
             start, pieces = piece.strip(), chain([piece], pieces)
@@ -31,23 +31,23 @@ def records(pieces: Iterator[str]) -> Iterator[Record]:
             return
 
 
-def _lines(pieces: Iterator[str], first: int) -> Iterator[Record]:
+def _lines(pieces: Iterator[str], first: int) -> Iterator[SourceRow]:
     for line, text in enumerate(pieces, first):
         piece = text
         while len(piece) == PIECE and not piece.endswith("\n"):
             piece = next(pieces, "")
             text += piece if len(text) <= MAX_TASK_BYTES else ""
         if len(text) > MAX_TASK_BYTES:
-            yield Record(line, None, problem=TOO_LONG)
+            yield SourceRow(line, None, problem=TOO_LONG)
             continue
         text = text.strip()
         while text and not text.startswith(_NOISE):
             try:
                 value, end = _decode(text)
             except (ValueError, RecursionError) as error:
-                yield Record(line, None, problem=_explain(error))
+                yield SourceRow(line, None, problem=_explain(error))
                 break
-            yield Record(line, value, text[:end])
+            yield SourceRow(line, value, text[:end])
             text = text[end:].lstrip(", \t")
 
 
@@ -65,10 +65,10 @@ class _Document:
     """Rows that are not one to a line. After a broken one there is no telling where the next starts."""
 
     def __init__(self, pieces: Iterator[str], line: int) -> None:
-        self._pieces, self._line = pieces, line
+        self._pieces, self._channel = pieces, line
         self._text, self._at = "", 0
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[SourceRow]:
         self._more()
         closers = ""
         if wrapper := _WRAPPER.match(self._text, len(self._text) - len(self._text.lstrip())):
@@ -82,11 +82,11 @@ class _Document:
                 closers = "]"
                 self._move(self._at + 1)
             elif closers == "}":
-                raise UnreadableError("the list of tasks is followed by other keys: save the list alone", self._line)
+                raise UnreadableError("the list of tasks is followed by other keys: save the list alone", self._channel)
             else:
                 yield self._record()
         if closers:
-            raise UnreadableError(f"the file ends before its closing {closers[0]!r}: is it cut short?", self._line)
+            raise UnreadableError(f"the file ends before its closing {closers[0]!r}: is it cut short?", self._channel)
 
     def _next(self) -> str:
         """Move to the next character that matters."""
@@ -98,7 +98,7 @@ class _Document:
             if not self._more():
                 return ""
 
-    def _record(self) -> Record:
+    def _record(self) -> SourceRow:
         while True:
             try:
                 value, end = _decode(self._text, self._at)
@@ -109,16 +109,16 @@ class _Document:
                     error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 )
                 if cut and len(self._text) - self._at > MAX_TASK_BYTES:
-                    raise UnreadableError(TOO_LONG, self._line) from None
+                    raise UnreadableError(TOO_LONG, self._channel) from None
                 if not (cut and self._more()):
-                    raise UnreadableError(_explain(error), self._line + lines) from None
+                    raise UnreadableError(_explain(error), self._channel + lines) from None
             else:
-                record = Record(self._line, value, self._text[self._at : end])
+                record = SourceRow(self._channel, value, self._text[self._at : end])
                 self._move(end)
                 return record
 
     def _move(self, to: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+        self._channel, self._at = self._channel + self._text.count("\n", self._at, to), to
 
     def _more(self) -> bool:
         """Read at least as much again as is waiting, so that a long row is parsed only a few times."""

@@ -10,9 +10,9 @@ from rollstream.config import Config
 from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
-from rollstream.producers.sources.files import Part, explained, parts
-from rollstream.producers.sources.record import Record
-from rollstream.producers.sources.row_mapper import Shape
+from rollstream.producers.sources.files import SourceFile, explained, source_files
+from rollstream.producers.sources.record import SourceRow
+from rollstream.producers.sources.row_mapper import RowMapper
 from rollstream.util.formatting import counted
 from rollstream.util.loading import suggest
 from rollstream.wire import Task, encode_task
@@ -28,7 +28,7 @@ class TaskReader:
     """One pass over a source, or over `rows` in its place. With `config`, a row may name only what that lists."""
 
     def __init__(self, source: SourceConfig, config: Config | None = None, rows: Iterable[Any] | None = None) -> None:
-        self.source, self.shape, self._rows = source, Shape(source), rows
+        self.source, self.mapper, self._rows = source, RowMapper(source), rows
         self.count = self.skipped = 0
         self._listed = {
             key: {given} if isinstance(given := getattr(config, key), str) else set(given or ())
@@ -44,9 +44,11 @@ class TaskReader:
 
     def encoded(self) -> Generator[tuple[Task, bytes], None, None]:
         if self._rows is None:
-            found: Iterable[Part] = parts(self.source, self.shape.known)
+            found: Iterable[SourceFile] = source_files(self.source, self.mapper.known)
         else:
-            found = [Part("the rows", "row", (Record(number, row) for number, row in enumerate(self._rows, 1)))]
+            found = [
+                SourceFile("the rows", "row", (SourceRow(number, row) for number, row in enumerate(self._rows, 1)))
+            ]
         for part in found:
             with explained(part):
                 for pair in self._tasks(part):
@@ -62,13 +64,13 @@ class TaskReader:
         if self.skipped:
             log.warning("%s: skipped %s", self.source.name, counted(self.skipped, "bad row"))
 
-    def _tasks(self, part: Part) -> Iterator[tuple[Task, bytes]]:
+    def _tasks(self, part: SourceFile) -> Iterator[tuple[Task, bytes]]:
         lines: dict[str, int] = {}
         for record in part.records:
             try:
                 if record.problem:
                     raise ValueError(record.problem)
-                task = self.shape.task(record, self.count + self.skipped, self.count)
+                task = self.mapper.task(record, self.count + self.skipped, self.count)
                 if task.id in lines:
                     hint = "name another column in `columns.id`, or set it to false to number the rows"
                     raise ValueError(f"the id {task.id!r} is on {part.unit} {lines[task.id]} too: {hint}")

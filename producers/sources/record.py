@@ -7,7 +7,7 @@ from rollstream.wire.limits import MAX_TASK_BYTES
 TOO_LONG = f"the row is over the limit of {MAX_TASK_BYTES:,} bytes"
 
 
-class Record(NamedTuple):
+class SourceRow(NamedTuple):
     """A row's columns, or why it has none. After a `problem`, the next row can still be read."""
 
     line: int

@@ -13,7 +13,7 @@ from rollstream.config.section import explain
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources.columns import Place, locate, parsed, reach
-from rollstream.producers.sources.record import Record
+from rollstream.producers.sources.record import SourceRow
 from rollstream.producers.sources.table import plain
 from rollstream.wire import Message, Task
 
@@ -29,7 +29,7 @@ _MAPS = ("workflow_args", "reward_args", "sampling")
 _FIELD = re.compile(r"(\\[a-zA-Z]{2,}\{[\w .]*\})|\{(\{[\w .]*\})\}|\{([^\W\d][\w .]*)\}")
 
 
-class Shape:
+class RowMapper:
     def __init__(self, source: SourceConfig) -> None:
         self._source = source
         self._given: dict[str, Any] = source.columns.model_dump()
@@ -50,7 +50,7 @@ class Shape:
         found = {role: [locate(keys, name) for name in names] for role, names in self._wanted.items()}
         return {role: list(filter(None, places)) for role, places in found.items() if any(places)}
 
-    def task(self, record: Record, number: int, row: int) -> Task:
+    def task(self, record: SourceRow, number: int, row: int) -> Task:
         """`number` counts records, and `row` those that became tasks. Raises ValueError with the cause."""
         columns, source = record.columns, self._source
         if isinstance(columns, str) and self._given["prompt"] is None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 
-from rollstream.producers.sources.record import TOO_LONG, Record, UnreadableError
+from rollstream.producers.sources.record import TOO_LONG, SourceRow, UnreadableError
 from rollstream.producers.sources.text import PIECE
 from rollstream.wire.limits import MAX_TASK_BYTES
 
@@ -22,7 +22,7 @@ def plain(name: str) -> str:
     return re.sub(r"\s+", "_", name.strip().lower())
 
 
-def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterator[Record]:
+def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterator[SourceRow]:
     """`known` are the names by which the header is told from any title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_BYTES))
     lines = _whole(pieces)
@@ -41,15 +41,15 @@ def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterato
     needed = max((index + 1 for index, name in enumerate(names) if name in known), default=0)
     for line, cells, problem in _rows(chain(top[above + 1 :], lines), separator, above + 2):
         if problem:
-            yield Record(line, None, problem=problem)
+            yield SourceRow(line, None, problem=problem)
         elif not any(cells) or cells == ["```"] or (len(names) > 1 and _repeats(cells, names)):
             continue
         elif not needed <= len(cells) <= width or any(cells[len(names) :]):
             hint = f": put a value that holds {separator!r} in double quotes" if len(cells) > len(names) else ""
-            yield Record(line, None, problem=f"the header has {len(names)} cells and this row {len(cells)}{hint}")
+            yield SourceRow(line, None, problem=f"the header has {len(names)} cells and this row {len(cells)}{hint}")
         else:
             cells += [""] * (len(names) - len(cells))
-            yield Record(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+            yield SourceRow(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
 def _repeats(cells: Sequence[str], names: Sequence[str]) -> bool:

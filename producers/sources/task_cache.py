@@ -24,7 +24,7 @@ _ENTRIES = struct.Struct("<QIQI")
 _encode = msgspec.msgpack.Encoder(enc_hook=repr).encode
 
 
-class Shelf(Sequence[Task]):
+class TaskCache(Sequence[Task]):
     def __init__(self, reader: TaskReader, folder: Path) -> None:
         self.name, self._unread = reader.source.name, reader.encoded()
         folder.mkdir(parents=True, exist_ok=True)

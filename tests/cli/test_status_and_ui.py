@@ -41,7 +41,7 @@ async def test_both_follow_a_run_through_its_start_and_stop_and_leave_nothing_be
         url = (await eventually(lambda: re.search(r"http://127\.0\.0\.1:\d+", logs[0].read_text())))[0]
         await both_say("there is no run")
         async with open_stack(load_config(path)) as stack:
-            write_address(stack.config, Address(redis=stack.store.link.url))
+            write_address(stack.config, Address(redis=stack.store.client.url))
             await stack.store.batches.submit("b", tasks(3))
             await both_say("no scheduler is alive")
         await both_say("the run is stopped with 3 tasks pending")

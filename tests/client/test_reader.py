@@ -139,7 +139,7 @@ async def test_saving_a_state_archives_what_is_before_it_and_writes_the_trainer_
     state = await reader.state_dict()
     assert (await rig.store.log.archived()).step >= 2
     await rig.run.reader("another").state_dict()
-    saved = await Checkpoint(rig.store.link, None, "trainer").read_hash()
+    saved = await Checkpoint(rig.store.client, None, "trainer").read_hash()
     mirror = json.loads((rig.config.dir / "trainer_meta.json").read_text())
     assert saved == {"latest_iteration": 2, "sample_strategy_state": state} == {key: mirror[key] for key in saved}
     assert (await reader.state_dict(step=1))["step"] == 1

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rollstream as rs
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.store.server import hazards
 from tests.support.command import rollstream, write_config
 from tests.support.containers import (
@@ -101,10 +101,10 @@ def test_the_trainer_gets_every_group_once_across_a_restart(redis_container, ray
 
 
 async def test_a_disabled_default_user_that_would_cost_the_data_is_named(redis_container):
-    link = Link(redis_container[1].replace("rollout:${REDIS_PASSWORD}", "admin:admin"), "run", 60)
-    assert await hazards(link) == []
-    await link.call("ACL", "SETUSER", "default", "reset")
-    found, server = await hazards(link), await link.call("INFO")
-    await link.close()
+    client = RedisClient(redis_container[1].replace("rollout:${REDIS_PASSWORD}", "admin:admin"), "run", 60)
+    assert await hazards(client) == []
+    await client.call("ACL", "SETUSER", "default", "reset")
+    found, server = await hazards(client), await client.call("INFO")
+    await client.close()
     affected = server["redis_version"].startswith("7.") and "valkey_version" not in server
     assert ["user default off ~* &* +@all" in hazard for hazard in found] == [True] * affected

@@ -63,9 +63,9 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
         async def commit_and_lose_the_reply(self, commits, progress=()):
             if commits and not proxy.dropped:
                 await commit(self, [], [])  # Loads the script, so that the reply that is lost is the commit's own.
-                proxy.dropping, before = True, self._link.outages
+                proxy.dropping, before = True, self._client.outages
                 sending = asyncio.create_task(commit(self, commits, progress))
-                await eventually(lambda: self._link.outages > before)
+                await eventually(lambda: self._client.outages > before)
                 proxy.dropping = False
                 return await sending
             return await commit(self, commits, progress)

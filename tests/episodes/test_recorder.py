@@ -54,8 +54,8 @@ class Scripted:
     def __init__(self, template, folder):
         self.tokenizer, self.end, self.recorder = tokenizer_with(template, folder), ENDS[template], Recorder(self)
 
-    def opening_ids(self, messages, tools, begun):
-        return self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + begun)
+    def first_prompt_ids(self, messages, tools, prefill):
+        return self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + prefill)
 
     async def sample(self, prompt, sampling):
         ids = np.concatenate([self.tokenizer.encode(piece) for piece in [*self.pieces, self.end]])
@@ -80,8 +80,8 @@ async def test_sampled_ids_are_kept_and_a_tool_turn_follows_as_the_template_has_
     assert len(model.tokenizer.encode("hello")) == 1
     assert [model.text(experience.response_ids[at : at + 1]) for at in (0, 1)] == ["he", "llo"]
     assert model.text(experience.response_ids[experience.action_mask]) == f"hello{CALL}{model.end}Done.{model.end}"
-    between = model.text(last.between)
-    assert "5" in between and tool_calls.render(model.tokenizer, messages, TOOLS).endswith(model.end + between)
+    bridge_ids = model.text(last.bridge_ids)
+    assert "5" in bridge_ids and tool_calls.render(model.tokenizer, messages, TOOLS).endswith(model.end + bridge_ids)
     assert "add" in model.text(experience.prompt_ids)
 
 

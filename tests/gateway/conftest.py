@@ -23,7 +23,7 @@ class Agent:
             ]
 
         await eventually(is_up)
-        self.url = (await Checkpoint(self.rig.store.link, None, "server").load())["url"]
+        self.url = (await Checkpoint(self.rig.store.client, None, "server").load())["url"]
 
     async def post(self, url, body=None, expect=200, **options):
         async with self.http.post(url if "://" in url else self.url + url, json=body, **options) as response:

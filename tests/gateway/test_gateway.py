@@ -95,8 +95,8 @@ async def test_a_reward_counts_once_also_across_restarts_and_leaves_nothing_behi
     assert [one.reward for one in group.experiences] == [1] and (await agent.rig.store.ledger()).submitted == 1
     assert_exact(group.experiences, served)
     assert (agent.rig.config.dir / "explorer_server_url.txt").read_text().strip() == agent.url
-    link = agent.rig.store.link
-    assert not await link.call("EXISTS", *map(link.key, ("outside", "outside_calls", "outside_offers")))
+    client = agent.rig.store.client
+    assert not await client.call("EXISTS", *map(client.key, ("outside", "outside_calls", "outside_offers")))
 
 
 async def test_episodes_and_rewards_outlive_their_runner(gateway, served):

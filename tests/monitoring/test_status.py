@@ -43,7 +43,7 @@ async def says(store, pattern, **options):
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr("rollstream.scheduler.leader.BEAT", 0.02)
+    monkeypatch.setattr("rollstream.scheduler.leader.HEARTBEAT_INTERVAL", 0.02)
 
 
 async def test_a_run_without_services(open_store):
@@ -51,9 +51,9 @@ async def test_a_run_without_services(open_store):
     assert (await says(store, "no tasks are queued"))["state"] == "idle"
     await store.batches.submit("b", tasks(3))
     assert (await says(store, "no scheduler is alive"))["state"] == "stalled"
-    await store.registry.beat([this_process("supervisor")])
+    await store.registry.heartbeat([this_process("supervisor")])
     await says(store, "Ray and the scheduler are starting")
-    await store.registry.beat([Process("scheduler", "other", "host", 1, "standby")])
+    await store.registry.heartbeat([Process("scheduler", "other", "host", 1, "standby")])
     await says(store, "a scheduler is about to take the lead")
     assert (await says(store, "the run is stopped with 3 tasks pending", stopped=True))["processes"] == []
     await store.registry.set_note("fatal", "engine-policy-0 could not start")
@@ -62,13 +62,13 @@ async def test_a_run_without_services(open_store):
 
 async def test_a_stack_that_is_starting_says_so_though_no_task_is_queued(open_store):
     store = await open_store()
-    await store.registry.beat([this_process("supervisor")])
+    await store.registry.heartbeat([this_process("supervisor")])
     await says(store, "Ray and the scheduler are starting")
     await store.leases.lead("me", 600)
     fleet = [Process("runner", "r", "host", 1), Process("engine", "a", "host", 2)]
-    await store.registry.beat([*fleet, Process("engine", "b", "host", 3, "starting")])
+    await store.registry.heartbeat([*fleet, Process("engine", "b", "host", 3, "starting")])
     await says(store, "the engines are loading")
-    await store.registry.beat([Process("engine", "b", "host", 3)])
+    await store.registry.heartbeat([Process("engine", "b", "host", 3)])
     await says(store, "no tasks are queued")
 
 
@@ -76,9 +76,9 @@ async def test_a_host_whose_clock_is_behind_is_not_taken_for_dead(open_store, mo
     store, behind = await open_store(), time.time() - 3600
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(time, "time", lambda: behind)
-        await store.registry.beat([this_process("pipeline")])
+        await store.registry.heartbeat([this_process("pipeline")])
     assert [process["role"] for process in (await status(store))["processes"]] == ["pipeline"]
-    monkeypatch.setattr("rollstream.store.registry.SILENCE", -1)
+    monkeypatch.setattr("rollstream.store.registry.HEARTBEAT_TIMEOUT", -1)
     assert (await status(store))["processes"] == []
 
 
@@ -103,7 +103,7 @@ async def test_a_fleet_that_is_not_ready(rig, monkeypatch, part, sentence):
 async def test_no_pipeline(rig):
     started = await rig()
     await started.kill_service("pipeline")
-    await started.store.registry.beat([], [this_process("pipeline").name])
+    await started.store.registry.heartbeat([], [this_process("pipeline").name])
     await started.run.submit(tasks(2))
     await says(started.store, "no pipeline is alive, and 2 groups cannot be scored")
 
@@ -130,7 +130,7 @@ async def test_a_task_that_never_returns_is_named_with_its_runners_live_state(ri
 async def test_a_replaced_runner_is_counted(rig):
     started = await rig()
     await started.roll(tasks(4))
-    await eventually(lambda: len(started.scheduler.term.crew.runners) == 2)
+    await eventually(lambda: len(started.scheduler.leader.dispatcher.runners) == 2)
     await started.live("runner")[0].kill()
 
     async def runners():
@@ -244,7 +244,7 @@ async def test_what_other_services_leave_word_of(open_store):
     await says(store, "engine-policy-0 is waiting for a node")
     await store.registry.set_note("runners", 0)
     await says(store, "paused: the runners are scaled to 0")
-    await store.registry.beat([Process("pipeline", "pipeline", "host", 1, detail={"jobs": 3})])
+    await store.registry.heartbeat([Process("pipeline", "pipeline", "host", 1, detail={"jobs": 3})])
     await says(store, "no scorer is alive to take the 3 scoring jobs")
 
 
@@ -257,7 +257,7 @@ async def test_a_full_disk(rig, monkeypatch):
 
 
 async def test_what_an_operator_drops_is_shown_beside_what_is_delivered(rig, workflow, monkeypatch):
-    monkeypatch.setattr("rollstream.store.registry.BEAT", 0.02)
+    monkeypatch.setattr("rollstream.store.registry.HEARTBEAT_INTERVAL", 0.02)
     started = await rig(workflow=workflow, pipeline={"operators": ["zero_variance"]})
     await started.roll([*tasks(3, n=2), Task(prompt="?", n=1, sampling={"max_tokens": 30})])
 
@@ -281,7 +281,7 @@ async def test_a_wait_that_times_out_names_its_own_batchs_task(rig, workflow):
 
 async def test_it_reads_as_little_with_thousands_in_flight_as_with_ten(open_store):
     store = await open_store(training={"groups_per_step": 4, "max_staleness": 10_000})
-    epoch, seen, call = await store.leases.lead("me", 600), {}, store.link.call
+    epoch, seen, call = await store.leases.lead("me", 600), {}, store.client.call
     replies = []
 
     async def recording(*command):
@@ -292,9 +292,9 @@ async def test_it_reads_as_little_with_thousands_in_flight_as_with_ten(open_stor
     for count in (10, 3000):
         await store.batches.submit(str(count), tasks(count))
         seen = (await store.leases.admit(epoch, seen, count, 1)).seen
-        store.link.call = recording
+        store.client.call = recording
         account = await status(store)
-        store.link.call = call
+        store.client.call = call
         read.append(len(repr(replies)))
         replies.clear()
     assert account["running"] == 3010 and read[1] < 1.2 * read[0]

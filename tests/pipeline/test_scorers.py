@@ -11,7 +11,7 @@ from rq import Callback
 
 from rollstream.pipeline.scoring.scorer import run_scorer
 from rollstream.pipeline.service import run_pipeline
-from rollstream.store.tasks.scoring_queue import Jobs
+from rollstream.store.tasks.scoring_queue import ScoringQueue
 from rollstream.wire import Task
 from tests.support.command import in_background
 from tests.support.rig import tasks
@@ -114,7 +114,7 @@ async def test_groups_that_wait_for_a_scorer_hold_up_no_others_and_few_are_in_me
     waiting = await started.run.submit(tasks(5))
     assert (await started.roll(tasks(5, reward="quick"))).outcomes["delivered"] == 5
 
-    jobs = Jobs(started.store.link)
+    jobs = ScoringQueue(started.store.client)
     await eventually(lambda: jobs.queue.count >= 2)
     assert (jobs.queue.count, (await started.store.ledger()).scoring) == (2, 5)
     assert json.loads(jobs.queue.jobs[0].data)[0] == "rollstream.score"
@@ -126,13 +126,15 @@ async def test_a_dead_group_withdraws_its_other_jobs_and_its_retry_generates_not
     started = await scored(reward=slow(timeout=0.3, retries=0))
     batch = await started.run.submit(named("hang", n=64))
     await batch.wait(timeout=120)
-    await eventually(lambda: Jobs(started.store.link).queue.count == 0, limit=10)  # Running them all would take 19 s.
+    await eventually(
+        lambda: ScoringQueue(started.store.client).queue.count == 0, limit=10
+    )  # Running them all would take 19 s.
     (tmp_path / "go").touch()
     await started.kill_service("scorer-0")
     await started.store.batches.retry([dead.seq for dead in await started.store.batches.dead()])
 
-    await eventually(lambda: Jobs(started.store.link).queue.count == 64)
-    assert (await started.store.link.counter("slices")) == 8  # Of 8 samples each.
+    await eventually(lambda: ScoringQueue(started.store.client).queue.count == 64)
+    assert (await started.store.client.counter("slices")) == 8  # Of 8 samples each.
 
 
 async def test_another_worker_takes_over_a_group_that_was_being_scored(scored, impatient, tmp_path):
@@ -150,7 +152,7 @@ async def test_a_scorer_runs_no_other_function_and_no_job_of_another_run(scored,
     started = await scored(scorers=0)
     other = await rig(name=started.config.name + "x", dir=tmp_path / "other", reward=slow())
     await other.run.submit(tasks(1))
-    queue, theirs = Jobs(started.store.link).queue, Jobs(other.store.link).queue
+    queue, theirs = ScoringQueue(started.store.client).queue, ScoringQueue(other.store.client).queue
     await eventually(lambda: theirs.count == 1)
     job = queue.enqueue("os.mkdir", str(tmp_path / "made"), on_failure=Callback("mine.never"))
     await started.start_service("scorer", run_scorer)

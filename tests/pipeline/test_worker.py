@@ -119,7 +119,7 @@ async def test_an_inline_reward_that_fails_costs_no_generation_and_is_never_a_ze
     assert status.metrics["reward"] == 1
     (tmp_path / "mended").touch()
     await retry_dead(started)
-    assert (len(await started.delivered()), await started.store.link.counter("slices")) == (3, 3)
+    assert (len(await started.delivered()), await started.store.client.counter("slices")) == (3, 3)
 
 
 async def test_an_inline_reward_that_never_returns_is_a_scoring_failure(rig, user_code):

@@ -143,7 +143,7 @@ async def test_an_eval_that_is_done_is_not_waited_for_after_redis_is_wiped(start
         return not json.loads(checkpoint.read_text())["open"]
 
     await eventually(all_is_archived)
-    await started.store.link.call("DEL", *await started.store.link.keys())
+    await started.store.client.call("DEL", *await started.store.client.keys())
     await started.run.status()  # Waits for the restore.
     assert [e.version for e in await started.run.evaluations(timeout=120)] == [0]
 

@@ -112,7 +112,7 @@ async def test_a_feeder_killed_at_random_points_submits_what_one_left_alone_does
 
     def mortal(write):
         async def dying(writer, *args):
-            its_own = writer._link is store.link
+            its_own = writer._client is store.client
             if its_own and dice.random() < 0.6 / (1 + kills):
                 raise KilledError
             result = await write(writer, *args)
@@ -161,7 +161,7 @@ async def test_the_difficulty_selector_learns_from_pass_rates_and_keeps_it_when_
 
 
 async def wipe(started):
-    await started.store.link.call("DEL", *await started.store.link.keys())
+    await started.store.client.call("DEL", *await started.store.client.keys())
     await started.run.status()  # Waits for the restore.
 
 
@@ -341,15 +341,15 @@ async def test_a_row_one_token_over_the_limit_is_dead_at_once_with_both_lengths(
 
 async def test_the_feeder_waits_while_redis_is_full(start, rows, own_redis):
     started = await start(redis=own_redis.url)
-    await started.store.link.call("CONFIG", "SET", "maxmemory", 1)
+    await started.store.client.call("CONFIG", "SET", "maxmemory", 1)
     started.config.tasks = load_config({"engine": {"kind": "sim"}, "tasks": rows(5)}).tasks
     await started.start_service("feeder", feeder.run_feeder)
 
     async def refused():
-        return "OOM" in str(await started.store.link.call("INFO", "errorstats"))
+        return "OOM" in str(await started.store.client.call("INFO", "errorstats"))
 
     await eventually(refused)
-    await started.store.link.call("CONFIG", "SET", "maxmemory", 0)
+    await started.store.client.call("CONFIG", "SET", "maxmemory", 0)
     await fed(started)
     assert await order(started) == [f"t{i}" for i in range(5)]
 

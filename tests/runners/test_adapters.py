@@ -6,7 +6,7 @@ import rollstream as rs
 from rollstream.cli.handlers.debug import run_here
 from rollstream.errors import InputError
 from rollstream.runners import cleanup, sample
-from rollstream.runners.executor import Program
+from rollstream.runners.executor import Executor
 from rollstream.store.tasks.cleanups import Cleanups
 from tests.support.rig import tasks
 from tests.support.scripted import user_file
@@ -185,7 +185,7 @@ async def sandboxes(rig, tmp_path, monkeypatch):
     assert sorted(user.cleaned) == sorted(set(user.made))
 
     async def none_on_record():
-        return not await Cleanups(started.store.link).owners()
+        return not await Cleanups(started.store.client).owners()
 
     await eventually(none_on_record)
 
@@ -203,7 +203,7 @@ async def test_cleanup_runs_after_the_runner_died_together_with_the_scheduler(sa
     (runner,) = [actor for actor in started.live("runner") if actor.target.report()["running"]]
     await started.kill_service("scheduler")
     # A real death runs no `finally`, as a plain object's would.
-    runner.target._starting.result()._janitor._hook = lambda attempt_id: 1 / 0
+    runner.target._starting.result()._cleanups._hook = lambda attempt_id: 1 / 0
     await runner.kill()
     await started.start_scheduler("scheduler")
     assert (await batch.wait(timeout=60)).outcomes["delivered"] == 1
@@ -258,7 +258,7 @@ def test_cleanup_runs_after_a_real_runner_process_died(make_config, ray_address,
 def test_code_that_cannot_work_is_refused_before_the_run(make_config, tmp_path, config, said):
     user_file(tmp_path, "number = 1\ndef one(task): ...\nclass Empty: ...\ndef odd(it: Empty): ...")
     with pytest.raises(InputError, match=said):
-        Program(make_config(**config))
+        Executor(make_config(**config))
 
 
 async def test_arguments_that_do_not_fit_are_not_retried(rig):

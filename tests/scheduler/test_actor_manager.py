@@ -42,7 +42,7 @@ async def test_a_standby_adopts_running_work_and_the_old_leader_can_do_no_harm(s
     before, old_epoch = names(rig, ""), rig.scheduler.epoch
     standby = await rig.start_scheduler("standby")
     await rig.kill_service("scheduler")
-    await eventually(lambda: standby.term and len(standby.term.crew.runners) == 2)
+    await eventually(lambda: standby.leader and len(standby.leader.dispatcher.runners) == 2)
     with pytest.raises(FencedError):
         await rig.scheduler.step_down(dismiss=True)
 
@@ -77,7 +77,7 @@ async def test_redis_down_for_longer_than_the_lock_kills_no_runner_and_refuses_n
     own_redis.kill()
     stage.open()
     # Each try waits longer than the last, so by the seventh the outage has outlasted the lock.
-    await eventually(lambda: all(actor.target._store.link.outages > 7 for actor in rig.live("runner")))
+    await eventually(lambda: all(actor.target._store.client.outages > 7 for actor in rig.live("runner")))
     own_redis.start()
 
     assert (await batch.wait(60)).outcomes["delivered"] == 2 and names(rig, "") == before
@@ -91,7 +91,7 @@ async def test_scaling_adds_runners_and_drains_them_without_redoing_work(staged,
     await rig.run.scale(3)
     await eventually(lambda: sum(bool(stage.events(f"t{i}")) for i in range(6)) == 3)
     await rig.run.scale(1)
-    await eventually(lambda: sum(m.state == "draining" for m in rig.scheduler.term.fleet.members.values()) == 2)
+    await eventually(lambda: sum(m.state == "draining" for m in rig.scheduler.leader.actors.replicas.values()) == 2)
     stage.open()
 
     assert (await batch.wait(60)).outcomes["delivered"] == 6
@@ -141,7 +141,7 @@ async def test_a_runner_that_finds_no_node_holds_up_no_call_for_good(staged):
     await rig.roll(tasks(1, data={"at": str(rig.config.base)}))
     rig.actors.spawn = lambda *_: asyncio.Future()
     await rig.run.scale(2)
-    await eventually(rig.scheduler.term.fleet.vacancies)
+    await eventually(rig.scheduler.leader.actors.vacancies)
     answers = await (await rig.run.call_runners("gather", timeout=0.5)).wait(60)
     assert answers["runner-0"].error is None and "not there" in answers["runner-1"].error
 
@@ -173,10 +173,10 @@ async def test_a_pulse_is_held_until_there_is_news(monkeypatch):
     monkeypatch.setattr(actors, "_LOOK_EVERY", 0.001)
     actor, looks = actors.Supervised(), []
     actor.report = lambda: looks.append(1) or {}
-    await actor.pulse(0)
+    await actor.heartbeat(0)
     # The first is as a scheduler leaves it when it gives up on a call, and must not take the news from the second.
-    held = [asyncio.create_task(actor.pulse(3600)) for _ in range(2)]
+    held = [asyncio.create_task(actor.heartbeat(3600)) for _ in range(2)]
     await eventually(lambda: len(looks) > 5 or any(call.done() for call in held))
     assert not any(call.done() for call in held)
     actor.leaving = True
-    assert all(pulse.leaving for pulse in await asyncio.gather(*held))
+    assert all(heartbeat.leaving for heartbeat in await asyncio.gather(*held))

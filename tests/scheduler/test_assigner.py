@@ -5,7 +5,7 @@ import pytest
 
 from rollstream.config import load_config
 from rollstream.scheduler import retries
-from rollstream.scheduler.assigner import Policy
+from rollstream.scheduler.assigner import Assigner
 from rollstream.wire.leases import Change, Failure, LiveTask, Slice
 
 
@@ -13,10 +13,10 @@ def config(slots=4, **scheduler):
     return load_config({"engine": {"kind": "sim"}, "runners": {"slots": slots}, "scheduler": scheduler})
 
 
-def policy(*runners, **settings):
-    made = Policy(config(**settings))
+def assigner(*runners, **settings):
+    made = Assigner(config(**settings))
     for name in runners:
-        made.bench(name).accepting = True
+        made.load_of(name).accepting = True
     return made
 
 
@@ -30,14 +30,14 @@ def fail(made, runner, lease, now, failures=1):
 
 
 def test_the_oldest_goes_first_to_the_least_loaded():
-    made = policy("a", "b")
+    made = assigner("a", "b")
     for seq, n in ((3, 1), (1, 3), (2, 1), (4, 1)):
         add(made, seq, n)
     assert [(runner, lease.seq) for runner, lease in made.assign(0)] == [("a", 1), ("b", 2), ("b", 3), ("b", 4)]
 
 
 def test_a_runner_holds_twice_what_it_runs_and_progress_makes_room():
-    made = policy("a")
+    made = assigner("a")
     assert made.demand() == 8
     for seq in (1, 2, 3):
         add(made, seq, 4)
@@ -47,14 +47,14 @@ def test_a_runner_holds_twice_what_it_runs_and_progress_makes_room():
 
 
 def test_the_cap_on_work_in_flight_holds_over_all_runners():
-    made = policy("a", "b", max_in_flight=5)
+    made = assigner("a", "b", max_in_flight=5)
     for seq in range(4):
         add(made, seq, 2)
     assert len(made.assign(0)) == 2
 
 
 def test_a_failed_slice_waits_twice_as_long_each_time_and_moves_to_another_runner():
-    made = policy("a", "b", backoff=1)
+    made = assigner("a", "b", backoff=1)
     add(made, 1)
     ((first, lease),) = made.assign(0)
     fail(made, first, lease, now=10)
@@ -69,14 +69,14 @@ def test_a_failed_slice_waits_twice_as_long_each_time_and_moves_to_another_runne
 
 
 def test_news_of_an_earlier_attempt_is_ignored():
-    made = policy("a")
+    made = assigner("a")
     add(made, 1, token="second", runner="a", attempt=2)
     made.apply(Change(1, 0, Slice([0], attempt=1)), 0)
-    assert made.assign(0) == [] and made.benches["a"].load == 1
+    assert made.assign(0) == [] and made.loads["a"].samples == 1
 
 
 def test_only_slices_that_had_started_on_a_crashed_runner_are_suspected():
-    made = policy("a")
+    made = assigner("a")
     for seq in (1, 2, 3):
         add(made, seq, 2)
     made.assign(0)
@@ -90,11 +90,11 @@ def test_only_slices_that_had_started_on_a_crashed_runner_are_suspected():
 @pytest.mark.parametrize("poison", [0, 7, 19])
 def test_quarantine_halves_until_the_one_that_dies_alone_twice_is_dead(poison):
     """At worst, as here, a crash takes everything that runs beside the poison."""
-    made, finished = policy(slots=32), set()
+    made, finished = assigner(slots=32), set()
     for seq in range(20):
         add(made, seq, crashes=2)
     for _ in range(100):
-        made.bench("quarantine").accepting = made.bench("quarantine").quarantine = True
+        made.load_of("quarantine").accepting = made.load_of("quarantine").quarantine = True
         leases = [lease for _, lease in made.assign(0)]
         if any(lease.seq == poison for lease in leases):
             for seq, index, state in made.lose("quarantine", crashed=True):
@@ -116,7 +116,7 @@ def test_the_dynamic_timeout_starts_after_the_warm_up_and_stays_under_the_ceilin
 
 
 def test_cancelled_slices_that_were_waiting_do_not_hold_admission_back():
-    made = policy("a")
+    made = assigner("a")
     for seq in (1, 2):
         add(made, seq, 8)
     assert len(made.assign(0)) == 1

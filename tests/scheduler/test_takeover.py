@@ -14,7 +14,7 @@ async def depose(rig):
 
 
 async def until_up(rig, engines=1):
-    await eventually(lambda: rig.scheduler.term and len(rig.scheduler.term.crew.engines) == engines)
+    await eventually(lambda: rig.scheduler.leader and len(rig.scheduler.leader.dispatcher.engines) == engines)
 
 
 async def test_an_engine_that_broke_while_no_one_led_is_replaced_and_the_run_goes_on(rig):
@@ -42,7 +42,7 @@ async def test_a_leader_that_wants_fewer_engines_does_not_wait_for_the_others(ri
 
     assert [actor.name for actor in started.live("engine")] == ["engine-policy-0.1"]
     # While an engine is expected, no version of the weights counts as served.
-    assert not [name for name in started.scheduler.term.crew.expected if name.startswith("engine")]
+    assert not [name for name in started.scheduler.leader.dispatcher.expected if name.startswith("engine")]
 
 
 async def test_a_draining_runner_gets_no_new_work_from_the_next_leader(staged, stage):
@@ -54,7 +54,7 @@ async def test_a_draining_runner_gets_no_new_work_from_the_next_leader(staged, s
     leaving.target.leaving = True
     batch = await rig.run.submit(stage.tasks("", prefix="u"))
     scheduler = await rig.start_scheduler("next")
-    await eventually(lambda: scheduler.term and scheduler.term.crew.runners)
+    await eventually(lambda: scheduler.leader and scheduler.leader.dispatcher.runners)
     stage.open()
 
     assert [(await each.wait(60)).outcomes["delivered"] for each in (held, batch)] == [1, 1]
@@ -64,14 +64,14 @@ async def test_a_draining_runner_gets_no_new_work_from_the_next_leader(staged, s
 async def test_runners_obey_a_leader_whose_redis_has_forgotten_earlier_ones(rig):
     started = await rig()
     await started.roll(tasks(1))
-    link, first = started.store.link, started.scheduler.epoch
+    client, first = started.store.client, started.scheduler.epoch
     for name in ("second", "third"):
         await depose(started)
         started.scheduler = await started.start_scheduler(name)
         started.services["scheduler"] = started.services.pop(name)
         await started.roll(tasks(1))
     await depose(started)
-    await link.call("HSET", link.key("meta"), "epoch", first)
+    await client.call("HSET", client.key("meta"), "epoch", first)
 
     await started.start_scheduler("fourth")
     assert (await (await started.run.submit(tasks(4))).wait(30)).outcomes["delivered"] == 4
@@ -95,5 +95,5 @@ async def test_an_error_in_the_loop_that_grants_leases_ends_the_scheduler_and_co
 
     assert (await batch.wait(60)).outcomes["delivered"] == 3
     assert all(stage.events(task) == ["start", "end"] for task in ("t0", "t1", "t2"))
-    await eventually(lambda: not any(bench.jobs or bench.load for bench in scheduler.term.policy.benches.values()))
+    await eventually(lambda: not any(load.jobs or load.samples for load in scheduler.leader.assigner.loads.values()))
     assert not any(post.restarts for post in (await rig.store.registry.posts()).values())

@@ -57,7 +57,9 @@ async def sampled_by(rig, count=4):
 
 
 async def all_up(rig):
-    await eventually(lambda: rig.scheduler.term and len(rig.scheduler.term.crew.engines) == rig.config.engine.count)
+    await eventually(
+        lambda: rig.scheduler.leader and len(rig.scheduler.leader.dispatcher.engines) == rig.config.engine.count
+    )
     return rig
 
 
@@ -150,7 +152,7 @@ async def test_a_new_leader_finishes_an_update_and_loads_nothing_twice(rig, monk
     await rig.kill_service("scheduler")
     await rig.scheduler.step_down(dismiss=False)
     second = await rig.start_scheduler("second")
-    await eventually(lambda: second.term and second.term.fleet.members)
+    await eventually(lambda: second.leader and second.leader.actors.replicas)
     assert (await rig.store.ledger()).weights_step == 0
     loads.go.set()
     await publication.wait()

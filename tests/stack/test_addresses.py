@@ -18,7 +18,7 @@ from rollstream.stack import listening
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray.join import locate, serve_as_node
 from rollstream.stack.ray.node import is_member
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.store.server import hazards
 from tests.support.command import write_config
 
@@ -59,9 +59,9 @@ def test_overrides_in_the_environment_yield_to_the_command_line(tmp_path, monkey
 )
 async def test_a_redis_that_would_lose_data_is_named(command, said, own_redis):
     own_redis.client().execute_command(*command.split())
-    link = Link(own_redis.url, "run", 10)
-    found = await hazards(link)
-    await link.close()
+    client = RedisClient(own_redis.url, "run", 10)
+    found = await hazards(client)
+    await client.close()
     assert [said in hazard for hazard in found] == ([True] if said else [])
 
 

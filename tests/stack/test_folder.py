@@ -16,7 +16,7 @@ from tests.support.waiting import eventually
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(folder, "BEAT", 0.02)
+    monkeypatch.setattr(folder, "HEARTBEAT_INTERVAL", 0.02)
 
 
 def leave_owner(path, host):
@@ -46,7 +46,7 @@ async def test_a_living_holder_keeps_others_out(rival, tmp_path, monkeypatch):
 
 
 async def test_a_dead_hosts_lock_is_outwaited_though_the_file_system_keeps_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "SILENCE", 0.1)
+    monkeypatch.setattr(folder, "HEARTBEAT_TIMEOUT", 0.1)
     leave_owner(tmp_path, socket.gethostname())
     with folder._lock_file(tmp_path).open("w") as kept:
         fcntl.flock(kept, fcntl.LOCK_EX)
@@ -55,7 +55,7 @@ async def test_a_dead_hosts_lock_is_outwaited_though_the_file_system_keeps_it(tm
 
 
 async def test_a_killed_stack_on_this_host_costs_no_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "SILENCE", 10_000)
+    monkeypatch.setattr(folder, "HEARTBEAT_TIMEOUT", 10_000)
     leave_owner(tmp_path, socket.gethostname())
     assert not in_use(tmp_path)
     await asyncio.wait_for(take(tmp_path), 60)

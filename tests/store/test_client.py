@@ -6,45 +6,45 @@ from redis.exceptions import ResponseError
 
 from rollstream.errors import UnavailableError
 from rollstream.store import scripts
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
-async def link(own_redis):
-    link = Link(own_redis.url + "?socket_timeout=0.5", "run", patience=0)
-    yield link
-    await link.close()
+async def client(own_redis):
+    client = RedisClient(own_redis.url + "?socket_timeout=0.5", "run", retry_timeout=0)
+    yield client
+    await client.close()
 
 
-async def test_a_cancelled_command_leaves_its_reply_to_no_other(link, own_redis):
-    blocked = asyncio.create_task(link.call("BLPOP", "list", 0))
+async def test_a_cancelled_command_leaves_its_reply_to_no_other(client, own_redis):
+    blocked = asyncio.create_task(client.call("BLPOP", "list", 0))
     await eventually(lambda: own_redis.client().info("clients")["blocked_clients"])
     blocked.cancel()
     await asyncio.wait([blocked])
     own_redis.client().rpush("list", "late")
     assert blocked.cancelled()
-    assert await link.call("ECHO", "mine") == b"mine"
+    assert await client.call("ECHO", "mine") == b"mine"
 
 
-async def test_a_frozen_server_is_unavailable_and_its_late_reply_is_dropped(link, own_redis):
-    await link.call("PING")
+async def test_a_frozen_server_is_unavailable_and_its_late_reply_is_dropped(client, own_redis):
+    await client.call("PING")
     own_redis.process.send_signal(signal.SIGSTOP)
     try:
         with pytest.raises(UnavailableError, match=r"no answer within 0\.5 s"):
-            await link.call("ECHO", "late")
+            await client.call("ECHO", "late")
     finally:
         own_redis.process.send_signal(signal.SIGCONT)
-    link.patience = 60
-    assert await link.call("ECHO", "mine") == b"mine"
+    client.retry_timeout = 60
+    assert await client.call("ECHO", "mine") == b"mine"
 
 
-async def test_counters_match_what_a_script_wrote_before_it_failed(link, monkeypatch):
+async def test_counters_match_what_a_script_wrote_before_it_failed(client, monkeypatch):
     read_lua, failing = scripts.read_lua, "--runs without the run\nadd('n', 2) add('n', 3) call('INCR', K.meta, 1)\n"
     monkeypatch.setattr(
         scripts, "read_lua", lambda name, *rest: failing if name == "failing" else read_lua(name, *rest)
     )
-    link.patience = 60
+    client.retry_timeout = 60
     with pytest.raises(ResponseError, match="Wrong number of args"):
-        await link.run("failing", {})
-    assert await link.counter("n") == 5
+        await client.run("failing", {})
+    assert await client.counter("n") == 5

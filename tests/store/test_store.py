@@ -51,13 +51,13 @@ async def test_runs_that_share_a_redis_are_apart(open_store):
 
 async def test_a_newer_format_is_refused(open_store):
     store = await open_store()
-    await store.link.call("HSET", store.link.key("meta"), "format", 99)
+    await store.client.call("HSET", store.client.key("meta"), "format", 99)
     with pytest.raises(FormatError, match="format 99"):
         await store.open()
 
 
 async def test_an_unreachable_redis_is_named_without_its_password(tmp_path):
-    store = Store(f"unix://user:hunter2@{tmp_path}/none.sock", "run", patience=0)
+    store = Store(f"unix://user:hunter2@{tmp_path}/none.sock", "run", retry_timeout=0)
     with pytest.raises(UnavailableError, match=r"none\.sock") as caught:
         await store.open()
     assert "hunter2" not in str(caught.value)

@@ -27,7 +27,7 @@ class Rig:
         self._stores = []
 
     async def new_store(self):
-        self._stores.append(await Store(self.config.redis, self.config.name, patience=None).open(self.config))
+        self._stores.append(await Store(self.config.redis, self.config.name, retry_timeout=None).open(self.config))
         return self._stores[-1]
 
     async def start(self):

@@ -49,7 +49,7 @@ def toy_rig(toy, rig):
         path, settings = toy(**given)
         started = await rig(**settings)
         count = started.config.engine.count
-        await eventually(lambda: started.scheduler.term and len(started.scheduler.term.crew.engines) == count)
+        await eventually(lambda: started.scheduler.leader and len(started.scheduler.leader.dispatcher.engines) == count)
         started.path = path
         return started
 

@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from rollstream.stack.open_run import Visit
+from rollstream.stack.open_run import OpenRun
 from rollstream.store.log.history import History
 from rollstream.ui.server import serving
 from rollstream.ui.view import View
@@ -19,7 +19,7 @@ async def dashboard(rig):
         async def serve(started, config=None, **options):
             view = View(config or started.config)
             store = await started.new_store()
-            looking = asyncio.create_task(view.look(Visit(store, History(store.log, view._config.dir), False)))
+            looking = asyncio.create_task(view.look(OpenRun(store, History(store.log, view._config.dir), False)))
             exits.push_async_callback(cancel, looking)
             await eventually(lambda: view._run)
             return await exits.enter_async_context(serving(view, "127.0.0.1", 0, **options))

@@ -16,7 +16,7 @@ from rollstream.store import Store
 from rollstream.store.recovery.resume import resume
 from rollstream.util.aio import race
 
-PATIENCE = 120.0
+RETRY_TIMEOUT = 120.0
 """Seconds of Redis outage that a connected client sits through."""
 
 
@@ -87,7 +87,7 @@ async def open_store(
     owns_folder: bool = False,
 ) -> Store:
     """Open the run's store: with the config, create or resume it, and otherwise wait for whoever does."""
-    store, deadline = Store(url, name, patience=timeout), time.monotonic() + timeout
+    store, deadline = Store(url, name, retry_timeout=timeout), time.monotonic() + timeout
     try:
         while not store.id:
             try:
@@ -99,5 +99,5 @@ async def open_store(
     except BaseException:
         await store.close()
         raise
-    store.link.patience = PATIENCE
+    store.client.retry_timeout = RETRY_TIMEOUT
     return store

@@ -10,7 +10,7 @@ GRACE = 2.0
 """Seconds for which a stall must last, since another thread of the trainer may be about to publish."""
 
 
-class Stall:
+class DeadlockDetector:
     def __init__(self, store: Store, reader: str, what: str, step: int | None) -> None:
         self._store, self._reader, self._what, self._step = store, reader, what, step
         self._since: float | None = None

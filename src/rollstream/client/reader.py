@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from rollstream.client.collate import length_of
-from rollstream.client.deadlock import Stall
+from rollstream.client.deadlock import DeadlockDetector
 from rollstream.client.step import Step
 from rollstream.errors import FencedError, FormatError, InputError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.store.log.history import History
-from rollstream.store.log.streams import Seat
+from rollstream.store.log.streams import CursorId
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util.bridge import Portal
 from rollstream.wire import Experience, Group, decode_group
@@ -50,18 +50,18 @@ class AsyncReader:
         if not 0 <= rank < world_size:
             raise InputError(f"rank {rank} is not within a world_size of {world_size}")
         self._store, self._history, self._folder = store, history, folder
-        self._seat = Seat(name, rank, world_size, secrets.token_hex(8))
+        self._cursor_id = CursorId(name, rank, world_size, secrets.token_hex(8))
         self._claimed = self._paces = False
         self._step = self._offset = 0
         self._last: Sealed | None = None
 
     async def _claim(self, state: _State | None = None) -> None:
         if state or not self._claimed:
-            self._paces = (await self._store.weights.pacing()).trainer == self._seat.name
-            seat = self._seat._replace(token=secrets.token_hex(8)) if state else self._seat
+            self._paces = (await self._store.weights.pacing()).trainer == self._cursor_id.name
+            cursor_id = self._cursor_id._replace(token=secrets.token_hex(8)) if state else self._cursor_id
             step, offset = (state.step, state.offset) if state else (None, None)
-            self._step, self._offset = await self._store.log.move(seat, claim=True, step=step, offset=offset)
-            self._seat, self._claimed, self._last = seat, True, None
+            self._step, self._offset = await self._store.log.move(cursor_id, claim=True, step=step, offset=offset)
+            self._cursor_id, self._claimed, self._last = cursor_id, True, None
 
     async def steps(self, timeout: float | None = None) -> AsyncIterator[Step]:
         """The steps after the last one acknowledged, to the end of the data. `timeout` is for each."""
@@ -84,8 +84,11 @@ class AsyncReader:
     async def _await_step(self, number: int, timeout: float | None) -> Sealed | None:
         """None at the end of the data."""
         what = f"step {number}"
-        wait, stall = Wait(self._store, what, timeout), Stall(self._store, self._seat.name, what, number)
-        await self._store.log.move(self._seat, awaited=number)
+        wait, stall = (
+            Wait(self._store, what, timeout),
+            DeadlockDetector(self._store, self._cursor_id.name, what, number),
+        )
+        await self._store.log.move(self._cursor_id, awaited=number)
         sealed = await self._history.step(number)
         while not sealed:
             ledger = await self._store.ledger()
@@ -97,7 +100,7 @@ class AsyncReader:
                 if self._paces:
                     await stall.check(ledger)
             sealed = await self._history.step(number, wait.slice)
-            await self._store.log.move(self._seat, awaited=number)  # Raises if this reader was replaced meanwhile.
+            await self._store.log.move(self._cursor_id, awaited=number)  # Raises if this reader was replaced meanwhile.
         while self._paces:
             view = await self._store.weights.view()
             # The trainer needs the memory that colocated engines hold.
@@ -109,7 +112,7 @@ class AsyncReader:
 
     async def _read(self, sealed: Sealed) -> Step:
         """Every rank looks at all of the step, so that they agree on its totals without talking to each other."""
-        _, rank, world_size, _ = self._seat
+        _, rank, world_size, _ = self._cursor_id
         mine: list[Group] = []
         lengths: list[list[int]] = [[] for _ in range(world_size)]
         tokens, used = 0, set[int]()
@@ -125,7 +128,7 @@ class AsyncReader:
                     mine.append(group)
         versions = await self._flag(mine, used)
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
-        ack = partial(self._ack, self._seat, sealed.step)
+        ack = partial(self._ack, self._cursor_id, sealed.step)
         return Step(sealed.step, mine, ack, tokens, max(0, sealed.step - 1 - oldest), lengths, rank)
 
     async def _flag(self, groups: Sequence[Group], used: set[int]) -> dict[int, Version]:
@@ -135,8 +138,8 @@ class AsyncReader:
                 group.abandoned = not abandoned.isdisjoint(_versions_in(group))
         return versions
 
-    async def _ack(self, seat: Seat, number: int) -> None:
-        await self._store.log.move(seat, step=number)
+    async def _ack(self, cursor_id: CursorId, number: int) -> None:
+        await self._store.log.move(cursor_id, step=number)
 
     async def groups(self, timeout: float | None = None) -> AsyncIterator[Group]:
         """Delivered groups in the order that they finished, to the end of the data. `timeout` is for each.
@@ -145,16 +148,16 @@ class AsyncReader:
         """
         await self._claim()
         while payloads := await self._await_groups(timeout):
-            seat, after = self._seat, self._offset
+            cursor_id, after = self._cursor_id, self._offset
             page = {
                 offset: decode_group(payload)
                 for offset, payload in enumerate(payloads, after + 1)
-                if (offset - 1) % seat.world_size == seat.rank
+                if (offset - 1) % cursor_id.world_size == cursor_id.rank
             }
             await self._flag(list(page.values()), {v for group in page.values() for v in _versions_in(group)})
             for self._offset, group in page.items():
                 yield group
-                if self._seat is not seat:  # A state was loaded meanwhile.
+                if self._cursor_id is not cursor_id:  # A state was loaded meanwhile.
                     break
             else:
                 self._offset = after + len(payloads)
@@ -162,14 +165,14 @@ class AsyncReader:
     async def _await_groups(self, timeout: float | None) -> list[bytes]:
         """Empty at the end of the data."""
         what = "the next group"
-        wait, stall = Wait(self._store, what, timeout), Stall(self._store, self._seat.name, what, None)
-        passed, _ = await self._store.log.move(self._seat, offset=self._offset)
+        wait, stall = Wait(self._store, what, timeout), DeadlockDetector(self._store, self._cursor_id.name, what, None)
+        passed, _ = await self._store.log.move(self._cursor_id, offset=self._offset)
         self._step = max(self._step, passed)
         payloads = await self._history.groups(self._offset, _PAGE)
         while not payloads:
             ledger = await self._store.ledger()
             if ledger.offset <= self._offset:
-                await self._store.log.move(self._seat, offset=self._offset, awaited=ledger.sealed + 1)
+                await self._store.log.move(self._cursor_id, offset=self._offset, awaited=ledger.sealed + 1)
                 if ledger.ended and not ledger.pending_train:
                     break
                 await wait.check()
@@ -189,15 +192,15 @@ class AsyncReader:
         state = _State(FORMAT, self._step if step is None else step, offset=self._offset)
         state.sealed_at = await self._sealed_at(state.step)
         if state.offset:
-            state.share = self._seat.rank, self._seat.world_size
-        await self._store.log.move(self._seat, offset=state.offset)
+            state.share = self._cursor_id.rank, self._cursor_id.world_size
+        await self._store.log.move(self._cursor_id, offset=state.offset)
         await self._history.flush(timeout)
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
-        if self._seat.name == ((await self._store.weights.pacing()).trainer or "trainer"):
+        if self._cursor_id.name == ((await self._store.weights.pacing()).trainer or "trainer"):
             # Without the run's folder at hand, the archiver writes the mirror.
             folder = self._folder if self._folder and self._folder.is_dir() else None
             saved = {"latest_iteration": state.step, "sample_strategy_state": plain}
-            await Checkpoint(self._store.link, folder, "trainer").save(saved)
+            await Checkpoint(self._store.client, folder, "trainer").save(saved)
         return plain
 
     async def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -221,7 +224,7 @@ class AsyncReader:
             raise InputError(
                 f"this state is from another run: step {loaded.step} of {self._store.name!r} is not its own"
             )
-        if loaded.share not in (None, (self._seat.rank, self._seat.world_size)):
+        if loaded.share not in (None, (self._cursor_id.rank, self._cursor_id.world_size)):
             raise InputError(
                 "with `groups()` each rank needs its own state, and this is that of rank {} of {}".format(*loaded.share)
             )

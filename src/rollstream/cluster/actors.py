@@ -39,7 +39,7 @@ class Factory(Directory, Protocol):
         """Every actor of this run."""
 
 
-class Pulse(msgspec.Struct):
+class Heartbeat(msgspec.Struct):
     """An actor's sign of life. It comes from its event loop, so a blocked loop sends none."""
 
     host: str
@@ -53,19 +53,19 @@ class Supervised:
     """The part of an actor that answers the scheduler's pulses."""
 
     def __init__(self) -> None:
-        self.last_pulse = time.monotonic()
+        self.last_heartbeat = time.monotonic()
         self.leaving = False
-        self._answered: Pulse | None = None
+        self._answered: Heartbeat | None = None
 
-    async def pulse(self, wait: float) -> Pulse:
+    async def heartbeat(self, wait: float) -> Heartbeat:
         """Answer after `wait` seconds, or sooner with news. A call is always open, so a death is known at once."""
-        self.last_pulse, known = time.monotonic(), self._answered
+        self.last_heartbeat, known = time.monotonic(), self._answered
         while True:
             await asyncio.sleep(min(wait, _LOOK_EVERY))
-            pulse = Pulse(socket.gethostname(), os.getpid(), self.report(), self.leaving)
-            if (wait := wait - _LOOK_EVERY) <= 0 or pulse != known:
-                self._answered = pulse
-                return pulse
+            heartbeat = Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving)
+            if (wait := wait - _LOOK_EVERY) <= 0 or heartbeat != known:
+                self._answered = heartbeat
+                return heartbeat
 
     def report(self) -> dict[str, Any]:
         """Live state for `status`. Raises if the actor can no longer do its job."""

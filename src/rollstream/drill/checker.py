@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rollstream.drill import workload
-from rollstream.drill.event_log import Reading, Resumed, Sample, Saved, Taken, checksum
+from rollstream.drill.event_log import Reading, Resumed, SampleDigest, Saved, Taken, checksum
 from rollstream.engines.sim import expected
 from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.wire import Task
@@ -58,7 +58,7 @@ def _trained(readings: Iterable[Reading]) -> tuple[list[Taken], set[str]]:
     return trained, changed
 
 
-def _intact(task: Task, samples: list[Sample]) -> bool:
+def _intact(task: Task, samples: list[SampleDigest]) -> bool:
     if {sample.number for sample in samples} != set(range(task.n)) or len({s.seed for s in samples}) < task.n:
         return False
     prompt = _tokenizer.encode(_tokenizer.render(task.messages, open_reply=True))

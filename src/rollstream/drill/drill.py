@@ -16,8 +16,8 @@ from rollstream.drill import event_log
 from rollstream.drill.checker import check
 from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
 from rollstream.drill.load import Load
-from rollstream.drill.report import Report, rows
-from rollstream.drill.testbed import Ground, open_ground
+from rollstream.drill.report import DrillReport, rows
+from rollstream.drill.testbed import Testbed, open_testbed
 from rollstream.errors import InputError, RollstreamError
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util.aio import cancel, race
@@ -40,7 +40,7 @@ async def run_drill(
     heartbeat: float = HEARTBEAT,
     only: Sequence[str] = (),
     tell: Callable[[Fault], None] = lambda _: None,
-) -> Report:
+) -> DrillReport:
     """`tell` hears of each fault once it is over."""
     if tasks < 4 * faults:
         raise InputError(f"{faults} faults need at least {4 * faults} tasks, so that each has work to disturb")
@@ -48,18 +48,18 @@ async def run_drill(
     size = max(n for n in range(1, _LARGEST_BATCH + 1) if tasks % n == 0 and (n == 1 or n * 10 * faults <= tasks))
     planned, began = plan(faults, tasks // size, size, seed, only), time.monotonic()
     async with (
-        open_ground(folder, size, heartbeat) as ground,
+        open_testbed(folder, size, heartbeat) as testbed,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as web,
     ):
-        load, error = Load(ground.run, web, folder, size), None
+        load, error = Load(testbed.run, web, folder, size), None
         try:
-            await race(_Drill(ground, load, tell).run(planned, overlap), ground.stack.failed())
+            await race(_Drill(testbed, load, tell).run(planned, overlap), testbed.stack.failed())
         except RollstreamError as caught:
             error = str(caught)
-        crashes = ground.exits() - Counter(f.kind.role.name for f in planned if f.struck and f.kind.action == "kill")
+        crashes = testbed.exits() - Counter(f.kind.role.name for f in planned if f.struck and f.kind.action == "kill")
     findings = check(load.submitted, event_log.readings(folder).news())
     total, kinds = rows(planned, findings, event_log.starts(folder).news())
-    return Report(
+    return DrillReport(
         passed=not (error or total.lost or total.duplicated or total.corrupt),
         error=error,
         seed=seed,
@@ -73,14 +73,14 @@ async def run_drill(
 
 
 class _Drill:
-    def __init__(self, ground: Ground, load: Load, tell: Callable[[Fault], None]) -> None:
-        self._ground, self._load, self._tell = ground, load, tell
+    def __init__(self, testbed: Testbed, load: Load, tell: Callable[[Fault], None]) -> None:
+        self._testbed, self._load, self._tell = testbed, load, tell
         self._turns = {role.name: asyncio.Lock() for role in ROLES}
 
     async def run(self, faults: Sequence[Fault], overlap: int) -> None:
         for role in ROLES:
-            await _until(f"the {role.name}s to start", partial(self._ground.targets, role))
-        self._load.gateway = (await Checkpoint(self._ground.stack.store.link, None, "server").load() or {})["url"]
+            await _until(f"the {role.name}s to start", partial(self._testbed.targets, role))
+        self._load.gateway = (await Checkpoint(self._testbed.stack.store.client, None, "server").load() or {})["url"]
         waiting = iter(faults)
 
         async def lane() -> None:
@@ -96,17 +96,17 @@ class _Drill:
         finally:
             await cancel(*lanes)
             await self._load.stop()
-        await self._ground.run.end_of_data()
+        await self._testbed.run.end_of_data()
         await _until("the reader to reach the end", self._reader_is_done)
 
     async def _stage(self, fault: Fault) -> None:
         role, load = fault.kind.role, self._load
         batches = fault.tasks[:: load.batch_size]
         submit = partial(load.submit, all_detours=role.name in ("scorer", "gateway"))
-        await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
+        await _until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
         before, gap = len(batches) // 2, _LOAD_SECONDS / len(batches)
         await submit(batches[: before - 1], gap)
-        targets = await _until(f"the {role.name}s to be replaced", lambda: self._ground.targets(role))
+        targets = await _until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
         await submit(batches[before - 1 : before], 0.1)
 
         awaited = load.unread | {str(number) for number in range(batches[before], batches[before] + load.batch_size)}
@@ -126,14 +126,14 @@ class _Drill:
 
     def _strike(self, fault: Fault, victim: psutil.Process) -> None:
         if fault.kind.action == "drop":
-            self._ground.proxy.dropping = True
+            self._testbed.proxy.dropping = True
         else:
             with suppress(psutil.NoSuchProcess):
                 victim.kill() if fault.kind.action == "kill" else victim.suspend()
 
     def _release(self, fault: Fault, victim: psutil.Process) -> None:
         if fault.kind.action == "drop":
-            self._ground.proxy.dropping = False
+            self._testbed.proxy.dropping = False
         elif fault.kind.action == "freeze":
             with suppress(psutil.NoSuchProcess):
                 victim.resume()
@@ -143,7 +143,7 @@ class _Drill:
         role = fault.kind.role
 
         async def another_leads() -> bool:
-            return any(state == "up" and other != victim for other, state in await self._ground.members(role))
+            return any(state == "up" and other != victim for other, state in await self._testbed.members(role))
 
         async def is_gone() -> bool:
             with suppress(psutil.NoSuchProcess):
@@ -156,12 +156,12 @@ class _Drill:
         elif role.replaced:
             await _until(f"the frozen {role.name}, process {victim.pid}, to be killed", is_gone)
         elif fault.kind.action != "kill":
-            past_the_heartbeat = self._ground.stack.config.scheduler.heartbeat + 1
+            past_the_heartbeat = self._testbed.stack.config.scheduler.heartbeat + 1
             await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else past_the_heartbeat)
         self._release(fault, victim)
 
     async def _reader_is_done(self) -> bool:
-        return self._ground.reader.done
+        return self._testbed.reader.done
 
 
 async def _until(what: str, condition: Callable[[], Awaitable[T]]) -> T:

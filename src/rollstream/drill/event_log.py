@@ -21,7 +21,7 @@ class Start(msgspec.Struct, array_like=True):
     time: float
 
 
-class Sample(msgspec.Struct, array_like=True, frozen=True):
+class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
     number: int
     seed: int
     checksum: int
@@ -32,7 +32,7 @@ class Taken(msgspec.Struct, tag=True):
     """The reader has been given a step."""
 
     step: int
-    groups: list[tuple[str, list[Sample]]]
+    groups: list[tuple[str, list[SampleDigest]]]
     time: float
 
 
@@ -53,14 +53,14 @@ def checksum(prompt: Ids, response: Ids, logprobs: Floats) -> int:
     return zlib.crc32(prompt.tobytes() + response.tobytes() + logprobs.tobytes())
 
 
-def digest(group: Group) -> tuple[str, list[Sample]]:
+def digest(group: Group) -> tuple[str, list[SampleDigest]]:
     return group.task_id, [
-        Sample(e.sample, e.seed, checksum(e.prompt_ids, e.response_ids[e.action_mask], e.logprobs), e.reward)
+        SampleDigest(e.sample, e.seed, checksum(e.prompt_ids, e.response_ids[e.action_mask], e.logprobs), e.reward)
         for e in group.experiences
     ]
 
 
-class Trail(Generic[T]):
+class EventLog(Generic[T]):
     """A file of JSON lines that many processes append to, and that stays readable when one is killed as it writes."""
 
     def __init__(self, path: Path, kind: Any) -> None:
@@ -92,9 +92,9 @@ class Trail(Generic[T]):
         return entries
 
 
-def starts(folder: Path) -> Trail[Start]:
-    return Trail(folder / "starts.jsonl", Start)
+def starts(folder: Path) -> EventLog[Start]:
+    return EventLog(folder / "starts.jsonl", Start)
 
 
-def readings(folder: Path) -> Trail[Reading]:
-    return Trail(folder / "readings.jsonl", Reading)
+def readings(folder: Path) -> EventLog[Reading]:
+    return EventLog(folder / "readings.jsonl", Reading)

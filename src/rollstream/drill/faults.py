@@ -13,7 +13,7 @@ HEARTBEAT = 3.0
 
 
 @dataclass(frozen=True)
-class Role:
+class Target:
     name: str
     count: int = 1
     replaced: bool = False
@@ -21,21 +21,21 @@ class Role:
 
 
 ROLES = (
-    Role("runner", count=2, replaced=True),
-    Role("engine", count=2, replaced=True),
-    Role("scheduler", count=2, replaced=True),
-    Role("pipeline"),
-    Role("scorer", count=2),
-    Role("gateway"),
-    Role("redis"),
-    Role("reader"),
+    Target("runner", count=2, replaced=True),
+    Target("engine", count=2, replaced=True),
+    Target("scheduler", count=2, replaced=True),
+    Target("pipeline"),
+    Target("scorer", count=2),
+    Target("gateway"),
+    Target("redis"),
+    Target("reader"),
 )
 
 
 @dataclass(frozen=True)
-class Kind:
+class FaultKind:
     action: Literal["kill", "freeze", "drop"]
-    role: Role
+    role: Target
 
     @property
     def name(self) -> str:
@@ -43,8 +43,8 @@ class Kind:
 
 
 KINDS = (
-    *(kind for role in ROLES for kind in (Kind("kill", role), Kind("freeze", role))),
-    Kind("drop", Role("redis")),
+    *(kind for role in ROLES for kind in (FaultKind("kill", role), FaultKind("freeze", role))),
+    FaultKind("drop", Target("redis")),
 )
 
 
@@ -52,7 +52,7 @@ KINDS = (
 class Fault:
     """One fault, and what was seen of it. Times are by the wall clock, which all the drill's processes share."""
 
-    kind: Kind
+    kind: FaultKind
     tasks: range
     """The numbers of the tasks that are submitted around it."""
     choice: int
@@ -72,7 +72,7 @@ def plan(count: int, batches: int, batch_size: int, seed: int, only: Sequence[st
         if name not in named:
             raise InputError(f"there is no fault {name!r}: {suggest(name, named)}")
     kinds, chance = [named[name] for name in only] or list(KINDS), random.Random(seed)
-    order: list[Kind] = []
+    order: list[FaultKind] = []
     while len(order) < count:
         order += chance.sample(kinds, len(kinds))
     edges = [batches * index // count * batch_size for index in range(count + 1)]

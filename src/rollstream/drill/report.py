@@ -12,7 +12,7 @@ from rollstream.drill.event_log import Start
 from rollstream.drill.faults import KINDS, Fault
 
 
-class Row(msgspec.Struct):
+class FaultRow(msgspec.Struct):
     faults: int
     lost: int
     duplicated: int
@@ -27,7 +27,7 @@ class Row(msgspec.Struct):
     """Seconds until a runner's samples had all started elsewhere, or the standby was seen to lead."""
 
 
-class Report(msgspec.Struct):
+class DrillReport(msgspec.Struct):
     passed: bool
     error: str | None
     """Why the drill ended early, if it did."""
@@ -37,11 +37,11 @@ class Report(msgspec.Struct):
     heartbeat: float
     crashes: dict[str, int]
     """Services that ended without having been killed, by role."""
-    total: Row
-    kinds: dict[str, Row]
+    total: FaultRow
+    kinds: dict[str, FaultRow]
 
 
-def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -> tuple[Row, dict[str, Row]]:
+def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -> tuple[FaultRow, dict[str, FaultRow]]:
     """The total, and a row for each kind.
 
     Harm is put down to the fault that its task was submitted for, and work redone to the one that hit its runner.
@@ -68,10 +68,10 @@ def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -
             redone[index] += 1
         latest[start.task, start.sample] = start
 
-    def row(name: str | None) -> Row:
+    def row(name: str | None) -> FaultRow:
         chosen = {i: fault for i, fault in enumerate(faults) if name in (None, fault.kind.name)}
         recoveries = [round(f.recovered - f.struck, 2) for f in chosen.values() if f.recovered and f.struck]
-        return Row(
+        return FaultRow(
             sum(fault.struck is not None for fault in chosen.values()),
             sum(lost[index] for index in chosen),
             sum(duplicated[index] for index in chosen),
@@ -86,7 +86,7 @@ def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -
     return row(None), {kind.name: row(kind.name) for kind in KINDS if kind in planned}
 
 
-def table(found: Report) -> str:
+def table(found: DrillReport) -> str:
     heads = ("faults", "lost", "duplicated", "corrupt", "redone", "recovery s", "at worst", "takeover s")
     lines = [f"{'':<17}" + "".join(f"{head:>{len(head) + 2}}" for head in heads)]
     for name, row in (*found.kinds.items(), ("all", found.total)):

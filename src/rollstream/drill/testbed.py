@@ -17,7 +17,7 @@ from rollstream.client.connect import connect_async
 from rollstream.client.run import AsyncRun
 from rollstream.config import load_config
 from rollstream.drill import workload
-from rollstream.drill.faults import Role
+from rollstream.drill.faults import Target
 from rollstream.drill.proxy import Proxy
 from rollstream.stack.embedded import server_command
 from rollstream.stack.stack import Stack, running
@@ -25,14 +25,14 @@ from rollstream.stack.supervisor import Service, Supervisor
 
 
 @dataclass
-class Ground:
+class Testbed:
     stack: Stack
     run: AsyncRun
     proxy: Proxy
     redis: Service
     reader: Service
 
-    async def members(self, role: Role) -> list[tuple[psutil.Process, str]]:
+    async def members(self, role: Target) -> list[tuple[psutil.Process, str]]:
         """The role's living processes, with their states. Only our own descendants count, whatever Redis lists."""
         if service := {"redis": self.redis, "reader": self.reader}.get(role.name):
             listed = [(process.pid, "up")] if (process := service.process) else []
@@ -55,7 +55,7 @@ class Ground:
             counts["scheduler" if service.name == "standby" else service.name.partition("-")[0]] += service.restarts
         return counts
 
-    async def targets(self, role: Role) -> list[psutil.Process]:
+    async def targets(self, role: Target) -> list[psutil.Process]:
         """The processes at work in a role, once it is back at full strength; until then, none."""
         members = [(member, state) for member, state in await self.members(role) if state in ("up", "standby")]
         working = [member for member, state in members if state == "up"]
@@ -64,7 +64,7 @@ class Ground:
 
 
 @asynccontextmanager
-async def open_ground(folder: Path, step: int, heartbeat: float) -> AsyncIterator[Ground]:
+async def open_testbed(folder: Path, step: int, heartbeat: float) -> AsyncIterator[Testbed]:
     """`step` is the groups in a step."""
     async with AsyncExitStack() as exits:
         sockets = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
@@ -84,4 +84,4 @@ async def open_ground(folder: Path, step: int, heartbeat: float) -> AsyncIterato
 
         add("standby", "rollstream", "scheduler")
         reader = add("reader", "rollstream.drill.reader")
-        yield Ground(stack, await exits.enter_async_context(connect_async(path)), proxy, redis, reader)
+        yield Testbed(stack, await exits.enter_async_context(connect_async(path)), proxy, redis, reader)

@@ -20,7 +20,7 @@ A = TypeVar("A")
 # A request that is there each time an engine dies is likely the cause, and must not go round for ever.
 _MOST_DEATHS = 5
 # With more requests than this on a line, it leaves this many seconds between calls. Set by the `long_tail` benchmark.
-_CROWD, _CROWDED_GAP = 256, 0.008
+_BATCHING_ABOVE, _BATCHING_DELAY = 256, 0.008
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Affinity:
     engine: str | None = None
 
 
-class _Line:
+class _EngineChannel:
     """The traffic to one engine: what was asked for in one turn of the event loop travels as one call."""
 
     def __init__(self, actor: Actor, client: str, changed: Callable[[], None]) -> None:
@@ -99,7 +99,7 @@ class _Line:
             await self.actor.call("submit", self._client, requests, aborts)
             if not self._due.is_set():
                 self.sent.set()
-            await self._let_gather()
+            await self._let_batch_fill()
 
     async def _receive(self) -> None:
         while True:
@@ -112,18 +112,18 @@ class _Line:
                     raise result
                 if (answer := self.waiting.get(number)) and not answer.done():
                     answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
-            await self._let_gather()
+            await self._let_batch_fill()
 
-    async def _let_gather(self) -> None:
+    async def _let_batch_fill(self) -> None:
         """Ray charges by the call, so a crowded line that calls as often as it can only starves its own processes."""
-        if len(self.waiting) > _CROWD:
-            await asyncio.sleep(_CROWDED_GAP)
+        if len(self.waiting) > _BATCHING_ABOVE:
+            await asyncio.sleep(_BATCHING_DELAY)
 
 
-class EnginePool:
+class EngineClient:
     def __init__(self, client: str, directory: Directory) -> None:
         self._client, self._directory = client, directory
-        self._lines: dict[str, _Line] = {}
+        self._channels: dict[str, _EngineChannel] = {}
         self._available = asyncio.Event()
         self._updating = asyncio.Lock()
         self._idle_total = 0.0
@@ -143,10 +143,10 @@ class EnginePool:
     async def use(self, names: Sequence[str]) -> bool:
         """Call these engines from now on, and no others. Returns whether the model's tokenizer is at hand."""
         async with self._updating:
-            for name, line in list(self._lines.items()):
-                if name not in names or not line.open:
-                    self._lines.pop(name).close()
-            for name in set(names) - self._lines.keys():
+            for name, channel in list(self._channels.items()):
+                if name not in names or not channel.open:
+                    self._channels.pop(name).close()
+            for name in set(names) - self._channels.keys():
                 with suppress(ActorLostError):
                     if actor := await self._directory.find(name):
                         await self._connect(actor)
@@ -160,11 +160,11 @@ class EnginePool:
             self._loaded = info, tokenizer
         # A line that broke may have left requests behind, whose numbers the new one would use again.
         await actor.call("forget", [self._client])
-        self._lines[actor.name] = _Line(actor, self._client, self._changed)
+        self._channels[actor.name] = _EngineChannel(actor, self._client, self._changed)
 
     @property
     def connected(self) -> list[str]:
-        return sorted(name for name, line in self._lines.items() if line.open)
+        return sorted(name for name, channel in self._channels.items() if channel.open)
 
     async def ready(self) -> None:
         """Wait until `info` and `tokenizer` are at hand."""
@@ -172,43 +172,43 @@ class EnginePool:
             await self._available.wait()
 
     def generate(self, request: Request, affinity: Affinity) -> Awaitable[Completion]:
-        return self._ask(_Line.generate, request, affinity)
+        return self._ask(_EngineChannel.generate, request, affinity)
 
     def score(self, tokens: Ids, affinity: Affinity) -> Awaitable[Floats]:
-        return self._ask(_Line.score, tokens, affinity)
+        return self._ask(_EngineChannel.score, tokens, affinity)
 
-    async def _ask(self, method: Callable[[_Line, Q], Awaitable[A]], question: Q, affinity: Affinity) -> A:
+    async def _ask(self, method: Callable[[_EngineChannel, Q], Awaitable[A]], question: Q, affinity: Affinity) -> A:
         deaths = 0
         while True:
-            line = self._lines.get(affinity.engine or "")
-            if not line or not line.open:
+            channel = self._channels.get(affinity.engine or "")
+            if not channel or not channel.open:
                 await self._available.wait()
-                lines = [line for line in self._lines.values() if line.open]
-                if not lines:
+                channels = [channel for channel in self._channels.values() if channel.open]
+                if not channels:
                     continue
-                line = min(lines, key=lambda line: (line.paused, len(line.waiting)))
-                affinity.engine = line.actor.name
+                channel = min(channels, key=lambda channel: (channel.paused, len(channel.waiting)))
+                affinity.engine = channel.actor.name
             try:
-                return await method(line, question)
+                return await method(channel, question)
             except EngineDiedError:
                 if (deaths := deaths + 1) == _MOST_DEATHS:
                     raise EngineDiedError(f"{deaths} engines died while they had this request") from None
 
     async def flush(self) -> None:
         """Return once every abort so far has reached its engine."""
-        for line in list(self._lines.values()):
-            await line.sent.wait()
+        for channel in list(self._channels.values()):
+            await channel.sent.wait()
 
     def idle_seconds(self) -> float:
         """For how long in all an engine has been paused, or none has been there. Deadlines leave that out."""
         return self._idle_total + (0 if self._idle_since is None else time.monotonic() - self._idle_since)
 
     def _changed(self) -> None:
-        lines = [line for line in self._lines.values() if line.open]
-        self._available.set() if lines else self._available.clear()
+        channels = [channel for channel in self._channels.values() if channel.open]
+        self._available.set() if channels else self._available.clear()
         self._idle_total = self.idle_seconds()
-        self._idle_since = time.monotonic() if not lines or any(line.paused for line in lines) else None
+        self._idle_since = time.monotonic() if not channels or any(channel.paused for channel in channels) else None
 
     def close(self) -> None:
-        for line in self._lines.values():
-            line.close()
+        for channel in self._channels.values():
+            channel.close()

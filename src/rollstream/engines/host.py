@@ -12,13 +12,13 @@ from rollstream.config.engine import EngineConfig
 from rollstream.engines.protocol import Completion, Engine, EngineInfo, Request
 from rollstream.engines.registry import make_engine, resolve_kind
 from rollstream.errors import PermanentError, RollstreamError, describe
-from rollstream.weights.loader import Gate, Held, Updates
-from rollstream.weights.transports.registry import Route
+from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
+from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
 
-Answer = tuple[int, Completion | RollstreamError]
+EngineAnswer = tuple[int, Completion | RollstreamError]
 
 _LONG_POLL = 10.0
 
@@ -28,9 +28,9 @@ class EngineDiedError(RollstreamError):
 
 
 @dataclass
-class _Client:
+class _Caller:
     running: dict[int, asyncio.Task[Completion]] = field(default_factory=dict)
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[EngineAnswer] = field(default_factory=list)
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -40,10 +40,10 @@ class EngineHost(Supervised):
         self._config, self._has_gpu = config, has_gpu
         self._engine: Engine | None = None
         self._starting: asyncio.Task[EngineInfo] | None = None
-        self._clients: dict[str, _Client] = {}
+        self._clients: dict[str, _Caller] = {}
         self._paused = False
         self._gate = Gate(self._set_paused)
-        self._updates = Updates(config, self._started_engine, self._gate)
+        self._loader = WeightLoader(config, self._started_engine, self._gate)
         self._served = 0
 
     async def start(self) -> None:
@@ -60,21 +60,21 @@ class EngineHost(Supervised):
     def report(self) -> dict[str, Any]:
         if self._engine:
             self._engine.check()
-        requests, held = sum(len(client.running) for client in self._clients.values()), self._updates.held
-        state = {"version": held.version, "paused": self._paused, "asleep": held.asleep}
+        requests, loaded = sum(len(client.running) for client in self._clients.values()), self._loader.loaded
+        state = {"version": loaded.version, "paused": self._paused, "asleep": loaded.asleep}
         return {"requests": requests, "served": self._served} | state
 
     async def submit(self, name: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
         """Start requests and abort earlier ones. Returns once the aborts have reached the engine."""
-        client = self._clients.setdefault(name, _Client())
+        client = self._clients.setdefault(name, _Caller())
         for number, request in requests:
             task = client.running[number] = asyncio.create_task(self._generate(request))
             task.add_done_callback(partial(self._answer, client, number))
         await _abort([client.running[number] for number in aborts if number in client.running])
 
-    async def collect(self, name: str, paused: bool) -> tuple[list[Answer], bool]:
+    async def collect(self, name: str, paused: bool) -> tuple[list[EngineAnswer], bool]:
         """Wait for answers, or for the engine to be paused or not, unlike the caller thinks."""
-        client = self._clients.setdefault(name, _Client())
+        client = self._clients.setdefault(name, _Caller())
         if not client.answers and paused == self._paused:
             client.news.clear()
             with suppress(TimeoutError):
@@ -97,26 +97,28 @@ class EngineHost(Supervised):
 
     async def layout(self) -> tuple[str, Layout | None]:
         """The engine's kind, and the tensors that it takes."""
-        return resolve_kind(self._config, self._has_gpu), await self._updates.layout()
+        return resolve_kind(self._config, self._has_gpu), await self._loader.layout()
 
-    async def adopt(self, epoch: int) -> Held:
-        return await self._updates.adopt(epoch)
+    async def adopt(self, epoch: int) -> LoadedWeights:
+        return await self._loader.adopt(epoch)
 
-    async def prepare(self, epoch: int, publication: Published, route: Route) -> None:
-        await self._updates.prepare(epoch, publication, route)
+    async def prepare(self, epoch: int, publication: Published, route: Transports) -> None:
+        await self._loader.prepare(epoch, publication, route)
 
-    async def load(self, epoch: int, publication: Published, patience: float) -> Held:
-        return await self._updates.load(epoch, publication, patience)
+    async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
+        return await self._loader.load(epoch, publication, timeout)
 
-    async def rest(self, epoch: int, asleep: bool, barred: bool, patience: float) -> Held:
-        return await self._updates.rest(epoch, asleep, barred, patience)
+    async def set_mode(self, epoch: int, asleep: bool, out_of_sync: bool, timeout: float) -> LoadedWeights:
+        return await self._loader.set_mode(epoch, asleep, out_of_sync, timeout)
 
-    async def prune(self, route: Route, kinds: Collection[str], drop: Collection[str], keep: Collection[str]) -> None:
+    async def prune(
+        self, route: Transports, kinds: Collection[str], drop: Collection[str], keep: Collection[str]
+    ) -> None:
         for kind in kinds:
             await asyncio.to_thread(route.transport(kind).prune, drop, keep)
 
     async def close(self) -> None:
-        self._updates.close()
+        self._loader.close()
         await self.forget(list(self._clients))
         if self._starting:
             self._starting.cancel()
@@ -137,7 +139,7 @@ class EngineHost(Supervised):
         assert self._engine is not None
         return self._engine
 
-    def _answer(self, client: _Client, number: int, task: asyncio.Task[Completion]) -> None:
+    def _answer(self, client: _Caller, number: int, task: asyncio.Task[Completion]) -> None:
         del client.running[number]
         if not task.cancelled():
             error = task.exception()

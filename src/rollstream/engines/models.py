@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from rollstream.cluster.actors import Directory
 from rollstream.config import Config
 from rollstream.config.engine import SamplingConfig
-from rollstream.engines.client import Affinity, EnginePool
+from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.protocol import Request
 from rollstream.errors import PermanentError, describe
 from rollstream.store.registry import Registry
@@ -41,7 +41,7 @@ def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling
         raise PermanentError(f"bad sampling settings {dict(overrides)!r}: {error}") from None
 
 
-def fitted(pool: EnginePool, prompt: Ids, sampling: Sampling, seed: int) -> Request:
+def fitted(pool: EngineClient, prompt: Ids, sampling: Sampling, seed: int) -> Request:
     """The request, with no more `max_tokens` than the model has room for."""
     limit = pool.info.max_length
     room = limit - len(prompt)
@@ -55,7 +55,7 @@ def fitted(pool: EnginePool, prompt: Ids, sampling: Sampling, seed: int) -> Requ
 class Model:
     """Await its methods in async code, and just call them in blocking code. Nothing here is recorded for training."""
 
-    def __init__(self, pool: EnginePool, bridge: Bridge, seeds: Iterator[int] | None = None) -> None:
+    def __init__(self, pool: EngineClient, bridge: Bridge, seeds: Iterator[int] | None = None) -> None:
         self._pool, self._bridge, self._seeds = pool, bridge, seeds
 
     def reply(self, messages: str | Sequence[Message], *, seed: int | None = None, **sampling: Any) -> Any:
@@ -88,7 +88,7 @@ class Models:
     """`models["judge"]` is the model of that name in the config."""
 
     def __init__(
-        self, pools: Mapping[str, EnginePool], bridge: Bridge | None = None, seeds: Iterator[int] | None = None
+        self, pools: Mapping[str, EngineClient], bridge: Bridge | None = None, seeds: Iterator[int] | None = None
     ) -> None:
         self._pools, self._bridge, self._seeds = pools, bridge or Bridge(), seeds
 
@@ -105,7 +105,7 @@ class Models:
 async def auxiliary_models(config: Config, registry: Registry, directory: Directory) -> AsyncIterator[Models]:
     """For a process that is no runner, so that no scheduler tells it of engines: it finds them in the registry."""
     client = f"visitor-{secrets.token_hex(4)}"
-    pools = {model: EnginePool(client, directory) for model in config.models}
+    pools = {model: EngineClient(client, directory) for model in config.models}
 
     async def look() -> None:
         posts = {name: post for name, post in (await registry.posts()).items() if not post.retired}

@@ -5,11 +5,11 @@ import msgspec
 from rollstream.engines.models import ContextFullError
 from rollstream.episodes.recorder import Recorder, Turn
 from rollstream.errors import PermanentError
-from rollstream.protocols.openai_chat import Answer, ChatRequest, conversation, refusal, response
+from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, conversation, refusal, response
 from rollstream.wire import Sampling
 
 
-async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling) -> tuple[Answer, Turn | None]:
+async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling) -> tuple[HttpAnswer, Turn | None]:
     """Return the response and the recorded turn. A request that the model cannot take is refused and records none."""
     messages, tools = conversation(request)
     if (most := request.max_completion_tokens or request.max_tokens) and most < sampling.max_tokens:
@@ -25,4 +25,4 @@ async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling)
     body = response(
         request, turn.messages[-1]["content"], turn.calls, completion.finish_reason, total, len(completion.ids)
     )
-    return Answer(200, body), turn
+    return HttpAnswer(200, body), turn

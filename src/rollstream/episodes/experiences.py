@@ -62,23 +62,23 @@ def _experience(run: list[Turn], reward: Any, info: Mapping[str, Any]) -> Experi
     first, last = run[0], run[-1]
     ids, logprobs, mask, spans = first.completion.ids, first.completion.logprobs, None, list(first.completion.spans)
     if len(run) > 1:
-        pieces = [ids for turn in run for ids in (turn.between, turn.completion.ids)][1:]
-        ids, spans, end = np.concatenate(pieces), [], -len(first.between)
+        pieces = [ids for turn in run for ids in (turn.bridge_ids, turn.completion.ids)][1:]
+        ids, spans, end = np.concatenate(pieces), [], -len(first.bridge_ids)
         logprobs, mask = np.zeros(len(ids), np.float32), np.zeros(len(ids), np.bool_)
         for turn in run:
-            start = end + len(turn.between)
+            start = end + len(turn.bridge_ids)
             end = start + len(turn.completion.ids)
             logprobs[start:end], mask[start:end] = turn.completion.logprobs, True
             spans += [(start + begin, start + stop, version) for begin, stop, version in turn.completion.spans]
     return Experience(
-        prompt_ids=np.concatenate(first.pieces()[:-1]) if first.parent else first.between,
+        prompt_ids=np.concatenate(first.pieces()[:-1]) if first.parent else first.bridge_ids,
         response_ids=ids,
         logprobs=logprobs,
         mask=mask,
         spans=spans,
         reward=None if reward is None else float(reward),
         sampling=last.sampling,
-        finish_reason="length" if last.filled else last.completion.finish_reason,
+        finish_reason="length" if last.overflow else last.completion.finish_reason,
         response=last.text,
         messages=last.messages,
         info=dict(info),

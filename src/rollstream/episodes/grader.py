@@ -33,7 +33,7 @@ BUILT_IN = {
 }
 
 
-class Part:
+class RewardPart:
     def __init__(self, config: RewardConfig, run: Config, alone: bool) -> None:
         self.config, self.name, self._run, self._alone = config, config.name, run, alone
 
@@ -80,7 +80,7 @@ class Part:
 
 class Grader:
     def __init__(self, name: str, parts: list[RewardConfig], run: Config) -> None:
-        self.name, self.parts = name, [Part(part, run, len(parts) == 1) for part in parts]
+        self.name, self.parts = name, [RewardPart(part, run, len(parts) == 1) for part in parts]
         self.inline = all(part.where == "inline" for part in parts)
 
     @cached_property

@@ -24,13 +24,13 @@ from rollstream.wire import Ids, Message, Sampling
 _STAND_IN = f"reply{secrets.token_hex(8)}"
 
 
-class Policy(Protocol):
+class PolicySampler(Protocol):
     """The model that is being trained, as one sample sees it."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    def opening_ids(self, messages: list[Message], tools: Tools, begun: str) -> Ids: ...
+    def first_prompt_ids(self, messages: list[Message], tools: Tools, prefill: str) -> Ids: ...
 
     async def sample(self, prompt: Ids, sampling: Sampling) -> Completion: ...
 
@@ -41,14 +41,14 @@ class Turn:
     messages: list[Message]
     """The whole conversation, of which this turn's reply is the last message."""
     tools: Tools
-    between: Ids
+    bridge_ids: Ids
     """What the model read after the parent's reply, or without a parent its whole prompt."""
     completion: Completion
     sampling: Sampling
     text: str
     """The reply as written, with any tool calls in it."""
     calls: Sequence[ToolCall] = ()
-    filled: bool = False
+    overflow: bool = False
     """What came after it left no room for another reply."""
 
     def path(self) -> list["Turn"]:
@@ -59,11 +59,11 @@ class Turn:
 
     def pieces(self) -> list[Ids]:
         """The ids from the start of the conversation to the end of this reply."""
-        return [ids for turn in self.path() for ids in (turn.between, turn.completion.ids)]
+        return [ids for turn in self.path() for ids in (turn.bridge_ids, turn.completion.ids)]
 
 
 class Recorder:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PolicySampler) -> None:
         self._policy = policy
         self.turns: list[Turn] = []
 
@@ -77,31 +77,31 @@ class Recorder:
     ) -> Turn:
         """Sample and record the next turn. A last message of the assistant's that it did not write is continued."""
         messages = [dict(message) for message in messages]
-        parent, begun = self._extended(messages, tools), ""
+        parent, prefill = self._extended(messages, tools), ""
         if (
             messages
             and messages[-1].get("role") == "assistant"
             and len(messages) > len(parent.messages if parent else ())
         ):
-            begun = messages.pop().get("content") or ""
+            prefill = messages.pop().get("content") or ""
         if not messages:
             raise PermanentError("there are no messages to reply to: the task has no prompt")
-        between = self._bridge(parent, messages, begun) if parent else None
-        if parent and between is not None:
-            prompt = np.concatenate([*parent.pieces(), between])
+        bridge_ids = self._bridge(parent, messages, prefill) if parent else None
+        if parent and bridge_ids is not None:
+            prompt = np.concatenate([*parent.pieces(), bridge_ids])
         else:
-            parent, prompt = None, self._policy.opening_ids(messages, tools, begun)
-            between = prompt
+            parent, prompt = None, self._policy.first_prompt_ids(messages, tools, prefill)
+            bridge_ids = prompt
         try:
             completion = await self._policy.sample(prompt, sampling)
         except ContextFullError:
             if self.turns:
-                (parent or self.turns[-1]).filled = True
+                (parent or self.turns[-1]).overflow = True
             raise
         text = self._policy.tokenizer.decode(completion.ids)
         if stop:
             completion, text = self._cut(completion, text, stop)
-        turn = Turn(parent, messages, tools, between, completion, sampling, begun + text)
+        turn = Turn(parent, messages, tools, bridge_ids, completion, sampling, prefill + text)
         messages.append(_message_of(turn) if tools and read_calls else {"role": "assistant", "content": turn.text})
         self.turns.append(turn)
         return turn
@@ -113,7 +113,7 @@ class Recorder:
                 return turn
         return None
 
-    def _bridge(self, parent: Turn, messages: list[Message], begun: str) -> Ids | None:
+    def _bridge(self, parent: Turn, messages: list[Message], prefill: str) -> Ids | None:
         """What the template puts between the parent's reply and the next, or None if it will not say.
 
         A stand-in for that reply marks the place, so it does not matter how the template rewrites earlier turns.
@@ -129,9 +129,9 @@ class Recorder:
         last = parent.completion.ids[-1:]
         end = "" if tokenizer.decode(last) else tokenizer.decode(last, special=True)
         if not end or not text.lstrip(" ").startswith(end):
-            return tokenizer.encode(text + begun)
+            return tokenizer.encode(text + prefill)
         # Encoded behind the end of the turn and not alone, since some tokenizers start a text with a space.
-        return tokenizer.encode(text.lstrip(" ") + begun)[1:]
+        return tokenizer.encode(text.lstrip(" ") + prefill)[1:]
 
     def _cut(self, completion: Completion, text: str, stop: Sequence[str]) -> tuple[Completion, str]:
         """End a reply with the token that completes a stop string, and its text before that string."""

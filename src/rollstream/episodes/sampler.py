@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.config.root import POLICY
-from rollstream.engines.client import Affinity, EnginePool
+from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.models import fitted
 from rollstream.engines.protocol import Completion
 from rollstream.episodes.seeds import derive
 from rollstream.rendering import tool_calls
 from rollstream.rendering.tokenizer import Tokenizer, Tools
-from rollstream.store.episodes.agent_sessions import Outside
+from rollstream.store.episodes.agent_sessions import AgentSessions
 from rollstream.wire import Ids, Message, Sampling
 from rollstream.wire.leases import Lease
 
@@ -31,14 +31,14 @@ class Deadline:
 
 
 @dataclass
-class Setting:
+class AttemptContext:
     """What the samples of one attempt share."""
 
-    models: Mapping[str, EnginePool]
+    models: Mapping[str, EngineClient]
     sampling: Sampling
     tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     lease: Lease | None = None
-    outside: Outside | None = None
+    sessions: AgentSessions | None = None
     """Like `lease`, only on a runner."""
     affinity: Affinity = field(default_factory=Affinity)
     opening: tuple[object, Ids] | None = None
@@ -47,22 +47,22 @@ class Setting:
 class Sampler:
     """The model that is being trained, as one sample sees it."""
 
-    __slots__ = ("calls", "seed", "setting", "tokenizer")
+    __slots__ = ("attempt", "calls", "seed", "tokenizer")
 
-    def __init__(self, setting: Setting, seed: int) -> None:
-        self.setting, self.seed, self.calls = setting, seed, 0
-        self.tokenizer: Tokenizer = setting.models[POLICY].tokenizer
+    def __init__(self, attempt: AttemptContext, seed: int) -> None:
+        self.attempt, self.seed, self.calls = attempt, seed, 0
+        self.tokenizer: Tokenizer = attempt.models[POLICY].tokenizer
 
-    def opening_ids(self, messages: list[Message], tools: Tools, begun: str) -> Ids:
+    def first_prompt_ids(self, messages: list[Message], tools: Tools, prefill: str) -> Ids:
         """The samples of a task mostly open with the same messages, which are then tokenized once."""
-        setting = self.setting
-        if not setting.opening or setting.opening[0] != (messages, tools, begun):
-            ids = self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + begun)
-            setting.opening = (list(messages), tools, begun), ids
-        return setting.opening[1]
+        attempt = self.attempt
+        if not attempt.opening or attempt.opening[0] != (messages, tools, prefill):
+            ids = self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + prefill)
+            attempt.opening = (list(messages), tools, prefill), ids
+        return attempt.opening[1]
 
     async def sample(self, prompt: Ids, sampling: Sampling) -> Completion:
-        pool = self.setting.models[POLICY]
+        pool = self.attempt.models[POLICY]
         request = fitted(pool, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
         self.calls += 1
-        return await pool.generate(request, self.setting.affinity)
+        return await pool.generate(request, self.attempt.affinity)

@@ -14,16 +14,16 @@ from rollstream.wire import Message, Sampling, Span
 FORMAT = 1
 
 
-class _Record(msgspec.Struct):
+class _CallRecord(msgspec.Struct):
     """One call as Redis keeps it. With no `messages` it got no reply: `filled` says whether for want of room."""
 
     format: int
-    filled: bool = False
+    overflow: bool = msgspec.field(default=False, name="filled")
     parent: int = 0
     messages: list[Message] = []
     """Those that follow the parent's."""
     tools: Tools = None
-    between: bytes = b""
+    bridge_ids: bytes = msgspec.field(default=b"", name="between")
     ids: bytes = b""
     logprobs: bytes = b""
     finish_reason: str = ""
@@ -37,32 +37,32 @@ def encode_turn(turn: Turn, parent: int) -> bytes:
     return msgspec.json.encode(_record_of(turn, parent))
 
 
-def encode_refusal(*, filled: bool) -> bytes:
-    return msgspec.json.encode(_Record(FORMAT, filled=filled))
+def encode_refusal(*, overflow: bool) -> bytes:
+    return msgspec.json.encode(_CallRecord(FORMAT, overflow=overflow))
 
 
 def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
     """The turns of the calls that got a reply, by number. `records` must be in the order of the calls."""
     turns: dict[int, Turn] = {}
     for number, data in records.items():
-        record = msgspec.json.decode(data, type=_Record)
+        record = msgspec.json.decode(data, type=_CallRecord)
         if record.format > FORMAT:
             raise FormatError(f"a recorded call has format {record.format} and this release reads up to {FORMAT}")
         if record.messages:
             turns[number] = _turn_of(record, turns[record.parent] if record.parent else None)
-        elif record.filled and turns:
-            turns[max(turns)].filled = True
+        elif record.overflow and turns:
+            turns[max(turns)].overflow = True
     return turns
 
 
-def _record_of(turn: Turn, parent: int) -> _Record:
+def _record_of(turn: Turn, parent: int) -> _CallRecord:
     completion = turn.completion
-    return _Record(
+    return _CallRecord(
         FORMAT,
         parent=parent,
         messages=turn.messages[len(turn.parent.messages) if turn.parent else 0 :],
         tools=None if turn.parent else turn.tools,
-        between=turn.between.astype("<i4").tobytes(),
+        bridge_ids=turn.bridge_ids.astype("<i4").tobytes(),
         ids=completion.ids.astype("<i4").tobytes(),
         logprobs=completion.logprobs.astype("<f4").tobytes(),
         finish_reason=completion.finish_reason,
@@ -72,13 +72,13 @@ def _record_of(turn: Turn, parent: int) -> _Record:
     )
 
 
-def _turn_of(record: _Record, parent: Turn | None) -> Turn:
+def _turn_of(record: _CallRecord, parent: Turn | None) -> Turn:
     ids, logprobs = np.frombuffer(record.ids, "<i4"), np.frombuffer(record.logprobs, "<f4")
     return Turn(
         parent,
         [*(parent.messages if parent else ()), *record.messages],
         parent.tools if parent else record.tools,
-        np.frombuffer(record.between, "<i4"),
+        np.frombuffer(record.bridge_ids, "<i4"),
         Completion(ids, logprobs, record.finish_reason, record.spans),
         record.sampling,
         record.text,

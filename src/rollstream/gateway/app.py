@@ -10,10 +10,10 @@ from aiohttp import web
 
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
-from rollstream.gateway.samples import Opening, RefusedError, Samples, read
+from rollstream.gateway.samples import HttpError, OpenRequest, Samples, read
 from rollstream.protocols import openai_chat
-from rollstream.protocols.openai_chat import Answer, ChatRequest, refusal
-from rollstream.store.episodes.agent_sessions import SampleGoneError, Verdict
+from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, refusal
+from rollstream.store.episodes.agent_sessions import AgentVerdict, SampleGoneError
 from rollstream.util.aio import cancel
 from rollstream.wire.limits import MAX_TASK_BYTES
 
@@ -71,23 +71,23 @@ class Routes:
         if self._key:
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
-                raise RefusedError(401, "invalid_api_key", "this gateway needs its key, as the bearer token")
+                raise HttpError(401, "invalid_api_key", "this gateway needs its key, as the bearer token")
         elif "Origin" in request.headers or not is_loopback(_host_of(request)):
             # Loopback alone does not keep out a web page in a browser on this machine.
-            raise RefusedError(403, "forbidden", "without a key, only programs on this machine may use this gateway")
+            raise HttpError(403, "forbidden", "without a key, only programs on this machine may use this gateway")
 
     async def _health(self, request: web.Request) -> web.Response:
         try:
-            counts = await asyncio.wait_for(self._samples.outside.counts(), 5)
+            counts = await asyncio.wait_for(self._samples.sessions.counts(), 5)
         except TimeoutError:
-            raise RefusedError(503, "unavailable", "Redis does not answer") from None
-        return _respond(Answer(200, {"status": "ok", "samples": counts}))
+            raise HttpError(503, "unavailable", "Redis does not answer") from None
+        return _respond(HttpAnswer(200, {"status": "ok", "samples": counts}))
 
     async def _models(self, request: web.Request) -> web.Response:
-        return _respond(Answer(200, openai_chat.model_list(self._model)))
+        return _respond(HttpAnswer(200, openai_chat.model_list(self._model)))
 
     async def _open(self, request: web.Request) -> web.Response:
-        opening = read(await request.read(), Opening)
+        opening = read(await request.read(), OpenRequest)
         sample_id, opened = await self._samples.open(opening, request.headers.get("Idempotency-Key"))
         root = (self._config.gateway and self._config.gateway.url) or f"http://{request.host}"
         url, task = f"{root.rstrip('/')}/samples/{sample_id}", opened.task
@@ -100,11 +100,11 @@ class Routes:
             "sample": opened.sample,
             "task": {"id": task.id, "messages": task.messages, "reference": task.reference, "data": task.data},
         }
-        return _respond(Answer(200, body))
+        return _respond(HttpAnswer(200, body))
 
     async def _finish(self, request: web.Request) -> web.Response:
-        repeated = await self._samples.finish(request.match_info["id"], read(await request.read(), Verdict))
-        return _respond(Answer(200, {"repeated": repeated}))
+        repeated = await self._samples.finish(request.match_info["id"], read(await request.read(), AgentVerdict))
+        return _respond(HttpAnswer(200, {"repeated": repeated}))
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         headers, body = request.headers, await request.read()
@@ -123,7 +123,7 @@ class Routes:
             await cancel(answering)
 
 
-async def _stream(request: web.Request, chat: ChatRequest, answering: asyncio.Task[Answer]) -> web.StreamResponse:
+async def _stream(request: web.Request, chat: ChatRequest, answering: asyncio.Task[HttpAnswer]) -> web.StreamResponse:
     """The headers wait a little, so that most refusals have their status. Then comments keep the line open."""
     if (await asyncio.wait([answering], timeout=KEEP_ALIVE))[0] and answering.result().status != 200:
         return _respond(answering.result())
@@ -148,8 +148,8 @@ def _host_of(request: web.Request) -> str:
         return ""
 
 
-def _refusal_of(error: RollstreamError) -> Answer:
-    if isinstance(error, RefusedError):
+def _refusal_of(error: RollstreamError) -> HttpAnswer:
+    if isinstance(error, HttpError):
         return refusal(error.status, error.code, str(error))
     if isinstance(error, SampleGoneError):
         status, message = _ENDINGS[error.ending]
@@ -159,7 +159,7 @@ def _refusal_of(error: RollstreamError) -> Answer:
     return refusal(503, "unavailable", str(error))
 
 
-def _respond(answer: Answer) -> web.Response:
+def _respond(answer: HttpAnswer) -> web.Response:
     # Left to themselves, OpenAI's clients retry 409 and 502 too, and would get the same answer.
     headers = {"Retry-After": "1"} if answer.status == 503 else {"X-Should-Retry": "false"}
     body = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode(answer.body)

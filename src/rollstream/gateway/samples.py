@@ -12,9 +12,16 @@ import msgspec
 from rollstream.config import Config
 from rollstream.engines.models import with_overrides
 from rollstream.errors import InputError, PermanentError, RollstreamError
-from rollstream.protocols.openai_chat import Answer
+from rollstream.protocols.openai_chat import HttpAnswer
 from rollstream.store import Store
-from rollstream.store.episodes.agent_sessions import NAMED, Opened, Outside, Verdict, digest, queue_of
+from rollstream.store.episodes.agent_sessions import (
+    NAMED_GROUP_PREFIX,
+    AgentSessions,
+    AgentVerdict,
+    OpenedSample,
+    digest,
+    queue_of,
+)
 from rollstream.util.aio import wait_for
 from rollstream.util.loading import suggest
 from rollstream.wire import Kind, Sampling, Task, encode_task
@@ -25,13 +32,13 @@ _LOOK_EVERY = 1.0
 _LARGEST_FLOAT32 = 3e38
 
 
-class RefusedError(RollstreamError):
+class HttpError(RollstreamError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
 
-class Group(msgspec.Struct, forbid_unknown_fields=True):
+class NamedGroup(msgspec.Struct, forbid_unknown_fields=True):
     """A task of the agent's own. All who name it must describe it alike."""
 
     id: Annotated[str, msgspec.Meta(min_length=1, max_length=500)]
@@ -43,8 +50,8 @@ class Group(msgspec.Struct, forbid_unknown_fields=True):
     sampling: dict[str, Any] = {}
 
 
-class Opening(msgspec.Struct, forbid_unknown_fields=True):
-    group: Group | None = None
+class OpenRequest(msgspec.Struct, forbid_unknown_fields=True):
+    group: NamedGroup | None = None
     wait: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 30
 
 
@@ -57,10 +64,10 @@ def read(body: bytes, type_: type[T]) -> T:
 
 class Samples:
     def __init__(self, config: Config, store: Store) -> None:
-        self._config, self._store, self.outside = config, store, Outside(store.link)
+        self._config, self._store, self.sessions = config, store, AgentSessions(store.client)
         self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def open(self, opening: Opening, key: str | None) -> tuple[str, Opened]:
+    async def open(self, opening: OpenRequest, key: str | None) -> tuple[str, OpenedSample]:
         """Wait for a sample to be offered. With the same `key` it is the same sample."""
         batch = await self._submit(opening.group) if opening.group else None
         queue, deadline = queue_of(batch), time.monotonic() + opening.wait
@@ -72,19 +79,19 @@ class Samples:
         with suppress(TimeoutError):
             async with asyncio.timeout(opening.wait) as limit, line:
                 limit.reschedule(None)  # Cut short in the middle of a take, it would open a sample for nobody.
-                with self.outside.watch(f"offers:{queue}") as news:
+                with self.sessions.watch(f"offers:{queue}") as news:
                     while (left := deadline - time.monotonic()) > 0:
                         if opened := await self._take(sample_id, batch):
                             return sample_id, opened
                         await wait_for(news, min(left, _LOOK_EVERY))
-        raise RefusedError(503, "no_sample_yet", await self._why_none(opening.group))
+        raise HttpError(503, "no_sample_yet", await self._why_none(opening.group))
 
-    async def _take(self, sample_id: str, batch: str | None) -> Opened | None:
-        if not (opened := await self.outside.open(sample_id, queue_of(batch))):
+    async def _take(self, sample_id: str, batch: str | None) -> OpenedSample | None:
+        if not (opened := await self.sessions.open(sample_id, queue_of(batch))):
             await self._check_more_may_come(batch)
         return opened
 
-    async def _submit(self, group: Group) -> str:
+    async def _submit(self, group: NamedGroup) -> str:
         rewards = self._config.reward
         if group.reward is not None and group.reward not in rewards:
             raise InputError(f"the config lists no reward {group.reward!r}: {suggest(group.reward, rewards)}")
@@ -93,7 +100,7 @@ class Samples:
         except PermanentError as error:
             raise InputError(str(error)) from None
         fields = msgspec.structs.asdict(group)
-        kind, batch = fields.pop("kind"), NAMED + group.id
+        kind, batch = fields.pop("kind"), NAMED_GROUP_PREFIX + group.id
         await self._store.batches.submit(batch, [Task(workflow="outside", **fields)], kind)
         return batch
 
@@ -101,16 +108,18 @@ class Samples:
         if batch:
             if (record := await self._store.batches.get(batch)) and not record.pending:
                 outcome = max(record.outcomes, key=record.outcomes.__getitem__)
-                raise RefusedError(410, "group_ended", f"group {batch.removeprefix(NAMED)!r} has ended as {outcome}")
+                raise HttpError(
+                    410, "group_ended", f"group {batch.removeprefix(NAMED_GROUP_PREFIX)!r} has ended as {outcome}"
+                )
             return
         workflow = self._config.workflow
         if "outside" not in ([workflow] if isinstance(workflow, str) else workflow.values()):
             raise InputError("this run has no tasks to lease: name a `group`, or set `workflow: outside` in its config")
         ledger = await self._store.ledger()
         if ledger.ended and not ledger.pending:
-            raise RefusedError(410, "no_more_tasks", "every task has ended, and no more will come")
+            raise HttpError(410, "no_more_tasks", "every task has ended, and no more will come")
 
-    async def _why_none(self, group: Group | None) -> str:
+    async def _why_none(self, group: NamedGroup | None) -> str:
         ledger = await self._store.ledger()
         if not ledger.leading:
             return "no scheduler is leading this run"
@@ -122,21 +131,21 @@ class Samples:
             f"all {group.n} samples of group {group.id!r} are taken" if group else "no sample is waiting for an agent"
         )
 
-    async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> Answer:
+    async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> HttpAnswer:
         """The sample's deadline ends the wait, if no answer does."""
-        key, link = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace")), self._store.link
-        with self.outside.watch(sample_id) as news:
+        key, client = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace")), self._store.client
+        with self.sessions.watch(sample_id) as news:
             while True:
-                outages = link.outages
-                number, answer = await self.outside.call(sample_id, request, key, repeat)
-                while not answer and link.outages == outages:
+                outages = client.outages
+                number, answer = await self.sessions.call(sample_id, request, key, repeat)
+                while not answer and client.outages == outages:
                     await wait_for(news, _LOOK_EVERY)
-                    answer = await self.outside.answer_to(sample_id, number)
+                    answer = await self.sessions.answer_to(sample_id, number)
                 # After an outage the call is made again, since Redis may have lost it and given its number away.
-                if link.outages == outages:
-                    return msgspec.json.decode(answer, type=Answer)
+                if client.outages == outages:
+                    return msgspec.json.decode(answer, type=HttpAnswer)
 
-    async def finish(self, sample_id: str, verdict: Verdict) -> bool:
+    async def finish(self, sample_id: str, verdict: AgentVerdict) -> bool:
         """Returns whether this verdict had been taken before."""
         rewarded = verdict.error is None
         if not rewarded and verdict.reward is not None:
@@ -149,9 +158,9 @@ class Samples:
         encode_task(Task(id="info", data=verdict.info))  # What cannot be stored is refused now, while it can be mended.
         turns = len(verdict.reward) if isinstance(verdict.reward, list) else None
         packed = msgspec.json.encode(verdict, order="sorted")
-        code, found = await self.outside.finish(sample_id, packed, rewarded=rewarded, turns=turns)
+        code, found = await self.sessions.finish(sample_id, packed, rewarded=rewarded, turns=turns)
         if code == "conflict":
-            raise RefusedError(409, "already_finished", "this sample has been finished otherwise, and that stands")
+            raise HttpError(409, "already_finished", "this sample has been finished otherwise, and that stands")
         if code == "turns":
             raise InputError(
                 f"there are {turns} rewards for {found} turns" if found else "the model has not replied yet"

@@ -15,9 +15,9 @@ from rollstream.errors import InputError
 from rollstream.gateway.app import Routes, is_loopback
 from rollstream.gateway.samples import Samples
 from rollstream.store import Store
-from rollstream.store.episodes.agent_sessions import Outside
+from rollstream.store.episodes.agent_sessions import AgentSessions
 from rollstream.store.recovery.checkpoints import Checkpoint
-from rollstream.store.registry import BEAT, this_process
+from rollstream.store.registry import HEARTBEAT_INTERVAL, this_process
 from rollstream.util.aio import race
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def key_for(settings: GatewayConfig) -> str | None:
 async def run_gateway(config: Config, store: Store) -> None:
     settings, samples = config.gateway or GatewayConfig(), Samples(config, store)
     app = Routes(config, samples, key_for(settings)).app()
-    checkpoint = Checkpoint(store.link, config.dir, "server")
+    checkpoint = Checkpoint(store.client, config.dir, "server")
     # An agent that hangs up while it waits for a sample must not be given one.
     server = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
     await server.setup()
@@ -45,7 +45,7 @@ async def run_gateway(config: Config, store: Store) -> None:
         url = settings.url or _url(settings.host, server.addresses[0][1])
         await checkpoint.save({"url": url})
         log.info("listening at %s", url)
-        await race(samples.outside.follow(), _keep_house(store, samples.outside, url))
+        await race(samples.sessions.follow(), _keep_house(store, samples.sessions, url))
     finally:
         await server.cleanup()
 
@@ -66,10 +66,10 @@ def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _keep_house(store: Store, outside: Outside, url: str) -> None:
+async def _keep_house(store: Store, sessions: AgentSessions, url: str) -> None:
     process = this_process("gateway")
     while True:
-        await outside.sweep()
-        process.detail = {"url": url, **await outside.counts()}
-        await store.registry.beat([process])
-        await asyncio.sleep(BEAT)
+        await sessions.sweep()
+        process.detail = {"url": url, **await sessions.counts()}
+        await store.registry.heartbeat([process])
+        await asyncio.sleep(HEARTBEAT_INTERVAL)

@@ -8,17 +8,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rollstream.monitoring.diagnosis import STATES
-from rollstream.monitoring.status import Account
+from rollstream.monitoring.status import RunStatus
 
 
-def exposition(run: Account) -> bytes:
+def exposition(run: RunStatus) -> bytes:
     registry = CollectorRegistry()
     registry.register(_Snapshot(run))
     return generate_latest(registry)
 
 
 class _Snapshot(Collector):
-    def __init__(self, run: Account) -> None:
+    def __init__(self, run: RunStatus) -> None:
         self._run = run
 
     def collect(self) -> Iterator[Metric]:

@@ -10,21 +10,21 @@ from rollstream.config.root import POLICY
 from rollstream.monitoring.diagnosis import diagnose
 from rollstream.store import Store
 from rollstream.store.registry import Process
-from rollstream.store.tasks.blockers import read_front
+from rollstream.store.tasks.blockers import read_blockers
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.util.logs import redact
 from rollstream.wire.leases import LiveTask
 
-Account = dict[str, Any]
+RunStatus = dict[str, Any]
 
 _NAMED = 5
 _NOTES: dict[str, type] = {"placement": str, "feeder": str, "runners": int}
 
 
-async def status(store: Store, *, stopped: bool = False, batch: str | None = None) -> Account:
+async def status(store: Store, *, stopped: bool = False, batch: str | None = None) -> RunStatus:
     """With `batch`, the sentence is about that batch. A few small reads, however much is in flight."""
     ledger = await store.ledger()
-    front = await read_front(store.link, _NAMED, batch)
+    blockers = await read_blockers(store.client, _NAMED, batch)
     processes = [] if stopped else await store.registry.processes()
     weights = await store.weights.view()
     error = await store.registry.note("fatal", str)
@@ -38,7 +38,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
     def named(tasks: Sequence[LiveTask]) -> list[dict[str, Any]]:
         return [_task(task, running.get((task.batch, task.id)), ledger.now, stopped) for task in tasks]
 
-    account: Account = {
+    account: RunStatus = {
         "name": store.name,
         "state": "",
         "waiting_for": "",
@@ -49,10 +49,14 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "runners": _fleet(processes, "runner", "running"),
         "engines": _fleet(processes, "engine", "requests"),
         "operators": _operators(processes),
-        "oldest": named(front.oldest),
-        "next_step": {"number": ledger.sealed + 1, "missing": front.step_missing, "tasks": named(front.step_tasks)},
-        "trainer": _trainer(ledger, front.trainer, front.unread_since),
-        "max_bytes": int(front.max_bytes),
+        "oldest": named(blockers.oldest),
+        "next_step": {
+            "number": ledger.sealed + 1,
+            "missing": blockers.step_missing,
+            "tasks": named(blockers.step_tasks),
+        },
+        "trainer": _trainer(ledger, blockers.trainer, blockers.unread_since),
+        "max_bytes": int(blockers.max_bytes),
         "weights": {
             "loading": [publication.version for publication in weights.loading],
             "asleep": weights.serving.asleep,
@@ -62,7 +66,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "processes": _described(processes),
     }
     if batch is not None:
-        account["batch"] = {"id": batch, "missing": front.batch_pending, "tasks": named(front.batch_tasks)}
+        account["batch"] = {"id": batch, "missing": blockers.batch_pending, "tasks": named(blockers.batch_tasks)}
     account["state"], account["waiting_for"] = diagnose(account)
     return account
 

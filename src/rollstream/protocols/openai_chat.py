@@ -22,20 +22,20 @@ class _Function(msgspec.Struct):
     arguments: str | Json = "{}"
 
 
-class _Call(msgspec.Struct):
+class _MessageToolCall(msgspec.Struct):
     function: _Function
     id: str = ""
 
 
-class _Part(msgspec.Struct):
+class _ContentPart(msgspec.Struct):
     type: str
     text: str = ""
 
 
 class _Message(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
-    tool_calls: list[_Call] | None = None
+    content: str | list[_ContentPart] | None = None
+    tool_calls: list[_MessageToolCall] | None = None
     tool_call_id: str | None = None
 
     def __post_init__(self) -> None:
@@ -79,7 +79,7 @@ class ChatRequest(msgspec.Struct):
             raise ValueError("tool_choice asks for a tool, and there are no tools")
 
 
-class Answer(msgspec.Struct):
+class HttpAnswer(msgspec.Struct):
     status: int
     body: Json
 
@@ -91,9 +91,9 @@ def read_request(body: bytes) -> ChatRequest:
         raise InputError(f"bad chat completion request: {error}") from None
 
 
-def refusal(status: int, code: str, message: str) -> Answer:
+def refusal(status: int, code: str, message: str) -> HttpAnswer:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return Answer(status, {"error": {"message": message, "type": kind, "param": None, "code": code}})
+    return HttpAnswer(status, {"error": {"message": message, "type": kind, "param": None, "code": code}})
 
 
 def conversation(request: ChatRequest) -> tuple[list[Message], Tools]:

@@ -27,8 +27,8 @@ from rollstream.errors import FencedError, InputError, RollstreamError
 
 log = logging.getLogger(__name__)
 
-BEAT = 1.0
-SILENCE = 20.0
+HEARTBEAT_INTERVAL = 1.0
+HEARTBEAT_TIMEOUT = 20.0
 """Seconds without a heartbeat after which another host's hold is taken over."""
 
 
@@ -43,7 +43,7 @@ class _Owner(msgspec.Struct):
 
 
 @dataclass
-class Hold:
+class FolderLock:
     on_loss: Callable[[RollstreamError], None] = lambda _: None
     """Called from another thread if another host takes the folder."""
     lost: bool = False
@@ -55,14 +55,14 @@ def in_use(folder: Path) -> bool:
         if (free := _lock(file, fcntl.LOCK_SH)) is False:
             return True
     with suppress(OSError):
-        return bool(_rival(folder, free)) and time.time() - (folder / "owner").stat().st_mtime < SILENCE
+        return bool(_rival(folder, free)) and time.time() - (folder / "owner").stat().st_mtime < HEARTBEAT_TIMEOUT
     return False
 
 
 @asynccontextmanager
-async def locked(folder: Path) -> AsyncIterator[Hold]:
+async def locked(folder: Path) -> AsyncIterator[FolderLock]:
     """Hold the folder for one stack."""
-    me, hold, leaving = _Owner(socket.gethostname(), os.getpid(), secrets.token_hex(8)), Hold(), threading.Event()
+    me, hold, leaving = _Owner(socket.gethostname(), os.getpid(), secrets.token_hex(8)), FolderLock(), threading.Event()
     with ExitStack() as exits:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -111,23 +111,25 @@ async def _take(file: IO[str]) -> bool | None:
 
 async def _claim(folder: Path, me: _Owner, other: _Owner | None) -> None:
     if other:
-        log.warning("%s was held by %s: watching for up to %g s whether that is still alive", folder, other, SILENCE)
-        for _ in range(round(SILENCE / BEAT)):
-            await asyncio.sleep(BEAT)
+        log.warning(
+            "%s was held by %s: watching for up to %g s whether that is still alive", folder, other, HEARTBEAT_TIMEOUT
+        )
+        for _ in range(round(HEARTBEAT_TIMEOUT / HEARTBEAT_INTERVAL)):
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
             if not (now := _owner(folder)):
                 break
             if now != other:
                 raise _taken(folder, now)
     _write(folder, me)
     if other:
-        await asyncio.sleep(2 * BEAT)  # Of two hosts that took over together, the later write wins.
+        await asyncio.sleep(2 * HEARTBEAT_INTERVAL)  # Of two hosts that took over together, the later write wins.
         if (now := _owner(folder)) and now.token != me.token:
             raise _taken(folder, now)
 
 
-def _keep(folder: Path, me: _Owner, hold: Hold, leaving: threading.Event) -> None:
+def _keep(folder: Path, me: _Owner, hold: FolderLock, leaving: threading.Event) -> None:
     for me.beat in itertools.count(1):
-        if leaving.wait(BEAT):
+        if leaving.wait(HEARTBEAT_INTERVAL):
             return
         with suppress(OSError):
             if (now := _owner(folder)) and now.token != me.token:

@@ -20,7 +20,7 @@ def touch() -> None:
 async def keep_touching(store: Store) -> None:
     """Well means that the event loop turns and Redis answers."""
     while os.environ.get(VARIABLE):
-        await store.link.call("PING")
+        await store.client.call("PING")
         touch()
         await asyncio.sleep(2)
     await asyncio.Future()

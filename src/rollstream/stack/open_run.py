@@ -27,14 +27,14 @@ _PATIENCE = 5.0
 
 
 @dataclass(frozen=True)
-class Visit:
+class OpenRun:
     store: Store
     history: History
     stopped: bool
 
 
 @asynccontextmanager
-async def visit(config: Config, *, write: bool = False) -> AsyncIterator[Visit]:
+async def open_run(config: Config, *, write: bool = False) -> AsyncIterator[OpenRun]:
     """A stopped run's embedded server is started for the occasion: on a copy of its data, unless this is to write."""
     async with AsyncExitStack() as exits:
         stopped = config.redis == "embedded" and not in_use(config.dir)
@@ -43,7 +43,7 @@ async def visit(config: Config, *, write: bool = False) -> AsyncIterator[Visit]:
         else:
             store = await (_copy(config, exits) if stopped else _live(config, write))
             exits.push_async_callback(store.close)
-        yield Visit(store, History(store.log, config.dir), stopped)
+        yield OpenRun(store, History(store.log, config.dir), stopped)
 
 
 async def _live(config: Config, write: bool) -> Store:
@@ -68,7 +68,7 @@ async def _copy(config: Config, exits: AsyncExitStack) -> Store:
         shutil.copytree(config.dir / "redis", scratch / "redis")
     supervisor = exits.enter_context(Supervisor(scratch))
     supervisor.add(Service("redis", server_command(scratch / "redis", scratch / "redis.sock"), os.environ))
-    store = Store(f"unix://{scratch}/redis.sock", config.name, patience=300)
+    store = Store(f"unix://{scratch}/redis.sock", config.name, retry_timeout=300)
     exits.push_async_callback(store.close)
     await race(view(store, config), until_failure(supervisor))
     return store

@@ -6,7 +6,7 @@ from rollstream.engines.registry import check_engine
 from rollstream.episodes.grader import Graders
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_tasks
-from rollstream.runners.executor import Program
+from rollstream.runners.executor import Executor
 from rollstream.stack.ray.node import reach
 
 
@@ -21,7 +21,7 @@ def preflight(config: Config, *, listening: bool = False) -> None:
         reach(config.ray)
     # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
     if config.ray == "local":
-        Program(config)
+        Executor(config)
         Graders(config, ("pipeline", "scorer") if config.scorers.count else ("pipeline",))
         Chain(config)
     if config.ray == "local" and not listening:

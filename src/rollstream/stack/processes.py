@@ -14,10 +14,10 @@ import psutil
 def spawn(command: Sequence[str], environment: Mapping[str, str], log: Path) -> "subprocess.Popen[bytes]":
     """Start a process in a session of its own. It dies with the calling thread, so call from one that lasts."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death_signal.py")), str(os.getpid())]
+    launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death_signal.py")), str(os.getpid())]
     with log.open("ab") as output:
         return subprocess.Popen(
-            [*tether, *command],
+            [*launcher, *command],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -18,7 +18,7 @@ from rollstream.stack import health
 from rollstream.stack.actors import build
 from rollstream.stack.supervisor import error_file
 from rollstream.store import Store
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.store.server import hazards
 from rollstream.util import logs
 from rollstream.util.aio import race
@@ -121,14 +121,14 @@ ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {
 }
 
 
-async def inspect_redis(config: Config, patience: float) -> None:
+async def inspect_redis(config: Config, retry_timeout: float) -> None:
     """Warn of a Redis that would lose data."""
-    link = Link(config.redis, config.name, patience)
+    client = RedisClient(config.redis, config.name, retry_timeout)
     try:
-        for hazard in await hazards(link):
+        for hazard in await hazards(client):
             logging.getLogger("rollstream.stack").warning("%s", hazard)
     finally:
-        await link.close()
+        await client.close()
 
 
 async def serve(role: str, config: Config) -> None:
@@ -141,7 +141,7 @@ async def serve(role: str, config: Config) -> None:
     if role == "scheduler":
         await inspect_redis(config, _START_PATIENCE)
     store = await open_store(config.redis, config.name, _START_PATIENCE, config)
-    store.link.patience = None
+    store.client.retry_timeout = None
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[signal.Signals] = loop.create_future()
 

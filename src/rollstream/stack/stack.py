@@ -16,7 +16,7 @@ from rollstream.cluster.ray.environment import listening_environment
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.stack.embedded import server_command
-from rollstream.stack.folder import Hold, locked, runtime_dir
+from rollstream.stack.folder import FolderLock, locked, runtime_dir
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray import head as ray_head
@@ -24,7 +24,7 @@ from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
 from rollstream.stack.supervisor import LOOK_EVERY, MOST_CRASHES, Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.log.history import History
-from rollstream.store.registry import BEAT, Process, this_process
+from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
 from rollstream.util.aio import cancel, race
 
 _EMBEDDED_PATIENCE = 300.0  # It may have a long log to replay.
@@ -41,7 +41,7 @@ class Stack:
     ) -> None:
         self._listening = listening
         self.config, self.supervisor, self.store, self._runtime = config, supervisor, store, runtime
-        self._address = Address(redis=store.link.url if config.redis == "embedded" else None)
+        self._address = Address(redis=store.client.url if config.redis == "embedded" else None)
 
     @asynccontextmanager
     async def services(self) -> AsyncIterator[None]:
@@ -136,10 +136,10 @@ class Stack:
                 if service.name in ("redis", "ray", "feeder") and (process := service.process)
             ]
             with suppress(RollstreamError):
-                await self.store.registry.beat([me, *mute], [s.name for s in self.supervisor.services if s.done])
+                await self.store.registry.heartbeat([me, *mute], [s.name for s in self.supervisor.services if s.done])
                 if self.supervisor.failure:
                     await self.store.registry.set_note("fatal", str(self.supervisor.failure))
-            await asyncio.sleep(BEAT)
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
 
 
 async def until_failure(supervisor: Supervisor) -> NoReturn:
@@ -149,7 +149,7 @@ async def until_failure(supervisor: Supervisor) -> NoReturn:
 
 
 @contextmanager
-def _tidy(config: Config, runtime: Path, hold: Hold) -> Iterator[None]:
+def _tidy(config: Config, runtime: Path, hold: FolderLock) -> Iterator[None]:
     address_file(config).unlink(missing_ok=True)
     try:
         yield
@@ -169,14 +169,17 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
         supervisor = exits.enter_context(Supervisor(config.dir))
         hold.on_loss = supervisor.abort
         listening = prepare(config.dir, listen) if listen else None
-        url, patience = config.redis, _EXTERNAL_PATIENCE
+        url, retry_timeout = config.redis, _EXTERNAL_PATIENCE
         if url == "embedded":
-            url, patience = listening.redis_url if listening else f"unix://{runtime}/redis.sock", _EMBEDDED_PATIENCE
+            url, retry_timeout = (
+                listening.redis_url if listening else f"unix://{runtime}/redis.sock",
+                _EMBEDDED_PATIENCE,
+            )
             command = server_command(config.dir / "redis", runtime / "redis.sock", listening=listening)
             supervisor.add(Service("redis", command, os.environ))
         else:
-            await inspect_redis(config, patience)
-        opening = open_store(url, config.name, patience, config, owns_folder=True)
+            await inspect_redis(config, retry_timeout)
+        opening = open_store(url, config.name, retry_timeout, config, owns_folder=True)
         store = await race(opening, until_failure(supervisor))
         exits.push_async_callback(store.close)
         yield Stack(config, supervisor, runtime, store, listening)

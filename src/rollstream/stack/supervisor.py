@@ -56,7 +56,7 @@ class Supervisor:
         self._folder, self._record = folder, folder / "processes.json"
         self.services: list[Service] = []
         self.failure: RollstreamError | None = None
-        self._patience = 10.0
+        self._grace = 10.0
         self._recorded: list[tuple[int, float]] = []
         self._booted = psutil.boot_time()
         self._record_due = 0.0
@@ -83,7 +83,7 @@ class Supervisor:
 
     def abort(self, error: RollstreamError) -> None:
         """Kill every process at once, from any thread: what they write may now be someone else's."""
-        self.failure, self._patience = error, 0
+        self.failure, self._grace = error, 0
         self._added.put(None)
 
     def last_words(self, name: str) -> str:
@@ -106,17 +106,17 @@ class Supervisor:
             if time.monotonic() >= self._record_due:
                 self._write_record()
         for service in reversed(self.services):
-            self._stop(service, self._patience)
-        if self._patience:
+            self._stop(service, self._grace)
+        if self._grace:
             self._record.unlink(missing_ok=True)
 
     def _tend(self, service: Service) -> None:
         if service.process and (status := service.process.poll()) is not None:
-            self._stop(service, patience=0)
+            self._stop(service, grace=0)
             self._judge(service, status)
             for other in self.services:
                 if other.needs is service:
-                    self._stop(other, patience=0)
+                    self._stop(other, grace=0)
         if not service.process and not service.done and time.monotonic() >= service.due:
             error_file(self._folder, service.name).unlink(missing_ok=True)
             if service.before_start:
@@ -154,13 +154,13 @@ class Supervisor:
             raise RollstreamError(f"{service.name} keeps failing; {self._log(service.name)} ends: {last}")
         service.due = time.monotonic() + 0.1 * (2 ** min(service.crashes, 4) - 1)
 
-    def _stop(self, service: Service, patience: float) -> None:
+    def _stop(self, service: Service, grace: float) -> None:
         if process := service.process:
             family = processes.family(process.pid)
-            if patience:
+            if grace:
                 process.send_signal(service.stop_signal)
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(patience)
+                    process.wait(grace)
             processes.kill([*family, *processes.family(process.pid)])
             process.wait()
             service.process = None

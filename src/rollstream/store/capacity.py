@@ -6,7 +6,7 @@ from pathlib import Path
 from redis.exceptions import ResponseError
 
 from rollstream.errors import UnavailableError
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 
 # Left for the work in flight, and for an embedded Redis, which exits if it cannot write.
 _RESERVE = 256 << 20
@@ -19,9 +19,9 @@ def lack_of_disk(folder: Path) -> str | None:
     return f"the disk of {folder} is full (less than {reserve / 2**20:.3g} MiB free)"
 
 
-async def lack_of_memory(link: Link) -> str | None:
+async def lack_of_memory(client: RedisClient) -> str | None:
     try:
-        info = await link.call("INFO", "memory")
+        info = await client.call("INFO", "memory")
     except (UnavailableError, ResponseError):
         return None  # Some hosted servers forbid INFO. They still refuse new tasks when they are full.
     limit = info.get("maxmemory", 0)
@@ -30,9 +30,9 @@ async def lack_of_memory(link: Link) -> str | None:
     return f"Redis is out of memory (maxmemory is {limit / 2**20:.3g} MiB)"
 
 
-async def declare(link: Link, disk: str | None, memory: str | None) -> bool:
+async def declare(client: RedisClient, disk: str | None, memory: str | None) -> bool:
     """Without disk nothing is accepted or admitted; without memory, only what a trainer awaits. True if it is news."""
-    known = await link.call("HMGET", link.key("meta"), "full:disk", "full:memory")
+    known = await client.call("HMGET", client.key("meta"), "full:disk", "full:memory")
     if news := [said and said.decode() for said in known] != [disk, memory]:
-        await link.run("capacity", {"disk": disk, "memory": memory})
+        await client.run("capacity", {"disk": disk, "memory": memory})
     return news

@@ -23,10 +23,10 @@ _LONGEST_BLOCK = 5
 _PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
 
 
-class Link:
-    def __init__(self, url: str, name: str, patience: float | None) -> None:
+class RedisClient:
+    def __init__(self, url: str, name: str, retry_timeout: float | None) -> None:
         """`patience` is how many seconds of outage a call sits through; None is for services, which log and go on."""
-        self.url, self.name, self.patience = url, name, patience
+        self.url, self.name, self.retry_timeout = url, name, retry_timeout
         self.outages = 0
         """Goes up whenever a reply may have been lost or Redis may have restarted."""
         self._prefix = f"rs:{{{name}}}:"
@@ -55,11 +55,11 @@ class Link:
                     cause = f"{cause.removeprefix('FULL ')}, so the run takes no new tasks"
                 elif not cause.startswith(_PASSING):
                     raise
-            if full and self.patience is not None:
+            if full and self.retry_timeout is not None:
                 raise StoreFullError(cause)
             self.outages += not full
             waited = time.monotonic() - since
-            if self.patience is not None and waited >= self.patience:
+            if self.retry_timeout is not None and waited >= self.retry_timeout:
                 raise UnavailableError(redact(f"cannot reach Redis at {self.url}: {cause}"))
             if waited >= said + 1:
                 said = waited + 10

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 
 T = TypeVar("T")
 
-BEAT = 1.0
-SILENCE = 10.0
+HEARTBEAT_INTERVAL = 1.0
+HEARTBEAT_TIMEOUT = 10.0
 """Seconds without a beat after which a process is not listed."""
 
 
@@ -27,7 +27,7 @@ class Process(msgspec.Struct, omit_defaults=True):
     seen: float = 0
 
 
-class Post(msgspec.Struct):
+class ReplicaRecord(msgspec.Struct):
     """A place in the fleet, such as `runner-0`, and the incarnation that fills it."""
 
     incarnation: int
@@ -43,26 +43,26 @@ def this_process(role: str) -> Process:
 
 
 class Registry:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def _put(self, hash_: str, values: Mapping[str, object], delete: Sequence[str] = (), **more: object) -> None:
         args = {"hash": hash_, "set": list(values), "delete": delete} | more
-        await self._link.run_as_leader("put", args, [msgspec.json.encode(value) for value in values.values()])
+        await self._client.run_as_leader("put", args, [msgspec.json.encode(value) for value in values.values()])
 
     async def _all(self, hash_: str, type_: type[T]) -> dict[str, T]:
-        found = await self._link.call("HGETALL", self._link.key(hash_))
+        found = await self._client.call("HGETALL", self._client.key(hash_))
         return {name.decode(): msgspec.json.decode(value, type=type_) for name, value in found.items()}
 
     async def _now(self) -> float:
         """By Redis's clock, since those of the hosts may differ by more than SILENCE."""
-        seconds, microseconds = await self._link.call("TIME")
+        seconds, microseconds = await self._client.call("TIME")
         return float(seconds + microseconds / 1e6)
 
-    async def posts(self) -> dict[str, Post]:
-        return await self._all("actors", Post)
+    async def posts(self) -> dict[str, ReplicaRecord]:
+        return await self._all("actors", ReplicaRecord)
 
-    async def set_post(self, epoch: int, name: str, post: Post) -> None:
+    async def set_post(self, epoch: int, name: str, post: ReplicaRecord) -> None:
         """The write that comes before an actor is killed or made, so that a deposed scheduler does neither."""
         await self._put("actors", {name: post}, epoch=epoch)
 
@@ -70,30 +70,30 @@ class Registry:
         """Raise unless this epoch still leads."""
         await self._put("actors", {}, epoch=epoch)
 
-    async def beat(self, processes: Sequence[Process], gone: Sequence[str] = ()) -> None:
+    async def heartbeat(self, processes: Sequence[Process], gone: Sequence[str] = ()) -> None:
         now = await self._now() if processes else 0
         for process in processes:
             process.seen = now
         await self._put("processes", {process.name: process for process in processes}, gone)
 
-    async def keep_beating(self, describe: Callable[[], Process]) -> None:
+    async def send_heartbeats(self, describe: Callable[[], Process]) -> None:
         while True:
-            await self.beat([describe()])
-            await asyncio.sleep(BEAT)
+            await self.heartbeat([describe()])
+            await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     async def processes(self) -> list[Process]:
         now = await self._now()
         found = await self._all("processes", Process)
-        silent = [name for name, process in found.items() if process.seen < now - SILENCE]
+        silent = [name for name, process in found.items() if process.seen < now - HEARTBEAT_TIMEOUT]
         if silent:
-            await self.beat([], silent)
+            await self.heartbeat([], silent)
         return [process for name, process in sorted(found.items()) if name not in silent]
 
     async def forget_processes(self) -> None:
-        await self._link.call("DEL", self._link.key("processes"))
+        await self._client.call("DEL", self._client.key("processes"))
 
     async def note(self, name: str, type_: type[T]) -> T | None:
-        value = await self._link.call("HGET", self._link.key("notes"), name)
+        value = await self._client.call("HGET", self._client.key("notes"), name)
         return None if value is None else msgspec.json.decode(value, type=type_)
 
     async def set_note(self, name: str, value: object | None, *, wake: bool = False) -> None:

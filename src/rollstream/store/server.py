@@ -5,13 +5,13 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from rollstream.errors import InputError, UnavailableError
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 
 
-async def hazards(link: Link) -> list[str]:
+async def hazards(client: RedisClient) -> list[str]:
     """The ways in which this server could lose data. Raises if it cannot serve a run at all."""
-    await link.call("PING")
-    if not (info := await _ask(link, "INFO")):
+    await client.call("PING")
+    if not (info := await _ask(client, "INFO")):
         return ["Redis does not let us run INFO, so check yourself that it has appendonly yes and evicts nothing"]
     if (major := int(str(info.get("redis_version", "7")).partition(".")[0])) < 7:
         raise InputError(f"rollstream needs Redis 7 or later, and this is {info['redis_version']}")
@@ -20,9 +20,9 @@ async def hazards(link: Link) -> list[str]:
         found.append(f"Redis evicts keys when it is full (maxmemory-policy {policy}): set noeviction")
     if not info.get("aof_enabled"):
         found.append("Redis keeps no append-only file, so a restart loses what is not archived: set appendonly yes")
-    elif (sync := (await _ask(link, "CONFIG GET", "appendfsync") or {}).get("appendfsync", "always")) != "always":
+    elif (sync := (await _ask(client, "CONFIG GET", "appendfsync") or {}).get("appendfsync", "always")) != "always":
         found.append(f"Redis has appendfsync {sync}, so its crash can lose the last seconds of writes: set always")
-    if major == 7 and "valkey_version" not in info and await _may_skip_writes(link):
+    if major == 7 and "valkey_version" not in info and await _may_skip_writes(client):
         found.append(
             "Redis 7 may replay its append-only file as the user `default`, and drop what that user may not write. "
             "Where it is disabled, make sure that it keeps its rights: user default off ~* &* +@all"
@@ -30,17 +30,17 @@ async def hazards(link: Link) -> list[str]:
     return found
 
 
-async def _may_skip_writes(link: Link) -> bool:
+async def _may_skip_writes(client: RedisClient) -> bool:
     """Seen on 7.0.15, where a bare `user default off` loses every script's writes at a restart. Valkey is sound."""
-    if await _ask(link, "ACL WHOAMI") in ("default", b"default"):
+    if await _ask(client, "ACL WHOAMI") in ("default", b"default"):
         return False
-    default = await _ask(link, "ACL GETUSER", "default") or {}
+    default = await _ask(client, "ACL GETUSER", "default") or {}
     return "+@all" not in default.get("categories", ()) or "~*" not in default.get("keys", ())
 
 
-async def _ask(link: Link, *command: str) -> Any:
+async def _ask(client: RedisClient, *command: str) -> Any:
     """None if it is forbidden, as these commands often are by hosted servers and ACLs."""
     try:
-        return await link.call(*command)
+        return await client.call(*command)
     except (UnavailableError, ResponseError):
         return None

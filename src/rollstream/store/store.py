@@ -6,7 +6,7 @@ from typing import Self
 from rollstream.config import Config
 from rollstream.errors import FormatError, InputError
 from rollstream.store.calls import Calls
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.store.log.streams import Log
 from rollstream.store.registry import Registry
 from rollstream.store.tasks.batches import Batches
@@ -19,23 +19,23 @@ FORMAT = 1
 
 
 class Store:
-    def __init__(self, url: str, name: str, patience: float | None = 30) -> None:
-        self.link = Link(url, name, patience)
+    def __init__(self, url: str, name: str, retry_timeout: float | None = 30) -> None:
+        self.client = RedisClient(url, name, retry_timeout)
         self.name = name
         self.id = ""
         """Tells this run from an earlier one of the same name. Known once the store is open."""
-        self.batches = Batches(self.link)
-        self.leases = Leases(self.link)
-        self.results = Results(self.link)
-        self.log = Log(self.link)
-        self.calls = Calls(self.link)
-        self.weights = Weights(self.link)
-        self.registry = Registry(self.link)
+        self.batches = Batches(self.client)
+        self.leases = Leases(self.client)
+        self.results = Results(self.client)
+        self.log = Log(self.client)
+        self.calls = Calls(self.client)
+        self.weights = Weights(self.client)
+        self.registry = Registry(self.client)
 
     async def open(self, config: Config | None = None) -> Self:
         """Join the run. With its config, create it if it is new, and set how it is paced."""
         args = {"format": FORMAT, "id": secrets.token_hex(6), "pacing": config and pacing_of(config)}
-        match await self.link.run("open", args):
+        match await self.client.run("open", args):
             case [b"ok", run_id]:
                 self.id = run_id.decode()
             case [b"newer", found]:
@@ -47,10 +47,10 @@ class Store:
         return self
 
     async def ledger(self) -> Ledger:
-        return await read_ledger(self.link)
+        return await read_ledger(self.client)
 
     async def close(self) -> None:
-        await self.link.close()
+        await self.client.close()
 
 
 def pacing_of(config: Config) -> dict[str, object]:

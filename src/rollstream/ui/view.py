@@ -8,9 +8,9 @@ from typing import Any
 from rollstream.config import Config
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import FormatError, RollstreamError, UnavailableError, describe
-from rollstream.monitoring.status import Account, status
+from rollstream.monitoring.status import RunStatus, status
 from rollstream.rendering.tokenizer import Tokenizer, load_tokenizer
-from rollstream.stack.open_run import Visit
+from rollstream.stack.open_run import OpenRun
 from rollstream.ui import rollouts
 from rollstream.ui.timeline import Timeline
 from rollstream.util.logs import redact
@@ -23,13 +23,13 @@ _TOKENIZER_PATIENCE = 2.0
 class View:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._run: Visit | None = None
+        self._run: OpenRun | None = None
         self._run_id = ""
         self._why_not = "the run is being opened"
         self._timeline, self._gap = Timeline(), ""
         self._tokenizer: Future[Tokenizer] | None = None
 
-    async def look(self, run: Visit) -> None:
+    async def look(self, run: OpenRun) -> None:
         """Serve this visit, and follow its journal, until cancelled."""
         if run.store.id != self._run_id or (await run.store.log.head()).position < self._timeline.position:
             self._run_id, self._timeline, self._gap = run.store.id, Timeline(), ""
@@ -45,12 +45,12 @@ class View:
         self._why_not = redact(str(error))
 
     @property
-    def _visit(self) -> Visit:
+    def _visit(self) -> OpenRun:
         if self._run is None:
             raise UnavailableError(self._why_not)
         return self._run
 
-    async def _catch_up(self, run: Visit) -> None:
+    async def _catch_up(self, run: OpenRun) -> None:
         try:
             async for records in run.history.replay(self._timeline.position):
                 self._timeline.add(records)
@@ -62,7 +62,7 @@ class View:
                 self._gap = f"The charts lack the start of the run: {error}"
             self._timeline.add(kept)
 
-    async def status(self) -> Account:
+    async def status(self) -> RunStatus:
         return await status(self._visit.store, stopped=self._visit.stopped)
 
     async def overview(self) -> dict[str, Any]:

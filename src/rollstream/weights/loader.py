@@ -15,7 +15,7 @@ import msgspec
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import FencedError, InputError, RollstreamError, describe
 from rollstream.weights.checks import check_fit, model_layout, shapes_in
-from rollstream.weights.transports.registry import Route
+from rollstream.weights.transports.registry import Transports
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
 
@@ -32,14 +32,14 @@ class Reloadable(Protocol):
     async def wake(self) -> None: ...
 
 
-class Held(msgspec.Struct):
+class LoadedWeights(msgspec.Struct):
     """The weights on an engine. The name tells them apart where Redis has rolled back and numbered others the same."""
 
     version: int = 0
     name: str = ""
     step: int = 0
     asleep: bool = False
-    barred: bool = False
+    out_of_sync: bool = False
     """It lacks the weights that it should have."""
 
 
@@ -64,19 +64,19 @@ class Gate:
         self._open.clear() if shut else self._open.set()
         self._on_change(shut)
 
-    async def drained(self, patience: float) -> bool:
+    async def drained(self, timeout: float) -> bool:
         """Whether the requests that were let in have ended within `patience` seconds."""
         self._empty.clear()
         if self._inside:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._empty.wait(), patience)
+                await asyncio.wait_for(self._empty.wait(), timeout)
         return not self._inside
 
 
-class Updates:
+class WeightLoader:
     def __init__(self, config: EngineConfig, engine: Callable[[], Reloadable], gate: Gate) -> None:
         self._config, self._engine, self._gate = config, engine, gate
-        self.held = Held()
+        self.loaded = LoadedWeights()
         self._turn, self._epoch = asyncio.Lock(), 0
         self._layout: asyncio.Task[Layout | None] | None = None
         self._files = ExitStack()
@@ -96,14 +96,14 @@ class Updates:
             try:
                 yield
             finally:
-                self._gate.set_shut(self.held.asleep or self.held.barred)
+                self._gate.set_shut(self.loaded.asleep or self.loaded.out_of_sync)
 
-    async def adopt(self, epoch: int) -> Held:
+    async def adopt(self, epoch: int) -> LoadedWeights:
         """What it holds, once any change that an earlier leader began is over."""
         async with self._leading(epoch):
-            return self.held
+            return self.loaded
 
-    async def prepare(self, epoch: int, publication: Published, route: Route) -> None:
+    async def prepare(self, epoch: int, publication: Published, route: Transports) -> None:
         """Fetch and check, while the engine goes on serving. Whatever this raises, the engine is as it was."""
         async with self._leading(epoch):
             if not self._ready or self._ready[0] != publication.name:
@@ -114,7 +114,7 @@ class Updates:
                     folder = await asyncio.to_thread(self._fetch, publication, route, layout)
                 self._ready = publication.name, folder
 
-    def _fetch(self, publication: Published, route: Route, layout: Layout | None) -> Path:
+    def _fetch(self, publication: Published, route: Transports, layout: Layout | None) -> Path:
         assert publication.transport
         with ExitStack() as files:
             folder = files.enter_context(route.transport(publication.transport).fetching(publication.name))
@@ -122,16 +122,16 @@ class Updates:
             self._files = files.pop_all()
         return folder
 
-    async def load(self, epoch: int, publication: Published, patience: float) -> Held:
+    async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
         """Swap in what was prepared. Requests that have not ended after `patience` seconds go on in flight."""
         async with self._leading(epoch):
             assert self._ready and self._ready[0] == publication.name
             self._gate.set_shut(True)
-            if not publication.in_flight and not await self._gate.drained(patience):
+            if not publication.in_flight and not await self._gate.drained(timeout):
                 log.warning(
-                    "requests still run after %g s, so version %d loads under them", patience, publication.version
+                    "requests still run after %g s, so version %d loads under them", timeout, publication.version
                 )
-            slept = self.held.asleep
+            slept = self.loaded.asleep
             await self._wake()
             try:
                 await self._engine().load(self._ready[1], publication.version)
@@ -142,34 +142,34 @@ class Updates:
                 raise
             except Exception as error:
                 # Part of the weights may have been replaced.
-                self.held = Held(-1, "unknown", barred=True)
+                self.loaded = LoadedWeights(-1, "unknown", out_of_sync=True)
                 raise RollstreamError(describe(error)) from error
             finally:
                 await self._discard()
-            self.held = Held(publication.version, publication.name, publication.step)
-            return self.held
+            self.loaded = LoadedWeights(publication.version, publication.name, publication.step)
+            return self.loaded
 
-    async def rest(self, epoch: int, asleep: bool, barred: bool, patience: float) -> Held:
+    async def set_mode(self, epoch: int, asleep: bool, out_of_sync: bool, timeout: float) -> LoadedWeights:
         """Sleep or wake, and stop serving or go on."""
         async with self._leading(epoch):
-            self.held = msgspec.structs.replace(self.held, barred=barred)
+            self.loaded = msgspec.structs.replace(self.loaded, out_of_sync=out_of_sync)
             if not asleep:
                 await self._wake()
-            elif not self.held.asleep:
+            elif not self.loaded.asleep:
                 self._gate.set_shut(True)
-                if not await self._gate.drained(patience):
-                    raise RollstreamError(f"it cannot sleep, since requests still run after {patience:g} s")
+                if not await self._gate.drained(timeout):
+                    raise RollstreamError(f"it cannot sleep, since requests still run after {timeout:g} s")
                 await self._sleep()
-            return self.held
+            return self.loaded
 
     async def _sleep(self) -> None:
         await self._engine().sleep()
-        self.held = msgspec.structs.replace(self.held, asleep=True)
+        self.loaded = msgspec.structs.replace(self.loaded, asleep=True)
 
     async def _wake(self) -> None:
-        if self.held.asleep:
+        if self.loaded.asleep:
             await self._engine().wake()
-            self.held = msgspec.structs.replace(self.held, asleep=False)
+            self.loaded = msgspec.structs.replace(self.loaded, asleep=False)
 
     async def _discard(self) -> None:
         if self._ready:

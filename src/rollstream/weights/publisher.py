@@ -19,8 +19,8 @@ from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.util.aio import race
 from rollstream.weights.sources import shards, tensors
-from rollstream.weights.transports.registry import Route
-from rollstream.wire.weights import Intake
+from rollstream.weights.transports.registry import Transports
+from rollstream.wire.weights import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +80,10 @@ class Publisher:
         self._unconfirmed: list[int] = []
         self._warned = False
 
-    async def publish(self, parcel: Payload, timeout: float | None, how: Delivery) -> int | Exception:
+    async def publish(self, payload: Payload, timeout: float | None, how: Delivery) -> int | Exception:
         """Send and announce the weights. Returns their version or the error, for `Payload.agreed` to share."""
         try:
-            return await race(self._send(parcel, timeout, how), self._keep_readers_waiting()) if parcel.sends else 0
+            return await race(self._send(payload, timeout, how), self._keep_readers_waiting()) if payload.sends else 0
         except Exception as error:
             return error
 
@@ -92,35 +92,35 @@ class Publisher:
             await self._store.weights.mark_writing(2)
             await asyncio.sleep(0.5)
 
-    async def _send(self, parcel: Payload, timeout: float | None, how: Delivery) -> int:
+    async def _send(self, payload: Payload, timeout: float | None, how: Delivery) -> int:
         if unknown := how.keys() - Delivery.__annotations__.keys():
             raise TypeError(f"publish_weights got an unexpected keyword argument {min(unknown)!r}")
-        intake, engines = await self._intake(timeout), how.get("engines")
+        model_spec, engines = await self._model_spec(timeout), how.get("engines")
         if engines is not None and not (engines := list(engines)):
             raise InputError("`engines` is empty: give the indexes of those that take the weights, or None for all")
-        if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < intake.engines]:
-            raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {intake.engines - 1}")
+        if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < model_spec.engines]:
+            raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {model_spec.engines - 1}")
         await self._say_what_was_refused()
-        name, kind = f"step-{parcel.step}-{secrets.token_hex(6)}", None
-        if parcel.gathered:
+        name, kind = f"step-{payload.step}-{secrets.token_hex(6)}", None
+        if payload.gathered:
             kind = how.get("transport") or self._default_transport()
-            await asyncio.to_thread(self._write, parcel, name, kind, intake)
-        elif intake.kind != "sim":
+            await asyncio.to_thread(self._write, payload, name, kind, model_spec)
+        elif model_spec.kind != "sim":
             raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
         await self._hold(timeout)
         in_flight, rolling = bool(how.get("in_flight")), bool(how.get("rolling"))
         version = await self._store.weights.publish(
-            await self._paced_step(parcel.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling
+            await self._paced_step(payload.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling
         )
         self._unconfirmed.append(version)
         return version
 
-    async def _intake(self, timeout: float | None) -> Intake:
+    async def _model_spec(self, timeout: float | None) -> ModelSpec:
         wait = Wait(self._store, "an engine to start", timeout)
-        while not (intake := await self._store.weights.intake()):
+        while not (model_spec := await self._store.weights.model_spec()):
             await wait.check()
             await asyncio.sleep(min(0.05, wait.slice))
-        return intake
+        return model_spec
 
     async def _say_what_was_refused(self) -> None:
         """A trainer that does not wait for its publications would otherwise train on old weights unawares."""
@@ -147,16 +147,18 @@ class Publisher:
         training = self._config and self._config.training
         return training.transport if training else "folder"
 
-    def _write(self, parcel: Payload, name: str, kind: str, intake: Intake) -> None:
+    def _write(self, payload: Payload, name: str, kind: str, model_spec: ModelSpec) -> None:
         if kind not in ("folder", "ray"):
             raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
-        assert parcel.gathered is not None
-        route = Route(self._folder, self._store.name, self._store.id)
-        on_ray = _visit_ray(self._config) if kind == "ray" and self._config else nullcontext()
+        assert payload.gathered is not None
+        route = Transports(self._folder, self._store.name, self._store.id)
+        on_ray = _joined_to_ray(self._config) if kind == "ray" and self._config else nullcontext()
         engine_args = self._config.engine.args if self._config else {}
         try:
             with on_ray, route.transport(kind).sending(name) as folder:
-                shards.write(tensors.on_disk_form(parcel.gathered, parcel.source, intake, engine_args), folder, intake)
+                shards.write(
+                    tensors.on_disk_form(payload.gathered, payload.source, model_spec, engine_args), folder, model_spec
+                )
         except (RollstreamError, FileNotFoundError):
             raise
         except OSError as error:
@@ -164,15 +166,15 @@ class Publisher:
 
 
 @contextmanager
-def _visit_ray(config: Config) -> Iterator[None]:
+def _joined_to_ray(config: Config) -> Iterator[None]:
     """What the process had in its environment is put back, since it may use another cluster too."""
     needed = read_address(config).ray_environment
     before = {name: os.environ[name] for name in needed if name in os.environ}
     os.environ.update(needed)
     try:
-        from rollstream.cluster.ray.connection import visit
+        from rollstream.cluster.ray.connection import joined
 
-        with visit(resolve(config).ray):
+        with joined(resolve(config).ray):
             yield
     finally:
         os.environ.update(before)

@@ -13,7 +13,7 @@ class Layout(msgspec.Struct, omit_defaults=True):
     """Tensors that are another one under a second name, such as the output layer. They need not be given."""
 
 
-class Intake(msgspec.Struct, omit_defaults=True):
+class ModelSpec(msgspec.Struct, omit_defaults=True):
     """What the engines tell a publisher, so that it can refuse a checkpoint before anyone hears of it."""
 
     kind: str

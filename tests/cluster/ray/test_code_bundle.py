@@ -39,7 +39,7 @@ def test_a_node_uses_its_own_files_only_where_they_are_the_same(change, make_con
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write(tmp_path, "work/project/flow.py", "work/grade.py")
     config = make_config(base=tmp_path / "work/project", workflow="flow.py:solve", reward="../grade.py:grade")
-    packed = code_bundle.Luggage({}, code_bundle.files(config))
+    packed = code_bundle.CodeBundle({}, code_bundle.files(config))
     if change == "missing":
         shutil.rmtree(tmp_path / "work")
     elif change == "outdated":
@@ -53,7 +53,7 @@ def test_a_node_uses_its_own_files_only_where_they_are_the_same(change, make_con
 def test_variables_arrive_as_they_are(make_config, monkeypatch):
     monkeypatch.setattr(os, "environ", {"KEY": "a$HOME${B}"})
     config = make_config(cluster={"env": ["KEY", "MODE=a=b", "EMPTY="]})
-    packed = code_bundle.Luggage(code_bundle.variables(config), {})
+    packed = code_bundle.CodeBundle(code_bundle.variables(config), {})
     os.environ.clear()
     packed.unpack(config)
     assert os.environ == {"KEY": "a$HOME${B}", "MODE": "a=b", "EMPTY": ""} and "HOME" not in repr(packed)

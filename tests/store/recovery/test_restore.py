@@ -44,7 +44,7 @@ def settings(tmp_path):
 
 
 async def wipe(store):
-    await store.link.call("DEL", *await store.link.keys())
+    await store.client.call("DEL", *await store.client.keys())
 
 
 async def stop(started):
@@ -192,14 +192,14 @@ async def test_rivals_share_a_restore_and_one_that_dies_halfway_does_no_harm(rig
     await wipe(started.store)
 
     stores = [Store(config.redis, config.name) for _ in range(4)]
-    run = stores[0].link.run
+    run = stores[0].client.run
 
     async def die_halfway(name, args, *rest, **more):
         if args.get("after"):
             raise KeyboardInterrupt
         return await run(name, args, *rest, **more)
 
-    monkeypatch.setattr(stores[0].link, "run", die_halfway)
+    monkeypatch.setattr(stores[0].client, "run", die_halfway)
     with pytest.raises(KeyboardInterrupt):
         await restore_if_needed(stores[0], config, Archive(config.dir))
     await asyncio.gather(*(restore_if_needed(store, config, Archive(config.dir)) for store in stores[1:]))
@@ -212,7 +212,7 @@ async def test_a_half_written_checkpoint_is_mended_from_redis_or_refused_by_name
     started = await rig(**settings)
     await started.roll(tasks(2))
     config, state = started.config, {"latest_iteration": 7, "sample_strategy_state": {}}
-    await Checkpoint(started.store.link, config.dir, "trainer").save(state)
+    await Checkpoint(started.store.client, config.dir, "trainer").save(state)
     await started.history.flush(60)
     await stop(started)
     whole = {path: path.read_bytes() for path in (config.dir / "trainer_meta.json", config.dir / "config.json")}
@@ -227,7 +227,7 @@ async def test_a_half_written_checkpoint_is_mended_from_redis_or_refused_by_name
         path.write_bytes(data[:20])
         with pytest.raises(FormatError, match=f"{path.name} is damaged"):
             await open_store(config.redis, config.name, 10, config, owns_folder=True)
-        assert await started.store.link.keys() == []
+        assert await started.store.client.keys() == []
         path.write_bytes(data)
     await started.store.close()
 

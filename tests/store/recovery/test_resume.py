@@ -35,7 +35,7 @@ async def finished(rig, tmp_path):
 async def test_a_change_of_meaning_is_refused_with_each_difference(finished, make_config, wiped):
     started, settings = finished
     if wiped:
-        await started.store.link.call("DEL", *await started.store.link.keys())
+        await started.store.client.call("DEL", *await started.store.client.keys())
         await started.store.close()
     changed = make_config(tasks=settings["tasks"] | {"n": 8}, engine={"model": "large"}, seed=1)
     for owns_folder in (True, False):
@@ -108,10 +108,10 @@ async def test_a_run_made_anew_by_a_service_without_the_folder_is_restored(finis
 async def test_checkpoints_are_mirrored_under_their_names_and_keys(rig, tmp_path):
     path = write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "?"}] * 3)
     started = await rig(tasks={"path": str(path), "batch_size": 2}, pipeline={"archive_every": 0.05})
-    folder, link = started.config.dir, started.store.link
+    folder, client = started.config.dir, started.store.client
     # Saved as a trainer or a gateway on another machine would.
-    await Checkpoint(link, None, "trainer").save({"latest_iteration": 1, "sample_strategy_state": {}})
-    await Checkpoint(link, None, "server").save({"url": "http://127.0.0.1:8010"})
+    await Checkpoint(client, None, "trainer").save({"latest_iteration": 1, "sample_strategy_state": {}})
+    await Checkpoint(client, None, "server").save({"url": "http://127.0.0.1:8010"})
     await started.services["feeder"]
     await eventually(lambda: (folder / "trainer_meta.json").exists() and (folder / "explorer_server_url.txt").exists())
 
@@ -132,7 +132,7 @@ async def test_the_copy_of_the_config_holds_no_secret(make_config, redis_url):
     }
     config = make_config(engine={"args": args}, redis="redis://:hush@127.0.0.1", cluster={"env": ["HF_TOKEN=hush"]})
     store = await open_store(redis_url, config.name, 10, config, owns_folder=True)
-    in_redis, on_disk = await Checkpoint(store.link, None, "config").load(), (config.dir / "config.json").read_text()
+    in_redis, on_disk = await Checkpoint(store.client, None, "config").load(), (config.dir / "config.json").read_text()
     await store.close()
     assert "hush" not in on_disk + str(in_redis)
     assert in_redis["engine"]["args"]["max_tokens"] == 3

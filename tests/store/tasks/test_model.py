@@ -59,18 +59,18 @@ class Machine(RuleBasedStateMachine):
         self.do = self.loop.run_until_complete
         self.store = self.do(Store(config.redis, f"m{secrets.token_hex(4)}").open(config))
         self.redis = redis.Redis.from_url(config.redis, protocol=2)
-        self.send, self.store.link.run = self.store.link.run, self.send_twice
+        self.send, self.store.client.run = self.store.client.run, self.send_twice
         self.tasks, self.leases, self.results, self.seen = [], [], [], {}
         self.epoch = self.do(self.store.leases.lead("first", 600))
 
     def keys(self):
-        return self.redis.keys(self.store.link.key("*"))
+        return self.redis.keys(self.store.client.key("*"))
 
     def snapshot(self):
         keys = sorted(key for key in self.keys() if not key.endswith(VOLATILE))
         dumps = dict(zip(keys, self.redis.eval(DUMP, len(keys), *keys), strict=True))
         # Lua packs a table's fields in no fixed order, so records are compared unpacked.
-        for key in dumps.keys() & {self.store.link.key(name).encode() for name in ("batches", "live")}:
+        for key in dumps.keys() & {self.store.client.key(name).encode() for name in ("batches", "live")}:
             dumps[key] = {name: msgspec.msgpack.decode(value) for name, value in self.redis.hgetall(key).items()}
         return dumps
 
@@ -152,9 +152,9 @@ class Machine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.having("running", "scoring"))
     @rule(pick=PICK)
-    def bury(self, pick):
+    def dead_letter(self, pick):
         task = self.having("running", "scoring")[pick % len(self.having("running", "scoring"))]
-        self.do(self.store.leases.bury(self.epoch, [(task.seq, Failure("gave up"))]))
+        self.do(self.store.leases.dead_letter(self.epoch, [(task.seq, Failure("gave up"))]))
         if task.state == "running":
             task.state, task.parked = "dead", False
 
@@ -199,10 +199,10 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def change_leader(self):
         old = self.epoch
-        self.redis.delete(self.store.link.key("leader"))
+        self.redis.delete(self.store.client.key("leader"))
         self.epoch, self.seen = self.do(self.store.leases.lead(secrets.token_hex(4), 600)), {}
         with pytest.raises(FencedError):
-            self.do(self.store.leases.bury(old, [(task.seq, Failure("late")) for task in self.tasks]))
+            self.do(self.store.leases.dead_letter(old, [(task.seq, Failure("late")) for task in self.tasks]))
 
     @invariant()
     def the_ledger_matches(self):
@@ -235,7 +235,7 @@ class Machine(RuleBasedStateMachine):
         assert [record.position for record in records] == list(range(1, len(records) + 1))
         assert offsets == list(range(1, len(self.having("delivered")) + 1))
         assert sorted(o for record in records if isinstance(record, Sealed) for o in record.offsets) == offsets
-        key = self.store.link.key
+        key = self.store.client.key
         assert not self.redis.exists(
             *map(key, ("live", "parts", "inflight", "unsealed", "dead", "dead_tasks", "timers"))
         )

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from rollstream.store.log.streams import Seat
+from rollstream.store.log.streams import CursorId
 from rollstream.store.tasks.results import Verdict
 from rollstream.wire import Task
 from rollstream.wire.journal import Summary
@@ -27,7 +27,7 @@ class World:
         self.seen, self.known, self.admitted, self.running = {}, set(), [], []
         self.serving, self.loading, self.step_of = 0, [], {0: 0}
         self.version_of, self.trained, self.saved, self.owes_weights = {}, [], 0, False
-        self.steps, self.worst, self.seat = {}, 0, Seat("trainer", 0, 1, "first")
+        self.steps, self.worst, self.cursor_id = {}, 0, CursorId("trainer", 0, 1, "first")
 
     async def feed(self):
         if not self.batches:
@@ -59,7 +59,7 @@ class World:
         seq, kind, version = self.running.pop(-1 if self.chance.random() < 0.7 else 0)
         leases = self.store.leases
         if self.chance.random() < self.dead:
-            await leases.bury(self.epoch, [(seq, Failure("gave up"))])
+            await leases.dead_letter(self.epoch, [(seq, Failure("gave up"))])
             return True
         await leases.grant(self.epoch, [("runner", Lease(seq, 0, "token", 1, [0], 1, "", kind, b""))])
         await leases.commit([(Commit(seq, 0, "token", [0]), GROUP)])
@@ -92,7 +92,7 @@ class World:
         self.trained.append(step.offsets)
         self.owes_weights = number % self.training["sync_every"] == 0
         self.saved = number if number % self.checkpoint_every == 0 else self.saved
-        await self.store.log.move(self.seat, step=self.saved if self.lazy_acks else number, awaited=number + 1)
+        await self.store.log.move(self.cursor_id, step=self.saved if self.lazy_acks else number, awaited=number + 1)
         return True
 
     async def load(self):
@@ -104,13 +104,13 @@ class World:
             return True
 
     async def restart_trainer(self):
-        self.seat = self.seat._replace(token=str(self.faults))
+        self.cursor_id = self.cursor_id._replace(token=str(self.faults))
         del self.trained[self.saved :]
-        await self.store.log.move(self.seat, claim=True, step=self.saved, offset=0, awaited=self.saved + 1)
+        await self.store.log.move(self.cursor_id, claim=True, step=self.saved, offset=0, awaited=self.saved + 1)
         self.owes_weights = True
 
     async def restart_scheduler(self):
-        await self.store.link.call("DEL", self.store.link.key("leader"))
+        await self.store.client.call("DEL", self.store.client.key("leader"))
         self.epoch, self.seen = await self.store.leases.lead(str(self.faults), 600), {}
 
     async def retry_dead(self):
@@ -118,7 +118,7 @@ class World:
 
     async def play(self):
         self.epoch = await self.store.leases.lead("first", 600)
-        await self.store.log.move(self.seat, claim=True, awaited=1)
+        await self.store.log.move(self.cursor_id, claim=True, awaited=1)
         events = [self.feed, self.admit, self.start, self.finish, self.archive, self.train, self.load]
         speeds = {event: self.chance.choice([1, 10]) for event in events}
         for _ in range(10_000):

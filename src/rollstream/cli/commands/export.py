@@ -22,14 +22,14 @@ def export(
     from rollstream.client.export.rows import Selection
     from rollstream.client.export.rows import export as write
     from rollstream.errors import InputError
-    from rollstream.stack.open_run import visit
+    from rollstream.stack.open_run import open_run
 
     loaded = read_config(config, overrides)
     if any(out.resolve() == Path(source.path).resolve() for source in loaded.sources):
         raise InputError(f"{out} is one of the run's task files: export to another name")
 
     async def read() -> int:
-        async with visit(loaded) as run:
+        async with open_run(loaded) as run:
             end = (await run.store.log.head()).position
             return await write(run.history, end, out, Selection(chat, evals, min_reward, best, unique))
 

@@ -2,7 +2,7 @@
 
 import time
 
-from rollstream.monitoring.status import Account
+from rollstream.monitoring.status import RunStatus
 from rollstream.store.tasks.ledger import Ledger
 
 _ESTIMATE_AFTER = 5
@@ -17,7 +17,7 @@ class Pace:
         self._looked = time.monotonic()
         self.tokens, self.seconds = 0, 0.0
 
-    def update(self, account: Account) -> None:
+    def update(self, account: RunStatus) -> None:
         now, tokens = time.monotonic(), sum(account["tokens"].values()) - self._tokens_before
         if self._began is None and (tokens or account["state"] == "running"):
             self._began = self._looked
@@ -29,7 +29,7 @@ class Pace:
     def rate(self) -> float:
         return self.tokens / self.seconds if self.seconds else 0
 
-    def seconds_left(self, account: Account) -> float | None:
+    def seconds_left(self, account: RunStatus) -> float | None:
         """Known only once every task has been submitted and a few have finished."""
         done = account["submitted"] - account["pending"] - self._tasks_before
         if self._began is None or done < _ESTIMATE_AFTER or not (account["ended"] and account["pending"]):

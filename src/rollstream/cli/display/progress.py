@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.text import Text
 
 from rollstream.cli.display.pace import Pace
-from rollstream.monitoring.status import Account
+from rollstream.monitoring.status import RunStatus
 from rollstream.util.formatting import duration, one_line
 from rollstream.util.logs import printable
 
@@ -21,12 +21,12 @@ _COLOURS = {"running": "dim", "idle": "dim", "starting": "cyan", "paused": "yell
 
 
 @contextmanager
-def progress(pace: Pace) -> Iterator[Callable[[Account], None]]:
+def progress(pace: Pace) -> Iterator[Callable[[RunStatus], None]]:
     """Yields the function to show each account with."""
     console, began = Console(stderr=True), time.monotonic()
     said_at, said = -_LINE_AT_LEAST, ""
 
-    def draw(account: Account) -> None:
+    def draw(account: RunStatus) -> None:
         done, seconds = _filled(account), int(time.monotonic() - began)
         clock = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         bar = "━" if console.encoding.startswith("utf") else "="
@@ -35,7 +35,7 @@ def progress(pace: Pace) -> Iterator[Callable[[Account], None]]:
         sentence = Text(f"{clock}  {_sentence(account)}", _COLOURS.get(account["state"], ""))
         live.update(Group(figures, sentence), refresh=True)
 
-    def write(account: Account) -> None:
+    def write(account: RunStatus) -> None:
         nonlocal said_at, said
         news = f"{account['state']} {account['submitted']} {account['pending']}"
         if time.monotonic() - said_at >= (_LINE_AT_LEAST if news == said else _LINE_ON_CHANGE):
@@ -46,15 +46,15 @@ def progress(pace: Pace) -> Iterator[Callable[[Account], None]]:
         yield draw if console.is_terminal and not console.is_dumb_terminal else write
 
 
-def _filled(account: Account) -> int:
+def _filled(account: RunStatus) -> int:
     return int(_BAR * (account["submitted"] - account["pending"]) // max(account["submitted"], 1))
 
 
-def _sentence(account: Account) -> str:
+def _sentence(account: RunStatus) -> str:
     return printable(one_line(account["waiting_for"], 400))
 
 
-def _figures(account: Account, pace: Pace) -> str:
+def _figures(account: RunStatus, pace: Pace) -> str:
     total, dead = account["submitted"], account["outcomes"]["dead"]
     parts = [f"{total - account['pending']:,}/{total:,} tasks{'' if account['ended'] else ' so far'}"]
     if dead:

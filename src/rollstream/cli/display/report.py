@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollstream.monitoring.diagnosis import doing
-from rollstream.monitoring.status import Account
+from rollstream.monitoring.status import RunStatus
 from rollstream.util.formatting import counted, duration, one_line, size
 from rollstream.util.logs import printable
 
 _ATTEMPTS_SHOWN = 3
 
 
-def report(run: Account) -> str:
+def report(run: RunStatus) -> str:
     sections = [
         [f"{run['name']}: {run['waiting_for']}"],
         _columns(list(_totals(run))),
@@ -23,7 +23,7 @@ def report(run: Account) -> str:
     return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
-def _totals(run: Account) -> Iterator[Sequence[str]]:
+def _totals(run: RunStatus) -> Iterator[Sequence[str]]:
     pending = ", ".join(f"{run[name]:,} {name}" for name in ("queued", "running", "scoring"))
     tasks = f"{run['submitted']:,} submitted, {run['pending']:,} pending"
     yield "Tasks", tasks + (f" ({pending})" if run["pending"] and not run["stopped"] else "")
@@ -47,7 +47,7 @@ def _totals(run: Account) -> Iterator[Sequence[str]]:
         yield label, f"{health}, {counted(fleet['in_flight'], load)} in flight, {counted(fleet['restarts'], 'restart')}"
 
 
-def _outcomes(run: Account) -> Iterator[Sequence[str]]:
+def _outcomes(run: RunStatus) -> Iterator[Sequence[str]]:
     """Lengths side by side show whether what is dropped is longer than what is trained on."""
     if any(run["outcomes"].values()):
         yield "Outcome", "Tasks", "Samples", "Mean length"
@@ -61,14 +61,14 @@ def _outcomes(run: Account) -> Iterator[Sequence[str]]:
             )
 
 
-def _operators(run: Account) -> Iterator[Sequence[str]]:
+def _operators(run: RunStatus) -> Iterator[Sequence[str]]:
     if run["operators"]:
         yield "Operator", "Groups", "Filtered", "Errors", "Seconds"
     for name, sums in run["operators"].items():
         yield name, *(f"{sums[key]:,}" for key in ("groups", "filtered", "errors")), f"{sums['seconds']:,.1f}"
 
 
-def _awaited(run: Account) -> Iterator[Sequence[str]]:
+def _awaited(run: RunStatus) -> Iterator[Sequence[str]]:
     if "batch" in run:
         title, tasks = "The batch waits for", run["batch"]["tasks"]
     elif run["trainer"] and run["next_step"]["tasks"]:
@@ -81,7 +81,7 @@ def _awaited(run: Account) -> Iterator[Sequence[str]]:
         yield one_line(task["task"], 40), one_line(task["batch"], 30), doing(task)
 
 
-def _processes(run: Account) -> Iterator[str]:
+def _processes(run: RunStatus) -> Iterator[str]:
     if not run["processes"]:
         return
     rows = [

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from rollstream.cli.display.pace import Pace
 from rollstream.cli.display.progress import progress
 from rollstream.errors import RollstreamError
-from rollstream.monitoring.status import Account, status
+from rollstream.monitoring.status import RunStatus, status
 from rollstream.store import Store
 
 _EVERY = 0.5
@@ -33,7 +33,7 @@ async def track(store: Store, pace: Pace, outstanding: Callable[[], Awaitable[st
             await asyncio.sleep(_EVERY)
 
 
-def _lacks_tokenizer(account: Account) -> bool:
+def _lacks_tokenizer(account: RunStatus) -> bool:
     """A runner counts as up before it can take work: it reaches an engine only once it has that model's tokenizer."""
     runners = [process["detail"] for process in account["processes"] if process["role"] == "runner"]
     reached = any(all(runner["engines"].values()) for runner in runners if "engines" in runner)

@@ -4,7 +4,7 @@ import msgspec
 
 from rollstream.config import Config
 from rollstream.errors import InputError
-from rollstream.stack.open_run import visit
+from rollstream.stack.open_run import open_run
 from rollstream.store import Store
 from rollstream.util.formatting import one_line
 from rollstream.util.logs import printable, redact
@@ -16,7 +16,7 @@ def in_brief(dead: Outcome) -> str:
 
 
 async def list_(config: Config, batch: str | None, as_json: bool) -> None:
-    async with visit(config) as run:
+    async with open_run(config) as run:
         found = await _find(run.store, None, batch)
     for dead in found:
         row = {"batch_id": dead.batch, "task_id": dead.task_id, "reason": redact(dead.reason)}
@@ -27,7 +27,7 @@ async def list_(config: Config, batch: str | None, as_json: bool) -> None:
 
 
 async def show(config: Config, task: str, batch: str | None) -> None:
-    async with visit(config) as run:
+    async with open_run(config) as run:
         for dead in await _find(run.store, task, batch):
             content = msgspec.json.encode(await run.store.batches.dead_task(dead.seq), enc_hook=repr).decode()
             head = f"task {dead.task_id!r} of batch {dead.batch!r}: {dead.reason}"
@@ -35,7 +35,7 @@ async def show(config: Config, task: str, batch: str | None) -> None:
 
 
 async def retry(config: Config, task: str | None, batch: str | None) -> None:
-    async with visit(config, write=True) as run:
+    async with open_run(config, write=True) as run:
         found = await _find(run.store, task, batch)
         print(f"Queued {await run.store.batches.retry([dead.seq for dead in found])} tasks again.")
 

@@ -10,7 +10,7 @@ import numpy as np
 from rollstream.cluster.local import LocalActors
 from rollstream.config import Config
 from rollstream.config.root import POLICY
-from rollstream.engines.client import EnginePool
+from rollstream.engines.client import EngineClient
 from rollstream.engines.models import Models
 from rollstream.episodes.grader import Grader, Graders, spell_out
 from rollstream.episodes.sampler import Deadline
@@ -19,7 +19,7 @@ from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.producers.sources.reader import read_tasks
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.runners.adapters import invoke
-from rollstream.runners.executor import Program
+from rollstream.runners.executor import Executor
 from rollstream.stack.actors import build
 from rollstream.util.logs import printable
 from rollstream.wire import Experience, Task
@@ -37,9 +37,9 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
 
 
 async def run_here(config: Config, task: Task) -> None:
-    program, has_gpu = Program(config), _has_gpu(config)
+    executor, has_gpu = Executor(config), _has_gpu(config)
     actors = LocalActors(lambda name, model, directory: build(config, name, model, directory, has_gpu))
-    pools = {model: EnginePool("debug", actors) for model in config.engines}
+    pools = {model: EngineClient("debug", actors) for model in config.engines}
     try:
         for model, pool in pools.items():
             try:
@@ -47,21 +47,21 @@ async def run_here(config: Config, task: Task) -> None:
             except Exception as error:
                 raise RollstreamError(f"the {model} engine could not start: {describe(error)}") from error
             await pool.use([model])
-        setting, graders = program.setting(task, pools), Graders(config)
+        attempt, graders = executor.attempt_context(task, pools), Graders(config)
         for sample in range(task.n):
-            context = Context(setting, sample, derive(config.seed, "debug", task.id, sample), Deadline())
+            context = Context(attempt, sample, derive(config.seed, "debug", task.id, sample), Deadline())
             try:
-                experiences = await program.run(deepcopy(task), context)
+                experiences = await executor.run(deepcopy(task), context)
             finally:
-                if program.cleanup:
-                    await invoke(partial(program.cleanup, context.attempt_id))
+                if executor.cleanup:
+                    await invoke(partial(executor.cleanup, context.attempt_id))
             for experience in experiences:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
                     spell_out(experience, task)
                     await _score(grader, experience, task, Models(pools))
                 print(printable(_show(task, experience, pools[POLICY].tokenizer)))
     finally:
-        await program.close()
+        await executor.close()
         for pool in pools.values():
             pool.close()
         await actors.close()

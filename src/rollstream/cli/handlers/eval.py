@@ -19,7 +19,7 @@ from rollstream.cluster.address import resolve
 from rollstream.config import Config, load_config
 from rollstream.errors import InputError, RollstreamError, UnavailableError
 from rollstream.monitoring.scores import Evaluation
-from rollstream.stack.open_run import visit
+from rollstream.stack.open_run import open_run
 from rollstream.stack.stack import running
 from rollstream.util.aio import race
 from rollstream.util.logs import printable
@@ -70,7 +70,7 @@ async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) 
 
 
 async def _past(config: Config, as_json: bool) -> int:
-    async with visit(config) as run:
+    async with open_run(config) as run:
         found = await evaluations(config, run.store, run.history, wait=False)
     if not found:
         print(f"Run {config.name} has made no evals.", file=sys.stderr)

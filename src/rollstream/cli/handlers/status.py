@@ -12,14 +12,14 @@ from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.monitoring.status import status
 from rollstream.stack.follow import follow
-from rollstream.stack.open_run import Visit, visit
+from rollstream.stack.open_run import OpenRun, open_run
 from rollstream.util.logs import printable, redact
 
 _EVERY = 1.0
 
 
 async def once(config: Config, batch: str | None, as_json: bool) -> None:
-    async with visit(config) as run:
+    async with open_run(config) as run:
         if batch is not None and not await run.store.batches.get(batch):
             raise InputError(f"there is no batch {batch!r}")
         print(await _text(run, batch, as_json))
@@ -39,7 +39,7 @@ async def watch(config: Config, batch: str | None, as_json: bool) -> None:
                 print(text, end="\n" if as_json else "\n\n", flush=True)
             last = text
 
-        async def look(run: Visit) -> None:
+        async def look(run: OpenRun) -> None:
             while True:
                 show(await _text(run, batch, as_json))
                 await asyncio.sleep(_EVERY)
@@ -51,6 +51,6 @@ async def watch(config: Config, batch: str | None, as_json: bool) -> None:
         await follow(config, look, lost)
 
 
-async def _text(run: Visit, batch: str | None, as_json: bool) -> str:
+async def _text(run: OpenRun, batch: str | None, as_json: bool) -> str:
     account = await status(run.store, stopped=run.stopped, batch=batch)
     return json.dumps(account) if as_json else report(account)

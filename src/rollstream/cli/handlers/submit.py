@@ -14,7 +14,7 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.errors import RollstreamError
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start, submit_file
-from rollstream.stack.open_run import visit
+from rollstream.stack.open_run import open_run
 from rollstream.util.formatting import counted
 from rollstream.wire import Kind
 
@@ -41,7 +41,7 @@ async def _enqueue(
     config: Config, reader: TaskReader, payloads: Iterator[bytes], kind: Kind, counts: Counter[bool]
 ) -> None:
     live, shown = sys.stderr.isatty(), time.monotonic()
-    async with visit(config, write=True) as run:
+    async with open_run(config, write=True) as run:
         ended = (await run.store.ledger()).ended
         try:
             async for size, new in submit_file(run.store, reader, payloads, kind, wait=not run.stopped):

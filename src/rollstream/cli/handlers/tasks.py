@@ -48,7 +48,7 @@ def _describe(reader: TaskReader) -> None:
             lines += _show(task)
     notes = [f"{unanswered:,} without a reference"] * bool(unanswered)
     notes += [f"{reader.skipped:,} skipped"] * bool(reader.skipped)
-    used = [f"{role} from {column!r}" for role, column in reader.shape.used.items() if role in USUAL]
+    used = [f"{role} from {column!r}" for role, column in reader.mapper.used.items() if role in USUAL]
     lines += [
         ", ".join([f"{reader.source.path}: {counted(reader.count, 'task')}", *notes]),
         f"Read with {', '.join(used)}",

@@ -20,7 +20,7 @@ _CODE = re.compile(r"(?P<source>[^:\n]+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
 
 
 @dataclass(frozen=True)
-class Luggage:
+class CodeBundle:
     variables: dict[str, str] = field(repr=False)
     files: dict[Path, bytes] = field(repr=False)
     """By absolute path on the scheduler's node."""

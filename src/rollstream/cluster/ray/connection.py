@@ -18,7 +18,7 @@ for _name, _value in QUIET.items():
 import ray as ray  # noqa: E402
 from ray.exceptions import RayError, RayTaskError  # noqa: E402
 
-_visiting = threading.Lock()
+_joining = threading.Lock()
 
 
 def join(address: str) -> None:
@@ -33,9 +33,9 @@ def join(address: str) -> None:
 
 
 @contextmanager
-def visit(address: str) -> Iterator[None]:
+def joined(address: str) -> Iterator[None]:
     """Join for a moment, from a user's process: Ray ends one that is still joined when its cluster has stopped."""
-    with _visiting:
+    with _joining:
         if ray.is_initialized():
             yield
             return

@@ -13,7 +13,7 @@ from rollstream.cluster.actors import Directory, Supervised
 from rollstream.cluster.ray import code_bundle
 from rollstream.cluster.ray.connection import RayActor, RayDirectory, ray
 from rollstream.cluster.ray.environment import ACTOR_HOME, is_loopback
-from rollstream.cluster.ray.placer import Report, Seat, Seating
+from rollstream.cluster.ray.placer import Placement, Placer, ReportWait
 from rollstream.cluster.ray.signals import on_sigterm
 from rollstream.config import Config
 from rollstream.errors import RollstreamError, describe
@@ -23,7 +23,7 @@ from rollstream.util.tuning import tune_memory
 Build = Callable[[Config, str, str | None, Directory, bool], Supervised]
 
 
-class _Shell:
+class _ActorWrapper:
     """The Ray actor around a runner or an engine."""
 
     def __init__(
@@ -34,11 +34,11 @@ class _Shell:
         name: str,
         model: str | None,
         has_gpu: bool,
-        brought: code_bundle.Luggage,
+        bundle: code_bundle.CodeBundle,
     ) -> None:
         if home := os.environ.get(ACTOR_HOME):
             os.environ["HOME"] = home
-        config = brought.unpack(config)
+        config = bundle.unpack(config)
         logs.configure(name, config.name, config.logs.format, config.logs.level)
         _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
         tune_memory()
@@ -60,7 +60,7 @@ class _Shell:
             raise RollstreamError(describe(error)) from None
 
     async def _exit_when_orphaned(self) -> None:
-        while (left := self._target.last_pulse + self._orphan_timeout - time.monotonic()) > 0:
+        while (left := self._target.last_heartbeat + self._orphan_timeout - time.monotonic()) > 0:
             await asyncio.sleep(left)
         try:
             await asyncio.wait_for(self._target.close(), 10)
@@ -69,21 +69,21 @@ class _Shell:
 
 
 class RayActors(RayDirectory):
-    def __init__(self, config: Config, run_id: str, build: Build, report: Report) -> None:
+    def __init__(self, config: Config, run_id: str, build: Build, report: ReportWait) -> None:
         super().__init__(config.name, run_id)
         self._config, self._run_id, self._build = config, run_id, build
-        self._class: Any = ray.remote(_Shell)
-        self._seating = Seating(config, self.namespace, report)
-        self._luggage = code_bundle.Luggage(
+        self._class: Any = ray.remote(_ActorWrapper)
+        self._placer = Placer(config, self.namespace, report)
+        self._bundle = code_bundle.CodeBundle(
             code_bundle.variables(config), {} if is_loopback() else code_bundle.files(config)
         )
 
     async def spawn(self, name: str, model: str | None, index: int) -> RayActor:
-        seat = await self._seating.find(name, model, index)
-        return RayActor(name, await asyncio.to_thread(self._spawn, name, model, seat))
+        placement = await self._placer.find(name, model, index)
+        return RayActor(name, await asyncio.to_thread(self._spawn, name, model, placement))
 
-    def _spawn(self, name: str, model: str | None, seat: Seat) -> Any:
-        resources = dict(seat.need.resources)
+    def _spawn(self, name: str, model: str | None, placement: Placement) -> Any:
+        resources = dict(placement.need.resources)
         gpus = resources.pop("GPU", 0)
         return self._class.options(
             name=name,
@@ -95,11 +95,13 @@ class RayActors(RayDirectory):
             memory=resources.pop("memory", None),
             resources=resources,
             # If the node dies first, so does the actor, and its successor is seated anew.
-            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(seat.node, soft=False),
+            scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+                placement.node, soft=False
+            ),
             max_restarts=0,
             max_task_retries=0,
             max_concurrency=100_000,
-        ).remote(self._build, self._config, self._run_id, name, model, gpus > 0, self._luggage)
+        ).remote(self._build, self._config, self._run_id, name, model, gpus > 0, self._bundle)
 
 
 def _log_to(path: Path) -> None:

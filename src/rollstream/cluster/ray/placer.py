@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 _UNCLAIMED = 30.0
 """Seconds for which a seat is kept for an actor that Ray has not heard of."""
 
-Report = Callable[[str | None], Awaitable[None]]
+ReportWait = Callable[[str | None], Awaitable[None]]
 """Is told what the actors are waiting for, and None once nothing."""
 
 
 @dataclass
-class Seat:
+class Placement:
     node: str
     need: Need
     actor: str
@@ -34,17 +34,17 @@ class Seat:
     given: float = field(default_factory=time.monotonic)
 
 
-class Seating:
-    def __init__(self, config: Config, namespace: str, report: Report) -> None:
+class Placer:
+    def __init__(self, config: Config, namespace: str, report: ReportWait) -> None:
         self._config, self._namespace, self._report = config, namespace, report
         self._may_grow = not is_loopback()
         self._has_gpus = False
-        self._seats: dict[str, Seat] = {}
+        self._placements: dict[str, Placement] = {}
         """By post."""
         self._waiting: dict[str, str] = {}
         self._deciding = asyncio.Lock()
 
-    async def find(self, actor: str, model: str | None, index: int) -> Seat:
+    async def find(self, actor: str, model: str | None, index: int) -> Placement:
         """Raises once `cluster.node_timeout` has passed, or at once if no wait could help."""
         post, limit = _post(actor), self._config.cluster.node_timeout
         deadline, pause = time.monotonic() + limit, 0.05
@@ -53,17 +53,17 @@ class Seating:
         try:
             while True:
                 async with self._deciding:
-                    self._seats.pop(post, None)
+                    self._placements.pop(post, None)
                     nodes = await asyncio.to_thread(self._survey)
-                    need, beside = self._need(model), self._seats.get(self._engine_of(model, index) or "")
+                    need, beside = self._need(model), self._placements.get(self._engine_of(model, index) or "")
                     missing = shortfall(self._needs(), nodes)
                     early = self._may_grow and self._engine_of(model, index) and not beside
                     node = choose(need, nodes, beside.node if beside else None)
                     if missing and not self._may_grow:
                         raise RollstreamError(missing)
                     if node and not (early and time.monotonic() < deadline):
-                        self._seats[post] = Seat(node.id, need, actor)
-                        return self._seats[post]
+                        self._placements[post] = Placement(node.id, need, actor)
+                        return self._placements[post]
                 if not node:
                     why = lacking(need, nodes) + (f" ({missing})" if missing else "")
                     if essential and not self._may_grow and not choose(need, _idle(nodes)):
@@ -92,7 +92,7 @@ class Seating:
     def _survey(self) -> list[Node]:
         state: Any = ray._private.state
         # In this order, so that an actor which is seated in between is counted twice rather than never.
-        self._update_seats(state)
+        self._update_placements(state)
         free = state.available_resources_per_node()
         nodes = {
             node["NodeID"]: Node(node["NodeID"], node["Resources"], free.get(node["NodeID"], {}))
@@ -101,29 +101,29 @@ class Seating:
         }
         # For good: while the GPU nodes are away, an engine must wait for them and not start on a CPU.
         self._has_gpus |= any(node.total.get("GPU") for node in nodes.values())
-        self._seats = {post: seat for post, seat in self._seats.items() if seat.node in nodes}
-        for seat in self._seats.values():
-            node = nodes[seat.node]
-            node.actors[seat.need.kind] += 1
-            promised = {} if seat.taken else seat.need.resources
+        self._placements = {post: placement for post, placement in self._placements.items() if placement.node in nodes}
+        for placement in self._placements.values():
+            node = nodes[placement.node]
+            node.actors[placement.need.kind] += 1
+            promised = {} if placement.taken else placement.need.resources
             node.free = {name: max(0, amount - promised.get(name, 0)) for name, amount in node.free.items()}
         return list(nodes.values())
 
-    def _update_seats(self, state: Any) -> None:
+    def _update_placements(self, state: Any) -> None:
         """Learn where Ray has put our actors, those of earlier leaders too."""
         named: Any = ray.util.list_named_actors(True)
         names = {actor["name"] for actor in named if actor["namespace"] == self._namespace}
-        for post, seat in list(self._seats.items()):
-            if seat.actor not in names and (seat.taken or time.monotonic() - seat.given > _UNCLAIMED):
-                del self._seats[post]
+        for post, placement in list(self._placements.items()):
+            if placement.actor not in names and (placement.taken or time.monotonic() - placement.given > _UNCLAIMED):
+                del self._placements[post]
         for name in names:
-            if (known := self._seats.get(_post(name))) and (known.taken or known.actor != name):
+            if (known := self._placements.get(_post(name))) and (known.taken or known.actor != name):
                 continue
             with suppress(ValueError):  # It has just died.
                 found = state.actors(ray.get_actor(name, self._namespace)._actor_id.hex())
                 if found.get("State") == "ALIVE":
                     need = Need("engine" if name.startswith("engine") else "runner", {})
-                    self._seats[_post(name)] = Seat(found["Address"]["NodeID"], need, name, taken=True)
+                    self._placements[_post(name)] = Placement(found["Address"]["NodeID"], need, name, taken=True)
 
     async def _say(self, post: str, reason: str | None) -> None:
         if self._waiting.get(post) == reason:

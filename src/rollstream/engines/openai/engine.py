@@ -12,7 +12,7 @@ import numpy as np
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.common import check_model, check_temperature, read_args
-from rollstream.engines.openai.server import RefusedError, Server
+from rollstream.engines.openai.server import Server, ServerRefusedError
 from rollstream.engines.openai.weights import ServerWeights
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.errors import InputError, PermanentError, RollstreamError, UnavailableError, describe
@@ -46,7 +46,7 @@ class OpenAIEngine:
         await self._weights.open()
         try:
             probe = await self._complete(_PROBE)
-        except RefusedError as error:
+        except ServerRefusedError as error:
             raise InputError(f"{error}. rollstream needs completions that take and return token ids") from None
         # Where one token is left to choose from, its logprob is 0 in the distribution that is sampled from.
         self._processed = bool(probe.logprobs.min() > -1e-4)
@@ -58,8 +58,8 @@ class OpenAIEngine:
         while True:
             try:
                 return await self._server.api("/models")
-            except (UnavailableError, RefusedError) as error:
-                if isinstance(error, RefusedError) and error.status < 500:
+            except (UnavailableError, ServerRefusedError) as error:
+                if isinstance(error, ServerRefusedError) and error.status < 500:
                     raise InputError(str(error)) from None
                 log.warning("waiting for the server: %s", error)
             await asyncio.sleep(pause := min(10, pause * 2))
@@ -148,7 +148,7 @@ class OpenAIEngine:
         try:
             return dict(reply["choices"][0])
         except (LookupError, TypeError, ValueError):
-            raise RefusedError(f"{self._server.url} does not answer with a completion") from None
+            raise ServerRefusedError(f"{self._server.url} does not answer with a completion") from None
 
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
@@ -158,8 +158,8 @@ class OpenAIEngine:
         try:
             try:
                 yield
-            except (RefusedError, UnavailableError) as error:
-                if isinstance(error, RefusedError) and error.status in (400, 413, 422):
+            except (ServerRefusedError, UnavailableError) as error:
+                if isinstance(error, ServerRefusedError) and error.status in (400, 413, 422):
                     raise PermanentError(str(error)) from None
                 if not await self._is_up():
                     self._death = str(error)
@@ -174,7 +174,7 @@ class OpenAIEngine:
             ended.set_result(None)
 
     async def _is_up(self) -> bool:
-        with suppress(RefusedError, UnavailableError, TimeoutError):
+        with suppress(ServerRefusedError, UnavailableError, TimeoutError):
             await asyncio.wait_for(self._server.api("/models"), 10)
             return True
         return False

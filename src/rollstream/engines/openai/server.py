@@ -11,7 +11,7 @@ import msgspec
 from rollstream.errors import InputError, RollstreamError, UnavailableError, describe
 
 
-class RefusedError(RollstreamError):
+class ServerRefusedError(RollstreamError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -53,14 +53,14 @@ class Server:
             raise UnavailableError(f"cannot reach {url}: {self._hidden(describe(error))}") from None
         if status in (401, 403):
             state = "refuses the key in" if self._key else "wants a key: set"
-            raise RefusedError(f"{self.url} {state} the environment variable {self._key_variable}", status)
+            raise ServerRefusedError(f"{self.url} {state} the environment variable {self._key_variable}", status)
         if status >= 300:
             text = " ".join(self._hidden(data.decode(errors="replace")).split())
-            raise RefusedError(f"{url} answers {status}: {text[:400]}", status)
+            raise ServerRefusedError(f"{url} answers {status}: {text[:400]}", status)
         try:
             return msgspec.json.decode(data) if data else None
         except msgspec.DecodeError:
-            raise RefusedError(f"{url} does not answer in JSON", status) from None
+            raise ServerRefusedError(f"{url} does not answer in JSON", status) from None
 
     def _hidden(self, text: str) -> str:
         """Servers quote what they were sent."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rollstream.engines.openai.server import RefusedError, Server
+from rollstream.engines.openai.server import Server, ServerRefusedError
 from rollstream.engines.vllm.worker import EXTENSION
 from rollstream.errors import InputError, PermanentError, UnavailableError
 
@@ -19,7 +19,7 @@ class ServerWeights:
     async def open(self) -> None:
         try:
             label = await self._label()
-        except (RefusedError, KeyError, TypeError):
+        except (ServerRefusedError, KeyError, TypeError):
             return
         self._allowed = True
         if label.startswith(_OURS):

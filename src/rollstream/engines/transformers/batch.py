@@ -19,7 +19,7 @@ _PREFILL_TOKENS = 2048
 """About how many prompt tokens one step reads, so that aborts and weights never wait long."""
 
 
-class Reply:
+class Generation:
     """A request and what has been sampled for it."""
 
     def __init__(self, request: Request) -> None:
@@ -73,7 +73,7 @@ def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tu
 class _Cohort:
     """Replies that share a cache and so a forward pass, a row each."""
 
-    def __init__(self, cache: Any, replies: list[Reply]) -> None:
+    def __init__(self, cache: Any, replies: list[Generation]) -> None:
         self.cache, self.replies = cache, replies
 
     def drop_ended(self) -> None:
@@ -102,7 +102,7 @@ class Batcher:
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
         self._plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
-        self._waiting: deque[Reply] = deque()
+        self._waiting: deque[Generation] = deque()
         self._cohorts: list[_Cohort] = []
         self.version = 0
 
@@ -111,7 +111,7 @@ class Batcher:
         return bool(self._waiting or self._cohorts)
 
     @torch.inference_mode()
-    def step(self, arrivals: Sequence[Reply]) -> list[Reply]:
+    def step(self, arrivals: Sequence[Generation]) -> list[Generation]:
         """Sample a token for each running reply and each that there is room for. Returns those that ended."""
         self._waiting.extend(arrivals)
         self._drop_ended()
@@ -141,10 +141,10 @@ class Batcher:
             cohort.drop_ended()
         self._cohorts = [cohort for cohort in self._cohorts if cohort.replies]
 
-    def _admit(self) -> list[list[Reply]]:
+    def _admit(self) -> list[list[Generation]]:
         """Those next in line, by prompt, so that the samples of a task read theirs once."""
         room, budget = self._max_batch - sum(len(cohort.replies) for cohort in self._cohorts), _PREFILL_TOKENS
-        alike: dict[tuple[int, ...], list[Reply]] = {}
+        alike: dict[tuple[int, ...], list[Generation]] = {}
         while self._waiting and room:
             key = tuple(self._waiting[0].tokens)
             if key not in alike and budget <= 0:
@@ -154,7 +154,7 @@ class Batcher:
                 alike.setdefault(key, []).append(reply)
         return list(alike.values())
 
-    def _prefill(self, replies: list[Reply]) -> None:
+    def _prefill(self, replies: list[Generation]) -> None:
         # A shared cache keeps every position even of a sliding window, which the model's mask then applies.
         cache = DynamicCache() if self._plain else DynamicCache(config=self._model.config)
         logits = self._forward(cache, input_ids=self._tensor([replies[0].tokens]))[0]
@@ -171,7 +171,7 @@ class Batcher:
             shared.add(layer, len(replies))
         self._cohorts[0].replies += replies
 
-    def _decode(self, cohort: _Cohort) -> list[Reply]:
+    def _decode(self, cohort: _Cohort) -> list[Generation]:
         inputs = {"input_ids": self._tensor([reply.tokens[-1:] for reply in cohort.replies])}
         if self._plain:
             lengths = self._tensor([len(reply.tokens) for reply in cohort.replies])

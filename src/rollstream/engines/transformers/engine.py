@@ -18,7 +18,7 @@ from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
 from rollstream.engines.protocol import Completion, EngineInfo, Request
-from rollstream.engines.transformers.batch import Batcher, Reply
+from rollstream.engines.transformers.batch import Batcher, Generation
 from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.weights.checks import BUILDING
@@ -53,8 +53,8 @@ class TransformersEngine:
         self._config, self._args = config, read_args(TransformersArgs, config)
         self._device = self._args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         self._thread = ThreadPoolExecutor(1, "model")
-        self._arrivals: list[Reply] = []
-        self._answers: dict[Reply, asyncio.Future[Completion]] = {}
+        self._arrivals: list[Generation] = []
+        self._answers: dict[Generation, asyncio.Future[Completion]] = {}
         self._work = asyncio.Event()
         self._driver: asyncio.Task[None] | None = None
         self._death: str | None = None
@@ -97,7 +97,7 @@ class TransformersEngine:
     async def generate(self, request: Request) -> Completion:
         self.check()
         check_ids(request.prompt, self._vocabulary)
-        reply = Reply(request)
+        reply = Generation(request)
         answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         self._answers[reply] = answer
         self._arrivals.append(reply)

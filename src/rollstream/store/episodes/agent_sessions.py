@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from rollstream.errors import FencedError, RollstreamError
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.wire import Task, decode_task
 from rollstream.wire.leases import Lease
 
-NAMED = "gateway/"
+NAMED_GROUP_PREFIX = "gateway/"
 """Starts the id of a batch that holds a group which an agent named."""
 COUNTS = ("opened", "calls", "rewarded", "failed", "expired", "cancelled")
 REMEMBER = 3600
@@ -29,7 +29,7 @@ class SampleGoneError(RollstreamError):
         self.ending = ending.decode()
 
 
-class Verdict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class AgentVerdict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """How an agent ends its sample. With neither a reward nor an error, the config's reward scores it."""
 
     reward: float | list[float] | None = None
@@ -40,14 +40,14 @@ class Verdict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedSample:
     sample: int
     batch: str
     task: Task
 
 
 @dataclass(frozen=True)
-class Look:
+class SessionPoll:
     state: str
     """`offered`, `open` or `finished`."""
     calls: int
@@ -62,12 +62,12 @@ def digest(data: bytes) -> str:
 
 def queue_of(batch: str | None) -> str:
     """A named group's samples are only for those who name it. All others are for whoever asks."""
-    return digest(batch.encode()) if batch and batch.startswith(NAMED) else "any"
+    return digest(batch.encode()) if batch and batch.startswith(NAMED_GROUP_PREFIX) else "any"
 
 
-class Outside:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+class AgentSessions:
+    def __init__(self, client: RedisClient) -> None:
+        self.client = client
         self._watchers: dict[bytes, set[asyncio.Event]] = {}
         self._watched = asyncio.Event()
 
@@ -76,7 +76,7 @@ class Outside:
         await self._watched.wait()
         after = b"0-0"
         while True:
-            for entry_id, fields in await self.link.read("outside_news", after, count=1024, wait=5):
+            for entry_id, fields in await self.client.read("outside_news", after, count=1024, wait=5):
                 after = entry_id
                 for event in self._watchers.get(fields[b"topic"], ()):
                     event.set()
@@ -94,11 +94,11 @@ class Outside:
             if not self._watchers[key]:
                 del self._watchers[key]
 
-    async def open(self, sample_id: str, queue: str) -> Opened | None:
+    async def open(self, sample_id: str, queue: str) -> OpenedSample | None:
         """Take the oldest offer, if there is one."""
-        match await self.link.run("episodes/open", {"id": sample_id, "queue": queue}):
+        match await self.client.run("episodes/open", {"id": sample_id, "queue": queue}):
             case [b"ok", sample, batch, task]:
-                return Opened(sample, batch.decode(), decode_task(task))
+                return OpenedSample(sample, batch.decode(), decode_task(task))
             case [b"none"]:
                 return None
             case other:
@@ -113,7 +113,7 @@ class Outside:
         return (await self._call({"id": sample_id, "number": number}))[1]
 
     async def _call(self, args: dict[str, Any], *request: bytes) -> tuple[int, bytes]:
-        code, *reply = await self.link.run("episodes/call", args, request)
+        code, *reply = await self.client.run("episodes/call", args, request)
         if code != b"ok":
             raise SampleGoneError(code)
         return reply[0], reply[1]
@@ -121,7 +121,7 @@ class Outside:
     async def finish(self, sample_id: str, verdict: bytes, *, rewarded: bool, turns: int | None) -> tuple[str, int]:
         """Returns `ok`, `repeat` or `conflict`; or `turns` and their number, where that is 0 or not as given."""
         args = {"id": sample_id, "digest": digest(verdict), "rewarded": rewarded, "turns": turns}
-        code, *found = await self.link.run("episodes/finish", args, [verdict])
+        code, *found = await self.client.run("episodes/finish", args, [verdict])
         if code not in (b"ok", b"repeat", b"conflict", b"turns"):
             raise SampleGoneError(code)
         return code.decode(), found[0] if found else 0
@@ -129,40 +129,40 @@ class Outside:
     async def sweep(self) -> None:
         cursor = "0"
         while (
-            cursor := (await self.link.run("episodes/sweep", {"cursor": cursor, "remember": REMEMBER})).decode()
+            cursor := (await self.client.run("episodes/sweep", {"cursor": cursor, "remember": REMEMBER})).decode()
         ) != "0":
             pass
 
     async def counts(self) -> dict[str, int]:
-        values = await self.link.call("HMGET", self.link.key("meta"), *(f"outside:{name}" for name in COUNTS))
-        offered = await self.link.call("ZCARD", self.link.key("outside_offers"))
+        values = await self.client.call("HMGET", self.client.key("meta"), *(f"outside:{name}" for name in COUNTS))
+        offered = await self.client.call("ZCARD", self.client.key("outside_offers"))
         return {"offered": offered} | {name: int(value or 0) for name, value in zip(COUNTS, values, strict=True)}
 
 
-class Seat:
+class AgentSession:
     """One sample, for the runner. Every write is fenced by the lease."""
 
-    def __init__(self, link: Link, lease: Lease, sample: int) -> None:
-        self.link = link
+    def __init__(self, client: RedisClient, lease: Lease, sample: int) -> None:
+        self.client = client
         self.name = f"{lease.seq:015d}-{sample:04d}"  # Offers are sorted as text.
         self._args = {"name": self.name, "seq": lease.seq, "index": lease.index, "sample": sample}
         self._args |= {"token": lease.token, "queue": queue_of(lease.batch)}
 
-    async def look(self, seen: int) -> Look:
+    async def poll(self, seen: int) -> SessionPoll:
         """Offer it, unless that has been done. `seen` is how many calls the caller knows of."""
-        state, *rest = await self.link.run("episodes/poll", self._args | {"seen": seen})
+        state, *rest = await self.client.run("episodes/poll", self._args | {"seen": seen})
         if state == b"fenced":
             raise FencedError("this attempt has lost its lease")
-        return Look(state.decode(), rest[0], [(number, request) for number, request in rest[1]], rest[2])
+        return SessionPoll(state.decode(), rest[0], [(number, request) for number, request in rest[1]], rest[2])
 
     async def answer(self, number: int, answer: bytes, turn: bytes, *, sampled: bool) -> None:
-        await self.link.run("episodes/answer", self._args | {"number": number, "sampled": sampled}, [answer, turn])
+        await self.client.run("episodes/answer", self._args | {"number": number, "sampled": sampled}, [answer, turn])
 
     async def turns(self, calls: int) -> dict[int, bytes]:
         """What is on record of each call that has been answered."""
         fields = [f"{self.name}:turn:{number}" for number in range(1, calls + 1)]
-        found = await self.link.call("HMGET", self.link.key("outside_calls"), *fields) if fields else []
+        found = await self.client.call("HMGET", self.client.key("outside_calls"), *fields) if fields else []
         return {number: turn for number, turn in enumerate(found, 1) if turn}
 
     async def leave(self) -> None:
-        await self.link.run("episodes/expire", self._args)
+        await self.client.run("episodes/expire", self._args)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from rollstream.errors import FencedError
-from rollstream.store.client import Link, number_of
+from rollstream.store.client import RedisClient, number_of
 from rollstream.wire.journal import Outcome, Record, Sealed
 
 JOURNAL_TAIL = 20_000
@@ -25,7 +25,7 @@ class Mark(NamedTuple):
     step: int = 0
 
 
-class Seat(NamedTuple):
+class CursorId(NamedTuple):
     """One rank of a named reader. The token tells the process that holds it from those that held it before."""
 
     name: str
@@ -35,8 +35,8 @@ class Seat(NamedTuple):
 
 
 class Log:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def head(self) -> Mark:
         return await self._mark("position", "offset", "sealed")
@@ -45,22 +45,22 @@ class Log:
         return await self._mark("archived", "archived_offset", "archived_step")
 
     async def _mark(self, *names: str) -> Mark:
-        return Mark(*(int(value or 0) for value in await self._link.call("HMGET", self._link.key("meta"), *names)))
+        return Mark(*(int(value or 0) for value in await self._client.call("HMGET", self._client.key("meta"), *names)))
 
     async def watch(self, longest: Callable[[], float] = lambda: 1) -> AsyncIterator[None]:
         """Yield now, then whenever the journal has grown, or after `longest()` seconds if it has not."""
         woke = 0.0
         while True:
-            position = await self._link.counter("position")
+            position = await self._client.counter("position")
             yield
             # A busy run grows all the time: let its watchers cost it little.
             await asyncio.sleep(max(0, woke + _WATCH_GAP - time.monotonic()))
-            await self._link.read("journal", position, count=1, wait=longest())
+            await self._client.read("journal", position, count=1, wait=longest())
             woke = time.monotonic()
 
     async def records(self, after: int, count: int, wait: float = 0, *, whole: bool = False) -> list[Record]:
         """With `whole`, a dead task's outcome has its `payload`."""
-        entries = await self._link.read("journal", after, count=count, wait=wait)
+        entries = await self._client.read("journal", after, count=count, wait=wait)
         records = [_record.decode(fields[b"record"]) for _, fields in entries]
         for record, (_, fields) in zip(records, entries if whole else (), strict=False):
             if isinstance(record, Outcome):
@@ -68,12 +68,12 @@ class Log:
         return records
 
     async def steps(self, after: int, count: int, wait: float = 0) -> list[Sealed]:
-        entries = await self._link.read("steps", after, count=count, wait=wait)
+        entries = await self._client.read("steps", after, count=count, wait=wait)
         return [msgspec.msgpack.decode(fields[b"record"], type=Sealed) for _, fields in entries]
 
     async def groups(self, after: int, count: int, wait: float = 0) -> dict[int, bytes]:
         """Delivered groups by offset. Those that have left Redis are missing."""
-        entries = await self._link.read("experiences", after, count=count, wait=wait)
+        entries = await self._client.read("experiences", after, count=count, wait=wait)
         return {number_of(entry_id): fields[b"group"] for entry_id, fields in entries}
 
     async def groups_at(self, offsets: Sequence[int]) -> dict[int, bytes]:
@@ -94,17 +94,17 @@ class Log:
                 runs.append([number, number])
         found = {}
         for first, last in runs:
-            for entry_id, fields in await self._link.call("XRANGE", self._link.key(stream), first, last):
+            for entry_id, fields in await self._client.call("XRANGE", self._client.key(stream), first, last):
                 found[number_of(entry_id)] = fields[b"group"]
         return found
 
     async def request_archive(self) -> int:
         """Ask for all that has happened so far to be archived now. Returns the position that it will reach."""
-        return int(await self._link.run("log/request_archive", {}))
+        return int(await self._client.run("log/request_archive", {}))
 
     async def archive_request(self, after: bytes, wait: float) -> bytes:
         """Wait for a request later than `after`. Returns the latest one's id."""
-        entries = await self._link.read("archive_requests", after, count=1, wait=wait)
+        entries = await self._client.read("archive_requests", after, count=1, wait=wait)
         return entries[-1][0] if entries else after
 
     async def archive_due(self) -> tuple[bool, int]:
@@ -120,22 +120,28 @@ class Log:
             "aside_bytes": sum(outcome.size for outcome in outcomes if not outcome.offset),
         }
         args = {"after": after, "time": records[-1].time, "journal_tail": JOURNAL_TAIL}
-        await self._link.run("log/archived", args | end._asdict() | sizes)
+        await self._client.run("log/archived", args | end._asdict() | sizes)
 
     async def awaited(self, reader: str) -> list[int]:
         """The last step that each rank of a reader has asked for."""
-        found = await self._link.call("HGET", self._link.key("readers"), reader)
+        found = await self._client.call("HGET", self._client.key("readers"), reader)
         return [rank.get("awaited", 0) for rank in msgspec.msgpack.decode(found)["ranks"]] if found else []
 
     async def move(
-        self, seat: Seat, *, claim: bool = False, step: int | None = None, offset: int | None = None, awaited: int = 0
+        self,
+        cursor_id: CursorId,
+        *,
+        claim: bool = False,
+        step: int | None = None,
+        offset: int | None = None,
+        awaited: int = 0,
     ) -> tuple[int, int]:
         """Advance a reader's cursor, or with `claim` take its seat and set it. Returns its (step, offset)."""
-        args = seat._asdict() | {"claim": claim, "step": step, "offset": offset, "awaited": awaited}
-        code, *cursor = await self._link.run("log/cursor", args)
+        args = cursor_id._asdict() | {"claim": claim, "step": step, "offset": offset, "awaited": awaited}
+        code, *cursor = await self._client.run("log/cursor", args)
         if code == b"fenced":
             raise FencedError(
-                f"another process has opened reader {seat.name!r} (rank {seat.rank}) since this one did, or Redis has "
+                f"another process has opened reader {cursor_id.name!r} (rank {cursor_id.rank}) since this one did, or Redis has "
                 "been restored from the archive: to go on, open it again and load its saved state"
             )
         return cursor[0], cursor[1]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollstream.errors import FormatError
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.util.files import atomic
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ def as_fields(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 class Checkpoint:
-    def __init__(self, link: Link, run_dir: Path | None, name: Name) -> None:
+    def __init__(self, client: RedisClient, run_dir: Path | None, name: Name) -> None:
         """Without the folder only the hash is written, and the archiver mirrors it. `server` holds just a `url`."""
-        self._link, self._name = link, name
+        self._client, self._name = client, name
         self._path = run_dir and run_dir / FILES[name]
 
     async def save(self, state: Mapping[str, Any]) -> None:
-        await self._link.run("recovery/checkpoint", {"name": self._name, "fields": as_fields(state)})
+        await self._client.run("recovery/checkpoint", {"name": self._name, "fields": as_fields(state)})
         await asyncio.to_thread(self._write_mirror, state)
 
     async def load(self) -> dict[str, Any] | None:
@@ -53,7 +53,7 @@ class Checkpoint:
         return state
 
     async def read_hash(self) -> dict[str, Any] | None:
-        fields = await self._link.call("HGETALL", self._link.key(f"checkpoint_{self._name}"))
+        fields = await self._client.call("HGETALL", self._client.key(f"checkpoint_{self._name}"))
         return self._readable({key.decode(): json.loads(value) for key, value in fields.items()}) if fields else None
 
     def read_mirror(self) -> dict[str, Any] | None:

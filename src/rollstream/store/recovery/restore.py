@@ -32,10 +32,10 @@ async def agrees(store: Store, segment: Segment) -> bool:
 
 async def restore_if_needed(store: Store, config: Config, archive: Archive) -> bool:
     """Cheap where it is not needed. Any number of processes may do it at once, and any may die halfway."""
-    copy = Checkpoint(store.link, config.dir, "config")
+    copy = Checkpoint(store.client, config.dir, "config")
     while True:
-        life, found, run_id, position, restoring = await store.link.call(
-            "HMGET", store.link.key("meta"), "life", "format", "id", "position", "restoring"
+        life, found, run_id, position, restoring = await store.client.call(
+            "HMGET", store.client.key("meta"), "life", "format", "id", "position", "restoring"
         )
         run_id = run_id.decode() if run_id else store.id
         # A run with no history may have been made anew by a service that cannot see the folder.
@@ -46,27 +46,29 @@ async def restore_if_needed(store: Store, config: Config, archive: Archive) -> b
             if not ahead or await agrees(store, ahead):
                 return False
         await _restore(store, config, archive, own_id or secrets.token_hex(6), None if restoring else life or b"")
-        if await store.link.counter("format"):
+        if await store.client.counter("format"):
             return True
 
 
 async def _restore(store: Store, config: Config, archive: Archive, run_id: str, life: bytes | None) -> None:
     """With no `life`, join the restore that is under way."""
-    link, left = store.link, _LeftOpen()
+    client, left = store.client, _LeftOpen()
     # The folder is read through first, so that Redis is untouched where a file is missing or damaged.
-    mirrors = {name: state for name in FILES if (state := Checkpoint(link, config.dir, name).read_mirror())}
+    mirrors = {name: state for name in FILES if (state := Checkpoint(client, config.dir, name).read_mirror())}
     segments = await asyncio.to_thread(left.read, archive.segments())
 
     if life is not None:
         begin = {"life": life.decode(), "new_life": secrets.token_hex(8), "id": run_id, "pacing": pacing_of(config)}
-        await link.run("recovery/restore_begin", begin)
-    leftovers = [key for key in await link.keys() if key != link.key("meta")]
-    await link.run(
+        await client.run("recovery/restore_begin", begin)
+    leftovers = [key for key in await client.keys() if key != client.key("meta")]
+    await client.run(
         "recovery/restore_replay", {"after": 0, "records": [], "leftovers": len(leftovers)}, more_keys=leftovers
     )
     for _, segment in zip(range(segments), archive.segments(), strict=False):
         records = [_lean(record) for record in segment.records]
-        await link.run("recovery/restore_replay", {"after": segment.start.position, "records": records, "leftovers": 0})
+        await client.run(
+            "recovery/restore_replay", {"after": segment.start.position, "records": records, "leftovers": 0}
+        )
 
     args, payloads = left.for_redis()
     args |= {
@@ -75,7 +77,7 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
         "trained": mirrors.get("trainer", {}).get("latest_iteration", 0),
         "ended_at": mirrors.get("explorer", {}).get("ended_at"),
     }
-    await link.run("recovery/restore_end", args, payloads)
+    await client.run("recovery/restore_end", args, payloads)
     log.warning(
         "Redis had lost run %r or gone back in time, and is restored from %s up to step %d. Unfinished tasks of the "
         "config's files are fed again; batches that came through the API must be submitted again under the same ids",

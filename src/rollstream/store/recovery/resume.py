@@ -13,9 +13,9 @@ from rollstream.store.store import Store
 
 async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     """`owns_folder` is for those who write the archive. Other services may run where the folder cannot be seen."""
-    archive, link = Archive(config.dir), store.link
-    copy = Checkpoint(link, config.dir, "config")
-    exists, run_id, position = await link.call("HMGET", link.key("meta"), "format", "id", "position")
+    archive, client = Archive(config.dir), store.client
+    copy = Checkpoint(client, config.dir, "config")
+    exists, run_id, position = await client.call("HMGET", client.key("meta"), "format", "id", "position")
     saved = await copy.read_hash() if exists else None
     try:
         mirrored = copy.read_mirror()
@@ -49,19 +49,19 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     if has_folder and (mirrored or archive.end().position):
         await restore_if_needed(store, config, archive)
     await store.open(config)
-    await Checkpoint(link, config.dir if has_folder else None, "config").save(
+    await Checkpoint(client, config.dir if has_folder else None, "config").save(
         public_copy(config) | {"run_id": store.id}
     )
     if owns_folder:
         for name in FILES:
-            await Checkpoint(link, config.dir, name).load()
+            await Checkpoint(client, config.dir, name).load()
 
 
 async def view(store: Store, config: Config) -> None:
     """Open a private copy of the run's Redis, as a resume would find it. Nothing is written to the folder."""
     archive = Archive(config.dir)
     with suppress(FormatError):
-        if (Checkpoint(store.link, config.dir, "config").read_mirror() or {}).get("name", config.name) != config.name:
+        if (Checkpoint(store.client, config.dir, "config").read_mirror() or {}).get("name", config.name) != config.name:
             raise InputError(f"{config.dir} is the folder of another run than {config.name!r}")
     if archive.end().position:
         await restore_if_needed(store, config, archive)

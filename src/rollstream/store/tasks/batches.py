@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from rollstream.errors import InputError
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.wire import Kind, Task, decode_task, encode_task
 from rollstream.wire.journal import Closing, Outcome
 from rollstream.wire.limits import check_batch, check_task
@@ -39,8 +39,8 @@ class BatchRecord(msgspec.Struct):
 
 
 class Batches:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def submit(
         self, batch_id: str, tasks: Sequence[Task], kind: Kind = "train", closing: Closing | None = None
@@ -55,35 +55,35 @@ class Batches:
         digest = hashlib.blake2b(msgspec.msgpack.encode((kind, closing, payloads)), digest_size=12).hexdigest()
         args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing}
         heads = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
-        reply = await self._link.run("tasks/submit", args | heads, payloads)
+        reply = await self._client.run("tasks/submit", args | heads, payloads)
         if reply == b"conflict":
             raise InputError(f"batch {batch_id!r} was submitted before with other content; give this one a new id")
         return bool(reply == b"ok")
 
     async def get(self, batch_id: str) -> BatchRecord | None:
-        packed = await self._link.call("HGET", self._link.key("batches"), batch_id)
+        packed = await self._client.call("HGET", self._client.key("batches"), batch_id)
         return msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None
 
     async def get_many(self, batch_ids: Sequence[str]) -> list[BatchRecord | None]:
-        found = await self._link.call("HMGET", self._link.key("batches"), *batch_ids)
+        found = await self._client.call("HMGET", self._client.key("batches"), *batch_ids)
         return [msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None for packed in found]
 
     async def cancel(self, batch_id: str, reason: str, rest: str = "cancel") -> None:
         """Close a batch now. `rest` is what becomes of its unfinished tasks, as in `Closing`."""
-        if await self._link.run("tasks/close", {"batch": batch_id, "reason": reason, "rest": rest}) == [b"unknown"]:
+        if await self._client.run("tasks/close", {"batch": batch_id, "reason": reason, "rest": rest}) == [b"unknown"]:
             raise InputError(f"there is no batch {batch_id!r}")
 
     async def end_of_data(self, ended: bool = True) -> None:
-        await self._link.run("tasks/end_of_data", {"ended": ended})
+        await self._client.run("tasks/end_of_data", {"ended": ended})
 
     async def dead(self) -> list[Outcome]:
-        packed = await self._link.call("HVALS", self._link.key("dead"))
+        packed = await self._client.call("HVALS", self._client.key("dead"))
         return sorted((msgspec.msgpack.decode(item, type=Outcome) for item in packed), key=lambda dead: dead.position)
 
     async def dead_task(self, seq: int) -> Task | None:
-        payload = await self._link.call("HGET", self._link.key("dead_tasks"), seq)
+        payload = await self._client.call("HGET", self._client.key("dead_tasks"), seq)
         return decode_task(payload) if payload else None
 
     async def retry(self, seqs: Sequence[int]) -> int:
         """Queue dead tasks again. Returns how many of them were dead."""
-        return int(await self._link.run("tasks/retry", {"seqs": seqs}))
+        return int(await self._client.run("tasks/retry", {"seqs": seqs}))

@@ -2,13 +2,13 @@
 
 import msgspec
 
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.wire.leases import LiveTask
 
 _live = msgspec.msgpack.Decoder(LiveTask)
 
 
-class Front(msgspec.Struct, kw_only=True):
+class Blockers(msgspec.Struct, kw_only=True):
     oldest: list[LiveTask] = []
     """The admitted tasks that have been waited for longest."""
     step_tasks: list[LiveTask] = []
@@ -24,10 +24,10 @@ class Front(msgspec.Struct, kw_only=True):
     """When the oldest step that the trainer has not acknowledged was sealed."""
 
 
-async def read_front(link: Link, count: int, batch: str | None = None) -> Front:
-    *lists, packed = await link.run("tasks/blockers", {"count": count, "batch": batch})
+async def read_blockers(client: RedisClient, count: int, batch: str | None = None) -> Blockers:
+    *lists, packed = await client.run("tasks/blockers", {"count": count, "batch": batch})
     oldest, step_tasks, batch_tasks = ([_live.decode(record) for record in records] for records in lists)
-    front = msgspec.msgpack.decode(packed, type=Front)
-    front.oldest = sorted(oldest, key=lambda task: task.admitted)[:count]
-    front.step_tasks, front.batch_tasks = step_tasks[:count], batch_tasks[:count]
-    return front
+    blockers = msgspec.msgpack.decode(packed, type=Blockers)
+    blockers.oldest = sorted(oldest, key=lambda task: task.admitted)[:count]
+    blockers.step_tasks, blockers.batch_tasks = step_tasks[:count], batch_tasks[:count]
+    return blockers

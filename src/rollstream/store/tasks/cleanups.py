@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 
 
 class Cleanups:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def add(self, attempt_id: str, owner: str) -> None:
-        await self._link.run("tasks/cleanup", {"owner": owner, "attempts": [(attempt_id, "")]})
+        await self._client.run("tasks/cleanup", {"owner": owner, "attempts": [(attempt_id, "")]})
 
     async def adopt(self, owners: Mapping[str, str], owner: str) -> list[str]:
         """Take over those attempts that are still with these owners. Returns them."""
@@ -18,12 +18,12 @@ class Cleanups:
             return []
         return [
             name.decode()
-            for name in await self._link.run("tasks/cleanup", {"owner": owner, "attempts": [*owners.items()]})
+            for name in await self._client.run("tasks/cleanup", {"owner": owner, "attempts": [*owners.items()]})
         ]
 
     async def remove(self, attempt_id: str) -> None:
-        await self._link.call("HDEL", self._link.key("cleanups"), attempt_id)
+        await self._client.call("HDEL", self._client.key("cleanups"), attempt_id)
 
     async def owners(self) -> dict[str, str]:
-        found = await self._link.call("HGETALL", self._link.key("cleanups"))
+        found = await self._client.call("HGETALL", self._client.key("cleanups"))
         return {attempt_id.decode(): owner.decode() for attempt_id, owner in found.items()}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.wire.leases import Change, Commit, Failure, Lease, LiveTask, Slice
 
 _live = msgspec.msgpack.Decoder(LiveTask)
@@ -27,30 +27,30 @@ class Admission(msgspec.Struct):
 
 
 class Leases:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def lead(self, name: str, ttl: float, events_read: bytes | None = None) -> int:
         """Take or renew the lock, dropping the events read so far. Returns the epoch, or 0 if another leads."""
         args = {"name": name, "ttl_ms": int(ttl * 1000), "events_read": events_read and events_read.decode()}
-        return int(await self._link.run("tasks/lead", args))
+        return int(await self._client.run("tasks/lead", args))
 
     async def resign(self, name: str) -> None:
-        await self._link.run("tasks/lead", {"name": name, "resign": True})
+        await self._client.run("tasks/lead", {"name": name, "resign": True})
 
     async def latest_event(self) -> bytes:
-        entries = await self._link.call("XREVRANGE", self._link.key("events"), "+", "-", "COUNT", 1)
+        entries = await self._client.call("XREVRANGE", self._client.key("events"), "+", "-", "COUNT", 1)
         return bytes(entries[0][0]) if entries else b"0-0"
 
     async def events(self, after: bytes, wait: float) -> tuple[bytes, list[Change]]:
         """Wait for anything that the scheduler should act on. Returns the new cursor, and the news of tasks."""
-        entries = await self._link.read("events", after, count=1024, wait=wait)
+        entries = await self._client.read("events", after, count=1024, wait=wait)
         changes = [change for _, fields in entries for change in _changes.decode(fields[b"changes"])]
         return (entries[-1][0] if entries else after), changes
 
     async def admit(self, epoch: int, seen: Mapping[str, int], samples: int, slice_size: int) -> Admission:
         args = {"epoch": epoch, "seen": seen, "samples": samples, "slice_size": slice_size}
-        found, packed = await self._link.run_as_leader("tasks/admit", args)
+        found, packed = await self._client.run_as_leader("tasks/admit", args)
         admission = msgspec.msgpack.decode(packed, type=Admission)
         admission.tasks = [(seq, _live.decode(record), payload) for seq, record, payload in found]
         return admission
@@ -58,7 +58,7 @@ class Leases:
     async def grant(self, epoch: int, grants: Sequence[tuple[str, Lease]]) -> list[bool]:
         """Record (runner, lease) pairs. One is refused where its task has ended meanwhile."""
         leases = [(lease.seq, lease.index, lease.token, lease.attempt, runner) for runner, lease in grants]
-        (granted,) = await self._link.run_as_leader("tasks/grant", {"epoch": epoch, "leases": leases})
+        (granted,) = await self._client.run_as_leader("tasks/grant", {"epoch": epoch, "leases": leases})
         return [bool(flag) for flag in granted]
 
     async def revoke(self, epoch: int, slices: Sequence[tuple[int, int, Slice]]) -> None:
@@ -68,16 +68,18 @@ class Leases:
             | {"crashes": state.crashes, "company": state.company, "solo_crashes": state.solo_crashes}
             for seq, index, state in slices
         ]
-        await self._link.run_as_leader("tasks/revoke", {"epoch": epoch, "leases": leases})
+        await self._client.run_as_leader("tasks/revoke", {"epoch": epoch, "leases": leases})
 
-    async def bury(self, epoch: int, deaths: Sequence[tuple[int, Failure]]) -> None:
+    async def dead_letter(self, epoch: int, deaths: Sequence[tuple[int, Failure]]) -> None:
         records = [{"seq": seq, "reason": why.message, "traceback": why.traceback} for seq, why in deaths]
-        await self._link.run_as_leader("tasks/dead_letter", {"epoch": epoch, "deaths": records})
+        await self._client.run_as_leader("tasks/dead_letter", {"epoch": epoch, "deaths": records})
 
     async def close_if_due(self, epoch: int, batch_id: str) -> None:
-        await self._link.run_as_leader("tasks/close", {"epoch": epoch, "batch": batch_id})
+        await self._client.run_as_leader("tasks/close", {"epoch": epoch, "batch": batch_id})
 
     async def commit(self, commits: Sequence[tuple[Commit, bytes]], progress: Sequence[Change] = ()) -> list[bool]:
         """End attempts, each with its finished samples. One is refused unless it holds the current lease."""
         args = {"commits": [commit for commit, _ in commits], "progress": progress}
-        return [bool(flag) for flag in await self._link.run("tasks/commit", args, [payload for _, payload in commits])]
+        return [
+            bool(flag) for flag in await self._client.run("tasks/commit", args, [payload for _, payload in commits])
+        ]

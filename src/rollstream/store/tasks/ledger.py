@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.wire.journal import OUTCOMES
 
 
@@ -46,8 +46,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     now: float
 
 
-async def read_ledger(link: Link) -> Ledger:
-    flat, packed = await link.run("tasks/inspect", {})
+async def read_ledger(client: RedisClient) -> Ledger:
+    flat, packed = await client.run("tasks/inspect", {})
     meta, view = dict(zip(flat[::2], flat[1::2], strict=True)), msgspec.msgpack.decode(packed)
 
     def get(name: str) -> int:

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import msgspec
 
 from rollstream.errors import FormatError
-from rollstream.store.client import Link, StreamEntry, block
+from rollstream.store.client import RedisClient, StreamEntry, block
 from rollstream.wire import Group, decode_group
 from rollstream.wire.journal import OutcomeName, Summary
 
@@ -44,17 +44,17 @@ class Verdict(msgspec.Struct, omit_defaults=True):
 class Results:
     """A command named in bytes gets its reply as it came: redis-py would misread one that lists only ids."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._key = link, link.key("results")
+    def __init__(self, client: RedisClient) -> None:
+        self._client, self._key = client, client.key("results")
 
     async def take(self, worker: str, count: int, wait: float) -> list[Result]:
         read = ("XREADGROUP", "GROUP", _GROUP, worker, "COUNT", count, *block(wait), "STREAMS", self._key, ">")
-        reply = await self._link.call(*read)
+        reply = await self._client.call(*read)
         return [_result(entry) for entry in reply[0][1]] if reply else []
 
     async def hold(self, worker: str, ids: Sequence[str]) -> set[str]:
         """Show that these results are still being worked on. Returns those that still need a verdict."""
-        held = await self._link.call(b"XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID") if ids else []
+        held = await self._client.call(b"XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID") if ids else []
         return {entry_id.decode() for entry_id in held}
 
     async def reclaim(self, worker: str, idle: float, count: int) -> list[str]:
@@ -62,7 +62,7 @@ class Results:
         cursor, found = b"0-0", list[str]()
         while len(found) < count:
             claim = (b"XAUTOCLAIM", self._key, _GROUP, worker, int(idle * 1000), cursor, "COUNT", count - len(found))
-            cursor, ids, *_ = await self._link.call(*claim, "JUSTID")
+            cursor, ids, *_ = await self._client.call(*claim, "JUSTID")
             found += (entry_id.decode() for entry_id in ids)
             if cursor == b"0-0":
                 break
@@ -70,21 +70,25 @@ class Results:
 
     async def get(self, result_id: str) -> Result | None:
         """A result that has been taken, unless it has had its verdict since."""
-        entries = await self._link.call("XRANGE", self._key, result_id, result_id)
+        entries = await self._client.call("XRANGE", self._key, result_id, result_id)
         return _result(entries[0]) if entries else None
 
-    async def strikes(self, result_id: str) -> int:
+    async def crash_count(self, result_id: str) -> int:
         """What `set_strikes` has noted. It is kept as the entry's delivery count, and so goes when the entry does."""
-        pending = await self._link.call(b"XPENDING", self._key, _GROUP, result_id, result_id, 1)
+        pending = await self._client.call(b"XPENDING", self._key, _GROUP, result_id, result_id, 1)
         return int(pending[0][3]) - 1 if pending else 0
 
-    async def set_strikes(self, worker: str, result_id: str, strikes: int) -> None:
-        await self._link.call(b"XCLAIM", self._key, _GROUP, worker, 0, result_id, "RETRYCOUNT", strikes + 1, "JUSTID")
+    async def set_crash_count(self, worker: str, result_id: str, crash_count: int) -> None:
+        await self._client.call(
+            b"XCLAIM", self._key, _GROUP, worker, 0, result_id, "RETRYCOUNT", crash_count + 1, "JUSTID"
+        )
 
     async def finish(self, verdicts: Sequence[tuple[Verdict, bytes]]) -> list[bool]:
         """Settle results, each with the payload to keep, if any. The first verdict on a result stands."""
         args = {"verdicts": [verdict for verdict, _ in verdicts]}
-        return [bool(flag) for flag in await self._link.run("tasks/finish", args, [payload for _, payload in verdicts])]
+        return [
+            bool(flag) for flag in await self._client.run("tasks/finish", args, [payload for _, payload in verdicts])
+        ]
 
 
 def _result(entry: StreamEntry) -> Result:

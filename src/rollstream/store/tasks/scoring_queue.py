@@ -21,7 +21,7 @@ from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
 
 from rollstream.errors import FormatError
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 
 FUNCTION = "rollstream.score"
 """The one name that a job may call. It is looked up nowhere: the scorer supplies the function."""
@@ -33,7 +33,7 @@ _TEND_EVERY = 60
 _BLOCK: Any = 0.25  # RQ declares whole seconds, and passes on to Redis what it is given.
 
 
-class Request(msgspec.Struct):
+class ScoreRequest(msgspec.Struct):
     asker: str
     reward: str
     part: str
@@ -42,7 +42,7 @@ class Request(msgspec.Struct):
     format: int = FORMAT
 
 
-class Report(msgspec.Struct, omit_defaults=True):
+class ScoreReport(msgspec.Struct, omit_defaults=True):
     """With neither a value nor an error, it says that the job is running."""
 
     job: str = ""
@@ -61,22 +61,22 @@ class _NoPenalty(BaseDeathPenalty):
     def cancel_death_penalty(self) -> None: ...
 
 
-class Jobs:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+class ScoringQueue:
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
         self._redis = redis.Redis.from_url(
-            link.url, protocol=2, retry=Retry(NoBackoff(), 1), socket_timeout=15, socket_connect_timeout=3
+            client.url, protocol=2, retry=Retry(NoBackoff(), 1), socket_timeout=15, socket_connect_timeout=3
         )
-        self.queue = Queue(f"rollstream-{link.name}", self._redis, serializer=JSONSerializer)
+        self.queue = Queue(f"rollstream-{client.name}", self._redis, serializer=JSONSerializer)
 
     def _inbox(self, asker: str) -> str:
-        return self._link.key(f"scores:{asker}")
+        return self._client.key(f"scores:{asker}")
 
-    def send(self, asker: str, requests: Mapping[str, Request], withdrawn: Sequence[str]) -> None:
+    def send(self, asker: str, requests: Mapping[str, ScoreRequest], withdrawn: Sequence[str]) -> None:
         """Queue jobs by id and delete others. It also keeps the asker's inbox alive, which expires with the asker."""
         with self._redis.pipeline() as pipeline:
             pipeline.multi()  # Or RQ would begin it, after our commands.
-            pipeline.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(Report())})
+            pipeline.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(ScoreReport())})
             pipeline.expire(self._inbox(asker), _INBOX_TTL)
             for job_id, request in requests.items():
                 # No RQ timeout: that is an exception which a reward could swallow. The scorer kills instead.
@@ -99,19 +99,19 @@ class Jobs:
     def queued(self) -> set[str]:
         return set(self.queue.get_job_ids())
 
-    async def reports(self, asker: str, after: bytes) -> tuple[bytes, list[Report]]:
+    async def reports(self, asker: str, after: bytes) -> tuple[bytes, list[ScoreReport]]:
         """Wait a while for the reports that follow a cursor. Returns the next cursor with them."""
-        entries = await self._link.read(f"scores:{asker}", after, count=512, wait=5)
+        entries = await self._client.read(f"scores:{asker}", after, count=512, wait=5)
         if not entries:
             return after, []
-        await self._link.call("XTRIM", self._inbox(asker), "MINID", entries[-1][0])
-        return entries[-1][0], [msgspec.msgpack.decode(fields[b"report"], type=Report) for _, fields in entries]
+        await self._client.call("XTRIM", self._inbox(asker), "MINID", entries[-1][0])
+        return entries[-1][0], [msgspec.msgpack.decode(fields[b"report"], type=ScoreReport) for _, fields in entries]
 
-    def report(self, asker: str, report: Report) -> bool:
+    def report(self, asker: str, report: ScoreReport) -> bool:
         """Returns False where the asker is gone."""
         return bool(self._redis.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(report)}, nomkstream=True))
 
-    def work(self, perform: Callable[[str, Request], None], stopping: threading.Event) -> None:
+    def work(self, perform: Callable[[str, ScoreRequest], None], stopping: threading.Event) -> None:
         """Be an RQ worker that hands requests to `perform`, and runs nothing else that a job may name.
 
         RQ's own loop takes over the process's signals and looks at no event, so this drives its steps.
@@ -123,7 +123,7 @@ class Jobs:
             def _execute(self) -> None:
                 if self.func_name != FUNCTION:
                     raise FormatError(f"a job calls {self.func_name!r}, and a scorer runs only {FUNCTION!r}")
-                perform(self.id, msgspec.convert(self.args[0], Request))
+                perform(self.id, msgspec.convert(self.args[0], ScoreRequest))
 
             def send_webhooks(self, *_: Any, **__: Any) -> None:
                 """A job is data, and so may not name an address to call."""

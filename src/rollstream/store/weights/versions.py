@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rollstream.store.client import Link
+from rollstream.store.client import RedisClient
 from rollstream.wire.journal import Published
-from rollstream.wire.weights import Intake, Pacing, Serving, Version
+from rollstream.wire.weights import ModelSpec, Pacing, Serving, Version
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class WeightsView:
 
 
 class Weights:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: RedisClient) -> None:
+        self._client = client
 
     async def publish(
         self,
@@ -51,10 +51,10 @@ class Weights:
         """Announce the weights of the trainer's `step`, and return their version. With no transport it has no files."""
         how = {"transport": transport, "engines": engines, "in_flight": in_flight, "rolling": rolling}
         publication = {"step": step, "name": name or secrets.token_hex(8)} | how
-        return int(await self._link.run("weights/publish", {"publication": publication}))
+        return int(await self._client.run("weights/publish", {"publication": publication}))
 
     async def view(self) -> WeightsView:
-        kept, serving, news, sealed, step, writing = await self._link.run("weights/view", {})
+        kept, serving, news, sealed, step, writing = await self._client.run("weights/view", {})
         decode = msgspec.msgpack.decode
         pairs = [(decode(publication, type=Published), decode(version, type=Version)) for publication, version in kept]
         pairs.sort(key=lambda pair: pair[0].version)
@@ -62,11 +62,11 @@ class Weights:
 
     async def changed(self, news: bytes, wait: float) -> None:
         """Wait up to `wait` seconds for a publication or a report later than `news`."""
-        await self._link.read("weights_news", news, count=1, wait=wait)
+        await self._client.read("weights_news", news, count=1, wait=wait)
 
     async def versions(self, numbers: Collection[int]) -> dict[int, Version]:
         """The records of those of these versions that were published."""
-        found = await self._link.call("HMGET", self._link.key("versions"), *numbers) if numbers else []
+        found = await self._client.call("HMGET", self._client.key("versions"), *numbers) if numbers else []
         return {n: msgspec.msgpack.decode(v, type=Version) for n, v in zip(numbers, found, strict=True) if v}
 
     async def report(
@@ -82,19 +82,19 @@ class Weights:
         """The leader says what the engines have. Pacing admits by `step` from now on."""
         refusals = list((refused or {}).items())
         args = {"epoch": epoch, "step": step, "loaded": loaded, "refused": refusals, "pruned": pruned}
-        await self._link.run_as_leader("weights/serving", args, [msgspec.msgpack.encode(serving)])
+        await self._client.run_as_leader("weights/serving", args, [msgspec.msgpack.encode(serving)])
 
-    async def intake(self) -> Intake | None:
+    async def model_spec(self) -> ModelSpec | None:
         """None until an engine of the run has started."""
-        found = await self._link.call("HGET", self._link.key("weights"), "intake")
-        return msgspec.msgpack.decode(found, type=Intake) if found else None
+        found = await self._client.call("HGET", self._client.key("weights"), "intake")
+        return msgspec.msgpack.decode(found, type=ModelSpec) if found else None
 
-    async def set_intake(self, intake: Intake) -> None:
-        await self._link.call("HSET", self._link.key("weights"), "intake", msgspec.msgpack.encode(intake))
+    async def set_model_spec(self, model_spec: ModelSpec) -> None:
+        await self._client.call("HSET", self._client.key("weights"), "intake", msgspec.msgpack.encode(model_spec))
 
     async def mark_writing(self, seconds: float) -> None:
         """Tell readers, for this long, that a publication is on its way."""
-        await self._link.call("SET", self._link.key("publishing"), 1, "PX", int(seconds * 1000))
+        await self._client.call("SET", self._client.key("publishing"), 1, "PX", int(seconds * 1000))
 
     async def pacing(self) -> Pacing:
-        return msgspec.msgpack.decode(await self._link.call("HGET", self._link.key("meta"), "pacing"), type=Pacing)
+        return msgspec.msgpack.decode(await self._client.call("HGET", self._client.key("meta"), "pacing"), type=Pacing)

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from rollstream.errors import InputError
 from rollstream.weights.checks import check_fit, shapes_in
-from rollstream.wire.weights import Intake
+from rollstream.wire.weights import ModelSpec
 
 Tensors = Mapping[str, Any]
 
@@ -36,13 +36,13 @@ class Files(Mapping[str, Any]):
         return len(self._homes)
 
 
-def write(tensors: Tensors, folder: Path, intake: Intake) -> None:
+def write(tensors: Tensors, folder: Path, model_spec: ModelSpec) -> None:
     """Check the tensors and write them as safetensors, holding a copy of no more than one file's worth."""
     shapes = tensors.shapes if isinstance(tensors, Files) else {name: tuple(t.shape) for name, t in tensors.items()}
-    check_fit(shapes, intake.layout)
+    check_fit(shapes, model_spec.layout)
     if not shapes:
         raise InputError("these weights have no tensors")
-    tied = intake.layout.tied if intake.layout else {}
+    tied = model_spec.layout.tied if model_spec.layout else {}
     for name in tied.keys() & shapes.keys():
         if not bool((tensors[name] == tensors[tied[name]]).all()) and _finite(tensors[name]):
             raise InputError(f"{name} differs from {tied[name]}, and the engines' model ties the two")

@@ -13,7 +13,7 @@ from typing import Any
 from rollstream.errors import InputError
 from rollstream.weights.sources import lora
 from rollstream.weights.sources.shards import Files, Tensors
-from rollstream.wire.weights import Intake
+from rollstream.wire.weights import ModelSpec
 
 _WRAPPERS = re.compile(
     r"^(module\.|_orig_mod\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -77,14 +77,16 @@ def _unwrapped(tensors: Tensors) -> Tensors:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
-def on_disk_form(gathered: Tensors | Path, source: Any, intake: Intake, engine_args: Mapping[str, Any]) -> Tensors:
+def on_disk_form(
+    gathered: Tensors | Path, source: Any, model_spec: ModelSpec, engine_args: Mapping[str, Any]
+) -> Tensors:
     """With any adapter merged in, and named as `save_pretrained` would."""
     if isinstance(gathered, Path):
         if not gathered.is_dir():
             raise InputError(f"{gathered} is not a folder")
         if not lora.is_adapter(gathered):
             return Files(gathered)
-        source = lora.merged_model(gathered, intake.model, engine_args)
+        source = lora.merged_model(gathered, model_spec.model, engine_args)
         gathered = source.state_dict()
     if not is_module(source):
         return gathered

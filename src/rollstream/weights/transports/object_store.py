@@ -22,11 +22,11 @@ _CHUNK = 64 << 20
 _KEEPER = "keeper"
 _LINGER = 120.0
 """Seconds for which the keeper outlasts the run's last actor."""
-_PATIENCE = 600.0
+_CALL_TIMEOUT = 600.0
 """Seconds that one call or one chunk may take."""
 
 
-class _Keeper:
+class _ObjectOwner:
     def __init__(self, fleet_namespace: str) -> None:
         self._chunks: dict[str, list[tuple[str, Any]]] = {}
         self._touched: dict[str, float] = {}
@@ -67,7 +67,7 @@ class RayTransport:
     def sending(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="rollstream-") as folder:
             yield Path(folder)
-            actor: Any = ray.remote(_Keeper)
+            actor: Any = ray.remote(_ObjectOwner)
             keeper = actor.options(
                 name=_KEEPER, namespace=self._namespace, lifetime="detached", get_if_exists=True, num_cpus=0
             ).remote(self._fleet)
@@ -100,6 +100,6 @@ class RayTransport:
 
 def _get(reference: Any) -> Any:
     try:
-        return ray.get(reference, timeout=_PATIENCE)
+        return ray.get(reference, timeout=_CALL_TIMEOUT)
     except ray.exceptions.RayError as error:
         raise UnavailableError(f"Ray's object store failed: {describe(error).splitlines()[0]}") from None

@@ -9,7 +9,7 @@ from rollstream.weights.transports.protocol import Transport
 
 
 @dataclass(frozen=True)
-class Route:
+class Transports:
     """Where a run's transports keep things."""
 
     folder: Path | None
