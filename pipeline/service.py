@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import msgspec
 
-from rollstream.cluster.actors import Directory
+from rollstream.cluster.handles import Directory
 from rollstream.config import Config
 from rollstream.engines.models import auxiliary_models
 from rollstream.pipeline.archiver import Archiver

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.errors import InputError, describe
 from rollstream.runners.adapters import invoke
@@ -38,7 +39,7 @@ def load_hook(config: Config) -> Callable[[str], Any] | None:
 
 
 class CleanupTracker:
-    def __init__(self, hook: Callable[[str], Any], timeout: float, store: Store, runner: str) -> None:
+    def __init__(self, hook: Callable[[str], Any], timeout: float, store: Store, runner: ActorId) -> None:
         self._hook, self._timeout, self._registry, self._records = hook, timeout, store.registry, Cleanups(store.client)
         # A runner's name comes back when the whole stack is started again.
         self._runner, self._me = runner, f"{runner}/{secrets.token_hex(4)}"
@@ -74,12 +75,11 @@ class CleanupTracker:
 
     async def _orphans(self) -> set[tuple[str, str]]:
         owners = await self._records.owners()
-        posts = await self._registry.posts() if owners else {}
-        others = {f"{name}.{post.incarnation}" for name, post in posts.items() if not post.retired} - {self._runner}
+        others = (await self._registry.current_actors() if owners else set()) - {self._runner}
         return {
             (attempt_id, owner)
             for attempt_id, owner in owners.items()
-            if attempt_id not in self._busy and owner.partition("/")[0] not in others
+            if attempt_id not in self._busy and ActorId.parse(owner.partition("/")[0]) not in others
         }
 
     async def _clean_orphan(self, attempt_id: str) -> None:

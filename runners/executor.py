@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import repeat
 from typing import Any
 
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.engines.client import EngineClient
 from rollstream.engines.models import with_overrides
@@ -31,8 +32,8 @@ BUILT_IN = {
 
 
 class Executor:
-    def __init__(self, config: Config, store: Store | None = None, runner: str = "") -> None:
-        """Imports the user's code, and raises InputError where that fails. A runner gives its store and its name."""
+    def __init__(self, config: Config, store: Store | None = None, runner: ActorId | None = None) -> None:
+        """Imports the user's code, and raises InputError where that fails. A runner gives its store and its id."""
         specs = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
         if not specs:
             raise InputError("the config lists no workflow")
@@ -48,7 +49,9 @@ class Executor:
         self._sampling = Sampling(**config.sampling.model_dump())
         self._sessions = AgentSessions(store.client) if store else None
         self.cleanup = hook = load_hook(config)
-        self._cleanups = CleanupTracker(hook, config.scheduler.timeout, store, runner) if hook and store else None
+        self._cleanups = (
+            CleanupTracker(hook, config.scheduler.timeout, store, runner) if hook and store and runner else None
+        )
         self.concurrency = config.concurrency
 
     def attempt_context(

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from rollstream.cluster.actors import Directory, Supervised
+from rollstream.cluster.actors import RunnerApi, Supervised
+from rollstream.cluster.handles import Directory
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.engines.client import EngineClient
 from rollstream.runners.attempt import Attempt, refusal
@@ -23,13 +25,15 @@ _COMMIT_BYTES = 8 << 20
 _REPORTED = 8
 
 
-class Runner(Supervised):
-    def __init__(self, name: str, config: Config, directory: Directory) -> None:
+class Runner(Supervised, RunnerApi):
+    """The object inside a runner's actor. `RunnerApi` describes its methods."""
+
+    def __init__(self, actor_id: ActorId, config: Config, directory: Directory) -> None:
         super().__init__()
         self._config = config
         self._store = Store(config.redis, config.name, retry_timeout=None)
-        self._models = {model: EngineClient(name, directory) for model in config.engines}
-        self._load = partial(Executor, config, self._store, name)
+        self._models = {model: EngineClient(str(actor_id), directory) for model in config.engines}
+        self._load = partial(Executor, config, self._store, actor_id)
         self._starting: asyncio.Task[Executor] | None = None
         self._committer: asyncio.Task[None] | None = None
         self._call_handler: CallHandler | None = None
@@ -54,17 +58,15 @@ class Runner(Supervised):
         assert self._call_handler is not None
         return await self._call_handler.answer(call)
 
-    async def use_engines(self, engines: Mapping[str, Sequence[str]]) -> bool:
-        """Call these engines of each model from now on. Returns whether it can take work."""
+    async def use_engines(self, engines: Mapping[str, Collection[ActorId]]) -> bool:
         return all([await pool.use(engines.get(model, ())) for model, pool in self._models.items()])
 
     async def adopt(self, epoch: int) -> dict[str, int]:
-        """Obey this leader from now on. Returns the tokens held, with the samples that each has left."""
         self._epoch = max(self._epoch, epoch)
         running = {token: attempt.left for token, attempt in self._attempts.items()}
         return {commit.token: 0 for commit, _ in self._outbox} | running
 
-    async def give(self, epoch: int, leases: Sequence[Lease]) -> None:
+    async def assign(self, epoch: int, leases: Sequence[Lease]) -> None:
         assert self._starting is not None
         if epoch < self._epoch:
             return
@@ -80,7 +82,6 @@ class Runner(Supervised):
         self._fill()
 
     async def stop(self, epoch: int, tokens: Sequence[str]) -> None:
-        """End these attempts now. Each commits what has finished, which Redis takes only if its lease still stands."""
         if epoch >= self._epoch:
             for attempt in [self._attempts[token] for token in tokens if token in self._attempts]:
                 attempt.stop()
@@ -92,7 +93,7 @@ class Runner(Supervised):
             "running": self._config.runners.slots - self._free,
             "leases": len(self._attempts),
             "served": self._served,
-            "engines": {model: pool.connected for model, pool in self._models.items()},
+            "engines": {model: list(map(str, pool.connected)) for model, pool in self._models.items()},
             "oldest": [attempt.report() for attempt in islice(self._attempts.values(), _REPORTED)],
         }
 

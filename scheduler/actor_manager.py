@@ -1,16 +1,18 @@
-"""Keeps each post filled with a live actor: adopts or makes it, listens to its pulse, and replaces it.
+"""The actor manager keeps a live actor behind each replica: it adopts or starts one, watches it, and replaces it.
 
-Health is judged over Ray, not Redis, so an outage of Redis kills nothing.
+Heartbeats travel over Ray and not through Redis, so an outage of Redis kills nothing.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from typing import Any, Generic, Literal, NoReturn, Protocol
 
-from rollstream.cluster.actors import Actor, ActorLostError, Factory, Heartbeat
+from rollstream.cluster.actors import ActorApi, Heartbeat, RunnerApi
+from rollstream.cluster.handles import ActorLostError, Api, Factory, Handle
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.config import Config
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.store.registry import Process, Registry, ReplicaRecord
@@ -18,208 +20,207 @@ from rollstream.util.aio import cancel, race
 
 log = logging.getLogger(__name__)
 
-_PROVEN_AFTER = 60.0
+_STABLE_AFTER = 60.0
+"""Seconds after which the loss of an actor no longer counts towards `scheduler.max_restarts`."""
 
 
 class ReplicaError(RollstreamError):
-    """A post cannot be filled, so the run cannot go on."""
-
-
-@dataclass(frozen=True)
-class Role:
-    model: str | None
-    """The engine of this model, or with None a runner."""
-    index: int
+    """A replica cannot be kept alive, so the run cannot go on."""
 
 
 @dataclass(eq=False)
-class Replica:
-    post: str
-    role: Role
-    actor: Actor
+class Replica(Generic[Api]):
+    """A runner or an engine, with the actor that serves as it now."""
+
+    actor: Handle[Api]
     restarts: int
-    state: str = "starting"
-    """Then `up`, and perhaps `draining`."""
+    state: Literal["starting", "up", "draining"] = "starting"
     heartbeat: Heartbeat | None = None
     worked: bool = False
-    """It has been given a lease."""
+    """Whether the actor has been given a lease."""
+
+    @property
+    def id(self) -> ReplicaId:
+        return self.actor.id.replica
 
     def process(self) -> Process:
-        host, pid, detail = (
-            (self.heartbeat.host, self.heartbeat.pid, self.heartbeat.detail) if self.heartbeat else ("", 0, {})
-        )
-        role = "runner" if self.role.model is None else "engine"
-        return Process(role, self.post, host, pid, self.state, detail | {"restarts": self.restarts})
+        """Describe the replica for `status`."""
+        last = self.heartbeat or Heartbeat("", 0, {})
+        detail = last.detail | {"restarts": self.restarts}
+        return Process(self.id.role, str(self.id), last.host, last.pid, self.state, detail)
 
 
 class ReplicaListener(Protocol):
-    """What the fleet's members are for."""
+    """The actor manager's callbacks, through which the dispatcher puts replicas to work."""
 
-    async def joining(self, replica: Replica) -> None:
-        """It has started. It is `up` once this returns."""
+    async def on_started(self, replica: Replica[Any]) -> None:
+        """Prepare a replica whose actor has started or been adopted. It is `up` once this returns."""
 
-    async def employ(self, replica: Replica) -> None:
-        """Runs for as long as it is up or draining. An error in it counts as the member's loss."""
+    async def serve(self, replica: Replica[Any]) -> None:
+        """Run for as long as the replica is up or draining. An error here counts as the loss of its actor."""
 
-    def is_idle(self, replica: Replica) -> bool: ...
+    def is_idle(self, replica: Replica[Any]) -> bool:
+        """Return whether a draining replica has no work left."""
 
-    async def left(self, replica: Replica, crashed: bool) -> None:
-        """It has been killed."""
-
-    async def forget(self, name: str, crashed: bool) -> None:
-        """The actor of this name is gone."""
+    async def on_stopped(self, actor: ActorId, crashed: bool) -> None:
+        """Release what an actor held, now that it is dead."""
 
 
 class ActorManager:
+    """Supervises each replica in a task of its own, for as long as one leader leads."""
+
     def __init__(
-        self, config: Config, factory: Factory, registry: Registry, epoch: int, dispatcher: ReplicaListener
+        self, config: Config, factory: Factory, registry: Registry, epoch: int, listener: ReplicaListener
     ) -> None:
-        self._config, self._factory, self._registry, self._epoch, self._listener = (
-            config,
-            factory,
-            registry,
-            epoch,
-            dispatcher,
-        )
-        self._beat = min(1.0, config.scheduler.heartbeat / 4)
+        self._config, self._factory, self._registry, self._epoch = config, factory, registry, epoch
+        self._listener = listener
+        self._poll_interval = min(1.0, config.scheduler.heartbeat / 4)
         self._heartbeat_wait = min(4.0, config.scheduler.heartbeat / 4, config.scheduler.orphan_timeout / 4)
-        self._posts: dict[str, ReplicaRecord] = {}
-        self._wanted: Mapping[str, Role] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._records: dict[ReplicaId, ReplicaRecord] = {}
+        self._wanted: Collection[ReplicaId] = ()
+        self._supervising: dict[ReplicaId, asyncio.Task[None]] = {}
         self._failed: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
-        self.replicas: dict[str, Replica] = {}
+        self.replicas: dict[ReplicaId, Replica[Any]] = {}
+        """The replicas that have an actor now."""
 
-    async def take_over(self, wanted: Mapping[str, Role]) -> set[str]:
-        """Kill what an earlier leader meant to, and adopt the rest. Returns the names of the actors that may live."""
-        there = await self._factory.names()
-        self._posts = await self._registry.posts()
-        current = {f"{name}.{post.incarnation}": name for name, post in self._posts.items() if not post.retired}
+    async def take_over(self, wanted: Collection[ReplicaId]) -> set[ActorId]:
+        """Kill the actors that an earlier leader meant to kill, and adopt the rest, whose ids it returns."""
+        alive = await self._factory.ids()
+        self._records, current = await self._registry.replicas(), await self._registry.current_actors()
         await self._registry.confirm(self._epoch)
-        kept: dict[str, str] = {}
-        for name in there:
-            post = current.get(name)
-            if post and (post in wanted or not post.startswith("engine")):
-                kept[name] = post
-            elif actor := await self._factory.find(name):
+        # A runner that is no longer wanted is adopted too, so that it can finish its leases.
+        kept = {a for a in alive if a in current and (a.replica in wanted or a.replica.role == "runner")}
+        for actor_id in alive:
+            if actor_id not in kept and (actor := await self._factory.find(actor_id)):
                 await actor.kill()
-        # Nothing is awaited from here on, so the caller has the names before any keeper acts.
-        for post in kept.values():
-            self._hire(post, wanted.get(post, Role(None, 0)))
+        # Nothing is awaited from here on, so the caller has the ids before any supervising task acts.
+        for actor_id in kept:
+            self._start_supervising(actor_id.replica)
         self.want(wanted)
-        return set(kept)
+        return kept
 
-    def want(self, wanted: Mapping[str, Role]) -> None:
-        """Fill these posts. Any other is drained and retired."""
+    def want(self, wanted: Collection[ReplicaId]) -> None:
+        """Keep these replicas alive from now on. Any other is drained and retired."""
         self._wanted = wanted
-        for post in wanted.keys() - self._keepers.keys():
-            self._hire(post, wanted[post])
+        for replica_id in wanted:
+            if replica_id not in self._supervising:
+                self._start_supervising(replica_id)
 
-    def vacancies(self) -> list[str]:
-        """The runners' posts that have no actor, not even one that is still starting."""
-        return [post for post, role in self._wanted.items() if role.model is None and post not in self.replicas]
+    def runners(self) -> list[Replica[RunnerApi]]:
+        """List the runners that have an actor, including those that are still starting."""
+        return [replica for replica in self.replicas.values() if replica.id.role == "runner"]
+
+    def missing_runners(self) -> list[ReplicaId]:
+        """List the wanted runners that have no actor, not even one that is still starting."""
+        return [wanted for wanted in self._wanted if wanted.role == "runner" and wanted not in self.replicas]
 
     async def run(self) -> NoReturn:
-        """Raises what a keeper could not mend."""
+        """Wait for an error that replacing an actor cannot mend, and raise it."""
         await self._failed
 
     async def stop(self) -> None:
-        """Stop keeping. The actors live on, for the next term."""
-        await cancel(*self._keepers.values())
+        """Stop supervising. The actors live on, for the next leader to adopt."""
+        await cancel(*self._supervising.values())
 
-    def _hire(self, post: str, role: Role) -> None:
-        def ended(keeper: asyncio.Task[None]) -> None:
-            del self._keepers[post]
-            if not keeper.cancelled() and (error := keeper.exception()) and not self._failed.done():
+    def _start_supervising(self, replica_id: ReplicaId) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._supervising[replica_id]
+            if not task.cancelled() and (error := task.exception()) and not self._failed.done():
                 self._failed.set_exception(error)
 
-        self._keepers[post] = asyncio.create_task(self._keep(post, role))
-        self._keepers[post].add_done_callback(ended)
+        self._supervising[replica_id] = asyncio.create_task(self._supervise(replica_id))
+        self._supervising[replica_id].add_done_callback(ended)
 
-    async def _keep(self, name: str, role: Role) -> None:
-        post, failures, has_run = self._posts.get(name, ReplicaRecord(1)), 0, False
-        post.retired = False
-        await self._registry.set_post(self._epoch, name, post)
-        while not post.retired:
-            actor_name = f"{name}.{post.incarnation}"
-            actor = await self._factory.find(actor_name)
-            if not actor and post.started:
-                # It died unseen. Runners may still know its name, and must not reach a new actor by it too early.
-                post = self._posts[name] = ReplicaRecord(post.incarnation + 1, post.restarts)
-                await self._registry.set_post(self._epoch, name, post)
-                await self._listener.forget(actor_name, crashed=False)
+    async def _supervise(self, replica_id: ReplicaId) -> None:
+        """Run one actor after another as this replica, until it is retired or has failed too often."""
+        record, failures, has_run = self._records.get(replica_id, ReplicaRecord(1)), 0, False
+        record.retired = False
+        await self._save(replica_id, record)
+        while not record.retired:
+            actor_id = ActorId(replica_id, record.incarnation)
+            actor = await self._factory.find(actor_id)
+            if not actor and record.started:
+                # The actor died while no leader watched. Its successor needs a new id, since runners may still call
+                # the old one, and would reach an engine that has not loaded its weights.
+                record = ReplicaRecord(record.incarnation + 1, record.restarts)
+                await self._save(replica_id, record)
+                await self._listener.on_stopped(actor_id, crashed=False)
                 continue
-            actor = actor or await self._factory.spawn(actor_name, role.model, role.index)
-            has_run |= post.started  # Under an earlier leader, so an error now is not one of starting.
-            replica = self.replicas[name] = Replica(name, role, actor, post.restarts)
+            actor = actor or await self._factory.spawn(actor_id)
+            has_run |= record.started  # It started under an earlier leader, so an error now is no failure to start.
+            replica = self.replicas[replica_id] = Replica(actor, record.restarts)
             began, error = time.monotonic(), None
             try:
-                await self._serve(replica, post)
+                await self._serve(replica, record)
             except FencedError:
                 raise
             except RollstreamError as caught:
                 error = caught
-                log.warning("%s is lost: %s", actor.name, error)
-            del self.replicas[name]
-            post = self._posts[name] = ReplicaRecord(
-                post.incarnation + 1, post.restarts + bool(error), name not in self._wanted
+                log.warning("%s is lost: %s", actor_id, error)
+            del self.replicas[replica_id]
+            record = ReplicaRecord(
+                record.incarnation + 1, record.restarts + bool(error), replica_id not in self._wanted
             )
-            await self._registry.set_post(self._epoch, name, post)
+            await self._save(replica_id, record)
             await actor.kill()
-            await self._listener.left(replica, crashed=error is not None)
+            await self._listener.on_stopped(actor_id, crashed=error is not None)
 
             started = replica.state != "starting"
             has_run |= started
             if error and not has_run and not isinstance(error, ActorLostError):
-                raise ReplicaError(f"{name} could not start: {error}")
-            # A runner's crash under work is for the quarantine to explain. Other losses count until one has served.
+                raise ReplicaError(f"{replica_id} could not start: {error}")
+            # A crash under work may be a task's fault, which quarantine finds out, so it is not held against the actor.
             served = replica.worked or (replica.heartbeat and replica.heartbeat.detail.get("served"))
-            proven = started and (served or time.monotonic() - began > _PROVEN_AFTER)
-            failures = failures + 1 if error and not proven else 0
+            stable = started and (served or time.monotonic() - began > _STABLE_AFTER)
+            failures = failures + 1 if error and not stable else 0
             if failures > self._config.scheduler.max_restarts:
-                raise ReplicaError(f"{name} was lost {failures} times in a row; the last time: {error}")
+                raise ReplicaError(f"{replica_id} was lost {failures} times in a row; the last time: {error}")
             await asyncio.sleep(min(30.0, 0.25 * 2**failures) if failures > 1 else 0)
-        await self._registry.heartbeat([], [name])
+        await self._registry.heartbeat([], [str(replica_id)])
 
-    async def _serve(self, replica: Replica, post: ReplicaRecord) -> None:
-        """Returns once the member has drained, and raises if it is lost."""
-        await race(self._start(replica), self._keep_company(replica, post.started))
-        await race(self._listener.joining(replica), self._keep_company(replica, loaded=True))
-        if not post.started:
-            post.started = True
-            await self._registry.set_post(self._epoch, replica.post, post)
+    async def _save(self, replica_id: ReplicaId, record: ReplicaRecord) -> None:
+        self._records[replica_id] = record
+        await self._registry.set_replica(self._epoch, replica_id, record)
+
+    async def _serve(self, replica: Replica[ActorApi], record: ReplicaRecord) -> None:
+        """Take one actor from its start to the end of its draining. Raises if it is lost."""
+        await race(self._start(replica), self._watch(replica, loaded=record.started))
+        await race(self._listener.on_started(replica), self._watch(replica, loaded=True))
+        if not record.started:
+            record.started = True
+            await self._save(replica.id, record)
         replica.state = "draining" if self._must_drain(replica) else "up"
-        await race(self._keep_company(replica, loaded=True), self._drained(replica), self._listener.employ(replica))
+        await race(self._watch(replica, loaded=True), self._until_drained(replica), self._listener.serve(replica))
 
-    async def _start(self, replica: Replica) -> None:
-        model = replica.role.model
-        limit = (self._config.runners if model is None else self._config.engines[model]).start_timeout
+    async def _start(self, replica: Replica[ActorApi]) -> None:
+        section = self._config.runners if replica.id.role == "runner" else self._config.engines[replica.id.model]
         try:
-            async with asyncio.timeout(limit):
-                await replica.actor.call("start")
-                replica.heartbeat = await replica.actor.call("heartbeat", 0)
+            async with asyncio.timeout(section.start_timeout):
+                await replica.actor.remote.start()
+                replica.heartbeat = await replica.actor.remote.heartbeat(0)
         except TimeoutError:
-            raise RollstreamError(f"it was not ready after {limit:g} s (start_timeout)") from None
+            raise RollstreamError(f"it was not ready after {section.start_timeout:g} s (start_timeout)") from None
 
-    async def _keep_company(self, replica: Replica, loaded: bool) -> None:
-        """Loading may block the actor's loop for long, so these pulses have a deadline only where that is over."""
+    async def _watch(self, replica: Replica[ActorApi], loaded: bool) -> NoReturn:
+        """Collect heartbeats. They have a deadline only once the actor is `loaded`, since loading can block its loop."""
         while True:
-            heartbeat = replica.actor.call("heartbeat", self._heartbeat_wait if replica.heartbeat else 0)
-            replica.heartbeat = await (race(heartbeat, self._silence()) if loaded else heartbeat)
+            heartbeat = replica.actor.remote.heartbeat(self._heartbeat_wait if replica.heartbeat else 0)
+            replica.heartbeat = await (race(heartbeat, self._heartbeat_timeout()) if loaded else heartbeat)
 
-    async def _drained(self, replica: Replica) -> None:
+    async def _until_drained(self, replica: Replica[ActorApi]) -> None:
         while True:
-            await asyncio.sleep(self._beat)
+            await asyncio.sleep(self._poll_interval)
             if self._must_drain(replica):
                 replica.state = "draining"
             if replica.state == "draining" and self._listener.is_idle(replica):
                 return
 
-    def _must_drain(self, replica: Replica) -> bool:
-        return bool(replica.heartbeat and replica.heartbeat.leaving) or replica.post not in self._wanted
+    def _must_drain(self, replica: Replica[ActorApi]) -> bool:
+        return bool(replica.heartbeat and replica.heartbeat.leaving) or replica.id not in self._wanted
 
-    async def _silence(self) -> NoReturn:
-        # Counted in short sleeps, so that a pause of this process is not taken for the actor's.
-        heartbeat = self._config.scheduler.heartbeat
-        for _ in range(round((heartbeat + self._heartbeat_wait) / self._beat)):
-            await asyncio.sleep(self._beat)
-        raise ActorLostError(f"it froze: no heartbeat for {heartbeat:g} s")
+    async def _heartbeat_timeout(self) -> NoReturn:
+        # The time is counted in short sleeps, so that a pause of this process is not blamed on the actor.
+        limit = self._config.scheduler.heartbeat
+        for _ in range(round((limit + self._heartbeat_wait) / self._poll_interval)):
+            await asyncio.sleep(self._poll_interval)
+        raise ActorLostError(f"it froze: no heartbeat for {limit:g} s")

@@ -7,14 +7,12 @@ import heapq
 import secrets
 from dataclasses import dataclass, field
 
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.scheduler import retries
 from rollstream.wire.leases import Change, Failure, Lease, LiveTask, Slice
 
 Revocation = tuple[int, int, Slice]
-
-QUARANTINE = "quarantine"
-"""The post of the runner that takes only suspects. Its actors' names begin with it."""
 
 
 @dataclass(slots=True, order=True)
@@ -29,6 +27,11 @@ class Job:
     weight: int = field(compare=False)
     """Its samples that have not finished."""
     dropped: bool = field(default=False, compare=False)
+
+    @property
+    def runner(self) -> ActorId:
+        """The runner that holds the slice's lease, or held the last one. The slice must have had a lease."""
+        return ActorId.parse(self.state.runner)
 
 
 @dataclass(slots=True)
@@ -49,7 +52,7 @@ class Assigner:
         self._cap = config.scheduler.max_in_flight or 1 << 62
         self.slice_size = min(config.scheduler.slice_size or self._slots, self._cap)
         self.timeout = config.scheduler.timeout
-        self.loads: dict[str, RunnerLoad] = {}
+        self.loads: dict[ActorId, RunnerLoad] = {}
         self._jobs: dict[int, dict[int, Job]] = {}
         self._ready: list[Job] = []
         self._ready_samples = 0
@@ -57,11 +60,11 @@ class Assigner:
         self._delayed: list[tuple[float, Job]] = []
         self.deaths: list[tuple[int, Failure]] = []
         """Tasks to bury. Like `stops`, the caller takes and clears them."""
-        self.stops: list[tuple[str, str]] = []
+        self.stops: list[tuple[ActorId, str]] = []
         """(runner, token) of attempts to cut short."""
 
-    def load_of(self, runner: str) -> RunnerLoad:
-        return self.loads.setdefault(runner, RunnerLoad(quarantine=runner.startswith(QUARANTINE)))
+    def load_of(self, runner: ActorId) -> RunnerLoad:
+        return self.loads.setdefault(runner, RunnerLoad(quarantine=runner.replica.quarantine))
 
     def add(self, seq: int, task: LiveTask, payload: bytes, now: float) -> None:
         """Take on an admitted task, in whatever state Redis has it."""
@@ -78,7 +81,7 @@ class Assigner:
         if change.index is None:
             for other in list(jobs.values()):
                 if other.state.token:
-                    self.stops.append((other.state.runner, other.state.token))
+                    self.stops.append((other.runner, other.state.token))
                 other.task.closing = True
                 if not (change.closing and other.state.token):
                     self._drop(other)
@@ -92,7 +95,7 @@ class Assigner:
                 self._queue(job, now, failed) if job.weight and not job.task.closing else self._drop(job)
 
     def progress(self, job: Job, left: int) -> None:
-        if load := self.loads.get(job.state.runner):
+        if load := self.loads.get(job.runner):
             load.samples += left - job.weight
         job.weight = left
 
@@ -101,7 +104,7 @@ class Assigner:
         if job := self._jobs.get(lease.seq, {}).get(lease.index):
             self._drop(job)
 
-    def lose(self, runner: str, *, crashed: bool) -> list[Revocation]:
+    def lose(self, runner: ActorId, *, crashed: bool) -> list[Revocation]:
         """The leases to take back from a runner that is gone. If it crashed, those it had started are suspects."""
         load = self.loads.pop(runner, RunnerLoad())
         jobs, started, ahead = list(load.jobs.values()), 0, 0
@@ -135,12 +138,12 @@ class Assigner:
     def next_due(self) -> float | None:
         return self._delayed[0][0] if self._delayed else None
 
-    def assign(self, now: float) -> list[tuple[str, Lease]]:
+    def assign(self, now: float) -> list[tuple[ActorId, Lease]]:
         """Lease what can run now: oldest first, to the least loaded runner that it did not just fail on."""
         while self._delayed and self._delayed[0][0] <= now:
             self._queue(heapq.heappop(self._delayed)[1], now, failed=False)
         grants = self._assign_suspects()
-        runners = {name: load for name, load in self.loads.items() if load.accepting and not load.quarantine}
+        runners = {runner: load for runner, load in self.loads.items() if load.accepting and not load.quarantine}
         headroom = self._headroom()
         while self._ready and any(load.samples < self._capacity for load in runners.values()):
             job = self._ready[0]
@@ -150,29 +153,30 @@ class Assigner:
             self._ready_samples -= job.weight
             if not job.dropped:
                 headroom -= job.weight
-                grants.append(self._lease(job, min(runners, key=lambda r: (r == job.state.runner, runners[r].samples))))
+                last = job.runner if job.state.runner else None
+                grants.append(self._lease(job, min(runners, key=lambda r: (r == last, runners[r].samples))))
         return grants
 
-    def _assign_suspects(self) -> list[tuple[str, Lease]]:
+    def _assign_suspects(self) -> list[tuple[ActorId, Lease]]:
         grants = []
         self._suspects = sorted(job for job in self._suspects if not job.dropped)
-        for name, load in self.loads.items():
+        for runner, load in self.loads.items():
             while self._suspects and load.quarantine and load.accepting and load.samples < self._slots:
                 together = [*load.jobs.values(), self._suspects[0]]
                 if any(0 < job.state.company < len(together) for job in together):
                     break
                 if together[-1].weight > self._headroom() and self._headroom() < self._cap:
                     break
-                grants.append(self._lease(self._suspects.pop(0), name))
+                grants.append(self._lease(self._suspects.pop(0), runner))
         return grants
 
     def _headroom(self) -> int:
         return self._cap - sum(load.samples for load in self.loads.values())
 
-    def _lease(self, job: Job, runner: str) -> tuple[str, Lease]:
+    def _lease(self, job: Job, runner: ActorId) -> tuple[ActorId, Lease]:
         state, task = job.state, job.task
         # Random, since a counter could repeat after Redis rolls back.
-        state.token, state.runner, state.attempt = secrets.token_hex(8), runner, state.attempt + 1
+        state.token, state.runner, state.attempt = secrets.token_hex(8), str(runner), state.attempt + 1
         self._assign(job)
         return runner, Lease(
             job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
@@ -192,12 +196,12 @@ class Assigner:
             self._ready_samples += job.weight
 
     def _assign(self, job: Job) -> None:
-        load = self.load_of(job.state.runner)
+        load = self.load_of(job.runner)
         load.jobs[job.state.token] = job
         load.samples += job.weight
 
     def _unassign(self, job: Job) -> None:
-        if (load := self.loads.get(job.state.runner)) and load.jobs.pop(job.state.token, None):
+        if job.state.token and (load := self.loads.get(job.runner)) and load.jobs.pop(job.state.token, None):
             load.samples -= job.weight
 
     def _drop(self, job: Job) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from rollstream.cluster.actors import RunnerApi
 from rollstream.errors import RollstreamError
 from rollstream.scheduler.actor_manager import ActorManager, Replica
 from rollstream.store.calls import Calls
@@ -15,20 +16,19 @@ async def relay_calls(calls: Calls, actors: ActorManager, epoch: int) -> None:
             number, call = found
             # A runner that `scale` added may never find a node.
             deadline = time.monotonic() + call.timeout
-            while (vacant := actors.vacancies()) and time.monotonic() < deadline:
+            while (missing := actors.missing_runners()) and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
-            absent = dict.fromkeys(vacant, Answer(error=f"it was not there within {call.timeout:g} s"))
-            runners = [replica for replica in actors.replicas.values() if replica.role.model is None]
+            absent = dict.fromkeys(map(str, missing), Answer(error=f"it was not there within {call.timeout:g} s"))
+            runners = actors.runners()
             answers = await asyncio.gather(*(_ask(replica, call) for replica in runners))
-            given = {replica.post: answer for replica, answer in zip(runners, answers, strict=True)}
+            given = {str(replica.id): answer for replica, answer in zip(runners, answers, strict=True)}
             await calls.answer(epoch, number, given | absent)
 
 
-async def _ask(replica: Replica, call: Call) -> Answer:
+async def _ask(replica: Replica[RunnerApi], call: Call) -> Answer:
     try:
-        answer: Answer = await asyncio.wait_for(replica.actor.call("answer", call), call.timeout)
+        return await asyncio.wait_for(replica.actor.remote.answer(call), call.timeout)
     except TimeoutError:
         return Answer(error=f"no answer within {call.timeout:g} s")
     except RollstreamError as error:
         return Answer(error=str(error))
-    return answer

@@ -1,99 +1,121 @@
-"""Puts the fleet's members to work: tells runners of engines, squares their leases with Redis, and takes them back."""
+"""The dispatcher sends runners their leases and their engines, and takes back the leases of a runner that is lost."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rollstream.cluster.actors import ActorApi, RunnerApi
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.config.root import POLICY
+from rollstream.engines.protocol import EngineApi
 from rollstream.errors import RollstreamError
-from rollstream.scheduler.actor_manager import Replica
+from rollstream.scheduler.actor_manager import Replica, ReplicaListener
 from rollstream.scheduler.assigner import Assigner
 from rollstream.scheduler.weight_sync import WeightSync
 from rollstream.store import Store
 from rollstream.util.aio import cancel, wait_for
+from rollstream.wire.leases import Lease
 
 
-class Dispatcher:
+class Dispatcher(ReplicaListener):
+    """Carries out the assigner's decisions on the actors that the actor manager keeps alive."""
+
     def __init__(self, config: Config, store: Store, epoch: int, assigner: Assigner, wake: Callable[[], None]) -> None:
+        """`wake` is called when a runner starts or stops accepting work."""
         self._config, self._store, self._epoch, self._assigner, self._wake = config, store, epoch, assigner, wake
-        self.runners: dict[str, Replica] = {}
-        self.engines: dict[str, Replica] = {}
-        """Like `runners`, those that are up, by their actor's name."""
-        self.expected: set[str] = set()
-        """Actors that an earlier term left alive and this one has yet to adopt."""
-        self.weights = WeightSync(config, store, epoch, lambda: self.expected)
-        self._nudges: dict[str, asyncio.Event] = {}
+        self.runners: dict[ActorId, Replica[RunnerApi]] = {}
+        """The runners that are up or draining."""
+        self.engines: dict[ActorId, Replica[EngineApi]] = {}
+        """The engines that runners may call."""
+        self.unadopted: set[ActorId] = set()
+        """The actors that an earlier leader left alive and this one has yet to adopt."""
+        self.weights = WeightSync(config, store, epoch, lambda: self.unadopted)
+        self._engines_changed: dict[ActorId, asyncio.Event] = {}
         self._calls: set[asyncio.Task[None]] = set()
 
-    async def joining(self, replica: Replica) -> None:
-        if replica.role.model == POLICY:
-            await self.weights.joining(replica)
-        if replica.role.model is not None:
-            return
-        name = replica.actor.name
-        held: dict[str, int] = await replica.actor.call("adopt", self._epoch)
-        load = self._assigner.load_of(name)
+    def assign(self, runner: Replica[RunnerApi], leases: Sequence[Lease]) -> None:
+        """Send a runner leases that Redis has recorded."""
+        runner.worked = True
+        self._send(runner, runner.actor.remote.assign(self._epoch, leases))
+
+    def stop_attempts(self, runner: Replica[RunnerApi], tokens: Sequence[str]) -> None:
+        self._send(runner, runner.actor.remote.stop(self._epoch, tokens))
+
+    async def on_started(self, replica: Replica[Any]) -> None:
+        if replica.id.role == "runner":
+            await self._adopt(replica)
+        elif replica.id.model == POLICY:
+            await self.weights.add(replica)
+
+    async def serve(self, replica: Replica[Any]) -> None:
+        await (self._serve_runner(replica) if replica.id.role == "runner" else self._serve_engine(replica))
+
+    def is_idle(self, replica: Replica[Any]) -> bool:
+        load = self._assigner.loads.get(replica.actor.id)
+        return not load or not (load.jobs or load.accepting)
+
+    async def on_stopped(self, actor: ActorId, crashed: bool) -> None:
+        if actor.replica.role == "engine":
+            self.weights.remove(actor)
+        self.unadopted.discard(actor)
+        for known in (self.engines, self.runners, self._engines_changed):
+            known.pop(actor, None)
+        self._announce_engines()
+        for engine in self.engines.values():
+            self._send(engine, engine.actor.remote.forget([str(actor)]))
+        if revocations := self._assigner.lose(actor, crashed=crashed):
+            await self._store.leases.revoke(self._epoch, revocations)
+
+    async def stop(self) -> None:
+        await cancel(*self._calls)
+
+    async def _adopt(self, runner: Replica[RunnerApi]) -> None:
+        """Reconcile the leases that a runner holds with those that Redis has on record for it."""
+        held = await runner.actor.remote.adopt(self._epoch)
+        load = self._assigner.load_of(runner.actor.id)
         for token, job in load.jobs.items():
             self._assigner.progress(job, held.get(token, 0))
-        self.send(replica, "stop", self._epoch, list(held.keys() - load.jobs.keys()))
-        # Granted but never sent, or committed and then forgotten by a Redis that rolled back.
+        self.stop_attempts(runner, list(held.keys() - load.jobs.keys()))
+        # These leases were granted but never sent, or committed and then forgotten by a Redis that rolled back.
         if missing := [(job.seq, job.index, job.state) for token, job in load.jobs.items() if token not in held]:
             await self._store.leases.revoke(self._epoch, missing)
 
-    async def employ(self, replica: Replica) -> None:
-        name = replica.actor.name
-        if replica.role.model is not None:
-            self.engines[name] = replica
-            self.expected.discard(name)
-            self._nudge_runners()
-            await asyncio.Future()
-        self.runners[name], self._nudges[name] = replica, asyncio.Event()
+    async def _serve_engine(self, engine: Replica[EngineApi]) -> None:
+        self.engines[engine.actor.id] = engine
+        self.unadopted.discard(engine.actor.id)
+        self._announce_engines()
+        await asyncio.Future()
+
+    async def _serve_runner(self, runner: Replica[RunnerApi]) -> None:
+        """Keep a runner connected to the current engines, and tell the assigner whether it can take work."""
+        actor = runner.actor
+        self.runners[actor.id], self._engines_changed[actor.id] = runner, asyncio.Event()
         told, ready = None, False
         while True:
-            engines = self._engines_for(replica)
-            if not ready or engines != told or engines != _connected(replica):
-                told, ready = engines, await replica.actor.call("use_engines", engines)
-            load = self._assigner.load_of(name)
-            if load.accepting != (accepting := ready and replica.state == "up"):
+            engines = self._engines_for(runner)
+            if not ready or engines != told or engines != _connected(runner):
+                told, ready = engines, await actor.remote.use_engines(engines)
+            load = self._assigner.load_of(actor.id)
+            if load.accepting != (accepting := ready and runner.state == "up"):
                 load.accepting = accepting
                 self._wake()
-            await wait_for(self._nudges[name], 0.5)
+            await wait_for(self._engines_changed[actor.id], 0.5)
 
-    def _engines_for(self, runner: Replica) -> dict[str, list[str]]:
-        """Those that are up, and those that it already calls which are about to be adopted."""
-        return {
-            model: sorted(
-                {name for name, engine in self.engines.items() if engine.role.model == model}
-                | (set(_connected(runner).get(model, ())) & self.expected)
-            )
-            for model in self._config.engines
-        }
+    def _engines_for(self, runner: Replica[RunnerApi]) -> dict[str, set[ActorId]]:
+        """Return each model's engines that are up, and those that the runner calls already and await adoption."""
+        usable = self.engines.keys() | (self.unadopted & set().union(*_connected(runner).values()))
+        return {model: {engine for engine in usable if engine.replica.model == model} for model in self._config.engines}
 
-    def is_idle(self, replica: Replica) -> bool:
-        load = self._assigner.loads.get(replica.actor.name)
-        return not load or not (load.jobs or load.accepting)
+    def _announce_engines(self) -> None:
+        for changed in self._engines_changed.values():
+            changed.set()
 
-    async def left(self, replica: Replica, crashed: bool) -> None:
-        if replica.role.model is not None:
-            self.weights.left(replica)
-        await self.forget(replica.actor.name, crashed)
+    def _send(self, replica: Replica[ActorApi], call: Awaitable[None]) -> None:
+        """Await a call in the background. If it fails the actor is killed, and the actor manager replaces it."""
 
-    async def forget(self, name: str, crashed: bool) -> None:
-        self.expected.discard(name)
-        for known in (self.engines, self.runners, self._nudges):
-            known.pop(name, None)
-        self._nudge_runners()
-        for engine in self.engines.values():
-            self.send(engine, "forget", [name])
-        if revocations := self._assigner.lose(name, crashed=crashed):
-            await self._store.leases.revoke(self._epoch, revocations)
-
-    def send(self, replica: Replica, method: str, *args: Any) -> None:
-        """Call without waiting. Where the call fails the actor is killed, so that its keeper puts things right."""
-
-        async def see_through(call: Awaitable[Any]) -> None:
+        async def await_or_kill() -> None:
             try:
                 await call
             except RollstreamError:
@@ -101,17 +123,12 @@ class Dispatcher:
                     await self._store.registry.confirm(self._epoch)
                     await replica.actor.kill()
 
-        task = asyncio.create_task(see_through(replica.actor.call(method, *args)))
+        task = asyncio.create_task(await_or_kill())
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
 
-    def _nudge_runners(self) -> None:
-        for nudge in self._nudges.values():
-            nudge.set()
 
-    async def stop(self) -> None:
-        await cancel(*self._calls)
-
-
-def _connected(runner: Replica) -> dict[str, list[str]]:
-    return dict(runner.heartbeat.detail["engines"]) if runner.heartbeat else {}
+def _connected(runner: Replica[RunnerApi]) -> dict[str, set[ActorId]]:
+    """Return each model's engines that the runner was connected to at its last heartbeat."""
+    reported = runner.heartbeat.detail["engines"] if runner.heartbeat else {}
+    return {model: set(map(ActorId.parse, names)) for model, names in reported.items()}

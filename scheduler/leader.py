@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections import defaultdict
 
-from rollstream.cluster.actors import Factory
+from rollstream.cluster.handles import Factory
+from rollstream.cluster.ids import QUARANTINE, ActorId, ReplicaId, replicas_of
 from rollstream.config import Config
 from rollstream.scheduler import retries
-from rollstream.scheduler.actor_manager import ActorManager, Role
-from rollstream.scheduler.assigner import QUARANTINE, Assigner
+from rollstream.scheduler.actor_manager import ActorManager
+from rollstream.scheduler.assigner import Assigner
 from rollstream.scheduler.calls import relay_calls
 from rollstream.scheduler.dispatcher import Dispatcher
 from rollstream.store import Store
@@ -36,7 +37,7 @@ class Leader:
             self.events_read = await self._store.leases.latest_event()
             await self._admit()
             await self._read_scale()
-            self.dispatcher.expected = alive = await self.actors.take_over(self._wanted())
+            self.dispatcher.unadopted = alive = await self.actors.take_over(self._wanted())
             for runner in self.assigner.loads.keys() - alive:
                 await self._store.leases.revoke(self._epoch, self.assigner.lose(runner, crashed=False))
             calls = relay_calls(self._store.calls, self.actors, self._epoch)
@@ -89,32 +90,29 @@ class Leader:
         stops, self.assigner.stops = self.assigner.stops, []
         for runner, token in stops:
             if replica := self.dispatcher.runners.get(runner):
-                self.dispatcher.send(replica, "stop", self._epoch, [token])
+                self.dispatcher.stop_attempts(replica, [token])
             elif runner in self.assigner.loads:
                 self.assigner.stops.append((runner, token))
         deaths, self.assigner.deaths = self.assigner.deaths, []
         if deaths:
             await self._store.leases.dead_letter(self._epoch, deaths)
 
-    async def _grant(self, grants: list[tuple[str, Lease]]) -> None:
+    async def _grant(self, grants: list[tuple[ActorId, Lease]]) -> None:
         if not grants:
             return
-        granted: dict[str, list[Lease]] = defaultdict(list)
+        granted: dict[ActorId, list[Lease]] = defaultdict(list)
         for (runner, lease), stands in zip(grants, await self._store.leases.grant(self._epoch, grants), strict=True):
             granted[runner].append(lease) if stands else self.assigner.refused(lease)
         for runner, leases in granted.items():
             if replica := self.dispatcher.runners.get(runner):
-                replica.worked = True
-                self.dispatcher.send(replica, "give", self._epoch, leases)
+                self.dispatcher.assign(replica, leases)
             else:
                 # The runner was lost meanwhile, and its revocation may have reached Redis before the grant.
                 await self._store.leases.revoke(self._epoch, self.assigner.holdings(leases))
 
-    def _wanted(self) -> dict[str, Role]:
-        posts = {f"runner-{index}": Role(None, index) for index in range(self._runner_count)}
-        for model, engine in self._config.engines.items():
-            posts |= {f"engine-{model}-{index}": Role(model, index) for index in range(engine.count)}
-        return posts | ({QUARANTINE: Role(None, 0)} if self._runner_count and self.assigner.needs_quarantine else {})
+    def _wanted(self) -> list[ReplicaId]:
+        quarantine = [QUARANTINE] if self._runner_count and self.assigner.needs_quarantine else []
+        return replicas_of(self._config, self._runner_count) + quarantine
 
     async def _read_scale(self) -> None:
         count = await self._store.registry.note("runners", int)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from rollstream.cluster.actors import Factory
+from rollstream.cluster.handles import Factory
 from rollstream.config import Config
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.scheduler.leader import Leader
@@ -29,8 +29,8 @@ class Scheduler:
     async def step_down(self, *, dismiss: bool) -> None:
         """Hand over at once. With `dismiss` the runners and engines end too; without, they wait for the next leader."""
         if dismiss and self.epoch:
-            for name in await self._factory.names():
-                if actor := await self._factory.find(name):
+            for actor_id in await self._factory.ids():
+                if actor := await self._factory.find(actor_id):
                     await self._store.registry.confirm(self.epoch)
                     await actor.kill()
         await self._store.leases.resign(self._process.name)

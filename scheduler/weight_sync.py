@@ -7,14 +7,15 @@ leader in the middle of an update are all the same case.
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from rollstream.cluster.actors import ActorLostError
+from rollstream.cluster.handles import ActorLostError
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.config.root import POLICY
+from rollstream.engines.protocol import EngineApi
 from rollstream.errors import FencedError, InputError, RollstreamError
 from rollstream.scheduler.actor_manager import Replica
 from rollstream.store import Store
@@ -33,41 +34,45 @@ _MOST_CRASHES = 2
 
 @dataclass(eq=False)
 class _EngineState:
-    replica: Replica
+    replica: Replica[EngineApi]
     loaded: LoadedWeights
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     """It is current, or it refuses to serve."""
     lost: str = ""
+
+    @property
+    def remote(self) -> EngineApi:
+        return self.replica.actor.remote
 
     def has(self, target: Published | None) -> bool:
         return self.loaded.name == (target.name if target else "")
 
 
 class WeightSync:
-    def __init__(self, config: Config, store: Store, epoch: int, unadopted: Callable[[], Collection[str]]) -> None:
+    def __init__(self, config: Config, store: Store, epoch: int, unadopted: Callable[[], Collection[ActorId]]) -> None:
         """`unadopted` names the actors that an earlier term left, which runners may be calling still."""
         self._config, self._store, self._epoch, self._unadopted = config, store, epoch, unadopted
-        self._route = Transports(config.dir, config.name, store.id)
+        self._transports = Transports(config.dir, config.name, store.id)
         self._engines: dict[int, _EngineState] = {}
         self._refused: dict[int, str] = {}
         self._crashes: Counter[int] = Counter()
         self._wake = asyncio.Event()
         self._described = False
 
-    async def joining(self, replica: Replica) -> None:
+    async def add(self, replica: Replica[EngineApi]) -> None:
         """Returns once the engine may be called."""
         if not self._described:
-            kind, layout = await replica.actor.call("layout")
+            kind, layout = await replica.actor.remote.layout()
             engine_config = self._config.engine
             await self._store.weights.set_model_spec(ModelSpec(kind, engine_config.model, engine_config.count, layout))
             self._described = True
-        engine = _EngineState(replica, await replica.actor.call("adopt", self._epoch))
-        self._engines[replica.role.index] = engine
+        engine = _EngineState(replica, await replica.actor.remote.adopt(self._epoch))
+        self._engines[replica.id.index] = engine
         self._wake.set()
         await engine.ready.wait()
 
-    def left(self, replica: Replica) -> None:
-        self._engines = {index: engine for index, engine in self._engines.items() if engine.replica is not replica}
+    def remove(self, actor: ActorId) -> None:
+        self._engines = {index: engine for index, engine in self._engines.items() if engine.replica.actor.id != actor}
         self._wake.set()
 
     async def run(self) -> None:
@@ -110,7 +115,9 @@ class WeightSync:
 
     async def _update(self, engines: list[_EngineState], publication: Published, new: bool) -> None:
         """No engine loads a new version until all have fetched and checked it."""
-        errors = await asyncio.gather(*(self._try(e, "prepare", publication, self._route) for e in engines))
+        errors = await asyncio.gather(
+            *(self._try(e, "prepare", e.remote.prepare(self._epoch, publication, self._transports)) for e in engines)
+        )
         for engine, error in zip(engines, errors, strict=True):
             if error and not isinstance(error, ActorLostError):
                 self._give_up(publication, engine, error, new)
@@ -120,7 +127,9 @@ class WeightSync:
                 await asyncio.gather(*(self._load(engine, publication, new) for engine in wave))
 
     async def _load(self, engine: _EngineState, publication: Published, new: bool) -> None:
-        error = await self._try(engine, "load", publication, self._config.scheduler.timeout)
+        error = await self._try(
+            engine, "load", engine.remote.load(self._epoch, publication, self._config.scheduler.timeout)
+        )
         if isinstance(error, InputError):
             self._give_up(publication, engine, error, new)
         elif error:
@@ -132,14 +141,14 @@ class WeightSync:
     def _give_up(self, publication: Published, engine: _EngineState, error: RollstreamError, new: bool) -> None:
         """A new version is refused. One that has been served stands, and the engine must wait for another."""
         if new:
-            self._refused[publication.version] = reason = f"{engine.replica.post}: {error}"
+            self._refused[publication.version] = reason = f"{engine.replica.id}: {error}"
             log.error("version %d of the weights is refused: %s", publication.version, reason)
         else:
             engine.lost = f"version {publication.version} (step {publication.step}) cannot be loaded again: {error}"
 
     async def _settle(self, engine: _EngineState, view: WeightsView) -> None:
         """Leave the engine serving, asleep or barred, as its weights and the trainer's progress require."""
-        target = view.target(engine.replica.role.index)
+        target = view.target(engine.replica.id.index)
         if engine.has(target):
             engine.lost = ""
         elif target is None:
@@ -152,14 +161,18 @@ class WeightSync:
             trained = ledger.ended and not ledger.pending_train and ledger.acked >= ledger.sealed
             asleep = engine.loaded.asleep and not trained
         if (asleep, out_of_sync) != (engine.loaded.asleep, engine.loaded.out_of_sync) and (
-            error := await self._try(engine, "set_mode", asleep, out_of_sync, self._config.scheduler.timeout)
+            error := await self._try(
+                engine,
+                "set_mode",
+                engine.remote.set_mode(self._epoch, asleep, out_of_sync, self._config.scheduler.timeout),
+            )
         ):
             return await self._replace(engine, str(error))
         engine.ready.set()
 
     async def _report(self, view: WeightsView) -> None:
-        names = {engine.replica.actor.name for engine in self._engines.values()}
-        known = all(name in names or not name.startswith(f"engine-{POLICY}-") for name in self._unadopted())
+        adopted = {engine.replica.actor.id for engine in self._engines.values()}
+        known = all(actor in adopted or actor.replica.model != POLICY for actor in self._unadopted())
         targets = [view.target(index) for index in range(self._config.engine.count)]
         step, loaded, unused = None, [], []
         if known and self._engines and all(engine.has(targets[index]) for index, engine in self._engines.items()):
@@ -192,30 +205,32 @@ class WeightSync:
         if kinds := {publication.transport for publication in unused if publication.transport}:
             await self._store.registry.confirm(self._epoch)
             try:
-                await engine.replica.actor.call("prune", self._route, kinds, drop, keep)
+                await engine.remote.prune(self._transports, kinds, drop, keep)
             except RollstreamError as error:
                 log.warning("old weights cannot be pruned yet: %s", error)
                 return []
         return [publication.version for publication in unused]
 
-    async def _try(self, engine: _EngineState, method: str, *args: Any) -> RollstreamError | None:
+    async def _try(
+        self, engine: _EngineState, what: str, call: Awaitable[LoadedWeights | None]
+    ) -> RollstreamError | None:
+        """Await a call on an engine and note the weights that it reports. Returns the call's error, if any."""
         limit = self._config.engine.start_timeout + self._config.scheduler.timeout
         try:
-            engine.loaded = (
-                await asyncio.wait_for(engine.replica.actor.call(method, self._epoch, *args), limit) or engine.loaded
-            )
+            if loaded := await asyncio.wait_for(call, limit):
+                engine.loaded = loaded
         except FencedError:
             raise
         except RollstreamError as error:
             return error
         except TimeoutError:
-            return RollstreamError(f"`{method}` took more than {limit:g} s")
+            return RollstreamError(f"`{what}` took more than {limit:g} s")
         return None
 
     async def _replace(self, engine: _EngineState, why: str) -> None:
         """Its keeper notices, and makes another."""
-        log.warning("replacing %s: %s", engine.replica.actor.name, why)
+        log.warning("replacing %s: %s", engine.replica.actor.id, why)
         await self._store.registry.confirm(self._epoch)
         with suppress(RollstreamError):
             await engine.replica.actor.kill()
-        self.left(engine.replica)
+        self.remove(engine.replica.actor.id)

@@ -14,7 +14,7 @@ async def test_an_actor_that_froze_while_no_one_led_is_replaced(rig, role):
     await started.roll(tasks(1))
     await started.kill_service("scheduler")
     (frozen,) = started.live(role)
-    frozen.call = lambda *_: asyncio.Future()
+    frozen.remote._send = lambda *_: asyncio.Future()
 
     await started.start_scheduler("standby")
     await eventually(lambda: not frozen.alive, limit=30)

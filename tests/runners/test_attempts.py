@@ -33,7 +33,7 @@ async def test_two_slots_come_free_when_one_task_hangs_and_one_raises(staged, st
 async def test_a_timed_out_attempt_is_aborted_in_the_engine_before_its_retry(rig):
     started = await rig(engine={"args": {"latency": 600}}, scheduler={"timeout": 0.3, "retries": 2})
     (actor,) = await eventually(lambda: started.live("engine"))
-    await actor.call("start")
+    await actor.remote.start()
     engine, at_once = actor.target._engine, []
     generate = engine.generate
 
@@ -132,7 +132,7 @@ async def test_a_workflow_that_ignores_cancellation_gets_its_runner_replaced(sta
     monkeypatch.setattr(sample, "GRACE", 0.05)
     rig = await staged(runners={"count": 1}, scheduler={"timeout": 0.3, "retries": 0})
     assert counts(await rig.roll(stage.tasks("deaf"))) == {"dead": 1}
-    await eventually(lambda: [actor.name for actor in rig.live("runner")] == ["runner-0.2"])
+    await eventually(lambda: [str(actor.id) for actor in rig.live("runner")] == ["runner-0.2"])
 
 
 @pytest.mark.slow

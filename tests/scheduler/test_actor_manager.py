@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rollstream.cluster import actors
+from rollstream.cluster.ids import ReplicaId
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.runners.runner import Runner
 from tests.support.rig import tasks
@@ -12,7 +13,7 @@ from tests.support.waiting import eventually
 
 
 def names(rig, prefix="runner"):
-    return [actor.name for actor in rig.live(prefix)]
+    return [str(actor.id) for actor in rig.live(prefix)]
 
 
 async def test_a_lost_runner_is_replaced_and_its_loss_uses_no_attempt(staged, stage):
@@ -23,8 +24,8 @@ async def test_a_lost_runner_is_replaced_and_its_loss_uses_no_attempt(staged, st
     await eventually(lambda: stage.events("t0").count("start") == 2)
     stage.open()
     assert (await batch.wait(60)).outcomes["delivered"] == 1
-    post = (await rig.store.registry.posts())["runner-0"]
-    assert (post.incarnation, post.restarts, post.retired) == (2, 1, False)
+    record = (await rig.store.registry.replicas())[ReplicaId.runner(0)]
+    assert (record.incarnation, record.restarts, record.retired) == (2, 1, False)
 
 
 async def test_a_request_whose_engine_dies_goes_on_with_its_replacement(staged, stage):
@@ -59,7 +60,7 @@ async def test_a_lease_that_was_granted_but_never_sent_is_taken_back(rig, monkey
 
     started = await rig()
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "give", drop)
+        patch.setattr(Runner, "assign", drop)
         batch = await started.run.submit(tasks(1))
         await eventually(lambda: dropped)
         await started.kill_service("scheduler")
@@ -141,7 +142,7 @@ async def test_a_runner_that_finds_no_node_holds_up_no_call_for_good(staged):
     await rig.roll(tasks(1, data={"at": str(rig.config.base)}))
     rig.actors.spawn = lambda *_: asyncio.Future()
     await rig.run.scale(2)
-    await eventually(rig.scheduler.leader.actors.vacancies)
+    await eventually(rig.scheduler.leader.actors.missing_runners)
     answers = await (await rig.run.call_runners("gather", timeout=0.5)).wait(60)
     assert answers["runner-0"].error is None and "not there" in answers["runner-1"].error
 
@@ -170,7 +171,8 @@ async def test_an_engine_that_died_while_no_one_led_is_replaced_under_a_new_name
 
 
 async def test_a_pulse_is_held_until_there_is_news(monkeypatch):
-    monkeypatch.setattr(actors, "_LOOK_EVERY", 0.001)
+    monkeypatch.setattr(actors, "_POLL_INTERVAL", 0.001)
+    monkeypatch.setattr(actors.Supervised, "__abstractmethods__", frozenset())
     actor, looks = actors.Supervised(), []
     actor.report = lambda: looks.append(1) or {}
     await actor.heartbeat(0)

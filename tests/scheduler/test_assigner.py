@@ -1,12 +1,15 @@
-"""The policy by itself, with time passed in."""
+"""The assigner by itself, with time passed in."""
 
 import msgspec
 import pytest
 
+from rollstream.cluster.ids import QUARANTINE, ActorId, ReplicaId
 from rollstream.config import load_config
 from rollstream.scheduler import retries
 from rollstream.scheduler.assigner import Assigner
 from rollstream.wire.leases import Change, Failure, LiveTask, Slice
+
+A, B, Q = ActorId(ReplicaId.runner(0), 1), ActorId(ReplicaId.runner(1), 1), ActorId(QUARANTINE, 1)
 
 
 def config(slots=4, **scheduler):
@@ -21,23 +24,25 @@ def assigner(*runners, **settings):
 
 
 def add(made, seq, n=1, **state):
-    made.add(seq, LiveTask("b", f"t{seq}", "train", n, [Slice(list(range(n)), **state)]), b"", now=0)
+    made.add(seq, LiveTask("batch", f"t{seq}", "train", n, [Slice(list(range(n)), **state)]), b"", now=0)
 
 
 def fail(made, runner, lease, now, failures=1):
-    state = Slice(lease.samples, runner=runner, attempt=lease.attempt, failures=failures, failure=Failure("boom", "tb"))
+    state = Slice(
+        lease.samples, runner=str(runner), attempt=lease.attempt, failures=failures, failure=Failure("boom", "tb")
+    )
     made.apply(Change(lease.seq, lease.index, state), now)
 
 
 def test_the_oldest_goes_first_to_the_least_loaded():
-    made = assigner("a", "b")
+    made = assigner(A, B)
     for seq, n in ((3, 1), (1, 3), (2, 1), (4, 1)):
         add(made, seq, n)
-    assert [(runner, lease.seq) for runner, lease in made.assign(0)] == [("a", 1), ("b", 2), ("b", 3), ("b", 4)]
+    assert [(runner, lease.seq) for runner, lease in made.assign(0)] == [(A, 1), (B, 2), (B, 3), (B, 4)]
 
 
 def test_a_runner_holds_twice_what_it_runs_and_progress_makes_room():
-    made = assigner("a")
+    made = assigner(A)
     assert made.demand() == 8
     for seq in (1, 2, 3):
         add(made, seq, 4)
@@ -47,14 +52,14 @@ def test_a_runner_holds_twice_what_it_runs_and_progress_makes_room():
 
 
 def test_the_cap_on_work_in_flight_holds_over_all_runners():
-    made = assigner("a", "b", max_in_flight=5)
+    made = assigner(A, B, max_in_flight=5)
     for seq in range(4):
         add(made, seq, 2)
     assert len(made.assign(0)) == 2
 
 
 def test_a_failed_slice_waits_twice_as_long_each_time_and_moves_to_another_runner():
-    made = assigner("a", "b", backoff=1)
+    made = assigner(A, B, backoff=1)
     add(made, 1)
     ((first, lease),) = made.assign(0)
     fail(made, first, lease, now=10)
@@ -69,18 +74,18 @@ def test_a_failed_slice_waits_twice_as_long_each_time_and_moves_to_another_runne
 
 
 def test_news_of_an_earlier_attempt_is_ignored():
-    made = assigner("a")
-    add(made, 1, token="second", runner="a", attempt=2)
+    made = assigner(A)
+    add(made, 1, token="second", runner=str(A), attempt=2)
     made.apply(Change(1, 0, Slice([0], attempt=1)), 0)
-    assert made.assign(0) == [] and made.loads["a"].samples == 1
+    assert made.assign(0) == [] and made.loads[A].samples == 1
 
 
 def test_only_slices_that_had_started_on_a_crashed_runner_are_suspected():
-    made = assigner("a")
+    made = assigner(A)
     for seq in (1, 2, 3):
         add(made, seq, 2)
     made.assign(0)
-    assert [(seq, state.crashes, state.failures) for seq, _, state in made.lose("a", crashed=True)] == [
+    assert [(seq, state.crashes, state.failures) for seq, _, state in made.lose(A, crashed=True)] == [
         (1, 1, 0),
         (2, 1, 0),
         (3, 0, 0),
@@ -94,10 +99,10 @@ def test_quarantine_halves_until_the_one_that_dies_alone_twice_is_dead(poison):
     for seq in range(20):
         add(made, seq, crashes=2)
     for _ in range(100):
-        made.load_of("quarantine").accepting = made.load_of("quarantine").quarantine = True
+        made.load_of(Q).accepting = True
         leases = [lease for _, lease in made.assign(0)]
         if any(lease.seq == poison for lease in leases):
-            for seq, index, state in made.lose("quarantine", crashed=True):
+            for seq, index, state in made.lose(Q, crashed=True):
                 made.apply(Change(seq, index, msgspec.structs.replace(state, token="")), 0)
         else:
             for lease in leases:
@@ -116,7 +121,7 @@ def test_the_dynamic_timeout_starts_after_the_warm_up_and_stays_under_the_ceilin
 
 
 def test_cancelled_slices_that_were_waiting_do_not_hold_admission_back():
-    made = assigner("a")
+    made = assigner(A)
     for seq in (1, 2):
         add(made, seq, 8)
     assert len(made.assign(0)) == 1

@@ -78,7 +78,7 @@ async def test_cancelled_stragglers_free_their_slots_and_keep_their_runner(stage
     status = await rig.roll(stage.tasks("", "", *["wait"] * 9), closing=Closing(at_least=2, rest="cancel"))
     assert (status.outcomes["delivered"], status.outcomes["cancelled"], status.pending) == (2, 9, 0)
     assert (await rig.roll(stage.tasks("", "", prefix="u"))).outcomes["delivered"] == 2
-    assert [actor.name for actor in rig.live("runner")] == ["runner-0.1"]
+    assert [str(actor.id) for actor in rig.live("runner")] == ["runner-0.1"]
 
 
 async def test_a_deadline_closes_a_batch(staged, stage):

@@ -29,7 +29,7 @@ async def test_an_engine_that_broke_while_no_one_led_is_replaced_and_the_run_goe
     broken.target._engine.check = check
     await started.start_scheduler("next")
     assert (await started.roll(tasks(4))).outcomes["delivered"] == 4
-    await eventually(lambda: [actor.name for actor in started.live("engine")] == ["engine-policy-0.2"], limit=30)
+    await eventually(lambda: [str(actor.id) for actor in started.live("engine")] == ["engine-policy-0.2"], limit=30)
 
 
 async def test_a_leader_that_wants_fewer_engines_does_not_wait_for_the_others(rig, make_config):
@@ -40,9 +40,9 @@ async def test_a_leader_that_wants_fewer_engines_does_not_wait_for_the_others(ri
     started.scheduler = await started.start_scheduler("next")
     await until_up(started)
 
-    assert [actor.name for actor in started.live("engine")] == ["engine-policy-0.1"]
+    assert [str(actor.id) for actor in started.live("engine")] == ["engine-policy-0.1"]
     # While an engine is expected, no version of the weights counts as served.
-    assert not [name for name in started.scheduler.leader.dispatcher.expected if name.startswith("engine")]
+    assert not [actor for actor in started.scheduler.leader.dispatcher.unadopted if actor.replica.role == "engine"]
 
 
 async def test_a_draining_runner_gets_no_new_work_from_the_next_leader(staged, stage):
@@ -96,4 +96,4 @@ async def test_an_error_in_the_loop_that_grants_leases_ends_the_scheduler_and_co
     assert (await batch.wait(60)).outcomes["delivered"] == 3
     assert all(stage.events(task) == ["start", "end"] for task in ("t0", "t1", "t2"))
     await eventually(lambda: not any(load.jobs or load.samples for load in scheduler.leader.assigner.loads.values()))
-    assert not any(post.restarts for post in (await rig.store.registry.posts()).values())
+    assert not any(record.restarts for record in (await rig.store.registry.replicas()).values())

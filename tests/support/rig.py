@@ -53,7 +53,9 @@ class Rig:
 
     def live(self, prefix):
         """The living actors whose names start so, such as `runner` or `engine`."""
-        return [actor for name, actor in sorted(self.actors.actors.items()) if actor.alive and name.startswith(prefix)]
+        return [
+            actor for id_, actor in sorted(self.actors.actors.items()) if actor.alive and str(id_).startswith(prefix)
+        ]
 
     async def delivered(self):
         """Every group delivered so far."""

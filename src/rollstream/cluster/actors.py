@@ -1,56 +1,67 @@
-"""What the scheduler and the runners need of actors, with no word of Ray."""
+"""What the scheduler can call on every actor and on a runner. An engine's methods are `engines.protocol.EngineApi`."""
 
 import asyncio
 import os
 import socket
 import time
-from collections.abc import Awaitable
+from abc import abstractmethod
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
 
-from rollstream.errors import RollstreamError
+from rollstream.cluster.ids import ActorId
+from rollstream.wire.calls import Answer, Call
+from rollstream.wire.leases import Lease
 
-_LOOK_EVERY = 1.0
-
-
-class ActorLostError(RollstreamError):
-    """The actor's process is gone, or cannot be reached."""
-
-
-class Actor(Protocol):
-    name: str
-
-    def call(self, method: str, *args: Any) -> Awaitable[Any]:
-        """Send the call now. Awaiting it gives the method's result, its own exception, or ActorLostError."""
-
-    async def kill(self) -> None: ...
-
-
-class Directory(Protocol):
-    async def find(self, name: str) -> Actor | None: ...
-
-
-class Factory(Directory, Protocol):
-    async def spawn(self, name: str, model: str | None, index: int) -> Actor:
-        """Make the engine of `model`, or with None a runner. It does nothing until `start` is called on it."""
-
-    async def names(self) -> list[str]:
-        """Every actor of this run."""
+_POLL_INTERVAL = 1.0
 
 
 class Heartbeat(msgspec.Struct):
-    """An actor's sign of life. It comes from its event loop, so a blocked loop sends none."""
+    """An actor's sign of life. It comes from the actor's event loop, so a blocked loop sends none."""
 
     host: str
     pid: int
     detail: dict[str, Any]
+    """The actor's live state, as `status` shows it."""
     leaving: bool = False
-    """It takes no more work and wants to be replaced once what it has is done."""
+    """Whether the actor asks to be drained and replaced."""
 
 
-class Supervised:
-    """The part of an actor that answers the scheduler's pulses."""
+class ActorApi(Protocol):
+    """The methods that runners and engines share."""
+
+    def start(self) -> Awaitable[None]:
+        """Load the user's code or the model. A second call waits for the first."""
+
+    def heartbeat(self, wait: float) -> Awaitable[Heartbeat]:
+        """Answer after `wait` seconds, or sooner if the actor's state changes.
+
+        The scheduler always has one such call open, so it learns of a death at once.
+        """
+
+
+class RunnerApi(ActorApi, Protocol):
+    """The methods of a runner. It ignores a call whose `epoch` is older than that of the leader which adopted it."""
+
+    def adopt(self, epoch: int) -> Awaitable[dict[str, int]]:
+        """Obey this leader from now on. Returns the tokens of the leases held, with the samples that each has left."""
+
+    def use_engines(self, engines: Mapping[str, Collection[ActorId]]) -> Awaitable[bool]:
+        """Call these engines of each model from now on. Returns whether the runner can take work."""
+
+    def assign(self, epoch: int, leases: Sequence[Lease]) -> Awaitable[None]:
+        """Queue an attempt for each lease."""
+
+    def stop(self, epoch: int, tokens: Sequence[str]) -> Awaitable[None]:
+        """End these attempts now. Each commits what has finished, which Redis takes only if its lease still stands."""
+
+    def answer(self, call: Call) -> Awaitable[Answer]:
+        """Run one of the functions that the config lists under `runners.calls`."""
+
+
+class Supervised(ActorApi):
+    """The base class of the object inside an actor. It answers the scheduler's heartbeats."""
 
     def __init__(self) -> None:
         self.last_heartbeat = time.monotonic()
@@ -58,22 +69,17 @@ class Supervised:
         self._answered: Heartbeat | None = None
 
     async def heartbeat(self, wait: float) -> Heartbeat:
-        """Answer after `wait` seconds, or sooner with news. A call is always open, so a death is known at once."""
         self.last_heartbeat, known = time.monotonic(), self._answered
         while True:
-            await asyncio.sleep(min(wait, _LOOK_EVERY))
+            await asyncio.sleep(min(wait, _POLL_INTERVAL))
             heartbeat = Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving)
-            if (wait := wait - _LOOK_EVERY) <= 0 or heartbeat != known:
+            if (wait := wait - _POLL_INTERVAL) <= 0 or heartbeat != known:
                 self._answered = heartbeat
                 return heartbeat
 
+    @abstractmethod
     def report(self) -> dict[str, Any]:
-        """Live state for `status`. Raises if the actor can no longer do its job."""
-        raise NotImplementedError
+        """Return live state for `status`. Raises if the actor can no longer do its job."""
 
-    async def start(self) -> None:
-        """Get ready. A second call waits for the first."""
-        raise NotImplementedError
-
-    async def close(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def close(self) -> None: ...

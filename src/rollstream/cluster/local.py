@@ -4,24 +4,27 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rollstream.cluster.actors import ActorLostError, Supervised
+from rollstream.cluster.actors import Supervised
+from rollstream.cluster.handles import ActorLostError, Handle
+from rollstream.cluster.ids import ActorId
 
 
-class LocalActor:
-    def __init__(self, name: str, target: Supervised) -> None:
-        self.name, self.target, self.alive = name, target, True
+class LocalActor(Handle[Any]):
+    def __init__(self, actor_id: ActorId, target: Supervised) -> None:
+        super().__init__(actor_id)
+        self.target, self.alive = target, True
         self._calls: set[asyncio.Task[Any]] = set()
 
-    def call(self, method: str, *args: Any) -> Awaitable[Any]:
+    def _send(self, method: str, /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
         reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
         def answer(task: asyncio.Task[Any]) -> None:
             self._calls.discard(task)
-            error = ActorLostError(f"{self.name} was killed") if task.cancelled() else task.exception()
+            error = ActorLostError(f"{self.id} was killed") if task.cancelled() else task.exception()
             if not reply.done():
                 reply.set_exception(error) if error else reply.set_result(task.result())
 
-        task = asyncio.create_task(getattr(self.target, method)(*args))
+        task = asyncio.create_task(getattr(self.target, method)(*args, **kwargs))
         self._calls.add(task)
         task.add_done_callback(answer)
         if not self.alive:
@@ -37,20 +40,20 @@ class LocalActor:
 
 
 class LocalActors:
-    def __init__(self, build: Callable[[str, str | None, "LocalActors"], Supervised]) -> None:
+    def __init__(self, build: Callable[[ActorId, "LocalActors"], Supervised]) -> None:
         self._build = build
-        self.actors: dict[str, LocalActor] = {}
+        self.actors: dict[ActorId, LocalActor] = {}
 
-    async def spawn(self, name: str, model: str | None, index: int) -> LocalActor:
-        self.actors[name] = LocalActor(name, self._build(name, model, self))
-        return self.actors[name]
+    async def spawn(self, actor_id: ActorId) -> LocalActor:
+        self.actors[actor_id] = LocalActor(actor_id, self._build(actor_id, self))
+        return self.actors[actor_id]
 
-    async def find(self, name: str) -> LocalActor | None:
-        actor = self.actors.get(name)
+    async def find(self, actor_id: ActorId) -> LocalActor | None:
+        actor = self.actors.get(actor_id)
         return actor if actor and actor.alive else None
 
-    async def names(self) -> list[str]:
-        return [name for name, actor in self.actors.items() if actor.alive]
+    async def ids(self) -> list[ActorId]:
+        return [actor.id for actor in self.actors.values() if actor.alive]
 
     async def close(self) -> None:
         for actor in list(self.actors.values()):

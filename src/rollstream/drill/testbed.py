@@ -15,6 +15,7 @@ import yaml
 
 from rollstream.client.connect import connect_async
 from rollstream.client.run import AsyncRun
+from rollstream.cluster.ids import QUARANTINE
 from rollstream.config import load_config
 from rollstream.drill import workload
 from rollstream.drill.faults import Target
@@ -38,7 +39,9 @@ class Testbed:
             listed = [(process.pid, "up")] if (process := service.process) else []
         else:
             processes = await self.stack.store.registry.processes()
-            listed = [(p.pid, p.state) for p in processes if p.role == role.name and p.name != "quarantine" and p.pid]
+            listed = [
+                (p.pid, p.state) for p in processes if p.role == role.name and p.name != str(QUARANTINE) and p.pid
+            ]
         found = []
         for pid, state in listed:
             with suppress(psutil.Error):

@@ -3,14 +3,15 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rollstream.cluster.actors import Actor, ActorLostError, Directory
+from rollstream.cluster.handles import ActorLostError, Directory, Handle
+from rollstream.cluster.ids import ActorId
 from rollstream.engines.host import EngineDiedError
-from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.protocol import Completion, EngineApi, EngineInfo, Request
 from rollstream.rendering.tokenizer import Tokenizer, load_tokenizer
 from rollstream.wire import Floats, Ids
 
@@ -27,14 +28,14 @@ _BATCHING_ABOVE, _BATCHING_DELAY = 256, 0.008
 class Affinity:
     """Keeps related requests on one engine, which has their prefix cached."""
 
-    engine: str | None = None
+    engine: ActorId | None = None
 
 
 class _EngineChannel:
     """The traffic to one engine: what was asked for in one turn of the event loop travels as one call."""
 
-    def __init__(self, actor: Actor, client: str, changed: Callable[[], None]) -> None:
-        self.actor, self._client, self._changed = actor, client, changed
+    def __init__(self, actor: Handle[EngineApi], caller: str, changed: Callable[[], None]) -> None:
+        self.actor, self._caller, self._changed = actor, caller, changed
         self.open, self.paused = True, False
         self.waiting: dict[int, asyncio.Future[Completion]] = {}
         self.sent = asyncio.Event()
@@ -64,7 +65,7 @@ class _EngineChannel:
 
     async def score(self, tokens: Ids) -> Floats:
         try:
-            logprobs: Floats = await self.actor.call("score", tokens)
+            logprobs = await self.actor.remote.score(tokens)
         except (ActorLostError, EngineDiedError) as error:
             self.close()
             raise EngineDiedError(str(error)) from None
@@ -77,7 +78,7 @@ class _EngineChannel:
                 loop.cancel()
             for answer in self.waiting.values():
                 if not answer.done():
-                    answer.set_exception(EngineDiedError(f"{self.actor.name} is gone"))
+                    answer.set_exception(EngineDiedError(f"{self.actor.id} is gone"))
             self.sent.set()
             self._changed()
 
@@ -96,14 +97,14 @@ class _EngineChannel:
             await self._due.wait()
             self._due.clear()
             requests, aborts, self._requests, self._aborts = self._requests, self._aborts, [], []
-            await self.actor.call("submit", self._client, requests, aborts)
+            await self.actor.remote.submit(self._caller, requests, aborts)
             if not self._due.is_set():
                 self.sent.set()
             await self._let_batch_fill()
 
     async def _receive(self) -> None:
         while True:
-            answers, paused = await self.actor.call("collect", self._client, self.paused)
+            answers, paused = await self.actor.remote.collect(self._caller, self.paused)
             if paused != self.paused:
                 self.paused = paused
                 self._changed()
@@ -121,9 +122,9 @@ class _EngineChannel:
 
 
 class EngineClient:
-    def __init__(self, client: str, directory: Directory) -> None:
-        self._client, self._directory = client, directory
-        self._channels: dict[str, _EngineChannel] = {}
+    def __init__(self, caller: str, directory: Directory) -> None:
+        self._caller, self._directory = caller, directory
+        self._channels: dict[ActorId, _EngineChannel] = {}
         self._available = asyncio.Event()
         self._updating = asyncio.Lock()
         self._idle_total = 0.0
@@ -140,31 +141,31 @@ class EngineClient:
         assert self._loaded, "no engine has been offered yet"
         return self._loaded[1]
 
-    async def use(self, names: Sequence[str]) -> bool:
+    async def use(self, engines: Collection[ActorId]) -> bool:
         """Call these engines from now on, and no others. Returns whether the model's tokenizer is at hand."""
         async with self._updating:
-            for name, channel in list(self._channels.items()):
-                if name not in names or not channel.open:
-                    self._channels.pop(name).close()
-            for name in set(names) - self._channels.keys():
+            for engine, channel in list(self._channels.items()):
+                if engine not in engines or not channel.open:
+                    self._channels.pop(engine).close()
+            for engine in set(engines) - self._channels.keys():
                 with suppress(ActorLostError):
-                    if actor := await self._directory.find(name):
+                    if actor := await self._directory.find(engine):
                         await self._connect(actor)
             self._changed()
             return self._loaded is not None
 
-    async def _connect(self, actor: Actor) -> None:
+    async def _connect(self, actor: Handle[EngineApi]) -> None:
         if not self._loaded:
-            info = await actor.call("info")
+            info = await actor.remote.info()
             tokenizer = await asyncio.to_thread(load_tokenizer, info.tokenizer, info.trust_remote_code, info.revision)
             self._loaded = info, tokenizer
         # A line that broke may have left requests behind, whose numbers the new one would use again.
-        await actor.call("forget", [self._client])
-        self._channels[actor.name] = _EngineChannel(actor, self._client, self._changed)
+        await actor.remote.forget([self._caller])
+        self._channels[actor.id] = _EngineChannel(actor, self._caller, self._changed)
 
     @property
-    def connected(self) -> list[str]:
-        return sorted(name for name, channel in self._channels.items() if channel.open)
+    def connected(self) -> list[ActorId]:
+        return sorted(engine for engine, channel in self._channels.items() if channel.open)
 
     async def ready(self) -> None:
         """Wait until `info` and `tokenizer` are at hand."""
@@ -180,14 +181,14 @@ class EngineClient:
     async def _ask(self, method: Callable[[_EngineChannel, Q], Awaitable[A]], question: Q, affinity: Affinity) -> A:
         deaths = 0
         while True:
-            channel = self._channels.get(affinity.engine or "")
+            channel = self._channels.get(affinity.engine) if affinity.engine else None
             if not channel or not channel.open:
                 await self._available.wait()
                 channels = [channel for channel in self._channels.values() if channel.open]
                 if not channels:
                     continue
                 channel = min(channels, key=lambda channel: (channel.paused, len(channel.waiting)))
-                affinity.engine = channel.actor.name
+                affinity.engine = channel.actor.id
             try:
                 return await method(channel, question)
             except EngineDiedError:

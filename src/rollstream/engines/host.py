@@ -9,7 +9,7 @@ from typing import Any
 
 from rollstream.cluster.actors import Supervised
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.protocol import Completion, Engine, EngineInfo, Request
+from rollstream.engines.protocol import Completion, Engine, EngineAnswer, EngineApi, EngineInfo, Request
 from rollstream.engines.registry import make_engine, resolve_kind
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
@@ -17,8 +17,6 @@ from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
-
-EngineAnswer = tuple[int, Completion | RollstreamError]
 
 _LONG_POLL = 10.0
 
@@ -34,13 +32,15 @@ class _Caller:
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class EngineHost(Supervised):
+class EngineHost(Supervised, EngineApi):
+    """The object inside an engine's actor. `EngineApi` describes its methods."""
+
     def __init__(self, config: EngineConfig, has_gpu: bool = False) -> None:
         super().__init__()
         self._config, self._has_gpu = config, has_gpu
         self._engine: Engine | None = None
         self._starting: asyncio.Task[EngineInfo] | None = None
-        self._clients: dict[str, _Caller] = {}
+        self._callers: dict[str, _Caller] = {}
         self._paused = False
         self._gate = Gate(self._set_paused)
         self._loader = WeightLoader(config, self._started_engine, self._gate)
@@ -60,33 +60,30 @@ class EngineHost(Supervised):
     def report(self) -> dict[str, Any]:
         if self._engine:
             self._engine.check()
-        requests, loaded = sum(len(client.running) for client in self._clients.values()), self._loader.loaded
+        requests, loaded = sum(len(state.running) for state in self._callers.values()), self._loader.loaded
         state = {"version": loaded.version, "paused": self._paused, "asleep": loaded.asleep}
         return {"requests": requests, "served": self._served} | state
 
-    async def submit(self, name: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
-        """Start requests and abort earlier ones. Returns once the aborts have reached the engine."""
-        client = self._clients.setdefault(name, _Caller())
+    async def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
+        state = self._callers.setdefault(caller, _Caller())
         for number, request in requests:
-            task = client.running[number] = asyncio.create_task(self._generate(request))
-            task.add_done_callback(partial(self._answer, client, number))
-        await _abort([client.running[number] for number in aborts if number in client.running])
+            task = state.running[number] = asyncio.create_task(self._generate(request))
+            task.add_done_callback(partial(self._answer, state, number))
+        await _abort([state.running[number] for number in aborts if number in state.running])
 
-    async def collect(self, name: str, paused: bool) -> tuple[list[EngineAnswer], bool]:
-        """Wait for answers, or for the engine to be paused or not, unlike the caller thinks."""
-        client = self._clients.setdefault(name, _Caller())
-        if not client.answers and paused == self._paused:
-            client.news.clear()
+    async def collect(self, caller: str, paused: bool) -> tuple[list[EngineAnswer], bool]:
+        state = self._callers.setdefault(caller, _Caller())
+        if not state.answers and paused == self._paused:
+            state.news.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONG_POLL):
-                    await client.news.wait()
-        answers, client.answers = client.answers, []
+                    await state.news.wait()
+        answers, state.answers = state.answers, []
         return answers, self._paused
 
-    async def forget(self, names: Sequence[str]) -> None:
-        """Abort the requests of callers that have died."""
-        gone = [self._clients.pop(name) for name in names if name in self._clients]
-        await _abort([task for client in gone for task in client.running.values()])
+    async def forget(self, callers: Sequence[str]) -> None:
+        gone = [self._callers.pop(caller) for caller in callers if caller in self._callers]
+        await _abort([task for state in gone for task in state.running.values()])
 
     async def score(self, tokens: Ids) -> Floats:
         try:
@@ -96,14 +93,13 @@ class EngineHost(Supervised):
             raise self._portable(error) from None
 
     async def layout(self) -> tuple[str, Layout | None]:
-        """The engine's kind, and the tensors that it takes."""
         return resolve_kind(self._config, self._has_gpu), await self._loader.layout()
 
     async def adopt(self, epoch: int) -> LoadedWeights:
         return await self._loader.adopt(epoch)
 
-    async def prepare(self, epoch: int, publication: Published, route: Transports) -> None:
-        await self._loader.prepare(epoch, publication, route)
+    async def prepare(self, epoch: int, publication: Published, transports: Transports) -> None:
+        await self._loader.prepare(epoch, publication, transports)
 
     async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
         return await self._loader.load(epoch, publication, timeout)
@@ -112,14 +108,14 @@ class EngineHost(Supervised):
         return await self._loader.set_mode(epoch, asleep, out_of_sync, timeout)
 
     async def prune(
-        self, route: Transports, kinds: Collection[str], drop: Collection[str], keep: Collection[str]
+        self, transports: Transports, kinds: Collection[str], drop: Collection[str], keep: Collection[str]
     ) -> None:
         for kind in kinds:
-            await asyncio.to_thread(route.transport(kind).prune, drop, keep)
+            await asyncio.to_thread(transports.get(kind).prune, drop, keep)
 
     async def close(self) -> None:
         self._loader.close()
-        await self.forget(list(self._clients))
+        await self.forget(list(self._callers))
         if self._starting:
             self._starting.cancel()
         if self._engine:
@@ -128,8 +124,8 @@ class EngineHost(Supervised):
     def _set_paused(self, paused: bool) -> None:
         """Tell the callers, whose deadlines stand still while the engine does."""
         self._paused = paused
-        for client in self._clients.values():
-            client.news.set()
+        for state in self._callers.values():
+            state.news.set()
 
     async def _generate(self, request: Request) -> Completion:
         async with self._gate:
@@ -139,13 +135,13 @@ class EngineHost(Supervised):
         assert self._engine is not None
         return self._engine
 
-    def _answer(self, client: _Caller, number: int, task: asyncio.Task[Completion]) -> None:
-        del client.running[number]
+    def _answer(self, state: _Caller, number: int, task: asyncio.Task[Completion]) -> None:
+        del state.running[number]
         if not task.cancelled():
             error = task.exception()
             self._served += error is None
-            client.answers.append((number, self._portable(error) if error else task.result()))
-            client.news.set()
+            state.answers.append((number, self._portable(error) if error else task.result()))
+            state.news.set()
 
     def _portable(self, error: BaseException) -> RollstreamError:
         """An error that a caller without the engine's packages can load, and that says whose fault it was."""

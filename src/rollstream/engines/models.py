@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rollstream.cluster.actors import Directory
+from rollstream.cluster.handles import Directory
 from rollstream.config import Config
 from rollstream.config.engine import SamplingConfig
 from rollstream.engines.client import Affinity, EngineClient
@@ -108,10 +108,9 @@ async def auxiliary_models(config: Config, registry: Registry, directory: Direct
     pools = {model: EngineClient(client, directory) for model in config.models}
 
     async def look() -> None:
-        posts = {name: post for name, post in (await registry.posts()).items() if not post.retired}
+        actors = await registry.current_actors()
         for model, pool in pools.items():
-            mine = [name for name in posts if name.rpartition("-")[0] == f"engine-{model}"]
-            await pool.use([f"{name}.{posts[name].incarnation}" for name in mine])
+            await pool.use([actor for actor in actors if actor.replica.model == model])
 
     async def follow() -> None:
         while pools:

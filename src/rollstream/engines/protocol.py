@@ -1,11 +1,18 @@
 """What an engine is: token ids in, token ids and their logprobs out."""
 
+from collections.abc import Awaitable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
+from rollstream.cluster.actors import ActorApi
+from rollstream.errors import RollstreamError
+from rollstream.weights.loader import LoadedWeights
+from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids, Sampling, Span
+from rollstream.wire.journal import Published
+from rollstream.wire.weights import Layout
 
 
 class EngineInfo(msgspec.Struct):
@@ -65,3 +72,50 @@ class Engine(Protocol):
         """Raise if the engine has died."""
 
     async def close(self) -> None: ...
+
+
+EngineAnswer = tuple[int, Completion | RollstreamError]
+"""A request's number, with its completion or its error."""
+
+
+class EngineApi(ActorApi, Protocol):
+    """The methods of an engine's actor: first those that runners call, then those of the scheduler's weight sync.
+
+    `caller` is a name that is unique to the calling process. A call whose `epoch` is that of a replaced leader raises
+    FencedError.
+    """
+
+    def info(self) -> Awaitable[EngineInfo]:
+        """Wait until the model is loaded, and describe it."""
+
+    def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> Awaitable[None]:
+        """Start numbered requests and abort earlier ones. Returns once the aborts have reached the engine."""
+
+    def collect(self, caller: str, paused: bool) -> Awaitable[tuple[list[EngineAnswer], bool]]:
+        """Wait for answers, or until the engine's state differs from `paused`. Returns the answers and that state."""
+
+    def forget(self, callers: Sequence[str]) -> Awaitable[None]:
+        """Abort the requests of callers that have died."""
+
+    def score(self, tokens: Ids) -> Awaitable[Floats]:
+        """Return the logprob of each token but the first."""
+
+    def layout(self) -> Awaitable[tuple[str, Layout | None]]:
+        """Return the engine's kind, and the tensors that a checkpoint for it must have."""
+
+    def adopt(self, epoch: int) -> Awaitable[LoadedWeights]:
+        """Obey this leader from now on. Returns once any update that an earlier leader began is over."""
+
+    def prepare(self, epoch: int, publication: Published, transports: Transports) -> Awaitable[None]:
+        """Fetch and check a publication's weights while the engine goes on serving."""
+
+    def load(self, epoch: int, publication: Published, timeout: float) -> Awaitable[LoadedWeights]:
+        """Swap in the prepared weights, waiting up to `timeout` seconds for running requests to end first."""
+
+    def set_mode(self, epoch: int, asleep: bool, out_of_sync: bool, timeout: float) -> Awaitable[LoadedWeights]:
+        """Put the engine to sleep or wake it. One that is `out_of_sync` starts no request."""
+
+    def prune(
+        self, transports: Transports, kinds: Collection[str], drop: Collection[str], keep: Collection[str]
+    ) -> Awaitable[None]:
+        """Delete the publications in `drop` from these kinds of transport, and any old ones that are not in `keep`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollstream.cluster.ids import ActorId
 from rollstream.config.root import POLICY
 from rollstream.monitoring.diagnosis import diagnose
 from rollstream.store import Store
@@ -89,7 +90,7 @@ def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: b
         "state": state,
         "seconds": attempt["seconds"] if attempt and leased else waited,
         "attempt": max((part.attempt for part in unfinished), default=0),
-        "runner": leased[0].runner.rpartition(".")[0] if leased else None,
+        "runner": str(ActorId.parse(leased[0].runner).replica) if leased else None,
         "last_failure": failure,
         "waiting_for": attempt.get("published", {}).get("waiting_for") if attempt and leased else None,
     }
@@ -99,7 +100,9 @@ def _described(processes: Sequence[Process]) -> list[dict[str, Any]]:
     """A runner holds no weights, so its version is the oldest on the policy's engines that it calls."""
     versions = {process.name: process.detail.get("version") for process in processes if process.role == "engine"}
     for runner in (process for process in processes if process.role == "runner"):
-        called = (versions.get(name.rpartition(".")[0]) for name in runner.detail.get("engines", {}).get(POLICY, ()))
+        called = (
+            versions.get(str(ActorId.parse(name).replica)) for name in runner.detail.get("engines", {}).get(POLICY, ())
+        )
         runner.detail["version"] = min((version for version in called if version is not None), default=None)
     return [msgspec.structs.asdict(process) for process in processes]
 

@@ -1,13 +1,17 @@
 """Builds the runner or the engine host that goes inside an actor."""
 
-from rollstream.cluster.actors import Directory, Supervised
+from rollstream.cluster.actors import Supervised
+from rollstream.cluster.handles import Directory
+from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 
 
-def build(config: Config, name: str, model: str | None, directory: Directory, has_gpu: bool = False) -> Supervised:
-    """Build the engine host of `model`, or with None a runner."""
+def build(config: Config, actor_id: ActorId, directory: Directory, has_gpu: bool = False) -> Supervised:
+    """Build the runner or the engine host that `actor_id` names."""
     # These are imported late, since libraries read HOME and the user's variables, which the actor sets first.
     from rollstream.engines.host import EngineHost
     from rollstream.runners.runner import Runner
 
-    return Runner(name, config, directory) if model is None else EngineHost(config.engines[model], has_gpu)
+    if actor_id.replica.role == "runner":
+        return Runner(actor_id, config, directory)
+    return EngineHost(config.engines[actor_id.replica.model], has_gpu)

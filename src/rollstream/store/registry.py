@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.store.client import RedisClient
 
 T = TypeVar("T")
@@ -59,12 +60,20 @@ class Registry:
         seconds, microseconds = await self._client.call("TIME")
         return float(seconds + microseconds / 1e6)
 
-    async def posts(self) -> dict[str, ReplicaRecord]:
-        return await self._all("actors", ReplicaRecord)
+    async def replicas(self) -> dict[ReplicaId, ReplicaRecord]:
+        return {ReplicaId.parse(name): record for name, record in (await self._all("actors", ReplicaRecord)).items()}
 
-    async def set_post(self, epoch: int, name: str, post: ReplicaRecord) -> None:
+    async def current_actors(self) -> set[ActorId]:
+        """Return the actors that should be alive: the latest incarnation of each replica that is not retired."""
+        return {
+            ActorId(replica, record.incarnation)
+            for replica, record in (await self.replicas()).items()
+            if not record.retired
+        }
+
+    async def set_replica(self, epoch: int, replica: ReplicaId, record: ReplicaRecord) -> None:
         """The write that comes before an actor is killed or made, so that a deposed scheduler does neither."""
-        await self._put("actors", {name: post}, epoch=epoch)
+        await self._put("actors", {str(replica): record}, epoch=epoch)
 
     async def confirm(self, epoch: int) -> None:
         """Raise unless this epoch still leads."""

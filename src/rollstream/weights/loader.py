@@ -103,7 +103,7 @@ class WeightLoader:
         async with self._leading(epoch):
             return self.loaded
 
-    async def prepare(self, epoch: int, publication: Published, route: Transports) -> None:
+    async def prepare(self, epoch: int, publication: Published, transports: Transports) -> None:
         """Fetch and check, while the engine goes on serving. Whatever this raises, the engine is as it was."""
         async with self._leading(epoch):
             if not self._ready or self._ready[0] != publication.name:
@@ -111,13 +111,13 @@ class WeightLoader:
                 folder = Path()
                 if publication.transport:
                     layout = await self.layout()
-                    folder = await asyncio.to_thread(self._fetch, publication, route, layout)
+                    folder = await asyncio.to_thread(self._fetch, publication, transports, layout)
                 self._ready = publication.name, folder
 
-    def _fetch(self, publication: Published, route: Transports, layout: Layout | None) -> Path:
+    def _fetch(self, publication: Published, transports: Transports, layout: Layout | None) -> Path:
         assert publication.transport
         with ExitStack() as files:
-            folder = files.enter_context(route.transport(publication.transport).fetching(publication.name))
+            folder = files.enter_context(transports.get(publication.transport).fetching(publication.name))
             check_fit(shapes_in(folder), layout)
             self._files = files.pop_all()
         return folder

@@ -151,11 +151,11 @@ class Publisher:
         if kind not in ("folder", "ray"):
             raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
         assert payload.gathered is not None
-        route = Transports(self._folder, self._store.name, self._store.id)
+        transports = Transports(self._folder, self._store.name, self._store.id)
         on_ray = _joined_to_ray(self._config) if kind == "ray" and self._config else nullcontext()
         engine_args = self._config.engine.args if self._config else {}
         try:
-            with on_ray, route.transport(kind).sending(name) as folder:
+            with on_ray, transports.get(kind).sending(name) as folder:
                 shards.write(
                     tensors.on_disk_form(payload.gathered, payload.source, model_spec, engine_args), folder, model_spec
                 )

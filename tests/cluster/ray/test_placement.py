@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.cluster.ray.placement import Need, Node, choose, engine_need, lacking, shortfall
 from rollstream.config.engine import EngineConfig
 from tests.support.command import rollstream, write_config, write_jsonl
@@ -82,12 +83,12 @@ async def test_a_node_that_may_yet_join_is_waited_for_aloud_until_the_limit(ray_
     said, was_connected = [], ray.is_initialized()
     join(ray_address)
     monkeypatch.setattr(placer, "is_loopback", lambda: False)
-    seating = placer.Seating(make_config(engine={"gpus": 1000}, cluster={"node_timeout": 2}), "nobody", report)
+    waiting = placer.Placer(make_config(engine={"gpus": 1000}, cluster={"node_timeout": 2}), "nobody", report)
     try:
         with pytest.raises(
             RollstreamError, match=r"engine-policy-0 has no place after 2 s .* needs 1000 GPU on one node"
         ):
-            await seating.find("engine-policy-0.1", "policy", 0)
+            await waiting.place(ActorId(ReplicaId.engine("policy", 0), 1))
     finally:
         if not was_connected:
             ray.shutdown()

@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.errors import FencedError
 from rollstream.store import Store
 from rollstream.store.tasks.results import Verdict
@@ -113,7 +114,7 @@ class Machine(RuleBasedStateMachine):
         for index, todo in task.todo.items():
             lease = Lease(task.seq, index, secrets.token_hex(4), task.attempts[index] + 1, todo, 1, "", "train", b"")
             free = bool(todo) and index not in task.tokens and not task.closing
-            assert self.do(self.store.leases.grant(self.epoch, [("runner", lease)])) == [free]
+            assert self.do(self.store.leases.grant(self.epoch, [(ActorId(ReplicaId.runner(0), 1), lease)])) == [free]
             if free:
                 task.tokens[index], task.attempts[index] = lease.token, lease.attempt
                 self.leases.append((task, lease))

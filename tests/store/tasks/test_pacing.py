@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.store.log.streams import CursorId
 from rollstream.store.tasks.results import Verdict
 from rollstream.wire import Task
@@ -61,7 +62,9 @@ class World:
         if self.chance.random() < self.dead:
             await leases.dead_letter(self.epoch, [(seq, Failure("gave up"))])
             return True
-        await leases.grant(self.epoch, [("runner", Lease(seq, 0, "token", 1, [0], 1, "", kind, b""))])
+        await leases.grant(
+            self.epoch, [(ActorId(ReplicaId.runner(0), 1), Lease(seq, 0, "token", 1, [0], 1, "", kind, b""))]
+        )
         await leases.commit([(Commit(seq, 0, "token", [0]), GROUP)])
         (result,) = await self.store.results.take("worker", 1, 0)
         outcome = "evaluated" if kind == "eval" else "filtered" if self.chance.random() < self.filtered else "delivered"

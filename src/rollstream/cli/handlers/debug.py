@@ -7,11 +7,14 @@ from itertools import groupby
 
 import numpy as np
 
+from rollstream.cluster.handles import Handle
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.cluster.local import LocalActors
 from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.client import EngineClient
 from rollstream.engines.models import Models
+from rollstream.engines.protocol import EngineApi
 from rollstream.episodes.grader import Grader, Graders, spell_out
 from rollstream.episodes.sampler import Deadline
 from rollstream.episodes.seeds import derive
@@ -38,15 +41,16 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
 
 async def run_here(config: Config, task: Task) -> None:
     executor, has_gpu = Executor(config), _has_gpu(config)
-    actors = LocalActors(lambda name, model, directory: build(config, name, model, directory, has_gpu))
+    actors = LocalActors(partial(build, config, has_gpu=has_gpu))
     pools = {model: EngineClient("debug", actors) for model in config.engines}
     try:
         for model, pool in pools.items():
+            engine: Handle[EngineApi] = await actors.spawn(ActorId(ReplicaId.engine(model, 0), 1))
             try:
-                await (await actors.spawn(model, model, 0)).call("start")
+                await engine.remote.start()
             except Exception as error:
                 raise RollstreamError(f"the {model} engine could not start: {describe(error)}") from error
-            await pool.use([model])
+            await pool.use([engine.id])
         attempt, graders = executor.attempt_context(task, pools), Graders(config)
         for sample in range(task.n):
             context = Context(attempt, sample, derive(config.seed, "debug", task.id, sample), Deadline())

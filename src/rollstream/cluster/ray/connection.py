@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rollstream.cluster.actors import ActorLostError
+from rollstream.cluster.handles import ActorLostError, Handle
+from rollstream.cluster.ids import ActorId
 from rollstream.cluster.ray.environment import QUIET
 from rollstream.errors import UnavailableError, describe
 
@@ -50,12 +51,13 @@ def joined(address: str) -> Iterator[None]:
             tokens.reset_cache()
 
 
-class RayActor:
-    def __init__(self, name: str, handle: Any) -> None:
-        self.name, self._handle = name, handle
+class RayActor(Handle[Any]):
+    def __init__(self, actor_id: ActorId, handle: Any) -> None:
+        super().__init__(actor_id)
+        self._handle = handle
 
-    def call(self, method: str, *args: Any) -> Awaitable[Any]:
-        return self._result(self._handle.call.remote(method, args))
+    def _send(self, method: str, /, *args: Any, **kwargs: Any) -> Awaitable[Any]:
+        return self._result(self._handle.call.remote(method, args, kwargs))
 
     async def _result(self, reference: Any) -> Any:
         try:
@@ -63,7 +65,7 @@ class RayActor:
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:
-            raise ActorLostError(f"{self.name} is gone: {_cause(error)}") from None
+            raise ActorLostError(f"{self.id} is gone: {_cause(error)}") from None
 
     async def kill(self) -> None:
         await asyncio.to_thread(ray.kill, self._handle)
@@ -73,15 +75,20 @@ class RayDirectory:
     def __init__(self, run: str, run_id: str) -> None:
         self.namespace = f"rollstream-{run}-{run_id}"
 
-    async def find(self, name: str) -> RayActor | None:
+    async def find(self, actor_id: ActorId) -> RayActor | None:
         try:
-            return RayActor(name, await asyncio.to_thread(ray.get_actor, name, self.namespace))
+            return RayActor(actor_id, await asyncio.to_thread(ray.get_actor, str(actor_id), self.namespace))
         except ValueError:
             return None
 
-    async def names(self) -> list[str]:
-        found: Any = await asyncio.to_thread(ray.util.list_named_actors, True)
-        return [actor["name"] for actor in found if actor["namespace"] == self.namespace]
+    async def ids(self) -> list[ActorId]:
+        return await asyncio.to_thread(actors_in, self.namespace)
+
+
+def actors_in(namespace: str) -> list[ActorId]:
+    """List the living runners and engines in a run's namespace. It blocks."""
+    found: Any = ray.util.list_named_actors(True)
+    return [ActorId.parse(actor["name"]) for actor in found if actor["namespace"] == namespace]
 
 
 def _cause(error: RayError) -> str:

@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rollstream.cluster.actors import Directory, Supervised
+from rollstream.cluster.actors import Supervised
+from rollstream.cluster.handles import Directory
+from rollstream.cluster.ids import ActorId
 from rollstream.cluster.ray import code_bundle
 from rollstream.cluster.ray.connection import RayActor, RayDirectory, ray
 from rollstream.cluster.ray.environment import ACTOR_HOME, is_loopback
@@ -20,7 +22,7 @@ from rollstream.errors import RollstreamError, describe
 from rollstream.util import logs
 from rollstream.util.tuning import tune_memory
 
-Build = Callable[[Config, str, str | None, Directory, bool], Supervised]
+Build = Callable[[Config, ActorId, Directory, bool], Supervised]
 
 
 class _ActorWrapper:
@@ -31,27 +33,26 @@ class _ActorWrapper:
         build: Build,
         config: Config,
         run_id: str,
-        name: str,
-        model: str | None,
+        actor_id: ActorId,
         has_gpu: bool,
         bundle: code_bundle.CodeBundle,
     ) -> None:
         if home := os.environ.get(ACTOR_HOME):
             os.environ["HOME"] = home
         config = bundle.unpack(config)
-        logs.configure(name, config.name, config.logs.format, config.logs.level)
-        _log_to(config.dir / "logs" / f"{name.rpartition('.')[0]}.log")
+        logs.configure(str(actor_id), config.name, config.logs.format, config.logs.level)
+        _log_to(config.dir / "logs" / f"{actor_id.replica}.log")
         tune_memory()
-        self._target = build(config, name, model, RayDirectory(config.name, run_id), has_gpu)
+        self._target = build(config, actor_id, RayDirectory(config.name, run_id), has_gpu)
         self._orphan_timeout = config.scheduler.orphan_timeout
         self._watchdog: asyncio.Task[None] | None = None
-        if model is None:
+        if actor_id.replica.role == "runner":
             on_sigterm(lambda: setattr(self._target, "leaving", True))
 
-    async def call(self, method: str, args: tuple[Any, ...]) -> Any:
+    async def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._watchdog = self._watchdog or asyncio.create_task(self._exit_when_orphaned())
         try:
-            return await getattr(self._target, method)(*args)
+            return await getattr(self._target, method)(*args, **kwargs)
         except RollstreamError:
             raise
         except Exception as error:
@@ -78,15 +79,15 @@ class RayActors(RayDirectory):
             code_bundle.variables(config), {} if is_loopback() else code_bundle.files(config)
         )
 
-    async def spawn(self, name: str, model: str | None, index: int) -> RayActor:
-        placement = await self._placer.find(name, model, index)
-        return RayActor(name, await asyncio.to_thread(self._spawn, name, model, placement))
+    async def spawn(self, actor_id: ActorId) -> RayActor:
+        placement = await self._placer.place(actor_id)
+        return RayActor(actor_id, await asyncio.to_thread(self._spawn, actor_id, placement))
 
-    def _spawn(self, name: str, model: str | None, placement: Placement) -> Any:
+    def _spawn(self, actor_id: ActorId, placement: Placement) -> Any:
         resources = dict(placement.need.resources)
         gpus = resources.pop("GPU", 0)
         return self._class.options(
-            name=name,
+            name=str(actor_id),
             namespace=self.namespace,
             lifetime="detached",
             get_if_exists=True,
@@ -94,14 +95,14 @@ class RayActors(RayDirectory):
             num_gpus=gpus,
             memory=resources.pop("memory", None),
             resources=resources,
-            # If the node dies first, so does the actor, and its successor is seated anew.
+            # If the node dies first, so does the actor, and its successor is placed anew.
             scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
                 placement.node, soft=False
             ),
             max_restarts=0,
             max_task_retries=0,
             max_concurrency=100_000,
-        ).remote(self._build, self._config, self._run_id, name, model, gpus > 0, self._bundle)
+        ).remote(self._build, self._config, self._run_id, actor_id, gpus > 0, self._bundle)
 
 
 def _log_to(path: Path) -> None:

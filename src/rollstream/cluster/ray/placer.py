@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollstream.cluster.ray.connection import ray
+from rollstream.cluster.ids import ActorId, ReplicaId, replicas_of
+from rollstream.cluster.ray.connection import actors_in, ray
 from rollstream.cluster.ray.environment import is_loopback
 from rollstream.cluster.ray.placement import Need, Node, choose, engine_need, lacking, runner_need, shortfall
 from rollstream.config import Config
@@ -18,80 +19,79 @@ from rollstream.errors import RollstreamError
 log = logging.getLogger(__name__)
 
 _UNCLAIMED = 30.0
-"""Seconds for which a seat is kept for an actor that Ray has not heard of."""
+"""Seconds for which a placement is kept for an actor that Ray has not heard of."""
 
 ReportWait = Callable[[str | None], Awaitable[None]]
-"""Is told what the actors are waiting for, and None once nothing."""
+"""A callback that is told what the actors are waiting for, and None once they no longer wait."""
 
 
 @dataclass
 class Placement:
+    """The node chosen for an actor, and the resources set aside for it there."""
+
     node: str
     need: Need
-    actor: str
+    actor: ActorId
     taken: bool = False
-    """Ray has seated the actor, and so counts its resources as used."""
+    """Whether Ray has started the actor, and so counts its resources as used."""
     given: float = field(default_factory=time.monotonic)
 
 
 class Placer:
+    """Chooses nodes for a run's actors, counting the choices that Ray has not yet acted on."""
+
     def __init__(self, config: Config, namespace: str, report: ReportWait) -> None:
         self._config, self._namespace, self._report = config, namespace, report
         self._may_grow = not is_loopback()
         self._has_gpus = False
-        self._placements: dict[str, Placement] = {}
-        """By post."""
-        self._waiting: dict[str, str] = {}
+        self._placements: dict[ReplicaId, Placement] = {}
+        self._waiting: dict[ReplicaId, str] = {}
         self._deciding = asyncio.Lock()
 
-    async def find(self, actor: str, model: str | None, index: int) -> Placement:
-        """Raises once `cluster.node_timeout` has passed, or at once if no wait could help."""
-        post, limit = _post(actor), self._config.cluster.node_timeout
-        deadline, pause = time.monotonic() + limit, 0.05
-        # A runner that `scale` added is not worth the run.
-        essential = model is not None or index < self._config.runners.count
+    async def place(self, actor: ActorId) -> Placement:
+        """Wait for a node with room. Raises after `cluster.node_timeout`, or at once if no wait could help."""
+        replica, limit = actor.replica, self._config.cluster.node_timeout
+        deadline, pause, engine = time.monotonic() + limit, 0.05, self._engine_beside(replica)
+        # The run does not fail for want of a runner that `scale` added.
+        essential = replica.role == "engine" or replica.index < self._config.runners.count
         try:
             while True:
                 async with self._deciding:
-                    self._placements.pop(post, None)
+                    self._placements.pop(replica, None)
                     nodes = await asyncio.to_thread(self._survey)
-                    need, beside = self._need(model), self._placements.get(self._engine_of(model, index) or "")
-                    missing = shortfall(self._needs(), nodes)
-                    early = self._may_grow and self._engine_of(model, index) and not beside
+                    need, beside = self._need(replica), self._placements.get(engine) if engine else None
+                    missing = shortfall([self._need(other) for other in replicas_of(self._config)], nodes)
+                    early = self._may_grow and engine and not beside
                     node = choose(need, nodes, beside.node if beside else None)
                     if missing and not self._may_grow:
                         raise RollstreamError(missing)
                     if node and not (early and time.monotonic() < deadline):
-                        self._placements[post] = Placement(node.id, need, actor)
-                        return self._placements[post]
+                        self._placements[replica] = Placement(node.id, need, actor)
+                        return self._placements[replica]
                 if not node:
                     why = lacking(need, nodes) + (f" ({missing})" if missing else "")
                     if essential and not self._may_grow and not choose(need, _idle(nodes)):
-                        raise RollstreamError(f"{post} has no place: {why}")
+                        raise RollstreamError(f"{replica} has no place: {why}")
                     if essential and time.monotonic() >= deadline:
-                        raise RollstreamError(f"{post} has no place after {limit:g} s (cluster.node_timeout): {why}")
-                    await self._say(post, f"{post} is waiting for a node: {why}")
+                        raise RollstreamError(f"{replica} has no place after {limit:g} s (cluster.node_timeout): {why}")
+                    await self._report_wait(replica, f"{replica} is waiting for a node: {why}")
                 await asyncio.sleep(pause := min(2 * pause, 1.0))
         finally:
-            await self._say(post, None)
+            await self._report_wait(replica, None)
 
-    def _engine_of(self, model: str | None, index: int) -> str | None:
-        """The post of the engine that a runner belongs beside."""
-        beside = model is None and self._config.runners.place == "engines"
-        return f"engine-{POLICY}-{index % self._config.engine.count}" if beside else None
+    def _engine_beside(self, replica: ReplicaId) -> ReplicaId | None:
+        """Return the engine whose node a runner should share, if any."""
+        beside = replica.role == "runner" and self._config.runners.place == "engines"
+        return ReplicaId.engine(POLICY, replica.index % self._config.engine.count) if beside else None
 
-    def _need(self, model: str | None) -> Need:
-        if model is None:
+    def _need(self, replica: ReplicaId) -> Need:
+        if replica.role == "runner":
             return runner_need(self._config)
-        return engine_need(self._config.engines[model], has_gpus=self._has_gpus, may_grow=self._may_grow)
-
-    def _needs(self) -> list[Need]:
-        engines = [self._need(model) for model, engine in self._config.engines.items() for _ in range(engine.count)]
-        return engines + [self._need(None)] * self._config.runners.count
+        return engine_need(self._config.engines[replica.model], has_gpus=self._has_gpus, may_grow=self._may_grow)
 
     def _survey(self) -> list[Node]:
         state: Any = ray._private.state
-        # In this order, so that an actor which is seated in between is counted twice rather than never.
+        # In this order, so that an actor which starts in between is counted twice rather than never.
         self._update_placements(state)
         free = state.available_resources_per_node()
         nodes = {
@@ -101,7 +101,9 @@ class Placer:
         }
         # For good: while the GPU nodes are away, an engine must wait for them and not start on a CPU.
         self._has_gpus |= any(node.total.get("GPU") for node in nodes.values())
-        self._placements = {post: placement for post, placement in self._placements.items() if placement.node in nodes}
+        self._placements = {
+            replica: placement for replica, placement in self._placements.items() if placement.node in nodes
+        }
         for placement in self._placements.values():
             node = nodes[placement.node]
             node.actors[placement.need.kind] += 1
@@ -110,34 +112,29 @@ class Placer:
         return list(nodes.values())
 
     def _update_placements(self, state: Any) -> None:
-        """Learn where Ray has put our actors, those of earlier leaders too."""
-        named: Any = ray.util.list_named_actors(True)
-        names = {actor["name"] for actor in named if actor["namespace"] == self._namespace}
-        for post, placement in list(self._placements.items()):
-            if placement.actor not in names and (placement.taken or time.monotonic() - placement.given > _UNCLAIMED):
-                del self._placements[post]
-        for name in names:
-            if (known := self._placements.get(_post(name))) and (known.taken or known.actor != name):
+        """Learn where Ray has put the run's actors, including those that earlier leaders started."""
+        alive = set(actors_in(self._namespace))
+        for replica, placement in list(self._placements.items()):
+            if placement.actor not in alive and (placement.taken or time.monotonic() - placement.given > _UNCLAIMED):
+                del self._placements[replica]
+        for actor in alive:
+            if (known := self._placements.get(actor.replica)) and (known.taken or known.actor != actor):
                 continue
-            with suppress(ValueError):  # It has just died.
-                found = state.actors(ray.get_actor(name, self._namespace)._actor_id.hex())
+            with suppress(ValueError):  # The actor has just died.
+                found = state.actors(ray.get_actor(str(actor), self._namespace)._actor_id.hex())
                 if found.get("State") == "ALIVE":
-                    need = Need("engine" if name.startswith("engine") else "runner", {})
-                    self._placements[_post(name)] = Placement(found["Address"]["NodeID"], need, name, taken=True)
+                    need = Need(actor.replica.role, {})
+                    self._placements[actor.replica] = Placement(found["Address"]["NodeID"], need, actor, taken=True)
 
-    async def _say(self, post: str, reason: str | None) -> None:
-        if self._waiting.get(post) == reason:
+    async def _report_wait(self, replica: ReplicaId, reason: str | None) -> None:
+        if self._waiting.get(replica) == reason:
             return
         if reason:
             log.warning("%s", reason)
-            self._waiting[post] = reason
+            self._waiting[replica] = reason
         else:
-            del self._waiting[post]
+            del self._waiting[replica]
         await self._report(min(self._waiting.values(), default=None))
-
-
-def _post(actor: str) -> str:
-    return actor.rpartition(".")[0]
 
 
 def _idle(nodes: list[Node]) -> list[Node]:

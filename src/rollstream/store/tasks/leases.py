@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from rollstream.cluster.ids import ActorId
 from rollstream.store.client import RedisClient
 from rollstream.wire.leases import Change, Commit, Failure, Lease, LiveTask, Slice
 
@@ -55,9 +56,9 @@ class Leases:
         admission.tasks = [(seq, _live.decode(record), payload) for seq, record, payload in found]
         return admission
 
-    async def grant(self, epoch: int, grants: Sequence[tuple[str, Lease]]) -> list[bool]:
+    async def grant(self, epoch: int, grants: Sequence[tuple[ActorId, Lease]]) -> list[bool]:
         """Record (runner, lease) pairs. One is refused where its task has ended meanwhile."""
-        leases = [(lease.seq, lease.index, lease.token, lease.attempt, runner) for runner, lease in grants]
+        leases = [(lease.seq, lease.index, lease.token, lease.attempt, str(runner)) for runner, lease in grants]
         (granted,) = await self._client.run_as_leader("tasks/grant", {"epoch": epoch, "leases": leases})
         return [bool(flag) for flag in granted]
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstream.cluster.ray.connection import RayDirectory, ray
+from rollstream.cluster.ray.connection import RayDirectory, actors_in, ray
 from rollstream.errors import UnavailableError, describe
 from rollstream.weights.transports.protocol import ORPHAN_AGE
 
@@ -49,8 +49,7 @@ def _exit_after(namespace: str) -> None:
     seen = time.monotonic()
     while time.monotonic() - seen < _LINGER:
         time.sleep(_LINGER / 4)
-        actors: Any = ray.util.list_named_actors(True)
-        if any(actor["namespace"] == namespace for actor in actors):
+        if actors_in(namespace):
             seen = time.monotonic()
     os._exit(0)
 

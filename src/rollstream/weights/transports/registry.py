@@ -16,7 +16,7 @@ class Transports:
     run: str
     run_id: str
 
-    def transport(self, kind: str) -> Transport:
+    def get(self, kind: str) -> Transport:
         if kind == "ray":
             from rollstream.weights.transports.object_store import RayTransport
 
