@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollstream.util import formats
 from rollstream.wire import Group
-
-FORMAT = 1
 
 
 def _plain(value: Any) -> Any:
@@ -26,7 +25,9 @@ class RawCopy:
         self._encoder = msgspec.json.Encoder(enc_hook=_plain)
 
     def save(self, group: Group) -> None:
-        line = self._encoder.encode({"format": FORMAT, "kind": group.kind} | msgspec.structs.asdict(group))
+        line = self._encoder.encode(
+            {"format": formats.RAW_COPY.version, "kind": group.kind} | msgspec.structs.asdict(group)
+        )
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab") as file:
             file.write(line + b"\n")

@@ -9,12 +9,13 @@ import msgspec
 
 from rollstream.config import Config
 from rollstream.episodes.grader import Graders, RewardPart
-from rollstream.errors import FormatError, InputError, describe
+from rollstream.errors import InputError, describe
 from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.scoring.confine import confined
 from rollstream.store import Store
 from rollstream.store.registry import Process, this_process
-from rollstream.store.tasks.scoring_queue import FORMAT, OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
+from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
+from rollstream.util import formats
 from rollstream.util.aio import in_thread, race
 from rollstream.wire import decode_group
 
@@ -67,8 +68,7 @@ class Scorer:
         self._jobs.report(request.asker, report)
 
     def _part(self, request: ScoreRequest) -> RewardPart:
-        if request.format > FORMAT:
-            raise FormatError(f"a job has format {request.format} and this scorer reads up to {FORMAT}: upgrade it")
+        formats.SCORER_JOB.check(request.format, "a scoring job")
         grader = self._graders.named.get(request.reward)
         for part in grader.parts if grader else ():
             if part.name == request.part:

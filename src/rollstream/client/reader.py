@@ -15,12 +15,13 @@ import msgspec
 from rollstream.client.collate import length_of
 from rollstream.client.deadlock import DeadlockDetector
 from rollstream.client.step import Step
-from rollstream.errors import FencedError, FormatError, InputError, UnavailableError
+from rollstream.errors import FencedError, InputError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.log.streams import CursorId
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.util import formats
 from rollstream.util.bridge import Portal
 from rollstream.wire import Experience, Group, decode_group
 from rollstream.wire.journal import Sealed
@@ -29,7 +30,6 @@ from rollstream.wire.weights import Version
 if TYPE_CHECKING:
     from rollstream.client.dataset import StepDataset
 
-FORMAT = 1
 _PAGE = 64
 
 
@@ -189,7 +189,7 @@ class AsyncReader:
         await self._claim()
         if step is not None and not 0 <= step <= self._step:
             raise InputError(f"this reader has handed out the steps up to {self._step}, so it cannot stand at {step}")
-        state = _State(FORMAT, self._step if step is None else step, offset=self._offset)
+        state = _State(formats.READER_STATE.version, self._step if step is None else step, offset=self._offset)
         state.sealed_at = await self._sealed_at(state.step)
         if state.offset:
             state.share = self._cursor_id.rank, self._cursor_id.world_size
@@ -208,10 +208,10 @@ class AsyncReader:
 
         Earlier readers of this rank are fenced.
         """
-        if isinstance(state, Mapping) and isinstance(found := state.get("format"), int) and found > FORMAT:
-            raise FormatError(f"this reader state has format {found} and this release reads up to {FORMAT}")
+        if isinstance(state, Mapping) and isinstance(found := state.get("format"), int):
+            formats.READER_STATE.check(found, "this reader state")
         try:
-            loaded = _State(FORMAT, 0) if state is None else msgspec.convert(state, _State)
+            loaded = _State(formats.READER_STATE.version, 0) if state is None else msgspec.convert(state, _State)
         except msgspec.ValidationError as error:
             raise InputError(f"this is not what a reader's state_dict returned: {error}") from None
         head = await self._store.log.head()

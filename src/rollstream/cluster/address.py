@@ -9,9 +9,8 @@ import msgspec
 
 from rollstream.config.root import Config
 from rollstream.errors import FormatError, UnavailableError
+from rollstream.util import formats
 from rollstream.util.files import atomic
-
-FORMAT = 1
 
 
 class Address(msgspec.Struct):
@@ -20,7 +19,7 @@ class Address(msgspec.Struct):
     ray_environment: dict[str, str] = {}
     """What a process needs in its environment, before it imports Ray, to join."""
     host: str = msgspec.field(default_factory=socket.gethostname)
-    format: int = FORMAT
+    format: int = formats.ADDRESS_FILE.version
 
     @property
     def is_out_of_reach(self) -> bool:
@@ -50,8 +49,7 @@ def read_address(config: Config) -> Address:
         raise UnavailableError(f"cannot read {path}: {error.strerror}") from None
     except msgspec.DecodeError as error:
         raise FormatError(f"{path} is damaged: {error}") from None
-    if address.format > FORMAT:
-        raise FormatError(f"{path} has format {address.format} and this release reads up to {FORMAT}")
+    formats.ADDRESS_FILE.check(address.format, path)
     return address
 
 

@@ -7,11 +7,9 @@ import numpy as np
 
 from rollstream.engines.protocol import Completion
 from rollstream.episodes.recorder import Turn
-from rollstream.errors import FormatError
 from rollstream.rendering.tokenizer import Tools
+from rollstream.util import formats
 from rollstream.wire import Message, Sampling, Span
-
-FORMAT = 1
 
 
 class _CallRecord(msgspec.Struct):
@@ -38,7 +36,7 @@ def encode_turn(turn: Turn, parent: int) -> bytes:
 
 
 def encode_refusal(*, overflow: bool) -> bytes:
-    return msgspec.json.encode(_CallRecord(FORMAT, overflow=overflow))
+    return msgspec.json.encode(_CallRecord(formats.GATEWAY_RECORD.version, overflow=overflow))
 
 
 def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
@@ -46,8 +44,7 @@ def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
     turns: dict[int, Turn] = {}
     for number, data in records.items():
         record = msgspec.json.decode(data, type=_CallRecord)
-        if record.format > FORMAT:
-            raise FormatError(f"a recorded call has format {record.format} and this release reads up to {FORMAT}")
+        formats.GATEWAY_RECORD.check(record.format, "a recorded call")
         if record.messages:
             turns[number] = _turn_of(record, turns[record.parent] if record.parent else None)
         elif record.overflow and turns:
@@ -58,7 +55,7 @@ def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
 def _record_of(turn: Turn, parent: int) -> _CallRecord:
     completion = turn.completion
     return _CallRecord(
-        FORMAT,
+        formats.GATEWAY_RECORD.version,
         parent=parent,
         messages=turn.messages[len(turn.parent.messages) if turn.parent else 0 :],
         tools=None if turn.parent else turn.tools,

@@ -10,10 +10,11 @@ from typing import Any, Protocol, Unpack
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from rollstream.client.reader import FORMAT, Reader
+from rollstream.client.reader import Reader
 from rollstream.client.step import Step
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
+from rollstream.util import formats
 from rollstream.weights.publisher import Delivery
 from rollstream.weights.sources.tensors import is_sharded
 from rollstream.wire import Experience, Group
@@ -92,7 +93,7 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
         self._sync_every, self._trained = training.sync_every, saved["step"] if saved else 0
         self._reader = self._run.reader(training.reader, args.process_index, args.world_size)
         self._reader.load_state_dict(saved)
-        state.stateful_callbacks[_SAVED_AS] = saved or {"format": FORMAT, "step": 0}
+        state.stateful_callbacks[_SAVED_AS] = saved or {"format": formats.READER_STATE.version, "step": 0}
         self._publish(args, model)
         self._steps = self._reader.steps()
         if not self._advance():
@@ -111,7 +112,7 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
         if self._step and state.global_step % self._updates == 0:
             self._trained = self._step.number
             # A later callback may yet ask for a checkpoint, which must not carry the state of the one before.
-            state.stateful_callbacks[_SAVED_AS] = {"format": FORMAT, "step": self._trained}
+            state.stateful_callbacks[_SAVED_AS] = {"format": formats.READER_STATE.version, "step": self._trained}
             if self._trained % self._sync_every == 0 or control.should_training_stop:
                 self._publish(args, model)
             self._step.ack()

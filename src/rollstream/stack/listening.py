@@ -9,10 +9,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from rollstream.errors import FormatError, InputError
+from rollstream.errors import InputError
+from rollstream.util import formats
 from rollstream.util.files import atomic
-
-FORMAT = 1
 
 
 class Listening(msgspec.Struct):
@@ -22,7 +21,7 @@ class Listening(msgspec.Struct):
     port: int = 0
     password: str = msgspec.field(default_factory=lambda: secrets.token_hex(32))
     token: str = msgspec.field(default_factory=lambda: secrets.token_hex(32))
-    format: int = FORMAT
+    format: int = formats.SECRETS_FILE.version
 
     @property
     def redis_url(self) -> str:
@@ -35,8 +34,7 @@ def prepare(folder: Path, host: str) -> Listening:
         listening = msgspec.json.decode(path.read_bytes(), type=Listening)
     except (FileNotFoundError, msgspec.DecodeError):
         listening = Listening()
-    if listening.format > FORMAT:
-        raise FormatError(f"{path} has format {listening.format} and this release reads up to {FORMAT}")
+    formats.SECRETS_FILE.check(listening.format, path)
     listening.host, listening.port = host, _free_port(host, listening.port)
     with atomic(path, mode=0o600) as file:
         file.write(msgspec.json.encode(listening))

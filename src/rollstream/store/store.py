@@ -4,7 +4,7 @@ import secrets
 from typing import Self
 
 from rollstream.config import Config
-from rollstream.errors import FormatError, InputError
+from rollstream.errors import InputError
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
 from rollstream.store.log.streams import Log
@@ -14,8 +14,7 @@ from rollstream.store.tasks.leases import Leases
 from rollstream.store.tasks.ledger import Ledger, read_ledger
 from rollstream.store.tasks.results import Results
 from rollstream.store.weights.versions import Weights
-
-FORMAT = 1
+from rollstream.util import formats
 
 
 class Store:
@@ -34,12 +33,16 @@ class Store:
 
     async def open(self, config: Config | None = None) -> Self:
         """Join the run. With its config, create it if it is new, and set how it is paced."""
-        args = {"format": FORMAT, "id": secrets.token_hex(6), "pacing": config and pacing_of(config)}
+        args = {
+            "format": formats.REDIS_KEYS.version,
+            "id": secrets.token_hex(6),
+            "pacing": config and pacing_of(config),
+        }
         match await self.client.run("open", args):
             case [b"ok", run_id]:
                 self.id = run_id.decode()
             case [b"newer", found]:
-                raise FormatError(f"run {self.name!r} has format {found} and this release reads up to {FORMAT}")
+                formats.REDIS_KEYS.check(found, f"run {self.name!r}")
             case [b"other_steps"]:
                 raise InputError(f"run {self.name!r} has begun: training.groups_per_step cannot change to or from null")
             case _:

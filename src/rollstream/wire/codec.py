@@ -11,10 +11,10 @@ import numpy as np
 from msgspec.msgpack import Decoder, Encoder, Ext
 
 from rollstream.errors import FormatError, InputError
+from rollstream.util import formats
 from rollstream.wire.experience import NO_IDS, Experience, Group
 from rollstream.wire.task import Task
 
-VERSION = 1
 T = TypeVar("T")
 
 _TYPES = [np.dtype(name) for name in ("<i4", "<f4", "?", "<i8", "<f8", "<f2", "u1", "<i2", "i1")]
@@ -56,7 +56,7 @@ _groups = Decoder(Group, ext_hook=_view_array, dec_hook=_require_array)
 
 def _encode(tag: bytes, value: object, what: str) -> bytes:
     try:
-        return b"%b%c%b" % (tag, VERSION, _encoder.encode(value))
+        return b"%b%c%b" % (tag, formats.PAYLOAD.version, _encoder.encode(value))
     except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
         raise InputError(f"{what}: {error}") from None
 
@@ -64,8 +64,7 @@ def _encode(tag: bytes, value: object, what: str) -> bytes:
 def _decode(tag: bytes, decoder: "Decoder[T]", data: bytes | memoryview) -> T:
     if len(data) < 2 or data[:1] != tag:
         raise FormatError("this is not a rollstream payload of the expected kind")
-    if data[1] > VERSION:
-        raise FormatError(f"a payload has format {data[1]} and this release reads up to {VERSION}: upgrade rollstream")
+    formats.PAYLOAD.check(data[1], "a payload")
     try:
         return decoder.decode(memoryview(data)[2:])
     except (msgspec.DecodeError, ValueError, IndexError) as error:

@@ -19,10 +19,10 @@ import msgspec
 
 from rollstream.errors import FormatError
 from rollstream.store.log.streams import Mark
+from rollstream.util import formats
 from rollstream.util.files import atomic
 from rollstream.wire.journal import Outcome, Record, Sealed
 
-FORMAT = 1
 _MAGIC = b"RSAR"
 _HEADER = struct.Struct("<4sHII")  # magic, format, the records' length, their CRC-32
 _CRC = struct.Struct("<I")
@@ -42,8 +42,7 @@ class Segment:
             if len(header) < _HEADER.size or not header.startswith(_MAGIC):
                 raise FormatError(f"{path} is not an archive file")
             _, found, length, crc = _HEADER.unpack(header)
-            if found > FORMAT:
-                raise FormatError(f"{path} has format {found} and this release reads up to {FORMAT}")
+            formats.ARCHIVE.check(found, path)
             self.records = _records.decode(self._checked(file.read(length), crc))
         self._data = _HEADER.size + length
 
@@ -131,7 +130,7 @@ class Archive:
         index = msgspec.msgpack.encode(records)
         try:
             with atomic(self._path(start), overwrite=False) as file:
-                file.write(_HEADER.pack(_MAGIC, FORMAT, len(index), zlib.crc32(index)) + index)
+                file.write(_HEADER.pack(_MAGIC, formats.ARCHIVE.version, len(index), zlib.crc32(index)) + index)
                 for record in records:
                     if isinstance(record, Outcome) and record.size:
                         file.write(_CRC.pack(zlib.crc32(payloads[record.position])))

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient
+from rollstream.util import formats
 from rollstream.util.files import atomic
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 
 Name = Literal["explorer", "trainer", "stage", "server", "config"]
 FILES: dict[Name, str] = {
@@ -27,7 +27,7 @@ FILES: dict[Name, str] = {
 
 
 def as_fields(state: Mapping[str, Any]) -> dict[str, str]:
-    return {key: json.dumps(value) for key, value in {**state, "format": FORMAT}.items()}
+    return {key: json.dumps(value) for key, value in {**state, "format": formats.CHECKPOINT.version}.items()}
 
 
 class Checkpoint:
@@ -69,14 +69,13 @@ class Checkpoint:
         return self._readable(state)
 
     def _readable(self, state: dict[str, Any]) -> dict[str, Any]:
-        if (found := state.pop("format", FORMAT)) > FORMAT:
-            raise FormatError(f"the {self._name} checkpoint has format {found} and this release reads up to {FORMAT}")
+        formats.CHECKPOINT.check(state.pop("format", 1), f"the {self._name} checkpoint")
         return state
 
     def _write_mirror(self, state: Mapping[str, Any]) -> None:
         if not self._path:
             return
-        whole = {**state, "format": FORMAT}
+        whole = {**state, "format": formats.CHECKPOINT.version}
         text = state["url"] if self._name == "server" else json.dumps(whole, indent=2, sort_keys=True)
         data = f"{text}\n".encode()
         with suppress(OSError):

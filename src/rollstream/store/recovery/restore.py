@@ -14,7 +14,8 @@ import msgspec
 from rollstream.config import Config
 from rollstream.store.log.archive import Archive, Segment
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint, as_fields
-from rollstream.store.store import FORMAT, Store, pacing_of
+from rollstream.store.store import Store, pacing_of
+from rollstream.util import formats
 from rollstream.wire import decode_task
 from rollstream.wire.journal import Closed, Outcome, Record, Retried, Sealed, Submitted
 
@@ -72,7 +73,7 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
 
     args, payloads = left.for_redis()
     args |= {
-        "format": FORMAT,
+        "format": formats.REDIS_KEYS.version,
         "checkpoints": {name: as_fields(state) for name, state in mirrors.items()},
         "trained": mirrors.get("trainer", {}).get("latest_iteration", 0),
         "ended_at": mirrors.get("explorer", {}).get("ended_at"),

@@ -22,10 +22,10 @@ from rq.timeouts import BaseDeathPenalty
 
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient
+from rollstream.util import formats
 
 FUNCTION = "rollstream.score"
 """The one name that a job may call. It is looked up nowhere: the scorer supplies the function."""
-FORMAT = 1
 OUTAGE = (redis.RedisError, OSError)
 
 _INBOX_TTL = 30
@@ -39,7 +39,7 @@ class ScoreRequest(msgspec.Struct):
     part: str
     group: bytes
     """The task, with the one experience to score."""
-    format: int = FORMAT
+    format: int = formats.SCORER_JOB.version
 
 
 class ScoreReport(msgspec.Struct, omit_defaults=True):

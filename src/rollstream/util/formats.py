@@ -1,0 +1,31 @@
+"""The version of every stored format, and the one check that refuses data from a newer release."""
+
+from dataclasses import dataclass
+
+from rollstream.errors import FormatError
+
+
+@dataclass(frozen=True)
+class Format:
+    """A stored format. Any change to it needs a new `version`, and a reader that still opens the earlier ones."""
+
+    version: int
+
+    def check(self, found: int, what: object) -> None:
+        """Raise unless this release can read version `found`. The message calls the data `what`."""
+        if found > self.version:
+            raise FormatError(
+                f"{what} has format {found} and this release reads up to {self.version}: upgrade rollstream"
+            )
+
+
+REDIS_KEYS = Format(1)
+PAYLOAD = Format(1)
+ARCHIVE = Format(1)
+CHECKPOINT = Format(1)
+READER_STATE = Format(1)
+SCORER_JOB = Format(1)
+GATEWAY_RECORD = Format(1)
+RAW_COPY = Format(1)
+ADDRESS_FILE = Format(1)
+SECRETS_FILE = Format(1)
