@@ -3,11 +3,11 @@
 from rollstream.config import Config
 from rollstream.errors import FormatError
 from rollstream.monitoring.reduce import summarize
-from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
 from rollstream.store.tasks.results import Result, Verdict
 from rollstream.wire import Group, decode_group, encode_group
+from rollstream.wire.failure import Failure, FailureError
 
 Decision = tuple[Verdict, bytes]
 """With the payload to keep, if any."""
@@ -15,8 +15,8 @@ Decision = tuple[Verdict, bytes]
 
 def dead(result: Result, error: BaseException) -> Decision:
     """The store parks the samples of a dead result, so that its retry generates nothing."""
-    failure = StageError.of(error)
-    return Verdict(result.id, result.seq, "dead", str(failure), failure.trace), b""
+    failure = Failure.of(error)
+    return Verdict(result.id, result.seq, "dead", failure.message, failure.traceback), b""
 
 
 async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Result, group: Group) -> Decision:
@@ -44,5 +44,5 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
         try:
             decode_group(payload)
         except FormatError as error:
-            raise StageError(f"an operator left a field of the wrong type: {error}") from None
+            raise FailureError(Failure(f"an operator left a field of the wrong type: {error}")) from None
     return verdict, payload

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 from rollstream.config import Config
-from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
 from rollstream.pipeline.scoring.rewards import Scoring
@@ -20,6 +19,7 @@ from rollstream.pipeline.verdicts import Decision, dead, decide
 from rollstream.store import Store
 from rollstream.store.tasks.results import Result
 from rollstream.util.aio import cancel, race
+from rollstream.wire.failure import Failure, FailureError
 
 _BATCH = 64
 ABANDONED_AFTER = 2.0
@@ -112,8 +112,8 @@ class Worker:
 
     async def _judge(self, result: Result, crash_count: int) -> Decision:
         if crash_count >= _MAX_CRASH_COUNT:
-            raise StageError(
-                f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process"
+            raise FailureError(
+                Failure(f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process")
             )
         group = result.group()
         values = await self._scoring.on_scorers(group)

@@ -11,10 +11,11 @@ from rollstream.config.root import POLICY
 from rollstream.engines.client import EngineClient
 from rollstream.episodes.seeds import derive
 from rollstream.runners.executor import Executor
-from rollstream.runners.sample import DeadlineTimer, Sample, failure_of
+from rollstream.runners.sample import DeadlineTimer, Sample
 from rollstream.util.logs import about
 from rollstream.wire import Group, decode_task, encode_group
-from rollstream.wire.leases import Commit, Failure, Lease
+from rollstream.wire.failure import Failure
+from rollstream.wire.leases import Commit, Lease
 from rollstream.workflows.context import Context
 
 log = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ class Attempt:
 
 def refusal(lease: Lease, error: Exception) -> tuple[Commit, bytes]:
     """The commit of a lease that no retry could mend."""
-    cause = failure_of(error)
+    cause = Failure.of(error)
     return Commit(lease.seq, lease.index, lease.token, failure=Failure(cause.message, cause.traceback, True)), b""
 
 

@@ -3,22 +3,15 @@
 import asyncio
 import math
 import time
-import traceback
 from collections.abc import Awaitable, Callable
 
 from rollstream.episodes.sampler import Deadline
-from rollstream.errors import InputError, PermanentError, RollstreamError, describe, storable
+from rollstream.errors import RollstreamError
 from rollstream.wire import Experience
-from rollstream.wire.leases import Failure
+from rollstream.wire.failure import Failure
 
 GRACE = 5.0
 """Seconds that a cancelled workflow has to end. After that only the end of its process will stop it."""
-
-
-def failure_of(error: BaseException) -> Failure:
-    text = "".join(traceback.format_exception(error))[-8000:]
-    permanent = isinstance(error, PermanentError | InputError)
-    return Failure(storable(describe(error)[:2000]), storable(text), permanent)
 
 
 class DeadlineTimer:
@@ -104,9 +97,9 @@ class Sample(Deadline):
             experiences = await work()
         except BaseException as error:  # Even sys.exit() in a workflow is that sample's failure, not the runner's.
             if not self._stopping:
-                self.failure = failure_of(error)
+                self.failure = Failure.of(error)
             elif self.failure:
-                last = failure_of(error)
+                last = Failure.of(error)
                 self.failure.traceback = last.traceback
                 if isinstance(error, RollstreamError):
                     self.failure.message += f": {last.message}"

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.scheduler import retries
-from rollstream.wire.leases import Change, Failure, Lease, LiveTask, Slice
+from rollstream.wire.failure import Failure
+from rollstream.wire.leases import Change, Lease, LiveTask, Slice
 
 Revocation = tuple[int, int, Slice]
 

@@ -5,7 +5,8 @@ import math
 import msgspec
 
 from rollstream.config.scheduling import SchedulerConfig
-from rollstream.wire.leases import Failure, Slice
+from rollstream.wire.failure import Failure
+from rollstream.wire.leases import Slice
 
 _LONGEST_BACKOFF = 60.0
 _SHORTEST_TIMEOUT = 1.0

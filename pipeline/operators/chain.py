@@ -11,8 +11,8 @@ from rollstream.config import Config
 from rollstream.config.pipeline import Use
 from rollstream.config.plugin import Plugin
 from rollstream.errors import PermanentError
-from rollstream.pipeline.failures import StageError
 from rollstream.wire import Group
+from rollstream.wire.failure import Failure, FailureError
 
 BUILT_IN = {name: f"rollstream.pipeline.operators.advantages:{name}" for name in ("grpo", "dr_grpo", "rloo")} | {
     name: f"rollstream.pipeline.operators.built_in:{name}"
@@ -58,7 +58,7 @@ class Operator:
                 raise PermanentError(f"it returned {result!r:.80}, not the group or None")
         except Exception as error:
             self.account.errors += 1
-            raise StageError.of(error, f"operator {self.name!r} failed: ") from None
+            raise FailureError(Failure.of(error, f"operator {self.name!r} failed: ")) from None
         finally:
             self.account.groups += 1
             self.account.seconds += time.perf_counter() - started

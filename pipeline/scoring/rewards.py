@@ -11,10 +11,10 @@ import msgspec
 from rollstream.config import Config
 from rollstream.episodes.grader import Grader, Graders, RewardPart, spell_out
 from rollstream.monitoring.reduce import by_sample
-from rollstream.pipeline.failures import StageError
 from rollstream.store import Store
 from rollstream.util.aio import cancel
 from rollstream.wire import Experience, Group, encode_group
+from rollstream.wire.failure import Failure, FailureError
 
 if TYPE_CHECKING:
     from rollstream.pipeline.scoring.scorer_client import ScorerClient
@@ -88,9 +88,9 @@ class Scoring:
             try:
                 value = await call(msgspec.structs.replace(group, experiences=[copy]))
             except Exception as error:
-                failure = StageError.of(error, f"reward {part.name!r} failed on sample {experience.sample}: ")
+                failure = Failure.of(error, f"reward {part.name!r} failed on sample {experience.sample}: ")
                 if failure.permanent or attempt == part.config.retries:
-                    raise failure from None
+                    raise FailureError(failure) from None
             else:
                 experience.metrics |= copy.metrics
                 return value

@@ -10,7 +10,6 @@ import msgspec
 from rollstream.config import Config
 from rollstream.episodes.grader import Graders, RewardPart
 from rollstream.errors import InputError, describe
-from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.scoring.confine import confined
 from rollstream.store import Store
 from rollstream.store.registry import Process, this_process
@@ -18,6 +17,7 @@ from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreReque
 from rollstream.util import formats
 from rollstream.util.aio import in_thread, race
 from rollstream.wire import decode_group
+from rollstream.wire.failure import Failure
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +61,9 @@ class Scorer:
         except _UnwantedError:
             return
         except Exception as error:
-            report = _failure(error)
+            report = ScoreReport.of(Failure.of(error))
         report.job = job
-        self._process.detail["failed" if report.error else "scored"] += 1
+        self._process.detail["failed" if report.failure else "scored"] += 1
         self._process.detail["seconds"] += time.monotonic() - started
         self._jobs.report(request.asker, report)
 
@@ -85,16 +85,11 @@ def _score(part: RewardPart, request: ScoreRequest) -> bytes:
             value=value, metrics={str(name): float(number) for name, number in experience.metrics.items()}
         )
     except MemoryError as error:
-        report = _failure(error)
-        report.error = f"it ran out of its {part.config.memory.human_readable()} of memory"
+        message = f"it ran out of its {part.config.memory.human_readable()} of memory"
+        report = ScoreReport.of(Failure(message, Failure.of(error).traceback))
     except BaseException as error:
-        report = _failure(error)
+        report = ScoreReport.of(Failure.of(error))
     return msgspec.msgpack.encode(report)
-
-
-def _failure(error: BaseException) -> ScoreReport:
-    failure = StageError.of(error)
-    return ScoreReport(error=str(failure), traceback=failure.trace, permanent=failure.permanent)
 
 
 async def run_scorer(config: Config, store: Store) -> None:

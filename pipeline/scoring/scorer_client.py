@@ -10,10 +10,10 @@ import secrets
 from dataclasses import dataclass, field
 
 from rollstream.errors import describe
-from rollstream.pipeline.failures import StageError
 from rollstream.store import Store
 from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
 from rollstream.util.aio import race
+from rollstream.wire.failure import Failure, FailureError
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class ScorerClient:
             self._jobs.close()
 
     async def score(self, reward: str, part: str, group: bytes, seconds: float) -> ScoreReport:
-        """One call of the reward, however many scorers that takes. Raises StageError where the call failed."""
+        """One call of the reward, however many scorers that takes. Raises FailureError where the call failed."""
         request, losses = ScoreRequest(self._name, reward, part, group), 0
         while losses < _MOST_LOSSES:
             job_id, job = f"{self._name}-{secrets.token_hex(8)}", _PendingJob(seconds)
@@ -67,13 +67,13 @@ class ScorerClient:
                 if not (report or running or self._unsent.pop(job_id, None)):
                     self._withdrawn.append(job_id)
                     self._due.set()
-            if report and report.error:
-                raise StageError(report.error, report.traceback, report.permanent)
+            if report and report.failure:
+                raise FailureError(report.failure)
             if report:
                 return report
             log.warning("a job for reward %r was lost, and is sent again", part)
             losses += job.started
-        raise StageError(f"{losses} scorers died or froze while they ran it", permanent=True)
+        raise FailureError(Failure(f"{losses} scorers died or froze while they ran it", permanent=True))
 
     async def _send(self) -> None:
         while True:
@@ -92,7 +92,7 @@ class ScorerClient:
             for report in reports:
                 if (job := self.waiting.get(report.job)) and not job.answer.done():
                     job.started, job.silent, self._quiet = True, 0, 0
-                    if report.error or report.value is not None:
+                    if report.failure or report.value is not None:
                         job.answer.set_result(report)
 
     async def _audit(self) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from rollstream.errors import InputError
-from rollstream.pipeline.failures import StageError
 from rollstream.pipeline.operators import built_in
 from rollstream.pipeline.operators.advantages import dr_grpo, grpo, rloo
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.wire import Experience, Group, Task
+from rollstream.wire.failure import FailureError
 from tests.support.command import SHARED, read_jsonl
 
 SOLUTIONS = SHARED / "data/gsm8k/model_solutions.jsonl"
@@ -87,7 +87,7 @@ def test_filters():
 
 @pytest.mark.parametrize("first", [[], ["zero_variance"], ["threshold"], ["pass_rate"]])
 async def test_a_reward_that_is_not_finite_is_an_error_unless_it_is_filtered(make_config, first):
-    with pytest.raises(StageError, match="not all finite; `invalid_reward`"):
+    with pytest.raises(FailureError, match="not all finite; `invalid_reward`"):
         await Chain(make_config(pipeline={"operators": first})).apply(group_of(1, math.nan))
     chain = Chain(make_config(pipeline={"operators": ["invalid_reward", *first]}))
     assert await chain.apply(group_of(1, math.nan)) == "invalid_reward"

@@ -7,7 +7,8 @@ from rollstream.cluster.ids import QUARANTINE, ActorId, ReplicaId
 from rollstream.config import load_config
 from rollstream.scheduler import retries
 from rollstream.scheduler.assigner import Assigner
-from rollstream.wire.leases import Change, Failure, LiveTask, Slice
+from rollstream.wire.failure import Failure
+from rollstream.wire.leases import Change, LiveTask, Slice
 
 A, B, Q = ActorId(ReplicaId.runner(0), 1), ActorId(ReplicaId.runner(1), 1), ActorId(QUARANTINE, 1)
 

@@ -2,13 +2,8 @@
 
 import msgspec
 
+from rollstream.wire.failure import Failure
 from rollstream.wire.task import Kind
-
-
-class Failure(msgspec.Struct, omit_defaults=True):
-    message: str
-    traceback: str = ""
-    permanent: bool = False
 
 
 class Slice(msgspec.Struct, omit_defaults=True):

@@ -20,8 +20,9 @@ from rollstream.errors import FencedError
 from rollstream.store import Store
 from rollstream.store.tasks.results import Verdict
 from rollstream.wire import Task
+from rollstream.wire.failure import Failure
 from rollstream.wire.journal import OUTCOMES, Outcome, Sealed, Summary
-from rollstream.wire.leases import Commit, Failure, Lease, Slice
+from rollstream.wire.leases import Commit, Lease, Slice
 
 SLICE = 2
 PICK = st.integers(0, 1000)

@@ -12,8 +12,9 @@ from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.store.log.streams import CursorId
 from rollstream.store.tasks.results import Verdict
 from rollstream.wire import Task
+from rollstream.wire.failure import Failure
 from rollstream.wire.journal import Summary
-from rollstream.wire.leases import Commit, Failure, Lease
+from rollstream.wire.leases import Commit, Lease
 from rollstream.wire.weights import Serving
 
 GROUP = b"x" * 100

@@ -6,7 +6,8 @@ import msgspec
 
 from rollstream.cluster.ids import ActorId
 from rollstream.store.client import RedisClient
-from rollstream.wire.leases import Change, Commit, Failure, Lease, LiveTask, Slice
+from rollstream.wire.failure import Failure
+from rollstream.wire.leases import Change, Commit, Lease, LiveTask, Slice
 
 _live = msgspec.msgpack.Decoder(LiveTask)
 _changes = msgspec.msgpack.Decoder(list[Change])

@@ -23,6 +23,7 @@ from rq.timeouts import BaseDeathPenalty
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient
 from rollstream.util import formats
+from rollstream.wire.failure import Failure
 
 FUNCTION = "rollstream.score"
 """The one name that a job may call. It is looked up nowhere: the scorer supplies the function."""
@@ -43,14 +44,23 @@ class ScoreRequest(msgspec.Struct):
 
 
 class ScoreReport(msgspec.Struct, omit_defaults=True):
-    """With neither a value nor an error, it says that the job is running."""
+    """A scorer's report on a job. With neither a value nor a failure, it says that the job is running."""
 
     job: str = ""
     value: float | None = None
     metrics: dict[str, float] = {}
-    error: str = ""
-    traceback: str = ""
-    permanent: bool = False
+    # The stored format has a failure's fields at the top level.
+    _message: str = msgspec.field(default="", name="error")
+    _traceback: str = msgspec.field(default="", name="traceback")
+    _permanent: bool = msgspec.field(default=False, name="permanent")
+
+    @staticmethod
+    def of(failure: Failure) -> "ScoreReport":
+        return ScoreReport(_message=failure.message, _traceback=failure.traceback, _permanent=failure.permanent)
+
+    @property
+    def failure(self) -> Failure | None:
+        return Failure(self._message, self._traceback, self._permanent) if self._message else None
 
 
 class _NoPenalty(BaseDeathPenalty):
