@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from rollstream.errors import InputError, PermanentError, describe
-from rollstream.util.aio import OwnThread, in_thread
+from rollstream.util import user_code
+from rollstream.util.user_code import UserThread
 from rollstream.wire import Task
 from rollstream.workflows.context import Context
 
@@ -20,36 +21,23 @@ def adapt(spec: str, code: Any) -> Adapter:
     if inspect.isclass(code):
         if not callable(run := getattr(code, "run", None)):
             raise InputError(f"workflow {spec!r} is a class with no method run(self, task, ctx)")
-        _check(spec, code, (), "must be made with no arguments")
-        _check(spec, run, (None,) * 3, "must have run(self, task, ctx)", partly=True)
+        if not _takes(code, ()):
+            raise InputError(f"workflow {spec!r} must be made with no arguments")
+        if not _takes(run, (None,) * 3, partly=True):
+            raise InputError(f"workflow {spec!r} must have run(self, task, ctx)")
         return InstancePool(code)
     if not callable(code):
         raise InputError(f"workflow {spec!r} is neither a function nor a class")
-    _check(spec, code, (None,) * 2, "must take (task, ctx)", partly=True)
+    if not _takes(code, (None,) * 2, partly=True):
+        raise InputError(f"workflow {spec!r} must take (task, ctx)")
+    needs_args = not _takes(code, (None,) * 2)
 
     def call(task: Task, ctx: Context, args: dict[str, Any]) -> Awaitable[Any]:
-        _check_args(code, (task, ctx), args)
-        return invoke(partial(code, task, ctx, **args), interrupt=ctx._bridge.close)
-
-    def call_coroutine(task: Task, ctx: Context, args: dict[str, Any]) -> Awaitable[Any]:
-        try:
-            coroutine: Awaitable[Any] = code(task, ctx, **args)
-        except TypeError:
+        if args or needs_args:
             _check_args(code, (task, ctx), args)
-            raise
-        return coroutine
+        return user_code.call(partial(code, task, ctx, **args), on_cancel=ctx._bridge.close)
 
-    return call_coroutine if inspect.iscoroutinefunction(code) else call
-
-
-async def invoke(
-    function: Callable[[], Any], thread: OwnThread | None = None, interrupt: Callable[[], None] | None = None
-) -> Any:
-    """Await a coroutine function, and keep any other off the event loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function()
-    result = await (thread.call if thread else in_thread)(function, interrupt)
-    return await result if inspect.isawaitable(result) else result  # A plain decorator hides an `async def`.
+    return call
 
 
 class InstancePool:
@@ -57,13 +45,13 @@ class InstancePool:
 
     def __init__(self, cls: type[Any]) -> None:
         self._class = cls
-        self._idle: list[tuple[Any, OwnThread]] = []
+        self._idle: list[tuple[Any, UserThread]] = []
 
     async def __call__(self, task: Task, ctx: Context, args: dict[str, Any]) -> Any:
         _check_args(self._class.run, (None, task, ctx), args)
         # All its blocking methods run on the thread that made it, as SQLite and browser drivers demand.
         instance: Any
-        instance, thread = self._idle.pop() if self._idle else (None, OwnThread())
+        instance, thread = self._idle.pop() if self._idle else (None, UserThread())
 
         def make() -> None:
             nonlocal instance  # So that it is closed even if the deadline passes meanwhile.
@@ -71,11 +59,13 @@ class InstancePool:
 
         try:
             if instance is None:
-                await thread.call(make)
+                await user_code.call(make, thread=thread)
                 await _optional(instance, "setup", thread)
             else:
                 await _optional(instance, "reset", thread)
-            result = await invoke(partial(instance.run, task, ctx, **args), thread, ctx._bridge.close)
+            result = await user_code.call(
+                partial(instance.run, task, ctx, **args), thread=thread, on_cancel=ctx._bridge.close
+            )
         except BaseException:
             await _dispose(instance, thread)
             raise
@@ -87,12 +77,12 @@ class InstancePool:
             await _dispose(*self._idle.pop())
 
 
-async def _optional(instance: Any, method: str, thread: OwnThread) -> None:
+async def _optional(instance: Any, method: str, thread: UserThread) -> None:
     if hasattr(instance, method):
-        await invoke(getattr(instance, method), thread)
+        await user_code.call(getattr(instance, method), thread=thread)
 
 
-async def _dispose(instance: Any, thread: OwnThread) -> None:
+async def _dispose(instance: Any, thread: UserThread) -> None:
     try:
         await _optional(instance, "close", thread)
     except Exception as error:
@@ -101,12 +91,14 @@ async def _dispose(instance: Any, thread: OwnThread) -> None:
         thread.close()
 
 
-def _check(spec: str, code: Any, given: tuple[None, ...], rule: str, partly: bool = False) -> None:
+def _takes(code: Any, given: tuple[None, ...], partly: bool = False) -> bool:
+    """Return whether `code` can be called with these arguments. With `partly`, it may need further ones."""
     try:
         signature = inspect.signature(code)
         (signature.bind_partial if partly else signature.bind)(*given)
     except TypeError:
-        raise InputError(f"workflow {spec!r} {rule}") from None
+        return False
+    return True
 
 
 def _check_args(code: Any, given: tuple[Any, ...], args: dict[str, Any]) -> None:

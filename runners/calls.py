@@ -1,12 +1,13 @@
 """Runs the functions that the config lists under `runners.calls`, in the process that the workflows run in."""
 
 import asyncio
-import inspect
+from functools import partial
 
 import msgspec
 
 from rollstream.config import Config
-from rollstream.errors import describe
+from rollstream.errors import describe, storable
+from rollstream.util import user_code
 from rollstream.util.loading import load, suggest
 from rollstream.wire.calls import Answer, Call
 
@@ -27,8 +28,7 @@ class CallHandler:
             return Answer(error=f"`runners.calls` lists no {call.name!r}: {suggest(call.name, self._functions)}")
         try:
             # On the event loop, so that it sees async workflows' state between two of their steps, never within one.
-            value = self._functions[call.name](*call.args)
-            value = await value if inspect.isawaitable(value) else value
+            value = await user_code.call(partial(self._functions[call.name], *call.args), on_event_loop=True)
             return Answer(msgspec.json.decode(msgspec.json.encode(value)))
-        except (Exception, SystemExit) as error:
-            return Answer(error=describe(error).encode(errors="backslashreplace").decode())
+        except Exception as error:
+            return Answer(error=storable(describe(error)))

@@ -16,9 +16,9 @@ from typing import Any
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.errors import InputError, describe
-from rollstream.runners.adapters import invoke
 from rollstream.store import Store
 from rollstream.store.tasks.cleanups import Cleanups
+from rollstream.util import user_code
 from rollstream.util.aio import cancel
 from rollstream.util.loading import load
 
@@ -94,8 +94,8 @@ class CleanupTracker:
 
     async def _clean(self, attempt_id: str, otherwise: str) -> bool:
         try:
-            await invoke(partial(self._hook, attempt_id))
-        except (Exception, SystemExit) as error:
+            await user_code.call(partial(self._hook, attempt_id))
+        except Exception as error:
             log.error("the cleanup of attempt %s failed: %s; %s", attempt_id, describe(error), otherwise)
             return False
         return True

@@ -14,8 +14,8 @@ from rollstream.pipeline.scoring.confine import confined
 from rollstream.store import Store
 from rollstream.store.registry import Process, this_process
 from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
-from rollstream.util import formats
-from rollstream.util.aio import in_thread, race
+from rollstream.util import formats, user_code
+from rollstream.util.aio import race
 from rollstream.wire import decode_group
 from rollstream.wire.failure import Failure
 
@@ -94,4 +94,6 @@ def _score(part: RewardPart, request: ScoreRequest) -> bytes:
 
 async def run_scorer(config: Config, store: Store) -> None:
     scorer = Scorer(config, store)
-    await race(in_thread(scorer.work, scorer.stopping.set), store.registry.send_heartbeats(scorer.describe))
+    await race(
+        user_code.call(scorer.work, on_cancel=scorer.stopping.set), store.registry.send_heartbeats(scorer.describe)
+    )

@@ -9,7 +9,7 @@ from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.tasks.batches import BatchRecord
-from rollstream.util.bridge import Portal
+from rollstream.util.bridge import Bridge
 from rollstream.wire.journal import Outcome, Retried
 
 
@@ -75,17 +75,17 @@ class AsyncBatch:
 class Batch:
     """The blocking form of `AsyncBatch`."""
 
-    def __init__(self, inner: AsyncBatch, portal: Portal) -> None:
-        self._inner, self._portal, self.id = inner, portal, inner.id
+    def __init__(self, inner: AsyncBatch, bridge: Bridge) -> None:
+        self._inner, self._bridge, self.id = inner, bridge, inner.id
 
     def status(self) -> BatchStatus:
-        return self._portal.call(self._inner.status())
+        return self._bridge.run(self._inner.status())
 
     def wait(self, timeout: float | None = None) -> BatchStatus:
-        return self._portal.call(self._inner.wait(timeout))
+        return self._bridge.run(self._inner.wait(timeout))
 
     def outcomes(self, timeout: float | None = None) -> Iterator[Outcome]:
-        return self._portal.iterate(self._inner.outcomes(timeout))
+        return self._bridge.iterate(self._inner.outcomes(timeout))
 
     def cancel(self, reason: str = "cancelled") -> None:
-        self._portal.call(self._inner.cancel(reason))
+        self._bridge.run(self._inner.cancel(reason))

@@ -2,7 +2,7 @@
 
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
-from rollstream.util.bridge import Portal
+from rollstream.util.bridge import Bridge
 from rollstream.wire.calls import Answer
 
 
@@ -21,8 +21,8 @@ class AsyncRunnerCall:
 class RunnerCall:
     """The blocking form of `AsyncRunnerCall`."""
 
-    def __init__(self, inner: AsyncRunnerCall, portal: Portal) -> None:
-        self._inner, self._portal = inner, portal
+    def __init__(self, inner: AsyncRunnerCall, bridge: Bridge) -> None:
+        self._inner, self._bridge = inner, bridge
 
     def wait(self, timeout: float | None = None) -> dict[str, Answer]:
-        return self._portal.call(self._inner.wait(timeout))
+        return self._bridge.run(self._inner.wait(timeout))

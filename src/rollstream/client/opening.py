@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
 from rollstream.client.run import AsyncRun, Run
-from rollstream.util.bridge import Portal
+from rollstream.util.bridge import BackgroundBridge
 
 
 class Opening:
@@ -25,9 +25,9 @@ class Opening:
 
 
 def blocking(opening: Opening) -> Run:
-    portal = Portal()
+    bridge = BackgroundBridge()
     try:
-        return Run(portal.call(opening.__aenter__()), portal)
+        return Run(bridge.run(opening.__aenter__()), bridge)
     except BaseException:
-        portal.close()
+        bridge.close()
         raise

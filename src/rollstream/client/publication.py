@@ -5,7 +5,7 @@ import time
 from rollstream.errors import RollstreamError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
-from rollstream.util.bridge import Portal
+from rollstream.util.bridge import Bridge
 
 
 class AsyncPublication:
@@ -35,8 +35,8 @@ class AsyncPublication:
 class Publication:
     """The blocking form of `AsyncPublication`."""
 
-    def __init__(self, inner: AsyncPublication, portal: Portal) -> None:
-        self._inner, self._portal, self.version, self.step = inner, portal, inner.version, inner.step
+    def __init__(self, inner: AsyncPublication, bridge: Bridge) -> None:
+        self._inner, self._bridge, self.version, self.step = inner, bridge, inner.version, inner.step
 
     @property
     def seconds(self) -> float:
@@ -47,4 +47,4 @@ class Publication:
         return self._inner.loaded
 
     def wait(self, timeout: float | None = None) -> None:
-        self._portal.call(self._inner.wait(timeout))
+        self._bridge.run(self._inner.wait(timeout))

@@ -22,7 +22,7 @@ from rollstream.store.log.history import History
 from rollstream.store.log.streams import CursorId
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util import formats
-from rollstream.util.bridge import Portal
+from rollstream.util.bridge import Bridge
 from rollstream.wire import Experience, Group, decode_group
 from rollstream.wire.journal import Sealed
 from rollstream.wire.weights import Version
@@ -248,16 +248,16 @@ def _versions_in(group: Group) -> set[int]:
 class Reader:
     """The blocking form of `AsyncReader`."""
 
-    def __init__(self, inner: AsyncReader, portal: Portal) -> None:
-        self._inner, self._portal = inner, portal
+    def __init__(self, inner: AsyncReader, bridge: Bridge) -> None:
+        self._inner, self._bridge = inner, bridge
 
     def steps(self, timeout: float | None = None) -> Iterator[Step]:
-        for step in self._portal.iterate(self._inner.steps(timeout)):
-            step.ack = partial(lambda ack: self._portal.call(ack()), step.ack)
+        for step in self._bridge.iterate(self._inner.steps(timeout)):
+            step.ack = partial(lambda ack: self._bridge.run(ack()), step.ack)
             yield step
 
     def groups(self, timeout: float | None = None) -> Iterator[Group]:
-        return self._portal.iterate(self._inner.groups(timeout))
+        return self._bridge.iterate(self._inner.groups(timeout))
 
     def dataset(self, timeout: float | None = None) -> "StepDataset":
         """The steps as a torch `IterableDataset`."""
@@ -266,7 +266,7 @@ class Reader:
         return StepDataset(self, timeout)
 
     def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
-        return self._portal.call(self._inner.state_dict(step=step, timeout=timeout))
+        return self._bridge.run(self._inner.state_dict(step=step, timeout=timeout))
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        self._portal.call(self._inner.load_state_dict(state))
+        self._bridge.run(self._inner.load_state_dict(state))

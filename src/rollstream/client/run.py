@@ -18,7 +18,7 @@ from rollstream.monitoring.scores import Evaluation
 from rollstream.monitoring.status import status
 from rollstream.store import Store
 from rollstream.store.log.history import History
-from rollstream.util.bridge import Portal
+from rollstream.util.bridge import Bridge
 from rollstream.weights.publisher import Delivery, Payload, Publisher
 from rollstream.wire import Kind, Task
 from rollstream.wire.calls import Call
@@ -114,8 +114,8 @@ class AsyncRun:
 class Run:
     """The blocking form of `AsyncRun`."""
 
-    def __init__(self, inner: AsyncRun, portal: Portal) -> None:
-        self._inner, self._portal, self.config = inner, portal, inner.config
+    def __init__(self, inner: AsyncRun, bridge: Bridge) -> None:
+        self._inner, self._bridge, self.config = inner, bridge, inner.config
 
     def submit(
         self,
@@ -125,31 +125,31 @@ class Run:
         kind: Kind = "train",
         closing: Closing | None = None,
     ) -> Batch:
-        batch = self._portal.call(self._inner.submit(list(tasks), batch_id, kind=kind, closing=closing))
-        return Batch(batch, self._portal)
+        batch = self._bridge.run(self._inner.submit(list(tasks), batch_id, kind=kind, closing=closing))
+        return Batch(batch, self._bridge)
 
     def batch(self, batch_id: str) -> Batch:
-        return Batch(self._inner.batch(batch_id), self._portal)
+        return Batch(self._inner.batch(batch_id), self._bridge)
 
     def end_of_data(self) -> None:
-        self._portal.call(self._inner.end_of_data())
+        self._bridge.run(self._inner.end_of_data())
 
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> Reader:
-        return Reader(self._inner.reader(name, rank, world_size), self._portal)
+        return Reader(self._inner.reader(name, rank, world_size), self._bridge)
 
     def publish_weights(
         self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]
     ) -> Publication:
         # The payload's collectives must run on the caller's thread, so only the sending crosses to the event loop.
         payload = Payload(weights, step)
-        outcome = self._portal.call(self._inner._publisher.publish(payload, timeout, how))
-        publication = Publication(self._inner._publication(payload, outcome), self._portal)
+        outcome = self._bridge.run(self._inner._publisher.publish(payload, timeout, how))
+        publication = Publication(self._inner._publication(payload, outcome), self._bridge)
         if wait:
             publication.wait(timeout)
         return publication
 
     def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
-        return self._portal.call(self._inner.evaluations(wait=wait, timeout=timeout))
+        return self._bridge.run(self._inner.evaluations(wait=wait, timeout=timeout))
 
     def for_trl(
         self, *, reward_funcs: Sequence[Any] = (), callbacks: Sequence[Any] = (), **how: Unpack[Delivery]
@@ -160,20 +160,20 @@ class Run:
         return trainer_arguments(self, reward_funcs, callbacks, how)
 
     def scale(self, runners: int) -> None:
-        self._portal.call(self._inner.scale(runners))
+        self._bridge.run(self._inner.scale(runners))
 
     def call_runners(self, name: str, *args: Any, timeout: float = 60) -> RunnerCall:
-        return RunnerCall(self._portal.call(self._inner.call_runners(name, *args, timeout=timeout)), self._portal)
+        return RunnerCall(self._bridge.run(self._inner.call_runners(name, *args, timeout=timeout)), self._bridge)
 
     def status(self) -> dict[str, Any]:
-        return self._portal.call(self._inner.status())
+        return self._bridge.run(self._inner.status())
 
     def close(self) -> None:
-        if not self._portal.closed:
+        if not self._bridge.closed:
             try:
-                self._portal.call(self._inner.close())
+                self._bridge.run(self._inner.close())
             finally:
-                self._portal.close()
+                self._bridge.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,17 +1,14 @@
 """A function that the config names, such as a reward or an operator: loaded, checked, and safe to call from a loop."""
 
-import asyncio
-import ctypes
 import inspect
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from rollstream.config import Config
 from rollstream.config.pipeline import Use
-from rollstream.errors import InputError, RollstreamError
-from rollstream.util.aio import cancel, in_thread
+from rollstream.errors import InputError
+from rollstream.util import user_code
 from rollstream.util.loading import load, suggest
 
 _SUPPLIED = ("experience", "models")
@@ -53,34 +50,4 @@ class Plugin:
         """A blocking function runs in a thread, since the event loop is shared with every other sample or group."""
         if self.quick:
             return self.function(*inputs, **args)
-        call = asyncio.create_task(self._call(partial(self.function, *inputs, **args)))
-        try:
-            await asyncio.wait([call], timeout=seconds)
-            if not call.done():
-                raise RollstreamError(f"timed out after {seconds:g} s")
-            if call.cancelled():
-                raise RollstreamError("it raised CancelledError")
-            return call.result()
-        finally:
-            await cancel(call)
-
-    async def _call(self, function: Callable[[], Any]) -> Any:
-        threads: list[int] = []
-
-        def work() -> Any:
-            threads.append(threading.get_ident())
-            try:
-                return function()
-            finally:
-                threads.clear()
-
-        def interrupt() -> None:
-            """This ends a loop in Python, which would take a core for good. It cannot end a call into C."""
-            for thread in list(threads):
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
-
-        try:
-            result = function() if self.is_async else await in_thread(work, interrupt)
-            return await result if inspect.isawaitable(result) else result
-        except SystemExit as error:
-            raise RollstreamError(f"it called sys.exit({error.code!r})") from error
+        return await user_code.call_with_timeout(partial(self.function, *inputs, **args), seconds)

@@ -18,7 +18,8 @@ from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.protocol import Request
 from rollstream.errors import PermanentError, describe
 from rollstream.store.registry import Registry
-from rollstream.util.aio import Bridge, cancel
+from rollstream.util.aio import cancel
+from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
 from rollstream.wire import Floats, Ids, Message, Sampling
 

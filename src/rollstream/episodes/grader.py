@@ -3,11 +3,9 @@
 A runner applies a reward whose parts are all inline. Whatever it leaves unscored, the pipeline scores.
 """
 
-import asyncio
-import inspect
 import logging
 from collections.abc import Container, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -17,6 +15,7 @@ from rollstream.config import Config
 from rollstream.config.plugin import Plugin
 from rollstream.config.rewards import RewardConfig
 from rollstream.errors import PermanentError, describe
+from rollstream.util import user_code
 from rollstream.util.loading import suggest
 from rollstream.wire import Experience, Task
 
@@ -54,8 +53,8 @@ class RewardPart:
 
     def score_blocking(self, experience: Experience, task: Task) -> float:
         """Call the function on this thread, for a caller that will kill the process if it takes too long."""
-        score = self.plugin.function(experience.response, task, **self._arguments(experience, task))
-        return self._value(asyncio.run(score) if inspect.iscoroutine(score) else score, experience)
+        call = partial(self.plugin.function, experience.response, task, **self._arguments(experience, task))
+        return self._value(user_code.call_blocking(call), experience)
 
     def _arguments(self, experience: Experience, task: Task) -> dict[str, Any]:
         more: dict[str, Any] = self.config.args | (

@@ -10,7 +10,7 @@ from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Recorder
 from rollstream.errors import PermanentError
 from rollstream.rendering.tool_calls import ToolCall
-from rollstream.util.aio import Bridge, running_loop
+from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
 from rollstream.wire.experience import NO_IDS
 from rollstream.workflows.tools import Tool, Toolbox

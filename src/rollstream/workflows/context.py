@@ -9,7 +9,7 @@ from rollstream.engines.models import Models
 from rollstream.episodes.recorder import Recorder
 from rollstream.episodes.sampler import AttemptContext, Deadline, Sampler
 from rollstream.episodes.seeds import derive
-from rollstream.util.aio import Bridge
+from rollstream.util.bridge import Bridge
 from rollstream.wire import Message
 from rollstream.workflows.chat import Chat
 from rollstream.workflows.tools import Tool

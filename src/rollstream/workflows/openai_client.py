@@ -12,7 +12,7 @@ from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Recorder
 from rollstream.errors import InputError, PermanentError
 from rollstream.protocols import openai_chat
-from rollstream.util.aio import Bridge, running_loop
+from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Sampling
 
 try:

@@ -1,6 +1,5 @@
 """Plain Python functions as tools: runs the calls that the model makes."""
 
-import inspect
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +9,8 @@ from pydantic import ValidationError
 
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.rendering.tool_calls import ToolCall
-from rollstream.util.aio import Bridge, in_thread
+from rollstream.util import user_code
+from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
 from rollstream.workflows.tool_schemas import parameters_of, schema_of
 
@@ -29,17 +29,14 @@ class Toolbox:
     async def run(self, call: ToolCall) -> str:
         """What the model is told. That may be an error, since a wrong call is the model's to learn from."""
         try:
-            work = self._bind(call)
-            result = await (work() if inspect.iscoroutinefunction(work) else in_thread(work))
-            return _text(await result if inspect.isawaitable(result) else result)
+            return _text(await user_code.call(self._bind(call)))
         except Exception as error:
             return _told(error)
 
     def run_blocking(self, call: ToolCall, bridge: Bridge) -> str:
         """Like `run`, on the caller's thread, which may be the only one that the tool's objects work on."""
         try:
-            result = self._bind(call)()
-            return _text(bridge.call(result) if inspect.iscoroutine(result) else result)
+            return _text(user_code.call_blocking(self._bind(call), bridge))
         except Exception as error:
             return _told(error)
 

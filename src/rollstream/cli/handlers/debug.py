@@ -21,9 +21,9 @@ from rollstream.episodes.seeds import derive
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.producers.sources.reader import read_tasks
 from rollstream.rendering.tokenizer import Tokenizer
-from rollstream.runners.adapters import invoke
 from rollstream.runners.executor import Executor
 from rollstream.stack.actors import build
+from rollstream.util import user_code
 from rollstream.util.logs import printable
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
@@ -58,7 +58,7 @@ async def run_here(config: Config, task: Task) -> None:
                 experiences = await executor.run(deepcopy(task), context)
             finally:
                 if executor.cleanup:
-                    await invoke(partial(executor.cleanup, context.attempt_id))
+                    await user_code.call(partial(executor.cleanup, context.attempt_id))
             for experience in experiences:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
                     spell_out(experience, task)
