@@ -84,7 +84,7 @@ class Archiver:
 
     async def write_one(self) -> int:
         """Archive one file's worth. Returns how many records that was."""
-        outages, start = self._store.client.outages, await self._log.archived()
+        guard, start = self._store.client.rollback_guard(), await self._log.archived()
         if start != self._written:
             await check_archive(self._store, self._archive)
         # The file is there already where a rival wrote it, or we did and died before telling Redis.
@@ -95,7 +95,7 @@ class Archiver:
             for index in range(0, len(kept), _PAGE):
                 payloads |= await self._log.payloads(kept[index : index + _PAGE])
             # After an outage, the records and the groups may be of two different histories.
-            whole = len(payloads) == len(kept) and self._store.client.outages == outages
+            whole = len(payloads) == len(kept) and not guard.tripped
             if not records or not whole or await self._log.archived() != start:
                 return 0
             segment = await asyncio.to_thread(self._archive.write, start, records, payloads)

@@ -69,20 +69,20 @@ class Feeder:
         self._fed = False
         """Whether this stage has no more to submit."""
         self._reviewed = 0.0
-        self._upsets = (0, 0.0)
+        self._guard, self._restored = store.client.rollback_guard(), 0.0
         self._last_delivery = (-1, 0)
 
     async def run(self) -> None:
         await self._resume()
         async for _ in self._store.log.watch(lambda: _LOOK_EVERY):
             ledger, state = await self._store.ledger(), self._state
-            upsets = (self._store.client.outages, ledger.restored)
-            upset, self._upsets = upsets != self._upsets, upsets
-            if upset:  # Redis may have lost batches, which must be back before the data is said to have ended.
-                self._reviewed = 0
+            # A wipe and a restore can both happen between two of this process's commands, with no outage to see.
+            if rolled_back := self._guard.tripped or ledger.restored != self._restored:
+                self._guard, self._restored = self._store.client.rollback_guard(), ledger.restored
+                self._reviewed = 0  # Batches that Redis lost must be back before the data is said to have ended.
             if changed := await self._review(ledger):
                 ledger = await self._store.ledger()
-            if upset:  # No restore brings the note back, and without it clients wait for an eval that is done.
+            if rolled_back:  # No restore brings this value back, and without it clients wait for an eval that is done.
                 await self._store.registry.set_note(evals.NOTE, state.evaluated)
             planned = await self._plan_evals(ledger) + await self._plan_training(ledger)
             if planned or changed:

@@ -61,7 +61,7 @@ class _Episode:
 
         Returns None after an outage of Redis, which may have rolled back to before what is known here.
         """
-        seen, answering, outages = 0, set[asyncio.Task[None]](), self._session.client.outages
+        seen, answering, guard = 0, set[asyncio.Task[None]](), self._session.client.rollback_guard()
 
         def wake_on_error(call: asyncio.Task[None]) -> None:
             if not call.cancelled() and call.exception():
@@ -70,7 +70,7 @@ class _Episode:
         self._ctx.published["waiting_for"] = "an agent to open it at the gateway"
         try:
             while (poll := await self._session.poll(seen)).state != "finished":
-                if self._session.client.outages != outages:
+                if guard.tripped:
                     return None
                 if poll.state == "open" and not self.opened:
                     await self._attach(poll)

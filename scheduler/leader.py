@@ -28,7 +28,7 @@ class Leader:
         self.actors = ActorManager(config, factory, store.registry, epoch, self.dispatcher)
         self._seen: dict[str, int] = {}
         self._runner_count = config.runners.count
-        self._outages = store.client.outages
+        self._guard = store.client.rollback_guard()
         self.events_read = b"0-0"
 
     async def run(self) -> None:
@@ -54,7 +54,7 @@ class Leader:
             await self.dispatcher.stop()
 
     async def _listen(self) -> None:
-        while self._store.client.outages == self._outages:
+        while not self._guard.tripped:
             cursor, changes = await self._store.leases.events(self.events_read, wait=1)
             now = time.monotonic()
             for change in changes:

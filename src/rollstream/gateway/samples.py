@@ -136,13 +136,13 @@ class Samples:
         key, client = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace")), self._store.client
         with self.sessions.watch(sample_id) as news:
             while True:
-                outages = client.outages
+                guard = client.rollback_guard()
                 number, answer = await self.sessions.call(sample_id, request, key, repeat)
-                while not answer and client.outages == outages:
+                while not answer and not guard.tripped:
                     await wait_for(news, _LOOK_EVERY)
                     answer = await self.sessions.answer_to(sample_id, number)
                 # After an outage the call is made again, since Redis may have lost it and given its number away.
-                if client.outages == outages:
+                if not guard.tripped:
                     return msgspec.json.decode(answer, type=HttpAnswer)
 
     async def finish(self, sample_id: str, verdict: AgentVerdict) -> bool:

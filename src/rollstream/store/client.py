@@ -23,17 +23,35 @@ _LONGEST_BLOCK = 5
 _PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
 
 
+class RollbackGuard:
+    """Tells a process that what it has read from Redis may no longer be true.
+
+    After any outage a reply may have been lost, or Redis may have restarted from an earlier state. So code that acts on
+    several reads takes a guard before the first, and starts over from Redis if the guard has `tripped`.
+    """
+
+    def __init__(self, client: "RedisClient") -> None:
+        self._client, self._outages = client, client.outages
+
+    @property
+    def tripped(self) -> bool:
+        return self._client.outages != self._outages
+
+
 class RedisClient:
     def __init__(self, url: str, name: str, retry_timeout: float | None) -> None:
         """`patience` is how many seconds of outage a call sits through; None is for services, which log and go on."""
         self.url, self.name, self.retry_timeout = url, name, retry_timeout
         self.outages = 0
-        """Goes up whenever a reply may have been lost or Redis may have restarted."""
+        """How often a command has failed to reach Redis. `RollbackGuard` compares it."""
         self._prefix = f"rs:{{{name}}}:"
         try:
             self._connections = Connections(url)
         except ValueError as error:
             raise InputError(redact(f"{url} is not a Redis URL: {error}")) from None
+
+    def rollback_guard(self) -> RollbackGuard:
+        return RollbackGuard(self)
 
     def key(self, name: str) -> str:
         return self._prefix + name
