@@ -9,9 +9,6 @@ from rollstream.producers.checkpoint import PlannedBatch
 from rollstream.store import Store
 from rollstream.store.tasks.ledger import Ledger
 
-NOTE = "evaluated"
-"""The version at which the last eval was submitted whole."""
-
 
 def _training_is_over(config: Config, ledger: Ledger) -> bool:
     return ledger.ended and not ledger.pending_train and (not config.training or ledger.acked >= ledger.sealed)
@@ -49,8 +46,8 @@ def batches(source: SourceConfig, size: int, version: int) -> Iterator[PlannedBa
 
 async def outstanding(config: Config | None, store: Store, *, final: bool = False) -> str | None:
     """What the evals that are due still wait for, if anything. With `final`, the one at the end is due already."""
-    # In this order: the note is written after the tasks are submitted, so one of the two shows them.
-    last, ledger = await store.registry.note(NOTE, int), await store.ledger()
+    # In this order: the version is written after the tasks are submitted, so one of the two shows them.
+    last, ledger = await store.control.evaluated_version.get(), await store.ledger()
     if ledger.pending > ledger.pending_train:
         return f"{ledger.pending - ledger.pending_train:,} eval tasks have yet to finish"
     if not config or not config.eval:

@@ -83,7 +83,7 @@ class Feeder:
             if changed := await self._review(ledger):
                 ledger = await self._store.ledger()
             if rolled_back:  # No restore brings this value back, and without it clients wait for an eval that is done.
-                await self._store.registry.set_note(evals.NOTE, state.evaluated)
+                await self._store.control.evaluated_version.set(state.evaluated)
             planned = await self._plan_evals(ledger) + await self._plan_training(ledger)
             if planned or changed:
                 state.open += planned
@@ -135,9 +135,9 @@ class Feeder:
                 ]
             )
 
-        await self._store.registry.set_note("feeder", f"reading {', '.join(s.path for s in stage.tasks)}")
+        await self._store.notes.feeder.set(f"reading {', '.join(s.path for s in stage.tasks)}")
         self._mix = await asyncio.to_thread(read)
-        await self._store.registry.set_note("feeder", None)
+        await self._store.notes.feeder.set(None)
         await Checkpoint(self._store.client, self._config.dir, "stage").save({"latest_stage": state.stage})
         if self._config.stages:
             log.info("stage %d of %d %s", state.stage + 1, len(self._stages), stage.name)
@@ -238,7 +238,7 @@ class Feeder:
                     self._state.open.remove(batch)
                 log.info("batch %s stays as it was submitted, before the config changed", batch.id)
         if again or any(batch.kind == "eval" for batch in planned):
-            await self._store.registry.set_note(evals.NOTE, self._state.evaluated)
+            await self._store.control.evaluated_version.set(self._state.evaluated)
 
     async def _tasks(self, batch: PlannedBatch, unread: bool) -> list[Task]:
         def fetch() -> list[Task]:

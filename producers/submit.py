@@ -47,12 +47,12 @@ async def submit_when_room(store: Store, batch_id: str, tasks: list[Task], kind:
                 raise
             if not waited:
                 log.warning("waiting: %s", error)
-                await store.registry.set_note("feeder", str(error))
+                await store.notes.feeder.set(str(error))
             waited = True
             await asyncio.sleep(0.2)
         else:
             if waited:
-                await store.registry.set_note("feeder", None)
+                await store.notes.feeder.set(None)
             return new
 
 

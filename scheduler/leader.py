@@ -115,7 +115,7 @@ class Leader:
         return replicas_of(self._config, self._runner_count) + quarantine
 
     async def _read_scale(self) -> None:
-        count = await self._store.registry.note("runners", int)
+        count = await self._store.control.runner_count.get()
         self._runner_count = self._config.runners.count if count is None else count
 
     async def _keep_house(self) -> None:

@@ -47,14 +47,14 @@ class Scheduler:
                 await asyncio.sleep(self._ttl / 10)
                 continue
             log.info("leading with epoch %d", self.epoch)
-            await self._store.registry.set_note("fatal", None)
+            await self._store.control.fatal_error.set(None)
             self.leader = Leader(self._config, self._store, self._factory, self.epoch)
             try:
                 await race(self.leader.run(), self._renew(self.leader))
             except FencedError:
                 log.warning("another scheduler has taken over")
             except RollstreamError as error:
-                await self._store.registry.set_note("fatal", str(error))
+                await self._store.control.fatal_error.set(str(error))
                 raise
 
     async def _renew(self, leader: Leader) -> None:

@@ -56,7 +56,7 @@ async def test_a_run_without_services(open_store):
     await store.registry.heartbeat([Process("scheduler", "other", "host", 1, "standby")])
     await says(store, "a scheduler is about to take the lead")
     assert (await says(store, "the run is stopped with 3 tasks pending", stopped=True))["processes"] == []
-    await store.registry.set_note("fatal", "engine-policy-0 could not start")
+    await store.control.fatal_error.set("engine-policy-0 could not start")
     assert (await says(store, "engine-policy-0 could not start"))["state"] == "failed"
 
 
@@ -86,7 +86,7 @@ async def test_a_failure_gives_away_no_password(rig, workflow):
     started = await rig(workflow=workflow, scheduler={"backoff": 600})
     await started.run.submit([Task(prompt="?", data={"fail": "postgres://me:hush@localhost"})])
     await says(started.store, r".*last failure: ValueError: postgres://me:\*\*\*@localhost\)")
-    await started.store.registry.set_note("fatal", "cannot open http://me:hush@localhost")
+    await started.store.control.fatal_error.set("cannot open http://me:hush@localhost")
     assert "hush" not in json.dumps(await says(started.store, "cannot open .*"))
 
 
@@ -236,13 +236,13 @@ async def test_engines_that_sleep_for_the_trainer(rig):
 
 async def test_what_other_services_leave_word_of(open_store):
     store = await open_store()
-    await store.registry.set_note("feeder", "reading train.parquet")
+    await store.notes.feeder.set("reading train.parquet")
     await says(store, "no tasks are queued yet; the feeder says: reading train.parquet")
     await store.batches.submit("b", tasks(1))
     await store.leases.lead("me", 600)
-    await store.registry.set_note("placement", "engine-policy-0 is waiting for a node")
+    await store.notes.placement.set("engine-policy-0 is waiting for a node")
     await says(store, "engine-policy-0 is waiting for a node")
-    await store.registry.set_note("runners", 0)
+    await store.control.runner_count.set(0)
     await says(store, "paused: the runners are scaled to 0")
     await store.registry.heartbeat([Process("pipeline", "pipeline", "host", 1, detail={"jobs": 3})])
     await says(store, "no scorer is alive to take the 3 scoring jobs")

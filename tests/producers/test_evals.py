@@ -84,7 +84,7 @@ async def test_the_final_eval_waits_for_the_trainer_and_a_new_feeder_does_not_re
     assert [e.versions for e in await started.run.evaluations(timeout=120)] == [(1, 1)]
 
     await started.kill_service("feeder")
-    await started.store.registry.set_note("evaluated", None)
+    await started.store.control.evaluated_version.set(None)
     await started.start_service("feeder", run_feeder)
     assert [e.tasks for e in await started.run.evaluations(timeout=120)] == [3]
     assert await outstanding(started.config, started.store, final=True) is None

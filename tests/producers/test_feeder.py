@@ -307,7 +307,9 @@ async def test_a_file_rewritten_under_the_run_is_read_again_and_checked(start, r
             update={"training": started.config.training.model_copy(update={"max_staleness": None})}
         )
     )
-    await started.store.registry.set_note("pacing", None, wake=True)
+    await started.store.client.call(
+        "XADD", started.store.client.key("events"), "*", "changes", b"\x90"
+    )  # Wakes the scheduler.
 
     if edited_row == 0:
         with pytest.raises(InputError, match=r"the first \d+ tasks differ"):

@@ -90,7 +90,7 @@ class AsyncRun:
         """Add runners, or drain some: those finish what they hold first."""
         if not isinstance(runners, int) or runners < 0:
             raise InputError(f"the number of runners must be 0 or more, not {runners!r}")
-        await self._store.registry.set_note("runners", runners)
+        await self._store.control.runner_count.set(runners)
 
     async def call_runners(self, name: str, *args: Any, timeout: float = 60) -> AsyncRunnerCall:
         """Run the function that the config lists under `runners.calls` on every runner, allowing each `timeout`."""

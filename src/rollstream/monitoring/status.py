@@ -19,7 +19,6 @@ from rollstream.wire.leases import LiveTask
 RunStatus = dict[str, Any]
 
 _NAMED = 5
-_NOTES: dict[str, type] = {"placement": str, "feeder": str, "runners": int}
 
 
 async def status(store: Store, *, stopped: bool = False, batch: str | None = None) -> RunStatus:
@@ -28,7 +27,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
     blockers = await read_blockers(store.client, _NAMED, batch)
     processes = [] if stopped else await store.registry.processes()
     weights = await store.weights.view()
-    error = await store.registry.note("fatal", str)
+    error = await store.control.fatal_error.get()
     running = {
         (attempt["batch"], attempt["task"]): attempt
         for process in processes
@@ -63,7 +62,11 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
             "asleep": weights.serving.asleep,
             "lost": weights.serving.lost or None,
         },
-        "notes": {name: await store.registry.note(name, kind) for name, kind in _NOTES.items()},
+        "notes": {
+            "placement": await store.notes.placement.get(),
+            "feeder": await store.notes.feeder.get(),
+            "runners": await store.control.runner_count.get(),
+        },
         "processes": _described(processes),
     }
     if batch is not None:

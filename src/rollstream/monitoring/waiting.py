@@ -29,7 +29,7 @@ class Wait:
         expired = self._timeout is not None and now - self._began >= self._timeout
         if expired or now - self._looked >= 1:
             self._looked = now
-            if error := await self._store.registry.note("fatal", str):
+            if error := await self._store.control.fatal_error.get():
                 raise RollstreamError(f"the run has stopped: {error}")
         if expired or now - self._said >= _SAY_EVERY:
             self._said = now

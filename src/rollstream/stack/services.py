@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import read_address, resolve
@@ -41,7 +40,7 @@ async def _schedule(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.cluster.ray.factory import RayActors
     from rollstream.scheduler.service import Scheduler
 
-    actors = RayActors(config, store.id, build, partial(store.registry.set_note, "placement"))
+    actors = RayActors(config, store.id, build, store.notes.placement.set)
     scheduler, dismiss = Scheduler(config, store, actors), False
     try:
         # SIGTERM is a rolling restart, so the actors stay for the next leader. Ctrl-C is the end of the run.

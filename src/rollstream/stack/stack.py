@@ -46,8 +46,9 @@ class Stack:
     @asynccontextmanager
     async def services(self) -> AsyncIterator[None]:
         await self.store.registry.forget_processes()
-        for note in ("fatal", "runners", "placement", "feeder"):
-            await self.store.registry.set_note(note, None)
+        control, notes = self.store.control, self.store.notes
+        for value in (control.fatal_error, control.runner_count, notes.placement, notes.feeder):
+            await value.set(None)
         if self.config.plan:
             await self.store.batches.end_of_data(False)
         head = self._add_ray() if self.config.ray == "local" else None
@@ -74,7 +75,7 @@ class Stack:
         registry = self.store.registry
         with suppress(RollstreamError, TimeoutError):
             async with asyncio.timeout(self.config.runners.drain_timeout):
-                await registry.set_note("runners", 0)
+                await self.store.control.runner_count.set(0)
                 while (
                     any(p.role == "runner" for p in await registry.processes()) or (await self.store.ledger()).scoring
                 ):
@@ -138,7 +139,7 @@ class Stack:
             with suppress(RollstreamError):
                 await self.store.registry.heartbeat([me, *mute], [s.name for s in self.supervisor.services if s.done])
                 if self.supervisor.failure:
-                    await self.store.registry.set_note("fatal", str(self.supervisor.failure))
+                    await self.store.control.fatal_error.set(str(self.supervisor.failure))
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
 

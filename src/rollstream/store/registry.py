@@ -1,4 +1,4 @@
-"""Who is there: the actors that should exist, the processes that have shown life, and small notes between them."""
+"""The registry of a run: the actors that should exist, and the processes that have sent a heartbeat."""
 
 import asyncio
 import os
@@ -100,11 +100,3 @@ class Registry:
 
     async def forget_processes(self) -> None:
         await self._client.call("DEL", self._client.key("processes"))
-
-    async def note(self, name: str, type_: type[T]) -> T | None:
-        value = await self._client.call("HGET", self._client.key("notes"), name)
-        return None if value is None else msgspec.json.decode(value, type=type_)
-
-    async def set_note(self, name: str, value: object | None, *, wake: bool = False) -> None:
-        """Leave a small value for other processes, or with None remove it. `wake` makes the scheduler look."""
-        await self._put("notes", {} if value is None else {name: value}, [name] if value is None else [], wake=wake)

@@ -7,6 +7,7 @@ from rollstream.config import Config
 from rollstream.errors import InputError
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
+from rollstream.store.control import Control, Notes
 from rollstream.store.log.streams import Log
 from rollstream.store.registry import Registry
 from rollstream.store.tasks.batches import Batches
@@ -30,6 +31,8 @@ class Store:
         self.calls = Calls(self.client)
         self.weights = Weights(self.client)
         self.registry = Registry(self.client)
+        self.control = Control(self.client)
+        self.notes = Notes(self.client)
 
     async def open(self, config: Config | None = None) -> Self:
         """Join the run. With its config, create it if it is new, and set how it is paced."""

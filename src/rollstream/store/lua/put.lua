@@ -3,5 +3,4 @@ if args.epoch and deposed() then return {'deposed'} end
 local key = ({actors = K.actors, processes = K.processes, notes = K.notes})[args.hash]
 for i, field in ipairs(args.set) do call('HSET', key, field, ARGV[i + 1]) end
 for _, field in ipairs(args.delete) do call('HDEL', key, field) end
-if args.wake then tell_scheduler({}) end
 return {'ok'}

@@ -1,0 +1,46 @@
+"""The values by which one process steers the others, and apart from them the notes that are only for people to read."""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from rollstream.store.client import RedisClient
+
+T = TypeVar("T")
+
+
+class SharedValue(Generic[T]):
+    """A typed value that every process of a run can read and set. None means that it is not set."""
+
+    def __init__(self, client: RedisClient, field: str, type_: type[T]) -> None:
+        self._client, self._field, self._type = client, field, type_
+
+    async def get(self) -> T | None:
+        value = await self._client.call("HGET", self._client.key("notes"), self._field)
+        return None if value is None else msgspec.json.decode(value, type=self._type)
+
+    async def set(self, value: T | None) -> None:
+        fields = {"set": [], "delete": [self._field]} if value is None else {"set": [self._field], "delete": []}
+        await self._client.run("put", {"hash": "notes"} | fields, [msgspec.json.encode(value)])
+
+
+class Control:
+    """The values that decide what a run's processes do."""
+
+    def __init__(self, client: RedisClient) -> None:
+        self.runner_count = SharedValue(client, "runners", int)
+        """How many runners the scheduler keeps, in place of `runners.count`. At 0 it drains them all."""
+        self.evaluated_version = SharedValue(client, "evaluated", int)
+        """The eval barrier: the version of the weights whose eval the feeder has last submitted whole."""
+        self.fatal_error = SharedValue(client, "fatal", str)
+        """The error that has stopped the run. Every client that waits raises it."""
+
+
+class Notes:
+    """Free text that `status` quotes. No process acts on it."""
+
+    def __init__(self, client: RedisClient) -> None:
+        self.placement = SharedValue(client, "placement", str)
+        """Why a runner or an engine has no node yet."""
+        self.feeder = SharedValue(client, "feeder", str)
+        """What the feeder is busy with or waiting for."""
