@@ -6,6 +6,7 @@ import msgspec
 
 from rollstream.errors import InputError, RollstreamError
 from rollstream.store.client import RedisClient, number_of
+from rollstream.store.keys import Key
 from rollstream.wire.calls import Answer, Call
 
 _KEPT = 64
@@ -23,7 +24,7 @@ class Calls:
         return int(await self._client.run("call", {"token": call.token}, [encoded]))
 
     async def unanswered(self, wait: float) -> tuple[int, Call] | None:
-        entries = await self._client.read("calls", await self._client.counter("answered"), count=1, wait=wait)
+        entries = await self._client.read(Key.CALLS, await self._client.counter("answered"), count=1, wait=wait)
         return (number_of(entries[0][0]), msgspec.json.decode(entries[0][1][b"call"], type=Call)) if entries else None
 
     async def answer(self, epoch: int, number: int, answers: Mapping[str, Answer]) -> None:
@@ -31,7 +32,7 @@ class Calls:
         await self._client.run_as_leader("answer", args, [msgspec.json.encode(answers)])
 
     async def answers(self, number: int, wait: float) -> dict[str, Answer] | None:
-        entries = await self._client.read("answers", number - 1, count=1, wait=wait)
+        entries = await self._client.read(Key.ANSWERS, number - 1, count=1, wait=wait)
         if entries and number_of(entries[0][0]) != number:
             raise RollstreamError(f"only the answers to the last {_KEPT} calls on the runners are kept")
         return msgspec.json.decode(entries[0][1][b"answers"], type=dict[str, Answer]) if entries else None

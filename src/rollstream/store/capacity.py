@@ -7,6 +7,7 @@ from redis.exceptions import ResponseError
 
 from rollstream.errors import UnavailableError
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 
 # Left for the work in flight, and for an embedded Redis, which exits if it cannot write.
 _RESERVE = 256 << 20
@@ -32,7 +33,7 @@ async def lack_of_memory(client: RedisClient) -> str | None:
 
 async def declare(client: RedisClient, disk: str | None, memory: str | None) -> bool:
     """Without disk nothing is accepted or admitted; without memory, only what a trainer awaits. True if it is news."""
-    known = await client.call("HMGET", client.key("meta"), "full:disk", "full:memory")
+    known = await client.call("HMGET", client.key(Key.META), "full:disk", "full:memory")
     if news := [said and said.decode() for said in known] != [disk, memory]:
         await client.run("capacity", {"disk": disk, "memory": memory})
     return news

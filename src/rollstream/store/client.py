@@ -11,6 +11,7 @@ from redis import exceptions
 
 from rollstream.errors import FencedError, InputError, StoreFullError, UnavailableError
 from rollstream.store.connections import Connections
+from rollstream.store.keys import Key, prefix
 from rollstream.store.scripts import script
 from rollstream.util.logs import redact
 
@@ -44,7 +45,7 @@ class RedisClient:
         self.url, self.name, self.retry_timeout = url, name, retry_timeout
         self.outages = 0
         """How often a command has failed to reach Redis. `RollbackGuard` compares it."""
-        self._prefix = f"rs:{{{name}}}:"
+        self._prefix = prefix(name)
         try:
             self._connections = Connections(url)
         except ValueError as error:
@@ -53,8 +54,9 @@ class RedisClient:
     def rollback_guard(self) -> RollbackGuard:
         return RollbackGuard(self)
 
-    def key(self, name: str) -> str:
-        return self._prefix + name
+    def key(self, name: Key, owner: str = "") -> str:
+        """Return the run's key of that name. `owner` picks one of a family of keys, such as `Key.SCORES`."""
+        return f"{self._prefix}{name}:{owner}" if owner else self._prefix + name
 
     async def call(self, *command: Any) -> Any:
         since, delay, said = time.monotonic(), 0.01, 0.0
@@ -102,21 +104,23 @@ class RedisClient:
             raise FencedError("another scheduler leads this run now")
         return list(reply)
 
-    async def read(self, stream: str, after: int | bytes, *, count: int, wait: float = 0) -> list[StreamEntry]:
+    async def read(
+        self, stream: Key, after: int | bytes, *, count: int, wait: float = 0, owner: str = ""
+    ) -> list[StreamEntry]:
         """The entries that follow `after`, waiting up to `wait` seconds, or a few at most, if there is none."""
-        reply = await self.call("XREAD", "COUNT", count, *block(wait), "STREAMS", self.key(stream), after)
+        reply = await self.call("XREAD", "COUNT", count, *block(wait), "STREAMS", self.key(stream, owner), after)
         return list(reply[0][1]) if reply else []
 
     async def keys(self) -> list[str]:
         """Every key of the run."""
         cursor, found = None, list[str]()
         while cursor != 0:
-            cursor, some = await self.call("SCAN", cursor or 0, "MATCH", self.key("*"), "COUNT", 1000)
+            cursor, some = await self.call("SCAN", cursor or 0, "MATCH", f"{self._prefix}*", "COUNT", 1000)
             found += [key.decode() for key in some]
         return found
 
     async def counter(self, name: str) -> int:
-        return int(await self.call("HGET", self.key("meta"), name) or 0)
+        return int(await self.call("HGET", self.key(Key.META), name) or 0)
 
     async def close(self) -> None:
         await self._connections.close()

@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 
 T = TypeVar("T")
 
@@ -16,12 +17,12 @@ class SharedValue(Generic[T]):
         self._client, self._field, self._type = client, field, type_
 
     async def get(self) -> T | None:
-        value = await self._client.call("HGET", self._client.key("notes"), self._field)
+        value = await self._client.call("HGET", self._client.key(Key.NOTES), self._field)
         return None if value is None else msgspec.json.decode(value, type=self._type)
 
     async def set(self, value: T | None) -> None:
         fields = {"set": [], "delete": [self._field]} if value is None else {"set": [self._field], "delete": []}
-        await self._client.run("put", {"hash": "notes"} | fields, [msgspec.json.encode(value)])
+        await self._client.run("put", {"hash": Key.NOTES} | fields, [msgspec.json.encode(value)])
 
 
 class Control:

@@ -1,7 +1,7 @@
 """Builds each Lua file into a script that declares its keys.
 
 The script `tasks/grant` is the file `tasks/lua/grant.lua`, and `--include tasks/ledger` brings in
-`tasks/lua/lib/ledger.lua` once. `K.name` is the run's key of that name, passed in KEYS.
+`tasks/lua/lib/ledger.lua` once. `K.name` is the run's `Key` of that name, passed in KEYS.
 A script runs when Redis is out of memory, since finishing work is what frees it, unless its file says otherwise.
 Likewise it is refused while Redis lacks the run, so that nothing is written between a wipe and the restore.
 """
@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from rollstream.store.keys import Key
+
 _INCLUDE = re.compile(r"^--include ([\w/]+)$", re.MULTILINE)
 _NEEDS_MEMORY = "--refused when out of memory"
 _NEEDS_NO_RUN = "--runs without the run"
@@ -21,7 +23,7 @@ _NEEDS_NO_RUN = "--runs without the run"
 class Script:
     source: str
     sha: str
-    keys: tuple[str, ...]
+    keys: tuple[Key, ...]
 
 
 def read_lua(name: str, folder: str = "lua") -> str:
@@ -42,7 +44,7 @@ def script(name: str) -> Script:
     own = read_lua(name)
     guard = "" if _NEEDS_NO_RUN in own else "--include present\n"
     body = _INCLUDE.sub(expand, f"--include base\n{guard}return run(function()\n{own}end)\n")
-    keys = tuple(sorted(set(re.findall(r"\bK\.(\w+)", body))))
+    keys = tuple(sorted(set(map(Key, re.findall(r"\bK\.(\w+)", body)))))
     table = ", ".join(f"{key} = KEYS[{index}]" for index, key in enumerate(keys, 1))
     source = f"#!lua{'' if _NEEDS_MEMORY in body else ' flags=allow-oom'}\nlocal K = {{{table}}}\n{body}"
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), keys)

@@ -11,6 +11,7 @@ import msgspec
 
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 from rollstream.wire import Task, decode_task
 from rollstream.wire.leases import Lease
 
@@ -76,7 +77,7 @@ class AgentSessions:
         await self._watched.wait()
         after = b"0-0"
         while True:
-            for entry_id, fields in await self.client.read("outside_news", after, count=1024, wait=5):
+            for entry_id, fields in await self.client.read(Key.OUTSIDE_NEWS, after, count=1024, wait=5):
                 after = entry_id
                 for event in self._watchers.get(fields[b"topic"], ()):
                     event.set()
@@ -134,8 +135,8 @@ class AgentSessions:
             pass
 
     async def counts(self) -> dict[str, int]:
-        values = await self.client.call("HMGET", self.client.key("meta"), *(f"outside:{name}" for name in COUNTS))
-        offered = await self.client.call("ZCARD", self.client.key("outside_offers"))
+        values = await self.client.call("HMGET", self.client.key(Key.META), *(f"outside:{name}" for name in COUNTS))
+        offered = await self.client.call("ZCARD", self.client.key(Key.OUTSIDE_OFFERS))
         return {"offered": offered} | {name: int(value or 0) for name, value in zip(COUNTS, values, strict=True)}
 
 
@@ -161,7 +162,7 @@ class AgentSession:
     async def turns(self, calls: int) -> dict[int, bytes]:
         """What is on record of each call that has been answered."""
         fields = [f"{self.name}:turn:{number}" for number in range(1, calls + 1)]
-        found = await self.client.call("HMGET", self.client.key("outside_calls"), *fields) if fields else []
+        found = await self.client.call("HMGET", self.client.key(Key.OUTSIDE_CALLS), *fields) if fields else []
         return {number: turn for number, turn in enumerate(found, 1) if turn}
 
     async def leave(self) -> None:

@@ -9,6 +9,7 @@ import msgspec
 
 from rollstream.errors import FencedError
 from rollstream.store.client import RedisClient, number_of
+from rollstream.store.keys import Key
 from rollstream.wire.journal import Outcome, Record, Sealed
 
 JOURNAL_TAIL = 20_000
@@ -45,7 +46,9 @@ class Log:
         return await self._mark("archived", "archived_offset", "archived_step")
 
     async def _mark(self, *names: str) -> Mark:
-        return Mark(*(int(value or 0) for value in await self._client.call("HMGET", self._client.key("meta"), *names)))
+        return Mark(
+            *(int(value or 0) for value in await self._client.call("HMGET", self._client.key(Key.META), *names))
+        )
 
     async def watch(self, longest: Callable[[], float] = lambda: 1) -> AsyncIterator[None]:
         """Yield now, then whenever the journal has grown, or after `longest()` seconds if it has not."""
@@ -55,12 +58,12 @@ class Log:
             yield
             # A busy run grows all the time: let its watchers cost it little.
             await asyncio.sleep(max(0, woke + _WATCH_GAP - time.monotonic()))
-            await self._client.read("journal", position, count=1, wait=longest())
+            await self._client.read(Key.JOURNAL, position, count=1, wait=longest())
             woke = time.monotonic()
 
     async def records(self, after: int, count: int, wait: float = 0, *, whole: bool = False) -> list[Record]:
         """With `whole`, a dead task's outcome has its `payload`."""
-        entries = await self._client.read("journal", after, count=count, wait=wait)
+        entries = await self._client.read(Key.JOURNAL, after, count=count, wait=wait)
         records = [_record.decode(fields[b"record"]) for _, fields in entries]
         for record, (_, fields) in zip(records, entries if whole else (), strict=False):
             if isinstance(record, Outcome):
@@ -68,24 +71,24 @@ class Log:
         return records
 
     async def steps(self, after: int, count: int, wait: float = 0) -> list[Sealed]:
-        entries = await self._client.read("steps", after, count=count, wait=wait)
+        entries = await self._client.read(Key.STEPS, after, count=count, wait=wait)
         return [msgspec.msgpack.decode(fields[b"record"], type=Sealed) for _, fields in entries]
 
     async def groups(self, after: int, count: int, wait: float = 0) -> dict[int, bytes]:
         """Delivered groups by offset. Those that have left Redis are missing."""
-        entries = await self._client.read("experiences", after, count=count, wait=wait)
+        entries = await self._client.read(Key.EXPERIENCES, after, count=count, wait=wait)
         return {number_of(entry_id): fields[b"group"] for entry_id, fields in entries}
 
     async def groups_at(self, offsets: Sequence[int]) -> dict[int, bytes]:
-        return await self._fetch("experiences", offsets)
+        return await self._fetch(Key.EXPERIENCES, offsets)
 
     async def payloads(self, outcomes: Sequence[Outcome]) -> dict[int, bytes]:
         """The groups kept with these outcomes, by journal position. Those that have left Redis are missing."""
         positions = {outcome.offset: outcome.position for outcome in outcomes if outcome.offset}
-        found = await self._fetch("asides", [o.position for o in outcomes if o.size and not o.offset])
+        found = await self._fetch(Key.ASIDES, [o.position for o in outcomes if o.size and not o.offset])
         return found | {positions[offset]: group for offset, group in (await self.groups_at(list(positions))).items()}
 
-    async def _fetch(self, stream: str, numbers: Sequence[int]) -> dict[int, bytes]:
+    async def _fetch(self, stream: Key, numbers: Sequence[int]) -> dict[int, bytes]:
         runs: list[list[int]] = []
         for number in sorted(numbers):
             if runs and runs[-1][1] == number - 1:
@@ -104,7 +107,7 @@ class Log:
 
     async def archive_request(self, after: bytes, wait: float) -> bytes:
         """Wait for a request later than `after`. Returns the latest one's id."""
-        entries = await self._client.read("archive_requests", after, count=1, wait=wait)
+        entries = await self._client.read(Key.ARCHIVE_REQUESTS, after, count=1, wait=wait)
         return entries[-1][0] if entries else after
 
     async def archive_due(self) -> tuple[bool, int]:
@@ -124,7 +127,7 @@ class Log:
 
     async def awaited(self, reader: str) -> list[int]:
         """The last step that each rank of a reader has asked for."""
-        found = await self._client.call("HGET", self._client.key("readers"), reader)
+        found = await self._client.call("HGET", self._client.key(Key.READERS), reader)
         return [rank.get("awaited", 0) for rank in msgspec.msgpack.decode(found)["ranks"]] if found else []
 
     async def move(

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 from rollstream.util import formats
 from rollstream.util.files import atomic
 
@@ -53,7 +54,7 @@ class Checkpoint:
         return state
 
     async def read_hash(self) -> dict[str, Any] | None:
-        fields = await self._client.call("HGETALL", self._client.key(f"checkpoint_{self._name}"))
+        fields = await self._client.call("HGETALL", self._client.key(Key(f"checkpoint_{self._name}")))
         return self._readable({key.decode(): json.loads(value) for key, value in fields.items()}) if fields else None
 
     def read_mirror(self) -> dict[str, Any] | None:

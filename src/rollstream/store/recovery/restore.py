@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from rollstream.config import Config
+from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive, Segment
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint, as_fields
 from rollstream.store.store import Store, pacing_of
@@ -36,7 +37,7 @@ async def restore_if_needed(store: Store, config: Config, archive: Archive) -> b
     copy = Checkpoint(store.client, config.dir, "config")
     while True:
         life, found, run_id, position, restoring = await store.client.call(
-            "HMGET", store.client.key("meta"), "life", "format", "id", "position", "restoring"
+            "HMGET", store.client.key(Key.META), "life", "format", "id", "position", "restoring"
         )
         run_id = run_id.decode() if run_id else store.id
         # A run with no history may have been made anew by a service that cannot see the folder.
@@ -61,7 +62,7 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
     if life is not None:
         begin = {"life": life.decode(), "new_life": secrets.token_hex(8), "id": run_id, "pacing": pacing_of(config)}
         await client.run("recovery/restore_begin", begin)
-    leftovers = [key for key in await client.keys() if key != client.key("meta")]
+    leftovers = [key for key in await client.keys() if key != client.key(Key.META)]
     await client.run(
         "recovery/restore_replay", {"after": 0, "records": [], "leftovers": len(leftovers)}, more_keys=leftovers
     )

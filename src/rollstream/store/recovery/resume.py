@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from rollstream.config import Config
 from rollstream.errors import FormatError, InputError
+from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.config_changes import differences, public_copy
@@ -15,7 +16,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     """`owns_folder` is for those who write the archive. Other services may run where the folder cannot be seen."""
     archive, client = Archive(config.dir), store.client
     copy = Checkpoint(client, config.dir, "config")
-    exists, run_id, position = await client.call("HMGET", client.key("meta"), "format", "id", "position")
+    exists, run_id, position = await client.call("HMGET", client.key(Key.META), "format", "id", "position")
     saved = await copy.read_hash() if exists else None
     try:
         mirrored = copy.read_mirror()

@@ -7,6 +7,7 @@ import msgspec
 
 from rollstream.errors import InputError
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 from rollstream.wire import Kind, Task, decode_task, encode_task
 from rollstream.wire.journal import Closing, Outcome
 from rollstream.wire.limits import check_batch, check_task
@@ -61,11 +62,11 @@ class Batches:
         return bool(reply == b"ok")
 
     async def get(self, batch_id: str) -> BatchRecord | None:
-        packed = await self._client.call("HGET", self._client.key("batches"), batch_id)
+        packed = await self._client.call("HGET", self._client.key(Key.BATCHES), batch_id)
         return msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None
 
     async def get_many(self, batch_ids: Sequence[str]) -> list[BatchRecord | None]:
-        found = await self._client.call("HMGET", self._client.key("batches"), *batch_ids)
+        found = await self._client.call("HMGET", self._client.key(Key.BATCHES), *batch_ids)
         return [msgspec.msgpack.decode(packed, type=BatchRecord) if packed else None for packed in found]
 
     async def cancel(self, batch_id: str, reason: str, rest: str = "cancel") -> None:
@@ -77,11 +78,11 @@ class Batches:
         await self._client.run("tasks/end_of_data", {"ended": ended})
 
     async def dead(self) -> list[Outcome]:
-        packed = await self._client.call("HVALS", self._client.key("dead"))
+        packed = await self._client.call("HVALS", self._client.key(Key.DEAD))
         return sorted((msgspec.msgpack.decode(item, type=Outcome) for item in packed), key=lambda dead: dead.position)
 
     async def dead_task(self, seq: int) -> Task | None:
-        payload = await self._client.call("HGET", self._client.key("dead_tasks"), seq)
+        payload = await self._client.call("HGET", self._client.key(Key.DEAD_TASKS), seq)
         return decode_task(payload) if payload else None
 
     async def retry(self, seqs: Sequence[int]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 
 
 class Cleanups:
@@ -22,8 +23,8 @@ class Cleanups:
         ]
 
     async def remove(self, attempt_id: str) -> None:
-        await self._client.call("HDEL", self._client.key("cleanups"), attempt_id)
+        await self._client.call("HDEL", self._client.key(Key.CLEANUPS), attempt_id)
 
     async def owners(self) -> dict[str, str]:
-        found = await self._client.call("HGETALL", self._client.key("cleanups"))
+        found = await self._client.call("HGETALL", self._client.key(Key.CLEANUPS))
         return {attempt_id.decode(): owner.decode() for attempt_id, owner in found.items()}

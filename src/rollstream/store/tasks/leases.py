@@ -6,6 +6,7 @@ import msgspec
 
 from rollstream.cluster.ids import ActorId
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Change, Commit, Lease, LiveTask, Slice
 
@@ -41,12 +42,12 @@ class Leases:
         await self._client.run("tasks/lead", {"name": name, "resign": True})
 
     async def latest_event(self) -> bytes:
-        entries = await self._client.call("XREVRANGE", self._client.key("events"), "+", "-", "COUNT", 1)
+        entries = await self._client.call("XREVRANGE", self._client.key(Key.EVENTS), "+", "-", "COUNT", 1)
         return bytes(entries[0][0]) if entries else b"0-0"
 
     async def events(self, after: bytes, wait: float) -> tuple[bytes, list[Change]]:
         """Wait for anything that the scheduler should act on. Returns the new cursor, and the news of tasks."""
-        entries = await self._client.read("events", after, count=1024, wait=wait)
+        entries = await self._client.read(Key.EVENTS, after, count=1024, wait=wait)
         changes = [change for _, fields in entries for change in _changes.decode(fields[b"changes"])]
         return (entries[-1][0] if entries else after), changes
 

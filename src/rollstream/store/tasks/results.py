@@ -8,6 +8,7 @@ import msgspec
 
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient, StreamEntry, block
+from rollstream.store.keys import Key
 from rollstream.wire import Group, decode_group
 from rollstream.wire.journal import OutcomeName, Summary
 
@@ -45,7 +46,7 @@ class Results:
     """A command named in bytes gets its reply as it came: redis-py would misread one that lists only ids."""
 
     def __init__(self, client: RedisClient) -> None:
-        self._client, self._key = client, client.key("results")
+        self._client, self._key = client, client.key(Key.RESULTS)
 
     async def take(self, worker: str, count: int, wait: float) -> list[Result]:
         read = ("XREADGROUP", "GROUP", _GROUP, worker, "COUNT", count, *block(wait), "STREAMS", self._key, ">")

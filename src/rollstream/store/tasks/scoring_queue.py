@@ -22,6 +22,7 @@ from rq.timeouts import BaseDeathPenalty
 
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 from rollstream.util import formats
 from rollstream.wire.failure import Failure
 
@@ -80,7 +81,7 @@ class ScoringQueue:
         self.queue = Queue(f"rollstream-{client.name}", self._redis, serializer=JSONSerializer)
 
     def _inbox(self, asker: str) -> str:
-        return self._client.key(f"scores:{asker}")
+        return self._client.key(Key.SCORES, asker)
 
     def send(self, asker: str, requests: Mapping[str, ScoreRequest], withdrawn: Sequence[str]) -> None:
         """Queue jobs by id and delete others. It also keeps the asker's inbox alive, which expires with the asker."""
@@ -111,7 +112,7 @@ class ScoringQueue:
 
     async def reports(self, asker: str, after: bytes) -> tuple[bytes, list[ScoreReport]]:
         """Wait a while for the reports that follow a cursor. Returns the next cursor with them."""
-        entries = await self._client.read(f"scores:{asker}", after, count=512, wait=5)
+        entries = await self._client.read(Key.SCORES, after, count=512, wait=5, owner=asker)
         if not entries:
             return after, []
         await self._client.call("XTRIM", self._inbox(asker), "MINID", entries[-1][0])

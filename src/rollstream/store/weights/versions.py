@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from rollstream.store.client import RedisClient
+from rollstream.store.keys import Key
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import ModelSpec, Pacing, Serving, Version
 
@@ -62,11 +63,11 @@ class Weights:
 
     async def changed(self, news: bytes, wait: float) -> None:
         """Wait up to `wait` seconds for a publication or a report later than `news`."""
-        await self._client.read("weights_news", news, count=1, wait=wait)
+        await self._client.read(Key.WEIGHTS_NEWS, news, count=1, wait=wait)
 
     async def versions(self, numbers: Collection[int]) -> dict[int, Version]:
         """The records of those of these versions that were published."""
-        found = await self._client.call("HMGET", self._client.key("versions"), *numbers) if numbers else []
+        found = await self._client.call("HMGET", self._client.key(Key.VERSIONS), *numbers) if numbers else []
         return {n: msgspec.msgpack.decode(v, type=Version) for n, v in zip(numbers, found, strict=True) if v}
 
     async def report(
@@ -86,15 +87,17 @@ class Weights:
 
     async def model_spec(self) -> ModelSpec | None:
         """None until an engine of the run has started."""
-        found = await self._client.call("HGET", self._client.key("weights"), "intake")
+        found = await self._client.call("HGET", self._client.key(Key.WEIGHTS), "intake")
         return msgspec.msgpack.decode(found, type=ModelSpec) if found else None
 
     async def set_model_spec(self, model_spec: ModelSpec) -> None:
-        await self._client.call("HSET", self._client.key("weights"), "intake", msgspec.msgpack.encode(model_spec))
+        await self._client.call("HSET", self._client.key(Key.WEIGHTS), "intake", msgspec.msgpack.encode(model_spec))
 
     async def mark_writing(self, seconds: float) -> None:
         """Tell readers, for this long, that a publication is on its way."""
-        await self._client.call("SET", self._client.key("publishing"), 1, "PX", int(seconds * 1000))
+        await self._client.call("SET", self._client.key(Key.PUBLISHING), 1, "PX", int(seconds * 1000))
 
     async def pacing(self) -> Pacing:
-        return msgspec.msgpack.decode(await self._client.call("HGET", self._client.key("meta"), "pacing"), type=Pacing)
+        return msgspec.msgpack.decode(
+            await self._client.call("HGET", self._client.key(Key.META), "pacing"), type=Pacing
+        )
