@@ -6,28 +6,32 @@ PYTEST := $(BIN)/python -m pytest -q
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: bench demo docs test test-fast test-model test-system test-vllm lint wheels
+.PHONY: bench bytecode demo docs test test-fast test-model test-system test-vllm lint wheels
 
 demo: $(VENV)/.demo
 	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
 	@PATH="$(abspath $(BIN)):$$PATH" rollstream run runs/demo/run.yaml dir=data
 	@echo "(To have the rollstream command, first type: source $(BIN)/activate)"
 
-test: $(VENV)/.dev
+test: bytecode
 	$(PYTEST) -m "not model and not system and not vllm"
 
-test-fast: $(VENV)/.dev
+test-fast: bytecode
 	$(PYTEST) -m "not slow and not model and not system and not vllm"
 
-test-model: $(VENV)/.dev
+test-model: bytecode
 	$(PYTEST) -m "model and not vllm"
 
 # Only the files that have such tests, since others import packages that this environment lacks.
 test-vllm: $(VLLM_VENV)/.vllm
 	$(VLLM_VENV)/bin/python -m pytest -q -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
 
-test-system: $(VENV)/.dev
+test-system: bytecode
 	$(PYTEST) -m system -rs
+
+# The tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source again.
+bytecode: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q src/rollstream producers scheduler runners pipeline
 
 # For building the image where no index can be reached: WHEELS=docker/wheels/offline. redis-py needs async-timeout
 # on Python 3.11.2, which is Debian 12's.

@@ -3,7 +3,7 @@
 import shutil
 from contextlib import asynccontextmanager
 
-import pytest
+from tests.support.missing import missing
 
 _FLAGS = [
     "--disable-gpu",
@@ -21,7 +21,7 @@ async def browser_page(**options):
     from playwright.async_api import async_playwright
 
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium on PATH")
+        missing("needs chromium on PATH")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=path, args=_FLAGS)
         page = await browser.new_page(**{"viewport": {"width": 1360, "height": 860}} | options)

@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from rollstream.engines.sim import expected
+from tests.support.missing import missing
 
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
 REDIS_IMAGE = os.environ.get("REDIS_IMAGE", "redis:7.4")
@@ -36,7 +36,7 @@ def _engine_problem():
 
 def need_engine():
     if (problem := _engine_problem()) is not None:
-        pytest.skip(f"no Docker engine: {problem}")
+        missing(f"no Docker engine: {problem}")
 
 
 def new_secrets():
