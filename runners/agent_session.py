@@ -40,11 +40,11 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
         if ctx.time_left > 0:
             raise
         with suppress(TimeoutError):
-            await asyncio.wait_for(session.leave(), 2)
+            await asyncio.wait_for(session.expire(), 2)
         raise RollstreamError("its agent posted no reward" if episode.opened else "no agent opened it") from None
     verdict = msgspec.json.decode(poll.verdict, type=AgentVerdict)
     if verdict.error is not None:
-        await session.leave()
+        await session.expire()
         raise RollstreamError(f"its agent gave up: {verdict.error}")
     turns = list(decode_turns(await session.turns(poll.calls)).values())
     return experiences(turns, verdict.reward, verdict.per_turn, verdict.metrics, verdict.info)

@@ -87,7 +87,7 @@ class ActorManager:
         """Kill the actors that an earlier leader meant to kill, and adopt the rest, whose ids it returns."""
         alive = await self._factory.ids()
         self._records, current = await self._registry.replicas(), await self._registry.current_actors()
-        await self._registry.confirm(self._epoch)
+        await self._registry.check_epoch(self._epoch)
         # A runner that is no longer wanted is adopted too, so that it can finish its leases.
         kept = {a for a in alive if a in current and (a.replica in wanted or a.replica.role == "runner")}
         for actor_id in alive:

@@ -120,7 +120,7 @@ class Dispatcher(ReplicaListener):
                 await call
             except RollstreamError:
                 with suppress(RollstreamError):
-                    await self._store.registry.confirm(self._epoch)
+                    await self._store.registry.check_epoch(self._epoch)
                     await replica.actor.kill()
 
         task = asyncio.create_task(await_or_kill())

@@ -31,7 +31,7 @@ class Scheduler:
         if dismiss and self.epoch:
             for actor_id in await self._factory.ids():
                 if actor := await self._factory.find(actor_id):
-                    await self._store.registry.confirm(self.epoch)
+                    await self._store.registry.check_epoch(self.epoch)
                     await actor.kill()
         await self._store.leases.resign(self._process.name)
         await self._store.registry.heartbeat([], [self._process.name])

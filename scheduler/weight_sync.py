@@ -203,7 +203,7 @@ class WeightSync:
         keep = {publication.name for publication, _ in view.kept} - drop
         engine = next(iter(self._engines.values()))
         if kinds := {publication.transport for publication in unused if publication.transport}:
-            await self._store.registry.confirm(self._epoch)
+            await self._store.registry.check_epoch(self._epoch)
             try:
                 await engine.remote.prune(self._transports, kinds, drop, keep)
             except RollstreamError as error:
@@ -230,7 +230,7 @@ class WeightSync:
     async def _replace(self, engine: _EngineState, why: str) -> None:
         """Its keeper notices, and makes another."""
         log.warning("replacing %s: %s", engine.replica.actor.id, why)
-        await self._store.registry.confirm(self._epoch)
+        await self._store.registry.check_epoch(self._epoch)
         with suppress(RollstreamError):
             await engine.replica.actor.kill()
         self.remove(engine.replica.actor.id)

@@ -1,4 +1,4 @@
-"""A full disk, or a Redis out of memory, holds the run with a message and loses nothing."""
+"""A full disk, or a Redis out of memory, pauses the run with a message and loses nothing."""
 
 import resource
 import subprocess
@@ -34,7 +34,7 @@ async def test_out_of_memory_the_feeder_waits_and_every_task_arrives(rig, own_re
     # No one reads, so the groups fill Redis.
     await eventually(lambda: is_full(started))
     with own_redis.client() as client:
-        # Its use hovers about the limit, so keep it well above while looking.
+        # Memory use hovers about the limit, so the limit is lowered far below it for these checks.
         limit = client.config_get("maxmemory")["maxmemory"]
         client.config_set("maxmemory", 1 << 20)
         await eventually(lambda: is_full(started))
@@ -55,7 +55,7 @@ async def test_out_of_memory_the_feeder_waits_and_every_task_arrives(rig, own_re
 
 
 @pytest.mark.slow
-async def test_an_archive_that_cannot_be_written_holds_admission_until_it_can(rig):
+async def test_an_archive_that_cannot_be_written_pauses_admission_until_it_can(rig):
     started = await rig(sampling={"max_tokens": 4000}, training={"groups_per_step": 4, "max_staleness": 0})
     batch = await started.run.submit(tasks(8, n=8))
     step = await anext(started.run.reader().steps())
@@ -70,9 +70,9 @@ async def test_an_archive_that_cannot_be_written_holds_admission_until_it_can(ri
             return (await started.store.ledger()).weights_step == 1
 
         await eventually(has_the_weights)
-        account = await started.run.status()
-        assert "archive: File too large" in account["waiting_for"]
-        assert (account["queued"], account["archived"]) == (4, 0)
+        status = await started.run.status()
+        assert "archive: File too large" in status["waiting_for"]
+        assert (status["queued"], status["archived"]) == (4, 0)
         async with connect_async(started.config) as run:
             with pytest.raises(StoreFullError, match="File too large, so the run takes no new tasks"):
                 await run.submit(tasks(1))
@@ -100,11 +100,11 @@ def small_disk(tmp_path):
         yield f"/proc/{holder.pid}/root{tmp_path}/disk"
 
 
-async def test_a_disk_that_is_nearly_full_holds_the_run_until_it_has_room(make_config, small_disk, tmp_path):
+async def test_a_nearly_full_disk_pauses_the_run_until_space_is_freed(make_config, small_disk, tmp_path):
     ballast = Path(small_disk, "ballast")
     ballast.write_bytes(bytes(3_900_000))
     path = write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": f"question {i}"} for i in range(20)])
-    # Not through the config's own reading of paths, which would follow the link out of the namespace.
+    # `dir` bypasses the config's own path resolution, which would follow the link out of the namespace.
     started = await Rig(make_config().model_copy(update={"dir": Path(small_disk, "run")})).start()
     try:
         await eventually(lambda: is_full(started))

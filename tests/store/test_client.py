@@ -1,3 +1,5 @@
+"""The Redis client under cancellation, a frozen server and a failing script."""
+
 import asyncio
 import signal
 

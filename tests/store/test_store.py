@@ -1,3 +1,5 @@
+"""Submitting batches, opening a run, outages, and damage to the archive."""
+
 import asyncio
 
 import pytest
@@ -63,7 +65,7 @@ async def test_an_unreachable_redis_is_named_without_its_password(tmp_path):
     assert "hunter2" not in str(caught.value)
 
 
-async def test_a_call_sits_through_a_restart_that_empties_the_script_cache(open_store, own_redis):
+async def test_a_call_is_retried_through_a_restart_that_empties_the_script_cache(open_store, own_redis):
     store = await open_store(redis=own_redis.url)
     await store.batches.submit("before", tasks(2))
     own_redis.kill()

@@ -1,4 +1,4 @@
-"""Whether the run has room to go on: on its folder's disk, and in Redis."""
+"""Detects a full disk or a full Redis, and records it so that the run stops taking on work."""
 
 import shutil
 from pathlib import Path
@@ -9,18 +9,20 @@ from rollstream.errors import UnavailableError
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 
-# Left for the work in flight, and for an embedded Redis, which exits if it cannot write.
-_RESERVE = 256 << 20
+# This much disk stays free for the work in flight, and for an embedded Redis, which exits if it cannot write.
+_DISK_RESERVE = 256 << 20
 
 
 def lack_of_disk(folder: Path) -> str | None:
+    """Return a message if the folder's disk is nearly full, and None otherwise."""
     usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
-    if usage.free >= (reserve := min(_RESERVE, usage.total // 10)):
+    if usage.free >= (reserve := min(_DISK_RESERVE, usage.total // 10)):
         return None
     return f"the disk of {folder} is full (less than {reserve / 2**20:.3g} MiB free)"
 
 
 async def lack_of_memory(client: RedisClient) -> str | None:
+    """Return a message if Redis has reached its `maxmemory`, and None otherwise."""
     try:
         info = await client.call("INFO", "memory")
     except (UnavailableError, ResponseError):
@@ -32,8 +34,12 @@ async def lack_of_memory(client: RedisClient) -> str | None:
 
 
 async def declare(client: RedisClient, disk: str | None, memory: str | None) -> bool:
-    """Without disk nothing is accepted or admitted; without memory, only what a trainer awaits. True if it is news."""
+    """Record the messages for a full disk and a full Redis, or clear them. Returns whether either has changed.
+
+    While the disk is full, no task is accepted or admitted. While Redis is full, training tasks are admitted only up to
+    the step that the trainer awaits.
+    """
     known = await client.call("HMGET", client.key(Key.META), "full:disk", "full:memory")
-    if news := [said and said.decode() for said in known] != [disk, memory]:
+    if changed := [message and message.decode() for message in known] != [disk, memory]:
         await client.run("capacity", {"disk": disk, "memory": memory})
-    return news
+    return changed

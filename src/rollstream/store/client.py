@@ -1,4 +1,4 @@
-"""The connection to Redis. Every write is safe to repeat, so an outage is met in one way: send it again."""
+"""The Redis client. Every write is safe to repeat, so it handles any outage by sending the command again."""
 
 import asyncio
 import logging
@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 
 StreamEntry = tuple[bytes, dict[bytes, bytes]]
 
-_LONGEST_BLOCK = 5
-# A slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to mend.
-_PASSING = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
+_MAX_BLOCK_SECONDS = 5
+# These errors pass: a slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to restore.
+_TRANSIENT_ERRORS = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
 
 
 class RollbackGuard:
@@ -40,8 +40,14 @@ class RollbackGuard:
 
 
 class RedisClient:
+    """A client for one run's keys, which retries commands through an outage."""
+
     def __init__(self, url: str, name: str, retry_timeout: float | None) -> None:
-        """`patience` is how many seconds of outage a call sits through; None is for services, which log and go on."""
+        """Create the client, which connects on first use.
+
+        `retry_timeout` is the seconds of outage after which a call raises UnavailableError. Services pass None: they
+        log and retry for ever, also while Redis or the disk is full.
+        """
         self.url, self.name, self.retry_timeout = url, name, retry_timeout
         self.outages = 0
         """How often a command has failed to reach Redis. `RollbackGuard` compares it."""
@@ -59,7 +65,8 @@ class RedisClient:
         return f"{self._prefix}{name}:{owner}" if owner else self._prefix + name
 
     async def call(self, *command: Any) -> Any:
-        since, delay, said = time.monotonic(), 0.01, 0.0
+        """Send one command and return its reply, retrying as `retry_timeout` allows."""
+        since, delay, warn_after = time.monotonic(), 0.01, 0.0
         while True:
             full = False
             try:
@@ -73,7 +80,7 @@ class RedisClient:
             except exceptions.ResponseError as error:
                 if full := (cause := str(error)).startswith("FULL "):
                     cause = f"{cause.removeprefix('FULL ')}, so the run takes no new tasks"
-                elif not cause.startswith(_PASSING):
+                elif not cause.startswith(_TRANSIENT_ERRORS):
                     raise
             if full and self.retry_timeout is not None:
                 raise StoreFullError(cause)
@@ -81,14 +88,14 @@ class RedisClient:
             waited = time.monotonic() - since
             if self.retry_timeout is not None and waited >= self.retry_timeout:
                 raise UnavailableError(redact(f"cannot reach Redis at {self.url}: {cause}"))
-            if waited >= said + 1:
-                said = waited + 10
+            if waited >= warn_after + 1:
+                warn_after = waited + 10
                 log.warning("waiting for Redis at %s (%.0f s so far): %s", redact(self.url), waited, cause)
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
 
     async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
-        """Run the script `lua/<name>.lua`."""
+        """Run a Lua script, named as `scripts.py` describes, and return its reply."""
         lua = script(name)
         keys = (*map(self.key, lua.keys), *more_keys)
         rest = (len(keys), *keys, msgspec.msgpack.encode(args), *payloads)
@@ -98,7 +105,7 @@ class RedisClient:
             return await self.call("EVAL", lua.source, *rest)
 
     async def run_as_leader(self, name: str, args: object, payloads: Sequence[bytes] = ()) -> list[Any]:
-        """Run a script that checks the scheduler's epoch."""
+        """Run a script that checks the scheduler's epoch. Raises FencedError if another scheduler leads."""
         code, *reply = await self.run(name, args, payloads)
         if code == b"deposed":
             raise FencedError("another scheduler leads this run now")
@@ -107,12 +114,12 @@ class RedisClient:
     async def read(
         self, stream: Key, after: int | bytes, *, count: int, wait: float = 0, owner: str = ""
     ) -> list[StreamEntry]:
-        """The entries that follow `after`, waiting up to `wait` seconds, or a few at most, if there is none."""
+        """Return the stream entries after `after`. If there are none, wait up to `wait` seconds, but at most five."""
         reply = await self.call("XREAD", "COUNT", count, *block(wait), "STREAMS", self.key(stream, owner), after)
         return list(reply[0][1]) if reply else []
 
     async def keys(self) -> list[str]:
-        """Every key of the run."""
+        """List every key of the run."""
         cursor, found = None, list[str]()
         while cursor != 0:
             cursor, some = await self.call("SCAN", cursor or 0, "MATCH", f"{self._prefix}*", "COUNT", 1000)
@@ -120,6 +127,7 @@ class RedisClient:
         return found
 
     async def counter(self, name: str) -> int:
+        """Return a counter of the run's `meta` hash, or 0 if it is not set."""
         return int(await self.call("HGET", self.key(Key.META), name) or 0)
 
     async def close(self) -> None:
@@ -127,9 +135,10 @@ class RedisClient:
 
 
 def block(seconds: float) -> tuple[str | int, ...]:
-    """The arguments that make a read wait, for less time than the socket would."""
-    return ("BLOCK", max(1, int(min(seconds, _LONGEST_BLOCK) * 1000))) if seconds > 0 else ()
+    """Return the arguments that make a stream read block, for less time than the socket's timeout."""
+    return ("BLOCK", max(1, int(min(seconds, _MAX_BLOCK_SECONDS) * 1000))) if seconds > 0 else ()
 
 
 def number_of(entry_id: bytes) -> int:
+    """Return the number in a stream entry's id: 7 for `7-0`."""
     return int(entry_id.partition(b"-")[0])

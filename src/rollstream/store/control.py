@@ -1,4 +1,4 @@
-"""The values by which one process steers the others, and apart from them the notes that are only for people to read."""
+"""Values that a run's processes share: `Control` steers them, and `StatusNotes` are only for people to read."""
 
 from typing import Generic, TypeVar
 
@@ -32,12 +32,12 @@ class Control:
         self.runner_count = SharedValue(client, "runners", int)
         """How many runners the scheduler keeps, in place of `runners.count`. At 0 it drains them all."""
         self.evaluated_version = SharedValue(client, "evaluated", int)
-        """The eval barrier: the version of the weights whose eval the feeder has last submitted whole."""
+        """The eval barrier: the latest version of the weights whose eval tasks the feeder has all submitted."""
         self.fatal_error = SharedValue(client, "fatal", str)
         """The error that has stopped the run. Every client that waits raises it."""
 
 
-class Notes:
+class StatusNotes:
     """Free text that `status` quotes. No process acts on it."""
 
     def __init__(self, client: RedisClient) -> None:

@@ -2,7 +2,8 @@
 
 Each key is `rs:{NAME}:` and then one of the names below. Python and Lua (`K.name`) can reach a key only through this
 list. The names and their contents are a stored format, `formats.REDIS_KEYS`. Records are MessagePack unless they are
-said to be JSON, and a task's `seq` is its number within the run.
+said to be JSON. A task's `seq` is its number within the run. A lane is one of the streams `tasks`, `evals` and
+`retries`. In stored names, `outside` means agent sessions.
 
 A run that has scorers also uses RQ's own keys, under `rq:`, for the queue `rollstream-NAME`.
 """
@@ -22,17 +23,21 @@ class Key(StrEnum):
     META = auto()
     """Hash of the run's identity, settings and counters.
 
-    Identity: `format`, `id`, `created`; after a restore `life`, `restoring`, `restored`.
-    Settings: `pacing`.
-    Leadership: `leader`, `epoch`.
+    Identity: `format`, `id`, `created`.
+    Restore: `life` (a random token of the latest one), `restoring` (1 while it runs), `restored` (when it ended).
+    Settings: `pacing`, a record.
+    Leadership: `leader` (the last holder of the lock), `epoch`.
     Ledger: `seq`, `submitted`, `pending:KIND`, `scoring`, `lost`, `outcome:NAME`, `samples:NAME`, `tokens:NAME`,
-    `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended`.
-    Admission: `admitted:LANE`, `places`, `slices`, `slice_ms`, `bytes`, `full:disk`, `full:memory`.
-    Log: `position`, `offset`, `sealed`, `acked`, `awaited`.
-    Archive: `archived`, `archived_offset`, `archived_step`, `unarchived_bytes`, `archive_wanted`.
-    Weights: `version`, `weights_step`.
-    Runner calls: `calls`, `answered`.
-    Gateway: `outside:COUNT`.
+    `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended` (1 at the end of the training data).
+    Admission: `admitted:LANE` (the last `seq` admitted), `places` (the last score given out in `inflight`),
+    `bytes` (of the groups in `experiences` and `asides`), `full:disk` and `full:memory` (messages, while full).
+    Dynamic timeout: `slices` and `slice_ms`, the number and total time of the training slices that succeeded.
+    Log: the latest `position`, `offset` and `sealed` step; the last step that the trainer has `acked` and `awaited`.
+    Archive: `archived` (a position), `archived_offset`, `archived_step`, `unarchived_bytes`, `archive_wanted`
+    (the position up to which a flush was requested).
+    Weights: `version` (the latest), `weights_step` (the trainer step of the oldest weights being served).
+    Runner calls: `calls` and `answered`, the last number of each.
+    Gateway: `outside:COUNT`, for each of `agent_sessions.COUNTS`.
     """
     LEADER = auto()
     """String: the name of the leading scheduler. It expires, which lets a standby take over."""
@@ -41,59 +46,88 @@ class Key(StrEnum):
     PROCESSES = auto()
     """Hash: a process's name to its last heartbeat, a `Process` as JSON."""
     NOTES = auto()
-    """Hash: the values of `Control` and of `Notes`, each as JSON."""
+    """Hash: the values of `Control` and of `StatusNotes`, each as JSON."""
     CALLS = auto()
-    """Stream: the latest calls on every runner, by number."""
+    """Stream: the latest calls on every runner, by number. An entry has `token`, and `call` as JSON."""
     ANSWERS = auto()
-    """Stream: the runners' answers to those calls, under the same numbers."""
+    """Stream: the runners' `answers` to those calls, as JSON, under the same numbers."""
 
     # Tasks.
     BATCHES = auto()
-    """Hash: a batch's id to its `BatchRecord`."""
+    """Hash: a batch's id to its `BatchRecord`.
+
+    The record has more fields that only Lua reads: `digest`, `first_seq`, `closing`, `number` (among the training
+    batches) and `enough` (its grace period has begun).
+    """
     BATCH_ORDER = auto()
-    """List: the training batches that are not yet sealed, where a step is one batch."""
+    """List: the ids of the training batches that are not yet sealed, in a run where a step is one batch."""
     TIMERS = auto()
-    """Sorted set: open batches, by the time at which their deadline or grace period ends."""
+    """Sorted set: the ids of the open batches that have a deadline or a grace period, by the time at which it ends."""
     TASKS = auto()
-    """Stream: training tasks by `seq`, from their submission to their outcome."""
+    """Stream: training tasks by `seq`, from their submission to their outcome.
+
+    An entry has the encoded `task`, and a `head` with the fields that Lua needs: batch, id, kind, n and the batch's
+    number.
+    """
     EVALS = auto()
-    """Stream: eval tasks, likewise."""
+    """Stream: eval tasks, including retried ones, with entries as in `tasks` and `retries`."""
     RETRIES = auto()
-    """Stream: training tasks that were queued again, likewise. They are admitted first."""
+    """Stream: training tasks that were queued again under a new `seq`. They are admitted first.
+
+    They are dead tasks that were retried, and stale groups to generate again. An entry is as in `tasks`, and also has
+    `sizes` and `parts` if the task kept its samples.
+    """
     LIVE = auto()
-    """Hash: the `seq` of each admitted task to its `LiveTask`, which has its slices and their leases."""
+    """Hash: the `seq` of each admitted task to its `LiveTask`, which has its slices and their leases.
+
+    The record has more fields that only Lua reads: `lane`, `number` (its batch's), `place` (its score in `inflight`),
+    `parts` (how many it has in `parts`) and `result` (its entry in `results`).
+    """
     INFLIGHT = auto()
-    """Sorted set: the `seq` of each admitted training task, in the order of admission."""
+    """Sorted set: the `seq` of each admitted training task that has no outcome, in the order of admission."""
     PARTS = auto()
-    """Hash: `SEQ:INDEX` to samples that were committed while the rest of their group still runs."""
+    """Hash: `SEQ:N` to the Nth payload of samples that a task has committed, until its group goes to `results`."""
     EVENTS = auto()
-    """Stream: lists of `Change` that wake the scheduler."""
+    """Stream: entries that wake the scheduler. Each has `changes`, a list of `Change` that may be empty."""
     CLEANUPS = auto()
-    """Hash: the id of each attempt whose clean-up hook has yet to run, to the runner that is to run it."""
+    """Hash: the id of each attempt whose clean-up hook has yet to run, to `ACTOR/TOKEN` of the runner that owns it."""
     RESULTS = auto()
-    """Stream: whole groups that await their verdict, read by the consumer group `pipeline`."""
+    """Stream: generated groups that await their verdict, read by the consumer group `pipeline`.
+
+    An entry has the task's `seq`, its committed payloads joined in `parts`, and their `sizes`.
+    """
     SCORES = auto()
-    """Streams, as `scores:ASKER`: the scorers' reports to one pipeline worker. Each expires with its worker."""
+    """Streams, as `scores:WORKER`: each `ScoreReport` for one pipeline worker. A stream expires with its worker."""
     DEAD = auto()
     """Hash: a dead task's `seq` to its `Outcome`."""
     DEAD_TASKS = auto()
-    """Hash: `SEQ` to a dead task and `SEQ:n` to its size; `SEQ:parts` and `SEQ:sizes` hold any samples that it had."""
+    """Hash: `SEQ` to an encoded dead task, and `SEQ:n` to its number of samples.
+
+    If the task died after generation, `SEQ:parts` and `SEQ:sizes` hold its samples, as `results` did.
+    """
     FINISHED = auto()
     """Hash: after a restore, each incomplete batch's id to the ids of its tasks that already have an outcome."""
 
     # The log.
     JOURNAL = auto()
-    """Stream: every `wire.journal.Record`, by position. Archived records are trimmed, but for a tail."""
+    """Stream: every `wire.journal.Record`, by position. Archived records are trimmed, but for a tail.
+
+    An entry has the `record`. The entry of a `dead` outcome also has the encoded `task`.
+    """
     EXPERIENCES = auto()
-    """Stream: delivered groups by offset, until they are archived and acknowledged."""
+    """Stream: delivered groups by offset, until they are archived and, if the run has a trainer, acknowledged."""
     ASIDES = auto()
     """Stream: groups that are kept but not delivered, such as evals', by journal position, until they are archived."""
     UNSEALED = auto()
-    """Sorted set: `OFFSET:BYTES` of the delivered groups that belong to no step yet."""
+    """Sorted set: `OFFSET:BYTES` of the delivered groups that belong to no step yet.
+
+    The score is the group's step where a step is one batch, its place in the order of admission where steps wait for
+    stragglers, and otherwise its offset.
+    """
     STEPS = auto()
-    """Stream: `Sealed` records by step, until they are archived and acknowledged."""
+    """Stream: `Sealed` records by step, until they are archived and, if the run has a trainer, acknowledged."""
     READERS = auto()
-    """Hash: a reader's name to the cursor of each of its ranks."""
+    """Hash: a reader's name to its `ranks`, each with its owner's `token`, `step`, `offset` and `awaited` step."""
     ARCHIVE_REQUESTS = auto()
     """Stream: the latest request to archive now, which wakes the archiver."""
 
@@ -105,27 +139,35 @@ class Key(StrEnum):
     WEIGHTS = auto()
     """Hash: `intake` is the engines' `ModelSpec`, and `serving` the leader's last `Serving` report."""
     WEIGHTS_NEWS = auto()
-    """Stream: one entry, replaced on each publication or report, which wakes those who wait for one."""
+    """Stream: one entry, replaced on each publication or `Serving` report, which wakes processes that wait for one."""
     PUBLISHING = auto()
-    """String: there while a trainer writes weights that it has yet to announce. It expires."""
+    """String: set while a trainer writes weights that it has yet to announce. It expires."""
 
     # Agent sessions: the samples that agents play through the gateway.
     OUTSIDE = auto()
-    """Hash: a session's name, `SEQ-SAMPLE`, to its state."""
+    """Hash: a session's name, `SEQ-SAMPLE` padded with zeros, to its record (see `episodes/lua/lib/sessions.lua`)."""
     OUTSIDE_OFFERS = auto()
     """Sorted set: `QUEUE:NAME` of the sessions that no agent has opened, in text order."""
     OUTSIDE_IDS = auto()
-    """Hash: the sample id that an agent knows, to its session's name or, after its end, to how it ended."""
+    """Hash: the sample id that an agent knows, to a record with its session's name in `seat`.
+
+    After the session's end, the record has its `ending` instead, and the digest of any `verdict`.
+    """
     OUTSIDE_ENDED = auto()
     """Sorted set: the sample ids that have ended, by time, so that old ones can be forgotten."""
     OUTSIDE_CALLS = auto()
-    """Hash: `NAME:PART:NUMBER` to each call's `request`, `answer`, `turn` and `key`; `NAME:keyed:KEY` to its number."""
+    """Hash: the agents' calls, by session name and call number.
+
+    `NAME:request:NUMBER` is a call's request until it is answered, and then `NAME:answer:NUMBER` and `NAME:turn:NUMBER`
+    are its answer and its recorded turn. `NAME:key:NUMBER` has the call's idempotency key and its request's digest, and
+    `NAME:keyed:KEY` maps either of those back to the number.
+    """
     OUTSIDE_NEWS = auto()
     """Stream: recent topics that have changed, which wake the gateway and the runners."""
 
     # Checkpoints: hashes of JSON values, each mirrored to a file in the run's folder.
     CHECKPOINT_CONFIG = auto()
-    """Hash: the config that the run was last started with, without secrets."""
+    """Hash: the config that the run was last started with, without secrets, and the `run_id`."""
     CHECKPOINT_EXPLORER = auto()
     """Hash: the feeder's `FeederState`."""
     CHECKPOINT_STAGE = auto()

@@ -16,10 +16,12 @@ T = TypeVar("T")
 
 HEARTBEAT_INTERVAL = 1.0
 HEARTBEAT_TIMEOUT = 10.0
-"""Seconds without a beat after which a process is not listed."""
+"""Seconds without a heartbeat after which a process is no longer listed."""
 
 
 class Process(msgspec.Struct, omit_defaults=True):
+    """One process's heartbeat, as `status` shows it. `seen` is its time, by Redis's clock."""
+
     role: str
     name: str
     host: str
@@ -30,13 +32,13 @@ class Process(msgspec.Struct, omit_defaults=True):
 
 
 class ReplicaRecord(msgspec.Struct):
-    """A place in the fleet, such as `runner-0`, and the incarnation that fills it."""
+    """The stored state of a replica, such as `runner-0`: its current incarnation, and how often it has crashed."""
 
     incarnation: int
     restarts: int = 0
     retired: bool = False
     started: bool = False
-    """It has finished loading, so whoever adopts it may expect its heartbeat."""
+    """Whether the actor has finished loading, so that a leader which adopts it may expect its heartbeat."""
 
 
 def this_process(role: str) -> Process:
@@ -45,6 +47,8 @@ def this_process(role: str) -> Process:
 
 
 class Registry:
+    """Reads and writes a run's replica records and heartbeats."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
 
@@ -57,7 +61,7 @@ class Registry:
         return {name.decode(): msgspec.json.decode(value, type=type_) for name, value in found.items()}
 
     async def _now(self) -> float:
-        """By Redis's clock, since those of the hosts may differ by more than SILENCE."""
+        """Return the time by Redis's clock, since the hosts' clocks may differ by more than HEARTBEAT_TIMEOUT."""
         seconds, microseconds = await self._client.call("TIME")
         return float(seconds + microseconds / 1e6)
 
@@ -73,14 +77,18 @@ class Registry:
         }
 
     async def set_replica(self, epoch: int, replica: ReplicaId, record: ReplicaRecord) -> None:
-        """The write that comes before an actor is killed or made, so that a deposed scheduler does neither."""
+        """Store a replica's record, or raise FencedError if `epoch` no longer leads.
+
+        This write comes before an actor is killed or created, so that a deposed scheduler does neither.
+        """
         await self._put(Key.ACTORS, {str(replica): record}, epoch=epoch)
 
-    async def confirm(self, epoch: int) -> None:
-        """Raise unless this epoch still leads."""
+    async def check_epoch(self, epoch: int) -> None:
+        """Raise FencedError unless this epoch still leads."""
         await self._put(Key.ACTORS, {}, epoch=epoch)
 
     async def heartbeat(self, processes: Sequence[Process], gone: Sequence[str] = ()) -> None:
+        """Record a heartbeat for each of `processes`, and remove the processes named in `gone`."""
         now = await self._now() if processes else 0
         for process in processes:
             process.seen = now
@@ -92,6 +100,7 @@ class Registry:
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     async def processes(self) -> list[Process]:
+        """List the live processes by name, and remove those whose heartbeat has timed out."""
         now = await self._now()
         found = await self._all(Key.PROCESSES, Process)
         silent = [name for name, process in found.items() if process.seen < now - HEARTBEAT_TIMEOUT]

@@ -1,9 +1,13 @@
 """Builds each Lua file into a script that declares its keys.
 
-The script `tasks/grant` is the file `tasks/lua/grant.lua`, and `--include tasks/ledger` brings in
-`tasks/lua/lib/ledger.lua` once. `K.name` is the run's `Key` of that name, passed in KEYS.
-A script runs when Redis is out of memory, since finishing work is what frees it, unless its file says otherwise.
-Likewise it is refused while Redis lacks the run, so that nothing is written between a wipe and the restore.
+The script `tasks/grant` is the file `tasks/lua/grant.lua`. `K.name` in it is the run's `Key` of that name, passed in
+KEYS. Three comments in a Lua file are directives:
+
+- `--include tasks/ledger` brings in `tasks/lua/lib/ledger.lua`, once.
+- `--refused when out of memory` lets Redis refuse the script when it is full. Other scripts still run then, since
+  finishing work is what frees memory.
+- `--runs without the run` lets the script run while Redis lacks the run. Other scripts are refused then, so that
+  nothing is written between a wipe and the restore.
 """
 
 import hashlib
@@ -21,6 +25,8 @@ _NEEDS_NO_RUN = "--runs without the run"
 
 @dataclass(frozen=True)
 class Script:
+    """A built script: its source, its SHA-1 for EVALSHA, and the keys to pass it, in order."""
+
     source: str
     sha: str
     keys: tuple[Key, ...]
@@ -33,6 +39,7 @@ def read_lua(name: str, folder: str = "lua") -> str:
 
 @cache
 def script(name: str) -> Script:
+    """Build the named script from its file and its includes."""
     included: set[str] = set()
 
     def expand(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""What a Redis that someone else set up would do to a run."""
+"""Checks a Redis server that the user set up for settings that could lose a run's data."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from rollstream.store.client import RedisClient
 
 
 async def hazards(client: RedisClient) -> list[str]:
-    """The ways in which this server could lose data. Raises if it cannot serve a run at all."""
+    """Return a warning for each way in which this server could lose data. Raises if it cannot serve a run at all."""
     await client.call("PING")
-    if not (info := await _ask(client, "INFO")):
+    if not (info := await _try(client, "INFO")):
         return ["Redis does not let us run INFO, so check yourself that it has appendonly yes and evicts nothing"]
     if (major := int(str(info.get("redis_version", "7")).partition(".")[0])) < 7:
         raise InputError(f"rollstream needs Redis 7 or later, and this is {info['redis_version']}")
@@ -20,7 +20,7 @@ async def hazards(client: RedisClient) -> list[str]:
         found.append(f"Redis evicts keys when it is full (maxmemory-policy {policy}): set noeviction")
     if not info.get("aof_enabled"):
         found.append("Redis keeps no append-only file, so a restart loses what is not archived: set appendonly yes")
-    elif (sync := (await _ask(client, "CONFIG GET", "appendfsync") or {}).get("appendfsync", "always")) != "always":
+    elif (sync := (await _try(client, "CONFIG GET", "appendfsync") or {}).get("appendfsync", "always")) != "always":
         found.append(f"Redis has appendfsync {sync}, so its crash can lose the last seconds of writes: set always")
     if major == 7 and "valkey_version" not in info and await _may_skip_writes(client):
         found.append(
@@ -31,15 +31,18 @@ async def hazards(client: RedisClient) -> list[str]:
 
 
 async def _may_skip_writes(client: RedisClient) -> bool:
-    """Seen on 7.0.15, where a bare `user default off` loses every script's writes at a restart. Valkey is sound."""
-    if await _ask(client, "ACL WHOAMI") in ("default", b"default"):
+    """Return whether the user `default` lacks the rights that Redis 7 needs to replay its append-only file.
+
+    On 7.0.15, a bare `user default off` loses every script's writes at a restart. Valkey is not affected.
+    """
+    if await _try(client, "ACL WHOAMI") in ("default", b"default"):
         return False
-    default = await _ask(client, "ACL GETUSER", "default") or {}
+    default = await _try(client, "ACL GETUSER", "default") or {}
     return "+@all" not in default.get("categories", ()) or "~*" not in default.get("keys", ())
 
 
-async def _ask(client: RedisClient, *command: str) -> Any:
-    """None if it is forbidden, as these commands often are by hosted servers and ACLs."""
+async def _try(client: RedisClient, *command: str) -> Any:
+    """Send a command, and return None if it is forbidden, as these often are by hosted servers and ACLs."""
     try:
         return await client.call(*command)
     except (UnavailableError, ResponseError):

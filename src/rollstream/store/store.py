@@ -1,4 +1,4 @@
-"""One run's store, a facet for each part of the flow."""
+"""`Store`, the entry point to one run's state in Redis."""
 
 import secrets
 from typing import Self
@@ -7,7 +7,7 @@ from rollstream.config import Config
 from rollstream.errors import InputError
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
-from rollstream.store.control import Control, Notes
+from rollstream.store.control import Control, StatusNotes
 from rollstream.store.log.streams import Log
 from rollstream.store.registry import Registry
 from rollstream.store.tasks.batches import Batches
@@ -19,11 +19,13 @@ from rollstream.util import formats
 
 
 class Store:
+    """One run's state in Redis, with an attribute for each part of it. Call `open` before using those."""
+
     def __init__(self, url: str, name: str, retry_timeout: float | None = 30) -> None:
         self.client = RedisClient(url, name, retry_timeout)
         self.name = name
         self.id = ""
-        """Tells this run from an earlier one of the same name. Known once the store is open."""
+        """The run's random id, which tells it from an earlier run of the same name. It is set by `open`."""
         self.batches = Batches(self.client)
         self.leases = Leases(self.client)
         self.results = Results(self.client)
@@ -32,10 +34,10 @@ class Store:
         self.weights = Weights(self.client)
         self.registry = Registry(self.client)
         self.control = Control(self.client)
-        self.notes = Notes(self.client)
+        self.notes = StatusNotes(self.client)
 
     async def open(self, config: Config | None = None) -> Self:
-        """Join the run. With its config, create it if it is new, and set how it is paced."""
+        """Open the run. Given its config, create the run if it is new, and store its pacing settings."""
         args = {
             "format": formats.REDIS_KEYS.version,
             "id": secrets.token_hex(6),
@@ -60,6 +62,7 @@ class Store:
 
 
 def pacing_of(config: Config) -> dict[str, object]:
+    """Return the settings that the Lua scripts pace a run by."""
     pacing: dict[str, object] = {"max_bytes": int(config.pipeline.max_bytes)}
     if training := config.training:
         pacing |= training.model_dump(include={"groups_per_step", "sync_every", "max_staleness", "stragglers"})

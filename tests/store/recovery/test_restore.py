@@ -59,17 +59,17 @@ async def reach(store, **counts):
     await eventually(reached)
 
 
-async def accounts(store, *batches):
-    """All that a restore must bring back as it was."""
+async def snapshot(store, *batches):
+    """Return all the state that a restore must bring back as it was."""
     ledger = msgspec.structs.asdict(await store.ledger())
-    passing = ("now", "leading", "bytes", "limit", "weights_step", "restored")
+    transient = ("now", "leading", "bytes", "limit", "weights_step", "restored")
     records = [await store.batches.get(batch) for batch in batches]
     versions = await store.weights.versions(range(1, 4))
-    return {k: v for k, v in ledger.items() if k not in passing}, records, await store.batches.dead(), versions
+    return {k: v for k, v in ledger.items() if k not in transient}, records, await store.batches.dead(), versions
 
 
 @pytest.mark.parametrize("groups_per_step", [4, None])
-async def test_a_wiped_run_comes_back_with_the_same_accounts_and_steps(rig, settings, tmp_path, groups_per_step):
+async def test_a_wiped_run_comes_back_with_the_same_ledger_and_steps(rig, settings, tmp_path, groups_per_step):
     (tmp_path / "broken").write_text("q3")
     settings["training"] = {"groups_per_step": groups_per_step}
     first = await rig(**settings)
@@ -82,13 +82,13 @@ async def test_a_wiped_run_comes_back_with_the_same_accounts_and_steps(rig, sett
 
     await eventually(loaded)
     await first.history.flush(60)
-    before, run_id = await accounts(first.store, "a", "test"), first.store.id
+    before, run_id = await snapshot(first.store, "a", "test"), first.store.id
     step = await anext(first.run.reader().steps())
     await stop(first)
     await wipe(first.store)
 
     store = await open_store(first.config.redis, first.config.name, 10, first.config, owns_folder=True)
-    assert await accounts(store, "a", "test") == before and store.id == run_id
+    assert await snapshot(store, "a", "test") == before and store.id == run_id
     await store.close()
 
     (tmp_path / "broken").unlink()
@@ -112,10 +112,10 @@ async def test_a_producer_is_told_to_submit_again_and_only_the_unfinished_tasks_
     await started.history.flush(60)
     await wipe(started.store)
 
-    account = await started.run.status()  # Waits for the restore.
-    assert (account["submitted"], account["pending"], account["lost"]) == (4, 0, 2)
-    assert account["waiting_for"] == "Redis lost 2 unfinished tasks: submit their batches again"
-    assert account["state"] == "stalled"
+    run_status = await started.run.status()  # Waits for the restore.
+    assert (run_status["submitted"], run_status["pending"], run_status["lost"]) == (4, 0, 2)
+    assert run_status["waiting_for"] == "Redis lost 2 unfinished tasks: submit their batches again"
+    assert run_status["state"] == "stalled"
     with pytest.raises(InputError, match="lost 2 unfinished tasks of batch 'a': submit it again"):
         await batch.wait(60)
     with pytest.raises(FencedError, match="restored from the archive"):
@@ -182,12 +182,12 @@ async def test_no_task_of_the_files_is_skipped_or_repeated(rig, settings, own_re
     await stop(started)
 
 
-async def test_rivals_share_a_restore_and_one_that_dies_halfway_does_no_harm(rig, settings, monkeypatch):
+async def test_processes_share_a_restore_and_one_that_dies_halfway_does_no_harm(rig, settings, monkeypatch):
     started = await rig(**settings)
     for name in "abc":
         await started.roll(tasks(3), batch_id=name)
         await started.history.flush(60)
-    config, before = started.config, await accounts(started.store, *"abc")
+    config, before = started.config, await snapshot(started.store, *"abc")
     await stop(started)
     await wipe(started.store)
 
@@ -203,7 +203,7 @@ async def test_rivals_share_a_restore_and_one_that_dies_halfway_does_no_harm(rig
     with pytest.raises(KeyboardInterrupt):
         await restore_if_needed(stores[0], config, Archive(config.dir))
     await asyncio.gather(*(restore_if_needed(store, config, Archive(config.dir)) for store in stores[1:]))
-    assert await accounts(stores[1], *"abc") == before
+    assert await snapshot(stores[1], *"abc") == before
     for store in stores:
         await store.close()
 

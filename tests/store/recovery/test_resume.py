@@ -54,7 +54,7 @@ async def test_a_service_that_cannot_see_the_folder_is_checked_against_redis(fin
     assert not (tmp_path / "unseen").exists()
 
 
-async def test_capacity_hosts_and_places_may_change(finished, make_config, tmp_path):
+async def test_capacity_hosts_and_paths_may_change(finished, make_config, tmp_path):
     _, settings = finished
     moved = tmp_path / "moved"
     shutil.move(tmp_path / "run", moved)
@@ -70,7 +70,7 @@ async def test_capacity_hosts_and_places_may_change(finished, make_config, tmp_p
     assert json.loads((moved / "config.json").read_text())["runners"]["count"] == 9
 
 
-async def test_a_model_that_has_generated_nothing_may_be_put_right(make_config):
+async def test_a_model_that_has_generated_nothing_may_be_corrected(make_config):
     config = make_config(engine={"model": "tpyo"})
     store = await open_store(config.redis, config.name, 10, config, owns_folder=True)
     await store.batches.submit("a", tasks(1))

@@ -41,6 +41,8 @@ return digests
 
 @dataclass
 class Model:
+    """The expected state of one task."""
+
     batch: str
     id: str
     n: int
@@ -50,7 +52,7 @@ class Model:
     tokens: dict = field(default_factory=dict)
     attempts: Counter = field(default_factory=Counter)
     parts: list = field(default_factory=list)
-    parked: bool = False
+    keeps_samples: bool = False
     closing: bool = False
 
 
@@ -102,10 +104,10 @@ class Machine(RuleBasedStateMachine):
         for seq, live, _ in admission.tasks:
             (task,) = [task for task in self.tasks if (task.batch, task.id) == (live.batch, live.id)]
             if task.state == "queued":
-                task.seq, task.state, task.closing = seq, "scoring" if task.parked else "running", False
+                task.seq, task.state, task.closing = seq, "scoring" if task.keeps_samples else "running", False
                 task.tokens, task.attempts = {}, Counter()
                 task.todo = {i // SLICE: list(range(i, min(i + SLICE, task.n))) for i in range(0, task.n, SLICE)}
-                task.parts = task.parts if task.parked else []
+                task.parts = task.parts if task.keeps_samples else []
             assert (task.seq, task.state) == (seq, "scoring" if live.scoring else "running")
 
     @precondition(lambda self: self.having("running"))
@@ -133,7 +135,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.leases)
     @rule(pick=PICK, failed=st.sampled_from([0, 0, 0, 1, 2]))
     def commit(self, pick, failed):
-        """By the holder, or by a zombie whose lease has long ended."""
+        """Commit as the lease's holder, or as a zombie whose lease ended long ago."""
         for task, lease in self.leases[pick % len(self.leases) :][:3]:
             done, payload = lease.samples[failed:], secrets.token_bytes(4)
             commit = Commit(lease.seq, lease.index, lease.token, done, Failure("no") if failed else None)
@@ -158,12 +160,12 @@ class Machine(RuleBasedStateMachine):
         task = self.having("running", "scoring")[pick % len(self.having("running", "scoring"))]
         self.do(self.store.leases.dead_letter(self.epoch, [(task.seq, Failure("gave up"))]))
         if task.state == "running":
-            task.state, task.parked = "dead", False
+            task.state, task.keeps_samples = "dead", False
 
     @precondition(lambda self: self.having("scoring") or self.results)
     @rule(pick=PICK, outcome=st.sampled_from(["delivered", "delivered", "filtered", "dead"]))
     def finish(self, pick, outcome):
-        """By the first worker to get there, or by one that took too long."""
+        """Give a verdict as the first worker to finish, or as one that took too long."""
         self.results += self.do(self.store.results.take("worker", 100, 0))
         result = self.results[-1 - pick % min(3, len(self.results))]
         task = next((task for task in self.having("scoring") if task.seq == result.seq), None)
@@ -172,7 +174,7 @@ class Machine(RuleBasedStateMachine):
         assert self.do(self.store.results.finish([(verdict, payload)])) == [task is not None]
         if task:
             assert [bytes(part) for part in result.parts] == task.parts
-            task.state, task.parked = outcome, outcome == "dead"
+            task.state, task.keeps_samples = outcome, outcome == "dead"
 
     @precondition(lambda self: self.having("dead"))
     @rule()
@@ -225,7 +227,7 @@ class Machine(RuleBasedStateMachine):
             self.loop.close()
 
     def check_the_end(self):
-        """Once all has ended, each group is in one step and no key of unfinished work is left."""
+        """End all the work, and check that each group is in one step and no key of unfinished work is left."""
         self.do(self.store.batches.retry([task.seq for task in self.having("dead")]))
         for batch in {task.batch for task in self.tasks}:
             self.do(self.store.batches.cancel(batch, "the end"))

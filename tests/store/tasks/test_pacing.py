@@ -21,11 +21,13 @@ GROUP = b"x" * 100
 
 
 class World:
-    def __init__(self, store, training, chance):
-        self.store, self.training, self.chance = store, training, chance
-        self.filtered, self.dead = chance.choice([0, 0.3, 0.8]), chance.choice([0, 0.2])
-        self.checkpoint_every, self.lazy_acks = chance.randint(1, 4), chance.random() < 0.5
-        self.batches, self.faults = 10, chance.choice([0, 6])
+    """A simulated run. Each of the events in `play` returns whether it had anything to do."""
+
+    def __init__(self, store, training, rng):
+        self.store, self.training, self.rng = store, training, rng
+        self.filtered, self.dead = rng.choice([0, 0.3, 0.8]), rng.choice([0, 0.2])
+        self.checkpoint_every, self.lazy_acks = rng.randint(1, 4), rng.random() < 0.5
+        self.batches, self.faults = 10, rng.choice([0, 6])
         self.seen, self.known, self.admitted, self.running = {}, set(), [], []
         self.serving, self.loading, self.step_of = 0, [], {0: 0}
         self.version_of, self.trained, self.saved, self.owes_weights = {}, [], 0, False
@@ -35,14 +37,14 @@ class World:
         if not self.batches:
             return False
         self.batches -= 1
-        batch = [Task(id=str(i)) for i in range(self.chance.randint(1, 6))]
-        await self.store.batches.submit(f"b{self.batches}", batch, "eval" if self.chance.random() < 0.2 else "train")
+        batch = [Task(id=str(i)) for i in range(self.rng.randint(1, 6))]
+        await self.store.batches.submit(f"b{self.batches}", batch, "eval" if self.rng.random() < 0.2 else "train")
         if not self.batches:
             await self.store.batches.end_of_data()
         return True
 
     async def admit(self):
-        admission = await self.store.leases.admit(self.epoch, self.seen, self.chance.randint(1, 8), 1)
+        admission = await self.store.leases.admit(self.epoch, self.seen, self.rng.randint(1, 8), 1)
         self.seen, new = admission.seen, [entry for entry in admission.tasks if entry[0] not in self.known]
         self.known |= {seq for seq, _, _ in new}
         self.admitted += new
@@ -57,10 +59,10 @@ class World:
     async def finish(self):
         if not self.running:
             return False
-        # Mostly the newest, so that some tasks straggle for a long time.
-        seq, kind, version = self.running.pop(-1 if self.chance.random() < 0.7 else 0)
+        # The newest task usually finishes first, so that some tasks straggle for a long time.
+        seq, kind, version = self.running.pop(-1 if self.rng.random() < 0.7 else 0)
         leases = self.store.leases
-        if self.chance.random() < self.dead:
+        if self.rng.random() < self.dead:
             await leases.dead_letter(self.epoch, [(seq, Failure("gave up"))])
             return True
         await leases.grant(
@@ -68,7 +70,7 @@ class World:
         )
         await leases.commit([(Commit(seq, 0, "token", [0]), GROUP)])
         (result,) = await self.store.results.take("worker", 1, 0)
-        outcome = "evaluated" if kind == "eval" else "filtered" if self.chance.random() < self.filtered else "delivered"
+        outcome = "evaluated" if kind == "eval" else "filtered" if self.rng.random() < self.filtered else "delivered"
         verdict = Verdict(result.id, seq, outcome, summary=Summary(samples=1, oldest_version=version))
         await self.store.results.finish([(verdict, b"" if outcome == "filtered" else GROUP)])
         self.version_of.setdefault((await self.store.log.head()).offset, version)
@@ -124,12 +126,12 @@ class World:
         self.epoch = await self.store.leases.lead("first", 600)
         await self.store.log.move(self.cursor_id, claim=True, awaited=1)
         events = [self.feed, self.admit, self.start, self.finish, self.archive, self.train, self.load]
-        speeds = {event: self.chance.choice([1, 10]) for event in events}
+        speeds = {event: self.rng.choice([1, 10]) for event in events}
         for _ in range(10_000):
-            if self.faults and self.chance.random() < 0.04:
+            if self.faults and self.rng.random() < 0.04:
                 self.faults -= 1
-                await self.chance.choice([self.restart_trainer, self.restart_scheduler, self.retry_dead])()
-            for event in sorted(events, key=lambda event: self.chance.expovariate(speeds[event])):
+                await self.rng.choice([self.restart_trainer, self.restart_scheduler, self.retry_dead])()
+            for event in sorted(events, key=lambda event: self.rng.expovariate(speeds[event])):
                 if await event():
                     break
             else:
@@ -138,16 +140,16 @@ class World:
 
 
 async def simulate(open_store, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     training = {
-        "groups_per_step": chance.choice([None, 1, 4]),
-        "sync_every": chance.choice([1, 1, 2, 3]),
-        "max_staleness": chance.choice([0, 0, 1, 2, None]),
-        "stragglers": chance.choice(["wait", "wait", "drop"]),
+        "groups_per_step": rng.choice([None, 1, 4]),
+        "sync_every": rng.choice([1, 1, 2, 3]),
+        "max_staleness": rng.choice([0, 0, 1, 2, None]),
+        "stragglers": rng.choice(["wait", "wait", "drop"]),
     }
-    pipeline = {"max_bytes": chance.choice([300, 1 << 30])}
+    pipeline = {"max_bytes": rng.choice([300, 1 << 30])}
     store = await open_store(name=f"paced-{seed}", training=training, pipeline=pipeline)
-    world = World(store, training, chance)
+    world = World(store, training, rng)
     await world.play()
     ledger, case = await store.ledger(), f"seed {seed}: {training} {pipeline}"
 

@@ -1,4 +1,8 @@
-"""Samples that outside agents play: the gateway's side, and that of the runner which holds the lease."""
+"""Agent sessions: the samples that outside agents play through the gateway.
+
+The gateway (`AgentSessions`) puts an agent's calls and its verdict in Redis. The runner that holds the sample's lease
+(`AgentSession`) answers the calls there. `lua/lib/sessions.lua` describes a session's states.
+"""
 
 import asyncio
 import hashlib
@@ -16,14 +20,14 @@ from rollstream.wire import Task, decode_task
 from rollstream.wire.leases import Lease
 
 NAMED_GROUP_PREFIX = "gateway/"
-"""Starts the id of a batch that holds a group which an agent named."""
+"""The prefix of the id of a batch that holds one group which an agent named."""
 COUNTS = ("opened", "calls", "rewarded", "failed", "expired", "cancelled")
-REMEMBER = 3600
+_REMEMBER_SECONDS = 3600
 """Seconds for which the end of a sample is remembered, so that its reward can be posted again."""
 
 
 class SampleGoneError(RollstreamError):
-    """The sample takes no more calls. `ending` is `unknown`, `finished`, `expired` or `cancelled`."""
+    """The error for a sample that takes no more calls. `ending` is `unknown`, `finished`, `expired` or `cancelled`."""
 
     def __init__(self, ending: bytes) -> None:
         super().__init__(ending.decode())
@@ -31,7 +35,7 @@ class SampleGoneError(RollstreamError):
 
 
 class AgentVerdict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """How an agent ends its sample. With neither a reward nor an error, the config's reward scores it."""
+    """An agent's verdict on its sample. If it has neither a reward nor an error, the config's reward scores it."""
 
     reward: float | list[float] | None = None
     per_turn: bool = False
@@ -42,6 +46,8 @@ class AgentVerdict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
 
 @dataclass(frozen=True)
 class OpenedSample:
+    """A sample that an agent has opened: its index in its group, its batch's id and its task."""
+
     sample: int
     batch: str
     task: Task
@@ -49,12 +55,16 @@ class OpenedSample:
 
 @dataclass(frozen=True)
 class SessionPoll:
+    """A session's state, as its runner reads it."""
+
     state: str
-    """`offered`, `open` or `finished`."""
+    """The session's state: `offered`, `open` or `finished`."""
     calls: int
+    """How many calls the agent has made."""
     requests: list[tuple[int, bytes]]
-    """The calls that have no answer yet."""
+    """The number and request of each new call that has no answer yet."""
     verdict: bytes
+    """The `AgentVerdict` as JSON, once the session has finished."""
 
 
 def digest(data: bytes) -> str:
@@ -62,18 +72,23 @@ def digest(data: bytes) -> str:
 
 
 def queue_of(batch: str | None) -> str:
-    """A named group's samples are only for those who name it. All others are for whoever asks."""
+    """Return the queue in which a batch's samples are offered.
+
+    A named group has a queue of its own, for the agents that name it. All other samples go to whichever agent asks.
+    """
     return digest(batch.encode()) if batch and batch.startswith(NAMED_GROUP_PREFIX) else "any"
 
 
 class AgentSessions:
+    """The gateway's operations on a run's sessions, and the notifications that it and the runners wait on."""
+
     def __init__(self, client: RedisClient) -> None:
         self.client = client
         self._watchers: dict[bytes, set[asyncio.Event]] = {}
         self._watched = asyncio.Event()
 
     async def follow(self) -> None:
-        """Wake the watchers, for ever. It does not touch Redis before there is one."""
+        """Read notifications and wake their watchers, for ever. It does not touch Redis before the first `watch`."""
         await self._watched.wait()
         after = b"0-0"
         while True:
@@ -84,7 +99,7 @@ class AgentSessions:
 
     @contextmanager
     def watch(self, topic: str) -> Iterator[asyncio.Event]:
-        """An event that is set on news of a sample's id, a seat's name, or `offers:` and a queue."""
+        """Yield an event that is set when a topic changes: a sample id, a session's name, or `offers:QUEUE`."""
         event, key = asyncio.Event(), topic.encode()
         self._watchers.setdefault(key, set()).add(event)
         self._watched.set()
@@ -96,7 +111,7 @@ class AgentSessions:
                 del self._watchers[key]
 
     async def open(self, sample_id: str, queue: str) -> OpenedSample | None:
-        """Take the oldest offer, if there is one."""
+        """Open the queue's oldest offered session under `sample_id`, or return None if there is none."""
         match await self.client.run("episodes/open", {"id": sample_id, "queue": queue}):
             case [b"ok", sample, batch, task]:
                 return OpenedSample(sample, batch.decode(), decode_task(task))
@@ -106,11 +121,16 @@ class AgentSessions:
                 raise SampleGoneError(other[0])
 
     async def call(self, sample_id: str, request: bytes, key: str, repeat: bool) -> tuple[int, bytes]:
-        """Returns the call's number, and its answer if it has one. A `repeat` joins the last with the same request."""
+        """Add an agent's call, and return its number and its answer, which is empty until it has one.
+
+        A call with a known idempotency `key` is not added again. Nor is a `repeat`, which joins the latest call that
+        has the same request.
+        """
         args = {"id": sample_id, "key": key, "digest": digest(request), "repeat": repeat}
         return await self._call(args, request)
 
     async def answer_to(self, sample_id: str, number: int) -> bytes:
+        """Return the answer to a call, which is empty until it has one."""
         return (await self._call({"id": sample_id, "number": number}))[1]
 
     async def _call(self, args: dict[str, Any], *request: bytes) -> tuple[int, bytes]:
@@ -120,7 +140,11 @@ class AgentSessions:
         return reply[0], reply[1]
 
     async def finish(self, sample_id: str, verdict: bytes, *, rewarded: bool, turns: int | None) -> tuple[str, int]:
-        """Returns `ok`, `repeat` or `conflict`; or `turns` and their number, where that is 0 or not as given."""
+        """Store an agent's verdict. Returns a code, and for the code `turns` the session's number of turns.
+
+        The code is `ok`, `repeat` (the same verdict is there already), `conflict` (another one is), or `turns` (a
+        rewarded session has no turns, or not as many as `turns` says).
+        """
         args = {"id": sample_id, "digest": digest(verdict), "rewarded": rewarded, "turns": turns}
         code, *found = await self.client.run("episodes/finish", args, [verdict])
         if code not in (b"ok", b"repeat", b"conflict", b"turns"):
@@ -128,20 +152,22 @@ class AgentSessions:
         return code.decode(), found[0] if found else 0
 
     async def sweep(self) -> None:
+        """Remove the sessions whose samples are no longer pending, and forget sample ids that ended long ago."""
         cursor = "0"
-        while (
-            cursor := (await self.client.run("episodes/sweep", {"cursor": cursor, "remember": REMEMBER})).decode()
-        ) != "0":
-            pass
+        while True:
+            reply = await self.client.run("episodes/sweep", {"cursor": cursor, "remember": _REMEMBER_SECONDS})
+            if (cursor := reply.decode()) == "0":
+                return
 
     async def counts(self) -> dict[str, int]:
+        """Return how many sessions are on offer now, and the run's total of each of `COUNTS`."""
         values = await self.client.call("HMGET", self.client.key(Key.META), *(f"outside:{name}" for name in COUNTS))
         offered = await self.client.call("ZCARD", self.client.key(Key.OUTSIDE_OFFERS))
         return {"offered": offered} | {name: int(value or 0) for name, value in zip(COUNTS, values, strict=True)}
 
 
 class AgentSession:
-    """One sample, for the runner. Every write is fenced by the lease."""
+    """A runner's handle on one sample's session. Every write is fenced by the lease."""
 
     def __init__(self, client: RedisClient, lease: Lease, sample: int) -> None:
         self.client = client
@@ -150,20 +176,25 @@ class AgentSession:
         self._args |= {"token": lease.token, "queue": queue_of(lease.batch)}
 
     async def poll(self, seen: int) -> SessionPoll:
-        """Offer it, unless that has been done. `seen` is how many calls the caller knows of."""
+        """Return the session's state, with the unanswered requests after the first `seen` calls.
+
+        If the sample has no session yet, this creates one and offers it to agents.
+        """
         state, *rest = await self.client.run("episodes/poll", self._args | {"seen": seen})
         if state == b"fenced":
             raise FencedError("this attempt has lost its lease")
         return SessionPoll(state.decode(), rest[0], [(number, request) for number, request in rest[1]], rest[2])
 
     async def answer(self, number: int, answer: bytes, turn: bytes, *, sampled: bool) -> None:
+        """Store a call's answer together with its turn. `sampled` is False if the call was refused."""
         await self.client.run("episodes/answer", self._args | {"number": number, "sampled": sampled}, [answer, turn])
 
     async def turns(self, calls: int) -> dict[int, bytes]:
-        """What is on record of each call that has been answered."""
+        """Return the recorded turn of each of the first `calls` calls that has been answered, by number."""
         fields = [f"{self.name}:turn:{number}" for number in range(1, calls + 1)]
         found = await self.client.call("HMGET", self.client.key(Key.OUTSIDE_CALLS), *fields) if fields else []
         return {number: turn for number, turn in enumerate(found, 1) if turn}
 
-    async def leave(self) -> None:
+    async def expire(self) -> None:
+        """End the session as expired, unless its agent has posted a reward."""
         await self.client.run("episodes/expire", self._args)

@@ -33,7 +33,7 @@ _records: msgspec.msgpack.Decoder[list[Record]] = msgspec.msgpack.Decoder(list[R
 
 
 class Segment:
-    """One file."""
+    """One archive file. Its records are read when it is opened, and its groups on demand."""
 
     def __init__(self, path: Path, start: Mark) -> None:
         self.path, self.start = path, start
@@ -44,7 +44,7 @@ class Segment:
             _, found, length, crc = _HEADER.unpack(header)
             formats.ARCHIVE.check(found, path)
             self.records = _records.decode(self._checked(file.read(length), crc))
-        self._data = _HEADER.size + length
+        self._groups_start = _HEADER.size + length
 
     @cached_property
     def end(self) -> Mark:
@@ -54,20 +54,22 @@ class Segment:
 
     @cached_property
     def kept(self) -> list[Outcome]:
-        """The outcomes that have a group."""
+        """The outcomes whose group is stored in this file."""
         return [record for record in self.records if isinstance(record, Outcome) and record.size]
 
     @cached_property
-    def _places(self) -> dict[int, int]:
-        places, place = {}, self._data
+    def _file_offsets(self) -> dict[int, int]:
+        """The byte at which each group starts in the file, by its outcome's journal position."""
+        starts, start = {}, self._groups_start
         for outcome in self.kept:
-            places[outcome.position], place = place, place + _CRC.size + outcome.size
-        return places
+            starts[outcome.position], start = start, start + _CRC.size + outcome.size
+        return starts
 
     def payloads(self, outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, bytes]]:
+        """Yield each of these outcomes with its encoded group."""
         with self.path.open("rb") as file:
             for outcome in outcomes:
-                file.seek(self._places[outcome.position])
+                file.seek(self._file_offsets[outcome.position])
                 crc = int.from_bytes(file.read(_CRC.size), "little")
                 yield outcome, self._checked(file.read(outcome.size), crc)
 
@@ -78,6 +80,8 @@ class Segment:
 
 
 class Archive:
+    """The archive in one run's folder."""
+
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "archive"
         self._starts: list[Mark] = []
@@ -92,10 +96,11 @@ class Archive:
         return self._starts
 
     def end(self) -> Mark:
+        """Return the mark at which the last file ends."""
         return self._open(self._starts[-1]).end if self._list() else Mark()
 
     def segments(self) -> Iterator[Segment]:
-        """Every file, in order."""
+        """Yield every file in order. Raises FormatError if one is missing."""
         end = Mark()
         for start in self._list():
             if start != end:
@@ -105,10 +110,11 @@ class Archive:
             end = segment.end
 
     def at(self, start: Mark) -> Segment | None:
+        """Return the file that starts at this mark, if there is one."""
         return self._open(start) if self._path(start).exists() else None
 
-    def holding(self, field: str, number: int) -> Segment | None:
-        """The file with that `position`, `offset` or `step`."""
+    def find(self, field: str, number: int) -> Segment | None:
+        """Return the file that contains `number`, which is a `position`, an `offset` or a `step`, as `field` says."""
         axis = Mark._fields.index(field)
         for relist in (False, True):
             starts = self._list() if relist else self._starts
@@ -126,7 +132,7 @@ class Archive:
                     path.unlink()
 
     def write(self, start: Mark, records: Sequence[Record], payloads: Mapping[int, bytes]) -> Segment:
-        """Add the file that starts at `start`, or return the one that a rival added first."""
+        """Write and return the file that starts at `start`. If another archiver wrote it first, return that one."""
         index = msgspec.msgpack.encode(records)
         try:
             with atomic(self._path(start), overwrite=False) as file:

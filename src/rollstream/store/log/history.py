@@ -1,4 +1,4 @@
-"""The whole log, wherever each part is by now: Redis first, and the archive for what has left it."""
+"""Reads the whole log, wherever each part now is: Redis first, and the archive for what has been trimmed from it."""
 
 import asyncio
 import time
@@ -14,11 +14,13 @@ _PAGE = 256
 
 
 class History:
+    """A reader of journal records, steps and groups. Without `run_dir` it can read only what Redis still has."""
+
     def __init__(self, log: Log, run_dir: Path | None) -> None:
         self._log, self._archive = log, Archive(run_dir) if run_dir else None
 
     def _segment(self, field: str, number: int) -> Segment:
-        segment = self._archive and self._archive.holding(field, number)
+        segment = self._archive and self._archive.find(field, number)
         if not segment:
             where = f"is not in {self._archive.folder}" if self._archive else "its folder is unknown here"
             raise UnavailableError(
@@ -28,16 +30,17 @@ class History:
         return segment
 
     async def records(self, after: int, wait: float = 0) -> list[Record]:
-        """Some of the records that follow position `after`; none only where there are none yet."""
+        """Return a page of the records that follow position `after`. It is empty only if there are none yet."""
         records = await self._log.records(after, _PAGE, wait)
         if not records or records[0].position == after + 1:
             return records
         return [record for record in self._segment("position", after + 1).records if record.position > after]
 
     async def step(self, number: int, wait: float = 0) -> Sealed | None:
+        """Return a step's record, or None if it is still not sealed after a wait of up to `wait` seconds."""
         steps = await self._log.steps(number - 1, 1)
         if not steps:
-            # Read again even where the head has passed it: it may have been sealed since the first look.
+            # Read again even where the head has passed it: it may have been sealed since the first read.
             sealed = (await self._log.head()).step >= number
             steps = await self._log.steps(number - 1, 1, 0 if sealed else wait)
             if not steps and not sealed:
@@ -47,6 +50,7 @@ class History:
         return next(r for r in self._segment("step", number).records if isinstance(r, Sealed) and r.step == number)
 
     async def groups_at(self, offsets: Sequence[int]) -> list[bytes]:
+        """Return the encoded groups that were delivered at these offsets."""
         found = await self._log.groups_at(offsets)
         missing = set(offsets) - found.keys()
         while missing:
@@ -57,7 +61,7 @@ class History:
         return [found[offset] for offset in offsets]
 
     async def groups(self, after: int, count: int, wait: float = 0) -> list[bytes]:
-        """Up to `count` of the delivered groups that follow offset `after`."""
+        """Return up to `count` of the delivered groups that follow offset `after`."""
         found = await self._log.groups(after, count)
         if not found and (head := (await self._log.head()).offset) > after:
             return await self.groups_at(range(after + 1, min(after + count, head) + 1))
@@ -67,7 +71,7 @@ class History:
         return list(found.values())
 
     async def payloads(self, outcomes: Sequence[Outcome]) -> list[bytes]:
-        """The groups kept with these outcomes."""
+        """Return the encoded groups that were kept with these outcomes."""
         found = await self._log.payloads(outcomes)
         while missing := [outcome for outcome in outcomes if outcome.position not in found]:
             segment = self._segment("position", missing[0].position)
@@ -76,7 +80,7 @@ class History:
         return [found[outcome.position] for outcome in outcomes]
 
     async def replay(self, after: int = 0) -> AsyncIterator[list[Record]]:
-        """Every record from `after` to the present, a page at a time."""
+        """Yield every record from position `after` to the present, a page at a time."""
         end = (await self._log.head()).position
         while after < end and (records := await self.records(after)):
             yield [record for record in records if record.position <= end]

@@ -13,7 +13,8 @@ from rollstream.store.keys import Key
 from rollstream.wire.journal import Outcome, Record, Sealed
 
 JOURNAL_TAIL = 20_000
-_WATCH_GAP = 0.02
+"""How many archived records stay in Redis, for processes that cannot see the run's folder."""
+_MIN_WATCH_INTERVAL = 0.02
 
 _record: msgspec.msgpack.Decoder[Record] = msgspec.msgpack.Decoder(Record)
 
@@ -27,7 +28,7 @@ class Mark(NamedTuple):
 
 
 class CursorId(NamedTuple):
-    """One rank of a named reader. The token tells the process that holds it from those that held it before."""
+    """One rank of a named reader. The token tells the process that owns the rank from its earlier owners."""
 
     name: str
     rank: int
@@ -36,19 +37,22 @@ class CursorId(NamedTuple):
 
 
 class Log:
+    """The log's streams in Redis. `History` also reads what has been trimmed from them."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
 
     async def head(self) -> Mark:
+        """Return the mark at the end of the log."""
         return await self._mark("position", "offset", "sealed")
 
     async def archived(self) -> Mark:
+        """Return the mark up to which the log is archived."""
         return await self._mark("archived", "archived_offset", "archived_step")
 
     async def _mark(self, *names: str) -> Mark:
-        return Mark(
-            *(int(value or 0) for value in await self._client.call("HMGET", self._client.key(Key.META), *names))
-        )
+        values = await self._client.call("HMGET", self._client.key(Key.META), *names)
+        return Mark(*(int(value or 0) for value in values))
 
     async def watch(self, longest: Callable[[], float] = lambda: 1) -> AsyncIterator[None]:
         """Yield now, then whenever the journal has grown, or after `longest()` seconds if it has not."""
@@ -56,13 +60,13 @@ class Log:
         while True:
             position = await self._client.counter("position")
             yield
-            # A busy run grows all the time: let its watchers cost it little.
-            await asyncio.sleep(max(0, woke + _WATCH_GAP - time.monotonic()))
+            # A busy run's journal grows all the time, so watchers are rate-limited to keep their cost low.
+            await asyncio.sleep(max(0, woke + _MIN_WATCH_INTERVAL - time.monotonic()))
             await self._client.read(Key.JOURNAL, position, count=1, wait=longest())
             woke = time.monotonic()
 
     async def records(self, after: int, count: int, wait: float = 0, *, whole: bool = False) -> list[Record]:
-        """With `whole`, a dead task's outcome has its `payload`."""
+        """Return the records after position `after`. With `whole`, a dead task's outcome has its `payload`."""
         entries = await self._client.read(Key.JOURNAL, after, count=count, wait=wait)
         records = [_record.decode(fields[b"record"]) for _, fields in entries]
         for record, (_, fields) in zip(records, entries if whole else (), strict=False):
@@ -75,7 +79,7 @@ class Log:
         return [msgspec.msgpack.decode(fields[b"record"], type=Sealed) for _, fields in entries]
 
     async def groups(self, after: int, count: int, wait: float = 0) -> dict[int, bytes]:
-        """Delivered groups by offset. Those that have left Redis are missing."""
+        """Return the delivered groups after offset `after`, by offset. Those that have left Redis are missing."""
         entries = await self._client.read(Key.EXPERIENCES, after, count=count, wait=wait)
         return {number_of(entry_id): fields[b"group"] for entry_id, fields in entries}
 
@@ -83,20 +87,21 @@ class Log:
         return await self._fetch(Key.EXPERIENCES, offsets)
 
     async def payloads(self, outcomes: Sequence[Outcome]) -> dict[int, bytes]:
-        """The groups kept with these outcomes, by journal position. Those that have left Redis are missing."""
+        """Return the groups kept with these outcomes, by journal position. Those that have left Redis are missing."""
         positions = {outcome.offset: outcome.position for outcome in outcomes if outcome.offset}
         found = await self._fetch(Key.ASIDES, [o.position for o in outcomes if o.size and not o.offset])
         return found | {positions[offset]: group for offset, group in (await self.groups_at(list(positions))).items()}
 
     async def _fetch(self, stream: Key, numbers: Sequence[int]) -> dict[int, bytes]:
-        runs: list[list[int]] = []
+        """Read groups by entry number, with one command for each range of consecutive numbers."""
+        ranges: list[list[int]] = []
         for number in sorted(numbers):
-            if runs and runs[-1][1] == number - 1:
-                runs[-1][1] = number
+            if ranges and ranges[-1][1] == number - 1:
+                ranges[-1][1] = number
             else:
-                runs.append([number, number])
+                ranges.append([number, number])
         found = {}
-        for first, last in runs:
+        for first, last in ranges:
             for entry_id, fields in await self._client.call("XRANGE", self._client.key(stream), first, last):
                 found[number_of(entry_id)] = fields[b"group"]
         return found
@@ -106,17 +111,17 @@ class Log:
         return int(await self._client.run("log/request_archive", {}))
 
     async def archive_request(self, after: bytes, wait: float) -> bytes:
-        """Wait for a request later than `after`. Returns the latest one's id."""
+        """Wait for an archive request later than `after`. Returns its id, or `after` if none came."""
         entries = await self._client.read(Key.ARCHIVE_REQUESTS, after, count=1, wait=wait)
         return entries[-1][0] if entries else after
 
     async def archive_due(self) -> tuple[bool, int]:
-        """Whether someone waits for the archive, and the bytes that it lacks."""
+        """Return whether a flush is waiting for the archive, and the bytes of the groups not yet archived."""
         wanted, archived, size = await self._mark("archive_wanted", "archived", "unarchived_bytes")
         return wanted > archived, size
 
     async def mark_archived(self, after: int, end: Mark, records: Sequence[Record]) -> None:
-        """Note that `records`, which lead from position `after` to `end`, are safe in the archive."""
+        """Record that `records`, which lead from position `after` to `end`, are archived, and trim Redis to match."""
         outcomes = [record for record in records if isinstance(record, Outcome)]
         sizes = {
             "bytes": sum(outcome.size for outcome in outcomes),
@@ -126,7 +131,7 @@ class Log:
         await self._client.run("log/archived", args | end._asdict() | sizes)
 
     async def awaited(self, reader: str) -> list[int]:
-        """The last step that each rank of a reader has asked for."""
+        """Return the last step that each rank of a reader has asked for."""
         found = await self._client.call("HGET", self._client.key(Key.READERS), reader)
         return [rank.get("awaited", 0) for rank in msgspec.msgpack.decode(found)["ranks"]] if found else []
 
@@ -139,12 +144,16 @@ class Log:
         offset: int | None = None,
         awaited: int = 0,
     ) -> tuple[int, int]:
-        """Advance a reader's cursor, or with `claim` take its seat and set it. Returns its (step, offset)."""
+        """Advance a reader's cursor, and return its (step, offset).
+
+        With `claim`, this process takes the rank over and may set the cursor anywhere. The previous owner's next move
+        raises FencedError.
+        """
         args = cursor_id._asdict() | {"claim": claim, "step": step, "offset": offset, "awaited": awaited}
         code, *cursor = await self._client.run("log/cursor", args)
         if code == b"fenced":
             raise FencedError(
-                f"another process has opened reader {cursor_id.name!r} (rank {cursor_id.rank}) since this one did, or Redis has "
-                "been restored from the archive: to go on, open it again and load its saved state"
+                f"another process has opened reader {cursor_id.name!r} (rank {cursor_id.rank}) since this one did, "
+                "or Redis has been restored from the archive: to go on, open it again and load its saved state"
             )
         return cursor[0], cursor[1]

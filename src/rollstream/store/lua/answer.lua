@@ -1,4 +1,4 @@
--- Stores the runners' answers to the next call. Only the latest calls and answers are kept.
+-- Stores the runners' answers to the oldest unanswered call, and trims both streams to the latest `args.kept`.
 if deposed() then return {'deposed'} end
 if get('answered') + 1 == args.number then
   set('answered', args.number)

@@ -1,4 +1,4 @@
--- Queues a call on every runner, and returns its number. A repeat finds its token among the latest.
+-- Queues a call on every runner, and returns its number. A repeat is recognised by its token among the latest calls.
 for _, entry in ipairs(call('XREVRANGE', K.calls, '+', '-', 'COUNT', 64)) do
   if fields_of(entry).token == args.token then return tonumber(string.match(entry[1], '%d+')) end
 end

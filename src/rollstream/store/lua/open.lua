@@ -1,4 +1,4 @@
--- Creates the run, or joins it. With `pacing`, sets how it is paced.
+-- Opens the run and returns its id. Given `args.pacing`, it stores those settings, and creates the run if it is new.
 --runs without the run
 if get('restoring') == 1 then return redis.error_reply('NORUN the run is being restored from its folder') end
 local format = get('format')

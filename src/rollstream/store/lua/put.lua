@@ -1,4 +1,5 @@
--- Sets and deletes fields of one of the plain hashes: the payloads are the values. With an epoch, only for the leader.
+-- Sets and deletes fields of one of the plain hashes. The payloads are the values.
+-- If `args.epoch` is given, only the leading scheduler may write.
 if args.epoch and deposed() then return {'deposed'} end
 local key = ({actors = K.actors, processes = K.processes, notes = K.notes})[args.hash]
 for i, field in ipairs(args.set) do call('HSET', key, field, ARGV[i + 1]) end

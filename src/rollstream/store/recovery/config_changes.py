@@ -10,29 +10,33 @@ from rollstream.config.root import Config
 from rollstream.util.logs import redact
 
 _SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|auth|authorization|headers|env)$", re.I)
-# The feeder checks the rows themselves, so a file may move or grow, and a run may be made longer.
-_FREE_IN_A_TASK_SET = {"path", "limit", "epochs", "skip_bad_rows", "encoding"}
+# These keys of a task set may change. The feeder checks the rows themselves, so a file may move or grow, and a run may
+# be made longer.
+_CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding"}
 
 
 def public_copy(config: Config) -> dict[str, Any]:
-    """As JSON, without the passwords of URLs or the values of keys that are named like secrets."""
-    copy: dict[str, Any] = _hide(config.model_dump(mode="json"))
+    """Return the config as JSON values, without the passwords of URLs or the values of keys named like secrets."""
+    copy: dict[str, Any] = _hide_secrets(config.model_dump(mode="json"))
     return copy
 
 
-def _hide(value: Any, secret: bool = False) -> Any:
+def _hide_secrets(value: Any, secret: bool = False) -> Any:
     if isinstance(value, dict):
-        return {key: _hide(inner, secret or bool(_SECRET.search(key))) for key, inner in value.items()}
+        return {key: _hide_secrets(inner, secret or bool(_SECRET.search(key))) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_hide(inner, secret) for inner in value]
+        return [_hide_secrets(inner, secret) for inner in value]
     if isinstance(value, str):
         return "***" if secret else redact(value)
     return value
 
 
 def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -> list[str]:
-    """Each change of meaning, in words. Until something has been `generated`, the model's name may be put right."""
-    old, new = dict(_meaning(before)), dict(_meaning(public_copy(config)))
+    """Describe each change from the config `before` that would alter what the run's data means.
+
+    The model's name may still be corrected as long as nothing has been `generated`.
+    """
+    old, new = dict(_fixed_settings(before)), dict(_fixed_settings(public_copy(config)))
     return [
         f"{key} was {json.dumps(old[key], ensure_ascii=False)} and is now {json.dumps(value, ensure_ascii=False)}"
         for key, value in new.items()
@@ -40,8 +44,11 @@ def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -
     ]
 
 
-def _meaning(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """A key that only one of two configs yields is no difference: a stage may be added, or the tasks left out."""
+def _fixed_settings(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and value of each setting that a resumed run may not change.
+
+    A name that only one of two configs yields is no difference: a stage may be added, or the tasks left out.
+    """
     yield "seed", raw["seed"]
     model = PurePath(raw["engine"]["model"])
     yield "engine.model", model.name if model.is_absolute() else raw["engine"]["model"]
@@ -53,5 +60,5 @@ def _meaning(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if stage["tasks"]:
             yield f"the number of {prefix}tasks", len(stage["tasks"])
         for index, taskset in enumerate(stage["tasks"]):
-            place = f"{prefix}tasks.{index}" if len(stage["tasks"]) > 1 else f"{prefix}tasks"
-            yield from ((f"{place}.{key}", value) for key, value in taskset.items() if key not in _FREE_IN_A_TASK_SET)
+            section = f"{prefix}tasks.{index}" if len(stage["tasks"]) > 1 else f"{prefix}tasks"
+            yield from ((f"{section}.{key}", value) for key, value in taskset.items() if key not in _CHANGEABLE_KEYS)

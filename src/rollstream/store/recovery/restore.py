@@ -1,6 +1,13 @@
-"""Rebuilds a run's Redis from its folder, once Redis has lost the run or gone back to before the archive's end.
+"""Rebuilds a run's Redis from its folder, once Redis has lost the run or rolled back to before the archive's end.
 
-The archive wins whole: whatever else Redis holds of the run is dropped, since it may be of a history that has forked.
+A restore is three scripts. `restore_begin` locks the other scripts out, `restore_replay` counts the archived journal
+again, one file at a time, and `restore_end` puts back what was unfinished and lifts the lock. The invariants:
+
+- The archive wins. Whatever else Redis holds of the run is dropped, since it may belong to a history that has forked.
+- The folder is read through before Redis is touched, so a missing or damaged file changes nothing.
+- Any number of processes may restore at once, and any may die halfway. Each script checks how far the restore has come,
+  and does nothing if its part is done.
+- A task with no archived outcome is counted as lost, not pending, until its batch is submitted again.
 """
 
 import asyncio
@@ -23,29 +30,29 @@ from rollstream.wire.journal import Closed, Outcome, Record, Retried, Sealed, Su
 log = logging.getLogger(__name__)
 
 
-async def agrees(store: Store, segment: Segment) -> bool:
-    """Whether Redis's journal has passed the end of this file, by the same history."""
+async def matches_journal(store: Store, segment: Segment) -> bool:
+    """Return whether the journal in Redis has reached the end of this archive file, by the same history."""
     last = segment.records[-1]
     found = await store.log.records(last.position - 1, 1)
-    if found and found[0].position > last.position:  # Trimmed, which only what is archived can be.
+    if found and found[0].position > last.position:  # The record was trimmed, so it had been archived.
         return True
     return bool(found) and found[0].time == last.time
 
 
 async def restore_if_needed(store: Store, config: Config, archive: Archive) -> bool:
-    """Cheap where it is not needed. Any number of processes may do it at once, and any may die halfway."""
-    copy = Checkpoint(store.client, config.dir, "config")
+    """Restore Redis if it has lost the run or rolled back, and return whether it had. The check is cheap."""
+    saved_config = Checkpoint(store.client, config.dir, "config")
     while True:
         life, found, run_id, position, restoring = await store.client.call(
             "HMGET", store.client.key(Key.META), "life", "format", "id", "position", "restoring"
         )
         run_id = run_id.decode() if run_id else store.id
         # A run with no history may have been made anew by a service that cannot see the folder.
-        own_id = run_id if found and position else (copy.read_mirror() or {}).get("run_id", run_id)
+        own_id = run_id if found and position else (saved_config.read_mirror() or {}).get("run_id", run_id)
         if found and own_id == run_id:
-            # The file is looked for before the journal is read, so a rival archiver's progress is never a rollback.
+            # The file is found before the journal is read, so another archiver's progress never passes for a rollback.
             ahead = archive.at(await store.log.archived())
-            if not ahead or await agrees(store, ahead):
+            if not ahead or await matches_journal(store, ahead):
                 return False
         await _restore(store, config, archive, own_id or secrets.token_hex(6), None if restoring else life or b"")
         if await store.client.counter("format"):
@@ -53,26 +60,27 @@ async def restore_if_needed(store: Store, config: Config, archive: Archive) -> b
 
 
 async def _restore(store: Store, config: Config, archive: Archive, run_id: str, life: bytes | None) -> None:
-    """With no `life`, join the restore that is under way."""
-    client, left = store.client, _LeftOpen()
+    """Run the three restore scripts.
+
+    `life` is the token of the previous restore, as the caller read it from Redis. None joins a restore that is under
+    way.
+    """
+    client, unfinished = store.client, _UnfinishedWork()
     # The folder is read through first, so that Redis is untouched where a file is missing or damaged.
     mirrors = {name: state for name in FILES if (state := Checkpoint(client, config.dir, name).read_mirror())}
-    segments = await asyncio.to_thread(left.read, archive.segments())
+    segments = await asyncio.to_thread(unfinished.read, archive.segments())
 
     if life is not None:
         begin = {"life": life.decode(), "new_life": secrets.token_hex(8), "id": run_id, "pacing": pacing_of(config)}
         await client.run("recovery/restore_begin", begin)
     leftovers = [key for key in await client.keys() if key != client.key(Key.META)]
-    await client.run(
-        "recovery/restore_replay", {"after": 0, "records": [], "leftovers": len(leftovers)}, more_keys=leftovers
-    )
+    replay = "recovery/restore_replay"
+    await client.run(replay, {"after": 0, "records": [], "leftovers": len(leftovers)}, more_keys=leftovers)
     for _, segment in zip(range(segments), archive.segments(), strict=False):
-        records = [_lean(record) for record in segment.records]
-        await client.run(
-            "recovery/restore_replay", {"after": segment.start.position, "records": records, "leftovers": 0}
-        )
+        records = [_for_lua(record) for record in segment.records]
+        await client.run(replay, {"after": segment.start.position, "records": records, "leftovers": 0})
 
-    args, payloads = left.for_redis()
+    args, payloads = unfinished.script_arguments()
     args |= {
         "format": formats.REDIS_KEYS.version,
         "checkpoints": {name: as_fields(state) for name, state in mirrors.items()},
@@ -89,13 +97,13 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
     )
 
 
-def _lean(record: Record) -> dict[str, Any]:
-    """Without a dead task's payload, and without empty maps, which Lua would write back as arrays."""
+def _for_lua(record: Record) -> dict[str, Any]:
+    """Convert a record for a script. It drops a dead task's payload, and empty maps, which Lua would make arrays."""
     return {key: value for key, value in msgspec.to_builtins(record).items() if key != "payload" and value != {}}
 
 
-class _LeftOpen:
-    """What the journal has begun and not ended."""
+class _UnfinishedWork:
+    """The open batches, unsealed groups, and dead or retried tasks at the end of the archived journal."""
 
     def __init__(self) -> None:
         self._last: Record | None = None
@@ -108,15 +116,15 @@ class _LeftOpen:
         self._retried: dict[tuple[str, str], Outcome] = {}
 
     def read(self, segments: Iterable[Segment]) -> int:
-        """Returns how many there were."""
+        """Apply every record of these files, and return the number of files."""
         count = 0
         for segment in segments:
             count += 1
             for record in segment.records:
-                self._note(record)
+                self._apply(record)
         return count
 
-    def _note(self, record: Record) -> None:
+    def _apply(self, record: Record) -> None:
         self._last = record
         if isinstance(record, Submitted):
             self._sizes[record.batch], self._finished[record.batch] = record.size, set()
@@ -140,11 +148,11 @@ class _LeftOpen:
                 self._closed.remove(batch)
                 del self._finished[batch], self._sizes[batch]
 
-    def for_redis(self) -> tuple[dict[str, Any], list[bytes]]:
-        """The arguments and payloads of `restore_end`."""
+    def script_arguments(self) -> tuple[dict[str, Any], list[bytes]]:
+        """Return the arguments and payloads of `restore_end`."""
 
         def heads(outcomes: Iterable[Outcome]) -> list[dict[str, Any]]:
-            return [{"outcome": _lean(outcome), "n": decode_task(outcome.payload).n} for outcome in outcomes]
+            return [{"outcome": _for_lua(outcome), "n": decode_task(outcome.payload).n} for outcome in outcomes]
 
         args = {
             "position": self._last.position if self._last else 0,
@@ -153,5 +161,5 @@ class _LeftOpen:
             "retried": heads(self._retried.values()),
             "open": {batch: sorted(tasks) for batch, tasks in self._finished.items()},
         }
-        last = msgspec.msgpack.encode(self._last and _lean(self._last))
+        last = msgspec.msgpack.encode(self._last and _for_lua(self._last))
         return args, [last, *(outcome.payload for outcome in (*self._dead.values(), *self._retried.values()))]

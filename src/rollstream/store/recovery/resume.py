@@ -8,18 +8,21 @@ from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.config_changes import differences, public_copy
-from rollstream.store.recovery.restore import agrees, restore_if_needed
+from rollstream.store.recovery.restore import matches_journal, restore_if_needed
 from rollstream.store.store import Store
 
 
 async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
-    """`owns_folder` is for those who write the archive. Other services may run where the folder cannot be seen."""
+    """Open the run, after refusing a folder, a Redis or a config that does not belong to it.
+
+    Services that write the archive pass `owns_folder`. The others may run where the folder cannot be seen.
+    """
     archive, client = Archive(config.dir), store.client
-    copy = Checkpoint(client, config.dir, "config")
+    checkpoint = Checkpoint(client, config.dir, "config")
     exists, run_id, position = await client.call("HMGET", client.key(Key.META), "format", "id", "position")
-    saved = await copy.read_hash() if exists else None
+    saved = await checkpoint.read_hash() if exists else None
     try:
-        mirrored = copy.read_mirror()
+        mirrored = checkpoint.read_mirror()
     except FormatError:
         if not saved:
             raise
@@ -46,7 +49,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
 
     has_folder = owns_folder or mirrored is not None
     if has_folder and saved and not mirrored:
-        await copy.mirror()
+        await checkpoint.mirror()
     if has_folder and (mirrored or archive.end().position):
         await restore_if_needed(store, config, archive)
     await store.open(config)
@@ -70,11 +73,11 @@ async def view(store: Store, config: Config) -> None:
 
 
 async def check_archive(store: Store, archive: Archive) -> None:
-    """Raise unless this is the archive that Redis has been trimmed against."""
+    """Raise InputError unless this archive holds what Redis has recorded as archived."""
     if not (mark := await store.log.archived()).position:
         return
-    segment = archive.holding("position", mark.position)
-    if not segment or segment.end != mark or not await agrees(store, segment):
+    segment = archive.find("position", mark.position)
+    if not segment or segment.end != mark or not await matches_journal(store, segment):
         raise InputError(
             f"run {store.name!r} has archived {mark.offset:,} groups, and {archive.folder} does not hold them: "
             "set `dir` to the run's folder, or start a new run with another `name`"

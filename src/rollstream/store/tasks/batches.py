@@ -1,4 +1,4 @@
-"""The producers' side of the store: batches in, their records out, and the dead."""
+"""The producers' side of the store: submitting and cancelling batches, reading their records, retrying dead tasks."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rollstream.wire.limits import check_batch, check_task
 
 
 class Tally(msgspec.Struct):
-    """One metric over a batch's tasks."""
+    """The running statistics of one metric over a batch's tasks."""
 
     count: int
     sum: float
@@ -24,29 +24,33 @@ class Tally(msgspec.Struct):
 
 
 class BatchRecord(msgspec.Struct):
+    """A batch's counts and metrics, as the ledger keeps them."""
+
     kind: Kind
     size: int
     pending: int
     outcomes: dict[str, int]
     position: int
-    """Of its submission in the journal."""
+    """The journal position of the batch's submission."""
     last_position: int = 0
-    """Of its latest outcome."""
+    """The journal position of the batch's latest outcome."""
     lost: int = 0
-    """Unfinished tasks that Redis lost. They are back once the batch is submitted again."""
+    """How many unfinished tasks Redis lost. They are back once the batch is submitted again."""
     closed: str | None = None
-    """Why it closed, once it has."""
+    """The reason why the batch closed, or None while it is open."""
     metrics: dict[str, Tally] = {}
 
 
 class Batches:
+    """A run's batches and dead tasks."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
 
     async def submit(
         self, batch_id: str, tasks: Sequence[Task], kind: Kind = "train", closing: Closing | None = None
     ) -> bool:
-        """Queue a batch whole. Returns False where the same one was there already."""
+        """Queue a whole batch. Returns False if the same batch had been submitted already."""
         tasks = [task if task.id else msgspec.structs.replace(task, id=str(i)) for i, task in enumerate(tasks)]
         payloads = [encode_task(task) for task in tasks]
         for task, payload in zip(tasks, payloads, strict=True):
@@ -55,8 +59,8 @@ class Batches:
         closing = None if closing == Closing() else closing
         digest = hashlib.blake2b(msgspec.msgpack.encode((kind, closing, payloads)), digest_size=12).hexdigest()
         args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing}
-        heads = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
-        reply = await self._client.run("tasks/submit", args | heads, payloads)
+        columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
+        reply = await self._client.run("tasks/submit", args | columns, payloads)
         if reply == b"conflict":
             raise InputError(f"batch {batch_id!r} was submitted before with other content; give this one a new id")
         return bool(reply == b"ok")
@@ -75,9 +79,11 @@ class Batches:
             raise InputError(f"there is no batch {batch_id!r}")
 
     async def end_of_data(self, ended: bool = True) -> None:
+        """Signal that no more training tasks will come, or with `ended=False` withdraw that."""
         await self._client.run("tasks/end_of_data", {"ended": ended})
 
     async def dead(self) -> list[Outcome]:
+        """List the outcomes of the dead tasks, oldest first."""
         packed = await self._client.call("HVALS", self._client.key(Key.DEAD))
         return sorted((msgspec.msgpack.decode(item, type=Outcome) for item in packed), key=lambda dead: dead.position)
 

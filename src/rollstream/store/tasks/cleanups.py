@@ -1,4 +1,4 @@
-"""The attempts whose clean-up hook has yet to run, each with the runner that is to run it."""
+"""The record in Redis of the attempts whose clean-up hook has yet to run."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,8 @@ from rollstream.store.keys import Key
 
 
 class Cleanups:
+    """The pending clean-ups, by attempt id. Each has an owner: the runner that is to run its hook."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
 
@@ -14,13 +16,11 @@ class Cleanups:
         await self._client.run("tasks/cleanup", {"owner": owner, "attempts": [(attempt_id, "")]})
 
     async def adopt(self, owners: Mapping[str, str], owner: str) -> list[str]:
-        """Take over those attempts that are still with these owners. Returns them."""
+        """Give `owner` each attempt that still has the owner listed for it in `owners`. Returns their ids."""
         if not owners:
             return []
-        return [
-            name.decode()
-            for name in await self._client.run("tasks/cleanup", {"owner": owner, "attempts": [*owners.items()]})
-        ]
+        adopted = await self._client.run("tasks/cleanup", {"owner": owner, "attempts": [*owners.items()]})
+        return [name.decode() for name in adopted]
 
     async def remove(self, attempt_id: str) -> None:
         await self._client.call("HDEL", self._client.key(Key.CLEANUPS), attempt_id)

@@ -1,4 +1,12 @@
-"""The scheduler's and the runners' side of the store: leadership, admission, leases and commits."""
+"""The scheduler's and the runners' side of the store: leadership, admission, leases and commits.
+
+A slice is the samples of a task that go to one runner together, and a lease is one attempt at a slice. Two fences keep
+a process that was given up for dead from doing harm:
+
+- Every write of a scheduler carries its epoch, and raises FencedError once another scheduler has taken the lock.
+- Every commit of a runner carries its lease's token, and is accepted only while that is the slice's current token.
+  Accepting it clears the token, so a sample has one result however often it is attempted or its commit is sent.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,43 +23,53 @@ _changes = msgspec.msgpack.Decoder(list[Change])
 
 
 class Admission(msgspec.Struct):
+    """The reply to `Leases.admit`: the admitted tasks, and the other state that the scheduler needs on each pass."""
+
     seen: dict[str, int]
-    """How far each lane has been admitted. Passed back, it makes the next admission safe to repeat."""
+    """The last `seq` admitted from each lane. Passing it back makes the next admission safe to repeat."""
     behind: bool
-    """The tasks were admitted earlier, unseen by the caller, and no new one was."""
+    """Whether the caller had missed earlier admissions. If so, `tasks` has those, and nothing new was admitted."""
     closed_batches: int
     slice_seconds: float
+    """The total time of the training slices that have succeeded so far."""
     slices: int
-    """With `slice_seconds`, the training slices that have succeeded so far."""
+    """The number of those slices."""
     closes_next: str | None = None
+    """The batch whose deadline or grace period ends first."""
     closes_in: float | None = None
-    """The batch whose deadline or grace period ends first, and the seconds until it does."""
+    """The seconds until that batch is due to close."""
     tasks: list[tuple[int, LiveTask, bytes]] = []
+    """Each task's `seq`, record and encoded `Task`."""
 
 
 class Leases:
+    """A run's leader lock, scheduler events and leases."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
 
     async def lead(self, name: str, ttl: float, events_read: bytes | None = None) -> int:
-        """Take or renew the lock, dropping the events read so far. Returns the epoch, or 0 if another leads."""
+        """Take or renew the leader lock, and trim the events already read. Returns the epoch, or 0 if another leads."""
         args = {"name": name, "ttl_ms": int(ttl * 1000), "events_read": events_read and events_read.decode()}
         return int(await self._client.run("tasks/lead", args))
 
     async def resign(self, name: str) -> None:
+        """Release the leader lock, if `name` holds it."""
         await self._client.run("tasks/lead", {"name": name, "resign": True})
 
     async def latest_event(self) -> bytes:
+        """Return the cursor from which `events` gives only events that are yet to come."""
         entries = await self._client.call("XREVRANGE", self._client.key(Key.EVENTS), "+", "-", "COUNT", 1)
         return bytes(entries[0][0]) if entries else b"0-0"
 
     async def events(self, after: bytes, wait: float) -> tuple[bytes, list[Change]]:
-        """Wait for anything that the scheduler should act on. Returns the new cursor, and the news of tasks."""
+        """Wait for anything that the scheduler should act on. Returns the new cursor, and the changes to tasks."""
         entries = await self._client.read(Key.EVENTS, after, count=1024, wait=wait)
         changes = [change for _, fields in entries for change in _changes.decode(fields[b"changes"])]
         return (entries[-1][0] if entries else after), changes
 
     async def admit(self, epoch: int, seen: Mapping[str, int], samples: int, slice_size: int) -> Admission:
+        """Admit queued tasks until they have `samples` samples, as far as pacing allows (`lua/lib/pacing.lua`)."""
         args = {"epoch": epoch, "seen": seen, "samples": samples, "slice_size": slice_size}
         found, packed = await self._client.run_as_leader("tasks/admit", args)
         admission = msgspec.msgpack.decode(packed, type=Admission)
@@ -59,13 +77,13 @@ class Leases:
         return admission
 
     async def grant(self, epoch: int, grants: Sequence[tuple[ActorId, Lease]]) -> list[bool]:
-        """Record (runner, lease) pairs. One is refused where its task has ended meanwhile."""
+        """Record (runner, lease) pairs, and return which were accepted. One is refused if its task has ended."""
         leases = [(lease.seq, lease.index, lease.token, lease.attempt, str(runner)) for runner, lease in grants]
         (granted,) = await self._client.run_as_leader("tasks/grant", {"epoch": epoch, "leases": leases})
         return [bool(flag) for flag in granted]
 
     async def revoke(self, epoch: int, slices: Sequence[tuple[int, int, Slice]]) -> None:
-        """Take back the leases of (seq, index, slice), keeping each slice's record of crashes."""
+        """Revoke the lease of each (seq, index, slice), and store the slice's crash counts."""
         leases = [
             {"seq": seq, "index": index, "token": state.token}
             | {"crashes": state.crashes, "company": state.company, "solo_crashes": state.solo_crashes}
@@ -74,15 +92,19 @@ class Leases:
         await self._client.run_as_leader("tasks/revoke", {"epoch": epoch, "leases": leases})
 
     async def dead_letter(self, epoch: int, deaths: Sequence[tuple[int, Failure]]) -> None:
+        """Give each (seq, failure) task the outcome `dead`."""
         records = [{"seq": seq, "reason": why.message, "traceback": why.traceback} for seq, why in deaths]
         await self._client.run_as_leader("tasks/dead_letter", {"epoch": epoch, "deaths": records})
 
     async def close_if_due(self, epoch: int, batch_id: str) -> None:
+        """Close a batch if its deadline or grace period has ended."""
         await self._client.run_as_leader("tasks/close", {"epoch": epoch, "batch": batch_id})
 
     async def commit(self, commits: Sequence[tuple[Commit, bytes]], progress: Sequence[Change] = ()) -> list[bool]:
-        """End attempts, each with its finished samples. One is refused unless it holds the current lease."""
+        """Commit attempts, each with its finished samples, and return which were accepted.
+
+        A commit is refused unless its lease is the current one. `progress` is passed on to the scheduler.
+        """
         args = {"commits": [commit for commit, _ in commits], "progress": progress}
-        return [
-            bool(flag) for flag in await self._client.run("tasks/commit", args, [payload for _, payload in commits])
-        ]
+        accepted = await self._client.run("tasks/commit", args, [payload for _, payload in commits])
+        return [bool(flag) for flag in accepted]

@@ -1,4 +1,4 @@
-"""A consistent snapshot of a run's counters."""
+"""Reads the ledger: the counters that account for every task of a run. `lua/lib/ledger.lua` maintains them."""
 
 import msgspec
 
@@ -7,7 +7,13 @@ from rollstream.wire.journal import OUTCOMES
 
 
 class Ledger(msgspec.Struct, kw_only=True):
-    """`submitted` is always `pending` plus the sum of `outcomes`, and `pending` is queued, running or scoring."""
+    """A consistent snapshot of a run's counters.
+
+    Two identities hold in every snapshot, since one script reads it and each change of a task's state is one script:
+
+    - `submitted` is `pending` plus the sum of `outcomes`.
+    - `pending` is `queued` plus `running` plus `scoring`.
+    """
 
     submitted: int
     pending: int
@@ -17,32 +23,41 @@ class Ledger(msgspec.Struct, kw_only=True):
     scoring: int
     pending_train: int
     samples: dict[str, int]
+    """The number of samples, by their task's outcome."""
     tokens: dict[str, int]
-    """Like `samples`, by outcome."""
+    """The number of response tokens, by their task's outcome."""
     mean_reward: float | None
     ended: bool
-    """The producers have said that no more training tasks will come."""
+    """Whether the producers have signalled that no more training tasks will come."""
     sealed: int
+    """The last step that has been sealed."""
     unsealed: int
+    """The number of delivered groups that belong to no step yet."""
     acked: int
+    """The last step that the trainer has acknowledged."""
     position: int
+    """The position of the latest journal record."""
     offset: int
+    """The offset of the latest delivered group."""
     archived: int
+    """The journal position up to which the archive is complete."""
     bytes: int
+    """The size of the finished groups that are still in Redis, which `pipeline.max_bytes` bounds."""
     version: int
     weights_step: int
-    """The trainer's step of the weights that every engine has."""
+    """The trainer step of the oldest weights that any engine serves."""
     limit: int | None
     """The last step that may be admitted now."""
     held: str | None
     """Why the next queued training task is not admitted: `staleness`, `backpressure` or `archive`."""
     full: str | None = None
-    """What there is no room for, in words: on the run's disk, or in Redis."""
+    """A message that says what is full, if the run's disk or Redis is."""
     lost: int = 0
     """Tasks that a restore could not bring back. They count as submitted once their batch is submitted again."""
     restored: float = 0
     """When Redis was last restored from the archive."""
     leading: bool
+    """Whether some scheduler holds the leader lock."""
     now: float
 
 

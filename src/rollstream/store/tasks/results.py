@@ -1,4 +1,4 @@
-"""The pipeline's side of the store: whole groups out of the results stream, and verdicts back."""
+"""The pipeline's side of the store: it takes generated groups from the results stream, and returns verdicts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,14 @@ _GROUP = "pipeline"
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """The commits that together make one task's group."""
+    """One entry of the results stream: the committed payloads that together make a task's group."""
 
     id: str
     seq: int
     parts: list[memoryview]
 
     def group(self) -> Group:
+        """Decode the payloads and merge them into one group."""
         if not self.parts:
             raise FormatError("a result holds no samples")
         group, *others = map(decode_group, self.parts)
@@ -34,6 +35,8 @@ class Result:
 
 
 class Verdict(msgspec.Struct, omit_defaults=True):
+    """The pipeline's decision on one result. `result` is that result's id."""
+
     result: str
     seq: int
     outcome: OutcomeName
@@ -43,23 +46,28 @@ class Verdict(msgspec.Struct, omit_defaults=True):
 
 
 class Results:
-    """A command named in bytes gets its reply as it came: redis-py would misread one that lists only ids."""
+    """The results stream, which pipeline workers share as a Redis consumer group.
+
+    Some commands are named in bytes, which makes redis-py return the raw reply. It would misread one that lists only
+    ids.
+    """
 
     def __init__(self, client: RedisClient) -> None:
         self._client, self._key = client, client.key(Key.RESULTS)
 
     async def take(self, worker: str, count: int, wait: float) -> list[Result]:
+        """Claim up to `count` results that no worker has had yet, waiting up to `wait` seconds for one."""
         read = ("XREADGROUP", "GROUP", _GROUP, worker, "COUNT", count, *block(wait), "STREAMS", self._key, ">")
         reply = await self._client.call(*read)
         return [_result(entry) for entry in reply[0][1]] if reply else []
 
     async def hold(self, worker: str, ids: Sequence[str]) -> set[str]:
-        """Show that these results are still being worked on. Returns those that still need a verdict."""
-        held = await self._client.call(b"XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID") if ids else []
-        return {entry_id.decode() for entry_id in held}
+        """Renew the worker's claim on these results. Returns those that still need a verdict."""
+        claimed = await self._client.call(b"XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID") if ids else []
+        return {entry_id.decode() for entry_id in claimed}
 
     async def reclaim(self, worker: str, idle: float, count: int) -> list[str]:
-        """Take over results that no one has held for `idle` seconds: a dead worker's, or those of a lost reply."""
+        """Take over results whose claim is `idle` seconds old: a dead worker's, or those of a lost reply."""
         cursor, found = b"0-0", list[str]()
         while len(found) < count:
             claim = (b"XAUTOCLAIM", self._key, _GROUP, worker, int(idle * 1000), cursor, "COUNT", count - len(found))
@@ -70,26 +78,32 @@ class Results:
         return found
 
     async def get(self, result_id: str) -> Result | None:
-        """A result that has been taken, unless it has had its verdict since."""
+        """Return a result by id, or None if it has had its verdict."""
         entries = await self._client.call("XRANGE", self._key, result_id, result_id)
         return _result(entries[0]) if entries else None
 
     async def crash_count(self, result_id: str) -> int:
-        """What `set_strikes` has noted. It is kept as the entry's delivery count, and so goes when the entry does."""
+        """Return the count that `set_crash_count` has stored for a result, or 0."""
         pending = await self._client.call(b"XPENDING", self._key, _GROUP, result_id, result_id, 1)
         return int(pending[0][3]) - 1 if pending else 0
 
     async def set_crash_count(self, worker: str, result_id: str, crash_count: int) -> None:
+        """Store how many workers have died on a result.
+
+        The number is kept as the entry's delivery count, and so is deleted with the entry.
+        """
         await self._client.call(
             b"XCLAIM", self._key, _GROUP, worker, 0, result_id, "RETRYCOUNT", crash_count + 1, "JUSTID"
         )
 
     async def finish(self, verdicts: Sequence[tuple[Verdict, bytes]]) -> list[bool]:
-        """Settle results, each with the payload to keep, if any. The first verdict on a result stands."""
+        """Give results their outcomes, each with the payload to keep, if any. Returns which verdicts were accepted.
+
+        Only the first verdict on a result is accepted.
+        """
         args = {"verdicts": [verdict for verdict, _ in verdicts]}
-        return [
-            bool(flag) for flag in await self._client.run("tasks/finish", args, [payload for _, payload in verdicts])
-        ]
+        accepted = await self._client.run("tasks/finish", args, [payload for _, payload in verdicts])
+        return [bool(flag) for flag in accepted]
 
 
 def _result(entry: StreamEntry) -> Result:

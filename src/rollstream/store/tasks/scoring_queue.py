@@ -1,7 +1,8 @@
-"""The run's RQ queue, and the streams on which scorers report back. These calls block, as RQ's do.
+"""The run's RQ queue of reward jobs, and the streams on which scorers report back. Most calls block, as RQ's do.
 
-Jobs are JSON. RQ's keys are under its own prefix, so the queue's name carries the run's name. A job is only a
-request: the result that it is for stays in the results stream, and its asker sends it again if it goes missing.
+Jobs are JSON. RQ's keys are under its own prefix, so the queue's name carries the run's name. A job is only a request:
+the result that it is for stays in the results stream, and the pipeline worker that asked (the `asker`) sends the job
+again if it goes missing.
 """
 
 import threading
@@ -29,18 +30,22 @@ from rollstream.wire.failure import Failure
 FUNCTION = "rollstream.score"
 """The one name that a job may call. It is looked up nowhere: the scorer supplies the function."""
 OUTAGE = (redis.RedisError, OSError)
+"""The errors that the blocking calls raise when Redis cannot be reached or refuses them."""
 
 _INBOX_TTL = 30
-_TEND_EVERY = 60
-_BLOCK: Any = 0.25  # RQ declares whole seconds, and passes on to Redis what it is given.
+_MAINTENANCE_INTERVAL = 60
+_DEQUEUE_TIMEOUT: Any = 0.25  # RQ declares whole seconds, and passes on to Redis what it is given.
 
 
 class ScoreRequest(msgspec.Struct):
+    """A job's argument: one experience, and the part of a reward to score it with."""
+
     asker: str
+    """The name of the pipeline worker that waits for the report."""
     reward: str
     part: str
     group: bytes
-    """The task, with the one experience to score."""
+    """An encoded group: the task, with the one experience to score."""
     format: int = formats.SCORER_JOB.version
 
 
@@ -65,7 +70,7 @@ class ScoreReport(msgspec.Struct, omit_defaults=True):
 
 
 class _NoPenalty(BaseDeathPenalty):
-    """RQ's own timeout is a signal, which only the main thread may set up."""
+    """A no-op in place of RQ's job timeout, which is a signal that only the main thread may set up."""
 
     def setup_death_penalty(self) -> None: ...
 
@@ -73,6 +78,8 @@ class _NoPenalty(BaseDeathPenalty):
 
 
 class ScoringQueue:
+    """Both ends of the queue: a pipeline worker uses `send` and `reports`, and a scorer `work` and `report`."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
         self._redis = redis.Redis.from_url(
@@ -84,13 +91,14 @@ class ScoringQueue:
         return self._client.key(Key.SCORES, asker)
 
     def send(self, asker: str, requests: Mapping[str, ScoreRequest], withdrawn: Sequence[str]) -> None:
-        """Queue jobs by id and delete others. It also keeps the asker's inbox alive, which expires with the asker."""
+        """Queue jobs by id, delete the `withdrawn` ones, and keep the asker's inbox from expiring."""
         with self._redis.pipeline() as pipeline:
-            pipeline.multi()  # Or RQ would begin it, after our commands.
+            pipeline.multi()  # Otherwise RQ would begin the transaction, after our commands.
             pipeline.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(ScoreReport())})
             pipeline.expire(self._inbox(asker), _INBOX_TTL)
             for job_id, request in requests.items():
-                # No RQ timeout: that is an exception which a reward could swallow. The scorer kills instead.
+                # RQ's timeout is off, since it is an exception that a reward could swallow. The scorer kills the
+                # reward's process instead.
                 args = [msgspec.to_builtins(request)]
                 job = self.queue.create_job(
                     FUNCTION,
@@ -108,6 +116,7 @@ class ScoringQueue:
                 Job.fetch(job_id, self._redis, JSONSerializer).delete()
 
     def queued(self) -> set[str]:
+        """Return the ids of the jobs that no scorer has taken yet."""
         return set(self.queue.get_job_ids())
 
     async def reports(self, asker: str, after: bytes) -> tuple[bytes, list[ScoreReport]]:
@@ -119,13 +128,14 @@ class ScoringQueue:
         return entries[-1][0], [msgspec.msgpack.decode(fields[b"report"], type=ScoreReport) for _, fields in entries]
 
     def report(self, asker: str, report: ScoreReport) -> bool:
-        """Returns False where the asker is gone."""
+        """Send a report to a pipeline worker. Returns False if that worker is gone."""
         return bool(self._redis.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(report)}, nomkstream=True))
 
     def work(self, perform: Callable[[str, ScoreRequest], None], stopping: threading.Event) -> None:
-        """Be an RQ worker that hands requests to `perform`, and runs nothing else that a job may name.
+        """Run an RQ worker that hands requests to `perform`, and runs nothing else that a job may name.
 
-        RQ's own loop takes over the process's signals and looks at no event, so this drives its steps.
+        RQ's own loop takes over the process's signals and cannot be stopped by an event, so this method drives its
+        steps.
         """
 
         class ScoringJob(Job):
@@ -137,21 +147,21 @@ class ScoringQueue:
                 perform(self.id, msgspec.convert(self.args[0], ScoreRequest))
 
             def send_webhooks(self, *_: Any, **__: Any) -> None:
-                """A job is data, and so may not name an address to call."""
+                """Send nothing: a job is data, and so may not name an address to call."""
 
-        how: dict[str, Any] = {"connection": self._redis, "serializer": JSONSerializer, "job_class": ScoringJob}
-        queue = Queue(self.queue.name, **how)
-        worker: Any = SimpleWorker([queue], **how)
+        options: dict[str, Any] = {"connection": self._redis, "serializer": JSONSerializer, "job_class": ScoringJob}
+        queue = Queue(self.queue.name, **options)
+        worker: Any = SimpleWorker([queue], **options)
         worker.death_penalty_class = _NoPenalty
         worker.register_birth()
-        tended = 0.0
+        last_maintenance = 0.0
         while not stopping.is_set():
-            if time.monotonic() - tended > _TEND_EVERY:
-                tended = time.monotonic()
+            if time.monotonic() - last_maintenance > _MAINTENANCE_INTERVAL:
+                last_maintenance = time.monotonic()
                 worker.heartbeat()
                 worker.clean_registries()
             with suppress(DequeueTimeout):
-                if taken := Queue.dequeue_any([queue], _BLOCK, **how):
+                if taken := Queue.dequeue_any([queue], _DEQUEUE_TIMEOUT, **options):
                     worker.execute_job(*taken)
         worker.register_death()
 

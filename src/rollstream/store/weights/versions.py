@@ -1,4 +1,4 @@
-"""The versions of the weights. Redis holds only their records: the tensors travel by a transport."""
+"""Reads and writes weight versions. Redis holds only their records: the tensors travel by a transport."""
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -14,28 +14,33 @@ from rollstream.wire.weights import ModelSpec, Pacing, Serving, Version
 
 @dataclass(frozen=True)
 class WeightsView:
+    """A consistent snapshot of the publications and of what the engines serve."""
+
     kept: list[tuple[Published, Version]]
     """The publications whose files have not been pruned, oldest first."""
     serving: Serving
     news: bytes
-    """Pass it to `changed`, to wait for a later view."""
+    """A cursor to pass to `Weights.changed`, to wait for the next change after this snapshot."""
     sealed: int
+    """The last step that has been sealed."""
     step: int
-    """The trainer's step of the weights that every engine has."""
+    """The trainer step of the oldest weights that any engine serves."""
     writing: bool
-    """A publisher is preparing files that it has yet to announce."""
+    """Whether a publisher is preparing files that it has yet to announce."""
 
     @property
     def loading(self) -> list[Published]:
         return [publication for publication, version in self.kept if version.state == "loading"]
 
     def target(self, engine: int) -> Published | None:
-        """What that engine should serve; None is the model as the config names it."""
-        standing = [publication for publication, version in self.kept if version.state != "refused"]
-        return next((p for p in reversed(standing) if p.engines is None or engine in p.engines), None)
+        """Return the publication that the engine with this index should serve, or None for the initial weights."""
+        accepted = [publication for publication, version in self.kept if version.state != "refused"]
+        return next((p for p in reversed(accepted) if p.engines is None or engine in p.engines), None)
 
 
 class Weights:
+    """A run's weight versions. The trainer publishes them, and the leader reports what became of them."""
+
     def __init__(self, client: RedisClient) -> None:
         self._client = client
 
@@ -50,8 +55,8 @@ class Weights:
         rolling: bool = False,
     ) -> int:
         """Announce the weights of the trainer's `step`, and return their version. With no transport it has no files."""
-        how = {"transport": transport, "engines": engines, "in_flight": in_flight, "rolling": rolling}
-        publication = {"step": step, "name": name or secrets.token_hex(8)} | how
+        options = {"transport": transport, "engines": engines, "in_flight": in_flight, "rolling": rolling}
+        publication = {"step": step, "name": name or secrets.token_hex(8)} | options
         return int(await self._client.run("weights/publish", {"publication": publication}))
 
     async def view(self) -> WeightsView:
@@ -62,11 +67,11 @@ class Weights:
         return WeightsView(pairs, decode(serving, type=Serving) if serving else Serving(), news, sealed, step, writing)
 
     async def changed(self, news: bytes, wait: float) -> None:
-        """Wait up to `wait` seconds for a publication or a report later than `news`."""
+        """Wait up to `wait` seconds for a publication or a report later than the cursor `news`."""
         await self._client.read(Key.WEIGHTS_NEWS, news, count=1, wait=wait)
 
     async def versions(self, numbers: Collection[int]) -> dict[int, Version]:
-        """The records of those of these versions that were published."""
+        """Return the records of these versions, leaving out any that was never published."""
         found = await self._client.call("HMGET", self._client.key(Key.VERSIONS), *numbers) if numbers else []
         return {n: msgspec.msgpack.decode(v, type=Version) for n, v in zip(numbers, found, strict=True) if v}
 
@@ -80,13 +85,13 @@ class Weights:
         refused: Mapping[int, str] | None = None,
         pruned: Sequence[int] = (),
     ) -> None:
-        """The leader says what the engines have. Pacing admits by `step` from now on."""
+        """Store the leader's report of what the engines serve. Pacing admits by `step` from now on."""
         refusals = list((refused or {}).items())
         args = {"epoch": epoch, "step": step, "loaded": loaded, "refused": refusals, "pruned": pruned}
         await self._client.run_as_leader("weights/serving", args, [msgspec.msgpack.encode(serving)])
 
     async def model_spec(self) -> ModelSpec | None:
-        """None until an engine of the run has started."""
+        """Return the engines' description of their model, or None until an engine of the run has started."""
         found = await self._client.call("HGET", self._client.key(Key.WEIGHTS), "intake")
         return msgspec.msgpack.decode(found, type=ModelSpec) if found else None
 
@@ -98,6 +103,5 @@ class Weights:
         await self._client.call("SET", self._client.key(Key.PUBLISHING), 1, "PX", int(seconds * 1000))
 
     async def pacing(self) -> Pacing:
-        return msgspec.msgpack.decode(
-            await self._client.call("HGET", self._client.key(Key.META), "pacing"), type=Pacing
-        )
+        packed = await self._client.call("HGET", self._client.key(Key.META), "pacing")
+        return msgspec.msgpack.decode(packed, type=Pacing)

@@ -1,21 +1,25 @@
 --include episodes/sessions
--- Adds a call, whose request is the payload, unless its `key` is known or it is a `repeat` of the latest with its
--- `digest`. Returns the call's number and its answer, if it has one yet.
-local seat, ending = find(args.id)
-if not seat then return {ending} end
-local number = args.number or call('HGET', K.outside_calls, keyed(seat, args.key))
-number = number or args['repeat'] and call('HGET', K.outside_calls, keyed(seat, args.digest))
-local answer = number and call('HGET', K.outside_calls, part(seat, 'answer', number))
-if seat.state ~= 'open' and not answer then return {'finished'} end
+-- Adds an agent's call, whose request is the payload, and returns the call's number and any answer that it has yet.
+-- An existing call is returned instead if `args.number` names it, if it has the same `args.key`, or, for a `repeat`, if
+-- it is the latest with the same `args.digest`.
+local session, ending = find_session(args.id)
+if not session then return {ending} end
+local number = args.number or call('HGET', K.outside_calls, key_field(session, args.key))
+number = number or args['repeat'] and call('HGET', K.outside_calls, key_field(session, args.digest))
+local answer = number and call('HGET', K.outside_calls, call_field(session, 'answer', number))
+if session.state ~= 'open' and not answer then return {'finished'} end
 if not number then
-  seat.calls = seat.calls + 1
-  number = seat.calls
-  save(seat)
+  session.calls = session.calls + 1
+  number = session.calls
+  save_session(session)
   call(
-    'HSET', K.outside_calls, part(seat, 'request', number), ARGV[2], part(seat, 'key', number),
-    encode({args.key, args.digest}), keyed(seat, args.key), text(number), keyed(seat, args.digest), text(number)
+    'HSET', K.outside_calls,
+    call_field(session, 'request', number), ARGV[2],
+    call_field(session, 'key', number), encode({args.key, args.digest}),
+    key_field(session, args.key), text(number),
+    key_field(session, args.digest), text(number)
   )
   add('outside:calls', 1)
-  announce(seat.name)
+  notify(session.name)
 end
 return {'ok', tonumber(number), answer or ''}

@@ -1,4 +1,5 @@
 --include episodes/sessions
--- The runner gives a seat up: its time has run out, or its agent failed. A reward that came just in time stays.
-local seat = held(args) and load(K.outside, args.name)
-if seat and not seat.rewarded then vacate(seat, 'expired') end
+-- Expires a session for its runner, because its time has run out or its agent failed.
+-- A session whose reward came just in time is kept.
+local session = leased_slice(args) and load(K.outside, args.name)
+if session and not session.rewarded then remove_session(session, 'expired') end

@@ -1,23 +1,25 @@
 --include episodes/sessions
 --include tasks/tasks
--- Gives the oldest offer of a queue to an agent, under `id`. An id that is known gets the seat that it had.
-local seat, ending = find(args.id)
-if not seat and ending ~= 'unknown' then return {ending} end
-while not seat do
-  local offer = call('ZRANGE', K.outside_offers, '[' .. args.queue .. ':', '(' .. args.queue .. ';', 'BYLEX', 'LIMIT', 0, 1)[1]
+-- Opens a queue's oldest offered session for an agent, under `args.id`. A known id gets the session that it had.
+local session, ending = find_session(args.id)
+if not session and ending ~= 'unknown' then return {ending} end
+while not session do
+  local offer = call(
+    'ZRANGE', K.outside_offers, '[' .. args.queue .. ':', '(' .. args.queue .. ';', 'BYLEX', 'LIMIT', 0, 1
+  )[1]
   if not offer then return {'none'} end
   local offered = load(K.outside, string.sub(offer, #args.queue + 2))
-  if wanted(offered) then
-    seat = offered
-    seat.state, seat.id = 'open', args.id
-    save(seat)
+  if pending_slice(offered) then
+    session = offered
+    session.state, session.id = 'open', args.id
+    save_session(session)
     call('ZREM', K.outside_offers, offer)
-    call('HSET', K.outside_ids, args.id, encode({seat = seat.name}))
+    call('HSET', K.outside_ids, args.id, encode({seat = session.name}))
     add('outside:opened', 1)
-    announce(seat.name)
+    notify(session.name)
   else
-    vacate(offered, 'cancelled')
+    remove_session(offered, 'cancelled')
   end
 end
-local task = wanted(seat)
-return {'ok', seat.sample, task.batch, submitted_task(task.lane, seat.seq).task}
+local task = pending_slice(session)
+return {'ok', session.sample, task.batch, submitted_task(task.lane, session.seq).task}

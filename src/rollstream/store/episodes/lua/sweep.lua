@@ -1,9 +1,10 @@
 --include episodes/sessions
--- Removes some seats whose samples have been committed or are no longer wanted, and forgets ids that ended long ago.
+-- Scans a page of sessions and removes those whose sample has been committed or whose task has ended.
+-- It also forgets sample ids that ended long ago. Returns the scan's next cursor.
 local cursor, found = unpack(call('HSCAN', K.outside, args.cursor, 'COUNT', 256))
 for i = 2, #found, 2 do
-  local seat = decode(found[i])
-  if not wanted(seat) then vacate(seat, 'cancelled') end
+  local session = decode(found[i])
+  if not pending_slice(session) then remove_session(session, 'cancelled') end
 end
 local old = call('ZRANGE', K.outside_ended, '-inf', now - args.remember, 'BYSCORE', 'LIMIT', 0, 4096)
 if #old > 0 then

@@ -1,8 +1,8 @@
 --runs without the run
 --include log/release
--- Notes that the archive has grown from position `after` to `position`, and lets go of what it now holds.
+-- Records that the archive has grown from position `args.after` to `args.position`, and trims Redis to match.
 if get('format') == 0 or get('archived') ~= args.after then return end
--- Not where Redis has gone back in time, and the file is of another history.
+-- Nothing is trimmed if Redis has rolled back, so that the file belongs to another history.
 local last = call('XRANGE', K.journal, entry_id(args.position), entry_id(args.position))[1]
 if not last or decode(fields_of(last).record).time ~= args.time then return end
 set('archived', args.position)
@@ -12,7 +12,7 @@ local was_full = get('bytes') >= load(K.meta, 'pacing').max_bytes
 add('unarchived_bytes', -args.bytes)
 add('bytes', -args.aside_bytes)
 call('XTRIM', K.asides, 'MINID', entry_id(args.position + 1))
--- A tail of the journal stays for those who follow it and cannot see the run's folder.
+-- A tail of the journal stays for processes that follow it and cannot see the run's folder.
 call('XTRIM', K.journal, 'MINID', entry_id(math.max(args.position - args.journal_tail, 0) + 1))
 release()
 if was_full then tell_scheduler({}) end

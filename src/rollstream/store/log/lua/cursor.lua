@@ -1,7 +1,8 @@
 --include log/release
 --include weights/versions
--- Moves one rank of a named reader. With `claim`, this process takes the rank over and fences the one before,
--- going on from the stored cursor, or from `step` and `offset` if they are given. Otherwise the cursor only advances.
+-- Moves the cursor of one rank of a named reader, and returns it.
+-- With `args.claim`, the calling process takes the rank over and fences its previous owner. It goes on from the stored
+-- cursor, or from `args.step` and `args.offset` if they are given. Without `args.claim`, the cursor only advances.
 local reader = load(K.readers, args.name) or {ranks = {}}
 local function least(field)
   local value
@@ -27,7 +28,8 @@ else
   rank.step, rank.offset = math.max(rank.step, args.step or 0), math.max(rank.offset, args.offset or 0)
   rank.awaited = math.max(rank.awaited or 0, args.awaited or 0)
 end
--- A trainer that reads groups has no steps to acknowledge, so a step counts once it is past all of its groups.
+-- A trainer that reads groups acknowledges no steps, so a step counts as acknowledged once the cursor is past all of
+-- its groups.
 while trainer and (args.offset or 0) > 0 do
   local entry = call('XRANGE', K.steps, entry_id(rank.step + 1), '+', 'COUNT', 1)[1]
   local step, past = entry and decode(entry[2][2]), true

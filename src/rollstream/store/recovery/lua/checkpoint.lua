@@ -1,2 +1,3 @@
 --include recovery/checkpoints
+-- Saves one checkpoint.
 checkpoint(args.name, args.fields)

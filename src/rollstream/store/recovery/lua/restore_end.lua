@@ -1,13 +1,13 @@
 --runs without the run
--- Puts back what was left open where the archive ends, and lets the other scripts run again.
--- The payloads are the last record, then the tasks of `dead`, then those of `retried`.
+-- Ends a restore: puts back the work that was unfinished at the archive's end, and lets other scripts run again.
+-- The payloads are the last journal record, then the tasks of `args.dead`, then those of `args.retried`.
 if get('restoring') ~= 1 or get('position') ~= args.position then return end
 --include tasks/ledger
 --include recovery/checkpoints
 for _, mark in ipairs({{'archived', 'position'}, {'archived_offset', 'offset'}, {'archived_step', 'sealed'}}) do
   set(mark[1], get(mark[2]))
 end
--- A reader looks in the archive for what comes before the first record that Redis has.
+-- The last record goes back in, since a reader turns to the archive only for what precedes Redis's first record.
 if args.position > 0 then call('XADD', K.journal, entry_id(args.position), 'record', ARGV[2]) end
 call('XGROUP', 'CREATE', K.results, 'pipeline', '0', 'MKSTREAM')
 
@@ -29,7 +29,7 @@ for i, dead in ipairs(args.retried) do
   requeue(head, ARGV[#args.dead + i + 2])
 end
 
--- The archive has no unfinished task. They leave the ledger until their batch is submitted again.
+-- The archive holds no unfinished tasks, so those leave the ledger until their batch is submitted again.
 for id, finished in pairs(args.open) do
   local batch = batch_of(id)
   local lost = batch.size - #finished
@@ -47,9 +47,9 @@ if pacing.trainer then
   set('acked', math.min(args.trained, get('sealed')))
   call('HSET', K.readers, pacing.trainer, encode({ranks = {{step = get('acked'), offset = 0}}}))
 end
--- A feeder that has finished is not there to say so again.
+-- A feeder that has finished is no longer running, and so cannot signal the end of the data again.
 if args.ended_at == get('submitted') and get('lost') == 0 then set('ended', 1) end
-balance()
+flush_ledger()
 seal_ready()
 call('HDEL', K.meta, 'restoring')
 call('HSET', K.meta, 'format', args.format, 'created', text(now), 'restored', text(now))

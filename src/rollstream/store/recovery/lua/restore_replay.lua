@@ -1,6 +1,7 @@
 --runs without the run
--- Counts archived records again, as the scripts that first wrote them did. Rivals may share the work: each stretch
--- is taken once. Any further keys are what is left of the run from before, and go first.
+-- Replays archived journal records into the ledger, counting them as the scripts that first wrote them did.
+-- Several processes may share the work: a range of records is applied only if it starts at the current position.
+-- The last `args.leftovers` keys are what Redis still had of the run, and are deleted first.
 if get('restoring') ~= 1 or get('position') ~= args.after then return end
 --include tasks/ledger
 --include weights/versions
@@ -36,7 +37,7 @@ function replay.sealed(record)
   if record.batch then call('LPOP', K.batch_order) end
 end
 
--- The scheduler gives the engines the newest, and prunes the others once more.
+-- Every publication comes back. The scheduler gives the engines the newest, and prunes the others once more.
 function replay.published(record)
   abandon_after(record.step)
   set('version', record.version)

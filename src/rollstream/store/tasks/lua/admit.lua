@@ -1,8 +1,9 @@
 --include tasks/pacing
 --include tasks/tasks
--- Admits queued tasks, oldest first, until they have `samples` samples or pacing holds the next one back.
--- `seen` is how far the caller has read each lane. Where that is behind (a lost reply, a new leader), this admits
--- nothing and returns the tasks that it has not seen.
+-- Admits queued tasks until they have `args.samples` samples or pacing holds the next one back, and cuts each into
+-- slices. Retried training tasks go first, and the rest oldest first. Pacing never holds back an eval.
+-- `args.seen` is how far the caller has read each lane. If that is behind, after a lost reply or for a new leader, the
+-- script admits nothing and returns the admitted tasks that the caller has not seen. That makes it safe to repeat.
 if deposed() then return {'deposed'} end
 
 local found, cursors, behind = {}, {}, false
@@ -22,6 +23,7 @@ for lane, key in pairs(lanes) do
   end
 end
 
+-- Returns the first task of a lane that has not been admitted, if any.
 local function head_of(lane)
   local entry = call('XRANGE', lanes[lane], entry_id(cursors[lane] + 1), '+', 'COUNT', 1)[1]
   if not entry then return nil end
@@ -36,6 +38,7 @@ local function admit(head)
     task.place = add('places', 1)
     call('ZADD', K.inflight, task.place, text(seq))
   end
+  -- A retried task that kept its samples goes straight to the pipeline.
   if head.fields.parts then
     task.result = call('XADD', K.results, '*', 'seq', text(seq), 'sizes', head.fields.sizes, 'parts', head.fields.parts)
     task.scoring = true

@@ -1,6 +1,6 @@
 --include log/steps
 --include tasks/tasks
--- The first few tasks that the run, its next step and `args.batch` wait for. Writes nothing.
+-- Returns the first few tasks that the run, its next step and `args.batch` are waiting for. Writes nothing.
 -- A lane keeps a task until its outcome, so its first entries are the oldest and no read grows with the work in flight.
 local SEARCHED = 64
 
@@ -12,6 +12,7 @@ local function collect(found, lane, first, last, count, batch_id)
   end
 end
 
+-- Returns the first few pending tasks of a batch, and how many are pending.
 local function of_batch(id)
   local found, batch = {}, id and load(K.batches, id)
   if not batch then return found, 0 end
@@ -31,18 +32,18 @@ if per_step then
   local places = call('ZRANGE', K.inflight, 0, args.count - 1)
   for _, seq in ipairs(places) do
     local task = call('HGET', K.live, seq)
-    -- A step that waits has its members already: a task admitted after them is for a later step.
-    if not in_order or destination(decode(task)) == get('sealed') + 1 then step_tasks[#step_tasks + 1] = task end
+    -- A step that waits for stragglers has its tasks fixed already: any admitted after them is for a later step.
+    if not in_order or target_step(decode(task)) == get('sealed') + 1 then step_tasks[#step_tasks + 1] = task end
   end
   missing = per_step - call('ZCARD', K.unsealed)
   if in_order and #places > 0 then
-    local members = {}
+    local scores = {}
     for _, key in ipairs({K.unsealed, K.inflight}) do
       local flat = call('ZRANGE', key, 0, per_step - 1, 'WITHSCORES')
-      for i = 2, #flat, 2 do members[#members + 1] = tonumber(flat[i]) end
+      for i = 2, #flat, 2 do scores[#scores + 1] = tonumber(flat[i]) end
     end
-    table.sort(members)
-    missing = per_step - call('ZCOUNT', K.unsealed, '-inf', members[math.min(per_step, #members)])
+    table.sort(scores)
+    missing = per_step - call('ZCOUNT', K.unsealed, '-inf', scores[math.min(per_step, #scores)])
   end
 else
   step_tasks, missing = of_batch(call('LINDEX', K.batch_order, 0))

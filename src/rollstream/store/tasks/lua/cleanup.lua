@@ -1,4 +1,5 @@
--- Gives attempts' clean-ups to `owner`, each only if it is still with the owner named beside it ('' is nobody).
+-- Assigns the clean-up of attempts to `args.owner`, and returns their ids. Each is a compare-and-set: an attempt is
+-- assigned only if it still has the owner that is given beside it ('' for none).
 local taken = {}
 for _, attempt in ipairs(args.attempts) do
   local current = call('HGET', K.cleanups, attempt[1]) or ''

@@ -1,5 +1,5 @@
 --include tasks/ledger
--- Closes a batch: with a reason, because a user says so; without, if its timer has run out.
+-- Closes a batch: at a user's request if `args.reason` is given, and otherwise only if its timer has run out.
 -- Tasks that the pipeline already has go on. The rest are carried on, cancelled, or cut short to what has finished.
 if args.epoch and deposed() then return {'deposed'} end
 local batch = batch_of(args.batch)
@@ -40,6 +40,6 @@ if rest ~= 'carry' then
     for _, entry in ipairs(call('XRANGE', lanes[lane], first, to)) do cut(lane, entry) end
   end
 end
-balance()
+flush_ledger()
 tell_scheduler(changes)
 return {'ok'}

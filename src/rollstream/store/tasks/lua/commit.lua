@@ -1,9 +1,9 @@
 --include tasks/leases
--- Ends attempts, each with the payload of its finished samples. Returns 1 for each that held its lease.
+-- Commits attempts, each with the payload of its finished samples. Returns 1 for each whose lease was still current.
 local accepted, changes = {}, args.progress
 local slices, seconds = 0, 0
 for i, commit in ipairs(args.commits) do
-  local task, slice = holder(commit)
+  local task, slice = check_lease(commit)
   accepted[i] = task and 1 or 0
   if task then
     local done, todo = {}, {}
@@ -25,6 +25,6 @@ if slices > 0 then
   add('slices', slices)
   add('slice_ms', math.ceil(seconds * 1000))
 end
-balance()
+flush_ledger()
 if #changes > 0 then tell_scheduler(changes) end
 return accepted

@@ -1,5 +1,5 @@
 --include tasks/ledger
--- Gives up on tasks that are still being generated.
+-- Gives tasks the outcome `dead`, unless they have ended or reached the pipeline meanwhile.
 if deposed() then return {'deposed'} end
 local changes = {}
 for _, death in ipairs(args.deaths) do
@@ -9,6 +9,6 @@ for _, death in ipairs(args.deaths) do
     changes[#changes + 1] = {seq = death.seq}
   end
 end
-balance()
+flush_ledger()
 if #changes > 0 then tell_scheduler(changes) end
 return {'ok'}

@@ -1,4 +1,4 @@
 --include log/steps
--- Says that no more training tasks will come, so that the last step may be short; or takes that back.
+-- Sets or clears the flag that no more training tasks will come, which lets the last step be short.
 set('ended', args.ended and 1 or 0)
 seal_ready()

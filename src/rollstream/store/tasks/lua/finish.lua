@@ -1,10 +1,12 @@
 --include tasks/ledger
--- Gives scored groups their outcomes. The first verdict on a result stands. Returns 1 for each that did.
+-- Gives scored groups their outcomes. Only the first verdict on a result counts. Returns 1 for each that was the first.
+
+-- Returns the reason if a group is too stale for the step that it would join, and false otherwise.
 local function too_old(task, verdict)
-  if not reach or verdict.outcome ~= 'delivered' then return false end
+  if not max_lag or verdict.outcome ~= 'delivered' then return false end
   local weights = load(K.versions, text(verdict.summary.oldest_version or 0))
-  local step, weights_step = destination(task, batch_of(task.batch)), weights and weights.step or 0
-  return step - weights_step > reach and
+  local step, weights_step = target_step(task, batch_of(task.batch)), weights and weights.step or 0
+  return step - weights_step > max_lag and
     'made by the weights of step ' .. text(weights_step) .. ', too old for step ' .. text(step)
 end
 
@@ -15,19 +17,21 @@ for i, verdict in ipairs(args.verdicts) do
   if accepted[i] == 1 then
     local stale = too_old(task, verdict)
     if stale and pacing.stragglers == 'wait' and not batch_of(task.batch).closed then
-      -- Pacing admits nothing that would be too old, so the trainer has gone back to older weights, or this
-      -- group was parked. A step that waits drops nothing: generate it again.
+      -- Pacing admits nothing that would be too old, so either the trainer has gone back to older weights, or this
+      -- group was dead and has been retried with its old samples. `stragglers: wait` drops nothing, so the group is
+      -- generated again.
       local head = {batch = task.batch, id = task.id, kind = task.kind, n = task.n, number = task.number}
       requeue(head, submitted_task(task.lane, verdict.seq).task)
-      forget(verdict.seq, task)
+      remove_task(verdict.seq, task)
     else
       if stale then verdict.outcome, verdict.reason = 'stale', stale end
       settle(verdict.seq, task, verdict, #ARGV[i + 1] > 0 and ARGV[i + 1] or nil)
     end
   end
 end
-balance()
--- A dropped group hands its place back, and enough good ones start a batch's grace period.
-local places_matter = reach or get('bytes') >= pacing.max_bytes
-if places_matter or call('EXISTS', K.timers) == 1 then tell_scheduler({}) end
+flush_ledger()
+-- The scheduler may have to act: a dropped group lets pacing admit another, and enough delivered ones start a batch's
+-- grace period.
+local paced = max_lag or get('bytes') >= pacing.max_bytes
+if paced or call('EXISTS', K.timers) == 1 then tell_scheduler({}) end
 return accepted

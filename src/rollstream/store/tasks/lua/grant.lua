@@ -1,4 +1,4 @@
--- Records leases, each only on a slice that has none and whose next attempt it is. Returns 1 for each that stands.
+-- Records leases, each only on a slice that has none and whose next attempt it is. Returns 1 for each now on record.
 if deposed() then return {'deposed'} end
 local granted = {}
 for i, lease in ipairs(args.leases) do

@@ -1,13 +1,13 @@
 --include tasks/pacing
 --include tasks/tasks
--- One consistent view of the ledger and of what pacing holds back. Writes nothing.
-local limit, held = admission_limit()
+-- Returns a consistent snapshot of the ledger and of what pacing holds back. Writes nothing.
+local limit, reason = admission_limit()
 local waiting = false
 for _, lane in ipairs({'tasks', 'retries'}) do
   local entry = call('XRANGE', lanes[lane], entry_id(get('admitted:' .. lane) + 1), '+', 'COUNT', 1)[1]
   waiting = waiting or (entry and limit and next_step(decode(fields_of(entry).head).number) > limit)
 end
 return {call('HGETALL', K.meta), encode({
-  now = now, limit = limit, held = waiting and held or nil, live = call('HLEN', K.live),
+  now = now, limit = limit, held = waiting and reason or nil, live = call('HLEN', K.live),
   unsealed = call('ZCARD', K.unsealed), leading = call('EXISTS', K.leader) == 1,
 })}

@@ -1,5 +1,6 @@
--- Takes or renews the scheduler's lock. A new holder gets a new epoch, which fences the one before.
--- A holder whose lock has lapsed, as over a Redis outage, keeps its epoch if no one else has come.
+-- Takes, renews or releases the leader lock. Returns the caller's epoch, or 0 if it does not lead.
+-- A new holder gets a new epoch, which fences the previous one. A holder whose lock has expired, as in a Redis outage,
+-- keeps its epoch if no other scheduler has taken the lock.
 local holder = call('HGET', K.meta, 'leader')
 if args.resign then
   if holder == args.name then call('DEL', K.leader) end
@@ -8,7 +9,7 @@ end
 if holder ~= args.name then
   if call('EXISTS', K.leader) == 1 then return 0 end
   call('HSET', K.meta, 'leader', args.name)
-  -- From the clock, since actors refuse a lower epoch than they have seen, and a counter can roll back.
+  -- The epoch comes from the clock, since a counter can roll back, and actors refuse a lower epoch than they have seen.
   set('epoch', math.max(get('epoch') + 1, math.floor(now * 1000)))
 end
 call('SET', K.leader, args.name, 'PX', args.ttl_ms)

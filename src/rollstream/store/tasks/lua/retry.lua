@@ -1,5 +1,5 @@
 --include tasks/ledger
--- Moves dead tasks back to the queue. A parked group keeps its samples. Returns how many were dead.
+-- Moves dead tasks back to the queue, with their samples if they died after generation. Returns how many were dead.
 local retried = 0
 for _, seq in ipairs(args.seqs) do
   local name = text(seq)
@@ -16,6 +16,6 @@ for _, seq in ipairs(args.seqs) do
     retried = retried + 1
   end
 end
-balance()
+flush_ledger()
 if retried > 0 then tell_scheduler({}) end
 return retried

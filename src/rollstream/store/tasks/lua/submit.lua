@@ -1,6 +1,7 @@
 --refused when out of memory
 --include tasks/ledger
--- Queues a batch whole. The payloads are its tasks. Of a batch that a restore left incomplete, it queues the rest.
+-- Queues a whole batch, whose tasks are the payloads. For a batch that a restore left incomplete, it queues only the
+-- tasks that have no outcome.
 local batch = load(K.batches, args.batch)
 if batch and batch.digest ~= args.digest then return 'conflict' end
 if batch and not batch.lost then return 'repeat' end

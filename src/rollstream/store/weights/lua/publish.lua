@@ -1,8 +1,8 @@
 --include log/journal
 --include weights/versions
--- Gives a publication, whose files are complete, the next version. Returns that number.
+-- Gives the next version number to a publication whose files are complete, and returns that number.
 local record, latest = args.publication, get('version')
--- A repeat after a lost reply can only be of one of the last few.
+-- A repeat after a lost reply is recognised by its name, which can only be among the last few versions.
 for number = latest, math.max(latest - 63, 1), -1 do
   local version = load(K.versions, text(number))
   if version and version.name == record.name then return number end
@@ -15,5 +15,5 @@ call('HSET', K.publications, text(record.version), encode(record))
 call('HSET', K.versions, text(record.version), encode({step = record.step, name = record.name, state = 'loading'}))
 -- Older weights hold admission back at once. Newer ones let it go on only when they are loaded.
 set('weights_step', math.min(get('weights_step'), record.step))
-announce()
+wake_waiters()
 return record.version

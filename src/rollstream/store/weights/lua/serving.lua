@@ -1,7 +1,7 @@
 --include log/journal
 --include weights/versions
--- The leader's report on the engines: what they serve, which versions are now loaded or refused, and whose files
--- are gone. `step` is the oldest trainer's step among the weights that they serve.
+-- Stores the leader's report on the engines: what they serve, which versions are now loaded or refused, and whose files
+-- are gone. `args.step` is the trainer step of the oldest weights that they serve.
 if deposed() then return {'deposed'} end
 
 local function conclude(number, state, error)
@@ -17,7 +17,7 @@ for _, number in ipairs(args.pruned) do call('HDEL', K.publications, text(number
 
 if args.step then
   local step = args.step
-  -- The trainer may have gone back since the leader looked.
+  -- The trainer may have published older weights since the leader read the versions.
   for _, number in ipairs(call('HKEYS', K.publications)) do
     local version = load(K.versions, number)
     if version.state == 'loading' then step = math.min(step, version.step) end
@@ -25,6 +25,6 @@ if args.step then
   set('weights_step', step)
 end
 call('HSET', K.weights, 'serving', ARGV[2])
-announce()
+wake_waiters()
 tell_scheduler({})
 return {'ok'}

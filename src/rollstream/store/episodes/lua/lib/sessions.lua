@@ -1,56 +1,61 @@
--- Samples that an outside agent plays. A seat is one sample of one admitted task, and outlasts the leases on it:
--- `offered`, then `open` under the id that its agent knows it by, then `finished` with the agent's verdict.
--- `outside_ids` leads from an id to its seat, and for a while after the end says how it ended.
+-- Agent sessions. A session is one sample of one admitted task, played by an agent through the gateway. It outlasts the
+-- leases on its slice. Its state is `offered`, then `open` under the sample id that its agent knows, then `finished`
+-- with the agent's verdict.
+-- `outside_ids` maps a sample id to its session's name, in the field `seat`. For a while after the session's end, it
+-- has how the session ended instead.
 
--- A hint to look again. Those who wait also look now and then by themselves, so old hints can go.
-local function announce(topic) call('XADD', K.outside_news, 'MAXLEN', '~', 4096, '*', 'topic', topic) end
+-- Wakes the processes that watch a topic. They also poll now and then, so old notifications can be trimmed.
+local function notify(topic) call('XADD', K.outside_news, 'MAXLEN', '~', 4096, '*', 'topic', topic) end
 
-local function save(seat) call('HSET', K.outside, seat.name, encode(seat)) end
-local function offer_of(seat) return seat.queue .. ':' .. seat.name end
-local function part(seat, kind, number) return seat.name .. ':' .. kind .. ':' .. text(number) end
-local function keyed(seat, key) return seat.name .. ':keyed:' .. key end
+local function save_session(session) call('HSET', K.outside, session.name, encode(session)) end
+local function offer_member(session) return session.queue .. ':' .. session.name end
+local function call_field(session, kind, number) return session.name .. ':' .. kind .. ':' .. text(number) end
+local function key_field(session, key) return session.name .. ':keyed:' .. key end
 
--- The task and the slice, while the seat's sample is still wanted.
-local function wanted(seat)
-  local task = load(K.live, text(seat.seq))
-  local slice = task and task.slices and task.slices[seat.index + 1]
+-- Returns the session's task and slice, unless its sample has been committed or its task has ended.
+local function pending_slice(session)
+  local task = load(K.live, text(session.seq))
+  local slice = task and task.slices and task.slices[session.index + 1]
   for _, sample in ipairs(slice and slice.todo or {}) do
-    if sample == seat.sample then return task, slice end
+    if sample == session.sample then return task, slice end
   end
 end
 
--- Removes a seat with all its calls. `ending` is what its agent is told, unless it had finished.
-local function vacate(seat, ending)
-  if seat.state == 'open' then add('outside:' .. ending, 1) end
-  call('HDEL', K.outside, seat.name)
-  call('ZREM', K.outside_offers, offer_of(seat))
-  for number = 1, seat.calls do
-    local keys = load(K.outside_calls, part(seat, 'key', number))
-    call('HDEL', K.outside_calls, keyed(seat, keys[1]), keyed(seat, keys[2]))
+-- Removes a session with all its calls. `ending` is what its agent is told, unless the session had finished.
+local function remove_session(session, ending)
+  if session.state == 'open' then add('outside:' .. ending, 1) end
+  call('HDEL', K.outside, session.name)
+  call('ZREM', K.outside_offers, offer_member(session))
+  for number = 1, session.calls do
+    local keys = load(K.outside_calls, call_field(session, 'key', number))
+    call('HDEL', K.outside_calls, key_field(session, keys[1]), key_field(session, keys[2]))
     for _, kind in ipairs({'key', 'request', 'answer', 'turn'}) do
-      call('HDEL', K.outside_calls, part(seat, kind, number))
+      call('HDEL', K.outside_calls, call_field(session, kind, number))
     end
   end
-  if seat.id then
-    call('HSET', K.outside_ids, seat.id, encode({ending = seat.verdict and 'finished' or ending, verdict = seat.digest}))
-    call('ZADD', K.outside_ended, now, seat.id)
-    announce(seat.id)
+  if session.id then
+    call(
+      'HSET', K.outside_ids, session.id,
+      encode({ending = session.verdict and 'finished' or ending, verdict = session.digest})
+    )
+    call('ZADD', K.outside_ended, now, session.id)
+    notify(session.id)
   end
 end
 
--- The seat of an id. Or nil, why there is none, and the digest of its verdict if it had one.
-local function find(id)
+-- Returns the session of a sample id. If there is none, it returns nil, the reason, and the digest of any verdict.
+local function find_session(id)
   local entry = load(K.outside_ids, id)
   if not entry then return nil, 'unknown' end
   if entry.ending then return nil, entry.ending, entry.verdict end
-  local seat = load(K.outside, entry.seat)
-  if wanted(seat) then return seat end
-  vacate(seat, 'cancelled')
-  return nil, seat.verdict and 'finished' or 'cancelled', seat.digest
+  local session = load(K.outside, entry.seat)
+  if pending_slice(session) then return session end
+  remove_session(session, 'cancelled')
+  return nil, session.verdict and 'finished' or 'cancelled', session.digest
 end
 
--- The fence, for the runner's side: the slice, while this lease holds it.
-local function held(lease)
-  local _, slice = wanted(lease)
+-- The lease fence for a runner's scripts: returns the slice if this lease is its current one.
+local function leased_slice(lease)
+  local _, slice = pending_slice(lease)
   if slice and slice.token == lease.token then return slice end
 end

@@ -1,4 +1,5 @@
--- Lets go of what no one needs from Redis any more: what is archived and, with a trainer, acknowledged.
+-- Deletes the groups and steps that Redis no longer needs: those that are archived and, if the run has a trainer,
+-- acknowledged.
 local function release()
   local trained = load(K.meta, 'pacing').trainer
   local through = trained and math.min(get('acked'), get('archived_step')) or get('archived_step')
@@ -8,7 +9,7 @@ local function release()
       for _, offset in ipairs(step.offsets) do call('XDEL', K.experiences, entry_id(offset)) end
       add('bytes', -step.size)
     end
-    -- Groups that left while the run had no trainer were taken off once already.
+    -- Groups that were deleted while the run had no trainer have been subtracted once already.
     set('bytes', math.max(get('bytes'), get('unarchived_bytes')))
   else
     call('XTRIM', K.experiences, 'MINID', entry_id(get('archived_offset') + 1))

@@ -1,14 +1,16 @@
 --include log/journal
--- Steps. `inflight` holds the admitted training tasks that have no outcome, scored by their place in admission.
--- `unsealed` holds the delivered groups that no step has yet, as "offset:bytes", scored by what orders them.
+-- Forms steps out of delivered groups. Sealing a step fixes its groups for good.
+-- `inflight` holds the admitted training tasks that have no outcome, scored by their place in the order of admission.
+-- `unsealed` holds the delivered groups that belong to no step yet, as "offset:bytes". Steps take the lowest scores.
 local pacing = load(K.meta, 'pacing')
 local per_step = pacing.groups_per_step
--- How many steps past its weights a group may be trained on.
-local reach = pacing.max_staleness and pacing.max_staleness + pacing.sync_every
-local in_order = per_step and reach and pacing.stragglers == 'wait'
+-- The most steps by which a group's step may be ahead of the weights that generated it.
+local max_lag = pacing.max_staleness and pacing.max_staleness + pacing.sync_every
+-- Whether steps take groups in the order of admission, and so wait for stragglers.
+local in_order = per_step and max_lag and pacing.stragglers == 'wait'
 
--- The step that a task finishing now would join at the latest, and the score that files it there.
-local function destination(task, batch)
+-- Returns the latest step that a task finishing now would join, and its score in `unsealed`.
+local function target_step(task, batch)
   local sealed = get('sealed')
   if not per_step then
     local step = math.max(batch.number, sealed + 1)
@@ -21,6 +23,7 @@ local function destination(task, batch)
   return sealed + math.floor(call('ZCARD', K.unsealed) / per_step) + 1, get('offset') + 1
 end
 
+-- Seals the first `count` unsealed groups as the next step.
 local function seal(count, batch_id)
   local record = {step = add('sealed', 1), offsets = {}, size = 0, batch = batch_id}
   local members = count > 0 and call('ZPOPMIN', K.unsealed, count) or {}

@@ -1,4 +1,4 @@
--- Replaces a checkpoint whole.
+-- Replaces all the fields of a checkpoint.
 local function checkpoint(name, fields)
   local key = ({
     explorer = K.checkpoint_explorer, trainer = K.checkpoint_trainer, stage = K.checkpoint_stage,

@@ -1,12 +1,19 @@
 --include tasks/ledger
--- The fence: a lease may act only while its token is the one on record. Returns the task and the slice if so.
-local function holder(lease)
+-- The lease fence, which gives each sample at most one result however often it was attempted.
+-- - A slice has at most one current lease: the one whose random token is in the slice's record.
+-- - A commit or a revocation takes effect only if it presents that token, and it clears the token in the same script.
+--   So a repeated commit changes nothing, and neither does a late one from a runner that was taken for dead.
+-- - A commit needs the token and no epoch, so runners go on committing while the leader changes.
+
+-- Returns the task and the slice if the lease is the current one, and nothing otherwise.
+local function check_lease(lease)
   local task = load(K.live, text(lease.seq))
   local slice = task and task.slices and task.slices[lease.index + 1]
   if slice and slice.token == lease.token then return task, slice end
 end
 
--- Ends a lease, keeping `payload` if there is one, and moves its task on where that was the last thing it waited for.
+-- Ends a lease, keeping `payload` if there is one. The task goes to the pipeline if it has no samples left to do, and
+-- is cut short if it is closing and this was its last running lease.
 local function end_lease(seq, task, slice, payload)
   slice.token = nil
   local whole, running = true, false

@@ -1,7 +1,13 @@
 --include log/steps
 --include tasks/tasks
--- The ledger. `settle` is the one way to an outcome, so submitted = pending + the outcomes after every script.
--- A script that settles ends with `balance`.
+-- The ledger, which accounts for every task.
+-- - submitted = pending + the sum of the outcomes, after every script. `settle` is the only way to an outcome, and it
+--   moves the task from pending to that outcome in one step.
+-- - A task is settled once, since `settle` also removes it from the work in progress. Only a retry undoes an outcome.
+-- - Every outcome is a journal record, so replaying the journal gives the same counts.
+-- - Batch records are cached while a script runs. A script that changes any must end with `flush_ledger`.
+
+-- The batch records that this script has loaded, by id.
 local touched = {}
 
 local function batch_of(id)
@@ -9,7 +15,7 @@ local function batch_of(id)
   return touched[id]
 end
 
--- Enters a batch in the ledger, given the journal's record of its submission, and returns its own record.
+-- Enters a batch in the ledger, given the journal's record of its submission. Returns the batch's record.
 local function new_batch(id, submission)
   local kind, size = submission.kind, submission.size
   local batch = {
@@ -33,6 +39,7 @@ local function count_lost(batch, change)
   add('pending:' .. batch.kind, -change)
 end
 
+-- Closes a batch, unless it is closed already.
 local function close(id, reason)
   local batch = batch_of(id)
   if batch.closed then return end
@@ -42,6 +49,7 @@ local function close(id, reason)
   journal('closed', {batch = id, reason = reason})
 end
 
+-- Moves `change` of a batch's tasks from pending to `outcome`, or back if it is negative. Returns the batch's record.
 local function count(id, outcome, change)
   local batch = batch_of(id)
   batch.outcomes[outcome] = batch.outcomes[outcome] + change
@@ -51,6 +59,7 @@ local function count(id, outcome, change)
   return batch
 end
 
+-- Adds a group's summary to its batch's metrics and to the run's totals.
 local function tally(batch, seq, outcome, summary)
   for name, value in pairs(summary.metrics or {}) do
     batch.metrics = batch.metrics or {}
@@ -69,6 +78,7 @@ local function tally(batch, seq, outcome, summary)
   end
 end
 
+-- Gives a task its outcome, and closes its batch or starts the batch's grace period if that is now due.
 -- `verdict` has the outcome, and may have a reason, a traceback and a summary. `payload` is the group, if it is kept.
 local function settle(seq, task, verdict, payload)
   local batch = count(task.batch, verdict.outcome, 1)
@@ -77,7 +87,7 @@ local function settle(seq, task, verdict, payload)
     outcome = verdict.outcome, reason = verdict.reason, traceback = verdict.traceback, summary = verdict.summary,
   }
   if verdict.outcome == 'delivered' then
-    local _, score = destination(task, batch)
+    local _, score = target_step(task, batch)
     record.offset = add('offset', 1)
     call('XADD', K.experiences, entry_id(record.offset), 'group', payload)
     call('ZADD', K.unsealed, score, text(record.offset) .. ':' .. text(#payload))
@@ -94,14 +104,14 @@ local function settle(seq, task, verdict, payload)
     call('HSET', K.dead, text(seq), encode(record))
     call('HSET', K.dead_tasks, text(seq), dead_task)
     call('HSET', K.dead_tasks, text(seq) .. ':n', task.n)
-    -- A group that failed after generation is parked, so that its retry generates nothing.
+    -- A group that failed after generation keeps its samples, so that its retry generates nothing.
     if task.result then
       local result = fields_of(call('XRANGE', K.results, task.result, task.result)[1])
       call('HSET', K.dead_tasks, text(seq) .. ':sizes', result.sizes, text(seq) .. ':parts', result.parts)
     end
   end
   if verdict.summary then tally(batch, seq, verdict.outcome, verdict.summary) end
-  forget(seq, task)
+  remove_task(seq, task)
 
   local closing = batch.closing or {}
   local good = batch.outcomes.delivered + batch.outcomes.evaluated
@@ -113,7 +123,8 @@ local function settle(seq, task, verdict, payload)
   end
 end
 
--- Ends a task of a batch that wants partial groups, once none of its leases is running.
+-- Cuts short a task whose batch wants partial groups, once none of its leases is running. The samples that have
+-- finished go to the pipeline. If there are none, the task is cancelled.
 local function settle_partial(seq, task, last)
   if last or task.parts then
     assemble(seq, task, last)
@@ -123,7 +134,8 @@ local function settle_partial(seq, task, last)
   end
 end
 
-local function balance()
+-- Writes the cached batch records back, and seals any step that is now complete.
+local function flush_ledger()
   if not next(touched) then return end
   for id, batch in pairs(touched) do call('HSET', K.batches, id, encode(batch)) end
   seal_ready()

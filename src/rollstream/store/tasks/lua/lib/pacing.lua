@@ -1,20 +1,28 @@
 --include log/steps
--- The last step whose groups may be admitted now (nil for any), and what holds back the next.
+-- Pacing, which decides how far generation may run ahead of the trainer. A training task is admitted only if the step
+-- that it would join is at or below a limit, which is the lowest of these:
+-- - staleness: the step of the oldest weights being served, plus `max_lag`.
+-- - backpressure: while Redis holds `max_bytes` of groups or is out of memory, the step that the trainer awaits. That
+--   step is let through because the trainer would otherwise wait for ever, and never free any memory.
+-- - archive: 0, while the disk is full or the groups not yet archived alone come to `max_bytes`.
+-- A task that ends undelivered stops counting towards its step, so another is admitted in its place.
+
+-- Returns the last step whose groups may be admitted now (nil for any), and the name of the limit that applies.
 local function admission_limit()
-  local limit, held
-  if reach then limit, held = get('weights_step') + reach, 'staleness' end
+  local limit, reason
+  if max_lag then limit, reason = get('weights_step') + max_lag, 'staleness' end
   if call('HEXISTS', K.meta, 'full:disk') == 1 then return 0, 'archive' end
-  -- Where only queued tasks fill Redis, it is their admission that makes room.
+  -- If only queued tasks fill Redis, admitting them is what frees memory.
   local out_of_memory = get('bytes') > 0 and call('HEXISTS', K.meta, 'full:memory') == 1
   if out_of_memory or get('bytes') >= pacing.max_bytes then
-    -- The step that the trainer awaits is never held, unless it is the archive that lags.
+    -- The step that the trainer awaits is never held back, unless it is the archive that lags.
     local awaited = get('unarchived_bytes') < pacing.max_bytes and math.max(get('acked') + 1, get('awaited')) or 0
-    if not limit or awaited < limit then limit, held = awaited, awaited > 0 and 'backpressure' or 'archive' end
+    if not limit or awaited < limit then limit, reason = awaited, awaited > 0 and 'backpressure' or 'archive' end
   end
-  return limit, held
+  return limit, reason
 end
 
--- The step that the next training task would be admitted for, given its batch's number.
+-- Returns the step that the next training task would be admitted for, given its batch's number.
 local function next_step(batch_number)
   if not per_step then return batch_number end
   local placed = call('ZCARD', K.unsealed) + call('ZCARD', K.inflight)

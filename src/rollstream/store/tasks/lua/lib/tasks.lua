@@ -1,13 +1,14 @@
--- A task stays in its lane's stream, under its number, from its submission to its outcome.
+-- The task queues. A lane is one of three streams, in which a task stays under its number (`seq`) from its submission
+-- to its outcome. An entry has the encoded task in `task`, and the fields that scripts need in `head`.
 local lanes = {tasks = K.tasks, evals = K.evals, retries = K.retries}
 
--- The task as it was submitted: its head (batch, id, kind, n) and its payload.
+-- Returns the fields of a task's entry in its lane: `head` (batch, id, kind, n, number) and `task`.
 local function submitted_task(lane, seq)
   local entry = call('XRANGE', lanes[lane], entry_id(seq), entry_id(seq))[1]
   return entry and fields_of(entry)
 end
 
--- Queues a task again under a new number, which no earlier lease names, with any further fields.
+-- Queues a task again under a new number, which no earlier lease names. Further arguments are fields of its entry.
 local function requeue(head, payload, ...)
   local lane = head.kind == 'eval' and K.evals or K.retries
   call('XADD', lane, entry_id(add('seq', 1)), 'head', encode(head), 'task', payload, ...)
@@ -29,7 +30,7 @@ end
 local function assemble(seq, task, last)
   local parts = take_parts(seq, task.parts)
   parts[#parts + 1] = last
-  -- One field that joins them, since a command built in Lua takes only some 8,000 arguments.
+  -- The parts are joined into one field, since a command built in Lua takes only some 8,000 arguments.
   local sizes = {}
   for i, part in ipairs(parts) do sizes[i] = #part end
   local joined = #parts == 1 and parts[1] or table.concat(parts)
@@ -39,7 +40,7 @@ local function assemble(seq, task, last)
 end
 
 -- Removes every trace of a task from the work in progress.
-local function forget(seq, task)
+local function remove_task(seq, task)
   call('XDEL', lanes[task.lane], entry_id(seq))
   call('HDEL', K.live, text(seq))
   call('ZREM', K.inflight, text(seq))

@@ -1,7 +1,10 @@
--- Weights. `versions` has a small record of every version, and `publications` those whose files are still kept.
-local function announce() call('XADD', K.weights_news, 'MAXLEN', 1, '*', 'time', text(now)) end
+-- Helpers for weight versions. `versions` has a small record of every version, and `publications` has those whose files
+-- are still kept.
 
--- Marks the versions that a trainer leaves behind when it goes back to `step`.
+-- Wakes the processes that wait for a publication or for the leader's report.
+local function wake_waiters() call('XADD', K.weights_news, 'MAXLEN', 1, '*', 'time', text(now)) end
+
+-- Marks the versions later than `step` as abandoned, when the trainer has gone back to that step.
 local function abandon_after(step)
   for number = get('version'), 1, -1 do
     local version = load(K.versions, text(number))
