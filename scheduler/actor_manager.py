@@ -158,9 +158,8 @@ class ActorManager:
                 error = caught
                 log.warning("%s is lost: %s", actor_id, error)
             del self.replicas[replica_id]
-            record = ReplicaRecord(
-                record.incarnation + 1, record.restarts + bool(error), replica_id not in self._wanted
-            )
+            retired = replica_id not in self._wanted
+            record = ReplicaRecord(record.incarnation + 1, record.restarts + bool(error), retired)
             await self._save(replica_id, record)
             await actor.kill()
             await self._listener.on_stopped(actor_id, crashed=error is not None)
@@ -202,7 +201,7 @@ class ActorManager:
             raise RollstreamError(f"it was not ready after {section.start_timeout:g} s (start_timeout)") from None
 
     async def _watch(self, replica: Replica[ActorApi], loaded: bool) -> NoReturn:
-        """Collect heartbeats. They have a deadline only once the actor is `loaded`, since loading can block its loop."""
+        """Collect heartbeats. They have a deadline only once the actor is `loaded`, as loading can block its loop."""
         while True:
             heartbeat = replica.actor.remote.heartbeat(self._heartbeat_wait if replica.heartbeat else 0)
             replica.heartbeat = await (race(heartbeat, self._heartbeat_timeout()) if loaded else heartbeat)

@@ -1,6 +1,7 @@
-"""Which slice goes to which runner. No I/O and no clock: it is told what Redis says and what time it is.
+"""The assigner decides which slice goes to which runner. It has no I/O and no clock: its caller passes both in.
 
-It is a cache of Redis, rebuilt by every new term. A lease leaves it only on Redis's word that the lease has ended.
+A slice is the samples of one task that run together, and a lease is one attempt at a slice. The assigner is a cache of
+Redis, which every new leader rebuilds. It forgets a lease only when Redis reports that the lease has ended.
 """
 
 import heapq
@@ -14,20 +15,22 @@ from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Change, Lease, LiveTask, Slice
 
 Revocation = tuple[int, int, Slice]
+"""A lease to revoke: its task's `seq`, its slice's index, and the slice's state."""
 
 
 @dataclass(slots=True, order=True)
 class Job:
-    """A slice with samples to do. The oldest sorts first."""
+    """A slice that has samples left to do. The oldest sorts first."""
 
     seq: int
     index: int
     task: LiveTask = field(compare=False)
     payload: bytes = field(compare=False)
     state: Slice = field(compare=False)
-    weight: int = field(compare=False)
-    """Its samples that have not finished."""
+    remaining: int = field(compare=False)
+    """How many of the slice's samples have not finished."""
     dropped: bool = field(default=False, compare=False)
+    """Whether the job has ended. It may still sit in a queue, which skips it."""
 
     @property
     def runner(self) -> ActorId:
@@ -37,7 +40,7 @@ class Job:
 
 @dataclass(slots=True)
 class RunnerLoad:
-    """What one runner holds, in the order that it was given."""
+    """The jobs leased to one runner, by token and in the order of their leases, and their unfinished samples."""
 
     jobs: dict[str, Job] = field(default_factory=dict)
     samples: int = 0
@@ -46,12 +49,18 @@ class RunnerLoad:
 
 
 class Assigner:
+    """The queues of slices and the load of each runner.
+
+    A slice without a lease waits in one of three queues: ready, delayed (backing off after a failure), or suspects
+    (waiting for the quarantine runner).
+    """
+
     def __init__(self, config: Config) -> None:
         self._config, self._slots = config.scheduler, config.runners.slots
         # A runner holds twice what it runs, so that no slot waits for a round trip even if all come free at once.
-        self._capacity = 2 * self._slots
-        self._cap = config.scheduler.max_in_flight or 1 << 62
-        self.slice_size = min(config.scheduler.slice_size or self._slots, self._cap)
+        self._runner_capacity = 2 * self._slots
+        self._max_in_flight = config.scheduler.max_in_flight or 1 << 62
+        self.slice_size = min(config.scheduler.slice_size or self._slots, self._max_in_flight)
         self.timeout = config.scheduler.timeout
         self.loads: dict[ActorId, RunnerLoad] = {}
         self._jobs: dict[int, dict[int, Job]] = {}
@@ -59,10 +68,10 @@ class Assigner:
         self._ready_samples = 0
         self._suspects: list[Job] = []
         self._delayed: list[tuple[float, Job]] = []
-        self.deaths: list[tuple[int, Failure]] = []
-        """Tasks to bury. Like `stops`, the caller takes and clears them."""
+        self.dead_letters: list[tuple[int, Failure]] = []
+        """The (seq, cause) of tasks to dead-letter. The caller takes and clears them."""
         self.stops: list[tuple[ActorId, str]] = []
-        """(runner, token) of attempts to cut short."""
+        """The (runner, token) of attempts to stop. The caller takes and clears them."""
 
     def load_of(self, runner: ActorId) -> RunnerLoad:
         return self.loads.setdefault(runner, RunnerLoad(quarantine=runner.replica.quarantine))
@@ -73,11 +82,12 @@ class Assigner:
         if jobs:
             self._jobs[seq] = {job.index: job for job in jobs}
         for job in jobs:
-            self._assign(job) if job.state.token else self._queue(job, now, failed=False)
+            self._add_to_load(job) if job.state.token else self._queue(job, now, failed=False)
         if task.closing:
             self.apply(Change(seq, closing=True), now)
 
     def apply(self, change: Change, now: float) -> None:
+        """Apply a change that Redis reports: a task has ended or is closing, or a lease has progressed or ended."""
         jobs = self._jobs.get(change.seq, {})
         if change.index is None:
             for other in list(jobs.values()):
@@ -91,37 +101,37 @@ class Assigner:
                 self.progress(job, change.left)
             elif change.slice.attempt == job.state.attempt:
                 failed = change.slice.failures > job.state.failures
-                self._unassign(job)
-                job.state, job.weight = change.slice, len(change.slice.todo)
-                self._queue(job, now, failed) if job.weight and not job.task.closing else self._drop(job)
+                self._remove_from_load(job)
+                job.state, job.remaining = change.slice, len(change.slice.todo)
+                self._queue(job, now, failed) if job.remaining and not job.task.closing else self._drop(job)
 
     def progress(self, job: Job, left: int) -> None:
+        """Record that a leased job has `left` samples to go."""
         if load := self.loads.get(job.runner):
-            load.samples += left - job.weight
-        job.weight = left
+            load.samples += left - job.remaining
+        job.remaining = left
 
     def refused(self, lease: Lease) -> None:
-        """Redis would not record this lease: its task has ended or is closing."""
+        """Drop the job of a lease that Redis would not record, because its task has ended or is closing."""
         if job := self._jobs.get(lease.seq, {}).get(lease.index):
             self._drop(job)
 
-    def lose(self, runner: ActorId, *, crashed: bool) -> list[Revocation]:
-        """The leases to take back from a runner that is gone. If it crashed, those it had started are suspects."""
+    def remove_runner(self, runner: ActorId, *, crashed: bool) -> list[Revocation]:
+        """Forget a runner that is gone, and return its leases to revoke.
+
+        If it crashed, the crash counts against the slices that it had started: the first ones, up to its slots.
+        """
         load = self.loads.pop(runner, RunnerLoad())
         jobs, started, ahead = list(load.jobs.values()), 0, 0
         while crashed and started < len(jobs) and ahead < self._slots:
-            started, ahead = started + 1, ahead + jobs[started].weight
+            started, ahead = started + 1, ahead + jobs[started].remaining
         return [
-            (
-                job.seq,
-                job.index,
-                retries.after_crash(job.state, started, load.quarantine) if i < started else job.state,
-            )
+            (job.seq, job.index, retries.after_crash(job.state, started, load.quarantine) if i < started else job.state)
             for i, job in enumerate(jobs)
         ]
 
-    def holdings(self, leases: list[Lease]) -> list[Revocation]:
-        """Those of `leases` that have not ended."""
+    def revocations_for(self, leases: list[Lease]) -> list[Revocation]:
+        """Return a revocation for each of these leases that has not ended."""
         jobs = [(self._jobs.get(lease.seq, {}).get(lease.index), lease.token) for lease in leases]
         return [(job.seq, job.index, job.state) for job, token in jobs if job and job.state.token == token]
 
@@ -130,35 +140,38 @@ class Assigner:
         return bool(self._suspects) or any(load.quarantine and load.jobs for load in self.loads.values())
 
     def demand(self) -> int:
-        """How many more samples to admit."""
+        """Return how many more samples to admit: the runners' free capacity, less what is ready to assign."""
         while self._ready and self._ready[0].dropped:
-            self._ready_samples -= heapq.heappop(self._ready).weight
-        room = sum(max(0, self._capacity - b.samples) for b in self.loads.values() if b.accepting and not b.quarantine)
-        return max(0, min(room, self._headroom()) - self._ready_samples)
+            self._ready_samples -= heapq.heappop(self._ready).remaining
+        loads = [load for load in self.loads.values() if load.accepting and not load.quarantine]
+        free = sum(max(0, self._runner_capacity - load.samples) for load in loads)
+        return max(0, min(free, self._headroom()) - self._ready_samples)
 
     def next_due(self) -> float | None:
+        """Return the time at which the next backoff ends, if any slice is backing off."""
         return self._delayed[0][0] if self._delayed else None
 
     def assign(self, now: float) -> list[tuple[ActorId, Lease]]:
-        """Lease what can run now: oldest first, to the least loaded runner that it did not just fail on."""
+        """Lease what can run now: oldest first, to the least loaded runner other than the one that last had it."""
         while self._delayed and self._delayed[0][0] <= now:
             self._queue(heapq.heappop(self._delayed)[1], now, failed=False)
         grants = self._assign_suspects()
         runners = {runner: load for runner, load in self.loads.items() if load.accepting and not load.quarantine}
         headroom = self._headroom()
-        while self._ready and any(load.samples < self._capacity for load in runners.values()):
+        while self._ready and any(load.samples < self._runner_capacity for load in runners.values()):
             job = self._ready[0]
-            if job.weight > headroom and headroom < self._cap and not job.dropped:
+            if job.remaining > headroom and headroom < self._max_in_flight and not job.dropped:
                 break
             heapq.heappop(self._ready)
-            self._ready_samples -= job.weight
+            self._ready_samples -= job.remaining
             if not job.dropped:
-                headroom -= job.weight
+                headroom -= job.remaining
                 last = job.runner if job.state.runner else None
                 grants.append(self._lease(job, min(runners, key=lambda r: (r == last, runners[r].samples))))
         return grants
 
     def _assign_suspects(self) -> list[tuple[ActorId, Lease]]:
+        """Lease suspects to the quarantine runner, no more at once than any of them allows (`Slice.company`)."""
         grants = []
         self._suspects = sorted(job for job in self._suspects if not job.dropped)
         for runner, load in self.loads.items():
@@ -166,47 +179,49 @@ class Assigner:
                 together = [*load.jobs.values(), self._suspects[0]]
                 if any(0 < job.state.company < len(together) for job in together):
                     break
-                if together[-1].weight > self._headroom() and self._headroom() < self._cap:
+                if together[-1].remaining > self._headroom() and self._headroom() < self._max_in_flight:
                     break
                 grants.append(self._lease(self._suspects.pop(0), runner))
         return grants
 
     def _headroom(self) -> int:
-        return self._cap - sum(load.samples for load in self.loads.values())
+        """Return how many more samples `scheduler.max_in_flight` allows to be leased."""
+        return self._max_in_flight - sum(load.samples for load in self.loads.values())
 
     def _lease(self, job: Job, runner: ActorId) -> tuple[ActorId, Lease]:
         state, task = job.state, job.task
-        # Random, since a counter could repeat after Redis rolls back.
+        # The token is random, since a counter could repeat after Redis rolls back.
         state.token, state.runner, state.attempt = secrets.token_hex(8), str(runner), state.attempt + 1
-        self._assign(job)
+        self._add_to_load(job)
         return runner, Lease(
             job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
         )
 
     def _queue(self, job: Job, now: float, failed: bool) -> None:
+        """Put a job that has no lease in the right queue, or mark its task to be dead-lettered."""
         if job.dropped:
             return
-        if cause := retries.cause_of_death(self._config, job.state):
-            self.deaths.append((job.seq, cause))
+        if cause := retries.dead_letter_cause(self._config, job.state):
+            self.dead_letters.append((job.seq, cause))
         elif failed:
             heapq.heappush(self._delayed, (now + retries.backoff(self._config, job.state.failures), job))
         elif retries.is_suspect(job.state):
             self._suspects.append(job)
         else:
             heapq.heappush(self._ready, job)
-            self._ready_samples += job.weight
+            self._ready_samples += job.remaining
 
-    def _assign(self, job: Job) -> None:
+    def _add_to_load(self, job: Job) -> None:
         load = self.load_of(job.runner)
         load.jobs[job.state.token] = job
-        load.samples += job.weight
+        load.samples += job.remaining
 
-    def _unassign(self, job: Job) -> None:
+    def _remove_from_load(self, job: Job) -> None:
         if job.state.token and (load := self.loads.get(job.runner)) and load.jobs.pop(job.state.token, None):
-            load.samples -= job.weight
+            load.samples -= job.remaining
 
     def _drop(self, job: Job) -> None:
-        self._unassign(job)
+        self._remove_from_load(job)
         job.dropped = True
         del self._jobs[job.seq][job.index]
         if not self._jobs[job.seq]:

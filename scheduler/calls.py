@@ -1,4 +1,4 @@
-"""Passes each call on to every runner, and stores their answers together."""
+"""Relays each `run.call_runners` call to every runner, and stores their answers together."""
 
 import asyncio
 import time
@@ -11,10 +11,11 @@ from rollstream.wire.calls import Answer, Call
 
 
 async def relay_calls(calls: Calls, actors: ActorManager, epoch: int) -> None:
+    """Answer calls in order, for ever. A runner that is missing, fails or is too slow gets an error as its answer."""
     while True:
         if found := await calls.unanswered(wait=5):
             number, call = found
-            # A runner that `scale` added may never find a node.
+            # The wait has a deadline, since a runner that `scale` added may never find a node.
             deadline = time.monotonic() + call.timeout
             while (missing := actors.missing_runners()) and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)

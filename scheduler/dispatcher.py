@@ -65,7 +65,7 @@ class Dispatcher(ReplicaListener):
         self._announce_engines()
         for engine in self.engines.values():
             self._send(engine, engine.actor.remote.forget([str(actor)]))
-        if revocations := self._assigner.lose(actor, crashed=crashed):
+        if revocations := self._assigner.remove_runner(actor, crashed=crashed):
             await self._store.leases.revoke(self._epoch, revocations)
 
     async def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""One unbroken spell of leading. It starts from what Redis says, and ends as soon as that may have been missed."""
+"""The leader is the scheduler's main loop: it admits tasks, has them assigned, and records and sends their leases."""
 
 import asyncio
 import time
@@ -20,6 +20,12 @@ from rollstream.wire.leases import Lease
 
 
 class Leader:
+    """One unbroken period of leadership.
+
+    A leader builds its state from Redis, and ends as soon as it may have missed a change there. A takeover and an
+    outage therefore have one recovery path: a new `Leader`.
+    """
+
     def __init__(self, config: Config, store: Store, factory: Factory, epoch: int) -> None:
         self._config, self._store, self._epoch = config, store, epoch
         self._wake = asyncio.Event()
@@ -32,19 +38,19 @@ class Leader:
         self.events_read = b"0-0"
 
     async def run(self) -> None:
-        """Returns after an outage of Redis, which may have lost a reply or rolled back."""
+        """Lead until an outage of Redis, after which a reply may have been lost or the data rolled back."""
         try:
             self.events_read = await self._store.leases.latest_event()
             await self._admit()
-            await self._read_scale()
+            await self._read_runner_count()
             self.dispatcher.unadopted = alive = await self.actors.take_over(self._wanted())
             for runner in self.assigner.loads.keys() - alive:
-                await self._store.leases.revoke(self._epoch, self.assigner.lose(runner, crashed=False))
+                await self._store.leases.revoke(self._epoch, self.assigner.remove_runner(runner, crashed=False))
             calls = relay_calls(self._store.calls, self.actors, self._epoch)
             await race(
-                self._decide(),
-                self._listen(),
-                self._keep_house(),
+                self._schedule_forever(),
+                self._apply_events(),
+                self._poll_scale_and_report(),
                 self.actors.run(),
                 self.dispatcher.weights.run(),
                 calls,
@@ -53,7 +59,8 @@ class Leader:
             await self.actors.stop()
             await self.dispatcher.stop()
 
-    async def _listen(self) -> None:
+    async def _apply_events(self) -> None:
+        """Pass the changes that Redis reports on to the assigner. Returns after an outage."""
         while not self._guard.tripped:
             cursor, changes = await self._store.leases.events(self.events_read, wait=1)
             now = time.monotonic()
@@ -63,7 +70,7 @@ class Leader:
                 self.events_read = cursor
                 self._wake.set()
 
-    async def _decide(self) -> None:
+    async def _schedule_forever(self) -> None:
         while True:
             admission = await self._admit()
             await self._stop_and_dead_letter()
@@ -76,6 +83,7 @@ class Leader:
             await wait_for(self._wake, min(wait for wait in waits if wait is not None))
 
     async def _admit(self) -> Admission:
+        """Admit as many tasks as the assigner has capacity for, and update its timeout."""
         assigner = self.assigner
         admission = await self._store.leases.admit(self._epoch, self._seen, assigner.demand(), assigner.slice_size)
         self._seen, now = admission.seen, time.monotonic()
@@ -86,40 +94,44 @@ class Leader:
         return admission
 
     async def _stop_and_dead_letter(self) -> None:
-        # A stop for a runner that is still to be adopted waits for it.
+        """Stop the attempts and dead-letter the tasks that the assigner has marked."""
+        # A stop for a runner that has yet to be adopted is kept until it has been.
         stops, self.assigner.stops = self.assigner.stops, []
         for runner, token in stops:
             if replica := self.dispatcher.runners.get(runner):
                 self.dispatcher.stop_attempts(replica, [token])
             elif runner in self.assigner.loads:
                 self.assigner.stops.append((runner, token))
-        deaths, self.assigner.deaths = self.assigner.deaths, []
-        if deaths:
-            await self._store.leases.dead_letter(self._epoch, deaths)
+        dead_letters, self.assigner.dead_letters = self.assigner.dead_letters, []
+        if dead_letters:
+            await self._store.leases.dead_letter(self._epoch, dead_letters)
 
     async def _grant(self, grants: list[tuple[ActorId, Lease]]) -> None:
+        """Record leases in Redis, and then send each runner those that were accepted."""
         if not grants:
             return
         granted: dict[ActorId, list[Lease]] = defaultdict(list)
-        for (runner, lease), stands in zip(grants, await self._store.leases.grant(self._epoch, grants), strict=True):
-            granted[runner].append(lease) if stands else self.assigner.refused(lease)
+        for (runner, lease), accepted in zip(grants, await self._store.leases.grant(self._epoch, grants), strict=True):
+            granted[runner].append(lease) if accepted else self.assigner.refused(lease)
         for runner, leases in granted.items():
             if replica := self.dispatcher.runners.get(runner):
                 self.dispatcher.assign(replica, leases)
             else:
                 # The runner was lost meanwhile, and its revocation may have reached Redis before the grant.
-                await self._store.leases.revoke(self._epoch, self.assigner.holdings(leases))
+                await self._store.leases.revoke(self._epoch, self.assigner.revocations_for(leases))
 
     def _wanted(self) -> list[ReplicaId]:
+        """List the replicas that should be alive, including the quarantine runner while it has work."""
         quarantine = [QUARANTINE] if self._runner_count and self.assigner.needs_quarantine else []
         return replicas_of(self._config, self._runner_count) + quarantine
 
-    async def _read_scale(self) -> None:
+    async def _read_runner_count(self) -> None:
         count = await self._store.control.runner_count.get()
         self._runner_count = self._config.runners.count if count is None else count
 
-    async def _keep_house(self) -> None:
+    async def _poll_scale_and_report(self) -> None:
+        """Follow `rollstream scale`, and write the replicas' heartbeats to Redis for `status`."""
         while True:
-            await self._read_scale()
+            await self._read_runner_count()
             await self._store.registry.heartbeat([replica.process() for replica in self.actors.replicas.values()])
             await asyncio.sleep(HEARTBEAT_INTERVAL)

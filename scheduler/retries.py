@@ -1,4 +1,14 @@
-"""The scheduler's rules about one slice: its time limit, its retries, and what a crash says about it."""
+"""The scheduler's rules for one slice: its timeout, its retries, and its quarantine.
+
+A failure is a workflow's exception or timeout, and counts against `scheduler.retries`. A crash is the death or freeze
+of a whole runner, which any slice on it may have caused, so it uses up no retry. Quarantine finds the culprit:
+
+1. A slice that was running in two crashes is a suspect, and runs only on the extra quarantine runner.
+2. Each crash there halves how many slices may run together, for every slice that was running.
+3. A slice that crashes the quarantine runner twice while it runs alone is dead-lettered.
+
+So no task is dead-lettered for a crash that another task may have caused.
+"""
 
 import math
 
@@ -8,23 +18,25 @@ from rollstream.config.scheduling import SchedulerConfig
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Slice
 
-_LONGEST_BACKOFF = 60.0
-_SHORTEST_TIMEOUT = 1.0
+_MAX_BACKOFF = 60.0
+_MIN_TIMEOUT = 1.0
 
 
 def timeout(config: SchedulerConfig, closed_batches: int, slice_seconds: float, slices: int) -> float:
+    """Return a sample's time limit: `scheduler.timeout`, or the dynamic timeout once its warm-up is over."""
     dynamic = config.dynamic_timeout
     if not dynamic or closed_batches < dynamic.warmup or not slices:
         return config.timeout
-    return min(config.timeout, max(_SHORTEST_TIMEOUT, dynamic.ratio * slice_seconds / slices))
+    return min(config.timeout, max(_MIN_TIMEOUT, dynamic.ratio * slice_seconds / slices))
 
 
 def backoff(config: SchedulerConfig, failures: int) -> float:
-    return min(_LONGEST_BACKOFF, math.ldexp(config.backoff, min(failures, 32) - 1))
+    """Return the seconds to wait before the next attempt, which double with each failure."""
+    return min(_MAX_BACKOFF, math.ldexp(config.backoff, min(failures, 32) - 1))
 
 
-def cause_of_death(config: SchedulerConfig, state: Slice) -> Failure | None:
-    """Why the slice gets no further attempt, if it gets none."""
+def dead_letter_cause(config: SchedulerConfig, state: Slice) -> Failure | None:
+    """Return why the slice gets no further attempt, or None if it gets one."""
     if state.solo_crashes >= 2:
         return Failure("it crashed or froze its runner twice while it ran alone")
     if state.failure and state.failure.permanent:
@@ -36,12 +48,12 @@ def cause_of_death(config: SchedulerConfig, state: Slice) -> Failure | None:
 
 
 def is_suspect(state: Slice) -> bool:
-    """One crash may be anyone's doing. After two, the slice runs only in quarantine."""
+    """Return whether the slice may run only in quarantine. A single crash may have been another slice's fault."""
     return state.crashes >= 2
 
 
 def after_crash(state: Slice, running: int, in_quarantine: bool) -> Slice:
-    """The slice's record once its runner has died or frozen with `running` slices started."""
+    """Return the slice's state after its runner has died or frozen with `running` slices started."""
     return msgspec.structs.replace(
         state,
         crashes=state.crashes + 1,

@@ -1,4 +1,4 @@
-"""The scheduler service: stands by until it holds the lock, then leads one term after another."""
+"""The scheduler service, which stands by until it holds the leader lock and then runs a `Leader`."""
 
 import asyncio
 import logging
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
+    """One scheduler process. It starts a new `Leader` whenever it gains the lock, and after each outage of Redis."""
+
     def __init__(self, config: Config, store: Store, factory: Factory, name: str | None = None) -> None:
         self._config, self._store, self._factory = config, store, factory
         self._process = this_process("scheduler")
@@ -27,7 +29,7 @@ class Scheduler:
         await race(self._lead_forever(), self._store.registry.send_heartbeats(self._describe))
 
     async def step_down(self, *, dismiss: bool) -> None:
-        """Hand over at once. With `dismiss` the runners and engines end too; without, they wait for the next leader."""
+        """Release the lock at once. `dismiss` also kills the actors, which otherwise wait for the next leader."""
         if dismiss and self.epoch:
             for actor_id in await self._factory.ids():
                 if actor := await self._factory.find(actor_id):
@@ -58,5 +60,6 @@ class Scheduler:
                 raise
 
     async def _renew(self, leader: Leader) -> None:
+        """Renew the lock, and return once this scheduler's epoch no longer leads."""
         while await self._store.leases.lead(self._process.name, self._ttl, leader.events_read) == self.epoch:
             await asyncio.sleep(self._ttl / 5)

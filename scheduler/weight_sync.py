@@ -1,7 +1,14 @@
-"""Brings each engine of the policy to the weights that Redis says it should have.
+"""Weight sync brings each engine of the policy to the weights that Redis says it should have.
 
-Every pass starts from Redis and from what the engines say they hold. So a replaced engine, a restarted stack and a new
-leader in the middle of an update are all the same case.
+It is a reconciliation loop: every pass starts from Redis and from what the engines report that they have loaded. So a
+replaced engine, a restarted stack and a new leader in the middle of an update are all the same case. The invariants:
+
+- A new engine serves nothing until it has its target weights.
+- No engine loads a new version until all the engines that it is for have fetched and checked it.
+- A new version that an engine cannot take is refused, and every engine goes back to the version before.
+- A version that has been served is never refused. An engine that cannot load it again is out of sync, and serves
+  nothing until the next publication.
+- The step that pacing admits by advances, and old files are pruned, only when every live engine has its target.
 """
 
 import asyncio
@@ -28,17 +35,20 @@ from rollstream.wire.weights import ModelSpec, Serving
 
 log = logging.getLogger(__name__)
 
-_MOST_CRASHES = 2
-"""Engines that may die under one version's load before it is taken for the cause."""
+_MAX_CRASHES = 2
+"""How many engines may die while loading a new version before that version is refused as the cause."""
 
 
 @dataclass(eq=False)
 class _EngineState:
+    """What weight sync knows of one engine."""
+
     replica: Replica[EngineApi]
     loaded: LoadedWeights
     ready: asyncio.Event = field(default_factory=asyncio.Event)
-    """It is current, or it refuses to serve."""
-    lost: str = ""
+    """Set once runners may call the engine: it has its target weights, or it holds requests until it does."""
+    load_error: str = ""
+    """Why the engine cannot load its target weights, if it cannot."""
 
     @property
     def remote(self) -> EngineApi:
@@ -49,23 +59,27 @@ class _EngineState:
 
 
 class WeightSync:
+    """The reconciliation loop of one leader.
+
+    `unadopted` returns the actors that an earlier leader left alive, which runners may still be calling.
+    """
+
     def __init__(self, config: Config, store: Store, epoch: int, unadopted: Callable[[], Collection[ActorId]]) -> None:
-        """`unadopted` names the actors that an earlier term left, which runners may be calling still."""
         self._config, self._store, self._epoch, self._unadopted = config, store, epoch, unadopted
         self._transports = Transports(config.dir, config.name, store.id)
         self._engines: dict[int, _EngineState] = {}
         self._refused: dict[int, str] = {}
         self._crashes: Counter[int] = Counter()
         self._wake = asyncio.Event()
-        self._described = False
+        self._model_spec_stored = False
 
     async def add(self, replica: Replica[EngineApi]) -> None:
-        """Returns once the engine may be called."""
-        if not self._described:
+        """Start syncing an engine, and return once runners may call it."""
+        if not self._model_spec_stored:
             kind, layout = await replica.actor.remote.layout()
             engine_config = self._config.engine
             await self._store.weights.set_model_spec(ModelSpec(kind, engine_config.model, engine_config.count, layout))
-            self._described = True
+            self._model_spec_stored = True
         engine = _EngineState(replica, await replica.actor.remote.adopt(self._epoch))
         self._engines[replica.id.index] = engine
         self._wake.set()
@@ -76,19 +90,21 @@ class WeightSync:
         self._wake.set()
 
     async def run(self) -> None:
-        await race(self._reconcile_forever(), self._listen(), *([self._watch_steps()] if self._colocated else []))
+        watchers = [self._watch_publications(), *([self._watch_steps()] if self._colocated else [])]
+        await race(self._reconcile_forever(), *watchers)
 
     @property
     def _colocated(self) -> bool:
         return self._config.engine.colocate
 
-    async def _listen(self) -> None:
+    async def _watch_publications(self) -> None:
         while True:
-            news = (await self._store.weights.view()).news
+            cursor = (await self._store.weights.view()).news
             self._wake.set()
-            await self._store.weights.changed(news, wait=5)
+            await self._store.weights.changed(cursor, wait=5)
 
     async def _watch_steps(self) -> None:
+        """Wake the loop whenever a step is sealed, since colocated engines must then go to sleep."""
         sealed = 0
         while True:
             if steps := await self._store.log.steps(sealed, 1024, wait=5):
@@ -97,12 +113,13 @@ class WeightSync:
 
     async def _reconcile_forever(self) -> None:
         while True:
-            # Otherwise all that could matter wakes this.
-            in_flux = self._colocated or bool(self._unadopted())
+            # Only colocation and adoption need frequent polling. Every other change sets `_wake`.
+            must_poll = self._colocated or bool(self._unadopted())
             await self._reconcile(view := await self._store.weights.view())
-            await wait_for(self._wake, 1 if in_flux or view.loading else 5)
+            await wait_for(self._wake, 1 if must_poll or view.loading else 5)
 
     async def _reconcile(self, view: WeightsView) -> None:
+        """Make one pass: update the engines that are behind, set each engine's mode, and report to Redis."""
         for publication, version in view.kept:
             behind = [e for i, e in self._engines.items() if view.target(i) is publication and not e.has(publication)]
             if behind:
@@ -110,11 +127,14 @@ class WeightSync:
         if self._refused:
             refused, self._refused = self._refused, {}
             return await self._store.weights.report(self._epoch, self._serving(), refused=refused)
-        await asyncio.gather(*(self._settle(engine, view) for engine in list(self._engines.values())))
+        await asyncio.gather(*(self._set_mode(engine, view) for engine in list(self._engines.values())))
         await self._report(view)
 
     async def _update(self, engines: list[_EngineState], publication: Published, new: bool) -> None:
-        """No engine loads a new version until all have fetched and checked it."""
+        """Have all these engines fetch and check a publication, and then load it.
+
+        `new` means that the version is still `loading`, and so can yet be refused.
+        """
         errors = await asyncio.gather(
             *(self._try(e, "prepare", e.remote.prepare(self._epoch, publication, self._transports)) for e in engines)
         )
@@ -127,78 +147,79 @@ class WeightSync:
                 await asyncio.gather(*(self._load(engine, publication, new) for engine in wave))
 
     async def _load(self, engine: _EngineState, publication: Published, new: bool) -> None:
-        error = await self._try(
-            engine, "load", engine.remote.load(self._epoch, publication, self._config.scheduler.timeout)
-        )
+        load = engine.remote.load(self._epoch, publication, self._config.scheduler.timeout)
+        error = await self._try(engine, "load", load)
         if isinstance(error, InputError):
             self._give_up(publication, engine, error, new)
         elif error:
             self._crashes[publication.version] += 1
-            if new and (not isinstance(error, ActorLostError) or self._crashes[publication.version] >= _MOST_CRASHES):
+            if new and (not isinstance(error, ActorLostError) or self._crashes[publication.version] >= _MAX_CRASHES):
                 self._give_up(publication, engine, error, new)
             await self._replace(engine, f"it failed to load version {publication.version}: {error}")
 
     def _give_up(self, publication: Published, engine: _EngineState, error: RollstreamError, new: bool) -> None:
-        """A new version is refused. One that has been served stands, and the engine must wait for another."""
+        """Handle a version that an engine cannot take: refuse it if it is new, or else mark the engine out of sync."""
         if new:
             self._refused[publication.version] = reason = f"{engine.replica.id}: {error}"
             log.error("version %d of the weights is refused: %s", publication.version, reason)
         else:
-            engine.lost = f"version {publication.version} (step {publication.step}) cannot be loaded again: {error}"
+            what = f"version {publication.version} (step {publication.step})"
+            engine.load_error = f"{what} cannot be loaded again: {error}"
 
-    async def _settle(self, engine: _EngineState, view: WeightsView) -> None:
-        """Leave the engine serving, asleep or barred, as its weights and the trainer's progress require."""
+    async def _set_mode(self, engine: _EngineState, view: WeightsView) -> None:
+        """Leave the engine serving, asleep or out of sync, as its weights and the trainer's progress require."""
         target = view.target(engine.replica.id.index)
         if engine.has(target):
-            engine.lost = ""
+            engine.load_error = ""
         elif target is None:
-            return await self._replace(engine, "only a new engine has the model's first weights")
-        elif not engine.lost:
+            return await self._replace(engine, "it must go back to the initial weights, which only a new engine has")
+        elif not engine.load_error:
             return None
-        asleep, out_of_sync = self._colocated and view.sealed > (target.step if target else 0), bool(engine.lost)
+        asleep, out_of_sync = self._colocated and view.sealed > (target.step if target else 0), bool(engine.load_error)
         if asleep and not out_of_sync and (ledger := await self._store.ledger()).pending > ledger.pending_train:
-            # An eval that slept through a step would be of two versions. After the last step, no weights may come.
+            # An eval that slept through a step would mix two versions, so the engine stays awake for pending evals. It
+            # also wakes for them after the last step, when no more weights may come.
             trained = ledger.ended and not ledger.pending_train and ledger.acked >= ledger.sealed
             asleep = engine.loaded.asleep and not trained
-        if (asleep, out_of_sync) != (engine.loaded.asleep, engine.loaded.out_of_sync) and (
-            error := await self._try(
-                engine,
-                "set_mode",
-                engine.remote.set_mode(self._epoch, asleep, out_of_sync, self._config.scheduler.timeout),
-            )
-        ):
-            return await self._replace(engine, str(error))
+        if (asleep, out_of_sync) != (engine.loaded.asleep, engine.loaded.out_of_sync):
+            set_mode = engine.remote.set_mode(self._epoch, asleep, out_of_sync, self._config.scheduler.timeout)
+            if error := await self._try(engine, "set_mode", set_mode):
+                return await self._replace(engine, str(error))
         engine.ready.set()
 
     async def _report(self, view: WeightsView) -> None:
+        """Tell Redis what the engines serve, if that has changed. Once all are current, also prune old weights."""
         adopted = {engine.replica.actor.id for engine in self._engines.values()}
-        known = all(actor in adopted or actor.replica.model != POLICY for actor in self._unadopted())
+        all_adopted = all(actor in adopted or actor.replica.model != POLICY for actor in self._unadopted())
         targets = [view.target(index) for index in range(self._config.engine.count)]
         step, loaded, unused = None, [], []
-        if known and self._engines and all(engine.has(targets[index]) for index, engine in self._engines.items()):
-            # An engine that is away is not waited for: it will be current before it serves. But a version that was
-            # meant only for such engines has yet to prove that it loads.
+        if all_adopted and self._engines and all(engine.has(targets[index]) for index, engine in self._engines.items()):
+            # A missing engine is not waited for, since it will be current before it serves. But a version that was
+            # meant only for missing engines has yet to prove that it loads.
             proven = {engine.loaded.version for engine in self._engines.values()}
             unproven = [p for p in view.loading if p in targets and p.version not in proven]
             if not unproven:
                 step = min(target.step if target else 0 for target in targets)
                 loaded = [publication.version for publication in view.loading]
                 unused = await self._prune([p for p, _ in view.kept if p not in targets], view)
-        serving = self._serving(known)
+        serving = self._serving(all_adopted)
         if loaded or unused or serving != view.serving or step not in (None, view.step):
             await self._store.weights.report(self._epoch, serving, step=step, loaded=loaded, pruned=unused)
 
-    def _serving(self, known: bool = False) -> Serving:
+    def _serving(self, all_adopted: bool = False) -> Serving:
         engines = self._engines.values()
         return Serving(
             versions={str(index): engine.loaded.version for index, engine in sorted(self._engines.items())},
             colocated=self._colocated,
-            asleep=known and len(engines) == self._config.engine.count and all(e.loaded.asleep for e in engines),
-            lost=next((engine.lost for engine in engines if engine.lost), ""),
+            asleep=all_adopted and len(engines) == self._config.engine.count and all(e.loaded.asleep for e in engines),
+            lost=next((engine.load_error for engine in engines if engine.load_error), ""),
         )
 
     async def _prune(self, unused: list[Published], view: WeightsView) -> list[int]:
-        """An engine does it, since only the engines and the trainer need to reach the transport."""
+        """Delete the files of unused publications, and return their versions, or none if that failed.
+
+        An engine does the deleting, since only the engines and the trainer need to reach the transport.
+        """
         drop = {publication.name for publication in unused}
         keep = {publication.name for publication, _ in view.kept} - drop
         engine = next(iter(self._engines.values()))
@@ -228,7 +249,7 @@ class WeightSync:
         return None
 
     async def _replace(self, engine: _EngineState, why: str) -> None:
-        """Its keeper notices, and makes another."""
+        """Kill an engine's actor. The actor manager notices, and starts another."""
         log.warning("replacing %s: %s", engine.replica.actor.id, why)
         await self._store.registry.check_epoch(self._epoch)
         with suppress(RollstreamError):

@@ -1,4 +1,4 @@
-"""The runner group and the leader, with actors in this process. test_processes.py does the same to real ones."""
+"""The actor manager and the leader, with actors in this process. test_processes.py does the same to real ones."""
 
 import asyncio
 
@@ -170,15 +170,15 @@ async def test_an_engine_that_died_while_no_one_led_is_replaced_under_a_new_name
     assert names(started, "engine") == ["engine-policy-0.2"]
 
 
-async def test_a_pulse_is_held_until_there_is_news(monkeypatch):
+async def test_a_heartbeat_call_stays_open_until_the_state_changes(monkeypatch):
     monkeypatch.setattr(actors, "_POLL_INTERVAL", 0.001)
     monkeypatch.setattr(actors.Supervised, "__abstractmethods__", frozenset())
-    actor, looks = actors.Supervised(), []
-    actor.report = lambda: looks.append(1) or {}
+    actor, polls = actors.Supervised(), []
+    actor.report = lambda: polls.append(1) or {}
     await actor.heartbeat(0)
-    # The first is as a scheduler leaves it when it gives up on a call, and must not take the news from the second.
-    held = [asyncio.create_task(actor.heartbeat(3600)) for _ in range(2)]
-    await eventually(lambda: len(looks) > 5 or any(call.done() for call in held))
-    assert not any(call.done() for call in held)
+    # The first call is one that a scheduler has given up on, and it must not hide the change from the second.
+    open_calls = [asyncio.create_task(actor.heartbeat(3600)) for _ in range(2)]
+    await eventually(lambda: len(polls) > 5 or any(call.done() for call in open_calls))
+    assert not any(call.done() for call in open_calls)
     actor.leaving = True
-    assert all(heartbeat.leaving for heartbeat in await asyncio.gather(*held))
+    assert all(heartbeat.leaving for heartbeat in await asyncio.gather(*open_calls))

@@ -42,7 +42,7 @@ def test_the_oldest_goes_first_to_the_least_loaded():
     assert [(runner, lease.seq) for runner, lease in made.assign(0)] == [(A, 1), (B, 2), (B, 3), (B, 4)]
 
 
-def test_a_runner_holds_twice_what_it_runs_and_progress_makes_room():
+def test_a_runner_is_leased_twice_its_slots_and_progress_frees_capacity():
     made = assigner(A)
     assert made.demand() == 8
     for seq in (1, 2, 3):
@@ -71,10 +71,10 @@ def test_a_failed_slice_waits_twice_as_long_each_time_and_moves_to_another_runne
     assert made.next_due() == 22
     ((third, last),) = made.assign(22)
     fail(made, third, last, now=30, failures=3)
-    assert made.deaths == [(1, Failure("boom (3 attempts)", "tb"))] and made.assign(1000) == []
+    assert made.dead_letters == [(1, Failure("boom (3 attempts)", "tb"))] and made.assign(1000) == []
 
 
-def test_news_of_an_earlier_attempt_is_ignored():
+def test_a_change_from_an_earlier_attempt_is_ignored():
     made = assigner(A)
     add(made, 1, token="second", runner=str(A), attempt=2)
     made.apply(Change(1, 0, Slice([0], attempt=1)), 0)
@@ -86,16 +86,13 @@ def test_only_slices_that_had_started_on_a_crashed_runner_are_suspected():
     for seq in (1, 2, 3):
         add(made, seq, 2)
     made.assign(0)
-    assert [(seq, state.crashes, state.failures) for seq, _, state in made.lose(A, crashed=True)] == [
-        (1, 1, 0),
-        (2, 1, 0),
-        (3, 0, 0),
-    ]
+    revoked = made.remove_runner(A, crashed=True)
+    assert [(seq, state.crashes, state.failures) for seq, _, state in revoked] == [(1, 1, 0), (2, 1, 0), (3, 0, 0)]
 
 
 @pytest.mark.parametrize("poison", [0, 7, 19])
 def test_quarantine_halves_until_the_one_that_dies_alone_twice_is_dead(poison):
-    """At worst, as here, a crash takes everything that runs beside the poison."""
+    """This is the worst case, in which a crash takes down every slice that runs beside the poison task."""
     made, finished = assigner(slots=32), set()
     for seq in range(20):
         add(made, seq, crashes=2)
@@ -103,13 +100,13 @@ def test_quarantine_halves_until_the_one_that_dies_alone_twice_is_dead(poison):
         made.load_of(Q).accepting = True
         leases = [lease for _, lease in made.assign(0)]
         if any(lease.seq == poison for lease in leases):
-            for seq, index, state in made.lose(Q, crashed=True):
+            for seq, index, state in made.remove_runner(Q, crashed=True):
                 made.apply(Change(seq, index, msgspec.structs.replace(state, token="")), 0)
         else:
             for lease in leases:
                 finished.add(lease.seq)
                 made.apply(Change(lease.seq, 0, Slice([], attempt=lease.attempt)), 0)
-    assert [seq for seq, _ in made.deaths] == [poison] and finished == set(range(20)) - {poison}
+    assert [seq for seq, _ in made.dead_letters] == [poison] and finished == set(range(20)) - {poison}
     assert not made.needs_quarantine
 
 

@@ -42,8 +42,8 @@ async def test_a_wait_that_times_out_names_what_it_waits_for_and_loses_nothing(s
 
 
 async def all_up(rig):
-    fleet = [p for p in await rig.store.registry.processes() if p.role in ("runner", "engine")]
-    return fleet and all(process.state == "up" for process in fleet)
+    actors = [p for p in await rig.store.registry.processes() if p.role in ("runner", "engine")]
+    return actors and all(process.state == "up" for process in actors)
 
 
 async def test_over_rollout_closes_after_its_grace_and_delivers_the_rest_late(staged, stage):

@@ -1,4 +1,4 @@
-"""Weights on their way to the engines: real Redis and services, with `sim` standing in for the model."""
+"""Weight sync, with real Redis and services, and `sim` in place of a model."""
 
 import asyncio
 import shutil
@@ -19,13 +19,13 @@ WEIGHTS = {"w": np.ones(4, np.float32)}
 SYNCHRONOUS = {"groups_per_step": 2, "max_staleness": 0}
 
 
-class Brake:
-    """Holds every call of one of `sim`'s methods until it is let go."""
+class Blocker:
+    """Blocks every call of one of `sim`'s methods until `go` is set, and counts the calls inside."""
 
     def __init__(self, monkeypatch, method):
         self.go, self.inside, self.most, real = asyncio.Event(), 0, 0, getattr(SimEngine, method)
 
-        async def held(engine, *args):
+        async def blocked(engine, *args):
             self.inside += 1
             self.most = max(self.most, self.inside)
             try:
@@ -35,7 +35,7 @@ class Brake:
             finally:
                 self.inside -= 1
 
-        monkeypatch.setattr(SimEngine, method, held)
+        monkeypatch.setattr(SimEngine, method, blocked)
 
 
 def reports(rig):
@@ -76,7 +76,7 @@ async def test_tokens_name_the_version_and_only_the_weights_in_use_are_kept(rig)
 
 
 async def test_running_requests_finish_first_and_new_ones_wait_with_their_clocks_stopped(rig, monkeypatch):
-    replies = Brake(monkeypatch, "generate")
+    replies = Blocker(monkeypatch, "generate")
     rig = await rig()
     first = await rig.run.submit(tasks(1))
     await eventually(lambda: replies.inside)
@@ -92,7 +92,7 @@ async def test_running_requests_finish_first_and_new_ones_wait_with_their_clocks
 
 
 async def test_an_update_in_flight_waits_for_no_request(rig, monkeypatch):
-    replies = Brake(monkeypatch, "generate")
+    replies = Blocker(monkeypatch, "generate")
     rig = await rig()
     await rig.run.submit(tasks(1))
     await eventually(lambda: replies.inside)
@@ -102,7 +102,7 @@ async def test_an_update_in_flight_waits_for_no_request(rig, monkeypatch):
 
 @pytest.mark.parametrize(("rolling", "at_once"), [(True, 1), (False, 3)])
 async def test_a_rolling_update_pauses_one_engine_at_a_time(rig, monkeypatch, rolling, at_once):
-    loads = Brake(monkeypatch, "load")
+    loads = Blocker(monkeypatch, "load")
     rig = await all_up(await rig(engine={"count": 3}))
     publication = await rig.run.publish_weights(None, step=1, rolling=rolling, wait=False)
     await eventually(lambda: loads.inside == at_once)
@@ -124,7 +124,7 @@ async def test_chosen_engines_alone_take_a_version_and_pacing_goes_by_the_oldest
 async def test_a_replaced_engine_serves_nothing_until_it_is_current(rig, monkeypatch):
     rig = await rig()
     await rig.run.publish_weights(WEIGHTS, step=1)
-    loads = Brake(monkeypatch, "load")
+    loads = Blocker(monkeypatch, "load")
     await rig.live("engine")[0].kill()
     await eventually(lambda: loads.inside)
     batch = await rig.run.submit(tasks(4))
@@ -144,7 +144,7 @@ async def test_a_restarted_stack_comes_back_on_the_last_weights(rig):
 
 
 async def test_a_new_leader_finishes_an_update_and_loads_nothing_twice(rig, monkeypatch):
-    loads = Brake(monkeypatch, "load")
+    loads = Blocker(monkeypatch, "load")
     rig = await all_up(await rig(engine={"count": 2}))
     engines = rig.live("engine")
     publication = await rig.run.publish_weights(WEIGHTS, step=1, rolling=True, wait=False)
