@@ -1,1 +1,5 @@
-"""The Ray actors. A runner turns leases into commits, many workflows at once, and holds no model."""
+"""The code inside a runner: the actor that turns leases into commits. It runs many workflows and holds no model.
+
+A `Runner` has an `Attempt` for each lease, and an attempt has a `Sample` for each run of the workflow. The `Executor`
+holds the user's code, and calls a workflow through one of `adapters.py`.
+"""

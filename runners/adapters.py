@@ -1,4 +1,4 @@
-"""The forms that a workflow may take, behind one way to call it: a coroutine, a blocking function, a class."""
+"""Adapters that give one calling convention to every kind of workflow: a coroutine, a blocking function, a class."""
 
 import inspect
 import logging
@@ -18,19 +18,20 @@ Adapter = Callable[[Task, Context, dict[str, Any]], Awaitable[Any]]
 
 
 def adapt(spec: str, code: Any) -> Adapter:
+    """Return the adapter for a loaded workflow. Raises InputError, naming `spec`, if its signature cannot work."""
     if inspect.isclass(code):
         if not callable(run := getattr(code, "run", None)):
             raise InputError(f"workflow {spec!r} is a class with no method run(self, task, ctx)")
-        if not _takes(code, ()):
+        if not _accepts(code, ()):
             raise InputError(f"workflow {spec!r} must be made with no arguments")
-        if not _takes(run, (None,) * 3, partly=True):
+        if not _accepts(run, (None,) * 3, allow_more=True):
             raise InputError(f"workflow {spec!r} must have run(self, task, ctx)")
         return InstancePool(code)
     if not callable(code):
         raise InputError(f"workflow {spec!r} is neither a function nor a class")
-    if not _takes(code, (None,) * 2, partly=True):
+    if not _accepts(code, (None,) * 2, allow_more=True):
         raise InputError(f"workflow {spec!r} must take (task, ctx)")
-    needs_args = not _takes(code, (None,) * 2)
+    needs_args = not _accepts(code, (None,) * 2)
 
     def call(task: Task, ctx: Context, args: dict[str, Any]) -> Awaitable[Any]:
         if args or needs_args:
@@ -41,7 +42,10 @@ def adapt(spec: str, code: Any) -> Adapter:
 
 
 class InstancePool:
-    """A class's instances, each running one sample at a time. One whose sample failed is closed, not used again."""
+    """The adapter of a class workflow: a pool of instances, each of which runs one sample at a time.
+
+    An instance whose sample failed is closed and not used again.
+    """
 
     def __init__(self, cls: type[Any]) -> None:
         self._class = cls
@@ -49,20 +53,20 @@ class InstancePool:
 
     async def __call__(self, task: Task, ctx: Context, args: dict[str, Any]) -> Any:
         _check_args(self._class.run, (None, task, ctx), args)
-        # All its blocking methods run on the thread that made it, as SQLite and browser drivers demand.
+        # All of an instance's blocking methods run on the thread that made it, as SQLite and browser drivers demand.
         instance: Any
         instance, thread = self._idle.pop() if self._idle else (None, UserThread())
 
         def make() -> None:
-            nonlocal instance  # So that it is closed even if the deadline passes meanwhile.
+            nonlocal instance  # The thread assigns it, so that it is closed even if the deadline passes meanwhile.
             instance = self._class()
 
         try:
             if instance is None:
                 await user_code.call(make, thread=thread)
-                await _optional(instance, "setup", thread)
+                await _call_if_defined(instance, "setup", thread)
             else:
-                await _optional(instance, "reset", thread)
+                await _call_if_defined(instance, "reset", thread)
             result = await user_code.call(
                 partial(instance.run, task, ctx, **args), thread=thread, on_cancel=ctx._bridge.close
             )
@@ -77,31 +81,32 @@ class InstancePool:
             await _dispose(*self._idle.pop())
 
 
-async def _optional(instance: Any, method: str, thread: UserThread) -> None:
+async def _call_if_defined(instance: Any, method: str, thread: UserThread) -> None:
     if hasattr(instance, method):
         await user_code.call(getattr(instance, method), thread=thread)
 
 
 async def _dispose(instance: Any, thread: UserThread) -> None:
     try:
-        await _optional(instance, "close", thread)
+        await _call_if_defined(instance, "close", thread)
     except Exception as error:
         log.warning("%s.close failed: %s", type(instance).__name__, describe(error))
     finally:
         thread.close()
 
 
-def _takes(code: Any, given: tuple[None, ...], partly: bool = False) -> bool:
-    """Return whether `code` can be called with these arguments. With `partly`, it may need further ones."""
+def _accepts(code: Any, given: tuple[None, ...], allow_more: bool = False) -> bool:
+    """Return whether `code` can be called with these arguments. With `allow_more`, it may need further ones."""
     try:
         signature = inspect.signature(code)
-        (signature.bind_partial if partly else signature.bind)(*given)
+        (signature.bind_partial if allow_more else signature.bind)(*given)
     except TypeError:
         return False
     return True
 
 
 def _check_args(code: Any, given: tuple[Any, ...], args: dict[str, Any]) -> None:
+    """Raise PermanentError unless a task's `workflow_args` fit the workflow's signature."""
     try:
         inspect.signature(code).bind(*given, **args)
     except TypeError as error:

@@ -1,7 +1,7 @@
-"""The `outside` workflow: a sample that an agent plays through the gateway.
+"""The `outside` workflow, whose sample an agent plays through the gateway.
 
-The gateway only puts calls and the reward in Redis. This answers them there, under an ordinary lease and deadline.
-Every turn is on record before its agent sees it, so another runner can take the episode up where it was.
+The gateway only puts the agent's calls and its reward in Redis. This workflow answers the calls there, under an
+ordinary lease and deadline. Every turn is recorded before its agent sees it, so another runner can resume the episode.
 """
 
 import asyncio
@@ -20,22 +20,24 @@ from rollstream.util.aio import cancel, wait_for
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
 
-_LOOK_EVERY = 5.0
+_POLL_INTERVAL = 5.0
 
 
 async def outside(task: Task, ctx: Context) -> list[Experience]:
+    """Offer the sample to agents, answer the calls of the one that opens it, and return the episode's experiences."""
     lease, store = ctx._attempt.lease, ctx._attempt.sessions
     if not lease or not store:
         raise InputError("the `outside` workflow waits for an agent at the gateway: start it with `rollstream up`")
     session, poll = AgentSession(store.client, lease, ctx.sample), None
-    # A task that no agent has asked for is not late. A named group's agents are here, and must open it all.
+    # The deadline starts only when an agent opens the sample, since a task that no agent has asked for is not late. A
+    # named group is the exception: its agents are here already, and must open all its samples in time.
     if not lease.batch.startswith(NAMED_GROUP_PREFIX):
         ctx._deadline.suspend()
     try:
-        with store.watch(session.name) as news:
+        with store.watch(session.name) as changed:
             while not poll:
                 episode = _Episode(session, ctx)
-                poll = await episode.play(news)
+                poll = await episode.play(changed)
     except asyncio.CancelledError:
         if ctx.time_left > 0:
             raise
@@ -51,12 +53,14 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
 
 
 class _Episode:
+    """A runner's in-memory state of one agent session. It is rebuilt from Redis after an outage."""
+
     def __init__(self, session: AgentSession, ctx: Context) -> None:
         self._session, self._ctx, self.opened = session, ctx, False
         self._recorder = Recorder(ctx._sampler)
-        self._numbers: dict[Turn | None, int] = {None: 0}
+        self._call_numbers: dict[Turn | None, int] = {None: 0}
 
-    async def play(self, news: asyncio.Event) -> SessionPoll | None:
+    async def play(self, changed: asyncio.Event) -> SessionPoll | None:
         """Answer calls, any number at once, until the agent's verdict comes.
 
         Returns None after an outage of Redis, which may have rolled back to before what is known here.
@@ -65,7 +69,7 @@ class _Episode:
 
         def wake_on_error(call: asyncio.Task[None]) -> None:
             if not call.cancelled() and call.exception():
-                news.set()
+                changed.set()
 
         self._ctx.published["waiting_for"] = "an agent to open it at the gateway"
         try:
@@ -78,7 +82,7 @@ class _Episode:
                     answering.add(call := asyncio.create_task(self._answer(number, request)))
                     call.add_done_callback(wake_on_error)
                 seen = poll.calls
-                await wait_for(news, _LOOK_EVERY)
+                await wait_for(changed, _POLL_INTERVAL)
                 for call in [call for call in answering if call.done()]:
                     answering.remove(call)
                     call.result()
@@ -87,23 +91,25 @@ class _Episode:
             await cancel(*answering)
 
     async def _attach(self, poll: SessionPoll) -> None:
+        """Start the deadline of a session that an agent has opened, and load the turns that are already recorded."""
         self.opened = True
         self._ctx._deadline.restart()
         self._ctx.published["waiting_for"] = "its agent's calls and reward at the gateway"
         turns = decode_turns(await self._session.turns(poll.calls))
         self._recorder.turns = list(turns.values())
-        self._numbers |= {turn: number for number, turn in turns.items()}
+        self._call_numbers |= {turn: number for number, turn in turns.items()}
         self._ctx._sampler.calls = max(turns, default=0)
 
     async def _answer(self, number: int, request: bytes) -> None:
+        """Generate the reply to one call, and store it together with its turn."""
         try:
             sampling = self._ctx._attempt.sampling
             answer, turn = await complete(openai_chat.read_request(request), self._recorder, sampling)
         except RollstreamError as error:
             answer, turn = openai_chat.refusal(502, "engine_error", describe(error)), None
         if turn:
-            self._numbers[turn] = number
-            record = encode_turn(turn, self._numbers[turn.parent])
+            self._call_numbers[turn] = number
+            record = encode_turn(turn, self._call_numbers[turn.parent])
         else:
             record = encode_refusal(overflow=answer.body["error"]["code"] == "context_length_exceeded")
         await self._session.answer(number, msgspec.json.encode(answer), record, sampled=bool(turn))

@@ -13,12 +13,14 @@ from rollstream.wire.calls import Answer, Call
 
 
 class CallHandler:
+    """A runner's handler of `run.call_runners`."""
+
     def __init__(self, config: Config) -> None:
         self._functions = {name: load("call", spec, {}, config.base) for name, spec in config.runners.calls.items()}
         self._last: tuple[str, asyncio.Task[Answer]] | None = None
 
     async def answer(self, call: Call) -> Answer:
-        """A new leader may send the last call again, which must not run it again."""
+        """Run a call and return its answer. A new leader may send the last call again, which does not rerun it."""
         if not self._last or self._last[0] != call.token:
             self._last = call.token, asyncio.create_task(self._run(call))
         return await asyncio.shield(self._last[1])
@@ -27,7 +29,8 @@ class CallHandler:
         if call.name not in self._functions:
             return Answer(error=f"`runners.calls` lists no {call.name!r}: {suggest(call.name, self._functions)}")
         try:
-            # On the event loop, so that it sees async workflows' state between two of their steps, never within one.
+            # The function runs on the event loop, so that it sees async workflows' state between two of their steps,
+            # never within one.
             value = await user_code.call(partial(self._functions[call.name], *call.args), on_event_loop=True)
             return Answer(msgspec.json.decode(msgspec.json.encode(value)))
         except Exception as error:

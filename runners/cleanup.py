@@ -1,7 +1,7 @@
-"""Runs the config's clean-up hook after every attempt at a sample, also one whose runner died.
+"""Runs the config's clean-up hook after every attempt at a sample, even one whose runner died.
 
-An attempt is put on record in Redis before its workflow starts, and taken off after its hook. Whatever is on record
-with no live attempt behind it falls to the first runner that notices. No scheduler is involved.
+An attempt is recorded in Redis before its workflow starts, and removed after its hook has run. A record with no live
+attempt behind it is an orphan, which the first runner to notice cleans up. No scheduler is involved.
 """
 
 import asyncio
@@ -24,10 +24,11 @@ from rollstream.util.loading import load
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY = 0.5
+POLL_INTERVAL = 0.5
 
 
 def load_hook(config: Config) -> Callable[[str], Any] | None:
+    """Import the config's clean-up hook, if it has one, and check its signature."""
     if not config.cleanup:
         return None
     hook: Callable[[str], Any] = load("cleanup", config.cleanup, {}, config.base)
@@ -39,47 +40,52 @@ def load_hook(config: Config) -> Callable[[str], Any] | None:
 
 
 class CleanupTracker:
+    """One runner's clean-ups: those of its own attempts, and the orphans that it adopts."""
+
     def __init__(self, hook: Callable[[str], Any], timeout: float, store: Store, runner: ActorId) -> None:
         self._hook, self._timeout, self._registry, self._records = hook, timeout, store.registry, Cleanups(store.client)
-        # A runner's name comes back when the whole stack is started again.
-        self._runner, self._me = runner, f"{runner}/{secrets.token_hex(4)}"
-        self._busy: set[str] = set()
+        # The random suffix is needed because an actor id is used again when the whole stack restarts.
+        self._runner, self._owner = runner, f"{runner}/{secrets.token_hex(4)}"
+        self._active: set[str] = set()
 
     @asynccontextmanager
-    async def watching(self, attempt_id: str) -> AsyncIterator[None]:
-        self._busy.add(attempt_id)
+    async def track(self, attempt_id: str) -> AsyncIterator[None]:
+        """Record an attempt, and run its hook when the block ends. If the hook fails, the record becomes an orphan."""
+        self._active.add(attempt_id)
         try:
-            await self._records.add(attempt_id, self._me)
+            await self._records.add(attempt_id, self._owner)
             try:
                 yield
             finally:
                 if await self._clean(attempt_id, "will try once more"):
                     await self._records.remove(attempt_id)
         finally:
-            self._busy.discard(attempt_id)
+            self._active.discard(attempt_id)
 
     async def run(self) -> None:
-        suspects: set[tuple[str, str]] = set()
+        """Adopt orphans and run their hooks, for ever."""
+        orphans: set[tuple[str, str]] = set()
         adopted: set[asyncio.Task[None]] = set()
         try:
             while True:
-                # Seen twice, since a runner loses its post a moment before it is killed.
-                earlier, suspects = suspects, await self._orphans()
-                for attempt_id in await self._records.adopt(dict(earlier & suspects), self._me):
-                    self._busy.add(attempt_id)
+                # An orphan must be seen in two polls, since a runner leaves the registry a moment before it is killed.
+                earlier, orphans = orphans, await self._orphans()
+                for attempt_id in await self._records.adopt(dict(earlier & orphans), self._owner):
+                    self._active.add(attempt_id)
                     adopted.add(task := asyncio.create_task(self._clean_orphan(attempt_id)))
                     task.add_done_callback(adopted.discard)
-                await asyncio.sleep(LOOK_EVERY)
+                await asyncio.sleep(POLL_INTERVAL)
         finally:
             await cancel(*adopted)
 
     async def _orphans(self) -> set[tuple[str, str]]:
+        """Return the (attempt id, owner) of the records that are neither active here nor another live runner's."""
         owners = await self._records.owners()
         others = (await self._registry.current_actors() if owners else set()) - {self._runner}
         return {
             (attempt_id, owner)
             for attempt_id, owner in owners.items()
-            if attempt_id not in self._busy and ActorId.parse(owner.partition("/")[0]) not in others
+            if attempt_id not in self._active and ActorId.parse(owner.partition("/")[0]) not in others
         }
 
     async def _clean_orphan(self, attempt_id: str) -> None:
@@ -90,12 +96,13 @@ class CleanupTracker:
         finally:
             await cancel(cleaning)
         await self._records.remove(attempt_id)
-        self._busy.discard(attempt_id)
+        self._active.discard(attempt_id)
 
-    async def _clean(self, attempt_id: str, otherwise: str) -> bool:
+    async def _clean(self, attempt_id: str, next_step: str) -> bool:
+        """Run the hook, and return whether it succeeded. `next_step` ends the log line if it did not."""
         try:
             await user_code.call(partial(self._hook, attempt_id))
         except Exception as error:
-            log.error("the cleanup of attempt %s failed: %s; %s", attempt_id, describe(error), otherwise)
+            log.error("the cleanup of attempt %s failed: %s; %s", attempt_id, describe(error), next_step)
             return False
         return True

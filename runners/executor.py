@@ -1,4 +1,4 @@
-"""The config's workflows, tools and rewards, loaded: all that it takes to run one sample."""
+"""The executor holds the config's workflows, tools and rewards, loaded: all that it takes to run one sample."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -32,8 +32,10 @@ BUILT_IN = {
 
 
 class Executor:
+    """Runs samples with the user's code, on a runner or for `rollstream debug`."""
+
     def __init__(self, config: Config, store: Store | None = None, runner: ActorId | None = None) -> None:
-        """Imports the user's code, and raises InputError where that fails. A runner gives its store and its id."""
+        """Import the user's code, or raise InputError. Only a runner passes `store` and its own id."""
         specs = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
         if not specs:
             raise InputError("the config lists no workflow")
@@ -41,8 +43,8 @@ class Executor:
             name: adapt(spec, load("workflow", spec, BUILT_IN, config.base)) for name, spec in specs.items()
         }
         self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
-        self._named_groups = adapt("outside", outside)
-        self._tools = _tools(config)
+        self._outside_adapter = adapt("outside", outside)
+        self._tools = _load_tools(config)
         if "tools" in specs.values() and not self._tools:
             raise InputError("the `tools` workflow needs functions under the config's `tools`")
         self._graders = Graders(config)
@@ -57,14 +59,15 @@ class Executor:
     def attempt_context(
         self, task: Task, models: Mapping[str, EngineClient], lease: Lease | None = None
     ) -> AttemptContext:
+        """Return what the samples of one attempt at this task share."""
         return AttemptContext(models, with_overrides(self._sampling, task.sampling), self._tools, lease, self._sessions)
 
-    def leaves_alone(self, task: Task) -> bool:
-        """Whether the task's workflow is known not to change it."""
+    def never_mutates(self, task: Task) -> bool:
+        """Return whether the task's workflow is known not to change the task, so that samples can share it."""
         return (task.workflow or next(iter(self._adapters))) in self._built_in
 
-    async def tend(self) -> None:
-        """A runner's chores, for as long as it lives."""
+    async def run_background_tasks(self) -> None:
+        """Follow agent sessions and adopt orphaned clean-ups, for as long as the runner lives."""
         assert self._sessions is not None
         await race(self._sessions.follow(), *([self._cleanups.run()] if self._cleanups else []))
 
@@ -74,11 +77,11 @@ class Executor:
         )
 
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
-        """One sample: its workflow, then its reward."""
+        """Run one sample: its workflow, then any inline reward, then any clean-up hook."""
         try:
             if not self._cleanups:
                 return await self._run(task, ctx)
-            async with self._cleanups.watching(ctx.attempt_id):
+            async with self._cleanups.track(ctx.attempt_id):
                 return await self._run(task, ctx)
         finally:
             ctx._bridge.close()  # A thread that the workflow left behind must not go on generating.
@@ -86,7 +89,7 @@ class Executor:
     async def _run(self, task: Task, ctx: Context) -> list[Experience]:
         name, adapter = self._choose(task, ctx._attempt.lease)
         grader = self._graders.of(task)
-        opening = task.messages if name in self._built_in else list(map(dict, task.messages))
+        prompt = task.messages if name in self._built_in else list(map(dict, task.messages))
         result = await adapter(task, ctx, task.workflow_args)
         experiences = list(result) if isinstance(result, list | tuple) else [result]
         if not experiences or not all(map(isinstance, experiences, repeat(Experience))):
@@ -95,14 +98,16 @@ class Executor:
             experience.sample, experience.turn, experience.seed = ctx.sample, turn, ctx.seed
             if grader and experience.reward is None and "reward_from" not in experience.info:
                 await grader.grade(experience, task, ctx.models if grader.needs_models else None)
-            if (said := experience.messages) and said == [*opening, _reply(experience)]:
+            # Messages that are only the prompt and the response are not stored, since they follow from those.
+            if (messages := experience.messages) and messages == [*prompt, _reply(experience)]:
                 experience.messages = []
         return experiences
 
     def _choose(self, task: Task, lease: Lease | None) -> tuple[str, Adapter]:
+        """Return the name and adapter of a task's workflow. A named group may use `outside` even if it is unlisted."""
         name = next(iter(self._adapters)) if task.workflow is None else task.workflow
         if name == "outside" and lease and lease.batch.startswith(NAMED_GROUP_PREFIX):
-            return name, self._named_groups
+            return name, self._outside_adapter
         if name not in self._adapters:
             raise PermanentError(f"the config lists no workflow {name!r}: {suggest(name, self._adapters)}")
         return name, self._adapters[name]
@@ -112,7 +117,8 @@ def _reply(experience: Experience) -> dict[str, str]:
     return {"role": "assistant", "content": experience.response}
 
 
-def _tools(config: Config) -> dict[str, Callable[..., Any]]:
+def _load_tools(config: Config) -> dict[str, Callable[..., Any]]:
+    """Import the config's tools, and return them by the names in their schemas."""
     functions = [load("tool", spec, {}, config.base) for spec in config.tools]
     try:
         schemas = Toolbox(functions).schemas

@@ -1,4 +1,4 @@
-"""The runner: fills its slots from the leases it is given, and holds each result until Redis has it."""
+"""The runner fills its slots from the leases that it is given, and keeps each result until Redis has it."""
 
 import asyncio
 from collections import deque
@@ -12,7 +12,7 @@ from rollstream.cluster.handles import Directory
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.engines.client import EngineClient
-from rollstream.runners.attempt import Attempt, refusal
+from rollstream.runners.attempt import Attempt, permanent_failure
 from rollstream.runners.calls import CallHandler
 from rollstream.runners.executor import Executor
 from rollstream.runners.sample import Sample
@@ -21,8 +21,8 @@ from rollstream.util.aio import cancel, race
 from rollstream.wire.calls import Answer, Call
 from rollstream.wire.leases import Change, Commit, Lease
 
-_COMMIT_BYTES = 8 << 20
-_REPORTED = 8
+_COMMIT_BATCH_BYTES = 8 << 20
+_MAX_REPORTED_ATTEMPTS = 8
 
 
 class Runner(Supervised, RunnerApi):
@@ -33,25 +33,27 @@ class Runner(Supervised, RunnerApi):
         self._config = config
         self._store = Store(config.redis, config.name, retry_timeout=None)
         self._models = {model: EngineClient(str(actor_id), directory) for model in config.engines}
-        self._load = partial(Executor, config, self._store, actor_id)
+        self._load_executor = partial(Executor, config, self._store, actor_id)
         self._starting: asyncio.Task[Executor] | None = None
         self._committer: asyncio.Task[None] | None = None
         self._call_handler: CallHandler | None = None
         self._epoch = 0
-        self._free = config.runners.slots
+        self._free_slots = config.runners.slots
         self._attempts: dict[str, Attempt] = {}
         self._queue: deque[Attempt] = deque()
         self._outbox: deque[tuple[Commit, bytes]] = deque()
-        """Commits that Redis has not confirmed."""
+        """The commits that Redis has not confirmed."""
         self._progressed: set[str] = set()
+        """The tokens of the running attempts whose progress the scheduler has yet to hear of."""
         self._unreported = self._served = 0
-        self._due = asyncio.Event()
+        self._commit_due = asyncio.Event()
 
     async def start(self) -> None:
-        self._starting = self._starting or asyncio.create_task(asyncio.to_thread(self._load))
+        self._starting = self._starting or asyncio.create_task(asyncio.to_thread(self._load_executor))
         executor = await asyncio.shield(self._starting)
         self._call_handler = self._call_handler or CallHandler(self._config)
-        self._committer = self._committer or asyncio.create_task(race(self._commit_forever(), executor.tend()))
+        if not self._committer:
+            self._committer = asyncio.create_task(race(self._commit_forever(), executor.run_background_tasks()))
 
     async def answer(self, call: Call) -> Answer:
         await self.start()
@@ -59,7 +61,7 @@ class Runner(Supervised, RunnerApi):
         return await self._call_handler.answer(call)
 
     async def use_engines(self, engines: Mapping[str, Collection[ActorId]]) -> bool:
-        return all([await pool.use(engines.get(model, ())) for model, pool in self._models.items()])
+        return all([await client.use(engines.get(model, ())) for model, client in self._models.items()])
 
     async def adopt(self, epoch: int) -> dict[str, int]:
         self._epoch = max(self._epoch, epoch)
@@ -72,14 +74,14 @@ class Runner(Supervised, RunnerApi):
             return
         for lease in leases:
             try:
-                attempt = Attempt(lease, self._starting.result(), self._models, self._config.seed, self._ended)
+                attempt = Attempt(lease, self._starting.result(), self._models, self._config.seed, self._on_sample_end)
             except Exception as error:
-                self._outbox.append(refusal(lease, error))
-                self._due.set()
+                self._outbox.append(permanent_failure(lease, error))
+                self._commit_due.set()
             else:
                 self._attempts[lease.token] = attempt
                 self._queue.append(attempt)
-        self._fill()
+        self._fill_slots()
 
     async def stop(self, epoch: int, tokens: Sequence[str]) -> None:
         if epoch >= self._epoch:
@@ -90,11 +92,11 @@ class Runner(Supervised, RunnerApi):
         if self._committer and self._committer.done():
             self._committer.result()
         return {
-            "running": self._config.runners.slots - self._free,
+            "running": self._config.runners.slots - self._free_slots,
             "leases": len(self._attempts),
             "served": self._served,
-            "engines": {model: list(map(str, pool.connected)) for model, pool in self._models.items()},
-            "oldest": [attempt.report() for attempt in islice(self._attempts.values(), _REPORTED)],
+            "engines": {model: list(map(str, client.connected)) for model, client in self._models.items()},
+            "oldest": [attempt.report() for attempt in islice(self._attempts.values(), _MAX_REPORTED_ATTEMPTS)],
         }
 
     async def close(self) -> None:
@@ -104,18 +106,18 @@ class Runner(Supervised, RunnerApi):
         await self.stop(self._epoch, list(self._attempts))
         if self._committer and self._starting:
             await self._starting.result().close()
-        for pool in self._models.values():
-            pool.close()
+        for client in self._models.values():
+            client.close()
         await self._store.close()
 
-    def _fill(self) -> None:
-        while self._free and self._queue:
+    def _fill_slots(self) -> None:
+        while self._free_slots and self._queue:
             if self._queue[0].start_next():
-                self._free -= 1
+                self._free_slots -= 1
             else:
                 self._queue.popleft()
 
-    def _ended(self, attempt: Attempt, sample: Sample) -> None:
+    def _on_sample_end(self, attempt: Attempt, sample: Sample) -> None:
         token = attempt.lease.token
         self.leaving |= sample.stuck
         self._served += 1
@@ -128,19 +130,20 @@ class Runner(Supervised, RunnerApi):
             self._outbox.append(attempt.commit())
         # A slice waits for its slowest sample, so the scheduler must also hear of slots that come free before that.
         if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
-            self._due.set()
+            self._commit_due.set()
         if sample.started:
-            self._free += 1
-            self._fill()
+            self._free_slots += 1
+            self._fill_slots()
 
     async def _commit_forever(self) -> None:
+        """Send the outbox and any progress to Redis, in batches."""
         while True:
-            await self._due.wait()
-            self._due.clear()
+            await self._commit_due.wait()
+            self._commit_due.clear()
             commits, size = [], 0
             for commit in self._outbox:
-                if size > _COMMIT_BYTES:
-                    self._due.set()
+                if size > _COMMIT_BATCH_BYTES:
+                    self._commit_due.set()
                     break
                 commits.append(commit)
                 size += len(commit[1])
@@ -149,8 +152,8 @@ class Runner(Supervised, RunnerApi):
             self._progressed, self._unreported = set(), 0
             if any(commit.failure for commit, _ in commits):
                 # The retry must not run beside what the engine still has of this attempt.
-                for pool in self._models.values():
-                    await pool.flush()
+                for client in self._models.values():
+                    await client.flush()
             if commits or progress:
                 await self._store.leases.commit(commits, progress)
             for _ in commits:

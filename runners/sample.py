@@ -1,4 +1,4 @@
-"""One run of a workflow under its deadline."""
+"""A sample is one run of a workflow, under its deadline."""
 
 import asyncio
 import math
@@ -15,10 +15,13 @@ GRACE = 5.0
 
 
 class DeadlineTimer:
-    """The deadlines of one attempt's samples. All are as long, so one timer serves: a new one is never the next."""
+    """The deadlines of one attempt's samples.
+
+    All have the same timeout, so a new deadline is never the earliest, and one timer serves them all. The clock leaves
+    out `idle_seconds`, the total time for which the engines have been paused or absent.
+    """
 
     def __init__(self, timeout: float, idle_seconds: Callable[[], float]) -> None:
-        """Time stands still while `idle_seconds` grows, as the engines do."""
         self.timeout, self._idle_seconds = timeout, idle_seconds
         self.loop = asyncio.get_running_loop()
         self._deadlines: dict[Sample, float] = {}
@@ -32,7 +35,7 @@ class DeadlineTimer:
 
     def set(self, sample: "Sample") -> None:
         self._deadlines[sample] = self._now() + self.timeout
-        self._timer = self._timer or self.loop.call_later(self.timeout, self._ring)
+        self._timer = self._timer or self.loop.call_later(self.timeout, self._expire_due)
 
     def clear(self, sample: "Sample") -> None:
         self._deadlines.pop(sample, None)
@@ -40,56 +43,57 @@ class DeadlineTimer:
             self._timer.cancel()
             self._timer = None
 
-    def _ring(self) -> None:
+    def _expire_due(self) -> None:
         self._timer, now = None, self._now()
         for sample in [sample for sample, deadline in self._deadlines.items() if deadline <= now]:
             sample.expire()
         if self._deadlines:
-            self._timer = self.loop.call_later(max(min(self._deadlines.values()) - now, 0.05), self._ring)
+            self._timer = self.loop.call_later(max(min(self._deadlines.values()) - now, 0.05), self._expire_due)
 
 
 class Sample(Deadline):
-    """It ends once, with `experiences`, a `failure`, or neither where it was stopped."""
+    """One run of a workflow. It ends once: with `experiences`, with a `failure`, or with neither if it was stopped."""
 
-    def __init__(self, number: int, watch: DeadlineTimer, ended: Callable[["Sample"], None]) -> None:
-        self.number, self._watch, self._ended = number, watch, ended
+    def __init__(self, number: int, timer: DeadlineTimer, on_end: Callable[["Sample"], None]) -> None:
+        self.number, self._timer, self._on_end = number, timer, on_end
         self.experiences: list[Experience] = []
         self.failure: Failure | None = None
         self.started: float | None = None
-        """When it took its slot."""
-        self.over = self.stuck = self._stopping = False
+        """When the sample took its slot."""
+        self.done = self.stuck = self._stopping = False
         self._task: asyncio.Task[None] | None = None
-        self._grace: asyncio.TimerHandle | None = None
-        self._left: float | None = None
-        """The time that it had when it was stopped, by which a cancelled workflow tells whether it was too late."""
+        self._grace_timer: asyncio.TimerHandle | None = None
+        self._final_time_left: float | None = None
+        """The time left when the sample was stopped, by which a cancelled workflow tells whether it timed out."""
 
     def time_left(self) -> float:
-        return self._watch.time_left(self) if self._left is None else self._left
+        return self._timer.time_left(self) if self._final_time_left is None else self._final_time_left
 
     def start(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
-        self._task = self._watch.loop.create_task(self._run(work))
+        self._task = self._timer.loop.create_task(self._run(work))
         self._task.add_done_callback(self._end)
-        self._watch.set(self)
+        self._timer.set(self)
 
     def suspend(self) -> None:
-        self._watch.clear(self)
+        self._timer.clear(self)
 
     def restart(self) -> None:
-        if not self._stopping and not self.over:
-            self._watch.set(self)
+        if not self._stopping and not self.done:
+            self._timer.set(self)
 
     def expire(self) -> None:
-        self.failure = Failure(f"timed out after {self._watch.timeout:g} s")
+        self.failure = Failure(f"timed out after {self._timer.timeout:g} s")
         self.stop()
 
     def stop(self) -> None:
-        if self.over or self._stopping:
+        """Cancel the workflow, and give it `GRACE` seconds to end."""
+        if self.done or self._stopping:
             return
-        self._stopping, self._left = True, 0 if self.failure else self.time_left()
+        self._stopping, self._final_time_left = True, 0 if self.failure else self.time_left()
         if not self._task:
             return self._end()
         self.suspend()
-        self._grace = self._watch.loop.call_later(GRACE, self._abandon)
+        self._grace_timer = self._timer.loop.call_later(GRACE, self._abandon)
         self._task.cancel()
 
     async def _run(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
@@ -108,13 +112,14 @@ class Sample(Deadline):
                 self.experiences = experiences
 
     def _abandon(self) -> None:
+        """End a sample whose workflow ignored its cancellation. `stuck` gets its runner replaced."""
         self.stuck = True
         self._end()
 
     def _end(self, _: object = None) -> None:
-        if not self.over:
-            self.over, self._left = True, 0
-            self._watch.clear(self)
-            if self._grace:
-                self._grace.cancel()
-            self._ended(self)
+        if not self.done:
+            self.done, self._final_time_left = True, 0
+            self._timer.clear(self)
+            if self._grace_timer:
+                self._grace_timer.cancel()
+            self._on_end(self)

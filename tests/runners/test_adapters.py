@@ -177,7 +177,8 @@ SANDBOX = """
 
 @pytest.fixture
 async def sandboxes(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr(cleanup, "LOOK_EVERY", 0.02)
+    """Start a run with a clean-up hook. After the test, check that each of two attempts was cleaned up once."""
+    monkeypatch.setattr(cleanup, "POLL_INTERVAL", 0.02)
     user = user_file(tmp_path, SANDBOX)
     started = await rig(workflow="user.py:solve", cleanup="user.py:clean")
     yield user, started
@@ -244,7 +245,7 @@ def test_cleanup_runs_after_a_real_runner_process_died(make_config, ray_address,
 
 
 @pytest.mark.parametrize(
-    ("config", "said"),
+    ("config", "message"),
     [
         ({"workflow": "user.py:number"}, "neither a function nor a class"),
         ({"workflow": "user.py:one"}, r"must take \(task, ctx\)"),
@@ -255,9 +256,9 @@ def test_cleanup_runs_after_a_real_runner_process_died(make_config, ray_address,
         ({"tools": ["user.py:odd"]}, "tool 'odd' have no JSON schema"),
     ],
 )
-def test_code_that_cannot_work_is_refused_before_the_run(make_config, tmp_path, config, said):
+def test_code_that_cannot_work_is_refused_before_the_run(make_config, tmp_path, config, message):
     user_file(tmp_path, "number = 1\ndef one(task): ...\nclass Empty: ...\ndef odd(it: Empty): ...")
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         Executor(make_config(**config))
 
 

@@ -1,4 +1,4 @@
-"""Slices, deadlines and retries."""
+"""Attempts on a runner: slices, deadlines and retries."""
 
 import asyncio
 
