@@ -1,1 +1,1 @@
-"""Actors: what the services need of them, and the two kinds (on Ray, and in this process)."""
+"""The actors that runners and engines live in: their ids and handles, on Ray (`ray/`) or in this process (`local`)."""

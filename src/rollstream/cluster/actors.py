@@ -54,7 +54,7 @@ class RunnerApi(ActorApi, Protocol):
         """Queue an attempt for each lease."""
 
     def stop(self, epoch: int, tokens: Sequence[str]) -> Awaitable[None]:
-        """End these attempts now. Each commits what has finished, which Redis takes only if its lease still stands."""
+        """End these attempts now. Each commits what has finished, which Redis takes only if its lease is current."""
 
     def answer(self, call: Call) -> Awaitable[Answer]:
         """Run one of the functions that the config lists under `runners.calls`."""

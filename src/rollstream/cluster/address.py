@@ -1,4 +1,7 @@
-"""Where a running stack's own Redis and Ray are. It holds secrets, so only its owner can read the file."""
+"""The address file, which says where a running stack's own Redis and Ray are.
+
+It holds secrets, so only its owner can read it.
+"""
 
 import os
 import socket
@@ -14,16 +17,18 @@ from rollstream.util.files import atomic
 
 
 class Address(msgspec.Struct):
+    """The contents of the address file."""
+
     redis: str | None = None
     ray: str | None = None
     ray_environment: dict[str, str] = {}
-    """What a process needs in its environment, before it imports Ray, to join."""
+    """The variables that a process must set, before it imports Ray, to join the cluster."""
     host: str = msgspec.field(default_factory=socket.gethostname)
     format: int = formats.ADDRESS_FILE.version
 
     @property
     def is_out_of_reach(self) -> bool:
-        """Its Redis is on a socket of another machine."""
+        """Whether the Redis is on a Unix socket of another machine."""
         path = self.redis.removeprefix("unix://") if self.redis and self.redis.startswith("unix://") else None
         return bool(path and self.host != socket.gethostname() and not os.path.exists(path))
 
@@ -38,6 +43,7 @@ def write_address(config: Config, address: Address) -> None:
 
 
 def read_address(config: Config) -> Address:
+    """Read the run's address file, or return an empty `Address` if there is none."""
     path = address_file(config)
     try:
         address = msgspec.json.decode(path.read_bytes(), type=Address)
@@ -54,7 +60,7 @@ def read_address(config: Config) -> Address:
 
 
 def resolve(config: Config) -> Config:
-    """The config with `embedded` and `local` replaced by the running stack's addresses, where it has them."""
+    """Return the config with `embedded` and `local` replaced by the running stack's addresses, if it has them."""
     address = read_address(config)
     redis = address.redis if config.redis == "embedded" and not address.is_out_of_reach else None
     ray = address.ray if config.ray == "local" else None
@@ -62,7 +68,7 @@ def resolve(config: Config) -> Config:
 
 
 def not_up(config: Config) -> UnavailableError:
-    """The error for a run whose embedded Redis `resolve` does not find."""
+    """Return the error for a run whose embedded Redis `resolve` does not find."""
     if (address := read_address(config)).is_out_of_reach:
         return UnavailableError(
             f"run {config.name!r} was started on {address.host} for that machine only: use `rollstream up --listen`"

@@ -10,6 +10,8 @@ from rollstream.cluster.ids import ActorId
 
 
 class LocalActor(Handle[Any]):
+    """A handle of an object on this event loop. Killing it cancels its calls and closes it."""
+
     def __init__(self, actor_id: ActorId, target: Supervised) -> None:
         super().__init__(actor_id)
         self.target, self.alive = target, True
@@ -40,6 +42,8 @@ class LocalActor(Handle[Any]):
 
 
 class LocalActors:
+    """A `Factory` of local actors."""
+
     def __init__(self, build: Callable[[ActorId, "LocalActors"], Supervised]) -> None:
         self._build = build
         self.actors: dict[ActorId, LocalActor] = {}

@@ -1,4 +1,4 @@
-"""The user's files and variables on their way to other nodes."""
+"""The code bundle: the user's files and variables that are shipped to other nodes."""
 
 import os
 import shutil
@@ -59,7 +59,7 @@ def test_variables_arrive_as_they_are(make_config, monkeypatch):
     assert os.environ == {"KEY": "a$HOME${B}", "MODE": "a=b", "EMPTY": ""} and "HOME" not in repr(packed)
 
 
-def test_what_cannot_travel_is_named(make_config, tmp_path):
+def test_what_cannot_be_shipped_is_named_in_the_error(make_config, tmp_path):
     with pytest.raises(InputError, match="NO_SUCH_VARIABLE is not set"):
         code_bundle.variables(make_config(cluster={"env": ["NO_SUCH_VARIABLE"]}))
     with pytest.raises(InputError, match=r"no file in .* matches '\*\.csv'"):

@@ -1,11 +1,11 @@
-"""Which node an actor goes to, and what is said when there is none."""
+"""Which node an actor goes to, and what is reported when there is none."""
 
 from collections import Counter
 
 import pytest
 
 from rollstream.cluster.ids import ActorId, ReplicaId
-from rollstream.cluster.ray.placement import Need, Node, choose, engine_need, lacking, shortfall
+from rollstream.cluster.ray.placement import Need, Node, choose_node, engine_need, shortfall, why_no_node
 from rollstream.config.engine import EngineConfig
 from tests.support.command import rollstream, write_config, write_jsonl
 
@@ -17,28 +17,28 @@ def node(name, used=None, actors=None, **total):
 
 def test_gpu_engines_fill_one_node_before_the_next():
     nodes = [node("empty", GPU=8), node("half", {"GPU": 4}, {"engine": 1}, GPU=8)]
-    assert choose(Need("engine", {"GPU": 4}), nodes).id == "half"
-    assert choose(Need("engine", {"GPU": 8}), nodes).id == "empty"
+    assert choose_node(Need("engine", {"GPU": 4}), nodes).id == "half"
+    assert choose_node(Need("engine", {"GPU": 8}), nodes).id == "empty"
 
 
-def test_a_runner_goes_beside_its_engine_while_there_is_room():
+def test_a_runner_goes_beside_its_engine_while_that_node_has_capacity():
     nodes = [node("idle"), node("engine", {"CPU": 6}, {"engine": 1, "runner": 3})]
-    assert choose(Need("runner", {"CPU": 2}), nodes, beside="engine").id == "engine"
-    assert choose(Need("runner", {"CPU": 3}), nodes, beside="engine").id == "idle"
-    assert choose(Need("runner", {}), nodes).id == "idle"
+    assert choose_node(Need("runner", {"CPU": 2}), nodes, beside="engine").id == "engine"
+    assert choose_node(Need("runner", {"CPU": 3}), nodes, beside="engine").id == "idle"
+    assert choose_node(Need("runner", {}), nodes).id == "idle"
 
 
 def test_runners_for_cpu_nodes_wait_rather_than_take_a_gpu_node_or_a_bare_head():
     need, nodes = Need("runner", {}, without_gpus=True), [node("gpu", GPU=8), node("head", CPU=0)]
-    assert choose(need, nodes) is None
-    assert lacking(need, nodes) == "the cluster has no node with CPUs and without GPUs"
-    assert choose(need, [*nodes, node("plain")]).id == "plain"
+    assert choose_node(need, nodes) is None
+    assert why_no_node(need, nodes) == "the cluster has no node with CPUs and without GPUs"
+    assert choose_node(need, [*nodes, node("plain")]).id == "plain"
 
 
 def test_gpus_that_are_enough_but_on_different_nodes_are_explained():
     need, nodes = Need("engine", {"GPU": 4}), [node("a", GPU=2), node("b", {"GPU": 1}, GPU=4)]
-    assert choose(need, nodes) is None and shortfall([need], nodes) is None
-    assert lacking(need, nodes) == "it needs 4 GPU on one node, and the best of 2 nodes has 3 of 4 GPU free"
+    assert choose_node(need, nodes) is None and shortfall([need], nodes) is None
+    assert why_no_node(need, nodes) == "it needs 4 GPU on one node, and the best of 2 nodes has 3 of 4 GPU free"
     assert shortfall([need, need], nodes) == "the run needs 8 GPU and the cluster has 6"
 
 
@@ -72,15 +72,15 @@ def test_a_request_that_this_machine_cannot_meet_fails_at_once(ray_address, tmp_
 
 
 @pytest.mark.slow
-async def test_a_node_that_may_yet_join_is_waited_for_aloud_until_the_limit(ray_address, make_config, monkeypatch):
+async def test_a_wait_for_a_node_is_reported_and_ends_at_the_limit(ray_address, make_config, monkeypatch):
     from rollstream.cluster.ray import placer
     from rollstream.cluster.ray.connection import join, ray
     from rollstream.errors import RollstreamError
 
     async def report(reason):
-        said.append(reason)
+        reported.append(reason)
 
-    said, was_connected = [], ray.is_initialized()
+    reported, was_connected = [], ray.is_initialized()
     join(ray_address)
     monkeypatch.setattr(placer, "is_loopback", lambda: False)
     waiting = placer.Placer(make_config(engine={"gpus": 1000}, cluster={"node_timeout": 2}), "nobody", report)
@@ -92,4 +92,4 @@ async def test_a_node_that_may_yet_join_is_waited_for_aloud_until_the_limit(ray_
     finally:
         if not was_connected:
             ray.shutdown()
-    assert said[0].startswith("engine-policy-0 is waiting for a node") and said[1:] == [None]
+    assert reported[0].startswith("engine-policy-0 is waiting for a node") and reported[1:] == [None]

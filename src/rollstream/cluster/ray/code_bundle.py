@@ -1,4 +1,4 @@
-"""What an actor takes along to another node: the user's files and environment variables.
+"""The code bundle: the user's files and environment variables, which an actor takes along to another node.
 
 It travels as an argument of the actor. Ray's `runtime_env` would show the values in its logs and on command lines.
 """
@@ -15,15 +15,17 @@ from rollstream.config import Config
 from rollstream.errors import InputError
 from rollstream.util.files import atomic
 
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 _CODE = re.compile(r"(?P<source>[^:\n]+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
 
 
 @dataclass(frozen=True)
 class CodeBundle:
+    """The environment variables and files to ship with each actor."""
+
     variables: dict[str, str] = field(repr=False)
     files: dict[Path, bytes] = field(repr=False)
-    """By absolute path on the scheduler's node."""
+    """The files' contents, by absolute path on the scheduler's node."""
 
     def unpack(self, config: Config) -> Config:
         """Set the variables. Unless this node sees the same files, write them out and point the config at them."""
@@ -31,7 +33,8 @@ class CodeBundle:
         with suppress(OSError):
             if all(path.read_bytes() == content for path, content in self.files.items()):
                 return config
-        # Named by content, so that a node's actors share one copy: a killed one could not remove its own.
+        # The folder is named by its content, so that a node's actors share one copy: a killed actor could not remove
+        # its own.
         digest = hashlib.sha256(repr(self.files).encode()).hexdigest()[:16]
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollstream", digest)
         for path, content in self.files.items():
@@ -44,6 +47,7 @@ class CodeBundle:
 
 
 def variables(config: Config) -> dict[str, str]:
+    """Return the variables of `cluster.env`. An entry with no `=` takes its value from this process."""
     found = {}
     for entry in config.cluster.env:
         name, given, value = entry.partition("=")
@@ -54,7 +58,7 @@ def variables(config: Config) -> dict[str, str]:
 
 
 def files(config: Config) -> dict[Path, bytes]:
-    """The code that the config names, all that it can import from beside it, and `cluster.files`."""
+    """Read the files to ship: the code that the config names, all that it can import nearby, and `cluster.files`."""
     paths: set[Path] = set()
     folders: set[Path] = set()
     for source in _sources(config.model_dump()):
@@ -70,16 +74,16 @@ def files(config: Config) -> dict[Path, bytes]:
     for pattern in config.cluster.files:
         paths.update(_matching(config.base, pattern))
     sizes = {path: path.stat().st_size for path in paths}
-    if (total := sum(sizes.values())) > _MOST_BYTES:
+    if (total := sum(sizes.values())) > _MAX_BYTES:
         raise InputError(
-            f"the files for other nodes come to {total >> 20} MiB and the limit is {_MOST_BYTES >> 20}; "
+            f"the files for other nodes come to {total >> 20} MiB and the limit is {_MAX_BYTES >> 20}; "
             f"the largest is {max(sizes, key=sizes.__getitem__)}. Put large data where every node can read it"
         )
     return {path: path.read_bytes() for path in sorted(paths)}
 
 
 def _sources(value: object) -> Iterator[str]:
-    """The file or module of each `source:name` anywhere in the config."""
+    """Yield the file or module of each `source:name` anywhere in the config."""
     if isinstance(value, str):
         if match := _CODE.fullmatch(value):
             yield match["source"]
@@ -89,6 +93,8 @@ def _sources(value: object) -> Iterator[str]:
 
 
 def _importable(folder: Path, run_folder: Path) -> Iterator[Path]:
+    """Yield the Python files that can be imported from `folder`, leaving out environments and the run's folder."""
+
     def may_hold_code(path: Path) -> bool:
         is_environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
         return path.name.isidentifier() and path != run_folder and not is_environment
@@ -101,6 +107,7 @@ def _importable(folder: Path, run_folder: Path) -> Iterator[Path]:
 
 
 def _matching(base: Path, pattern: str) -> list[Path]:
+    """List the files that a glob of `cluster.files` matches, including those in matching folders."""
     try:
         found = list(base.glob(pattern))
     except (ValueError, NotImplementedError):

@@ -1,4 +1,7 @@
-"""Actors on Ray. They are detached and named, so they outlive the scheduler that made them."""
+"""Connects to a Ray cluster, and finds and calls a run's actors on it.
+
+The actors are detached and named, so they outlive the scheduler that made them.
+"""
 
 import asyncio
 import logging
@@ -35,7 +38,7 @@ def join(address: str) -> None:
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    """Join for a moment, from a user's process: Ray ends one that is still joined when its cluster has stopped."""
+    """Connect a user's process for the length of a block. Ray would end one still connected when its cluster stops."""
     with _joining:
         if ray.is_initialized():
             yield
@@ -52,6 +55,8 @@ def joined(address: str) -> Iterator[None]:
 
 
 class RayActor(Handle[Any]):
+    """A handle of a runner or an engine on Ray."""
+
     def __init__(self, actor_id: ActorId, handle: Any) -> None:
         super().__init__(actor_id)
         self._handle = handle
@@ -72,6 +77,8 @@ class RayActor(Handle[Any]):
 
 
 class RayDirectory:
+    """Finds a run's actors by name, in the run's own Ray namespace."""
+
     def __init__(self, run: str, run_id: str) -> None:
         self.namespace = f"rollstream-{run}-{run_id}"
 
@@ -92,6 +99,6 @@ def actors_in(namespace: str) -> list[ActorId]:
 
 
 def _cause(error: RayError) -> str:
-    """Ray's account runs to many lines, of which the last says why."""
+    """Return the last line of Ray's long error message, which is the one that gives the cause."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1][:300]

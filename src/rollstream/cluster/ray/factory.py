@@ -23,6 +23,7 @@ from rollstream.util import logs
 from rollstream.util.tuning import tune_memory
 
 Build = Callable[[Config, ActorId, Directory, bool], Supervised]
+"""A function that makes the object inside an actor. Its last argument is whether the actor has a GPU."""
 
 
 class _ActorWrapper:
@@ -61,6 +62,7 @@ class _ActorWrapper:
             raise RollstreamError(describe(error)) from None
 
     async def _exit_when_orphaned(self) -> None:
+        """End this process once no scheduler has asked for a heartbeat in `scheduler.orphan_timeout` seconds."""
         while (left := self._target.last_heartbeat + self._orphan_timeout - time.monotonic()) > 0:
             await asyncio.sleep(left)
         try:
@@ -70,6 +72,8 @@ class _ActorWrapper:
 
 
 class RayActors(RayDirectory):
+    """The `Factory` of a run's actors on Ray."""
+
     def __init__(self, config: Config, run_id: str, build: Build, report: ReportWait) -> None:
         super().__init__(config.name, run_id)
         self._config, self._run_id, self._build = config, run_id, build

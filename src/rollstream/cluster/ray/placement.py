@@ -13,15 +13,19 @@ _ROUNDING = 1e-4  # Ray counts resources to four places.
 
 @dataclass
 class Node:
+    """A Ray node, with its total and its free resources."""
+
     id: str
     total: Mapping[str, float]
     free: Mapping[str, float]
     actors: Counter[str] = field(default_factory=Counter)
-    """How many of this run's runners and engines it has, by `Need.kind`."""
+    """How many of this run's runners and engines the node has, by `Need.kind`."""
 
 
 @dataclass(frozen=True)
 class Need:
+    """The resources that one actor needs. `kind` is `runner` or `engine`, and `without_gpus` rules out GPU nodes."""
+
     kind: str
     resources: Mapping[str, float]
     without_gpus: bool = False
@@ -33,7 +37,10 @@ def runner_need(config: Config) -> Need:
 
 
 def engine_need(engine: EngineConfig, *, has_gpus: bool, may_grow: bool) -> Need:
-    """vLLM waits for GPU nodes that may yet join. The other kinds make do with what is there."""
+    """Return an engine's need: `engine.gpus`, or a default by its kind and its parallelism.
+
+    If the cluster has no GPUs but `may_grow`, vLLM waits for GPU nodes to join. The other kinds make do with CPUs.
+    """
     gpus = engine.gpus
     if gpus is None:
         gpus = float(engine.kind in ("auto", "vllm", "transformers") and has_gpus)
@@ -43,46 +50,50 @@ def engine_need(engine: EngineConfig, *, has_gpus: bool, may_grow: bool) -> Need
     return Need("engine", {"GPU": gpus} if gpus else {})
 
 
-def choose(need: Need, nodes: Sequence[Node], beside: str | None = None) -> Node | None:
-    """The node `beside` if it has room. Else GPUs are packed, so that large engines fit, and all else is spread."""
+def choose_node(need: Need, nodes: Sequence[Node], beside: str | None = None) -> Node | None:
+    """Return the best node that has the resources free, if any has.
+
+    The node `beside` comes first. Otherwise GPUs are packed, so that large engines fit, and all else is spread.
+    """
 
     def rank(node: Node) -> tuple[object, ...]:
         packed = node.free.get("GPU", 0) if "GPU" in need.resources else 0
         return node.id != beside, packed, node.actors[need.kind], node.actors.total(), node.id
 
-    return min((node for node in _open_to(need, nodes) if not _short(need, node.free)), key=rank, default=None)
+    return min((node for node in _eligible(need, nodes) if not _missing(need, node.free)), key=rank, default=None)
 
 
-def lacking(need: Need, nodes: Sequence[Node]) -> str:
-    """Why `choose` found no node."""
-    if not (candidates := _open_to(need, nodes)):
+def why_no_node(need: Need, nodes: Sequence[Node]) -> str:
+    """Return a message that says why `choose_node` found no node."""
+    if not (candidates := _eligible(need, nodes)):
         return f"the cluster has no node with CPUs{' and without GPUs' if need.without_gpus else ''}"
     wanted = " and ".join(f"{amount:g} {name}" for name, amount in need.resources.items())
-    nearest = min(candidates, key=lambda node: sum(_short(need, node.free).values()))
+    nearest = min(candidates, key=lambda node: sum(_missing(need, node.free).values()))
     has = " and ".join(
         f"{nearest.free.get(name, 0):g} of {nearest.total.get(name, 0):g} {name} free"
-        for name in _short(need, nearest.free)
+        for name in _missing(need, nearest.free)
     )
     where = "the only node" if len(candidates) == 1 else f"the best of {len(candidates)} nodes"
     return f"it needs {wanted} on one node, and {where}{' without GPUs' if need.without_gpus else ''} has {has}"
 
 
 def shortfall(needs: Sequence[Need], nodes: Sequence[Node]) -> str | None:
-    """What the whole run asks for beyond what the cluster has, were it idle."""
+    """Describe what the whole run needs beyond the cluster's total resources, or return None if it fits."""
     wanted: dict[str, float] = {}
     for need in needs:
         for name, amount in need.resources.items():
             wanted[name] = wanted.get(name, 0) + amount
-    there = {name: sum(node.total.get(name, 0) for node in nodes) for name in wanted}
-    short = [name for name in wanted if wanted[name] > there[name] + _ROUNDING]
-    return "; ".join(f"the run needs {wanted[n]:g} {n} and the cluster has {there[n]:g}" for n in short) or None
+    total = {name: sum(node.total.get(name, 0) for node in nodes) for name in wanted}
+    short = [name for name in wanted if wanted[name] > total[name] + _ROUNDING]
+    return "; ".join(f"the run needs {wanted[n]:g} {n} and the cluster has {total[n]:g}" for n in short) or None
 
 
-def _open_to(need: Need, nodes: Sequence[Node]) -> list[Node]:
+def _eligible(need: Need, nodes: Sequence[Node]) -> list[Node]:
     # A node with no CPUs is Ray's way of saying that it is there for something else, as a head often is.
     return [node for node in nodes if node.total.get("CPU") and not (need.without_gpus and node.total.get("GPU"))]
 
 
-def _short(need: Need, free: Mapping[str, float]) -> dict[str, float]:
+def _missing(need: Need, free: Mapping[str, float]) -> dict[str, float]:
+    """Return the amount by which `free` falls short of each needed resource."""
     gaps = {name: amount - free.get(name, 0) for name, amount in need.resources.items()}
     return {name: gap for name, gap in gaps.items() if gap > _ROUNDING}

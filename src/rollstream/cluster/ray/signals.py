@@ -9,7 +9,10 @@ _kept_alive: list[object] = []
 
 
 def on_sigterm(handle: Callable[[], None]) -> None:
-    """Only the main thread may set a handler, and an async actor runs in another: ask the interpreter to."""
+    """Install a SIGTERM handler from any thread.
+
+    Only the main thread may set a handler, and an async actor runs in another, so this asks the interpreter to set it.
+    """
 
     def install(_: object) -> int:
         signal.signal(signal.SIGTERM, lambda *_: handle())
