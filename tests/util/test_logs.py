@@ -12,7 +12,7 @@ from tests.support.rig import tasks
 
 @pytest.fixture
 def logged(capsys, monkeypatch):
-    """Reads what has been written. The logger is put back afterwards."""
+    """Yield a function that reads what has been logged. The logger is put back afterwards."""
     logger = logging.getLogger("rollstream")
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "propagate", True)
@@ -39,7 +39,7 @@ async def test_failures_retries_and_deaths_are_logged_and_successes_are_not(rig,
 
 
 @pytest.mark.parametrize("format", ["text", "json"])
-def test_foreign_text_gives_away_no_password_and_forges_no_record(logged, format):
+def test_untrusted_text_gives_away_no_password_and_forges_no_record(logged, format):
     logs.configure("runner-0.1", "demo", format, "warning")
     log = logging.getLogger("rollstream.test")
     log.info("too slight to be written")

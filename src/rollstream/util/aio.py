@@ -10,7 +10,7 @@ _finishing: set["asyncio.Task[None]"] = set()
 
 
 async def race(*awaitables: Awaitable[T]) -> T:
-    """Return or raise as the first to end does, once the others have been cancelled."""
+    """Return or raise as the first awaitable to end does, once the others have been cancelled."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -20,7 +20,10 @@ async def race(*awaitables: Awaitable[T]) -> T:
 
 
 async def cancel(*tasks: "asyncio.Future[T]") -> None:
-    """Cancel until it takes: a library that meets a cancellation and a reply at once may swallow the first."""
+    """Cancel tasks and wait until they have ended.
+
+    It cancels repeatedly, since a library that gets a cancellation and a reply at once may swallow the cancellation.
+    """
     pending = {task for task in tasks if not task.done()}
     while pending:
         for task in pending:
@@ -28,7 +31,7 @@ async def cancel(*tasks: "asyncio.Future[T]") -> None:
         try:
             _, pending = await asyncio.wait(pending, timeout=1)
         except asyncio.CancelledError:
-            # Whoever is cancelled while cancelling must not leave the others running for good.
+            # A caller that is itself cancelled here must not leave the tasks running for good.
             _finishing.add(rest := asyncio.create_task(cancel(*tasks)))
             rest.add_done_callback(_finishing.discard)
             raise

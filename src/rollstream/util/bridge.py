@@ -79,7 +79,7 @@ class Bridge:
         return not self._closed
 
     def _closed_error(self) -> BaseException:
-        # This one passes a workflow's `except Exception`, which the CancelledError of concurrent.futures does not.
+        # asyncio's CancelledError gets past a workflow's `except Exception`, and that of concurrent.futures does not.
         return asyncio.CancelledError()
 
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 @contextmanager
 def atomic(path: Path, *, overwrite: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Write `path` through a temporary file. With `overwrite` off, a rival that won raises FileExistsError."""
+    """Write `path` through a temporary file. With `overwrite` off, raise FileExistsError if `path` exists by then."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:

@@ -1,4 +1,4 @@
-"""Quantities as a person would say them."""
+"""Formats durations, sizes, counts and long text for people to read."""
 
 
 def duration(seconds: float) -> str:
@@ -17,9 +17,11 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 task` or `1,024 tasks`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def one_line(text: str, limit: int = 200) -> str:
+    """Collapse whitespace, and truncate the text to `limit` characters."""
     flat = " ".join(text.split())
     return flat if len(flat) <= limit else flat[: limit - 3] + "..."

@@ -1,4 +1,4 @@
-"""How the services log, and how foreign text is made safe to print."""
+"""The services' log format, and helpers that make untrusted text and URLs safe to print."""
 
 import json
 import logging
@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _CREDENTIALS = re.compile(r"(?<=://)([^:/@\s]*):\S*@")
-# A token, or a password that lacks the colon before it.
+# This matches a token, or a password that lacks the colon before it.
 _LONE_CREDENTIAL = re.compile(r"(?<=://)[^:/?#@\s]+@")
 _QUERY_SECRET = re.compile(r"(?<=[?&])((?:\w+[_-])?(?:password|token|secret|key|apikey))=[^&\s]*", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a model's or a user's text cannot drive the terminal."""
+    """Escape control characters, so that a model's or a user's text cannot drive the terminal."""
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
@@ -24,11 +24,13 @@ def redact(text: str) -> str:
 
 
 def about(batch: str, task: str, attempt: int | None = None) -> dict[str, object]:
-    """The `extra` of a log line about one task."""
+    """Return the `extra` of a log line about one task."""
     return {"about": {"batch": batch, "task": task} | ({} if attempt is None else {"attempt": attempt})}
 
 
 class _Formatter(logging.Formatter):
+    """Formats a record as text or JSON, with its run, role and task, and without the secrets in URLs."""
+
     def __init__(self, role: str, run: str, as_json: bool) -> None:
         super().__init__()
         self._role, self._run, self._as_json = role, run, as_json
@@ -43,7 +45,7 @@ class _Formatter(logging.Formatter):
             return json.dumps(line | subject | {"message": message} | ({"traceback": trace} if trace else {}))
         fields = "".join(f" {name}={value!r}" for name, value in subject.items())
         text = f"{self.formatTime(record)} {record.levelname} {self._run}/{self._role}{fields}: {message}\n{trace}"
-        # Indented, so that a line of foreign text cannot pass for a record.
+        # Later lines are indented, so that a line of untrusted text cannot pass for a log record.
         return printable(text.rstrip()).replace("\n", "\n    ")
 
 

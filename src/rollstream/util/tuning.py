@@ -9,11 +9,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_memory() -> None:
+    """Make garbage collections rarer, and have glibc keep freed memory for reuse."""
     # By default a collection comes every 700 objects, which is every dozen samples.
     gc.set_threshold(20_000, 10, 10)
     if sys.platform == "linux":
         with suppress(AttributeError):
-            # Or glibc hands each batch's buffers back to the kernel, and pays a page fault for every 4 KiB of the next.
+            # By default glibc hands each batch's buffers back to the kernel, and pays a page fault for every 4 KiB of
+            # the next batch.
             libc = ctypes.CDLL(None)
             libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)

@@ -28,9 +28,10 @@ class UserThread:
         threading.Thread(target=self._work, name="rollstream-user", daemon=True).start()
 
     async def call(self, function: Callable[[], T], on_cancel: Callable[[], None] | None = None) -> T:
-        """Nothing can stop a thread, so once cancelled this calls `on_cancel` and waits on until `function` ends.
+        """Run a blocking function on this thread, and return its result.
 
-        That way whoever cancelled sees that it is stuck. A second cancellation leaves the thread behind.
+        Nothing can stop a thread, so a cancelled call runs `on_cancel` and then waits until `function` ends. That way
+        whoever cancelled sees that it is stuck. A second cancellation leaves the thread behind.
         """
         loop = asyncio.get_running_loop()
         ended: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
