@@ -9,10 +9,11 @@ import yaml
 
 COMMAND = [sys.executable, "-P", "-m", "rollstream"]
 SHARED = Path(__file__).resolve().parents[3] / "shared"
-"""Data beside the checkout that some tests use where it is there."""
+"""The folder of data beside the checkout, which some tests use if it exists."""
 
 
 def rollstream(*words, expect=0, **options):
+    """Run the command to its end, and assert that its exit status is `expect`."""
     done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=550, **options)
     assert done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
@@ -24,6 +25,7 @@ def in_background(*words, log):
 
 
 def write_config(folder, **settings):
+    """Write `run.yaml`, by default with one runner and the `sim` engine, and return its path."""
     path = folder / "run.yaml"
     path.write_text(yaml.safe_dump({"engine": {"kind": "sim"}, "runners": {"count": 1}} | settings))
     return path

@@ -1,4 +1,4 @@
-"""A real Docker engine. BASE_IMAGE, REDIS_IMAGE and WHEELS mean what they do to docker/compose.yaml."""
+"""Helpers for tests on a real Docker engine. BASE_IMAGE, REDIS_IMAGE and WHEELS are as in docker/compose.yaml."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ DOCKER = Path(__file__).resolve().parents[2] / "docker"
 REDIS_IMAGE = os.environ.get("REDIS_IMAGE", "redis:7.4")
 SECRETS = ("REDIS_PASSWORD", "RAY_AUTH_TOKEN", "ROLLSTREAM_GATEWAY_KEY")
 PATIENCE = 400
-"""Seconds, for a machine that is busy with much else."""
+"""The seconds that a test waits for a container, which allows for a busy machine."""
 
 
 def docker(*words, expect=0, **options):
@@ -45,7 +45,7 @@ def new_secrets():
 
 @cache
 def image():
-    """Built once, in the way that a user's `docker compose up` would."""
+    """Build the image once, as a user's `docker compose up` would, and return its name."""
     need_engine()
     environment = os.environ | new_secrets() | {"IMAGE": "rollstream:test"}
     docker("compose", "-f", DOCKER / "compose.yaml", "build", env=environment)
@@ -58,7 +58,7 @@ def free_port():
 
 
 def readable(folder):
-    """Containers run as another user."""
+    """Make a folder readable by everyone, since containers run as another user."""
     for path in (folder, *folder.rglob("*")):
         path.chmod(0o755 if path.is_dir() else 0o644)
     return folder

@@ -22,6 +22,6 @@ async def solve(task, ctx):
 
 @pytest.fixture
 def workflow(tmp_path):
-    """Hangs, fails or takes a second turn, as each task's data says."""
+    """Write a workflow that hangs, fails or takes a second turn, as each task's data says, and return its spec."""
     (tmp_path / "obedient.py").write_text(WORKFLOWS)
     return "obedient.py:solve"

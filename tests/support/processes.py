@@ -1,4 +1,4 @@
-"""What a stack's processes are doing to the machine."""
+"""Helpers that inspect a stack's processes: which are alive, and where they listen."""
 
 from contextlib import suppress
 from ipaddress import ip_address
@@ -15,12 +15,13 @@ def alive(processes):
 
 
 def address(text):
+    """Parse an IP address, unwrapping one that is IPv4 mapped into IPv6."""
     parsed = ip_address(text)
     return getattr(parsed, "ipv4_mapped", None) or parsed
 
 
 def listening(processes):
-    """The addresses of their listening TCP sockets and bound UDP ones."""
+    """List the addresses of these processes' listening TCP sockets and bound UDP ones."""
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):

@@ -20,6 +20,8 @@ def tasks(count, n=1, **fields):
 
 
 class Rig:
+    """A run whose services are asyncio tasks, by name in `services`, and whose actors are local objects."""
+
     def __init__(self, config):
         self.config = config
         self.actors = LocalActors(partial(build, config))
@@ -52,13 +54,13 @@ class Rig:
         await cancel(self.services.pop(name))
 
     def live(self, prefix):
-        """The living actors whose names start so, such as `runner` or `engine`."""
+        """List the living actors whose ids start with `prefix`, such as `runner` or `engine`."""
         return [
             actor for id_, actor in sorted(self.actors.actors.items()) if actor.alive and str(id_).startswith(prefix)
         ]
 
     async def delivered(self):
-        """Every group delivered so far."""
+        """Return every group delivered so far."""
         last = (await self.store.log.head()).offset
         return [decode_group(payload) for payload in await self.history.groups_at(range(1, last + 1))]
 
@@ -67,7 +69,7 @@ class Rig:
         return await (await self.run.submit(batch, **options)).wait(timeout=120)
 
     async def stop(self):
-        """Fails the test if a service has died. One that is meant to is taken out of `services` first."""
+        """Stop everything, and raise the error of any service that died. Pop one that is meant to die first."""
         ended = [task for task in self.services.values() if task.done()]
         await cancel(*self.services.values())
         await self.actors.close()

@@ -9,7 +9,7 @@ from rollstream.engines.protocol import Completion
 from rollstream.engines.sim import SimEngine
 
 CALL = '<tool_call>{"name":"add",  "arguments":{"a":2,"b":3}}</tool_call>'
-"""Spaced as no template would write it, so that a reply which was rendered again shows."""
+"""A tool call that is spaced as no template would write it, so that a reply which was rendered again shows."""
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 
 
@@ -22,7 +22,10 @@ def call_then_answer(prompt):
 
 
 def script(monkeypatch, reply_to):
-    """Returns the list of (engine, request, completion) that it fills. `reply_to` may be async."""
+    """Make `sim` reply with `reply_to(prompt)`, which may be async.
+
+    Returns a list that gains an (engine, request, completion) for each reply.
+    """
     served = []
 
     async def generate(engine, request):
@@ -39,7 +42,7 @@ def script(monkeypatch, reply_to):
 
 
 def assert_exact(experiences, served):
-    """Each sampled reply is trained on once, behind the very prompt that the engine saw, and nothing else is."""
+    """Assert that each sampled reply is trained on once, behind the prompt that the engine saw, and nothing else is."""
     trained = []
     for experience in experiences:
         edges = np.flatnonzero(np.diff([False, *experience.action_mask, False])).reshape(-1, 2)
@@ -55,7 +58,7 @@ def assert_exact(experiences, served):
 
 
 def user_file(folder, source):
-    """Writes `user.py`, and returns the module as the run will import it."""
+    """Write `user.py`, and return the module as the run will import it."""
     from rollstream.util.loading import load
 
     (folder / "user.py").write_text(f"import sys\nmodule = sys.modules[__name__]\n{textwrap.dedent(source)}")

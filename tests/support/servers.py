@@ -13,7 +13,7 @@ from tests.support.waiting import until
 
 
 class RedisServer:
-    """ROLLSTREAM_TEST_REDIS names another server binary to test against."""
+    """A Redis server on a private Unix socket. ROLLSTREAM_TEST_REDIS names another binary to test against."""
 
     def __init__(self, durable):
         self._scratch = tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")
@@ -50,6 +50,8 @@ class RedisServer:
 
 
 class RayHead:
+    """A context manager that runs a Ray head on loopback, and gives its address."""
+
     def __init__(self, runtime):
         self._runtime = runtime
 

@@ -14,7 +14,10 @@ SPECIAL = ["<|unknown|>", "<|im_start|>", "<|im_end|>"]
 
 
 def save_tiny_model(folder, seed=0, spread=0.1):
-    """`spread` is the weights' standard deviation: large enough that other weights give other logprobs."""
+    """Save the model and its tokenizer in `folder`.
+
+    `spread` is the weights' standard deviation. The default is large enough that other weights give other logprobs.
+    """
     characters = string.ascii_lowercase + string.digits + " \n.,?+-=:"
     vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
     inner = Tokenizer(models.WordLevel(vocabulary, unk_token=SPECIAL[0]))
@@ -43,7 +46,7 @@ def save_tiny_model(folder, seed=0, spread=0.1):
 
 
 def forward_logprobs(model, tokens, prompt_length, temperature=1.0):
-    """The reference: a plain forward pass over the tokens, with no cache and no batch."""
+    """Return the reference logprobs of a response: from a plain forward pass, with no cache and no batch."""
     ids = torch.tensor([[int(token) for token in tokens]])
     with torch.no_grad():
         logits = model(ids).logits[0, prompt_length - 1 : -1].float() / temperature

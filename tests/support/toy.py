@@ -23,7 +23,7 @@ def toy_tasks(count, n=8):
 
 @pytest.fixture
 def toy(make_config, tiny_model, tmp_path):
-    """The settings of a run of the toy task on the tiny model, as a file that scripts can connect by."""
+    """Return a function that writes the config of a toy run on the tiny model, and returns its path and settings."""
     (tmp_path / "toy.py").write_text(REWARD)
 
     def write(**given):
@@ -43,7 +43,10 @@ def toy(make_config, tiny_model, tmp_path):
 
 @pytest.fixture
 def toy_rig(toy, rig):
-    """That run on a rig. Its engines are up first, since transformers cannot load models in two threads at once."""
+    """Return a function that starts a toy run on a rig.
+
+    It waits for the engines, since transformers cannot load models in two threads at once.
+    """
 
     async def start(**given):
         path, settings = toy(**given)

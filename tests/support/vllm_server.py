@@ -52,7 +52,7 @@ def reset(url, model):
 
 @contextmanager
 def vllm_serve(model, log, *options):
-    """Gives the server's root URL."""
+    """Run the server for the length of a block, and yield its root URL."""
     port = free_port()
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host=127.0.0.1", f"--port={port}"),

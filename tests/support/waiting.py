@@ -6,7 +6,7 @@ import time
 
 
 def until(condition, limit=120):
-    """Returns the condition's first true value."""
+    """Poll a condition, and return its first true value."""
     deadline = time.monotonic() + limit
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {limit} s: {inspect.getsource(condition).strip()}"
@@ -15,7 +15,7 @@ def until(condition, limit=120):
 
 
 async def eventually(condition, limit=120):
-    """Like `until`, on an event loop. The condition may be async."""
+    """Poll a condition as `until` does, on an event loop. The condition may be async."""
     deadline = time.monotonic() + limit
     while True:
         value = condition()
