@@ -1,3 +1,5 @@
+"""Fixtures for the engine tests: a second tiny model, and a `vllm serve` process."""
+
 import pytest
 
 from tests.support.vllm_server import KEY, reset, vllm_serve
@@ -5,7 +7,7 @@ from tests.support.vllm_server import KEY, reset, vllm_serve
 
 @pytest.fixture(scope="session")
 def other_model(tmp_path_factory):
-    """`tiny_model` with other weights."""
+    """Return the folder of a model like `tiny_model`, with other weights."""
     from tests.support.tiny import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
@@ -22,6 +24,6 @@ def vllm_server(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vllm_url(vllm_server, tiny_model):
-    """A `vllm serve` with the weights of `tiny_model`, whose key is in the variable SERVER_KEY."""
+    """Return the URL of a `vllm serve` with the weights of `tiny_model`. Its key is in the variable SERVER_KEY."""
     reset(vllm_server, tiny_model)
     return vllm_server

@@ -1,4 +1,4 @@
-"""What every engine must do. Each is started once, and held against a plain forward pass where it has a model."""
+"""The conformance suite for all engines. Each is started once, and a real one is compared with a plain forward pass."""
 
 import asyncio
 import itertools
@@ -37,7 +37,7 @@ def ask(prompt, seed=0, tokens=12, ignore_eos=True, **sampling):
 
 
 class Subject:
-    """An engine, and what it should have in each version."""
+    """The engine under test, with a reference model for each version of its weights."""
 
     def __init__(self, config, folders):
         self.kind, self.url, self.folders = config.kind, config.url, folders
@@ -70,7 +70,7 @@ class Subject:
             return self._models[version % 2](torch.tensor(tokens[None].tolist())).logits[0].double().numpy()
 
     def assert_exact(self, request, reply):
-        """Each token's logprob is what the version named by its span gives it."""
+        """Assert that each token's logprob is the one that the version named by its span gives it."""
         edges = [0, *(end for _, end, _ in reply.spans)]
         assert [span[:2] for span in reply.spans] == list(itertools.pairwise(edges)) and edges[-1] == len(reply.ids)
         for start, end, version in reply.spans if self._models else ():
@@ -79,7 +79,7 @@ class Subject:
             np.testing.assert_allclose(reply.logprobs[start:end], expected, atol=1e-3, rtol=0)
 
     def tokens_sampled(self):
-        """By the engine's own count."""
+        """Return how many tokens the engine has sampled, by its own count."""
         if self.kind == "transformers":
             return self._rows
         from prometheus_client import generate_latest
@@ -89,7 +89,7 @@ class Subject:
 
 
 def distribution(logits, sampling):
-    """Logprobs after temperature, top_k and top_p, worked out apart from any engine."""
+    """Return the logprobs after temperature, top_k and top_p, computed independently of any engine."""
     odds = np.exp((logits - logits.max()) / (sampling.temperature or 1))
     if sampling.temperature:
         kept = np.argsort(-odds)[: sampling.top_k or None]
@@ -118,12 +118,13 @@ async def subject(request, tmp_path_factory):
 
 @pytest.fixture
 def real(subject):
+    """Return the subject, and skip the test if its engine has no model."""
     if subject.kind == "sim":
         pytest.skip("sim has no model")
     return subject
 
 
-async def test_it_says_how_long_a_sequence_may_be_and_fills_that(subject):
+async def test_an_engine_reports_its_max_length_and_generates_up_to_it(subject):
     assert subject.info.max_length == LENGTH
     request = ask(ids(LENGTH - 5), tokens=5)
     reply = await subject.engine.generate(request)
@@ -132,7 +133,7 @@ async def test_it_says_how_long_a_sequence_may_be_and_fills_that(subject):
     subject.assert_exact(request, reply)
 
 
-async def test_a_seed_gives_the_same_reply_alone_and_in_any_company(subject):
+async def test_a_seed_gives_the_same_reply_alone_and_in_any_batch(subject):
     request = ask(ids(20), seed=2**61 + 5, tokens=24)
     alone = await subject.engine.generate(request)
     others = [ask(ids(5 + 9 * seed, seed), seed, tokens=3 + 2 * seed) for seed in range(12)]
@@ -153,7 +154,7 @@ async def test_more_prompt_tokens_at_once_than_one_forward_pass_takes(real):
 
 
 async def test_logprobs_are_of_the_distribution_sampled_from(real):
-    """All in one batch, where an engine is likeliest to mix one request's settings with another's."""
+    """The requests share a batch, where an engine is likeliest to mix one request's settings with another's."""
     settings = [
         {},
         {"temperature": 0.7},
@@ -207,13 +208,13 @@ async def test_an_abort_reaches_the_engine_and_harms_no_other_request(subject):
     await asyncio.wait(doomed)
     assert doomed[-1].cancelled() or subject.kind == "sim"
     subject.assert_exact(kept, await survivor)
-    # Requests take their turns in order, so this one would have waited for nearly all of the 32,000 tokens.
+    # Requests are served in order, so without the aborts this one would wait for nearly all of the 32,000 tokens.
     await subject.engine.generate(ask(ids(5)))
     assert subject.kind == "sim" or 54 <= subject.tokens_sampled() - before < 8000
 
 
 @pytest.mark.parametrize("length", [1, 2, 30, LENGTH])
-async def test_it_scores_given_tokens(subject, length):
+async def test_an_engine_scores_given_tokens(subject, length):
     scores = await subject.engine.score(tokens := ids(length))
     assert (scores.dtype, scores.shape) == (np.float32, (length - 1,))
     assert (scores <= 0).all()
@@ -231,7 +232,7 @@ async def test_a_token_that_the_model_lacks_fails_that_request_alone(real):
     real.engine.check()
 
 
-async def test_a_long_prompt_seen_before_an_update_is_read_again_after_it(subject):
+async def test_a_long_prompt_seen_before_an_update_is_prefilled_again_after_it(subject):
     request = ask(ids(400))
     for _ in range(2):
         subject.assert_exact(request, await subject.engine.generate(request))
@@ -265,7 +266,7 @@ async def test_a_folder_without_weights_is_refused_and_the_old_ones_go_on(real, 
     real.assert_exact(request, reply)
 
 
-async def test_it_wakes_as_it_fell_asleep(subject):
+async def test_sleeping_and_waking_changes_no_reply(subject):
     before = await subject.engine.generate(request := ask(ids(200)))
     await subject.engine.sleep()
     await subject.engine.wake()

@@ -1,4 +1,4 @@
-"""Through a whole stack, what is delivered is what a plain forward pass over the delivered ids gives."""
+"""End-to-end checks that delivered logprobs equal those of a plain forward pass over the delivered ids."""
 
 import os
 import signal
@@ -34,7 +34,7 @@ def assert_exact(model, tokens, prompt_length, logprobs, temperature):
 
 
 def assert_delivers(run, groups, model, version):
-    tasks = [rs.Task(prompt=text, n=4, sampling={"temperature": heat}) for text in PROMPTS for heat in TEMPERATURES]
+    tasks = [rs.Task(prompt=text, n=4, sampling={"temperature": temp}) for text in PROMPTS for temp in TEMPERATURES]
     run.submit(tasks)
     for _ in tasks:
         group = next(groups)
@@ -51,7 +51,7 @@ def engine_process(run):
 
 @contextmanager
 def own_stack(folder, engine):
-    """It has its own Redis and Ray, listens on loopback alone, and leaves no process behind."""
+    """Run a stack with its own Redis and Ray, and assert that it listens only on loopback and leaves no process."""
     settings = {"engine": engine, "dir": "run", "sampling": {"max_tokens": 24}}
     others = set(psutil.Process().children(recursive=True))
     with rs.start(write_config(folder, **settings)) as run:
@@ -61,7 +61,7 @@ def own_stack(folder, engine):
         addresses = listening(ours)
         assert addresses and all(address.is_loopback for address in addresses)
     assert not alive(ours)
-    # Still joined to the Ray that has just stopped, this process would be ended by it a minute later.
+    # If this process were still connected to the Ray that has just stopped, Ray would end it a minute later.
     assert not (ray := sys.modules.get("ray")) or not ray.is_initialized()
 
 
@@ -88,7 +88,7 @@ def test_vllm_also_after_its_actor_is_killed(tiny_model, other_model, tmp_path):
         cores = actor.children(recursive=True)
         assert cores
         os.kill(actor.pid, signal.SIGKILL)
-        # One left alive would keep the GPU's memory from its replacement.
+        # A surviving child process would keep the GPU's memory from the replacement engine.
         until(lambda: not alive(cores), 60)
         assert_delivers(stack.run, stack.groups, reference(other_model), 3)
 
@@ -106,8 +106,8 @@ def test_openai_against_vllm_serve(vllm_url, tiny_model, other_model, tmp_path):
 def test_the_command_with_a_pretrained_model(kind, tmp_path):
     questions = ["What is 2 + 3?", "Name the capital of France."]
     sets = [
-        {"name": f"t{number}", "path": f"{number}.jsonl", "n": 2, "sampling": {"temperature": heat}}
-        for number, heat in enumerate(TEMPERATURES)
+        {"name": f"t{number}", "path": f"{number}.jsonl", "n": 2, "sampling": {"temperature": temperature}}
+        for number, temperature in enumerate(TEMPERATURES)
     ]
     for number, question in enumerate(questions):
         write_jsonl(tmp_path / f"{number}.jsonl", [{"id": str(number), "prompt": question}])

@@ -31,7 +31,7 @@ def answering(choice=None, *, status=200, text=None):
 
 @pytest.fixture
 async def server(tmp_path, monkeypatch):
-    """Set `complete` to what it should answer, and `label` to give it vLLM's routes for weights."""
+    """Run a mock server. Set `complete` to its completions handler, and `label` to enable vLLM's weight routes."""
     (tmp_path / "tokenizer_config.json").write_text("{}")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     state = SimpleNamespace(complete=answering(GOOD), label=None, device="cuda", length=64, calls=[], engines=[])
@@ -89,7 +89,7 @@ async def test_a_server_that_is_not_token_exact_is_refused_at_the_start(server, 
         await server.start()
 
 
-async def test_it_names_what_the_config_must_say(server):
+async def test_errors_name_the_config_key_to_set(server):
     with pytest.raises(InputError, match=r"serves 'm', not 'other': set engine\.args\.served_name"):
         await server.start("other")
     server.length = None
@@ -107,7 +107,7 @@ async def test_logprobs_from_before_the_temperature_serve_only_where_it_changes_
             await engine.generate(ask(**sampling))
 
 
-async def test_no_error_holds_the_key_and_no_request_is_sent_twice(server, monkeypatch):
+async def test_no_error_contains_the_key_and_no_request_is_sent_twice(server, monkeypatch):
     engine = await server.start()
     server.complete, server.calls = answering(status=503, text=f"busy, {KEY}"), []
     with pytest.raises(RollstreamError, match=r"503: busy, \*\*\*$") as raised:

@@ -1,4 +1,4 @@
-"""What is wrong with an engine's settings is said before any process starts."""
+"""Engine settings: bad ones are reported before any process starts, and vLLM gets the right arguments."""
 
 import os
 import socket
@@ -44,9 +44,9 @@ def test_bad_settings(make_config, engine, why):
 
 def test_a_server_that_is_not_there(make_config, tmp_path):
     (tmp_path / "tokenizer_config.json").write_text("{}")
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
         with pytest.raises(InputError, match=f"nothing answers at {url}/v1"):
             preflight(make_config(engine={"kind": "openai", "model": str(tmp_path), "url": url}))
 

@@ -24,7 +24,7 @@ ARCHITECTURES = {
     # Tied and with biases, and large enough for packed copies of its matrices.
     "qwen2": LLAMA_LIKE | {"hidden_size": 256, "vocab_size": 256, "tie_word_embeddings": True},
     "mixtral": LLAMA_LIKE | {"num_local_experts": 3},  # experts, which are fused in memory and apart on disk
-    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},  # state that is no keys and values
+    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},  # state other than keys and values
 }
 PROMPT = np.array([5, 6, 7], np.int32)
 
@@ -70,7 +70,7 @@ async def test_other_architectures_stay_exact_in_a_changing_batch_and_through_a_
             np.testing.assert_allclose(reply.logprobs[start:end], expected[start:end], atol=1e-4)
 
 
-async def test_samples_of_one_prompt_read_it_once_and_share_each_pass(tiny_model):
+async def test_samples_of_one_prompt_share_its_prefill_and_each_forward_pass(tiny_model):
     async with started(tiny_model) as engine:
         shapes = []
         engine._model.register_forward_pre_hook(

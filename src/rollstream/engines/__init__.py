@@ -1,1 +1,1 @@
-"""Inference engines behind one protocol, the actor that hosts one, and the pool through which they are called."""
+"""Inference engines behind one protocol, the actor that hosts one, and the client through which they are called."""

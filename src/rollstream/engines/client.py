@@ -1,4 +1,4 @@
-"""Calls the engines of one model. A request whose engine dies goes on with another."""
+"""The client through which a process calls the engines of one model. If an engine dies, its requests go to another."""
 
 import asyncio
 import itertools
@@ -15,53 +15,57 @@ from rollstream.engines.protocol import Completion, EngineApi, EngineInfo, Reque
 from rollstream.rendering.tokenizer import Tokenizer, load_tokenizer
 from rollstream.wire import Floats, Ids
 
-Q = TypeVar("Q")
 A = TypeVar("A")
+R = TypeVar("R")
 
-# A request that is there each time an engine dies is likely the cause, and must not go round for ever.
-_MOST_DEATHS = 5
-# With more requests than this on a line, it leaves this many seconds between calls. Set by the `long_tail` benchmark.
-_BATCHING_ABOVE, _BATCHING_DELAY = 256, 0.008
+# A request that is running each time an engine dies is the likely cause, so it must not be retried for ever.
+_MAX_DEATHS = 5
+# A channel with more than `_BATCHING_ABOVE` pending requests waits `_BATCHING_DELAY` seconds between calls. Both
+# values come from the `long_tail` benchmark.
+_BATCHING_ABOVE = 256
+_BATCHING_DELAY = 0.008
 
 
 @dataclass(slots=True)
 class Affinity:
-    """Keeps related requests on one engine, which has their prefix cached."""
+    """The engine that related requests go to, since it has their prefix cached."""
 
     engine: ActorId | None = None
 
 
 class _EngineChannel:
-    """The traffic to one engine: what was asked for in one turn of the event loop travels as one call."""
+    """The connection to one engine. Requests made in one iteration of the event loop are sent in one call."""
 
-    def __init__(self, actor: Handle[EngineApi], caller: str, changed: Callable[[], None]) -> None:
-        self.actor, self._caller, self._changed = actor, caller, changed
+    def __init__(self, actor: Handle[EngineApi], caller: str, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the channel closes, and when its engine pauses or resumes."""
+        self.actor, self._caller, self._on_change = actor, caller, on_change
         self.open, self.paused = True, False
-        self.waiting: dict[int, asyncio.Future[Completion]] = {}
+        self.pending: dict[int, asyncio.Future[Completion]] = {}
         self.sent = asyncio.Event()
+        """Set while every request and abort so far has reached the engine, and once the channel is closed."""
         self.sent.set()
         self._numbers = itertools.count()
         self._requests: list[tuple[int, Request]] = []
         self._aborts: list[int] = []
-        self._due = asyncio.Event()
+        self._send_due = asyncio.Event()
         self._loops = [asyncio.create_task(self._send()), asyncio.create_task(self._receive())]
         for loop in self._loops:
-            loop.add_done_callback(self._ended)
+            loop.add_done_callback(self._on_loop_done)
 
     async def generate(self, request: Request) -> Completion:
         number = next(self._numbers)
         answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self.waiting[number] = answer
+        self.pending[number] = answer
         self._requests.append((number, request))
-        self._wake()
+        self._schedule_send()
         try:
             return await answer
         except asyncio.CancelledError:
             self._aborts.append(number)
-            self._wake()
+            self._schedule_send()
             raise
         finally:
-            del self.waiting[number]
+            del self.pending[number]
 
     async def score(self, tokens: Ids) -> Floats:
         try:
@@ -72,33 +76,34 @@ class _EngineChannel:
         return logprobs
 
     def close(self) -> None:
+        """Stop calling the engine, and fail the pending requests with EngineDiedError."""
         if self.open:
             self.open = False
             for loop in self._loops:
                 loop.cancel()
-            for answer in self.waiting.values():
+            for answer in self.pending.values():
                 if not answer.done():
                     answer.set_exception(EngineDiedError(f"{self.actor.id} is gone"))
             self.sent.set()
-            self._changed()
+            self._on_change()
 
-    def _ended(self, loop: asyncio.Task[None]) -> None:
+    def _on_loop_done(self, loop: asyncio.Task[None]) -> None:
         if not loop.cancelled():
             loop.exception()
         self.close()
 
-    def _wake(self) -> None:
+    def _schedule_send(self) -> None:
         if self.open:
             self.sent.clear()
-            self._due.set()
+            self._send_due.set()
 
     async def _send(self) -> None:
         while True:
-            await self._due.wait()
-            self._due.clear()
+            await self._send_due.wait()
+            self._send_due.clear()
             requests, aborts, self._requests, self._aborts = self._requests, self._aborts, [], []
             await self.actor.remote.submit(self._caller, requests, aborts)
-            if not self._due.is_set():
+            if not self._send_due.is_set():
                 self.sent.set()
             await self._let_batch_fill()
 
@@ -107,22 +112,28 @@ class _EngineChannel:
             answers, paused = await self.actor.remote.collect(self._caller, self.paused)
             if paused != self.paused:
                 self.paused = paused
-                self._changed()
+                self._on_change()
             for number, result in answers:
                 if isinstance(result, EngineDiedError):
                     raise result
-                if (answer := self.waiting.get(number)) and not answer.done():
+                if (answer := self.pending.get(number)) and not answer.done():
                     answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
             await self._let_batch_fill()
 
     async def _let_batch_fill(self) -> None:
-        """Ray charges by the call, so a crowded line that calls as often as it can only starves its own processes."""
-        if len(self.waiting) > _BATCHING_ABOVE:
+        """Wait briefly if many requests are pending, so that the next call carries more of them.
+
+        Ray's overhead is per call, so a busy channel that called as often as it could would starve its own processes.
+        """
+        if len(self.pending) > _BATCHING_ABOVE:
             await asyncio.sleep(_BATCHING_DELAY)
 
 
 class EngineClient:
+    """Balances requests over the engines of one model, and provides that model's tokenizer."""
+
     def __init__(self, caller: str, directory: Directory) -> None:
+        """`caller` is a name that is unique to this process."""
         self._caller, self._directory = caller, directory
         self._channels: dict[ActorId, _EngineChannel] = {}
         self._available = asyncio.Event()
@@ -133,16 +144,16 @@ class EngineClient:
 
     @property
     def info(self) -> EngineInfo:
-        assert self._loaded, "no engine has been offered yet"
+        assert self._loaded, "no engine has been connected yet"
         return self._loaded[0]
 
     @property
     def tokenizer(self) -> Tokenizer:
-        assert self._loaded, "no engine has been offered yet"
+        assert self._loaded, "no engine has been connected yet"
         return self._loaded[1]
 
     async def use(self, engines: Collection[ActorId]) -> bool:
-        """Call these engines from now on, and no others. Returns whether the model's tokenizer is at hand."""
+        """Call these engines from now on, and no others. Returns whether the model's tokenizer is loaded."""
         async with self._updating:
             for engine, channel in list(self._channels.items()):
                 if engine not in engines or not channel.open:
@@ -151,7 +162,7 @@ class EngineClient:
                 with suppress(ActorLostError):
                     if actor := await self._directory.find(engine):
                         await self._connect(actor)
-            self._changed()
+            self._refresh_state()
             return self._loaded is not None
 
     async def _connect(self, actor: Handle[EngineApi]) -> None:
@@ -159,26 +170,27 @@ class EngineClient:
             info = await actor.remote.info()
             tokenizer = await asyncio.to_thread(load_tokenizer, info.tokenizer, info.trust_remote_code, info.revision)
             self._loaded = info, tokenizer
-        # A line that broke may have left requests behind, whose numbers the new one would use again.
+        # A channel that broke may have left requests behind, whose numbers the new one would use again.
         await actor.remote.forget([self._caller])
-        self._channels[actor.id] = _EngineChannel(actor, self._caller, self._changed)
+        self._channels[actor.id] = _EngineChannel(actor, self._caller, self._refresh_state)
 
     @property
     def connected(self) -> list[ActorId]:
         return sorted(engine for engine, channel in self._channels.items() if channel.open)
 
     async def ready(self) -> None:
-        """Wait until `info` and `tokenizer` are at hand."""
+        """Wait until `info` and `tokenizer` are available."""
         while not self._loaded:
             await self._available.wait()
 
     def generate(self, request: Request, affinity: Affinity) -> Awaitable[Completion]:
-        return self._ask(_EngineChannel.generate, request, affinity)
+        return self._route(_EngineChannel.generate, request, affinity)
 
     def score(self, tokens: Ids, affinity: Affinity) -> Awaitable[Floats]:
-        return self._ask(_EngineChannel.score, tokens, affinity)
+        return self._route(_EngineChannel.score, tokens, affinity)
 
-    async def _ask(self, method: Callable[[_EngineChannel, Q], Awaitable[A]], question: Q, affinity: Affinity) -> A:
+    async def _route(self, method: Callable[[_EngineChannel, A], Awaitable[R]], argument: A, affinity: Affinity) -> R:
+        """Call `method` on the affinity's engine, or else on the least loaded one. Retry if that engine dies."""
         deaths = 0
         while True:
             channel = self._channels.get(affinity.engine) if affinity.engine else None
@@ -187,24 +199,24 @@ class EngineClient:
                 channels = [channel for channel in self._channels.values() if channel.open]
                 if not channels:
                     continue
-                channel = min(channels, key=lambda channel: (channel.paused, len(channel.waiting)))
+                channel = min(channels, key=lambda channel: (channel.paused, len(channel.pending)))
                 affinity.engine = channel.actor.id
             try:
-                return await method(channel, question)
+                return await method(channel, argument)
             except EngineDiedError:
-                if (deaths := deaths + 1) == _MOST_DEATHS:
+                if (deaths := deaths + 1) == _MAX_DEATHS:
                     raise EngineDiedError(f"{deaths} engines died while they had this request") from None
 
     async def flush(self) -> None:
-        """Return once every abort so far has reached its engine."""
+        """Wait until every abort so far has reached its engine."""
         for channel in list(self._channels.values()):
             await channel.sent.wait()
 
     def idle_seconds(self) -> float:
-        """For how long in all an engine has been paused, or none has been there. Deadlines leave that out."""
+        """Return the total time for which any engine was paused or none was connected. Deadlines exclude that time."""
         return self._idle_total + (0 if self._idle_since is None else time.monotonic() - self._idle_since)
 
-    def _changed(self) -> None:
+    def _refresh_state(self) -> None:
         channels = [channel for channel in self._channels.values() if channel.open]
         self._available.set() if channels else self._available.clear()
         self._idle_total = self.idle_seconds()

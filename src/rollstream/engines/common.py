@@ -1,4 +1,4 @@
-"""What the engines share. Nothing here imports torch."""
+"""Checks and settings that the engines share. Nothing here imports torch."""
 
 import os
 from contextlib import suppress
@@ -17,6 +17,7 @@ S = TypeVar("S", bound=Section)
 
 
 def read_args(section: type[S], config: EngineConfig) -> S:
+    """Validate `engine.args` as the given section, and raise InputError if they do not fit it."""
     try:
         return section.model_validate(config.args)
     except ValidationError as error:
@@ -27,7 +28,7 @@ def check_model(config: EngineConfig) -> None:
     """Raise unless the model is a folder, is in the Hugging Face cache, or can be fetched into it."""
     name, revision = config.model, config.args.get("revision")
     if config.kind == "vllm" and ("://" in name or config.args.keys() & {"config_format", "hf_config_path"}):
-        return  # vLLM has further places to look.
+        return  # vLLM can load from places and formats that this check does not know.
     file = "tokenizer_config.json" if config.kind == "openai" else "config.json"
     if (path := Path(name)).is_absolute() or path.exists():
         if not path.exists():
@@ -54,22 +55,27 @@ def check_model(config: EngineConfig) -> None:
         raise InputError(f"cannot fetch {file} of the model {name!r}: {describe(error).splitlines()[0]}") from None
 
 
-def check_ids(tokens: Ids, vocabulary: int) -> None:
-    """An id that the model lacks would fail the whole batch, and on a GPU the whole process."""
+def check_ids(tokens: Ids, vocab_size: int) -> None:
+    """Raise PermanentError if there are no tokens, or if an id is not in the vocabulary.
+
+    Such an id would fail the whole batch, and on a GPU the whole process.
+    """
     if not len(tokens):
         raise PermanentError("the prompt has no tokens")
-    if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
-        raise PermanentError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
+    if len(unknown := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+        raise PermanentError(f"token id {unknown[0]} is outside the model's vocabulary of {vocab_size}")
 
 
 def check_temperature(sampling: Sampling) -> None:
+    """Raise PermanentError for a temperature so low that vLLM would replace it."""
     if 0 < sampling.temperature < 0.01:
         raise PermanentError(f"vLLM would sample at temperature 0.01, not {sampling.temperature:g}: use that, or 0")
 
 
 def cpu_threads(config: EngineConfig) -> int:
-    """The user's OMP_NUM_THREADS, else this engine's share of the cores that the process may use."""
-    # Ray sets it to 1 in an actor that reserves no CPU. The environment that the process began with tells whose it is.
+    """Return the user's OMP_NUM_THREADS, or else this engine's share of the cores that the process may use."""
+    # Ray sets the variable to 1 in an actor that reserves no CPU. The environment that the process started with has
+    # only the user's value.
     with suppress(psutil.Error, KeyError, ValueError):
         return max(1, int(psutil.Process().environ()["OMP_NUM_THREADS"]))
     cores = psutil.cpu_count(logical=False) or 1

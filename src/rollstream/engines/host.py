@@ -1,4 +1,4 @@
-"""The actor around an engine. Requests and answers cross in batches, so their number sets no count of Ray calls."""
+"""The actor that hosts an engine. Requests and answers travel in batches, so that many share one Ray call."""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
 
-_LONG_POLL = 10.0
+_LONG_POLL_SECONDS = 10.0
 
 
 class EngineDiedError(RollstreamError):
@@ -27,9 +27,12 @@ class EngineDiedError(RollstreamError):
 
 @dataclass
 class _Caller:
+    """The requests that one calling process has running, and the answers that it has yet to collect."""
+
     running: dict[int, asyncio.Task[Completion]] = field(default_factory=dict)
     answers: list[EngineAnswer] = field(default_factory=list)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when an answer is ready, or the engine pauses or resumes."""
 
 
 class EngineHost(Supervised, EngineApi):
@@ -68,16 +71,16 @@ class EngineHost(Supervised, EngineApi):
         state = self._callers.setdefault(caller, _Caller())
         for number, request in requests:
             task = state.running[number] = asyncio.create_task(self._generate(request))
-            task.add_done_callback(partial(self._answer, state, number))
+            task.add_done_callback(partial(self._queue_answer, state, number))
         await _abort([state.running[number] for number in aborts if number in state.running])
 
     async def collect(self, caller: str, paused: bool) -> tuple[list[EngineAnswer], bool]:
         state = self._callers.setdefault(caller, _Caller())
         if not state.answers and paused == self._paused:
-            state.news.clear()
+            state.changed.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LONG_POLL):
-                    await state.news.wait()
+                async with asyncio.timeout(_LONG_POLL_SECONDS):
+                    await state.changed.wait()
         answers, state.answers = state.answers, []
         return answers, self._paused
 
@@ -90,7 +93,7 @@ class EngineHost(Supervised, EngineApi):
             async with self._gate:
                 return await self._started_engine().score(tokens)
         except Exception as error:
-            raise self._portable(error) from None
+            raise self._portable_error(error) from None
 
     async def layout(self) -> tuple[str, Layout | None]:
         return resolve_kind(self._config, self._has_gpu), await self._loader.layout()
@@ -122,10 +125,10 @@ class EngineHost(Supervised, EngineApi):
             await self._engine.close()
 
     def _set_paused(self, paused: bool) -> None:
-        """Tell the callers, whose deadlines stand still while the engine does."""
+        """Tell the callers whether the engine is paused, since their deadlines do not run while it is."""
         self._paused = paused
         for state in self._callers.values():
-            state.news.set()
+            state.changed.set()
 
     async def _generate(self, request: Request) -> Completion:
         async with self._gate:
@@ -135,20 +138,23 @@ class EngineHost(Supervised, EngineApi):
         assert self._engine is not None
         return self._engine
 
-    def _answer(self, state: _Caller, number: int, task: asyncio.Task[Completion]) -> None:
+    def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[Completion]) -> None:
         del state.running[number]
         if not task.cancelled():
             error = task.exception()
             self._served += error is None
-            state.answers.append((number, self._portable(error) if error else task.result()))
-            state.news.set()
+            state.answers.append((number, self._portable_error(error) if error else task.result()))
+            state.changed.set()
 
-    def _portable(self, error: BaseException) -> RollstreamError:
-        """An error that a caller without the engine's packages can load, and that says whose fault it was."""
+    def _portable_error(self, error: BaseException) -> RollstreamError:
+        """Convert an error to one that a caller can load without the engine's packages.
+
+        Its type says whose fault it was: the engine's (EngineDiedError) or the request's.
+        """
         try:
             self.report()
-        except Exception as death:
-            return EngineDiedError(describe(death))
+        except Exception as fatal:
+            return EngineDiedError(describe(fatal))
         kind = PermanentError if isinstance(error, PermanentError) else RollstreamError
         return kind(f"the engine failed a request: {describe(error)}")
 

@@ -1,4 +1,4 @@
-"""What an engine is: token ids in, token ids and their logprobs out."""
+"""The interfaces of an engine and of its actor: token ids go in, and token ids and their logprobs come out."""
 
 from collections.abc import Awaitable, Collection, Sequence
 from pathlib import Path
@@ -16,17 +16,19 @@ from rollstream.wire.weights import Layout
 
 
 class EngineInfo(msgspec.Struct):
+    """The length limit and the tokenizer of an engine's model."""
+
     max_length: int
     """The most tokens in a sequence, prompt included."""
     tokenizer: str | None
-    """The name or folder to load the tokenizer from; None is `sim`'s bytes."""
+    """The name or folder to load the tokenizer from, or None for the `sim` engine's byte tokenizer."""
     trust_remote_code: bool = False
     revision: str | None = None
-    """The tokenizer's, where the config pins one."""
+    """The tokenizer's revision, if the config pins one."""
 
 
 class Request(msgspec.Struct, array_like=True):
-    """One sample. The caller sees to it that the prompt and `max_tokens` fit the engine's length."""
+    """A request for one completion. The caller ensures that the prompt and `max_tokens` fit in `max_length`."""
 
     prompt: Ids
     sampling: Sampling
@@ -34,37 +36,43 @@ class Request(msgspec.Struct, array_like=True):
 
 
 class Completion(msgspec.Struct, array_like=True):
+    """The tokens that an engine sampled for one request."""
+
     ids: Ids
-    """As sampled, with the end-of-turn token if there was one."""
+    """The token ids as sampled, including the end-of-turn token if there was one."""
     logprobs: Floats
-    """Of the distribution sampled from. At temperature 0 there is none, and they are the model's at temperature 1."""
+    """Each token's logprob in the distribution sampled from. Greedy decoding reports those of temperature 1."""
     finish_reason: str
     """`stop` or `length`."""
     spans: list[Span]
+    """The version of the weights behind each range of `ids`."""
 
 
 class Engine(Protocol):
-    """Built from an `EngineConfig`. No method may block the event loop, which also sends the heartbeat."""
+    """An inference engine, built from an `EngineConfig`.
+
+    No method may block the event loop, which also sends the actor's heartbeat.
+    """
 
     async def start(self) -> EngineInfo:
         """Load the model."""
 
     async def generate(self, request: Request) -> Completion:
-        """Called for many requests at once. Cancelling it aborts the request in the engine."""
+        """Sample a completion. Many calls run at once, and cancelling one aborts its request in the engine."""
 
     async def score(self, tokens: Ids) -> Floats:
-        """The logprob, at temperature 1, of each token but the first, given those before it."""
+        """Return the logprob, at temperature 1, of each token but the first, given the tokens before it."""
 
     async def load(self, folder: Path, version: int) -> None:
         """Swap in the checked safetensors of `folder`, and drop every cached prefix.
 
-        Running requests go on under the new weights, or finish under the old where the engine cannot tell which token
-        came from which: their spans say. The caller sends no new request meanwhile. An engine starts at version 0.
-        After a failure the old weights still serve, or `check` raises.
+        Running requests continue under the new weights. If the engine cannot tell which weights gave which token, they
+        finish under the old ones instead. Their spans record which happened. The caller sends no new request meanwhile.
+        An engine starts at version 0. After a failure, either the old weights still serve or `check` raises.
         """
 
     async def sleep(self) -> None:
-        """Give up the GPU's memory. The caller has no request running, and calls `wake` before anything else."""
+        """Release the GPU's memory. The caller has no request running, and calls `wake` before anything else."""
 
     async def wake(self) -> None: ...
 

@@ -16,18 +16,21 @@ from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.wire import Floats, Ids
 
-_TABLE = 1 << 18
+_TABLE_SIZE = 1 << 18
 
 
 class SimArgs(Section):
+    """The `engine.args` of the `sim` engine."""
+
     latency: float = Field(0, ge=0)
-    """Mean seconds for a reply."""
+    """The mean seconds that a reply takes."""
     spread: float = Field(0, ge=0)
-    """The sigma of a log-normal factor on that, for a long tail."""
+    """The sigma of a log-normal factor on the latency, for a long tail."""
     replies: list[str] = []
     """Texts to choose from by the seed. Without them, a reply is `max_tokens` letters."""
 
     def seconds(self, seed: int) -> float:
+        """Return the latency of the request that has this seed."""
         if not self.spread:
             return self.latency
         return self.latency * random.Random(seed).lognormvariate(-(self.spread**2) / 2, self.spread)
@@ -35,22 +38,25 @@ class SimArgs(Section):
 
 @cache
 def _table() -> tuple[Ids, Floats]:
+    """Return the fixed random letters and logprobs that replies are sliced from."""
     generator = np.random.default_rng(0)
-    ids = generator.integers(ord("a"), ord("z") + 1, 2 * _TABLE, dtype=np.int32)
-    return ids, -generator.random(2 * _TABLE, dtype=np.float32)
+    ids = generator.integers(ord("a"), ord("z") + 1, 2 * _TABLE_SIZE, dtype=np.int32)
+    return ids, -generator.random(2 * _TABLE_SIZE, dtype=np.float32)
 
 
 def expected(prompt: Ids, seed: int, length: int) -> tuple[Ids, Floats]:
-    """The letters and logprobs that `sim` gives, so that a checker can tell whether they arrived intact."""
+    """Return the letters and logprobs that `sim` samples, so that a checker can tell whether they arrived intact."""
     ids, logprobs = _table()
-    start = (seed + zlib.crc32(prompt.tobytes())) % _TABLE
+    start = (seed + zlib.crc32(prompt.tobytes())) % _TABLE_SIZE
     return ids[start : start + length], logprobs[start : start + length]
 
 
 class SimEngine:
+    """An `Engine` whose reply depends only on the request, and which records versions but loads no weights."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._args = read_args(SimArgs, config)
-        self._max_length = min(config.max_length or 32_768, _TABLE)
+        self._max_length = min(config.max_length or 32_768, _TABLE_SIZE)
         self.version = 0
 
     async def start(self) -> EngineInfo:
@@ -68,19 +74,19 @@ class SimEngine:
         return Completion(ids, logprobs[: len(ids)], reason, [(0, len(ids), version)])
 
     async def score(self, tokens: Ids) -> Floats:
-        return _table()[1][tokens[1:] % _TABLE]
+        return _table()[1][tokens[1:] % _TABLE_SIZE]
 
     async def load(self, folder: Path, version: int) -> None:
         self.version = version
 
     async def sleep(self) -> None:
-        """It has no memory to give up."""
+        """Do nothing, since there is no GPU memory to release."""
 
     async def wake(self) -> None:
-        """It never slept."""
+        """Do nothing, since `sleep` released nothing."""
 
     def check(self) -> None:
-        """It has no part that could die."""
+        """Do nothing, since no part of this engine can die."""
 
     async def close(self) -> None:
-        """It holds nothing."""
+        """Do nothing, since this engine has no resources."""

@@ -1,4 +1,4 @@
-"""Whether a checkpoint fits the model. An engine that is handed one that does not may die of it."""
+"""Checks that a checkpoint fits the model, since loading one that does not may kill an engine."""
 
 import logging
 import threading
@@ -13,14 +13,17 @@ from rollstream.wire.weights import Layout
 
 log = logging.getLogger(__name__)
 
-BUILDING = threading.Lock()
-"""transformers patches its own classes while it builds a model, so two at once in a process spoil each other."""
+MODEL_BUILD_LOCK = threading.Lock()
+"""The lock for building a model. transformers patches its classes meanwhile, so two builds at once would conflict."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 def model_layout(config: EngineConfig) -> Layout | None:
-    """Read from a copy of the model that has no storage. None for `sim`, and for a model unknown to transformers."""
+    """Return the names and shapes of the model's tensors on disk, read from a copy of it on the meta device.
+
+    Returns None for `sim`, and for a model that transformers does not know.
+    """
     if config.kind == "sim":
         return None
     try:
@@ -29,14 +32,14 @@ def model_layout(config: EngineConfig) -> Layout | None:
         from transformers.core_model_loading import revert_weight_conversion
 
         trust = bool(config.args.get("trust_remote_code"))
-        described = transformers.AutoConfig.from_pretrained(
+        model_config = transformers.AutoConfig.from_pretrained(
             config.model, trust_remote_code=trust, revision=config.args.get("revision")
         )
-        with BUILDING, torch.device("meta"):
-            if known := getattr(transformers, (described.architectures or ["?"])[0], None):
-                model = known(described)
+        with MODEL_BUILD_LOCK, torch.device("meta"):
+            if known := getattr(transformers, (model_config.architectures or ["?"])[0], None):
+                model = known(model_config)
             else:
-                model = transformers.AutoModelForCausalLM.from_config(described, trust_remote_code=trust)
+                model = transformers.AutoModelForCausalLM.from_config(model_config, trust_remote_code=trust)
         tied = dict(model.all_tied_weights_keys)
         tensors = revert_weight_conversion(model, model.state_dict())
     except Exception as error:
@@ -47,7 +50,10 @@ def model_layout(config: EngineConfig) -> Layout | None:
 
 
 def shapes_in(folder: Path) -> Shapes:
-    """From the files' headers. Raises for a file that is cut short, and for a tensor that two files hold."""
+    """Return the shape of each tensor in a folder of safetensors, read from the files' headers.
+
+    Raises InputError if there is no file, if a file is truncated, or if a tensor is in two files.
+    """
     shapes: dict[str, tuple[int, ...]] = {}
     paths = sorted(folder.glob("*.safetensors"))
     if not paths:
@@ -65,6 +71,7 @@ def shapes_in(folder: Path) -> Shapes:
 
 
 def check_fit(shapes: Shapes, layout: Layout | None) -> None:
+    """Raise InputError if a tensor is missing, unexpected or of the wrong shape. Without a layout, anything fits."""
     if layout is None:
         return
     wanted = layout.shapes
@@ -77,10 +84,10 @@ def check_fit(shapes: Shapes, layout: Layout | None) -> None:
             if wanted.get(name, shape) != shape
         ],
     }
-    said = [f"{len(names)} {fault} ({_some(names)})" for fault, names in faults.items() if names]
-    if said:
-        raise InputError(f"these weights do not fit the engines' model. Tensors: {'; '.join(said)}")
+    problems = [f"{len(names)} {fault} ({_examples(names)})" for fault, names in faults.items() if names]
+    if problems:
+        raise InputError(f"these weights do not fit the engines' model. Tensors: {'; '.join(problems)}")
 
 
-def _some(names: list[str]) -> str:
+def _examples(names: list[str]) -> str:
     return "; ".join(names[:2]) + ("; …" if len(names) > 2 else "")

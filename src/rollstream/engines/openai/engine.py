@@ -1,4 +1,7 @@
-"""A server that speaks OpenAI's completions API in token ids, such as `vllm serve`. Text alone is never enough."""
+"""The engine that calls a server's OpenAI completions API, such as that of `vllm serve`.
+
+The server must take and return token ids. Text alone is never enough, since encoding it again may give other ids.
+"""
 
 import asyncio
 import logging
@@ -24,19 +27,23 @@ _PROBE = Request(np.array([11, 7, 5, 13], np.int32), Sampling(max_tokens=4, top_
 
 
 class OpenAIArgs(Section):
+    """The `engine.args` of the `openai` engine."""
+
     served_name: str | None = None
-    """What the server calls the model, if not `engine.model`."""
+    """The server's name for the model, if it is not `engine.model`."""
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the key, if the server wants one."""
     trust_remote_code: bool = False
 
 
 class OpenAIEngine:
+    """An `Engine` that forwards each request to the server at `engine.url`."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._args = config, read_args(OpenAIArgs, config)
         self._name = self._args.served_name or config.model
         self._running: set[asyncio.Future[None]] = set()
-        self._death: str | None = None
+        self._fatal_error: str | None = None
 
     async def start(self) -> EngineInfo:
         await asyncio.to_thread(check_model, self._config)
@@ -48,12 +55,15 @@ class OpenAIEngine:
             probe = await self._complete(_PROBE)
         except ServerRefusedError as error:
             raise InputError(f"{error}. rollstream needs completions that take and return token ids") from None
-        # Where one token is left to choose from, its logprob is 0 in the distribution that is sampled from.
-        self._processed = bool(probe.logprobs.min() > -1e-4)
+        # The probe has top_k=1, so its logprobs are 0 if the server reports those of the distribution sampled from.
+        self._has_processed_logprobs = bool(probe.logprobs.min() > -1e-4)
         return EngineInfo(max_length, self._config.model, self._args.trust_remote_code)
 
     async def _wait_for_server(self) -> Any:
-        """It may be loading its model still, or again. `start_timeout` ends the wait."""
+        """Wait until the server answers, and return its list of models. `start_timeout` ends the wait.
+
+        The server may still be loading its model, or loading it again.
+        """
         pause = 0.1
         while True:
             try:
@@ -65,6 +75,7 @@ class OpenAIEngine:
             await asyncio.sleep(pause := min(10, pause * 2))
 
     def _max_length(self, listing: Any) -> int:
+        """Return the length limit, after checking the config against the server's list of models."""
         url, wanted = self._server.url, self._config.max_length
         try:
             models = {model["id"]: model.get("max_model_len") for model in listing["data"]}
@@ -83,17 +94,18 @@ class OpenAIEngine:
         sampling = request.sampling
         check_temperature(sampling)
         reshaped = sampling.temperature != 1 or sampling.top_k or sampling.top_p < 1
-        if sampling.temperature and reshaped and not self._processed:
+        if sampling.temperature and reshaped and not self._has_processed_logprobs:
             raise PermanentError(
                 f"{self._server.url} gives logprobs from before temperature, top_k and top_p: "
                 "start it with --logprobs-mode processed_logprobs, or sample at temperature 1 without the other two"
             )
-        async with self._serving():
+        async with self._track_request():
             return await self._complete(request)
 
     async def _complete(self, request: Request) -> Completion:
+        """Request a completion, and raise unless the response has the exact token ids and a logprob for each."""
         sampling = request.sampling
-        choice = await self._choice(
+        choice = await self._post_completion(
             request.prompt,
             seed=request.seed,
             max_tokens=sampling.max_tokens,
@@ -123,15 +135,15 @@ class OpenAIEngine:
         if len(tokens) == 1:
             return np.empty(0, np.float32)
         *given, last = tokens.tolist()
-        # A prompt may not fill the model's length, so the last token is asked for as a candidate for the next.
+        # A prompt must be shorter than the model's length, so the last token is scored as a candidate next token.
         settings = {
             "prompt_logprobs": 0,
             "logprobs": 1,
             "logprob_token_ids": [last],
             "return_tokens_as_token_ids": True,
         }
-        async with self._serving():
-            choice = await self._choice(tokens[:-1], max_tokens=1, temperature=0, **settings)
+        async with self._track_request():
+            choice = await self._post_completion(tokens[:-1], max_tokens=1, temperature=0, **settings)
         try:
             pairs = zip(choice["prompt_logprobs"][1:], given[1:], strict=True)
             found = [position[str(token)]["logprob"] for position, token in pairs]
@@ -139,8 +151,9 @@ class OpenAIEngine:
         except (LookupError, TypeError, ValueError):
             raise PermanentError(f"{self._server.url} cannot score given tokens, as `vllm serve` can") from None
 
-    async def _choice(self, prompt: Ids, **settings: Any) -> Any:
-        # Left out, these would be taken from the model's generation_config.json.
+    async def _post_completion(self, prompt: Ids, **settings: Any) -> Any:
+        """Send a request to `/completions`, and return the first choice of the response."""
+        # If these were omitted, the server would take them from the model's generation_config.json.
         neutral = {"min_p": 0, "repetition_penalty": 1}
         reply = await self._server.api(
             "/completions", {"model": self._name, "prompt": prompt.tolist()} | neutral | settings
@@ -151,8 +164,11 @@ class OpenAIEngine:
             raise ServerRefusedError(f"{self._server.url} does not answer with a completion") from None
 
     @asynccontextmanager
-    async def _serving(self) -> AsyncIterator[None]:
-        """Tells the request's failure from the server's, which ends this engine and so costs no sample an attempt."""
+    async def _track_request(self) -> AsyncIterator[None]:
+        """Count a request as running, and tell its own failure from a failure of the server.
+
+        A failure of the server marks this engine as dead, and so costs no sample an attempt.
+        """
         self.check()
         self._running.add(ended := asyncio.get_running_loop().create_future())
         try:
@@ -162,12 +178,12 @@ class OpenAIEngine:
                 if isinstance(error, ServerRefusedError) and error.status in (400, 413, 422):
                     raise PermanentError(str(error)) from None
                 if not await self._is_up():
-                    self._death = str(error)
+                    self._fatal_error = str(error)
                 raise
             try:
                 await self._weights.confirm()
             except UnavailableError as error:
-                self._death = str(error)
+                self._fatal_error = str(error)
                 raise
         finally:
             self._running.remove(ended)
@@ -189,21 +205,21 @@ class OpenAIEngine:
         except InputError:
             raise
         except BaseException as error:
-            self._death = f"its weights may be half replaced: {describe(error)}"
+            self._fatal_error = f"its weights may be half replaced: {describe(error)}"
             raise
 
     async def sleep(self) -> None:
-        self._weights.require("sleep")
+        self._weights.require_dev_mode("sleep")
         await self._server.control("POST", "/sleep?level=1")
 
     async def wake(self) -> None:
         await self._server.control("POST", "/wake_up")
 
     def check(self) -> None:
-        if self._death:
-            raise RollstreamError(f"the server is lost: {self._death}")
+        if self._fatal_error:
+            raise RollstreamError(f"the server is lost: {self._fatal_error}")
 
     async def close(self) -> None:
-        self._death = self._death or "the engine was closed"
+        self._fatal_error = self._fatal_error or "the engine was closed"
         if hasattr(self, "_server"):
             await self._server.close()

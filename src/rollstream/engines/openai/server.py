@@ -1,4 +1,7 @@
-"""HTTP to an OpenAI-compatible server. A request is sent once and has no time limit: the sample's deadline is that."""
+"""The HTTP client for an OpenAI-compatible server.
+
+A request is sent once and has no timeout of its own, since the sample's deadline bounds it.
+"""
 
 import os
 import socket
@@ -12,13 +15,15 @@ from rollstream.errors import InputError, RollstreamError, UnavailableError, des
 
 
 class ServerRefusedError(RollstreamError):
+    """The server answered with an error status, or with a body that cannot be used."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
 def check_reachable(url: str) -> None:
-    """For a first start, where a wrong address should not be waited for."""
+    """Raise InputError if nothing listens at `url`, so that a first start does not wait for a wrong address."""
     parts = urlsplit(url)
     try:
         socket.create_connection((parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)), 10).close()
@@ -27,43 +32,46 @@ def check_reachable(url: str) -> None:
 
 
 class Server:
+    """An HTTP session with one server, authenticated by the key in an environment variable if that is set."""
+
     def __init__(self, url: str, key_variable: str) -> None:
         self.url, self._root = url, url.removesuffix("/v1")
         self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
         self._session = aiohttp.ClientSession(
-            # Idle connections are dropped before the 5 s at which vLLM's end would, under a request on its way.
+            # vLLM closes an idle connection after 5 s, which could race with a new request, so we close it sooner.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(sock_connect=30),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
         )
 
     async def api(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Call a route of the OpenAI API, with POST if there is a body and with GET otherwise."""
         return await self._send("GET" if body is None else "POST", self.url + path, body)
 
     async def control(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        """vLLM's routes beside the API."""
+        """Call one of vLLM's own routes, which are outside `/v1`."""
         return await self._send(method, self._root + path, body)
 
     async def _send(self, method: str, url: str, body: dict[str, Any] | None) -> Any:
         try:
-            # Cancelled here, the connection is closed, which is how a server learns of an abort.
+            # A cancellation here closes the connection, which is how a server learns of an abort.
             async with self._session.request(method, url, json=body, allow_redirects=False) as response:
                 status, data = response.status, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise UnavailableError(f"cannot reach {url}: {self._hidden(describe(error))}") from None
+            raise UnavailableError(f"cannot reach {url}: {self._redact(describe(error))}") from None
         if status in (401, 403):
             state = "refuses the key in" if self._key else "wants a key: set"
             raise ServerRefusedError(f"{self.url} {state} the environment variable {self._key_variable}", status)
         if status >= 300:
-            text = " ".join(self._hidden(data.decode(errors="replace")).split())
+            text = " ".join(self._redact(data.decode(errors="replace")).split())
             raise ServerRefusedError(f"{url} answers {status}: {text[:400]}", status)
         try:
             return msgspec.json.decode(data) if data else None
         except msgspec.DecodeError:
             raise ServerRefusedError(f"{url} does not answer in JSON", status) from None
 
-    def _hidden(self, text: str) -> str:
-        """Servers quote what they were sent."""
+    def _redact(self, text: str) -> str:
+        """Remove the API key from a message, since servers quote what they were sent."""
         return text.replace(self._key, "***") if self._key else text
 
     async def close(self) -> None:

@@ -1,4 +1,7 @@
-"""Swaps the weights of a `vllm serve`. Their version is kept on the server, which may outlive a run, or restart."""
+"""Weight updates for a `vllm serve` server.
+
+The version is kept on the server, as its `weight_version` label, since the server may restart or outlive a run.
+"""
 
 from pathlib import Path
 
@@ -6,40 +9,43 @@ from rollstream.engines.openai.server import Server, ServerRefusedError
 from rollstream.engines.vllm.worker import EXTENSION
 from rollstream.errors import InputError, PermanentError, UnavailableError
 
-_OURS = "rollstream-"
+_LABEL_PREFIX = "rollstream-"
 
 
 class ServerWeights:
+    """Swaps a server's weights, and tracks which version it serves."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._allowed = False
-        self._method: str | None = None
+        self._dev_mode = False
+        self._reload_method: str | None = None
         self.version = 0
 
     async def open(self) -> None:
+        """Find out whether the server has the routes for weight updates, and resume it if a run has used them."""
         try:
             label = await self._label()
         except (ServerRefusedError, KeyError, TypeError):
             return
-        self._allowed = True
-        if label.startswith(_OURS):
-            # An engine that was killed in mid-swap has left the server paused.
+        self._dev_mode = True
+        if label.startswith(_LABEL_PREFIX):
+            # An engine that was killed during a swap may have left the server paused.
             await self._server.control("POST", "/resume")
 
     async def confirm(self) -> None:
         """Raise unless the server has the version that replies are about to be labelled with."""
-        if not self._allowed:
+        if not self._dev_mode:
             return
         label, url = await self._label(), self._server.url
-        if self.version and label != f"{_OURS}{self.version}":
+        if self.version and label != f"{_LABEL_PREFIX}{self.version}":
             raise UnavailableError(f"{url} no longer has version {self.version} of the weights: was it restarted?")
-        if not self.version and label.startswith(_OURS):
+        if not self.version and label.startswith(_LABEL_PREFIX):
             raise PermanentError(f"{url} has the weights that another run gave it, not the model's: restart it")
 
     async def prepare(self) -> None:
         """Raise unless the server can take weights."""
-        self.require("take weights")
-        if self._method:
+        self.require_dev_mode("take weights")
+        if self._reload_method:
             return
         settings = (await self._server.control("GET", "/server_info?config_format=json"))["vllm_config"]
         extended = settings["parallel_config"].get("worker_extension_cls") == EXTENSION
@@ -48,22 +54,24 @@ class ServerWeights:
                 f"{self._server.url} is vLLM's CPU build, whose own reload can leave the output layer stale: "
                 f"start it with --worker-extension-cls {EXTENSION}"
             )
-        self._method = "reload_published" if extended else "reload_weights"
+        self._reload_method = "reload_published" if extended else "reload_weights"
 
     async def swap(self, folder: Path, version: int) -> None:
+        """Pause the server, load the weights in `folder`, and resume. Raises InputError if its workers refuse them."""
         control, before = self._server.control, await self._label()
-        await self._relabel(f"{_OURS}loading")
+        await self._relabel(f"{_LABEL_PREFIX}loading")
         await control("POST", "/pause?mode=keep&clear_cache=true")
-        call = {"method": self._method, "kwargs": {"weights_path": str(folder)}}
+        call = {"method": self._reload_method, "kwargs": {"weights_path": str(folder)}}
         refusals = [text for text in (await control("POST", "/collective_rpc", call))["results"] if text]
-        await self._relabel(before if refusals else f"{_OURS}{version}")
+        await self._relabel(before if refusals else f"{_LABEL_PREFIX}{version}")
         await control("POST", "/resume")
         if refusals:
             raise InputError(f"{refusals[0]}: the server must see that folder at the same path")
         self.version = version
 
-    def require(self, action: str) -> None:
-        if not self._allowed:
+    def require_dev_mode(self, action: str) -> None:
+        """Raise InputError, naming `action`, unless the server has vLLM's development routes."""
+        if not self._dev_mode:
             raise InputError(
                 f"{self._server.url} cannot {action}: only a `vllm serve` started with VLLM_SERVER_DEV_MODE=1 can"
             )

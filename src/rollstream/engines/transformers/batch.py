@@ -1,4 +1,4 @@
-"""Continuous batching over a transformers model: no I/O and no thread, only `step`."""
+"""Continuous batching over a transformers model. Nothing here does I/O or starts a thread: the caller calls `step`."""
 
 import inspect
 from collections import deque
@@ -16,7 +16,7 @@ from rollstream.errors import RollstreamError
 from rollstream.wire import Floats, Ids, Sampling, Span
 
 _PREFILL_TOKENS = 2048
-"""About how many prompt tokens one step reads, so that aborts and weights never wait long."""
+"""The approximate limit on the prompt tokens that one step prefills, so that aborts and weight updates wait little."""
 
 
 class Generation:
@@ -36,6 +36,7 @@ class Generation:
         return self.outcome is None and not self.aborted
 
     def extend(self, logits: Tensor, version: int, stop_ids: Collection[int]) -> None:
+        """Sample one more token from `logits`, and set `outcome` if the reply has ended."""
         sampling, done = self.request.sampling, len(self.logprobs)
         self.generator = self.generator or torch.Generator(logits.device).manual_seed(self.request.seed)
         token, logprob = sample(logits, sampling, self.generator)
@@ -53,6 +54,7 @@ class Generation:
 
 
 def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tuple[int, float]:
+    """Sample a token, and return it with its logprob after temperature, top_k and top_p."""
     logits = logits.float()
     if sampling.temperature == 0:
         token = int(logits.argmax())
@@ -64,28 +66,28 @@ def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tu
         ordered, order = logits.softmax(-1).sort(descending=True)
         logits = logits.index_fill(0, order[ordered.cumsum(-1) - ordered >= sampling.top_p], -torch.inf)
     logprobs = logits.log_softmax(-1)
-    # A race of exponentials: unlike a cumulative sum, it is hardly ever swayed by the rounding that a batch brings.
+    # The Gumbel-max trick, unlike a cumulative sum, hardly ever picks another token because of a batch's rounding.
     noise = -torch.rand(len(logits), generator=generator, dtype=torch.float64, device=logits.device).log()
     token = int((logprobs.exp() / noise).argmax())
     return token, float(logprobs[token])
 
 
-class _Cohort:
-    """Replies that share a cache and so a forward pass, a row each."""
+class _DecodeBatch:
+    """Generations that share a cache and so a forward pass, with one row each."""
 
-    def __init__(self, cache: Any, replies: list[Generation]) -> None:
-        self.cache, self.replies = cache, replies
+    def __init__(self, cache: Any, generations: list[Generation]) -> None:
+        self.cache, self.generations = cache, generations
 
     def drop_ended(self) -> None:
-        alive = [row for row, reply in enumerate(self.replies) if reply.live]
-        if len(alive) == len(self.replies):
+        alive = [row for row, generation in enumerate(self.generations) if generation.live]
+        if len(alive) == len(self.generations):
             return
         # The last rows fill the gaps, so that the others stay where they are.
         staying, last = set(alive), [row for row in alive if row >= len(alive)]
         order = [row if row in staying else last.pop() for row in range(len(alive))]
-        self.replies = [self.replies[row] for row in order]
+        self.generations = [self.generations[row] for row in order]
         if order and isinstance(self.cache.layers[0], SharedLayer):
-            width = max(len(reply.tokens) for reply in self.replies) - 1
+            width = max(len(generation.tokens) for generation in self.generations) - 1
             for layer in self.cache.layers:
                 layer.keep(order, width)
         elif order:
@@ -93,95 +95,102 @@ class _Cohort:
 
 
 class Batcher:
-    """With plain attention, all replies form one cohort. With other state, only those of one prompt can."""
+    """Admits, prefills and decodes generations, one token per `step`.
+
+    With plain attention, all running generations form one batch. With a model that keeps other state, only the
+    generations of one prompt can share a batch.
+    """
 
     def __init__(self, model: Any, stop_ids: Collection[int], max_batch: int) -> None:
         self._model, self._stop_ids, self._max_batch = model, stop_ids, max_batch
-        takes = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in ("cache", "cache_params") if name in takes), "past_key_values")
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+        self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-        self._plain = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self._plain_attention = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
         self._waiting: deque[Generation] = deque()
-        self._cohorts: list[_Cohort] = []
+        self._batches: list[_DecodeBatch] = []
         self.version = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._cohorts)
+        return bool(self._waiting or self._batches)
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[Generation]) -> list[Generation]:
-        """Sample a token for each running reply and each that there is room for. Returns those that ended."""
+        """Sample a token for each running generation and each that can be admitted. Returns those that ended."""
         self._waiting.extend(arrivals)
         self._drop_ended()
-        touched = [reply for cohort in self._cohorts for reply in self._decode(cohort)]
+        advanced = [generation for batch in self._batches for generation in self._decode(batch)]
         self._drop_ended()
-        for replies in self._admit():
-            self._prefill(replies)
-            touched += replies
-        return [reply for reply in touched if reply.outcome is not None]
+        for generations in self._admit():
+            self._prefill(generations)
+            advanced += generations
+        return [generation for generation in advanced if generation.outcome is not None]
 
-    def forget_cache(self) -> None:
-        """Running replies will be read again from their start, by whatever weights the model has then."""
-        self._waiting.extendleft(reply for cohort in self._cohorts for reply in cohort.replies)
-        self._cohorts = []
+    def preempt_all(self) -> None:
+        """Drop the caches and requeue the running generations, which a later step will prefill again."""
+        self._waiting.extendleft(generation for batch in self._batches for generation in batch.generations)
+        self._batches = []
 
     @torch.inference_mode()
     def score(self, tokens: Ids) -> Floats:
         ids = self._tensor(tokens.tolist())
         logits = self._model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-        # In pieces, since a long sequence's logits in float32 take gigabytes.
+        # The logits are converted in pieces, since a long sequence's take gigabytes in float32.
         pieces = zip(logits.split(256), ids[1:, None].split(256), strict=True)
         found = torch.cat([piece.float().log_softmax(-1).gather(-1, wanted) for piece, wanted in pieces])
         return np.asarray(found[:, 0].cpu().numpy(), np.float32)
 
     def _drop_ended(self) -> None:
-        for cohort in self._cohorts:
-            cohort.drop_ended()
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.replies]
+        for batch in self._batches:
+            batch.drop_ended()
+        self._batches = [batch for batch in self._batches if batch.generations]
 
     def _admit(self) -> list[list[Generation]]:
-        """Those next in line, by prompt, so that the samples of a task read theirs once."""
-        room, budget = self._max_batch - sum(len(cohort.replies) for cohort in self._cohorts), _PREFILL_TOKENS
-        alike: dict[tuple[int, ...], list[Generation]] = {}
-        while self._waiting and room:
+        """Take the waiting generations that fit, grouped by prompt so that a task's samples share one prefill."""
+        free_rows, budget = self._max_batch - sum(len(batch.generations) for batch in self._batches), _PREFILL_TOKENS
+        by_prompt: dict[tuple[int, ...], list[Generation]] = {}
+        while self._waiting and free_rows:
             key = tuple(self._waiting[0].tokens)
-            if key not in alike and budget <= 0:
+            if key not in by_prompt and budget <= 0:
                 break
-            if (reply := self._waiting.popleft()).live:
-                room, budget = room - 1, budget - (0 if key in alike else len(key))
-                alike.setdefault(key, []).append(reply)
-        return list(alike.values())
+            if (generation := self._waiting.popleft()).live:
+                free_rows, budget = free_rows - 1, budget - (0 if key in by_prompt else len(key))
+                by_prompt.setdefault(key, []).append(generation)
+        return list(by_prompt.values())
 
-    def _prefill(self, replies: list[Generation]) -> None:
+    def _prefill(self, generations: list[Generation]) -> None:
+        """Run the prompt that these generations share, sample a token for each, and add the unfinished to a batch."""
         # A shared cache keeps every position even of a sliding window, which the model's mask then applies.
-        cache = DynamicCache() if self._plain else DynamicCache(config=self._model.config)
-        logits = self._forward(cache, input_ids=self._tensor([replies[0].tokens]))[0]
-        for reply in replies:
-            reply.extend(logits, self.version, self._stop_ids)
-        if not (replies := [reply for reply in replies if reply.live]):
+        cache = DynamicCache() if self._plain_attention else DynamicCache(config=self._model.config)
+        logits = self._forward(cache, input_ids=self._tensor([generations[0].tokens]))[0]
+        for generation in generations:
+            generation.extend(logits, self.version, self._stop_ids)
+        if not (generations := [generation for generation in generations if generation.live]):
             return
-        if not self._plain:
-            cache.reorder_cache(torch.zeros(len(replies), dtype=torch.long))
-            self._cohorts.append(_Cohort(cache, replies))
+        if not self._plain_attention:
+            cache.reorder_cache(torch.zeros(len(generations), dtype=torch.long))
+            self._batches.append(_DecodeBatch(cache, generations))
             return
-        self._cohorts = self._cohorts or [_Cohort(Cache(layers=[SharedLayer(layer) for layer in cache.layers]), [])]
-        for shared, layer in zip(self._cohorts[0].cache.layers, cache.layers, strict=True):
-            shared.add(layer, len(replies))
-        self._cohorts[0].replies += replies
+        if not self._batches:
+            self._batches = [_DecodeBatch(Cache(layers=[SharedLayer(layer) for layer in cache.layers]), [])]
+        for shared, layer in zip(self._batches[0].cache.layers, cache.layers, strict=True):
+            shared.add(layer, len(generations))
+        self._batches[0].generations += generations
 
-    def _decode(self, cohort: _Cohort) -> list[Generation]:
-        inputs = {"input_ids": self._tensor([reply.tokens[-1:] for reply in cohort.replies])}
-        if self._plain:
-            lengths = self._tensor([len(reply.tokens) for reply in cohort.replies])
+    def _decode(self, batch: _DecodeBatch) -> list[Generation]:
+        inputs = {"input_ids": self._tensor([generation.tokens[-1:] for generation in batch.generations])}
+        if self._plain_attention:
+            lengths = self._tensor([len(generation.tokens) for generation in batch.generations])
             inputs |= {"attention_mask": padding_mask(lengths), "position_ids": lengths[:, None] - 1}
-        for reply, logits in zip(cohort.replies, self._forward(cohort.cache, **inputs), strict=True):
-            reply.extend(logits, self.version, self._stop_ids)
-        return cohort.replies
+        for generation, logits in zip(batch.generations, self._forward(batch.cache, **inputs), strict=True):
+            generation.extend(logits, self.version, self._stop_ids)
+        return batch.generations
 
     def _forward(self, cache: Any, **inputs: Tensor) -> Any:
-        return self._model(**inputs, **self._last_only, **{self._cache_name: cache}, use_cache=True).logits[:, -1]
+        output = self._model(**inputs, **self._last_logits_only, **{self._cache_name: cache}, use_cache=True)
+        return output.logits[:, -1]
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self._model.device)

@@ -1,4 +1,4 @@
-"""The engine that runs anywhere: a transformers model, on one thread that does all of its work in turn."""
+"""The engine that runs anywhere: a transformers model, with all of its work done in order on one thread."""
 
 import asyncio
 import gc
@@ -21,31 +21,35 @@ from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.transformers.batch import Batcher, Generation
 from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.weights.checks import BUILDING
+from rollstream.weights.checks import MODEL_BUILD_LOCK
 from rollstream.wire import Floats, Ids
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SMALL_MODEL = 5_000_000
-"""With fewer parameters than this, threads cost more than they give."""
+_MIN_PARAMETERS_FOR_THREADS = 5_000_000
+"""The model size below which several threads are slower than one."""
 
 
 class TransformersArgs(Section):
+    """The `engine.args` of the `transformers` engine."""
+
     dtype: str | None = None
-    """By default float32 on a CPU, and the checkpoint's on a GPU."""
+    """The model's dtype. By default it is float32 on a CPU, and the checkpoint's on a GPU."""
     device: str | None = None
-    """By default the engine's GPU if it has one."""
+    """The torch device. By default it is the engine's GPU, if it has one."""
     max_batch: int = Field(64, ge=1)
-    """The most replies in one forward pass. Others wait their turn."""
+    """The most replies in one forward pass. Other requests are queued."""
     threads: int | None = Field(None, ge=1)
-    """By default OMP_NUM_THREADS, else this engine's share of the cores."""
+    """The number of torch threads. By default it is OMP_NUM_THREADS, or else this engine's share of the cores."""
     trust_remote_code: bool = False
     attn_implementation: str | None = None
 
 
 class TransformersEngine:
+    """An `Engine` that runs a transformers model in this process, with continuous batching."""
+
     _model: Any
     _batcher: Batcher
 
@@ -55,17 +59,17 @@ class TransformersEngine:
         self._thread = ThreadPoolExecutor(1, "model")
         self._arrivals: list[Generation] = []
         self._answers: dict[Generation, asyncio.Future[Completion]] = {}
-        self._work = asyncio.Event()
-        self._driver: asyncio.Task[None] | None = None
-        self._death: str | None = None
+        self._has_work = asyncio.Event()
+        self._stepping: asyncio.Task[None] | None = None
+        self._fatal_error: str | None = None
 
     async def start(self) -> EngineInfo:
-        info = await self._in_turn(self._open_alone)
-        self._driver = asyncio.create_task(self._drive())
+        info = await self._on_model_thread(self._open_with_lock)
+        self._stepping = asyncio.create_task(self._step_loop())
         return info
 
-    def _open_alone(self) -> EngineInfo:
-        with BUILDING:
+    def _open_with_lock(self) -> EngineInfo:
+        with MODEL_BUILD_LOCK:
             return self._open()
 
     def _open(self) -> EngineInfo:
@@ -81,9 +85,9 @@ class TransformersEngine:
         self._model = model.to(self._device).eval().requires_grad_(False)
         self._packed = packable_layers(model)
         pack(self._packed)
-        self._vocabulary = len(model.get_input_embeddings().weight)
+        self._vocab_size = len(model.get_input_embeddings().weight)
         torch.set_num_threads(
-            args.threads or (1 if model.num_parameters() < _SMALL_MODEL else cpu_threads(self._config))
+            args.threads or (1 if model.num_parameters() < _MIN_PARAMETERS_FOR_THREADS else cpu_threads(self._config))
         )
         log.info("loaded %s on %s in %s, with %d threads", name, self._device, model.dtype, torch.get_num_threads())
         ends = model.generation_config.eos_token_id
@@ -96,61 +100,67 @@ class TransformersEngine:
 
     async def generate(self, request: Request) -> Completion:
         self.check()
-        check_ids(request.prompt, self._vocabulary)
-        reply = Generation(request)
+        check_ids(request.prompt, self._vocab_size)
+        generation = Generation(request)
         answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self._answers[reply] = answer
-        self._arrivals.append(reply)
-        self._work.set()
+        self._answers[generation] = answer
+        self._arrivals.append(generation)
+        self._has_work.set()
         try:
             return await answer
         finally:
-            reply.aborted = True
-            del self._answers[reply]
+            generation.aborted = True
+            del self._answers[generation]
 
-    async def _drive(self) -> None:
+    async def _step_loop(self) -> None:
+        """Step the batcher whenever there are requests, and answer those that end."""
         try:
-            while await self._work.wait():
+            while await self._has_work.wait():
                 arrivals, self._arrivals = self._arrivals, []
-                for reply in await self._in_turn(self._batcher.step, arrivals):
-                    if (answer := self._answers.get(reply)) and not answer.done() and (outcome := reply.outcome):
+                for generation in await self._on_model_thread(self._batcher.step, arrivals):
+                    answer, outcome = self._answers.get(generation), generation.outcome
+                    if answer and not answer.done() and outcome:
                         answer.set_exception(outcome) if isinstance(outcome, Exception) else answer.set_result(outcome)
                 if not self._arrivals and not self._answers and not self._batcher.busy:
-                    self._work.clear()
+                    self._has_work.clear()
         except Exception as error:
             self._die(describe(error))
 
     async def score(self, tokens: Ids) -> Floats:
-        check_ids(tokens, self._vocabulary)
-        return await self._in_turn(self._batcher.score, tokens)
+        check_ids(tokens, self._vocab_size)
+        return await self._on_model_thread(self._batcher.score, tokens)
 
     async def load(self, folder: Path, version: int) -> None:
-        await self._in_turn(self._swap, folder, version)
+        await self._on_model_thread(self._swap, folder, version)
 
     def _swap(self, folder: Path, version: int) -> None:
+        """Copy the weights in `folder` into the model. A failure during the copy marks the engine as dead."""
         files = [safe_open(path, "pt") for path in sorted(folder.glob("*.safetensors"))]
         if not files:
             raise InputError(f"{folder} holds no safetensors")
-        own = self._model.state_dict()
+        current = self._model.state_dict()
         shapes = {name: tuple(file.get_slice(name).get_shape()) for file in files for name in file.keys()}  # noqa: SIM118
-        if shapes.keys() <= own.keys():
-            if wrong := [name for name, shape in shapes.items() if shape != own[name].shape]:
+        if shapes.keys() <= current.keys():
+            if wrong := [name for name, shape in shapes.items() if shape != current[name].shape]:
                 raise InputError(f"{wrong[0]} in {folder} has shape {shapes[wrong[0]]}, unlike the model's")
             tensors = ((name, file.get_tensor(name)) for file in files for name in file.keys())  # noqa: SIM118
         else:
-            tensors = (item for item in self._converted(folder).items())
+            tensors = (item for item in self._converted_state_dict(folder).items())
         try:
             for name, tensor in tensors:
-                own[name].copy_(tensor)
+                current[name].copy_(tensor)
             pack(self._packed)
         except Exception as error:
-            self._death = f"its weights are half replaced: {describe(error)}"
+            self._fatal_error = f"its weights are half replaced: {describe(error)}"
             raise
-        self._batcher.forget_cache()
+        self._batcher.preempt_all()
         self._batcher.version = version
 
-    def _converted(self, folder: Path) -> Any:
-        """Some models, such as mixtures of experts, are laid out otherwise on disk than in memory."""
+    def _converted_state_dict(self, folder: Path) -> Any:
+        """Load `folder` through transformers, and return its tensors under their in-memory names.
+
+        Some models, such as mixtures of experts, have a different layout on disk than in memory.
+        """
         model, found = type(self._model).from_pretrained(
             folder,
             config=self._model.config,
@@ -163,35 +173,36 @@ class TransformersEngine:
         return model.state_dict()
 
     async def sleep(self) -> None:
-        await self._in_turn(self._move, "cpu")
+        await self._on_model_thread(self._move, "cpu")
 
     async def wake(self) -> None:
-        await self._in_turn(self._move, self._device)
+        await self._on_model_thread(self._move, self._device)
 
     def _move(self, device: str) -> None:
-        self._batcher.forget_cache()
+        self._batcher.preempt_all()
         self._model.to(device)
         if self._device != "cpu":
             gc.collect()
             torch.cuda.empty_cache()
 
     def check(self) -> None:
-        if self._death:
-            raise RollstreamError(f"the transformers engine has stopped: {self._death}")
+        if self._fatal_error:
+            raise RollstreamError(f"the transformers engine has stopped: {self._fatal_error}")
 
     async def close(self) -> None:
-        if self._driver:
-            self._driver.cancel()
+        if self._stepping:
+            self._stepping.cancel()
         self._die("it was closed")
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _die(self, cause: str) -> None:
-        self._death = self._death or cause
+        """Mark the engine as dead, and fail every running request."""
+        self._fatal_error = self._fatal_error or cause
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_exception(RollstreamError(cause))
 
-    async def _in_turn(self, work: Callable[..., T], *args: Any) -> T:
+    async def _on_model_thread(self, work: Callable[..., T], *args: Any) -> T:
         def run() -> T:
             self.check()
             return work(*args)

@@ -1,4 +1,4 @@
-"""vLLM's AsyncLLM. Its core and workers are child processes, on the GPUs of the actor that holds this."""
+"""The engine that wraps vLLM's `AsyncLLM`, whose core and workers are child processes on the actor's GPUs."""
 
 import asyncio
 import dataclasses
@@ -12,24 +12,26 @@ from rollstream.config.engine import EngineConfig
 from rollstream.engines.common import check_ids, check_model, check_temperature
 from rollstream.engines.protocol import Completion, EngineInfo, Request
 from rollstream.engines.vllm import setup
-from rollstream.engines.vllm.output import OutputSince
+from rollstream.engines.vllm.output import OutputTail
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Floats, Ids
 
 
 class VllmEngine:
+    """An `Engine` backed by vLLM, which is imported only when the engine starts."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._config, self._on_cpu = config, setup.is_cpu_build()
-        self._output = OutputSince()
+        self._output = OutputTail()
         self._numbers = itertools.count()
         self._llm: Any = None
-        self._death: str | None = None
+        self._fatal_error: str | None = None
 
     async def start(self) -> EngineInfo:
         await asyncio.to_thread(self._open)
         await self._llm.update_weight_version("0")
         model, args = self._llm.model_config, self._config.args
-        self._vocabulary = model.get_vocab_size()
+        self._vocab_size = model.get_vocab_size()
         revision = args.get("tokenizer_revision") or args.get("revision")
         return EngineInfo(model.max_model_len, model.tokenizer, model.trust_remote_code, revision)
 
@@ -48,7 +50,7 @@ class VllmEngine:
             self._llm = AsyncLLM.from_vllm_config(settings, disable_log_stats=arguments.get("disable_log_stats", False))
         except Exception as error:
             raise RollstreamError(f"vLLM: {self._output.first_error() or describe(error)}") from error
-        self._output = OutputSince()
+        self._output = OutputTail()
 
     async def generate(self, request: Request) -> Completion:
         sampling = request.sampling
@@ -73,10 +75,10 @@ class VllmEngine:
         return Completion(np.array(reply.token_ids, np.int32), logprobs, reply.finish_reason, spans)
 
     async def score(self, tokens: Ids) -> Floats:
-        check_ids(tokens, self._vocabulary)
+        check_ids(tokens, self._vocab_size)
         if len(tokens) == 1:
             return np.empty(0, np.float32)
-        # A prompt may not fill the model's length, so the last token is asked for as a candidate for the next.
+        # A prompt must be shorter than the model's length, so the last token is scored as a candidate next token.
         result = await self._run(
             tokens[:-1], max_tokens=1, temperature=0, prompt_logprobs=0, logprob_token_ids=[int(tokens[-1])]
         )
@@ -85,15 +87,16 @@ class VllmEngine:
         return np.array([position[token].logprob for position, token in pairs], np.float32)
 
     async def _run(self, prompt: Ids, **settings: Any) -> Any:
+        """Run one request with these sampling parameters, and return vLLM's final output."""
         from vllm.exceptions import VLLMValidationError
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self.check()
-        check_ids(prompt, self._vocabulary)
+        check_ids(prompt, self._vocab_size)
         try:
             params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-            # Cancelled here, the generator aborts its request.
+            # A cancellation here makes the generator abort its request.
             outputs = self._llm.generate(tokens_input(prompt.tolist()), params, str(next(self._numbers)))
             result = [output async for output in outputs][-1]
         except VLLMValidationError as error:
@@ -103,7 +106,7 @@ class VllmEngine:
         return result
 
     async def load(self, folder: Path, version: int) -> None:
-        # Clearing the cache also sends running requests back to be read again, so none keeps old keys and values.
+        # Clearing the cache also preempts running requests, which are prefilled again and so keep no stale KV cache.
         await self._llm.pause_generation(mode="keep", clear_cache=True)
         try:
             refusals = await self._llm.collective_rpc("reload_published", args=(str(folder),))
@@ -113,26 +116,26 @@ class VllmEngine:
                 raise RollstreamError(next(filter(None, refusals)))
             await self._llm.resume_generation()
         except BaseException as error:
-            self._death = f"its weights are half replaced: {describe(error)}"
+            self._fatal_error = f"its weights are half replaced: {describe(error)}"
             raise
         if any(refusals):
             raise InputError(refusals[0])
 
     async def sleep(self) -> None:
-        # Level 1 parks the weights in the host's memory, so that waking needs no reload.
+        # Level 1 offloads the weights to the host's memory, so that waking needs no reload.
         await self._llm.sleep(level=1)
 
     async def wake(self) -> None:
         await self._llm.wake_up()
 
     def check(self) -> None:
-        if not self._death and self._llm and self._llm.errored:
-            self._death = self._output.first_error() or "its core process is gone"
-        if self._death:
-            raise RollstreamError(f"vLLM has stopped: {self._death}")
+        if not self._fatal_error and self._llm and self._llm.errored:
+            self._fatal_error = self._output.first_error() or "its core process is gone"
+        if self._fatal_error:
+            raise RollstreamError(f"vLLM has stopped: {self._fatal_error}")
 
     async def close(self) -> None:
-        self._death = self._death or "it was closed"
+        self._fatal_error = self._fatal_error or "it was closed"
         llm, self._llm = self._llm, None
         if llm:
             await asyncio.to_thread(llm.shutdown)

@@ -1,4 +1,7 @@
-"""What runs inside vLLM's worker processes. For a server: `--worker-extension-cls` with the value of `EXTENSION`."""
+"""The extension that runs inside vLLM's worker processes.
+
+To use it in a server, pass the value of `EXTENSION` to `--worker-extension-cls`.
+"""
 
 from typing import Any
 
@@ -7,10 +10,13 @@ EXTENSION = "rollstream.engines.vllm_worker.Extension"
 
 
 class Extension:
-    """vLLM mixes this into its worker, so that `collective_rpc` can call these methods."""
+    """Methods that vLLM mixes into its worker, so that `collective_rpc` can call them."""
 
     def reload_published(self: Any, weights_path: str) -> str | None:
-        """Returns why the weights were left alone, if they were: a reload that fails halfway ruins the model."""
+        """Load the weights in a folder. Returns None, or the reason why the old weights were left in place.
+
+        The folder is checked first, since a reload that fails halfway ruins the model.
+        """
         from pathlib import Path
 
         import torch
@@ -20,7 +26,7 @@ class Extension:
             return f"vLLM's worker finds no safetensors in {weights_path}"
         self.reload_weights(weights_path=weights_path)
         if self.device.type == "cpu":
-            # The CPU build multiplies by a packed copy of each matrix, and forgets to renew a tied output layer's.
+            # The CPU build multiplies by a packed copy of each matrix, and does not refresh a tied output layer's.
             with torch.no_grad():
                 for layer in self.model_runner.get_model().modules():
                     if isinstance(layer, ParallelLMHead) and self.model_config.hf_text_config.tie_word_embeddings:
