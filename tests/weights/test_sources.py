@@ -1,4 +1,4 @@
-"""What can be published, checked by the logprobs that a real engine then gives."""
+"""The sources of weights that can be published, each checked by the logprobs that a real engine then gives."""
 
 import asyncio
 import json
@@ -198,7 +198,7 @@ async def test_from_a_data_loader_the_trainers_probability_ratio_is_one(toy_rig,
     await asyncio.to_thread(train)
 
 
-async def test_distributed_wrappers_and_their_state_dicts_are_seen_through(
+async def test_distributed_wrappers_and_their_state_dicts_are_unwrapped(
     served, other, tiny_model, tmp_path, monkeypatch
 ):
     import copy

@@ -1,6 +1,6 @@
-"""Changes an engine's weights, and puts it to sleep, between or under its requests.
+"""Loads new weights into an engine, and puts it to sleep, either between its requests or while they run.
 
-The gate is shut whenever the engine must not start a request. Requests that meet it wait there, and none fails.
+A gate is closed whenever the engine must not start a request. Requests wait at the gate, and none fails.
 """
 
 import asyncio
@@ -33,86 +33,96 @@ class Reloadable(Protocol):
 
 
 class LoadedWeights(msgspec.Struct):
-    """The weights on an engine. The name tells them apart where Redis has rolled back and numbered others the same."""
+    """The weights on an engine, and whether it serves them."""
 
     version: int = 0
     name: str = ""
+    """The publication's name, which tells weights apart if Redis has rolled back and reused a version number."""
     step: int = 0
     asleep: bool = False
     out_of_sync: bool = False
-    """It lacks the weights that it should have."""
+    """Whether the engine lacks the weights that it should have."""
 
 
 class Gate:
+    """An async context that every request runs in. While the gate is closed, new requests wait to enter."""
+
     def __init__(self, on_change: Callable[[bool], None]) -> None:
+        """`on_change` is called with whether the gate is closed, each time that is set."""
         self._on_change = on_change
         self._open, self._empty = asyncio.Event(), asyncio.Event()
         self._open.set()
-        self._inside = 0
+        self._running = 0
 
     async def __aenter__(self) -> None:
         while not self._open.is_set():
             await self._open.wait()
-        self._inside += 1
+        self._running += 1
 
     async def __aexit__(self, *_: object) -> None:
-        self._inside -= 1
-        if not self._inside:
+        self._running -= 1
+        if not self._running:
             self._empty.set()
 
-    def set_shut(self, shut: bool) -> None:
-        self._open.clear() if shut else self._open.set()
-        self._on_change(shut)
+    def set_closed(self, closed: bool) -> None:
+        self._open.clear() if closed else self._open.set()
+        self._on_change(closed)
 
-    async def drained(self, timeout: float) -> bool:
-        """Whether the requests that were let in have ended within `patience` seconds."""
+    async def drain(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds for the running requests to end, and return whether they did."""
         self._empty.clear()
-        if self._inside:
+        if self._running:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._empty.wait(), timeout)
-        return not self._inside
+        return not self._running
 
 
 class WeightLoader:
+    """Applies the scheduler's weight updates and sleep commands to one engine, one at a time."""
+
     def __init__(self, config: EngineConfig, engine: Callable[[], Reloadable], gate: Gate) -> None:
         self._config, self._engine, self._gate = config, engine, gate
         self.loaded = LoadedWeights()
-        self._turn, self._epoch = asyncio.Lock(), 0
+        self._lock, self._epoch = asyncio.Lock(), 0
         self._layout: asyncio.Task[Layout | None] | None = None
         self._files = ExitStack()
-        self._ready: tuple[str, Path] | None = None
+        self._prepared: tuple[str, Path] | None = None
 
     async def layout(self) -> Layout | None:
+        """Return the tensors that a checkpoint must have. They are worked out once, on a thread."""
         self._layout = self._layout or asyncio.create_task(asyncio.to_thread(model_layout, self._config))
         return await asyncio.shield(self._layout)
 
     @asynccontextmanager
-    async def _leading(self, epoch: int) -> AsyncIterator[None]:
-        """One change at a time, and none from a leader that has been replaced."""
+    async def _fenced(self, epoch: int) -> AsyncIterator[None]:
+        """Run one change at a time, and raise FencedError for a leader that has been replaced.
+
+        Afterwards the gate is open, unless the engine is asleep or out of sync.
+        """
         self._epoch = max(self._epoch, epoch)
-        async with self._turn:
+        async with self._lock:
             if epoch < self._epoch:
                 raise FencedError("another scheduler leads this run now")
             try:
                 yield
             finally:
-                self._gate.set_shut(self.loaded.asleep or self.loaded.out_of_sync)
+                self._gate.set_closed(self.loaded.asleep or self.loaded.out_of_sync)
 
     async def adopt(self, epoch: int) -> LoadedWeights:
-        """What it holds, once any change that an earlier leader began is over."""
-        async with self._leading(epoch):
+        """Return the loaded weights, once any change that an earlier leader began is over."""
+        async with self._fenced(epoch):
             return self.loaded
 
     async def prepare(self, epoch: int, publication: Published, transports: Transports) -> None:
-        """Fetch and check, while the engine goes on serving. Whatever this raises, the engine is as it was."""
-        async with self._leading(epoch):
-            if not self._ready or self._ready[0] != publication.name:
-                await self._discard()
+        """Fetch and check a publication while the engine goes on serving. An error leaves the engine unchanged."""
+        async with self._fenced(epoch):
+            if not self._prepared or self._prepared[0] != publication.name:
+                await self._discard_prepared()
                 folder = Path()
                 if publication.transport:
                     layout = await self.layout()
                     folder = await asyncio.to_thread(self._fetch, publication, transports, layout)
-                self._ready = publication.name, folder
+                self._prepared = publication.name, folder
 
     def _fetch(self, publication: Published, transports: Transports, layout: Layout | None) -> Path:
         assert publication.transport
@@ -123,21 +133,21 @@ class WeightLoader:
         return folder
 
     async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
-        """Swap in what was prepared. Requests that have not ended after `patience` seconds go on in flight."""
-        async with self._leading(epoch):
-            assert self._ready and self._ready[0] == publication.name
-            self._gate.set_shut(True)
-            if not publication.in_flight and not await self._gate.drained(timeout):
+        """Swap in the prepared weights. Requests that still run after `timeout` seconds are updated in flight."""
+        async with self._fenced(epoch):
+            assert self._prepared and self._prepared[0] == publication.name
+            self._gate.set_closed(True)
+            if not publication.in_flight and not await self._gate.drain(timeout):
                 log.warning(
-                    "requests still run after %g s, so version %d loads under them", timeout, publication.version
+                    "requests still run after %g s, so version %d is loaded in flight", timeout, publication.version
                 )
-            slept = self.loaded.asleep
+            was_asleep = self.loaded.asleep
             await self._wake()
             try:
-                await self._engine().load(self._ready[1], publication.version)
+                await self._engine().load(self._prepared[1], publication.version)
             except InputError:
-                # The engine's way to say that it has changed nothing. The scheduler takes it to be as it was.
-                if slept:
+                # An engine raises InputError only if it has changed nothing, and the scheduler relies on that.
+                if was_asleep:
                     await self._sleep()
                 raise
             except Exception as error:
@@ -145,19 +155,19 @@ class WeightLoader:
                 self.loaded = LoadedWeights(-1, "unknown", out_of_sync=True)
                 raise RollstreamError(describe(error)) from error
             finally:
-                await self._discard()
+                await self._discard_prepared()
             self.loaded = LoadedWeights(publication.version, publication.name, publication.step)
             return self.loaded
 
     async def set_mode(self, epoch: int, asleep: bool, out_of_sync: bool, timeout: float) -> LoadedWeights:
-        """Sleep or wake, and stop serving or go on."""
-        async with self._leading(epoch):
+        """Put the engine to sleep or wake it, and record whether it is out of sync and so must start no request."""
+        async with self._fenced(epoch):
             self.loaded = msgspec.structs.replace(self.loaded, out_of_sync=out_of_sync)
             if not asleep:
                 await self._wake()
             elif not self.loaded.asleep:
-                self._gate.set_shut(True)
-                if not await self._gate.drained(timeout):
+                self._gate.set_closed(True)
+                if not await self._gate.drain(timeout):
                     raise RollstreamError(f"it cannot sleep, since requests still run after {timeout:g} s")
                 await self._sleep()
             return self.loaded
@@ -171,9 +181,9 @@ class WeightLoader:
             await self._engine().wake()
             self.loaded = msgspec.structs.replace(self.loaded, asleep=False)
 
-    async def _discard(self) -> None:
-        if self._ready:
-            self._ready = None
+    async def _discard_prepared(self) -> None:
+        if self._prepared:
+            self._prepared = None
             await asyncio.to_thread(self._files.close)
 
     def close(self) -> None:

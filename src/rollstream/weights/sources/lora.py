@@ -1,4 +1,4 @@
-"""LoRA adapters are merged into full weights, so that every engine takes them like any other."""
+"""Merges LoRA adapters into full weights, so that every engine loads them like any other checkpoint."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def merged_model(adapter: Path, base: str, engine_args: Mapping[str, Any]) -> Any:
-    """The engines' model, loaded on the CPU, with a saved adapter merged in."""
+    """Load the base model on the CPU, and return it with a saved adapter merged in."""
     given = shapes_in(adapter)
     try:
         import peft
@@ -32,13 +32,16 @@ def merged_model(adapter: Path, base: str, engine_args: Mapping[str, Any]) -> An
         raise InputError(f"the adapter in {adapter} does not fit {base}: {describe(error)[:500]}") from None
     # peft only warns of tensors that are missing or left over.
     wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    if odd := sorted(name for name in wanted.keys() ^ given.keys() if name in wanted or "lora_" in name):
-        raise InputError(f"the adapter in {adapter} does not fit {base}: only one of them has {odd[0]}")
+    if unmatched := sorted(name for name in wanted.keys() ^ given.keys() if name in wanted or "lora_" in name):
+        raise InputError(f"the adapter in {adapter} does not fit {base}: only one of them has {unmatched[0]}")
     return model.merge_and_unload()
 
 
 def merged(modules: Mapping[str, Any], tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state dict of a peft model as that of its base with the active adapters added. The model is left as it is."""
+    """Return a peft model's state dict as its base model's, with the active adapters merged in.
+
+    The model is not modified. A state dict that has no adapter is returned as it is.
+    """
     if not any(_ADAPTER_PARTS.search(name) for name in tensors):
         return tensors
     plain = {name: tensor for name, tensor in tensors.items() if not _ADAPTER_PARTS.search(name)}
@@ -56,6 +59,7 @@ def merged(modules: Mapping[str, Any], tensors: Mapping[str, Any]) -> Mapping[st
 
 
 def _with_update(weight: Any, name: str, module: Any, adapter: str, tensors: Mapping[str, Any]) -> Any:
+    """Return a layer's weight plus one adapter's low-rank update. Raises InputError for anything but plain LoRA."""
     down, up = (tensors.get(f"{name}.lora_{part}.{adapter}.weight") for part in "AB")
     special = adapter in module.lora_variant or module.lora_bias.get(adapter)
     if special or weight is None or down is None or up is None or down.ndim != 2 or not weight.is_floating_point():

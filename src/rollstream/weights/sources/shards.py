@@ -1,4 +1,4 @@
-"""Named tensors as a folder of safetensors: read a tensor at a time, or checked and written a file at a time."""
+"""Reads and writes folders of safetensors: a tensor at a time when reading, and a file at a time when writing."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -18,27 +18,29 @@ Tensors = Mapping[str, Any]
 _SHARD_BYTES = 2 << 30
 
 
-class Files(Mapping[str, Any]):
-    """A checkpoint folder, read a tensor at a time."""
+class LazyTensors(Mapping[str, Any]):
+    """The tensors of a checkpoint folder by name, each read from disk when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.shapes = shapes_in(folder)
         files = [safe_open(path, "pt" if find_spec("torch") else "numpy") for path in folder.glob("*.safetensors")]
-        self._homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        self._file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
 
     def __getitem__(self, name: str) -> Any:
-        return self._homes[name].get_tensor(name)
+        return self._file_of[name].get_tensor(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._file_of)
 
     def __len__(self) -> int:
-        return len(self._homes)
+        return len(self._file_of)
 
 
 def write(tensors: Tensors, folder: Path, model_spec: ModelSpec) -> None:
-    """Check the tensors and write them as safetensors, holding a copy of no more than one file's worth."""
-    shapes = tensors.shapes if isinstance(tensors, Files) else {name: tuple(t.shape) for name, t in tensors.items()}
+    """Check the tensors and write them as safetensors, copying no more than one file's worth at a time."""
+    shapes = (
+        tensors.shapes if isinstance(tensors, LazyTensors) else {name: tuple(t.shape) for name, t in tensors.items()}
+    )
     check_fit(shapes, model_spec.layout)
     if not shapes:
         raise InputError("these weights have no tensors")
@@ -46,14 +48,15 @@ def write(tensors: Tensors, folder: Path, model_spec: ModelSpec) -> None:
     for name in tied.keys() & shapes.keys():
         if not bool((tensors[name] == tensors[tied[name]]).all()) and _finite(tensors[name]):
             raise InputError(f"{name} differs from {tied[name]}, and the engines' model ties the two")
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(tensors, [name for name in shapes if name not in tied]), 1):
         _save(shard, path := folder / f"model-{number:05d}.safetensors")
-        homes |= dict.fromkeys(shard, path.name)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+        weight_map |= dict.fromkeys(shard, path.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def _shards(tensors: Tensors, names: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield the named tensors in groups of one file each. Raises InputError for one without data or not finite."""
     shard: dict[str, Any] = {}
     size = 0
     for name in names:
@@ -86,7 +89,7 @@ def _save(shard: dict[str, Any], path: Path) -> None:
         import safetensors.torch
         import torch
 
-        # Copies, since safetensors refuses tensors that share memory.
+        # The tensors are copied, since safetensors refuses tensors that share memory.
         copies = {name: torch.as_tensor(t).detach().to("cpu", copy=True).contiguous() for name, t in shard.items()}
         safetensors.torch.save_file(copies, path, {"format": "pt"})
     # safetensors leaves a file that only its owner can read, and engines may run as another user.

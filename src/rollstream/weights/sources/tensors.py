@@ -1,6 +1,6 @@
-"""Turns whatever a trainer has into named tensors.
+"""Turns a trainer's model, state dict or checkpoint folder into named tensors.
 
-torch is imported only where the caller has done so, or where a folder has to be read.
+torch is imported only if the caller has imported it already, or if a folder has to be read.
 """
 
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 from rollstream.errors import InputError
 from rollstream.weights.sources import lora
-from rollstream.weights.sources.shards import Files, Tensors
+from rollstream.weights.sources.shards import LazyTensors, Tensors
 from rollstream.wire.weights import ModelSpec
 
 _WRAPPERS = re.compile(
@@ -25,7 +25,7 @@ def is_module(source: object) -> bool:
 
 
 def is_sharded(source: Any) -> bool:
-    """Whether no one rank has all of it."""
+    """Return whether a model or state dict is sharded, so that no single rank has all of it."""
     if not (torch := sys.modules.get("torch")) or not torch.distributed.is_available():
         return False
     if not torch.distributed.is_initialized() or not (is_module(source) or isinstance(source, Mapping)):
@@ -46,32 +46,36 @@ def _is_fsdp2(module: object) -> bool:
 
 
 def gather(source: Any, sharded: bool) -> Tensors | Path | None:
-    """A folder stays one. For a sharded source this is a collective, after which rank 0 alone has the tensors."""
+    """Return the source's full state dict, or its path if it is a folder, or None if there is no source.
+
+    For a sharded source this is a collective, after which only rank 0 has the tensors.
+    """
     if source is None or isinstance(source, str | os.PathLike):
         return None if source is None else Path(source)
     if isinstance(source, Mapping):
-        return _unwrapped(_whole(source) if sharded else source)
+        return _strip_wrappers(_gather_state_dict(source) if sharded else source)
     if not is_module(source):
         raise InputError(f"publish_weights takes a model, a state dict or a folder, not a {type(source).__name__}")
     if sharded:
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
         return get_model_state_dict(source, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    return _unwrapped(source.state_dict())
+    return _strip_wrappers(source.state_dict())
 
 
-def _whole(shards: Tensors) -> Tensors:
+def _gather_state_dict(shards: Tensors) -> Tensors:
     import torch.distributed
 
-    first, whole = torch.distributed.get_rank() == 0, {}
+    is_rank_0, whole = torch.distributed.get_rank() == 0, {}
     for name, tensor in shards.items():
         full = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        if first:
+        if is_rank_0:
             whole[name] = full.cpu()
     return whole
 
 
-def _unwrapped(tensors: Tensors) -> Tensors:
+def _strip_wrappers(tensors: Tensors) -> Tensors:
+    """Check a state dict, and remove the name parts that DDP, FSDP, compilation and activation checkpointing add."""
     if wrong := [name for name, tensor in tensors.items() if not isinstance(name, str) or not hasattr(tensor, "shape")]:
         raise InputError(f"a state dict maps names to tensors, and {wrong[0]!r} is not one: pass the model's part only")
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
@@ -80,12 +84,12 @@ def _unwrapped(tensors: Tensors) -> Tensors:
 def on_disk_form(
     gathered: Tensors | Path, source: Any, model_spec: ModelSpec, engine_args: Mapping[str, Any]
 ) -> Tensors:
-    """With any adapter merged in, and named as `save_pretrained` would."""
+    """Return the tensors with any adapter merged in, and named as `save_pretrained` would name them."""
     if isinstance(gathered, Path):
         if not gathered.is_dir():
             raise InputError(f"{gathered} is not a folder")
         if not lora.is_adapter(gathered):
-            return Files(gathered)
+            return LazyTensors(gathered)
         source = lora.merged_model(gathered, model_spec.model, engine_args)
         gathered = source.state_dict()
     if not is_module(source):

@@ -13,6 +13,8 @@ from rollstream.weights.transports.protocol import ORPHAN_AGE
 
 
 class FolderTransport:
+    """A `Transport` that writes each publication to a hidden folder, and renames it once it is complete."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 

@@ -1,6 +1,6 @@
-"""Weights in Ray's object store, for nodes that share no disk.
+"""The `ray` transport: weights in Ray's object store, for nodes that share no disk.
 
-An object dies with the process that made it, so a detached keeper makes them: they outlive the trainer.
+A Ray object dies with the process that created it, so a detached actor creates them, and they outlive the trainer.
 """
 
 import os
@@ -18,25 +18,29 @@ from rollstream.cluster.ray.connection import RayDirectory, actors_in, ray
 from rollstream.errors import UnavailableError, describe
 from rollstream.weights.transports.protocol import ORPHAN_AGE
 
-_CHUNK = 64 << 20
-_KEEPER = "keeper"
+_CHUNK_BYTES = 64 << 20
+_OWNER_NAME = "keeper"
+"""The name in Ray of the actor that owns the objects."""
 _LINGER = 120.0
-"""Seconds for which the keeper outlasts the run's last actor."""
+"""Seconds for which the owner outlives the run's last actor."""
 _CALL_TIMEOUT = 600.0
 """Seconds that one call or one chunk may take."""
 
 
 class _ObjectOwner:
-    def __init__(self, fleet_namespace: str) -> None:
+    """The detached actor that owns each publication's chunks."""
+
+    def __init__(self, run_namespace: str) -> None:
         self._chunks: dict[str, list[tuple[str, Any]]] = {}
         self._touched: dict[str, float] = {}
-        threading.Thread(target=_exit_after, args=(fleet_namespace,), daemon=True).start()
+        threading.Thread(target=_exit_when_empty, args=(run_namespace,), daemon=True).start()
 
     def add(self, name: str, file: str, chunk: Any) -> None:
         self._chunks.setdefault(name, []).append((file, ray.put(chunk)))
         self._touched[name] = time.monotonic()
 
     def chunks(self, name: str) -> list[tuple[str, Any]]:
+        """Return a publication's chunks in order, each as its file's name and an object reference."""
         return self._chunks.get(name, [])
 
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
@@ -45,7 +49,8 @@ class _ObjectOwner:
                 del self._chunks[name], self._touched[name]
 
 
-def _exit_after(namespace: str) -> None:
+def _exit_when_empty(namespace: str) -> None:
+    """End this process once the namespace has had no actor for `_LINGER` seconds."""
     seen = time.monotonic()
     while time.monotonic() - seen < _LINGER:
         time.sleep(_LINGER / 4)
@@ -55,30 +60,32 @@ def _exit_after(namespace: str) -> None:
 
 
 class RayTransport:
+    """A `Transport` that sends files through the object store in chunks, with a temporary folder at each end."""
+
     def __init__(self, run: str, run_id: str) -> None:
         if not ray.is_initialized():
             raise UnavailableError("the `ray` transport needs the run's Ray: connect by config, or call ray.init first")
-        self._fleet = RayDirectory(run, run_id).namespace
-        # A namespace of its own, since the scheduler ends every actor of the run's that fills no post.
-        self._namespace = f"{self._fleet}-weights"
+        self._run_namespace = RayDirectory(run, run_id).namespace
+        # The owner needs its own namespace, since the scheduler kills any actor in the run's that is not a replica.
+        self._namespace = f"{self._run_namespace}-weights"
 
     @contextmanager
     def sending(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="rollstream-") as folder:
             yield Path(folder)
             actor: Any = ray.remote(_ObjectOwner)
-            keeper = actor.options(
-                name=_KEEPER, namespace=self._namespace, lifetime="detached", get_if_exists=True, num_cpus=0
-            ).remote(self._fleet)
+            owner = actor.options(
+                name=_OWNER_NAME, namespace=self._namespace, lifetime="detached", get_if_exists=True, num_cpus=0
+            ).remote(self._run_namespace)
             for path in Path(folder).iterdir():
                 with path.open("rb") as file:
-                    while chunk := file.read(_CHUNK):
-                        _get(keeper.add.remote(name, path.name, np.frombuffer(chunk, np.uint8)))
+                    while chunk := file.read(_CHUNK_BYTES):
+                        _get(owner.add.remote(name, path.name, np.frombuffer(chunk, np.uint8)))
 
     @contextmanager
     def fetching(self, name: str) -> Iterator[Path]:
-        keeper = self._find()
-        if not (chunks := keeper and _get(keeper.chunks.remote(name))):
+        owner = self._find_owner()
+        if not (chunks := owner and _get(owner.chunks.remote(name))):
             raise UnavailableError("they are no longer in Ray's object store, which does not survive a restart of Ray")
         with tempfile.TemporaryDirectory(prefix="rollstream-") as folder:
             for file_name, reference in chunks:
@@ -87,12 +94,12 @@ class RayTransport:
             yield Path(folder)
 
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
-        if keeper := self._find():
-            _get(keeper.prune.remote(drop, keep))
+        if owner := self._find_owner():
+            _get(owner.prune.remote(drop, keep))
 
-    def _find(self) -> Any:
+    def _find_owner(self) -> Any:
         try:
-            return ray.get_actor(_KEEPER, self._namespace)
+            return ray.get_actor(_OWNER_NAME, self._namespace)
         except ValueError:
             return None
 

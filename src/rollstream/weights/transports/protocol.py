@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Protocol
 
 ORPHAN_AGE = 3600.0
-"""Seconds after which weights that were never announced are taken for those of a publisher that died."""
+"""Seconds after which weights that were never announced are assumed to be left by a publisher that died."""
 
 
 class Transport(Protocol):
-    """Its methods block."""
+    """A way to carry publications, by name, from the trainer to the engines. Its methods block."""
 
     def sending(self, name: str) -> AbstractContextManager[Path]:
-        """An empty folder to write into. On leaving, it can be fetched whole, or after an error not at all."""
+        """Yield an empty folder to write into. Afterwards all of it can be fetched, or after an error none of it."""
 
     def fetching(self, name: str) -> AbstractContextManager[Path]:
-        """A folder on this machine, for as long as the context lasts. Raises UnavailableError."""
+        """Yield the publication as a local folder, which lasts as long as the context. Raises UnavailableError."""
 
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
-        """Remove `drop`, and whatever is old and not in `keep`."""
+        """Delete the publications in `drop`, and any older than `ORPHAN_AGE` that are not in `keep`."""

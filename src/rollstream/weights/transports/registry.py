@@ -10,7 +10,7 @@ from rollstream.weights.transports.protocol import Transport
 
 @dataclass(frozen=True)
 class Transports:
-    """Where a run's transports keep things."""
+    """The folder, name and id of a run, from which any process can build its transports."""
 
     folder: Path | None
     run: str
