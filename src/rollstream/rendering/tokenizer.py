@@ -1,4 +1,4 @@
-"""The little that runners need of a tokenizer: render a conversation, encode text, decode ids."""
+"""The tokenizer interface that runners need, with its Hugging Face and byte implementations."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
@@ -12,17 +12,19 @@ Tools = Sequence[dict[str, Any]] | None
 
 
 class Tokenizer(Hashable, Protocol):
+    """Renders a conversation as text, encodes text, and decodes token ids."""
+
     def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
-        """The conversation in the model's chat template, with `open_reply` up to where the model goes on."""
+        """Render messages in the model's chat template. `open_reply` appends the generation prompt."""
 
     def encode(self, text: str) -> Ids: ...
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
-        """With `special`, tokens such as the end of a turn are spelled out."""
+        """Decode token ids. Special tokens, such as the end of a turn, are omitted unless `special` is set."""
 
 
 class ByteTokenizer:
-    """`sim`'s: a token for each UTF-8 byte, of which two mark where a turn starts and ends."""
+    """The `sim` engine's tokenizer: one token per UTF-8 byte. Bytes 2 and 3 mark the start and the end of a turn."""
 
     END = 3
 
@@ -39,6 +41,8 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
+    """A `Tokenizer` backed by transformers' `AutoTokenizer`."""
+
     def __init__(self, name: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
         from transformers import AutoTokenizer
 
