@@ -32,7 +32,7 @@ ENDS = {
 
 
 def tokenizer_with(template, folder):
-    """A token for each byte, and for `he`, `llo` and `hello`."""
+    """Build a tokenizer with this chat template and a token for each byte, and for `he`, `llo` and `hello`."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -49,7 +49,7 @@ def tokenizer_with(template, folder):
 
 
 class Scripted:
-    """A model that says what it is told to, each piece encoded by itself."""
+    """A policy that replies with the given pieces of text, each encoded separately."""
 
     def __init__(self, template, folder):
         self.tokenizer, self.end, self.recorder = tokenizer_with(template, folder), ENDS[template], Recorder(self)
@@ -80,8 +80,8 @@ async def test_sampled_ids_are_kept_and_a_tool_turn_follows_as_the_template_has_
     assert len(model.tokenizer.encode("hello")) == 1
     assert [model.text(experience.response_ids[at : at + 1]) for at in (0, 1)] == ["he", "llo"]
     assert model.text(experience.response_ids[experience.action_mask]) == f"hello{CALL}{model.end}Done.{model.end}"
-    bridge_ids = model.text(last.bridge_ids)
-    assert "5" in bridge_ids and tool_calls.render(model.tokenizer, messages, TOOLS).endswith(model.end + bridge_ids)
+    bridge = model.text(last.bridge_ids)
+    assert "5" in bridge and tool_calls.render(model.tokenizer, messages, TOOLS).endswith(model.end + bridge)
     assert "add" in model.text(experience.prompt_ids)
 
 

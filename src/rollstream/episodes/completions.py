@@ -12,8 +12,8 @@ from rollstream.wire import Sampling
 async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling) -> tuple[HttpAnswer, Turn | None]:
     """Return the response and the recorded turn. A request that the model cannot take is refused and records none."""
     messages, tools = conversation(request)
-    if (most := request.max_completion_tokens or request.max_tokens) and most < sampling.max_tokens:
-        sampling = msgspec.structs.replace(sampling, max_tokens=most)
+    if (limit := request.max_completion_tokens or request.max_tokens) and limit < sampling.max_tokens:
+        sampling = msgspec.structs.replace(sampling, max_tokens=limit)
     stop = [request.stop] if isinstance(request.stop, str) else request.stop or ()
     try:
         turn = await recorder.reply(messages, sampling, tools, stop, read_calls=request.tool_choice != "none")

@@ -1,4 +1,4 @@
-"""Recorded turns as experiences. Every sampled token is trained on in exactly one of them."""
+"""Builds experiences from recorded turns. Every sampled token is trained on in exactly one experience."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
@@ -20,35 +20,38 @@ def experiences(
     metrics: Mapping[str, float] = {},
     info: Mapping[str, Any] = {},
 ) -> list[Experience]:
-    """As few as will hold the turns, or one for each. A list of rewards has one for each turn."""
+    """Return the fewest experiences that cover the turns, or one for each turn if `per_turn` is set.
+
+    A list of rewards has one reward for each turn, and implies `per_turn`. `metrics` go on the last experience.
+    """
     if not turns:
         raise PermanentError("there is no experience yet: the model has not replied")
     rewards: list[Any]
     if isinstance(reward, Iterable) and not isinstance(reward, str | Mapping):
-        runs, rewards = [[turn] for turn in turns], list(reward)
-        if len(rewards) != len(runs):
-            raise PermanentError(f"there are {len(rewards)} rewards for {len(runs)} turns")
+        chains, rewards = [[turn] for turn in turns], list(reward)
+        if len(rewards) != len(chains):
+            raise PermanentError(f"there are {len(rewards)} rewards for {len(chains)} turns")
     else:
-        runs = [[turn] for turn in turns] if per_turn else _runs(turns)
-        rewards = [reward] * len(runs)
-    made = [_experience(run, one, info) for run, one in zip(runs, rewards, strict=True)]
+        chains = [[turn] for turn in turns] if per_turn else _chains(turns)
+        rewards = [reward] * len(chains)
+    built = [_experience(chain, chain_reward, info) for chain, chain_reward in zip(chains, rewards, strict=True)]
     if metrics:
-        made[-1].metrics = {name: float(value) for name, value in metrics.items()}
+        built[-1].metrics = {name: float(value) for name, value in metrics.items()}
     if reward is None:
-        for experience in made[:-1]:
+        for experience in built[:-1]:
             experience.info["reward_from"] = "last"
-    return made
+    return built
 
 
-def _runs(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """Stretches of turns that each follow on from the one before, in the order that they ended."""
+def _chains(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """Split turns into chains in which each turn extends the one before. Chains are in the order that they ended."""
     by_last: dict[Turn, list[Turn]] = {}
     for turn in turns:
         parent = turn.parent
-        # An experience names one distribution for all its logprobs.
+        # An experience records one set of sampling settings for all its logprobs, so a change starts a new chain.
         follows = parent and _distribution(parent.sampling) == _distribution(turn.sampling)
-        run = by_last[turn] = by_last.pop(parent, []) if parent and follows else []
-        run.append(turn)
+        chain = by_last[turn] = by_last.pop(parent, []) if parent and follows else []
+        chain.append(turn)
     return list(by_last.values())
 
 
@@ -56,16 +59,17 @@ def _distribution(sampling: Sampling) -> tuple[float, ...]:
     return sampling.temperature, sampling.top_p, sampling.top_k
 
 
-def _experience(run: list[Turn], reward: Any, info: Mapping[str, Any]) -> Experience:
+def _experience(chain: list[Turn], reward: Any, info: Mapping[str, Any]) -> Experience:
+    """Join a chain of turns into one experience, in which the ids between the replies are masked."""
     if reward is not None and type(reward) is not float and not isinstance(reward, Real | np.bool_):
         raise PermanentError(f"a reward is a number, not {reward!r:.80}")
-    first, last = run[0], run[-1]
+    first, last = chain[0], chain[-1]
     ids, logprobs, mask, spans = first.completion.ids, first.completion.logprobs, None, list(first.completion.spans)
-    if len(run) > 1:
-        pieces = [ids for turn in run for ids in (turn.bridge_ids, turn.completion.ids)][1:]
+    if len(chain) > 1:
+        pieces = [ids for turn in chain for ids in (turn.bridge_ids, turn.completion.ids)][1:]
         ids, spans, end = np.concatenate(pieces), [], -len(first.bridge_ids)
         logprobs, mask = np.zeros(len(ids), np.float32), np.zeros(len(ids), np.bool_)
-        for turn in run:
+        for turn in chain:
             start = end + len(turn.bridge_ids)
             end = start + len(turn.completion.ids)
             logprobs[start:end], mask[start:end] = turn.completion.logprobs, True

@@ -18,34 +18,35 @@ from rollstream.wire.leases import Lease
 
 
 class Deadline:
-    """This one never comes. A runner's samples have real ones."""
+    """A deadline that never expires, for `rollstream debug`. A runner's `Sample` subclasses it with a real one."""
 
     def time_left(self) -> float:
         return math.inf
 
     def suspend(self) -> None:
-        """Let no time run out until `restart`."""
+        """Stop the clock until `restart`."""
 
     def restart(self) -> None:
-        """Allow the whole time again, from now."""
+        """Start the full timeout again from now."""
 
 
 @dataclass
 class AttemptContext:
-    """What the samples of one attempt share."""
+    """The state that the samples of one attempt share."""
 
     models: Mapping[str, EngineClient]
     sampling: Sampling
     tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     lease: Lease | None = None
     sessions: AgentSessions | None = None
-    """Like `lease`, only on a runner."""
+    """The store's agent sessions. Like `lease`, this is set only on a runner."""
     affinity: Affinity = field(default_factory=Affinity)
-    opening: tuple[object, Ids] | None = None
+    first_prompt: tuple[object, Ids] | None = None
+    """The cache of `Sampler.first_prompt_ids`: its last arguments and their ids."""
 
 
 class Sampler:
-    """The model that is being trained, as one sample sees it."""
+    """The `PolicySampler` of one sample, which derives a seed for each call from the sample's own."""
 
     __slots__ = ("attempt", "calls", "seed", "tokenizer")
 
@@ -54,15 +55,15 @@ class Sampler:
         self.tokenizer: Tokenizer = attempt.models[POLICY].tokenizer
 
     def first_prompt_ids(self, messages: list[Message], tools: Tools, prefill: str) -> Ids:
-        """The samples of a task mostly open with the same messages, which are then tokenized once."""
+        """Render and encode a first prompt. The last one is cached, since a task's samples mostly share it."""
         attempt = self.attempt
-        if not attempt.opening or attempt.opening[0] != (messages, tools, prefill):
+        if not attempt.first_prompt or attempt.first_prompt[0] != (messages, tools, prefill):
             ids = self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + prefill)
-            attempt.opening = (list(messages), tools, prefill), ids
-        return attempt.opening[1]
+            attempt.first_prompt = (list(messages), tools, prefill), ids
+        return attempt.first_prompt[1]
 
     async def sample(self, prompt: Ids, sampling: Sampling) -> Completion:
-        pool = self.attempt.models[POLICY]
-        request = fitted(pool, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
+        client = self.attempt.models[POLICY]
+        request = fitted(client, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
         self.calls += 1
-        return await pool.generate(request, self.attempt.affinity)
+        return await client.generate(request, self.attempt.affinity)

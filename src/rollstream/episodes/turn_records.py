@@ -1,4 +1,4 @@
-"""The form in which Redis keeps the calls of an outside sample, so that any runner can rebuild its turns."""
+"""The records in which Redis keeps the calls of an agent session, so that any runner can rebuild its turns."""
 
 from collections.abc import Mapping
 
@@ -13,13 +13,14 @@ from rollstream.wire import Message, Sampling, Span
 
 
 class _CallRecord(msgspec.Struct):
-    """One call as Redis keeps it. With no `messages` it got no reply: `filled` says whether for want of room."""
+    """One call as Redis keeps it. A call that got no reply has no `messages`."""
 
     format: int
     overflow: bool = msgspec.field(default=False, name="filled")
+    """Whether the call got no reply because the context was full."""
     parent: int = 0
     messages: list[Message] = []
-    """Those that follow the parent's."""
+    """The messages that follow the parent's."""
     tools: Tools = None
     bridge_ids: bytes = msgspec.field(default=b"", name="between")
     ids: bytes = b""
@@ -31,16 +32,17 @@ class _CallRecord(msgspec.Struct):
 
 
 def encode_turn(turn: Turn, parent: int) -> bytes:
-    """`parent` is the number of the call that this one extends, or 0."""
+    """Encode a call that got a reply. `parent` is the number of the call that it extends, or 0."""
     return msgspec.json.encode(_record_of(turn, parent))
 
 
 def encode_refusal(*, overflow: bool) -> bytes:
+    """Encode a call that got no reply. `overflow` says whether the reason was a full context."""
     return msgspec.json.encode(_CallRecord(formats.GATEWAY_RECORD.version, overflow=overflow))
 
 
 def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
-    """The turns of the calls that got a reply, by number. `records` must be in the order of the calls."""
+    """Return the turn of each call that got a reply, by number. `records` must be in the order of the calls."""
     turns: dict[int, Turn] = {}
     for number, data in records.items():
         record = msgspec.json.decode(data, type=_CallRecord)
