@@ -1,4 +1,4 @@
-"""OpenAI's chat completions API, as the gateway and `ctx.openai()` both speak it."""
+"""Requests and responses of OpenAI's chat completions API, for both the gateway and `ctx.openai()`."""
 
 import json
 import secrets
@@ -18,21 +18,29 @@ Json = dict[str, Any]
 
 
 class _Function(msgspec.Struct):
+    """The function that a tool call or a `tool_choice` names."""
+
     name: str
     arguments: str | Json = "{}"
 
 
 class _MessageToolCall(msgspec.Struct):
+    """A tool call in one of the request's assistant messages."""
+
     function: _Function
     id: str = ""
 
 
 class _ContentPart(msgspec.Struct):
+    """One part of a message whose content is a list."""
+
     type: str
     text: str = ""
 
 
 class _Message(msgspec.Struct):
+    """A message as the client sent it."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_ContentPart] | None = None
     tool_calls: list[_MessageToolCall] | None = None
@@ -43,11 +51,15 @@ class _Message(msgspec.Struct):
             raise ValueError(f"only text content is supported, not {min(others)}")
 
 
-class _Named(msgspec.Struct):
+class _NamedToolChoice(msgspec.Struct):
+    """A `tool_choice` that forces a call of one function."""
+
     function: _Function
 
 
 class _Tool(msgspec.Struct):
+    """A tool that the request offers to the model."""
+
     function: Json
 
     def __post_init__(self) -> None:
@@ -56,12 +68,15 @@ class _Tool(msgspec.Struct):
 
 
 class ChatRequest(msgspec.Struct):
-    """Other fields are ignored. Among them are temperature, top_p and seed: the run sets the distribution."""
+    """The supported fields of a chat completion request.
+
+    Other fields are ignored. Among them are temperature, top_p and seed, since the run sets the distribution.
+    """
 
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     model: str = ""
     tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Named | None = None
+    tool_choice: Literal["auto", "none", "required"] | _NamedToolChoice | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     stop: str | list[str] | None = None
@@ -80,11 +95,14 @@ class ChatRequest(msgspec.Struct):
 
 
 class HttpAnswer(msgspec.Struct):
+    """An HTTP response with a JSON body."""
+
     status: int
     body: Json
 
 
 def read_request(body: bytes) -> ChatRequest:
+    """Parse a request's body, and raise InputError if it is malformed or asks for something unsupported."""
     try:
         return msgspec.json.decode(body, type=ChatRequest)
     except (ValueError, RecursionError) as error:
@@ -92,21 +110,22 @@ def read_request(body: bytes) -> ChatRequest:
 
 
 def refusal(status: int, code: str, message: str) -> HttpAnswer:
+    """Build an error response in OpenAI's format."""
     kind = "invalid_request_error" if status < 500 else "server_error"
     return HttpAnswer(status, {"error": {"message": message, "type": kind, "param": None, "code": code}})
 
 
 def conversation(request: ChatRequest) -> tuple[list[Message], Tools]:
     """Return a request's messages and tools. Where it forces a tool call, the last message is that call's prefill."""
-    messages, choice = [_plain(message) for message in request.messages], request.tool_choice
-    if choice == "required" or isinstance(choice, _Named):
-        name = choice.function.name if isinstance(choice, _Named) else None
+    messages, choice = [_normalize(message) for message in request.messages], request.tool_choice
+    if choice == "required" or isinstance(choice, _NamedToolChoice):
+        name = choice.function.name if isinstance(choice, _NamedToolChoice) else None
         messages.append({"role": "assistant", "content": tool_calls.opening(name)})
     return messages, [{"type": "function", "function": tool.function} for tool in request.tools or ()] or None
 
 
-def _plain(given: _Message) -> Message:
-    """In the form that the recorder keeps its own replies in, so that it knows them when they come back."""
+def _normalize(given: _Message) -> Message:
+    """Convert a message to the form in which the recorder keeps replies, so that it recognises those sent back."""
     content = "".join(part.text for part in given.content) if isinstance(given.content, list) else given.content
     message: Message = {"role": "system" if given.role == "developer" else given.role, "content": content or ""}
     if given.tool_call_id:
@@ -147,7 +166,7 @@ def response(
 
 
 def events(request: ChatRequest, response: Json) -> Iterator[bytes]:
-    """A finished response as server-sent events."""
+    """Yield a finished response as server-sent events."""
     head = {key: response[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     (choice,) = response["choices"]
     message = choice["message"]
@@ -162,8 +181,10 @@ def events(request: ChatRequest, response: Json) -> Iterator[bytes]:
 
 
 def event(data: Json) -> bytes:
+    """Encode one server-sent event."""
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
 def model_list(name: str) -> Json:
+    """Build the body of `/v1/models`, with one model."""
     return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "rollstream"}]}
