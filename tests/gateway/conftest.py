@@ -1,3 +1,5 @@
+"""Fixtures that start a rig with a gateway, and an agent to call it."""
+
 import aiohttp
 import openai
 import pytest
@@ -8,7 +10,7 @@ from tests.support.waiting import eventually
 
 
 class Agent:
-    """An outside agent at the gateway of a rig."""
+    """An external agent that calls a rig's gateway over HTTP."""
 
     def __init__(self, rig, http):
         self.rig, self.http, self._clients = rig, http, []

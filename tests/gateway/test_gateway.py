@@ -1,4 +1,4 @@
-"""Outside agents, over real HTTP."""
+"""External agents against the gateway, over real HTTP."""
 
 import asyncio
 
@@ -9,7 +9,7 @@ import rollstream as rs
 from rollstream.errors import InputError
 from rollstream.gateway import app
 from rollstream.gateway.service import KEY_VARIABLE, run_gateway
-from rollstream.monitoring.status import status as account_of
+from rollstream.monitoring.status import status as run_status
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually
@@ -38,11 +38,8 @@ async def test_a_tool_episode_of_the_official_client_is_one_exact_sequence(gatew
 
     (first,) = (await turn()).choices
     (call,) = first.message.tool_calls
-    assert (first.finish_reason, call.function.name, call.function.arguments) == (
-        "tool_calls",
-        "add",
-        '{"a": 2, "b": 3}',
-    )
+    assert first.finish_reason == "tool_calls"
+    assert (call.function.name, call.function.arguments) == ("add", '{"a": 2, "b": 3}')
     messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "5"}]
     last = await turn()
     await agent.reward(sample, 0.5, metrics={"steps": 2})
@@ -165,7 +162,7 @@ async def test_a_task_that_no_agent_has_asked_for_does_not_expire_as_a_named_gro
     assert oldest["published"] == {"waiting_for": "an agent to open it at the gateway"}
 
     async def says_so():
-        return "waiting for an agent to open it" in (await account_of(agent.rig.store))["waiting_for"]
+        return "waiting for an agent to open it" in (await run_status(agent.rig.store))["waiting_for"]
 
     await eventually(says_so)
 
@@ -306,7 +303,7 @@ async def test_bad_requests_are_named_and_leave_the_sample_usable(gateway, serve
     assert len(await agent.groups()) == (await agent.rig.store.ledger()).submitted == 1
 
 
-async def test_without_a_key_only_local_programs_are_served(gateway, make_config):
+async def test_without_a_key_only_local_clients_are_served(gateway, make_config):
     agent = await gateway()
     await agent.open(ONE, expect=403, headers={"Origin": "https://example.invalid"})
     await agent.open(ONE, expect=403, headers={"Host": "example.invalid"})

@@ -12,8 +12,8 @@ NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"typ
 ADD = {"type": "function", "function": {"name": "add", "description": "Add two numbers.", "parameters": NUMBERS}}
 
 
-def shown(a, b):
-    """A model this small writes a good call only once it has seen some."""
+def example_episode(a, b):
+    """Return the messages of a worked tool call. A model this small writes a good call only after some examples."""
     call = {"id": f"call{a}", "type": "function", "function": {"name": "add", "arguments": f'{{"a": {a}, "b": {b}}}'}}
     return [
         {"role": "user", "content": f"What is {a} + {b}?"},
@@ -44,10 +44,8 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
         return completion
 
     monkeypatch.setattr(engine, "generate", spy)
-    client, messages = (
-        agent.client(sample),
-        [*shown(2, 5), *shown(11, 4), {"role": "user", "content": "What is 17 + 26?"}],
-    )
+    client = agent.client(sample)
+    messages = [*example_episode(2, 5), *example_episode(11, 4), {"role": "user", "content": "What is 17 + 26?"}]
 
     async def turn(choice):
         request = {"model": sample["model"], "messages": messages, "tools": [ADD], "tool_choice": choice}
@@ -58,7 +56,8 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
     (call,) = first.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("add", {"a": 17, "b": 26})
     messages += [first, {"role": "tool", "tool_call_id": call.id, "content": "43"}]
-    messages.append({"role": "user", "content": "Explain that to a child."})  # So that its logprobs are far from 0.
+    # An open question gives a reply whose logprobs are far from 0.
+    messages.append({"role": "user", "content": "Explain that to a child."})
     last = await turn("auto")
     await agent.reward(sample, float("43" in last.content))
 

@@ -1,1 +1,1 @@
-"""The OpenAI endpoint for agents that live outside. It keeps nothing: all that it takes goes to Redis."""
+"""The OpenAI-compatible endpoint for external agents. The gateway is stateless: all that it receives goes to Redis."""

@@ -1,4 +1,4 @@
-"""The gateway's routes."""
+"""The gateway's HTTP routes, with their access check and their error responses."""
 
 import asyncio
 import hmac
@@ -10,7 +10,7 @@ from aiohttp import web
 
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
-from rollstream.gateway.samples import HttpError, OpenRequest, Samples, read
+from rollstream.gateway.samples import HttpError, OpenRequest, Samples, parse_body
 from rollstream.protocols import openai_chat
 from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, refusal
 from rollstream.store.episodes.agent_sessions import AgentVerdict, SampleGoneError
@@ -20,7 +20,8 @@ from rollstream.wire.limits import MAX_TASK_BYTES
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 KEEP_ALIVE = 5.0
-_ENDINGS = {
+"""Seconds between the comments that keep a streamed response open while it waits."""
+_SAMPLE_GONE_ERRORS = {
     "unknown": (404, "there is no such sample"),
     "finished": (409, "this sample has been finished"),
     "expired": (410, "this sample has expired: it was not rewarded within scheduler.timeout"),
@@ -36,6 +37,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Routes:
+    """The handlers of the gateway's routes."""
+
     def __init__(self, config: Config, samples: Samples, key: str | None) -> None:
         self._config, self._samples, self._key = config, samples, key
         self._model = config.engine.model or config.engine.kind
@@ -58,16 +61,18 @@ class Routes:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Authorize every request but `/health`, and turn errors into responses in OpenAI's format."""
         try:
             if request.path != "/health":
-                self._admit(request)
+                self._authorize(request)
             return await handler(request)
         except web.HTTPClientError as error:
             return _respond(refusal(error.status, "invalid_request", f"{request.method} {request.path}: {error.text}"))
         except RollstreamError as error:
             return _respond(_refusal_of(error))
 
-    def _admit(self, request: web.Request) -> None:
+    def _authorize(self, request: web.Request) -> None:
+        """Raise HttpError unless the request has the key or, if there is no key, is local and not from a web page."""
         if self._key:
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
@@ -87,8 +92,8 @@ class Routes:
         return _respond(HttpAnswer(200, openai_chat.model_list(self._model)))
 
     async def _open(self, request: web.Request) -> web.Response:
-        opening = read(await request.read(), OpenRequest)
-        sample_id, opened = await self._samples.open(opening, request.headers.get("Idempotency-Key"))
+        open_request = parse_body(await request.read(), OpenRequest)
+        sample_id, opened = await self._samples.open(open_request, request.headers.get("Idempotency-Key"))
         root = (self._config.gateway and self._config.gateway.url) or f"http://{request.host}"
         url, task = f"{root.rstrip('/')}/samples/{sample_id}", opened.task
         body = {
@@ -103,7 +108,7 @@ class Routes:
         return _respond(HttpAnswer(200, body))
 
     async def _finish(self, request: web.Request) -> web.Response:
-        repeated = await self._samples.finish(request.match_info["id"], read(await request.read(), AgentVerdict))
+        repeated = await self._samples.finish(request.match_info["id"], parse_body(await request.read(), AgentVerdict))
         return _respond(HttpAnswer(200, {"repeated": repeated}))
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
@@ -114,7 +119,7 @@ class Routes:
                 "POST /samples first; then use its base_url, or send its id as the header Rollstream-Sample"
             )
         chat = openai_chat.read_request(body)
-        # The official clients count their retries here. One must get the reply that is on record, not a second one.
+        # The official clients count their retries here. A retry must get the recorded reply, not a second one.
         repeat = headers.get("X-Stainless-Retry-Count", "0") != "0"
         answering = asyncio.create_task(self._samples.call(sample_id, body, headers.get("Idempotency-Key"), repeat))
         try:
@@ -124,7 +129,11 @@ class Routes:
 
 
 async def _stream(request: web.Request, chat: ChatRequest, answering: asyncio.Task[HttpAnswer]) -> web.StreamResponse:
-    """The headers wait a little, so that most refusals have their status. Then comments keep the line open."""
+    """Send an answer as server-sent events.
+
+    The headers are delayed by up to `KEEP_ALIVE` seconds, so that most errors get their own status. After that,
+    comments keep the connection open until the answer is ready.
+    """
     if (await asyncio.wait([answering], timeout=KEEP_ALIVE))[0] and answering.result().status != 200:
         return _respond(answering.result())
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
@@ -152,7 +161,7 @@ def _refusal_of(error: RollstreamError) -> HttpAnswer:
     if isinstance(error, HttpError):
         return refusal(error.status, error.code, str(error))
     if isinstance(error, SampleGoneError):
-        status, message = _ENDINGS[error.ending]
+        status, message = _SAMPLE_GONE_ERRORS[error.ending]
         return refusal(status, f"sample_{error.ending}", message)
     if isinstance(error, InputError):
         return refusal(400, "invalid_request", str(error))
@@ -160,7 +169,7 @@ def _refusal_of(error: RollstreamError) -> HttpAnswer:
 
 
 def _respond(answer: HttpAnswer) -> web.Response:
-    # Left to themselves, OpenAI's clients retry 409 and 502 too, and would get the same answer.
+    # By default OpenAI's clients retry 409 and 502 too, and would get the same answer.
     headers = {"Retry-After": "1"} if answer.status == 503 else {"X-Should-Retry": "false"}
     body = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode(answer.body)
     return web.Response(status=answer.status, body=body, content_type="application/json", headers=headers)

@@ -1,4 +1,7 @@
-"""What an agent can do with a sample: open it, call the model, and end it. No word of HTTP but its status codes."""
+"""The operations of an agent on a sample: open it, call the model, and finish it.
+
+Nothing here depends on HTTP, apart from the status codes of errors.
+"""
 
 import asyncio
 import secrets
@@ -28,18 +31,20 @@ from rollstream.wire import Kind, Sampling, Task, encode_task
 
 T = TypeVar("T")
 
-_LOOK_EVERY = 1.0
+_POLL_INTERVAL = 1.0
 _LARGEST_FLOAT32 = 3e38
 
 
 class HttpError(RollstreamError):
+    """An error that is answered with a given HTTP status and error code."""
+
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
 
 
 class NamedGroup(msgspec.Struct, forbid_unknown_fields=True):
-    """A task of the agent's own. All who name it must describe it alike."""
+    """A task that the agent defines itself. Every request that names its id must describe it in the same way."""
 
     id: Annotated[str, msgspec.Meta(min_length=1, max_length=500)]
     n: int = 1
@@ -51,11 +56,15 @@ class NamedGroup(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class OpenRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of `POST /samples`. Without a `group`, it asks for a sample of the run's own tasks."""
+
     group: NamedGroup | None = None
     wait: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 30
+    """Seconds to wait for a sample."""
 
 
-def read(body: bytes, type_: type[T]) -> T:
+def parse_body(body: bytes, type_: type[T]) -> T:
+    """Decode a JSON body, taking an empty one for `{}`. Raises InputError if it does not fit the type."""
     try:
         return msgspec.json.decode(body or b"{}", type=type_)
     except (ValueError, RecursionError) as error:
@@ -63,35 +72,39 @@ def read(body: bytes, type_: type[T]) -> T:
 
 
 class Samples:
+    """Carries out agents' requests through Redis, where the runner that has the sample's lease answers them."""
+
     def __init__(self, config: Config, store: Store) -> None:
         self._config, self._store, self.sessions = config, store, AgentSessions(store.client)
-        self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._poll_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def open(self, opening: OpenRequest, key: str | None) -> tuple[str, OpenedSample]:
-        """Wait for a sample to be offered. With the same `key` it is the same sample."""
-        batch = await self._submit(opening.group) if opening.group else None
-        queue, deadline = queue_of(batch), time.monotonic() + opening.wait
+    async def open(self, request: OpenRequest, key: str | None) -> tuple[str, OpenedSample]:
+        """Wait for a runner to offer a sample, and open it. The same idempotency `key` gets the same sample."""
+        batch = await self._submit(request.group) if request.group else None
+        queue, deadline = queue_of(batch), time.monotonic() + request.wait
         sample_id = digest(f"{self._store.id} {queue} {key or secrets.token_hex(16)}".encode(errors="replace"))
         if opened := await self._take(sample_id, batch):
             return sample_id, opened
-        # Only the first in line looks, so that an offer does not send every waiting agent to Redis.
-        line = self._lines.setdefault(queue, asyncio.Lock())
+        # Only one waiter per queue polls, so that an offer does not send every waiting agent to Redis.
+        poll_lock = self._poll_locks.setdefault(queue, asyncio.Lock())
         with suppress(TimeoutError):
-            async with asyncio.timeout(opening.wait) as limit, line:
-                limit.reschedule(None)  # Cut short in the middle of a take, it would open a sample for nobody.
-                with self.sessions.watch(f"offers:{queue}") as news:
+            async with asyncio.timeout(request.wait) as limit, poll_lock:
+                limit.reschedule(None)  # A timeout in the middle of `_take` would open a sample for nobody.
+                with self.sessions.watch(f"offers:{queue}") as changed:
                     while (left := deadline - time.monotonic()) > 0:
                         if opened := await self._take(sample_id, batch):
                             return sample_id, opened
-                        await wait_for(news, min(left, _LOOK_EVERY))
-        raise HttpError(503, "no_sample_yet", await self._why_none(opening.group))
+                        await wait_for(changed, min(left, _POLL_INTERVAL))
+        raise HttpError(503, "no_sample_yet", await self._why_no_sample(request.group))
 
     async def _take(self, sample_id: str, batch: str | None) -> OpenedSample | None:
+        """Open the oldest sample on offer. Returns None if there is none yet, and raises if none can come."""
         if not (opened := await self.sessions.open(sample_id, queue_of(batch))):
             await self._check_more_may_come(batch)
         return opened
 
     async def _submit(self, group: NamedGroup) -> str:
+        """Submit a named group as a batch of one task, and return the batch's id."""
         rewards = self._config.reward
         if group.reward is not None and group.reward not in rewards:
             raise InputError(f"the config lists no reward {group.reward!r}: {suggest(group.reward, rewards)}")
@@ -105,6 +118,7 @@ class Samples:
         return batch
 
     async def _check_more_may_come(self, batch: str | None) -> None:
+        """Raise if no more samples will be offered from this batch or, without a batch, from the run's tasks."""
         if batch:
             if (record := await self._store.batches.get(batch)) and not record.pending:
                 outcome = max(record.outcomes, key=record.outcomes.__getitem__)
@@ -119,7 +133,7 @@ class Samples:
         if ledger.ended and not ledger.pending:
             raise HttpError(410, "no_more_tasks", "every task has ended, and no more will come")
 
-    async def _why_none(self, group: NamedGroup | None) -> str:
+    async def _why_no_sample(self, group: NamedGroup | None) -> str:
         ledger = await self._store.ledger()
         if not ledger.leading:
             return "no scheduler is leading this run"
@@ -132,21 +146,24 @@ class Samples:
         )
 
     async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> HttpAnswer:
-        """The sample's deadline ends the wait, if no answer does."""
+        """Pass a chat request to the sample's runner, and wait for its answer or for the sample's deadline.
+
+        A call whose idempotency `key` is known, or that is a `repeat` of an earlier request, gets that call's answer.
+        """
         key, client = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace")), self._store.client
-        with self.sessions.watch(sample_id) as news:
+        with self.sessions.watch(sample_id) as changed:
             while True:
                 guard = client.rollback_guard()
                 number, answer = await self.sessions.call(sample_id, request, key, repeat)
                 while not answer and not guard.tripped:
-                    await wait_for(news, _LOOK_EVERY)
+                    await wait_for(changed, _POLL_INTERVAL)
                     answer = await self.sessions.answer_to(sample_id, number)
                 # After an outage the call is made again, since Redis may have lost it and given its number away.
                 if not guard.tripped:
                     return msgspec.json.decode(answer, type=HttpAnswer)
 
     async def finish(self, sample_id: str, verdict: AgentVerdict) -> bool:
-        """Returns whether this verdict had been taken before."""
+        """End a sample with the agent's reward or error. Returns whether the same verdict was accepted before."""
         rewarded = verdict.error is None
         if not rewarded and verdict.reward is not None:
             raise InputError("give a reward or an error, not both")
@@ -155,12 +172,13 @@ class Samples:
         rewards = verdict.reward if isinstance(verdict.reward, list) else [verdict.reward or 0]
         if any(abs(reward) > _LARGEST_FLOAT32 for reward in rewards):
             raise InputError("a reward must fit a 32-bit float")
-        encode_task(Task(id="info", data=verdict.info))  # What cannot be stored is refused now, while it can be mended.
+        # An `info` that cannot be stored is refused now, while the agent can still correct it.
+        encode_task(Task(id="info", data=verdict.info))
         turns = len(verdict.reward) if isinstance(verdict.reward, list) else None
         packed = msgspec.json.encode(verdict, order="sorted")
         code, found = await self.sessions.finish(sample_id, packed, rewarded=rewarded, turns=turns)
         if code == "conflict":
-            raise HttpError(409, "already_finished", "this sample has been finished otherwise, and that stands")
+            raise HttpError(409, "already_finished", "this sample already has a different result, which is final")
         if code == "turns":
             raise InputError(
                 f"there are {turns} rewards for {found} turns" if found else "the model has not replied yet"

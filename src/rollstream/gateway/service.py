@@ -26,7 +26,7 @@ KEY_VARIABLE = "ROLLSTREAM_GATEWAY_KEY"
 
 
 def key_for(settings: GatewayConfig) -> str | None:
-    """Raises where there must be one and is none."""
+    """Return the gateway's API key, if one is set. Raises InputError if the host is not loopback and there is none."""
     key = os.environ.get(KEY_VARIABLE) or None
     if not key and not is_loopback(settings.host):
         raise InputError(f"gateway.host is {settings.host!r}, which is not loopback: set a key in {KEY_VARIABLE}")
@@ -45,14 +45,15 @@ async def run_gateway(config: Config, store: Store) -> None:
         url = settings.url or _url(settings.host, server.addresses[0][1])
         await checkpoint.save({"url": url})
         log.info("listening at %s", url)
-        await race(samples.sessions.follow(), _keep_house(store, samples.sessions, url))
+        await race(samples.sessions.follow(), _sweep_and_send_heartbeats(store, samples.sessions, url))
     finally:
         await server.cleanup()
 
 
 async def _listen(server: web.AppRunner, settings: GatewayConfig, last_url: str) -> None:
+    """Listen on the configured port. If that is 0, prefer the port of `last_url` to a new one."""
     if not settings.port and last_url:
-        # The port that it had, which is in the base URL of every open sample.
+        # The previous port is in the base URL of every open sample.
         with suppress(OSError, ValueError):
             return await web.TCPSite(server, settings.host, urlsplit(last_url).port or 0, backlog=4096).start()
     try:
@@ -66,7 +67,7 @@ def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _keep_house(store: Store, sessions: AgentSessions, url: str) -> None:
+async def _sweep_and_send_heartbeats(store: Store, sessions: AgentSessions, url: str) -> None:
     process = this_process("gateway")
     while True:
         await sessions.sweep()
