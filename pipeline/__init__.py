@@ -1,1 +1,1 @@
-"""From the results stream to the log: whole groups, their advantages and outcomes, and the archive."""
+"""The pipeline scores each finished group, applies the operators, records its outcome, and archives the log."""

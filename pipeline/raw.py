@@ -1,4 +1,4 @@
-"""A readable copy of the groups as they were before any operator."""
+"""The JSONL copy of each group as it was before any operator, which `pipeline.save_raw` asks for."""
 
 import secrets
 from pathlib import Path
@@ -11,18 +11,21 @@ from rollstream.util import formats
 from rollstream.wire import Group
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 
 class RawCopy:
-    """Each worker appends to a file of its own. A group is written before its verdict, so a retry writes it again."""
+    """Appends groups to a file under `raw/` that only this worker writes.
+
+    A group is written before its verdict, so a retry writes it again.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "raw" / f"{secrets.token_hex(6)}.jsonl"
-        self._encoder = msgspec.json.Encoder(enc_hook=_plain)
+        self._encoder = msgspec.json.Encoder(enc_hook=_to_json)
 
     def save(self, group: Group) -> None:
         line = self._encoder.encode(

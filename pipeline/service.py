@@ -15,11 +15,16 @@ from rollstream.store import Store
 from rollstream.store.registry import this_process
 from rollstream.util.aio import race
 
-_LENIENCE = 10.0
+_FREEZE_GRACE = 10.0
+"""Seconds beyond `pipeline.timeout` for which the event loop may be blocked before the process exits."""
 
 
 async def run_pipeline(config: Config, store: Store, engines: Directory | None = None, *, own: bool = False) -> None:
-    """`engines` is where to find the auxiliary models, if there are any. `own` says that the process is its own."""
+    """Run a worker and an archiver until cancelled.
+
+    `engines` is where to find the auxiliary models, if there are any. `own` says that the pipeline has the process to
+    itself, and so may exit if it freezes.
+    """
     process = this_process("pipeline")
     async with auxiliary_models(config, store.registry, engines) if engines else nullcontext() as models:
         worker = Worker(config, store, process.name, models)
@@ -27,14 +32,15 @@ async def run_pipeline(config: Config, store: Store, engines: Directory | None =
             worker.run(),
             Archiver(config, store).run(),
             store.registry.send_heartbeats(lambda: msgspec.structs.replace(process, detail=worker.report())),
-            *([_exit_if_frozen(config.pipeline.timeout + _LENIENCE)] if own else []),
+            *([_exit_if_frozen(config.pipeline.timeout + _FREEZE_GRACE)] if own else []),
         )
 
 
 async def _exit_if_frozen(seconds: float) -> None:
-    """A user's code that blocks the loop or keeps the GIL stops every timer but this one, which needs neither.
+    """Log every thread's stack and exit, if the event loop does not run for `seconds`.
 
-    It logs where each thread stands and exits, and the group is then a suspect like any that crashed a worker.
+    User code that blocks the loop or keeps the GIL stops every timer but faulthandler's, which needs neither. The group
+    that was being processed is then a suspect, like any that crashed a worker.
     """
     try:
         while True:

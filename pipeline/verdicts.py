@@ -1,4 +1,4 @@
-"""Gives a scored group its verdict."""
+"""Decides a scored group's verdict: delivered, evaluated, filtered or dead."""
 
 from rollstream.config import Config
 from rollstream.errors import FormatError
@@ -10,17 +10,20 @@ from rollstream.wire import Group, decode_group, encode_group
 from rollstream.wire.failure import Failure, FailureError
 
 Decision = tuple[Verdict, bytes]
-"""With the payload to keep, if any."""
+"""A verdict with the encoded group to keep, which is empty if there is none."""
 
 
 def dead(result: Result, error: BaseException) -> Decision:
-    """The store parks the samples of a dead result, so that its retry generates nothing."""
+    """Return the decision that dead-letters a result. The store keeps its samples, so a retry generates nothing."""
     failure = Failure.of(error)
     return Verdict(result.id, result.seq, "dead", failure.message, failure.traceback), b""
 
 
 async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Result, group: Group) -> Decision:
-    """The summary is of the group as it came, so pass rates and counts do not depend on the operators."""
+    """Apply the operators to a training group, and return any group's verdict with its payload.
+
+    The summary describes the group before the operators, so pass rates and counts do not depend on them.
+    """
     if raw:
         raw.save(group)
     summary = summarize(group)

@@ -1,7 +1,7 @@
-"""Takes whole groups from the results stream and gives each its outcome. Any number may share the stream.
+"""The worker takes whole groups from the results stream and gives each its outcome.
 
-A result stays in the stream until its verdict, so a worker's death loses nothing. Groups that need no waiting are
-settled in batches; each of the others is worked on by itself, and holds up none of them.
+Any number of workers may share the stream. A result stays in it until its verdict, so a worker's death loses nothing.
+Groups that need no waiting are settled in batches. Each other group gets its own task, so that it delays none of them.
 """
 
 import asyncio
@@ -21,113 +21,127 @@ from rollstream.store.tasks.results import Result
 from rollstream.util.aio import cancel, race
 from rollstream.wire.failure import Failure, FailureError
 
-_BATCH = 64
+_BATCH_SIZE = 64
 ABANDONED_AFTER = 2.0
-# A result's first strike is for being abandoned, as all in a dead worker's hands are. Any more are for crashes while
-# it was the one suspect being worked on.
+"""Seconds after which a result whose claim has not been renewed may be taken over."""
 _MAX_CRASH_COUNT = 3
+"""The crash count at which a result is dead-lettered.
+
+The count becomes 1 when a result is abandoned, as all of a dead worker's are, which makes it a suspect. It rises
+further only if a worker crashes while this is the one suspect being processed.
+"""
 
 
 class Worker:
+    """One consumer of the results stream, which scores groups, applies the operators and records the verdicts."""
+
     def __init__(self, config: Config, store: Store, name: str, models: object = None) -> None:
-        self._results, self._name, self._most = store.results, name, config.pipeline.max_groups
+        self._results, self._name, self._max_groups = store.results, name, config.pipeline.max_groups
         self._scoring, self._chain = Scoring(config, store, models), Chain(config, models)
-        self._rule = partial(decide, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
-        self._held: set[str] = set()
+        self._decide = partial(decide, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
+        self._claimed: set[str] = set()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._backlog: deque[tuple[str, int]] = deque()
-        """Ids and strikes of the results that there is no room for yet. Their payloads stay in Redis."""
-        self._suspect = asyncio.Lock()
+        """The ids and crash counts of claimed results beyond `max_groups`. Their payloads stay in Redis."""
+        self._suspect_lock = asyncio.Lock()
         self._failure: asyncio.Future[None] = asyncio.Future()
 
     async def run(self) -> None:
         scorers = [self._scoring.scorers.run()] if self._scoring.scorers else []
         try:
-            await race(self._take_new(), self._take_abandoned(), self._hold(), self._failure, *scorers)
+            await race(self._take_new(), self._take_abandoned(), self._renew_claims(), self._failure, *scorers)
         finally:
             self._backlog.clear()
             await cancel(*self._working.values())
 
     def report(self) -> dict[str, Any]:
-        jobs = len(self._scoring.scorers.waiting) if self._scoring.scorers else 0
-        return {"groups": len(self._held), "jobs": jobs, "operators": self._chain.accounts()}
+        """Return the worker's `detail` for `status`."""
+        jobs = len(self._scoring.scorers.pending) if self._scoring.scorers else 0
+        return {"groups": len(self._claimed), "jobs": jobs, "operators": self._chain.stats()}
 
     async def _take_new(self) -> None:
+        """Read new results. Settle those that need no waiting as a batch, and schedule the others."""
         while True:
-            rulings = []
-            for result in await self._results.take(self._name, _BATCH, wait=5):
+            decisions = []
+            for result in await self._results.take(self._name, _BATCH_SIZE, wait=5):
                 try:
                     group = result.group()
                     if self._scoring.needed(group) or (group.kind == "train" and not self._chain.quick):
-                        self._begin(result.id, 0, result)
+                        self._schedule(result.id, 0, result)
                     else:
-                        rulings.append(await self._rule(result, group))
+                        decisions.append(await self._decide(result, group))
                 except Exception as error:
-                    rulings.append(dead(result, error))
-            if rulings:
-                await self._results.finish(rulings)
+                    decisions.append(dead(result, error))
+            if decisions:
+                await self._results.finish(decisions)
 
     async def _take_abandoned(self) -> None:
+        """Take over and schedule the results whose claims nobody has renewed."""
         while True:
-            found = await self._results.reclaim(self._name, ABANDONED_AFTER, _BATCH)
+            found = await self._results.reclaim(self._name, ABANDONED_AFTER, _BATCH_SIZE)
             for result_id in found:
-                if result_id not in self._held:
+                if result_id not in self._claimed:
                     if not (crash_count := await self._results.crash_count(result_id)):
                         await self._results.set_crash_count(self._name, result_id, 1)
-                    self._begin(result_id, crash_count)
+                    self._schedule(result_id, crash_count)
             if not found:
                 await asyncio.sleep(ABANDONED_AFTER / 2)
 
-    async def _hold(self) -> None:
+    async def _renew_claims(self) -> None:
+        """Keep this worker's results from being taken over, and stop work on any that have been settled."""
         while True:
             await asyncio.sleep(ABANDONED_AFTER / 4)
-            ids = list(self._held)
+            ids = list(self._claimed)
             for settled in set(ids) - await self._results.hold(self._name, ids):
-                if task := self._working.get(settled):  # Another worker was first.
+                if task := self._working.get(settled):  # Another worker settled it first.
                     task.cancel()
 
-    def _begin(self, result_id: str, crash_count: int, result: Result | None = None) -> None:
-        self._held.add(result_id)
-        if len(self._working) < self._most:
-            task = self._working[result_id] = asyncio.create_task(self._work(result_id, crash_count, result))
-            task.add_done_callback(partial(self._ended, result_id))
+    def _schedule(self, result_id: str, crash_count: int, result: Result | None = None) -> None:
+        """Process a result in a task of its own, or add it to the backlog if `max_groups` tasks are running."""
+        self._claimed.add(result_id)
+        if len(self._working) < self._max_groups:
+            task = self._working[result_id] = asyncio.create_task(self._process(result_id, crash_count, result))
+            task.add_done_callback(partial(self._on_done, result_id))
         else:
             self._backlog.append((result_id, crash_count))
 
-    def _ended(self, result_id: str, task: asyncio.Task[None]) -> None:
-        self._held.discard(result_id)
+    def _on_done(self, result_id: str, task: asyncio.Task[None]) -> None:
+        self._claimed.discard(result_id)
         self._working.pop(result_id, None)
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
             self._failure.set_exception(error)
         if self._backlog:
-            self._begin(*self._backlog.popleft())
+            self._schedule(*self._backlog.popleft())
 
-    async def _work(self, result_id: str, crash_count: int, result: Result | None) -> None:
+    async def _process(self, result_id: str, crash_count: int, result: Result | None) -> None:
         if result := result or await self._results.get(result_id):
             try:
-                ruling = await self._judge(result, crash_count)
+                decision = await self._score_and_decide(result, crash_count)
             except Exception as error:
-                ruling = dead(result, error)
-            await self._results.finish([ruling])
+                decision = dead(result, error)
+            await self._results.finish([decision])
 
-    async def _judge(self, result: Result, crash_count: int) -> Decision:
+    async def _score_and_decide(self, result: Result, crash_count: int) -> Decision:
         if crash_count >= _MAX_CRASH_COUNT:
             raise FailureError(
                 Failure(f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process")
             )
         group = result.group()
-        values = await self._scoring.on_scorers(group)
-        async with self._watched(result, crash_count):
-            await self._scoring.here(group, values)
-            return await self._rule(result, group)
+        values = await self._scoring.score_remotely(group)
+        async with self._counting_crashes(result, crash_count):
+            await self._scoring.score_locally(group, values)
+            return await self._decide(result, group)
 
     @asynccontextmanager
-    async def _watched(self, result: Result, crash_count: int) -> AsyncIterator[None]:
-        """Suspects take turns, each with a strike noted beforehand that stands only if the process dies."""
+    async def _counting_crashes(self, result: Result, crash_count: int) -> AsyncIterator[None]:
+        """Process suspects one at a time, so that a crash counts against the right result.
+
+        The crash count is raised beforehand and restored afterwards, so the increase remains if the process dies.
+        """
         if not crash_count:
             yield
             return
-        async with self._suspect:
+        async with self._suspect_lock:
             await self._results.set_crash_count(self._name, result.id, crash_count + 1)
             yield
             await self._results.set_crash_count(self._name, result.id, crash_count)

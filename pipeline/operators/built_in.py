@@ -12,21 +12,21 @@ from rollstream.wire import Experience, Group
 
 Drop = Literal["group", "samples"]
 
-_RAW = "raw_reward"
-_WAYS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
+_RAW_REWARD = "raw_reward"
+_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
 
 
 def zero_variance(group: Group, *, tolerance: float = 0) -> Group | None:
     """Drop a group whose samples' rewards are all within `tolerance` of each other: it carries no signal."""
-    rewards = _rewards(group)
+    rewards = _finite_rewards(group)
     return group if max(rewards) - min(rewards) > tolerance else None
 
 
 def threshold(
     group: Group, *, at_least: float = -math.inf, at_most: float = math.inf, drop: Drop = "group"
 ) -> Group | None:
-    """Drop a group whose mean reward is out of bounds, or else the samples whose own is."""
-    rewards = _rewards(group)
+    """Drop a group whose mean reward is out of bounds or, with `drop: samples`, each sample whose reward is."""
+    rewards = _finite_rewards(group)
     if drop == "group":
         return group if at_least <= sum(rewards) / len(rewards) <= at_most else None
     samples = zip(by_sample(group), rewards, strict=True)
@@ -34,14 +34,14 @@ def threshold(
 
 
 def invalid_reward(group: Group, *, drop: Drop = "group") -> Group | None:
-    """Drop a group that has a missing, NaN or infinite reward, or else only those samples."""
+    """Drop a group that has a missing, NaN or infinite reward or, with `drop: samples`, only those samples."""
     samples = by_sample(group)
     valid = [turns for turns in samples if _is_valid(reward_of(turns))]
     return _keep(group, valid) if drop == "samples" or len(valid) == len(samples) else None
 
 
 def mask_truncated(group: Group) -> Group:
-    """Train on no token of an experience that was cut. Its reward still counts towards the group's baseline."""
+    """Mask every token of a truncated experience. Its reward still counts towards the group's baseline."""
     for experience in group.experiences:
         if experience.finish_reason == "length":
             experience.mask = np.zeros(len(experience.response_ids), np.bool_)
@@ -57,18 +57,18 @@ def shape(
         if key not in known:
             raise PermanentError(f"sample {experience.sample} has no {key!r}, only {', '.join(sorted(known))}")
         if experience.reward is not None:
-            experience.metrics.setdefault(_RAW, experience.reward)
-            experience.reward = _WAYS[how](experience.reward, weight * float(known[key]))
-            experience.metrics["shaping"] = experience.reward - experience.metrics[_RAW]
+            experience.metrics.setdefault(_RAW_REWARD, experience.reward)
+            experience.reward = _ARITHMETIC[how](experience.reward, weight * float(known[key]))
+            experience.metrics["shaping"] = experience.reward - experience.metrics[_RAW_REWARD]
     return group
 
 
 def pass_rate(group: Group, *, at_least: float = 1) -> Group:
     """Add the metrics `pass_rate`, `all_pass` and `none_pass`, from the rewards as they were before `shape`."""
-    _rewards(group)
+    _finite_rewards(group)
     passes = []
     for turns in by_sample(group):
-        rewards = [turn.metrics.get(_RAW, turn.reward) for turn in turns if turn.reward is not None]
+        rewards = [turn.metrics.get(_RAW_REWARD, turn.reward) for turn in turns if turn.reward is not None]
         passes.append(sum(rewards) / len(rewards) >= at_least)
     rates = {
         "pass_rate": sum(passes) / len(passes),
@@ -84,8 +84,11 @@ def _is_valid(reward: float | None) -> bool:
     return reward is not None and math.isfinite(reward)
 
 
-def _rewards(group: Group) -> list[float]:
-    """A filter that took a missing reward for a low one would hide the fault."""
+def _finite_rewards(group: Group) -> list[float]:
+    """Return each sample's reward, and raise PermanentError if any is missing or not finite.
+
+    A filter that took a missing reward for a low one would hide the fault.
+    """
     rewards = [reward_of(turns) for turns in by_sample(group)]
     if not all(map(_is_valid, rewards)):
         raise PermanentError(f"the rewards {rewards!r:.200} are not all finite; `invalid_reward` drops such groups")
@@ -93,5 +96,6 @@ def _rewards(group: Group) -> list[float]:
 
 
 def _keep(group: Group, samples: list[list[Experience]]) -> Group | None:
+    """Reduce the group to these samples. Returns None if there are none."""
     group.experiences = [turn for turns in samples for turn in turns]
     return group if samples else None

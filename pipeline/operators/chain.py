@@ -1,4 +1,4 @@
-"""The config's operators, run in order on a group, with an account of each."""
+"""Runs the config's operators in order on a group, and keeps statistics for each."""
 
 import asyncio
 import time
@@ -22,6 +22,8 @@ BUILT_IN = {name: f"rollstream.pipeline.operators.advantages:{name}" for name in
 
 @dataclass(slots=True)
 class OperatorStats:
+    """One operator's totals, as `status` reports them."""
+
     groups: int = 0
     filtered: int = 0
     errors: int = 0
@@ -29,11 +31,13 @@ class OperatorStats:
 
 
 class Operator:
+    """One operator of the config, with its arguments checked and bound."""
+
     def __init__(self, use: Use, config: Config, models: object) -> None:
-        self.name, self.account, self._timeout = use.name, OperatorStats(), config.pipeline.timeout
+        self.name, self.stats, self._timeout = use.name, OperatorStats(), config.pipeline.timeout
         self.plugin = plugin = Plugin("operator", use, BUILT_IN, config, inputs=("group",))
         self._args: dict[str, Any] = use.args | ({"models": models} if plugin.takes("models") else {})
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         try:
             plugin.signature.bind(None, **self._args)
             for name, type_ in get_type_hints(plugin.function).items() if plugin.quick else ():
@@ -47,7 +51,7 @@ class Operator:
     async def __call__(self, group: Group) -> Group | None:
         if self.plugin.quick or self.plugin.is_async:
             return await self._apply(group)
-        async with self._turn:  # One group at a time, so that a plain function need not be safe for threads.
+        async with self._lock:  # A blocking function gets one group at a time, so it need not be thread-safe.
             return await self._apply(group)
 
     async def _apply(self, group: Group) -> Group | None:
@@ -57,34 +61,36 @@ class Operator:
             if result is not None and not isinstance(result, Group):
                 raise PermanentError(f"it returned {result!r:.80}, not the group or None")
         except Exception as error:
-            self.account.errors += 1
+            self.stats.errors += 1
             raise FailureError(Failure.of(error, f"operator {self.name!r} failed: ")) from None
         finally:
-            self.account.groups += 1
-            self.account.seconds += time.perf_counter() - started
+            self.stats.groups += 1
+            self.stats.seconds += time.perf_counter() - started
         if result is None or not result.experiences:
-            self.account.filtered += 1
+            self.stats.filtered += 1
             return None
         return result
 
 
 class Chain:
+    """The config's operators, followed by its advantage estimator."""
+
     def __init__(self, config: Config, models: object = None) -> None:
-        """Imports the user's code, and raises InputError where that fails."""
+        """Import the user's operators, and raise InputError if that fails."""
         settings = config.pipeline
         uses = [*settings.operators, *([settings.advantage] if settings.advantage else [])]
         self._operators = [Operator(use, config, models) for use in uses]
         self.quick = all(operator.plugin.quick for operator in self._operators)
-        """It never waits, and runs none of the user's code."""
+        """Whether the chain never waits and runs none of the user's code."""
         self.only_advantages = self.quick and not settings.operators
 
     async def apply(self, group: Group) -> Group | str:
-        """The group to deliver, or the name of the operator that filtered it out."""
+        """Return the group to deliver, or the name of the operator that filtered it out."""
         for operator in self._operators:
             if (result := await operator(group)) is None:
                 return operator.name
             group = result
         return group
 
-    def accounts(self) -> dict[str, dict[str, float]]:
-        return {operator.name: asdict(operator.account) for operator in self._operators}
+    def stats(self) -> dict[str, dict[str, float]]:
+        return {operator.name: asdict(operator.stats) for operator in self._operators}

@@ -1,4 +1,4 @@
-"""Scores the experiences that reach the pipeline with no reward: the reward is a slow one, or failed inline."""
+"""Scores the experiences that reach the pipeline with no reward: their reward is not inline, or it failed inline."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -19,16 +19,19 @@ from rollstream.wire.failure import Failure, FailureError
 if TYPE_CHECKING:
     from rollstream.pipeline.scoring.scorer_client import ScorerClient
 
-_MOST_CALLS = 256  # In this process at once: each may be a thread.
+_MAX_CONCURRENT_CALLS = 256
+"""The most reward calls that run in this process at once, since each may take a thread."""
 
 Values = dict[tuple[int, str], float]
 """The weighted value of each part so far, by the experience's index and the part's name."""
 
 
 class Scoring:
+    """Scores a group in two phases: `score_remotely` and then `score_locally`."""
+
     def __init__(self, config: Config, store: Store, models: object) -> None:
         self._graders, self._models, self._backoff = Graders(config, ["pipeline"]), models, config.scheduler.backoff
-        self._calls = asyncio.Semaphore(_MOST_CALLS)
+        self._calls = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
         self.scorers: ScorerClient | None = None
         if config.needs_scorers:
             from rollstream.pipeline.scoring import scorer_client  # RQ is imported only where it is used.
@@ -36,53 +39,56 @@ class Scoring:
             self.scorers = scorer_client.ScorerClient(store)
 
     def needed(self, group: Group) -> bool:
+        """Return whether the group has an experience whose reward the pipeline must set."""
         unscored = [experience for experience in group.experiences if experience.reward is None]
-        return bool(unscored) and (bool(self._graders.named) or any(map(_follows_last, unscored)))
+        return bool(unscored) and (bool(self._graders.named) or any(map(_inherits_reward, unscored)))
 
-    async def on_scorers(self, group: Group) -> Values:
-        """The first half, in which no user's code runs in this process."""
-        return await self._run(group, self._on_scorer, lambda part: part.config.where == "scorer")
+    async def score_remotely(self, group: Group) -> Values:
+        """Run the parts that belong on scorers, and return their values. No user code runs in this process."""
+        return await self._score_parts(group, self._on_scorer, lambda part: part.config.where == "scorer")
 
-    async def here(self, group: Group, values: Values) -> None:
-        """The second half: run the other parts, and set the rewards."""
-        values = values | await self._run(group, self._in_process, lambda part: part.config.where != "scorer")
+    async def score_locally(self, group: Group, values: Values) -> None:
+        """Run the remaining parts in this process, and set the rewards from those and the scorers' `values`."""
+        values = values | await self._score_parts(group, self._in_process, lambda part: part.config.where != "scorer")
         if values and (grader := self._graders.of(group.task)):
             for index in {index for index, _ in values}:
                 group.experiences[index].reward = sum(values[index, part.name] for part in grader.parts)
         for turns in by_sample(group):
-            # Backwards, since a sample may be several episodes, each ending in a turn that was scored.
+            # The loop runs backwards, since a sample may be several episodes, each ending in a turn that was scored.
             for later, turn in pairwise(reversed(turns)):
-                if _follows_last(turn):
+                if _inherits_reward(turn):
                     turn.reward = later.reward
 
-    async def _run(
+    async def _score_parts(
         self,
         group: Group,
         call: Callable[[Grader, RewardPart, Group], Awaitable[float]],
         wanted: Callable[[RewardPart], bool],
     ) -> Values:
+        """Run the `wanted` parts through `call`, concurrently, on every experience that needs a score of its own."""
         grader = self._graders.of(group.task) if self.needed(group) else None
         if not grader:
             return {}
         values: Values = {}
 
         async def score(index: int, experience: Experience, part: RewardPart) -> None:
-            values[index, part.name] = await self._retrying(part, partial(call, grader, part), group, experience)
+            values[index, part.name] = await self._with_retries(part, partial(call, grader, part), group, experience)
 
-        await _all(
+        await _gather_or_cancel(
             score(index, experience, part)
             for index, experience in enumerate(group.experiences)
-            if experience.reward is None and not _follows_last(experience)
+            if experience.reward is None and not _inherits_reward(experience)
             for part in filter(wanted, grader.parts)
         )
         return values
 
-    async def _retrying(
+    async def _with_retries(
         self, part: RewardPart, call: Callable[[Group], Awaitable[float]], group: Group, experience: Experience
     ) -> float:
+        """Score one experience with one part, retrying with backoff. Raises FailureError when it gives up."""
         attempt = 0
         while True:
-            # A copy, so that the stored experience gains the metrics of the call that succeeded and nothing else.
+            # Each call gets a copy, so that the stored experience gains only the metrics of the call that succeeded.
             copy = msgspec.structs.replace(experience, metrics=dict(experience.metrics))
             spell_out(copy, group.task)
             try:
@@ -97,25 +103,25 @@ class Scoring:
             await asyncio.sleep(self._backoff * 2**attempt)
             attempt += 1
 
-    async def _on_scorer(self, grader: Grader, part: RewardPart, one: Group) -> float:
+    async def _on_scorer(self, grader: Grader, part: RewardPart, single: Group) -> float:
         assert self.scorers
-        report = await self.scorers.score(grader.name, part.name, encode_group(one), part.config.timeout)
+        report = await self.scorers.score(grader.name, part.name, encode_group(single), part.config.timeout)
         assert report.value is not None
-        one.experiences[0].metrics |= report.metrics
+        single.experiences[0].metrics |= report.metrics
         return report.value
 
-    async def _in_process(self, _: Grader, part: RewardPart, one: Group) -> float:
+    async def _in_process(self, _: Grader, part: RewardPart, single: Group) -> float:
         async with self._calls:
-            return await part.score(one.experiences[0], one.task, self._models)
+            return await part.score(single.experiences[0], single.task, self._models)
 
 
-def _follows_last(experience: Experience) -> bool:
-    """A turn that is to have the reward of its episode's last."""
+def _inherits_reward(experience: Experience) -> bool:
+    """Return whether an experience is to get the reward of its episode's last turn."""
     return experience.reward is None and experience.info.get("reward_from") == "last"
 
 
-async def _all(awaitables: Iterable[Awaitable[None]]) -> None:
-    """The first to fail ends the others."""
+async def _gather_or_cancel(awaitables: Iterable[Awaitable[None]]) -> None:
+    """Await all of these concurrently, and cancel the rest as soon as one fails."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         await asyncio.gather(*tasks)

@@ -22,22 +22,27 @@ from rollstream.wire.failure import Failure
 log = logging.getLogger(__name__)
 
 
-class _UnwantedError(Exception):
-    """This scorer is stopping, or the job's asker has gone."""
+class _JobAbortedError(Exception):
+    """The job is given up, because this scorer is stopping or the pipeline worker that sent it is gone."""
 
 
 class Scorer:
+    """Takes scoring jobs from the run's RQ queue, and reports each result to the worker that sent it."""
+
     def __init__(self, config: Config, store: Store) -> None:
-        self._graders = Graders(config, ["scorer"])  # Imported before any fork, so that no call pays for it.
+        # The rewards are imported before any fork, so that no call pays for the import.
+        self._graders = Graders(config, ["scorer"])
         self._jobs = ScoringQueue(store.client)
         self._process = this_process("scorer")
         self._process.detail = {"scored": 0, "failed": 0, "seconds": 0.0}
         self.stopping = threading.Event()
 
     def describe(self) -> Process:
+        """Describe this scorer for its heartbeat."""
         return self._process
 
     def work(self) -> None:
+        """Run jobs until `stopping` is set, waiting out any outage of Redis. This blocks."""
         while not self.stopping.is_set():
             try:
                 self._jobs.work(self._perform, self.stopping)
@@ -47,18 +52,20 @@ class Scorer:
         self._jobs.close()
 
     def _perform(self, job: str, request: ScoreRequest) -> None:
-        def still_running() -> None:
+        """Run one job in a confined child, reporting regularly that it is alive, and then report its result."""
+
+        def report_alive() -> None:
             with suppress(*OUTAGE):
                 if self.stopping.is_set() or not self._jobs.report(request.asker, ScoreReport(job)):
-                    raise _UnwantedError
+                    raise _JobAbortedError
 
         started = time.monotonic()
         try:
-            still_running()
+            report_alive()
             part = self._part(request)
-            answer = confined(lambda: _score(part, request), part.config.timeout, part.config.memory, still_running)
+            answer = confined(lambda: _score(part, request), part.config.timeout, part.config.memory, report_alive)
             report = msgspec.msgpack.decode(answer, type=ScoreReport)
-        except _UnwantedError:
+        except _JobAbortedError:
             return
         except Exception as error:
             report = ScoreReport.of(Failure.of(error))
@@ -68,6 +75,7 @@ class Scorer:
         self._jobs.report(request.asker, report)
 
     def _part(self, request: ScoreRequest) -> RewardPart:
+        """Return the reward part that a job names. Raises InputError if this scorer's config does not list it."""
         formats.SCORER_JOB.check(request.format, "a scoring job")
         grader = self._graders.named.get(request.reward)
         for part in grader.parts if grader else ():
@@ -77,6 +85,7 @@ class Scorer:
 
 
 def _score(part: RewardPart, request: ScoreRequest) -> bytes:
+    """Score a job's experience inside the child, and return the encoded report of its value or its failure."""
     try:
         group = decode_group(request.group)
         experience = group.experiences[0]

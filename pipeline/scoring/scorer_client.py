@@ -1,7 +1,8 @@
-"""Has the scorers run a reward, and sees to it that every request is answered.
+"""The pipeline worker's client for the scorers, which makes sure that every scoring request is answered.
 
-RQ notices a dead worker's job only after minutes. Here a job must be in the queue or be reported on; one that is
-neither for a few seconds is sent again. That covers a dead or frozen scorer, a lost reply and a Redis that lost data.
+RQ notices a dead worker's job only after minutes. So this client audits its jobs: one that is neither queued nor
+reported on for a few seconds is sent again. That covers a dead or frozen scorer, a lost reply and a Redis that lost
+data.
 """
 
 import asyncio
@@ -17,33 +18,39 @@ from rollstream.wire.failure import Failure, FailureError
 
 log = logging.getLogger(__name__)
 
-# Time is counted in audits that reached Redis, so an outage or a stall of this process condemns no job.
-_AUDIT_EVERY = 0.5
-_LOST_AFTER = 6
-_GRACE = 5.0
-_WARN_AFTER = 60
-# A call that is there each time a scorer dies is likely the cause, and must not go round for ever.
-_MOST_LOSSES = 5
+# Time is counted in audits that reached Redis, so no job seems lost through an outage or a stall of this process.
+_AUDIT_INTERVAL = 0.5
+_LOST_AFTER_AUDITS = 6
+_TIMEOUT_GRACE = 5.0
+_WARN_AFTER_AUDITS = 60
+# A call that is running each time a scorer dies is the likely cause, so it must not be retried for ever.
+_MAX_LOSSES = 5
 
 
 @dataclass
 class _PendingJob:
-    seconds: float
+    """A job that has been sent, or is about to be, and has no result yet."""
+
+    timeout: float
     answer: asyncio.Future[ScoreReport | None] = field(default_factory=asyncio.Future)
-    """None where it was lost."""
+    """The scorer's final report, or None if the job was lost."""
     started: bool = False
-    silent: int = 0
-    running: int = 0
+    silent_audits: int = 0
+    """The number of audits since the job was last seen in the queue or reported on."""
+    running_audits: int = 0
+    """The number of audits since a scorer started the job."""
 
 
 class ScorerClient:
+    """Sends scoring jobs to the RQ queue and collects their reports, for as long as `run` is running."""
+
     def __init__(self, store: Store) -> None:
         self._jobs, self._name = ScoringQueue(store.client), secrets.token_hex(8)
-        self.waiting: dict[str, _PendingJob] = {}
+        self.pending: dict[str, _PendingJob] = {}
         self._unsent: dict[str, ScoreRequest] = {}
         self._withdrawn: list[str] = []
-        self._due = asyncio.Event()
-        self._quiet = 0
+        self._send_due = asyncio.Event()
+        self._audits_since_report = 0
 
     async def run(self) -> None:
         try:
@@ -51,22 +58,22 @@ class ScorerClient:
         finally:
             self._jobs.close()
 
-    async def score(self, reward: str, part: str, group: bytes, seconds: float) -> ScoreReport:
-        """One call of the reward, however many scorers that takes. Raises FailureError where the call failed."""
+    async def score(self, reward: str, part: str, group: bytes, timeout: float) -> ScoreReport:
+        """Have a scorer call a reward part, resending the job if it is lost. Raises FailureError if the call fails."""
         request, losses = ScoreRequest(self._name, reward, part, group), 0
-        while losses < _MOST_LOSSES:
-            job_id, job = f"{self._name}-{secrets.token_hex(8)}", _PendingJob(seconds)
-            self.waiting[job_id], self._unsent[job_id], report = job, request, None
-            self._due.set()
+        while losses < _MAX_LOSSES:
+            job_id, job = f"{self._name}-{secrets.token_hex(8)}", _PendingJob(timeout)
+            self.pending[job_id], self._unsent[job_id], report = job, request, None
+            self._send_due.set()
             try:
                 report = await job.answer
             finally:
-                del self.waiting[job_id]
-                # A job that is running is left to end, and its scorer to remove it.
+                del self.pending[job_id]
+                # A running job is not withdrawn: its scorer finishes it and removes it.
                 running = job.started and job.answer.cancelled()
                 if not (report or running or self._unsent.pop(job_id, None)):
                     self._withdrawn.append(job_id)
-                    self._due.set()
+                    self._send_due.set()
             if report and report.failure:
                 raise FailureError(report.failure)
             if report:
@@ -77,12 +84,12 @@ class ScorerClient:
 
     async def _send(self) -> None:
         while True:
-            await self._due.wait()
-            self._due.clear()
+            await self._send_due.wait()
+            self._send_due.clear()
             requests, withdrawn, self._unsent, self._withdrawn = self._unsent, self._withdrawn, {}, []
             try:
                 await asyncio.to_thread(self._jobs.send, self._name, requests, withdrawn)
-            except OUTAGE as error:  # The audit will miss these jobs.
+            except OUTAGE as error:  # The audit will find these jobs missing, and they will be sent again.
                 log.warning("cannot queue scoring jobs: %s", describe(error))
 
     async def _receive(self) -> None:
@@ -90,27 +97,28 @@ class ScorerClient:
         while True:
             cursor, reports = await self._jobs.reports(self._name, cursor)
             for report in reports:
-                if (job := self.waiting.get(report.job)) and not job.answer.done():
-                    job.started, job.silent, self._quiet = True, 0, 0
+                if (job := self.pending.get(report.job)) and not job.answer.done():
+                    job.started, job.silent_audits, self._audits_since_report = True, 0, 0
                     if report.failure or report.value is not None:
                         job.answer.set_result(report)
 
     async def _audit(self) -> None:
+        """Mark as lost each job that is neither queued nor reported on, or that has run well past its timeout."""
         while True:
-            await asyncio.sleep(_AUDIT_EVERY)
-            if not self.waiting:
+            await asyncio.sleep(_AUDIT_INTERVAL)
+            if not self.pending:
                 continue
-            self._due.set()
+            self._send_due.set()
             try:
                 queued = await asyncio.to_thread(self._jobs.queued)
             except OUTAGE:
                 continue
-            for job_id, job in self.waiting.items():
-                job.silent = 0 if job_id in queued else job.silent + 1
-                job.running += job.started
-                overdue = job.running * _AUDIT_EVERY > job.seconds + _GRACE
-                if (job.silent > _LOST_AFTER or overdue) and not job.answer.done():
+            for job_id, job in self.pending.items():
+                job.silent_audits = 0 if job_id in queued else job.silent_audits + 1
+                job.running_audits += job.started
+                overdue = job.running_audits * _AUDIT_INTERVAL > job.timeout + _TIMEOUT_GRACE
+                if (job.silent_audits > _LOST_AFTER_AUDITS or overdue) and not job.answer.done():
                     job.answer.set_result(None)
-            self._quiet += 1
-            if self._quiet % _WARN_AFTER == 0:
-                log.warning("%d jobs are waiting for a scorer; `rollstream scorer` starts one", len(self.waiting))
+            self._audits_since_report += 1
+            if self._audits_since_report % _WARN_AFTER_AUDITS == 0:
+                log.warning("%d jobs are waiting for a scorer; `rollstream scorer` starts one", len(self.pending))

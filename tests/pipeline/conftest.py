@@ -1,3 +1,5 @@
+"""Fixtures for the pipeline tests: a file of user code, and a faster takeover between workers."""
+
 import textwrap
 
 import pytest
@@ -7,7 +9,10 @@ from rollstream.pipeline import worker
 
 @pytest.fixture
 def user_code(tmp_path):
-    """Writes `mine.py` beside the config. In it, `HERE` is that folder, and `calls(name)` counts across processes."""
+    """Return a function that writes `mine.py` beside the config.
+
+    In that file, `HERE` is its folder, and `calls(name)` counts calls across processes.
+    """
 
     def write(source):
         head = f"""
@@ -24,6 +29,6 @@ def user_code(tmp_path):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    """A worker's loss is noticed sooner."""
+def fast_takeover(monkeypatch):
+    """Make workers notice the loss of another worker sooner."""
     monkeypatch.setattr(worker, "ABANDONED_AFTER", 0.2)

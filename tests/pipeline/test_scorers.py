@@ -63,6 +63,7 @@ def scored(rig, user_code):
 
 
 async def hung(folder, name="hang"):
+    """Wait until the reward of the named task hangs, and return its process."""
     path = folder / f"{name}.pid"
     return psutil.Process(int(await eventually(lambda: path.exists() and path.read_text())))
 
@@ -109,7 +110,7 @@ async def test_a_call_that_raises_is_retried_and_one_that_cannot_pass_is_dead(sc
     assert reasons == {"hog": "it ran out of its 100.0MiB of memory", "crash": "its process was killed by SIGKILL"}
 
 
-async def test_groups_that_wait_for_a_scorer_hold_up_no_others_and_few_are_in_memory(scored):
+async def test_groups_that_wait_for_a_scorer_delay_no_others_and_few_are_in_memory(scored):
     started = await scored(scorers=0, reward={"slow": slow(), "quick": "length"}, pipeline={"max_groups": 2})
     waiting = await started.run.submit(tasks(5))
     assert (await started.roll(tasks(5, reward="quick"))).outcomes["delivered"] == 5
@@ -126,18 +127,17 @@ async def test_a_dead_group_withdraws_its_other_jobs_and_its_retry_generates_not
     started = await scored(reward=slow(timeout=0.3, retries=0))
     batch = await started.run.submit(named("hang", n=64))
     await batch.wait(timeout=120)
-    await eventually(
-        lambda: ScoringQueue(started.store.client).queue.count == 0, limit=10
-    )  # Running them all would take 19 s.
+    # Running all the jobs would take 19 s.
+    await eventually(lambda: ScoringQueue(started.store.client).queue.count == 0, limit=10)
     (tmp_path / "go").touch()
     await started.kill_service("scorer-0")
     await started.store.batches.retry([dead.seq for dead in await started.store.batches.dead()])
 
     await eventually(lambda: ScoringQueue(started.store.client).queue.count == 64)
-    assert (await started.store.client.counter("slices")) == 8  # Of 8 samples each.
+    assert (await started.store.client.counter("slices")) == 8  # Each slice has 8 samples.
 
 
-async def test_another_worker_takes_over_a_group_that_was_being_scored(scored, impatient, tmp_path):
+async def test_another_worker_takes_over_a_group_that_was_being_scored(scored, fast_takeover, tmp_path):
     started = await scored()
     batch = await started.run.submit(named("hang"))
     await hung(tmp_path)

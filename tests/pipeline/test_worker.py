@@ -1,4 +1,4 @@
-"""Groups on their way from the results stream to their outcomes."""
+"""The pipeline worker, which takes groups from the results stream to their outcomes."""
 
 import asyncio
 
@@ -27,7 +27,7 @@ async def retry_dead(started):
     await eventually(settled)
 
 
-async def test_summaries_hold_the_rewards_from_before_shaping_and_filtered_groups_have_them_too(rig):
+async def test_summaries_keep_the_rewards_from_before_shaping_and_filtered_groups_have_them_too(rig):
     shape = {"use": "shape", "args": {"key": "response_tokens", "weight": -1}}
     started = await rig(**MIXED, pipeline={"operators": [shape, "pass_rate", "zero_variance"], "save_raw": True})
     hard = Task(id="hard", prompt="?", reference="6", n=16, taskset="set", row=7)
@@ -46,12 +46,12 @@ async def test_summaries_hold_the_rewards_from_before_shaping_and_filtered_group
     assert set(raw) == {"hard", "q0"} and [experience["reward"] for experience in raw["q0"]] == right
     assert raw["q0"][0]["response_ids"] == group.experiences[0].response_ids.tolist()
 
-    async def accounts():
+    async def operator_stats():
         (process,) = [process for process in await started.store.registry.processes() if process.role == "pipeline"]
         return process.detail["operators"]["grpo"]["groups"] and process.detail["operators"]["zero_variance"]
 
-    assert (account := await eventually(accounts)).pop("seconds") > 0
-    assert account == {"groups": 2, "filtered": 1, "errors": 0}
+    assert (stats := await eventually(operator_stats)).pop("seconds") > 0
+    assert stats == {"groups": 2, "filtered": 1, "errors": 0}
 
 
 async def test_evaluations_pass_no_operator(rig):
@@ -59,7 +59,7 @@ async def test_evaluations_pass_no_operator(rig):
     assert (await started.roll(tasks(2, reference="4"), kind="eval")).outcomes["evaluated"] == 2
 
 
-async def test_an_operator_that_fails_parks_its_group_and_a_retry_generates_nothing(rig, user_code, tmp_path):
+async def test_an_operator_that_fails_dead_letters_its_group_and_a_retry_generates_nothing(rig, user_code, tmp_path):
     user_code("""
         async def solve(task, ctx):
             calls("samples")
@@ -154,7 +154,7 @@ async def test_a_judge_and_an_operator_reach_auxiliary_models(rig, user_code):
     assert "the judge gave no `Score: N`" in (await outcomes(started))["mute"].reason
 
 
-async def test_workers_share_the_stream_and_a_dead_ones_groups_go_to_another(rig, user_code, impatient, tmp_path):
+async def test_workers_share_the_stream_and_a_dead_ones_groups_go_to_another(rig, user_code, fast_takeover, tmp_path):
     user_code("""
         async def wait(group):
             calls("begun")
