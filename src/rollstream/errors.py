@@ -1,16 +1,18 @@
-"""Every error that rollstream raises on purpose. A message names the cause and stands without a traceback."""
+"""The errors that rollstream raises on purpose. Each message names the cause, and makes sense without a traceback."""
 
 
 class RollstreamError(Exception):
-    """The root of them all. `exit_status` is what a command that ends on it returns."""
+    """The base class of every error that rollstream raises on purpose."""
 
-    exit_status = 1
+    exit_status: int = 1
+    """The exit status of a command that ends with this error."""
 
 
 class InputError(RollstreamError, ValueError):
     """A config, file or argument is wrong. Nothing was changed."""
 
     exit_status = 2
+    """The exit status for bad usage or input."""
 
 
 class FormatError(RollstreamError):
@@ -22,28 +24,32 @@ class UnavailableError(RollstreamError, ConnectionError):
 
 
 class StoreFullError(RollstreamError):
-    """Redis is out of memory and takes no new tasks."""
+    """The run takes no new tasks, because Redis is out of memory or the run's disk is nearly full."""
 
 
 class FencedError(RollstreamError):
-    """Another process has taken this one's place, so its writes are refused."""
+    """This reader or scheduler may not go on: another has replaced it, or Redis has lost what it had read."""
 
 
 class WaitTimeoutError(RollstreamError, TimeoutError):
-    """A wait ran out. The work goes on and nothing is lost."""
+    """A wait reached its `timeout`. The work goes on and nothing is lost."""
 
 
 class PermanentError(RollstreamError):
-    """A failure that no retry can mend. Raised in a workflow, it makes the task dead at once."""
+    """A failure that no retry can fix. Raised in a workflow or a reward, it makes the task dead at once."""
+
+
+class ContextFullError(PermanentError):
+    """A prompt fills the model's `max_length`, so that no token of a reply would fit."""
 
 
 def describe(error: BaseException) -> str:
-    """One line for a person: our own messages as they are, others behind their type."""
+    """Describe an error for a person: a RollstreamError by its message, and any other by its type and message."""
     if isinstance(error, RollstreamError):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
 def storable(text: str) -> str:
-    """An error's text may hold half of a surrogate pair, which UTF-8 cannot."""
+    """Escape any lone surrogate in an error's text, since UTF-8 cannot encode it."""
     return text.encode(errors="backslashreplace").decode()

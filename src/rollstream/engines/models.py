@@ -16,6 +16,7 @@ from rollstream.config import Config
 from rollstream.config.engine import SamplingConfig
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.protocol import Request
+from rollstream.errors import ContextFullError as ContextFullError  # Release 0.1.0 has it at this path.
 from rollstream.errors import PermanentError, describe
 from rollstream.store.registry import Registry
 from rollstream.util.aio import cancel
@@ -25,15 +26,12 @@ from rollstream.wire import Floats, Ids, Message, Sampling
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY = 0.25
-_AFTER_FAILURE = 2.0
-
-
-class ContextFullError(PermanentError):
-    """The prompt leaves no room for a reply."""
+_POLL_INTERVAL = 0.25
+_RETRY_DELAY = 2.0
 
 
 def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling:
+    """Return the sampling settings with some of them replaced. Raises PermanentError if an override is invalid."""
     if not overrides:
         return sampling
     try:
@@ -42,90 +40,119 @@ def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling
         raise PermanentError(f"bad sampling settings {dict(overrides)!r}: {error}") from None
 
 
-def fitted(pool: EngineClient, prompt: Ids, sampling: Sampling, seed: int) -> Request:
-    """The request, with no more `max_tokens` than the model has room for."""
-    limit = pool.info.max_length
-    room = limit - len(prompt)
-    if room < 1:
+def fitted(client: EngineClient, prompt: Ids, sampling: Sampling, seed: int) -> Request:
+    """Build a request whose `max_tokens` is cut to fit the model's context. Raises ContextFullError if none fit."""
+    limit = client.info.max_length
+    available = limit - len(prompt)
+    if available < 1:
         raise ContextFullError(f"the prompt has {len(prompt)} tokens, and prompt and reply may have {limit} together")
-    if sampling.max_tokens > room:
-        sampling = msgspec.structs.replace(sampling, max_tokens=room)
+    if sampling.max_tokens > available:
+        sampling = msgspec.structs.replace(sampling, max_tokens=available)
     return Request(prompt, sampling, seed)
 
 
 class Model:
-    """Await its methods in async code, and just call them in blocking code. Nothing here is recorded for training."""
+    """One of the run's models, for replies and logprobs that are not recorded for training.
 
-    def __init__(self, pool: EngineClient, bridge: Bridge, seeds: Iterator[int] | None = None) -> None:
-        self._pool, self._bridge, self._seeds = pool, bridge, seeds
+    Await its methods in async code, and call them without `await` in blocking code.
+    """
+
+    def __init__(self, client: EngineClient, bridge: Bridge, seeds: Iterator[int] | None = None) -> None:
+        self._client, self._bridge, self._seeds = client, bridge, seeds
 
     def reply(self, messages: str | Sequence[Message], *, seed: int | None = None, **sampling: Any) -> Any:
-        """The text of one reply. `sampling` overrides the defaults of that section, not the run's settings."""
+        """Sample one reply.
+
+        Args:
+            messages: The conversation, or the text of one user message.
+            seed: The sampling seed. By default it derives from the sample's seed on a runner, and is random elsewhere.
+            **sampling: Fields of `Sampling`. The others have that class's defaults, not the run's settings.
+
+        Returns:
+            The reply's text.
+
+        Raises:
+            ContextFullError: The messages fill the model's context.
+        """
         if seed is None:
             seed = next(self._seeds) if self._seeds else secrets.randbits(62)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self._bridge.call(self._reply(messages, with_overrides(Sampling(), sampling), seed))
 
     def score(self, tokens: ArrayLike) -> Any:
-        """The logprob, at temperature 1, of each token but the first. The ids must be of this model's vocabulary."""
+        """Compute the logprobs of a sequence, at temperature 1.
+
+        Args:
+            tokens: A flat sequence of ids in this model's vocabulary, from 2 up to its `max_length` long.
+
+        Returns:
+            A float32 array with the logprob of each token but the first.
+        """
         return self._bridge.call(self._score(np.asarray(tokens, np.int32)))
 
     async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> str:
-        await self._pool.ready()
-        tokenizer = self._pool.tokenizer
+        await self._client.ready()
+        tokenizer = self._client.tokenizer
         prompt = tokenizer.encode(tokenizer.render(messages, open_reply=True))
-        completion = await self._pool.generate(fitted(self._pool, prompt, sampling, seed), Affinity())
+        completion = await self._client.generate(fitted(self._client, prompt, sampling, seed), Affinity())
         return tokenizer.decode(completion.ids)
 
     async def _score(self, tokens: Ids) -> Floats:
-        await self._pool.ready()
-        limit = self._pool.info.max_length
+        await self._client.ready()
+        limit = self._client.info.max_length
         if tokens.ndim != 1 or not 2 <= len(tokens) <= limit:
             raise PermanentError(f"score takes a flat list of 2 to {limit} token ids, not shape {tokens.shape}")
-        return await self._pool.score(tokens, Affinity())
+        return await self._client.score(tokens, Affinity())
 
 
 class Models:
-    """`models["judge"]` is the model of that name in the config."""
+    """The run's models by name: `models["judge"]` is the `Model` of that name under the config's `models`.
+
+    Workflows get it as `ctx.models`, and rewards and operators through a parameter called `models`. Iterating gives the
+    names. An unknown name raises PermanentError.
+    """
 
     def __init__(
-        self, pools: Mapping[str, EngineClient], bridge: Bridge | None = None, seeds: Iterator[int] | None = None
+        self, clients: Mapping[str, EngineClient], bridge: Bridge | None = None, seeds: Iterator[int] | None = None
     ) -> None:
-        self._pools, self._bridge, self._seeds = pools, bridge or Bridge(), seeds
+        self._clients, self._bridge, self._seeds = clients, bridge or Bridge(), seeds
 
     def __getitem__(self, name: str) -> Model:
-        if name not in self._pools:
-            raise PermanentError(f"the config's `models` has no {name!r}: {suggest(name, self._pools)}")
-        return Model(self._pools[name], self._bridge, self._seeds)
+        if name not in self._clients:
+            raise PermanentError(f"the config's `models` has no {name!r}: {suggest(name, self._clients)}")
+        return Model(self._clients[name], self._bridge, self._seeds)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._pools)
+        return iter(self._clients)
 
 
 @asynccontextmanager
 async def auxiliary_models(config: Config, registry: Registry, directory: Directory) -> AsyncIterator[Models]:
-    """For a process that is no runner, so that no scheduler tells it of engines: it finds them in the registry."""
-    client = f"visitor-{secrets.token_hex(4)}"
-    pools = {model: EngineClient(client, directory) for model in config.models}
+    """Connect to the auxiliary models from a process that is not a runner.
 
-    async def look() -> None:
+    The scheduler tells only runners of engines, so this polls the registry for them.
+    """
+    caller = f"client-{secrets.token_hex(4)}"
+    clients = {model: EngineClient(caller, directory) for model in config.models}
+
+    async def update_engines() -> None:
         actors = await registry.current_actors()
-        for model, pool in pools.items():
-            await pool.use([actor for actor in actors if actor.replica.model == model])
+        for model, client in clients.items():
+            await client.use([actor for actor in actors if actor.replica.model == model])
 
-    async def follow() -> None:
-        while pools:
+    async def poll() -> None:
+        while clients:
             try:
-                await look()
-            except Exception as error:  # Nobody awaits this task, and without it every call would wait in vain.
+                await update_engines()
+            except Exception as error:  # Nobody awaits this task, and if it ended, every call would wait for ever.
                 log.warning("cannot reach the auxiliary models, and will try again: %s", describe(error))
-                await asyncio.sleep(_AFTER_FAILURE)
-            await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(_RETRY_DELAY)
+            await asyncio.sleep(_POLL_INTERVAL)
 
-    following = asyncio.create_task(follow())
+    poller = asyncio.create_task(poll())
     try:
-        yield Models(pools)
+        yield Models(clients)
     finally:
-        await cancel(following)
-        for pool in pools.values():
-            pool.close()
+        await cancel(poller)
+        for client in clients.values():
+            client.close()
