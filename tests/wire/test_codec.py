@@ -1,3 +1,5 @@
+"""Encoding and decoding tasks and groups."""
+
 import msgspec
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""What travels between processes and rests in Redis and the archive: msgspec types, never pickle."""
+"""The types that travel between processes and are stored in Redis and the archive: msgspec structs, never pickle."""
 
 from rollstream.wire.codec import decode_group, decode_task, encode_group, encode_task
 from rollstream.wire.experience import Experience, Floats, Group, Ids, Span

@@ -1,7 +1,7 @@
-"""Bytes to and from tasks and groups: a two-byte header (what, format version), then MessagePack.
+"""Encodes and decodes tasks and groups. A payload is a byte for its type, one for its format, and then MessagePack.
 
 An array is a MessagePack extension whose code names its type and whose data is its little-endian buffer, so decoding
-makes read-only numpy views and copies nothing. An experience with no prompt has the prompt of the group's first.
+makes read-only numpy views and copies nothing. An experience stored with no prompt shares that of the group's first.
 """
 
 from typing import Any, TypeVar
@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 _TYPES = [np.dtype(name) for name in ("<i4", "<f4", "?", "<i8", "<f8", "<f2", "u1", "<i2", "i1")]
 _CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-_SHAPED = 64  # Added to the code of an array that is not flat. Its data starts with its rank and shape, as uint32.
+# This is added to the code of an array that is not flat. Such an array's data starts with its rank and shape as uint32.
+_SHAPED = 64
 
 
 def _pack_array(value: Any) -> Any:
@@ -71,8 +72,8 @@ def _decode(tag: bytes, decoder: "Decoder[T]", data: bytes | memoryview) -> T:
         raise FormatError(f"a payload is not well formed: {error}") from None
 
 
-def _lean(task: Task) -> Task:
-    """Without the messages that decoding derives from the prompt."""
+def _without_derived_messages(task: Task) -> Task:
+    """Return the task without its `messages` if decoding will derive them from its prompt."""
     if task.prompt is None or task.messages != [{"role": "user", "content": task.prompt}]:
         return task
     task = msgspec.structs.replace(task)
@@ -81,7 +82,7 @@ def _lean(task: Task) -> Task:
 
 
 def encode_task(task: Task) -> bytes:
-    return _encode(b"T", _lean(task), f"task {task.id!r}")
+    return _encode(b"T", _without_derived_messages(task), f"task {task.id!r}")
 
 
 def decode_task(data: bytes | memoryview) -> Task:
@@ -89,7 +90,10 @@ def decode_task(data: bytes | memoryview) -> Task:
 
 
 def _make_floats(experience: Experience) -> None:
-    """Users' code assigns these. True would be stored as it is, and decoding would refuse it for a number."""
+    """Convert the reward and the metrics to floats, since users' code assigns them.
+
+    A value such as True would otherwise be stored as it is, and decoding would refuse it as not a number.
+    """
     if experience.reward is not None:
         experience.reward = float(experience.reward)
     if experience.metrics:
@@ -110,8 +114,8 @@ def encode_group(group: Group) -> bytes:
             _make_floats(copy)
         except (TypeError, ValueError) as error:
             raise InputError(f"a reward or a metric of task {group.task_id!r} is not a number: {error}") from None
-    lean = msgspec.structs.replace(group, task=_lean(group.task), experiences=stored)
-    return _encode(b"G", lean, f"an experience of task {group.task_id!r}")
+    compact = msgspec.structs.replace(group, task=_without_derived_messages(group.task), experiences=stored)
+    return _encode(b"G", compact, f"an experience of task {group.task_id!r}")
 
 
 def decode_group(data: bytes | memoryview) -> Group:

@@ -12,39 +12,53 @@ from rollstream.wire.task import Kind, Message, Sampling, Task
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Span = tuple[int, int, int]
-"""(start, end, version): the response tokens from start up to end were sampled by that version of the weights."""
+"""(start, end, version): that version of the weights sampled the response tokens from start up to end."""
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 NO_IDS: Ids = np.empty(0, np.int32)
 
 
 class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
-    """One trainable sequence. Per-token arrays cover the response: everything after the prompt."""
+    """One trainable sequence. A sample yields one or more, usually through `Chat.experience`.
+
+    Per-token arrays cover the response, which is everything after the prompt. The arrays that a reader or an operator
+    gets are read-only: assign a new one.
+    """
 
     prompt_ids: Ids = NO_IDS
+    """The token ids before the first sampled one. A workflow's experience must have some."""
     response_ids: Ids
+    """The token ids after the prompt: the replies, and any messages between them."""
     logprobs: Floats
-    """Of the distribution that each token was sampled from (see `sampling`); 0 where it was not sampled."""
+    """Each response token's logprob under the distribution that it was sampled from, or 0 if it was not sampled."""
     mask: NDArray[np.bool_] | None = None
-    """The stored form of `action_mask`: None where every token counts."""
+    """The stored value of `action_mask`, or None if every response token is trained on."""
     spans: list[Span] = []
+    """The stored value of `versions`, as `(start, end, version)` for each range of sampled response tokens."""
     arrays: dict[str, NDArray[Any]] = {}
     """Further named arrays with a row for each response token, such as top-k or a teacher's logprobs."""
     reward: float | None = None
+    """The reward, or None if it has not been scored."""
     advantage: float | None = None
+    """The advantage, which the pipeline sets. It applies to every token that is trained on."""
     sample: int = 0
+    """The index of its sample among the task's `n`, from 0. The runner sets it."""
     turn: int = 0
-    """Its place among the experiences of its sample."""
+    """Its index among the experiences of its sample, from 0. The runner sets it."""
     seed: int = 0
+    """The seed of its sample. The runner sets it."""
     sampling: Sampling = Sampling()
+    """The settings that its last reply was sampled with. All its replies share their distribution."""
     finish_reason: str = "stop"
-    """`stop`, or `length` where it was cut."""
+    """`stop`, or `length` if it was cut at a limit on tokens or turns."""
     response: str = ""
-    """The text of the last reply."""
+    """The text of the last reply. It is delivered empty if `pipeline.keep_text` is off, as is `messages`."""
     messages: list[Message] = []
-    """The whole conversation, where it is more than the task's messages and `response`."""
+    """The whole conversation. It is delivered empty if that is only the task's messages and `response`."""
     metrics: dict[str, float] = {}
+    """Numbers to report, which are reduced into the metrics of its step, batch or eval."""
     info: dict[str, Any] = {}
+    """Other values for rewards, operators and the trainer: numbers, text, lists, dicts or numpy arrays."""
 
     def __post_init__(self) -> None:
         self.prompt_ids = np.asarray(self.prompt_ids, _INT32)
@@ -55,7 +69,7 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
         self.check()
 
     def check(self) -> None:
-        """Raise unless every per-token field fits the response."""
+        """Raise InputError unless every per-token field fits the response. Building and storing both call this."""
         if self.prompt_ids.ndim != 1 or self.response_ids.ndim != 1:
             raise InputError("an experience's token ids must be flat arrays")
         length = len(self.response_ids)
@@ -69,20 +83,22 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
 
     @property
     def tokens(self) -> Ids:
+        """The token ids of the prompt and the response."""
         return np.concatenate((self.prompt_ids, self.response_ids))
 
     @property
     def prompt_length(self) -> int:
+        """The number of prompt tokens."""
         return len(self.prompt_ids)
 
     @property
     def action_mask(self) -> NDArray[np.bool_]:
-        """True for the response tokens to train on: those that the model wrote."""
+        """Whether to train on each response token: true for those that the model sampled."""
         return np.ones(len(self.response_ids), np.bool_) if self.mask is None else self.mask
 
     @property
     def versions(self) -> Ids:
-        """The version that sampled each response token; -1 where none did."""
+        """The version of the weights that sampled each response token, or -1 if it was not sampled."""
         versions = np.full(len(self.response_ids), -1, np.int32)
         for start, end, version in self.spans:
             versions[start:end] = version
@@ -90,20 +106,25 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
 
 
 class Group(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
-    """The experiences of one task, in order of sample and turn."""
+    """All the experiences of one task."""
 
     batch_id: str
+    """The id of the batch that the task was submitted in."""
     task: Task
+    """The task that was sampled."""
     experiences: list[Experience]
+    """The experiences, in order of sample and turn."""
     kind: Kind = "train"
+    """Whether the task is for training or for an eval."""
     abandoned: bool = False
-    """Set by a reader: it was sampled by weights that the trainer has since left behind for an earlier checkpoint."""
+    """Whether weights that the trainer has since given up for an earlier checkpoint sampled it. A reader sets it."""
 
     @property
     def task_id(self) -> str:
+        """The task's id."""
         return self.task.id
 
     @property
     def partial(self) -> bool:
-        """Whether samples are missing, which happens only where partial groups were asked for."""
+        """Whether some of the task's `n` samples are missing, because a `Closing` or an operator dropped them."""
         return len({experience.sample for experience in self.experiences}) < self.task.n

@@ -27,7 +27,7 @@ class Failure(msgspec.Struct, omit_defaults=True):
 
 
 class FailureError(RollstreamError):
-    """Raises a `Failure` again, keeping the traceback of the place where it first happened."""
+    """An exception that carries a `Failure`, with the traceback of the place where that first happened."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)

@@ -1,4 +1,4 @@
-"""The journal: small records, in one order, of all that has happened in a run. The archive keeps every one."""
+"""The journal's records: small, in one order, of all that has happened in a run. The archive keeps every one."""
 
 from typing import Literal, get_args
 
@@ -12,30 +12,41 @@ OUTCOMES: tuple[OutcomeName, ...] = get_args(OutcomeName)
 
 
 class Summary(msgspec.Struct, omit_defaults=True):
-    """What is known of a group without decoding it."""
+    """The rewards, metrics and counts of a group, without its tokens. They are from before any operator ran."""
 
     rewards: list[float] = []
-    """One for each scored sample."""
+    """The reward of each sample that has a finite one."""
     metrics: dict[str, float] = {}
+    """The group's metrics, with each sample weighing the same, and any that operators added."""
     samples: int = 0
+    """The number of samples."""
     tokens: int = 0
-    """Response tokens, over all samples."""
+    """The number of response tokens, over all samples."""
     oldest_version: int = 0
+    """The oldest version of the weights that sampled a token."""
     newest_version: int = 0
+    """The newest version of the weights that sampled a token."""
     taskset: str | None = None
+    """The task's `taskset`."""
     row: int | None = None
+    """The task's `row`."""
 
 
 class Closing(msgspec.Struct, omit_defaults=True):
-    """When a batch closes before all its tasks have ended, and what then becomes of the rest."""
+    """A rule for `Run.submit` that closes a batch before all its tasks have finished."""
 
     at_least: int | None = None
-    """Close `grace` seconds after this many tasks have been delivered or evaluated."""
+    """The number of delivered or evaluated tasks after which the batch closes."""
     grace: float = 0
+    """The seconds to wait for more tasks once `at_least` is reached."""
     deadline: float | None = None
-    """Seconds from the submission."""
+    """The seconds from its submission after which the batch closes."""
     rest: Literal["carry", "cancel", "partial"] = "carry"
-    """Carried on and delivered late, cancelled, or cut short and delivered with the samples that had finished."""
+    """What becomes of the unfinished tasks.
+
+    With `carry` they go on and are delivered late. With `cancel` they are cancelled. With `partial` they are stopped,
+    and delivered with the samples that had finished.
+    """
 
     def __post_init__(self) -> None:
         if self.rest not in ("carry", "cancel", "partial"):
@@ -47,39 +58,57 @@ class Closing(msgspec.Struct, omit_defaults=True):
 
 
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
+    """The fields that every journal record has."""
+
     position: int
-    """Consecutive from 1."""
+    """The record's position in the run's journal, consecutive from 1."""
     time: float
+    """When it was recorded, in Unix seconds by Redis's clock."""
 
 
 class Submitted(Entry, tag="submitted"):
+    """The record of a batch's submission."""
+
     batch: str
     kind: Kind
     size: int
+    """The number of tasks."""
     digest: str
+    """A hash of the batch's content, which tells a repeated submission from a conflicting one."""
     first_seq: int
+    """The sequence number of its first task. The others follow consecutively."""
     closing: Closing = msgspec.field(default_factory=Closing)
 
 
 class Outcome(Entry, tag="outcome"):
+    """The journal's record of how a task ended. `Batch.outcomes` yields these."""
+
     seq: int
+    """The task's sequence number in the run. A retry gets a new one."""
     batch: str
+    """The id of the task's batch."""
     task_id: str
+    """The task's id."""
     kind: Kind
+    """Whether the task is for training or for an eval."""
     outcome: OutcomeName
+    """How it ended. A `filtered` group was dropped by an operator, and a `stale` one by pacing. `dead` is a failure."""
     reason: str = ""
+    """Why it was not delivered or evaluated: the operator's name, say, or the error's message."""
     traceback: str = ""
+    """The traceback of a dead task's error, if there is one."""
     offset: int = 0
-    """Of a delivered group: consecutive from 1."""
+    """The group's number among the run's delivered groups, consecutive from 1, or 0 if it was not delivered."""
     size: int = 0
-    """Bytes of the group that is kept with this record, if any."""
+    """The size in bytes of the stored group, or 0 if none is kept."""
     summary: Summary = msgspec.field(default_factory=Summary)
+    """The group's rewards and metrics. It is empty for a dead or cancelled task."""
     payload: bytes = b""
-    """In the archive, a dead task as it was submitted, so that it can be retried after a restore."""
+    """A dead task as it was submitted, so that it can be retried after a restore. Only the archive fills it in."""
 
 
 class Retried(Entry, tag="retried"):
-    """Undoes the `dead` outcome of the task that was numbered `seq`."""
+    """The record of a retry, which undoes the `dead` outcome of the task that was numbered `seq`."""
 
     seq: int
     batch: str
@@ -87,38 +116,42 @@ class Retried(Entry, tag="retried"):
 
 
 class Closed(Entry, tag="closed"):
+    """The record that a batch has closed, and why."""
+
     batch: str
     reason: str
 
 
 class Sealed(Entry, tag="sealed"):
-    """The groups of a step, fixed for good."""
+    """The record of a step, which fixes its groups for good."""
 
     step: int
     offsets: list[int] = []
+    """The offsets of the step's groups."""
     size: int = 0
+    """The size in bytes of those groups."""
     batch: str | None = None
-    """Where a step is one submitted batch, that batch."""
+    """The id of the step's batch, if each step is one submitted batch."""
 
 
 class Published(Entry, tag="published"):
-    """A version of the weights, announced once its files were complete."""
+    """The record of a version of the weights, announced once its files were complete."""
 
     version: int
     step: int
     """The last step that the trainer had trained on."""
     name: str
-    """What its transport knows it by."""
+    """The name under which its transport stores it."""
     transport: str | None = None
-    """None where it has no files, which only `sim` takes."""
+    """The transport that has its files, or None if it has no files, which only the `sim` engine accepts."""
     engines: list[int] | None = None
-    """The indexes of those that it is for; None is all."""
+    """The indexes of the engines that are to load it, or None for all."""
     in_flight: bool = False
     rolling: bool = False
 
 
 class Refused(Entry, tag="refused"):
-    """An engine could not take this version, so the one before stands."""
+    """The record that an engine could not load a version, so that the engines keep the one before."""
 
     version: int
     reason: str

@@ -1,4 +1,4 @@
-"""What the scheduler, the runners and the store say to each other about work in progress."""
+"""The messages and records about work in progress that the scheduler, the runners and the store exchange."""
 
 import msgspec
 
@@ -7,24 +7,26 @@ from rollstream.wire.task import Kind
 
 
 class Slice(msgspec.Struct, omit_defaults=True):
-    """The samples of one task that travel together, and the history of their attempts."""
+    """The samples of one task that go to one runner together, and the history of their attempts."""
 
     todo: list[int] = []
     """The samples not yet committed."""
     token: str = ""
-    """Of the current lease; empty while there is none."""
+    """The token of the current lease, or empty if there is none."""
     runner: str = ""
-    """Who holds the lease, or held the last one."""
+    """The runner that holds the lease, or held the last one."""
     attempt: int = 0
-    """Leases granted so far."""
+    """The number of leases granted so far."""
     failures: int = 0
-    """Attempts that ended in the workflow's exception or timeout."""
+    """The number of attempts that ended in the workflow's exception or timeout."""
     failure: Failure | None = None
+    """The latest of those failures."""
     crashes: int = 0
-    """Runners that died or froze while it ran on them."""
+    """The number of runners that died or froze while the slice ran on them."""
     company: int = 0
-    """Once it is in quarantine, the most slices that may run there together with it, itself included."""
+    """The most slices that may run together on the quarantine runner if this is one of them, or 0 for no limit."""
     solo_crashes: int = 0
+    """The number of times that it crashed the quarantine runner while it ran there alone."""
 
 
 class LiveTask(msgspec.Struct, omit_defaults=True):
@@ -36,10 +38,11 @@ class LiveTask(msgspec.Struct, omit_defaults=True):
     n: int
     slices: list[Slice] = []
     admitted: float = 0
+    """The time of its admission, in Unix seconds."""
     scoring: bool = False
-    """Its samples are all in, and the pipeline has it."""
+    """Whether generation has ended and the pipeline has its group."""
     closing: bool = False
-    """Its batch has closed and wants whatever samples have finished."""
+    """Whether its batch has closed and wants a partial group of the samples that have finished."""
 
 
 class Lease(msgspec.Struct, array_like=True):
@@ -51,9 +54,11 @@ class Lease(msgspec.Struct, array_like=True):
     attempt: int
     samples: list[int]
     timeout: float
+    """The most seconds for each sample."""
     batch: str
     kind: Kind
     task: bytes
+    """The encoded task."""
 
 
 class Commit(msgspec.Struct, omit_defaults=True):
@@ -65,14 +70,18 @@ class Commit(msgspec.Struct, omit_defaults=True):
     done: list[int] = []
     failure: Failure | None = None
     seconds: float = 0
+    """How long the attempt took, which feeds the dynamic timeout."""
 
 
 class Change(msgspec.Struct, omit_defaults=True):
-    """News for the scheduler about one task: a slice's new state, its progress, or with no index the task's end."""
+    """An event for the scheduler about one task: a slice's new state, a lease's progress, or the task's end."""
 
     seq: int
     index: int | None = None
+    """The index of the slice that changed, or None if the task has ended or is closing."""
     slice: Slice | None = None
+    """The slice's new state, or None if this only reports progress."""
     left: int = 0
-    """With no slice, the samples that the running lease has yet to finish."""
+    """The number of samples that the running lease has yet to finish, in a report of progress."""
     closing: bool = False
+    """Whether the task is to end with a partial group, so that its running leases must stop and commit."""

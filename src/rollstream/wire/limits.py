@@ -20,7 +20,7 @@ _NESTED = (dict, list, tuple)
 
 
 def check_task(task: Task, payload: bytes) -> None:
-    """Refuse here what a runner could only fail on."""
+    """Raise InputError if a task is over a limit or would not decode, since a runner could only fail on it."""
     if len(payload) > MAX_TASK_BYTES:
         raise InputError(f"task {task.id!r} takes {len(payload):,} bytes; the limit is {MAX_TASK_BYTES:,}")
     if _too_deep([task.data, task.messages, task.workflow_args, task.reward_args]):
@@ -51,6 +51,7 @@ def _too_deep(level: list[Any]) -> bool:
 
 
 def check_batch(batch_id: str, kind: str, tasks: Sequence[Task], payloads: Sequence[bytes]) -> None:
+    """Raise InputError if a batch is empty or over a limit, has an invalid id or kind, or repeats a task's id."""
     if not isinstance(batch_id, str) or not 0 < len(batch_id) <= MAX_ID_LENGTH:
         raise InputError(f"a batch id is text of 1 to {MAX_ID_LENGTH} characters")
     if kind not in ("train", "eval"):

@@ -11,36 +11,52 @@ Kind = Literal["train", "eval"]
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Logprobs are of the distribution that is left after temperature, top_k and top_p, in that order."""
+    """The settings that a reply is sampled with. It is immutable.
+
+    Logprobs are of the distribution that is left after `temperature`, `top_k` and `top_p`, in that order.
+    """
 
     max_tokens: int = 256
+    """The most tokens in one reply."""
     temperature: float = 1.0
+    """The temperature. 0 is greedy."""
     top_p: float = 1.0
+    """The probability mass of the likeliest tokens to sample from."""
     top_k: int = 0
+    """The number of the likeliest tokens to sample from, or 0 for all."""
     ignore_eos: bool = False
+    """Whether to go on to `max_tokens` past the end-of-turn token."""
 
 
 class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One prompt, to be sampled `n` times. Give `prompt` or `messages`; `messages` is then always filled."""
+    """One prompt, to be sampled `n` times. Give either `prompt` or `messages`."""
 
     id: str = ""
-    """Unique in its batch. Left empty, it becomes the task's position there."""
+    """The task's id, unique in its batch. If it is empty, submitting sets it to the task's index there."""
     prompt: str | None = None
+    """The prompt, as the text of one user message."""
     messages: list[Message] = []
+    """The prompt as a conversation, each message with a `role` and a `content`. It is filled in from `prompt`."""
     reference: str | None = None
+    """The expected answer, for the reward."""
     n: int = 1
+    """The number of samples, which make up the task's group."""
     data: dict[str, Any] = {}
-    """Anything else that the workflow or the reward needs: a file's other columns."""
+    """Anything else that the workflow or the reward needs, such as a file's other columns."""
     workflow: str | None = None
-    """A name that the config lists, never an import path; likewise `reward`."""
+    """A name under the config's `workflow`, never an import path. By default, the first."""
     reward: str | None = None
+    """A name under the config's `reward`, never an import path. By default, the first."""
     workflow_args: dict[str, Any] = {}
+    """Keyword arguments for the workflow."""
     reward_args: dict[str, Any] = {}
+    """Keyword arguments for the reward. For a reward of several parts, they go under each part's name."""
     sampling: dict[str, Any] = {}
-    """Overrides of the config's sampling settings."""
+    """Overrides of the config's `sampling` settings."""
     taskset: str | None = None
+    """The name of the task set that it came from, if any."""
     row: int | None = None
-    """With `taskset`, where in a task set this came from."""
+    """Its index in that task set, from 0."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.n, int) or self.n < 1:

@@ -1,4 +1,4 @@
-"""What is known of the weights: which tensors the engines take, what became of each version, and who serves which."""
+"""The records about weights: the tensors that the engines take, each version's state, and which engine serves it."""
 
 from typing import Literal
 
@@ -10,45 +10,45 @@ class Layout(msgspec.Struct, omit_defaults=True):
 
     shapes: dict[str, tuple[int, ...]]
     tied: dict[str, str] = {}
-    """Tensors that are another one under a second name, such as the output layer. They need not be given."""
+    """The name of each tied tensor, such as the output layer, with the one that it equals. They may be left out."""
 
 
 class ModelSpec(msgspec.Struct, omit_defaults=True):
-    """What the engines tell a publisher, so that it can refuse a checkpoint before anyone hears of it."""
+    """The engines' description of their model, by which a publisher refuses bad weights before announcing them."""
 
     kind: str
     model: str
     engines: int
     layout: Layout | None = None
-    """None where there is no model to compare with."""
+    """The model's tensors, or None if there is no model to compare with."""
 
 
 class Version(msgspec.Struct, omit_defaults=True):
-    """The small record that outlives a publication's files."""
+    """The state of one version of the weights. This small record outlives the publication's files."""
 
     step: int
     name: str = ""
     state: Literal["loading", "loaded", "refused"] = "loaded"
     error: str = ""
     abandoned: bool = False
-    """The trainer has since gone back to an earlier step."""
+    """Whether the trainer has since gone back to an earlier step."""
 
 
 class Pacing(msgspec.Struct):
-    """What a trainer needs to know of how the run is paced."""
+    """The settings that pace a run, stored so that a trainer with no config can read them."""
 
     trainer: str | None = None
-    """The name of its reader."""
+    """The name of the trainer's reader, or None if the run declares no trainer."""
     max_staleness: int | None = None
     groups_per_step: int | None = None
     sync_every: int = 1
 
 
 class Serving(msgspec.Struct, omit_defaults=True):
-    """The leading scheduler's last word on the engines."""
+    """The leading scheduler's latest report on the engines."""
 
     versions: dict[str, int] = {}
-    """The version on each engine that is there, by its index."""
+    """The version on each live engine, by the engine's index."""
     colocated: bool = False
     asleep: bool = False
     lost: str = ""
