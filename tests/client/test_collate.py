@@ -1,3 +1,5 @@
+"""Collating experiences into padded and packed arrays, and splitting a step into micro-batches."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -65,7 +67,7 @@ def test_a_sequence_over_the_budget_raises_on_every_rank():
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_a_rank_that_has_run_out_gets_a_row_with_nothing_to_learn(packed):
+def test_a_rank_with_no_experiences_left_gets_a_fully_masked_padding_row(packed):
     arrays = MicroBatch([], packed).to_numpy()
     assert arrays["input_ids"].shape == (1, 2)
     assert not arrays["action_mask"].any() and not arrays["advantages"].any()

@@ -1,4 +1,4 @@
-"""Files in with `submit`, and data sets out with `export`."""
+"""Submitting task files, and exporting a run's experiences as data sets."""
 
 import pyarrow.parquet as pq
 import pytest
@@ -19,7 +19,8 @@ ROWS = [
 
 
 @pytest.fixture
-async def written(rig, tmp_path):
+async def export_rows(rig, tmp_path):
+    """A function that exports a finished run with the given selection, and returns the rows of the file."""
     started = await rig(engine={"args": {"replies": ["4", "#### 4", "5"]}}, reward="math")
     for row in ROWS:
         await started.roll(rs.read_tasks([row], n=24), batch_id=row["id"])
@@ -39,39 +40,32 @@ async def written(rig, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-async def test_every_experience_is_written_with_its_tokens_and_the_sources_columns(written, name):
-    rows = await written(name)
-    experiences = [experience for group in written.groups for experience in group.experiences]
+async def test_every_experience_is_written_with_its_tokens_and_the_sources_columns(export_rows, name):
+    rows = await export_rows(name)
+    experiences = [experience for group in export_rows.groups for experience in group.experiences]
     for row, experience in zip(rows, experiences, strict=True):
         assert (row["tokens"], row["logprobs"]) == (experience.tokens.tolist(), experience.logprobs.tolist())
-        assert (row["sample"], row["reward"], row["response"]) == (
-            experience.sample,
-            experience.reward,
-            experience.response,
-        )
+        assert (row["sample"], row["reward"]) == (experience.sample, experience.reward)
+        assert row["response"] == experience.response
     first, second = rows[0], rows[24]
-    assert (first["prompt"], first["reference"], first["source_sample"], first["info"]["x"]) == (
-        "one",
-        "4",
-        "ours too",
-        1,
-    )
+    assert (first["prompt"], first["reference"]) == ("one", "4")
+    assert (first["source_sample"], first["info"]["x"]) == ("ours too", 1)
     assert (second["level"], second["mixed"], second["late"], second["info"]["y"]) == (2.5, "text", True, [2])
-    assert [row["task_id"] for row in await written(name, evals=True)] == ["held-out"]
-    assert await written(name, min_reward=2) == []
+    assert [row["task_id"] for row in await export_rows(name, evals=True)] == ["held-out"]
+    assert await export_rows(name, min_reward=2) == []
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-async def test_chats_are_filtered_by_reward_and_have_no_duplicates(written, name):
-    rows = await written(name, chat=True, min_reward=1, unique=True)
+async def test_chats_are_filtered_by_reward_and_have_no_duplicates(export_rows, name):
+    rows = await export_rows(name, chat=True, min_reward=1, unique=True)
     chats = sorted([message["content"] for message in row["messages"]] for row in rows)
     assert chats == [["one", "#### 4"], ["one", "4"], ["two", "5"]]
     assert [message["role"] for message in rows[0]["messages"]] == ["user", "assistant"] and "tokens" not in rows[0]
 
 
-async def test_the_best_of_each_group_are_counted_after_duplicates_are_dropped(written):
-    assert [(row["task_id"], row["reward"]) for row in await written(best=2)] == [(task, 1) for task in "aabbcc"]
-    rows = await written(best=2, unique=True)
+async def test_the_best_of_each_group_are_counted_after_duplicates_are_dropped(export_rows):
+    assert [(row["task_id"], row["reward"]) for row in await export_rows(best=2)] == [(task, 1) for task in "aabbcc"]
+    rows = await export_rows(best=2, unique=True)
     assert [(row["task_id"], row["reward"]) for row in rows] == [("a", 1), ("a", 1), ("b", 1), ("b", 0), ("c", 0)]
 
 

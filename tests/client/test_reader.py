@@ -28,7 +28,7 @@ async def solve(task, ctx):
 
 @pytest.fixture
 def fed(rig, tmp_path, monkeypatch):
-    """A run with `count` tasks submitted and no more to come."""
+    """A function that starts a run with `count` tasks submitted and no more to come."""
     monkeypatch.setattr(deadlock, "GRACE", 0)
     monkeypatch.setattr("rollstream.monitoring.waiting.Wait.slice", 0.02)
     (tmp_path / "flow.py").write_text(WORKFLOW)

@@ -1,1 +1,4 @@
-"""The Python API. Each class has an asyncio form that does the work and a blocking form that waits for it."""
+"""The Python API for producers and trainers.
+
+Each asyncio class does the work. Its blocking twin runs it on a background event loop, and has the full docstrings.
+"""

@@ -15,18 +15,29 @@ from rollstream.wire.journal import Outcome, Retried
 
 @dataclass(frozen=True)
 class BatchStatus:
+    """The progress of a batch at one moment."""
+
     id: str
+    """The batch's id."""
     submitted: int
+    """The number of tasks in the batch."""
     pending: int
+    """The number of tasks that have no outcome yet."""
     outcomes: dict[str, int]
+    """The number of tasks with each outcome, such as `delivered` or `dead`."""
     metrics: dict[str, float]
+    """The metrics of the finished tasks, such as `reward`, with each task weighing the same."""
     closed: str | None
-    """Why it closed, once it has: `complete` where every task has its outcome."""
+    """Why the batch closed, or None while it is open. It is `complete` if every task had its outcome by then."""
 
 
 class AsyncBatch:
+    """The asyncio twin of `Batch`. Iterate over `outcomes` with `async for`, and await the other methods."""
+
     def __init__(self, store: Store, history: History, batch_id: str) -> None:
-        self._store, self._history, self.id = store, history, batch_id
+        self._store, self._history = store, history
+        self.id: str = batch_id
+        """The batch's id."""
 
     async def _record(self) -> BatchRecord:
         if not (record := await self._store.batches.get(self.id)):
@@ -36,28 +47,29 @@ class AsyncBatch:
         return record
 
     async def status(self) -> BatchStatus:
+        """Return the batch's progress. See `Batch.status`."""
         record = await self._record()
         outcomes = dict(sorted(record.outcomes.items()))
         return BatchStatus(self.id, record.size, record.pending, outcomes, of_batch(record.metrics), record.closed)
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
-        """Wait until the batch closes. A timeout raises TimeoutError and loses nothing."""
+        """Wait until the batch closes. See `Batch.wait`."""
         wait = Wait(self._store, f"batch {self.id!r}", timeout, self.id)
         async for _ in self._store.log.watch(lambda: wait.slice):
             status = await self.status()
-            # A complete batch is open again while a dead task of it is retried.
+            # A complete batch has pending tasks again while one of its dead tasks is retried.
             if status.closed and not (status.closed == "complete" and status.pending):
                 break
             await wait.check()
         return status
 
     async def outcomes(self, timeout: float | None = None) -> AsyncIterator[Outcome]:
-        """Each task's outcome as it comes, late ones too, with its metrics and without its tokens."""
+        """Yield each task's outcome. See `Batch.outcomes`."""
         record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout, self.id)
-        position, left, known = record.position, record.size, (await self._store.log.head()).position
-        while left or position < known:
+        position, left, head = record.position, record.size, (await self._store.log.head()).position
+        while left or position < head:
             if not (entries := await self._history.records(position, wait.slice)):
-                await self._record()  # Raises if Redis has lost it meanwhile.
+                await self._record()  # This raises if Redis has lost the batch meanwhile.
             for entry in entries:
                 position = entry.position
                 if isinstance(entry, Outcome | Retried) and entry.batch == self.id:
@@ -68,24 +80,56 @@ class AsyncBatch:
                 await wait.check()
 
     async def cancel(self, reason: str = "cancelled") -> None:
-        """Close the batch, and cancel those of its tasks that are queued or running."""
+        """Close the batch and cancel its unfinished tasks. See `Batch.cancel`."""
         await self._store.batches.cancel(self.id, reason)
 
 
 class Batch:
-    """The blocking form of `AsyncBatch`."""
+    """Tasks that were submitted together. `Run.submit` and `Run.batch` return one.
+
+    Its methods raise InputError if the run has no such batch. If Redis has lost some of its tasks, all but `cancel` do
+    so until the batch is submitted again.
+    """
 
     def __init__(self, inner: AsyncBatch, bridge: Bridge) -> None:
-        self._inner, self._bridge, self.id = inner, bridge, inner.id
+        self._inner, self._bridge = inner, bridge
+        self.id: str = inner.id
+        """The batch's id, by which `Run.batch` finds it again."""
 
     def status(self) -> BatchStatus:
+        """Return the batch's progress, without waiting."""
         return self._bridge.run(self._inner.status())
 
     def wait(self, timeout: float | None = None) -> BatchStatus:
+        """Wait until the batch closes, and return its status.
+
+        It closes when every task has an outcome, or sooner if it is cancelled or was submitted with a `Closing`.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The batch goes on.
+        """
         return self._bridge.run(self._inner.wait(timeout))
 
     def outcomes(self, timeout: float | None = None) -> Iterator[Outcome]:
+        """Yield each task's outcome, from the batch's first, until every task has one.
+
+        That includes tasks that finish after the batch has closed. A dead task that is retried appears again.
+
+        Args:
+            timeout: The most seconds for the whole iteration, or None for no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The batch goes on.
+        """
         return self._bridge.iterate(self._inner.outcomes(timeout))
 
     def cancel(self, reason: str = "cancelled") -> None:
+        """Close the batch, and cancel its queued and running tasks. Groups that the pipeline already has go on.
+
+        Args:
+            reason: The `reason` of the cancelled tasks' outcomes, and the batch's `closed` if it was still open.
+        """
         self._bridge.run(self._inner.cancel(reason))

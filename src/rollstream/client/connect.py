@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from rollstream.client.opening import Opening, blocking
+from rollstream.client.opening import Opening, open_blocking
 from rollstream.client.run import AsyncRun, Run
 from rollstream.cluster.address import not_up, resolve
 from rollstream.config import Config, ConfigSource, load_config
@@ -17,7 +17,7 @@ from rollstream.store.recovery.resume import resume
 from rollstream.util.aio import race
 
 RETRY_TIMEOUT = 120.0
-"""Seconds of Redis outage that a connected client sits through."""
+"""The seconds for which a connected client retries while Redis is unreachable."""
 
 
 def connect_async(
@@ -28,14 +28,11 @@ def connect_async(
     overrides: Iterable[str] = (),
     timeout: float = 10,
 ) -> Opening:
-    """Connect by config, or by Redis URL and `name`, waiting up to `timeout` seconds for the run to be there.
-
-    With a URL, `dir` is the run's folder, which is needed only to read what has left Redis.
-    """
+    """The asyncio twin of `connect`. It returns an `Opening`: await that, or use it in `async with`."""
 
     async def open_() -> AsyncRun:
         if not (isinstance(target, str) and "://" in target):
-            config, store = await _locate(load_config(target, overrides), timeout)
+            config, store = await _open_by_config(load_config(target, overrides), timeout)
             return AsyncRun(store, config.dir, config)
         try:
             run_name = check_name(name or "")
@@ -54,22 +51,40 @@ def connect(
     overrides: Iterable[str] = (),
     timeout: float = 10,
 ) -> Run:
-    """The blocking form of `connect_async`."""
-    return blocking(connect_async(target, name=name, dir=dir, overrides=overrides, timeout=timeout))
+    """Connect to a run that is up, such as one that `rollstream up` started. Closing the connection leaves it running.
+
+    Args:
+        target: The run's config, as `start` takes it, or the URL of its Redis.
+        name: The run's name. It is required with a URL, and unused with a config.
+        dir: The run's folder, for use with a URL. It is needed to read what has left Redis for the archive, and to
+            publish weights by the `folder` transport.
+        overrides: Changes to the config, each `key=value` as on the command line. They are unused with a URL.
+        timeout: The most seconds to wait for the run to come up.
+
+    Raises:
+        InputError: The config or the name is invalid, or Redis has no run of that name.
+        UnavailableError: The run is not up, or its Redis cannot be reached.
+    """
+    return open_blocking(connect_async(target, name=name, dir=dir, overrides=overrides, timeout=timeout))
 
 
-async def _locate(config: Config, timeout: float) -> tuple[Config, Store]:
-    """The address may not be there yet, or be that of a stack which has died and is starting elsewhere."""
+async def _open_by_config(config: Config, timeout: float) -> tuple[Config, Store]:
+    """Open the store of the config's run, and return it with the config that has the run's addresses.
+
+    The address file may not exist yet, or may be that of a dead stack which is restarting at another address.
+    """
     deadline = time.monotonic() + timeout
 
-    async def moved(tried: str) -> None:
+    async def address_changed(tried: str) -> None:
         while resolve(config).redis == tried:
             await asyncio.sleep(0.1)
 
     while True:
         resolved, left = resolve(config), deadline - time.monotonic()
         if resolved.redis != "embedded":
-            if store := await race(open_store(resolved.redis, config.name, max(0, left)), moved(resolved.redis)):
+            if store := await race(
+                open_store(resolved.redis, config.name, max(0, left)), address_changed(resolved.redis)
+            ):
                 return resolved, store
         elif left < 0:
             raise not_up(config)
@@ -86,7 +101,7 @@ async def open_store(
     wait_for_run: bool = True,
     owns_folder: bool = False,
 ) -> Store:
-    """Open the run's store: with the config, create or resume it, and otherwise wait for whoever does."""
+    """Open a run's store. With a config, create or resume the run; without one, wait for another process to do so."""
     store, deadline = Store(url, name, retry_timeout=timeout), time.monotonic() + timeout
     try:
         while not store.id:

@@ -20,7 +20,11 @@ class StepReader(Protocol):
 
 
 class StepDataset(IterableDataset[Step]):
-    """Each item is a whole step, so use it with `DataLoader(dataset, batch_size=None)`."""
+    """A reader's steps as a torch `IterableDataset`, which `Reader.dataset` returns.
+
+    Each item is a whole `Step`, so use `DataLoader(dataset, batch_size=None)`. Iterating in a DataLoader worker raises
+    InputError.
+    """
 
     def __init__(self, reader: StepReader, timeout: float | None) -> None:
         self._reader, self._timeout = reader, timeout
@@ -31,7 +35,13 @@ class StepDataset(IterableDataset[Step]):
         return self._reader.steps(self._timeout)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the reader's position, as `Reader.state_dict` does."""
         return self._reader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Move the reader to a saved position, as `Reader.load_state_dict` does.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._reader.load_state_dict(state)

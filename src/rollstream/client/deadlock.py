@@ -1,4 +1,4 @@
-"""Tells a trainer that it waits for something which only it can bring about."""
+"""Detects a deadlock: the trainer awaits a step that needs its own next publication."""
 
 import time
 
@@ -7,16 +7,18 @@ from rollstream.store import Store
 from rollstream.store.tasks.ledger import Ledger
 
 GRACE = 2.0
-"""Seconds for which a stall must last, since another thread of the trainer may be about to publish."""
+"""The seconds for which a deadlock must last, since another thread of the trainer may be about to publish."""
 
 
 class DeadlockDetector:
+    """Watches one wait of the trainer's reader: for `step`, or for any group if that is None."""
+
     def __init__(self, store: Store, reader: str, what: str, step: int | None) -> None:
         self._store, self._reader, self._what, self._step = store, reader, what, step
         self._since: float | None = None
 
     async def check(self, ledger: Ledger) -> None:
-        """Call while waiting. Raises once nothing but `publish_weights` could end the wait."""
+        """Raise if only `publish_weights` could end the wait, and that has lasted `GRACE`. Call it at each poll."""
         if not (cause := await self._cause(ledger)):
             self._since = None
         elif self._since is None:
@@ -25,6 +27,7 @@ class DeadlockDetector:
             raise RollstreamError(f"{self._what} cannot come until publish_weights is called: {cause}")
 
     async def _cause(self, ledger: Ledger) -> str | None:
+        """Return why only new weights can end the wait, or None if something else may."""
         view = await self._store.weights.view()
         if view.loading or view.writing:
             return None

@@ -1,4 +1,4 @@
-"""The two ways to hold a run that is being opened."""
+"""A run that is about to be opened, and how the blocking API opens one."""
 
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any
@@ -8,7 +8,10 @@ from rollstream.util.bridge import BackgroundBridge
 
 
 class Opening:
-    """Await it, or use it in `async with`."""
+    """A run that `start_async` or `connect_async` is about to open.
+
+    Await it to get the `AsyncRun`, or use it in `async with`, which also closes the run at the end.
+    """
 
     def __init__(self, open_: Callable[[], Awaitable[AsyncRun]]) -> None:
         self._open = open_
@@ -24,7 +27,8 @@ class Opening:
         await self._run.close()
 
 
-def blocking(opening: Opening) -> Run:
+def open_blocking(opening: Opening) -> Run:
+    """Open the run on a new background event loop, and return its blocking twin."""
     bridge = BackgroundBridge()
     try:
         return Run(bridge.run(opening.__aenter__()), bridge)

@@ -1,4 +1,4 @@
-"""Weights that have been announced: wait for the engines to load them."""
+"""A published version of the weights, and the wait for the engines to load it."""
 
 import time
 
@@ -9,18 +9,24 @@ from rollstream.util.bridge import Bridge
 
 
 class AsyncPublication:
+    """The asyncio twin of `Publication`. Await `wait`."""
+
     def __init__(self, store: Store, version: int, step: int, began: float) -> None:
         self._store, self._began = store, began
-        self.version, self.step = version, step
-        self.seconds = time.monotonic() - began
-        """From the call until the weights were sent or, once `wait` has returned, until they were loaded."""
-        self.loaded = False
+        self.version: int = version
+        """The number of this version of the weights."""
+        self.step: int = step
+        """The `step` that was given to `publish_weights`."""
+        self.seconds: float = time.monotonic() - began
+        """How long the publication took. See `Publication.seconds`."""
+        self.loaded: bool = False
+        """Whether `wait` has seen the weights loaded."""
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Return once the engines serve these weights or later ones. Raises if an engine refused them."""
+        """Wait until the engines have loaded the weights. See `Publication.wait`."""
         weights, wait = self._store.weights, Wait(self._store, f"the engines to load version {self.version}", timeout)
         while not self.loaded:
-            news = (await weights.view()).news
+            last_event = (await weights.view()).news
             if not (version := (await weights.versions([self.version])).get(self.version)):
                 raise UnavailableError(f"Redis has lost version {self.version} of the weights: publish them again")
             if version.state == "refused":
@@ -29,22 +35,38 @@ class AsyncPublication:
                 self.loaded, self.seconds = True, time.monotonic() - self._began
             else:
                 await wait.check()
-                await weights.changed(news, wait.slice)
+                await weights.changed(last_event, wait.slice)
 
 
 class Publication:
-    """The blocking form of `AsyncPublication`."""
+    """A version of the weights that `Run.publish_weights` has sent to the engines."""
 
     def __init__(self, inner: AsyncPublication, bridge: Bridge) -> None:
-        self._inner, self._bridge, self.version, self.step = inner, bridge, inner.version, inner.step
+        self._inner, self._bridge = inner, bridge
+        self.version: int = inner.version
+        """The number of this version, from 1. Version 0 is the model that the config names."""
+        self.step: int = inner.step
+        """The `step` that was given to `publish_weights`."""
 
     @property
     def seconds(self) -> float:
+        """The time from the call until the weights were sent or, once `wait` has returned, until it saw them loaded."""
         return self._inner.seconds
 
     @property
     def loaded(self) -> bool:
+        """Whether `wait` has seen the weights loaded. Nothing else updates it."""
         return self._inner.loaded
 
     def wait(self, timeout: float | None = None) -> None:
+        """Wait until the engines serve these weights or later ones.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            RollstreamError: An engine could not load the weights, so all engines keep the version before.
+            UnavailableError: Redis has lost this version. Publish it again.
+            WaitTimeoutError: The time ran out. The load goes on.
+        """
         self._bridge.run(self._inner.wait(timeout))

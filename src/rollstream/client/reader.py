@@ -1,6 +1,6 @@
-"""A reader: a named cursor on the log.
+"""A reader: a named cursor on the run's log of delivered groups.
 
-A step's groups are fixed when it is sealed, so where a reader stands is a step's number, whatever its number of ranks.
+A step's groups are fixed when it is sealed, so a reader's position is a step's number, whatever its number of ranks.
 """
 
 import secrets
@@ -30,20 +30,28 @@ from rollstream.wire.weights import Version
 if TYPE_CHECKING:
     from rollstream.client.dataset import StepDataset
 
-_PAGE = 64
+_PAGE_SIZE = 64
 
 
 class _State(msgspec.Struct):
+    """A reader's position, as `state_dict` returns it. Trainers store it in their checkpoints."""
+
     format: int
     step: int
     sealed_at: float | None = None
-    """When that step was sealed, which tells it from the step of the same number in another run."""
+    """The time at which `step` was sealed, which tells it from the step of the same number in another run."""
     offset: int = 0
+    """The offset of the last group that `groups` has passed."""
     share: tuple[int, int] | None = None
     """The rank and world size that read `groups` up to `offset`."""
 
 
 class AsyncReader:
+    """The asyncio twin of `Reader`. It has no `dataset`.
+
+    Iterate over `steps` and `groups` with `async for`. Await the other methods, and each step's `ack()`.
+    """
+
     def __init__(
         self, store: Store, history: History, name: str, rank: int, world_size: int, folder: Path | None = None
     ) -> None:
@@ -51,43 +59,42 @@ class AsyncReader:
             raise InputError(f"rank {rank} is not within a world_size of {world_size}")
         self._store, self._history, self._folder = store, history, folder
         self._cursor_id = CursorId(name, rank, world_size, secrets.token_hex(8))
-        self._claimed = self._paces = False
+        self._claimed = self._is_trainer = False
         self._step = self._offset = 0
-        self._last: Sealed | None = None
+        self._last_sealed: Sealed | None = None
 
     async def _claim(self, state: _State | None = None) -> None:
+        """Take over this rank's cursor, fencing its earlier reader: on first use, and again to move it to `state`."""
         if state or not self._claimed:
-            self._paces = (await self._store.weights.pacing()).trainer == self._cursor_id.name
+            self._is_trainer = (await self._store.weights.pacing()).trainer == self._cursor_id.name
             cursor_id = self._cursor_id._replace(token=secrets.token_hex(8)) if state else self._cursor_id
             step, offset = (state.step, state.offset) if state else (None, None)
             self._step, self._offset = await self._store.log.move(cursor_id, claim=True, step=step, offset=offset)
-            self._cursor_id, self._claimed, self._last = cursor_id, True, None
+            self._cursor_id, self._claimed, self._last_sealed = cursor_id, True, None
 
     async def steps(self, timeout: float | None = None) -> AsyncIterator[Step]:
-        """The steps after the last one acknowledged, to the end of the data. `timeout` is for each."""
+        """Yield this rank's share of each step. See `Reader.steps`."""
         await self._claim()
         while sealed := await self._await_step(self._step + 1, timeout):
             step = await self._read(sealed)
             await self._check_last_step()
-            self._step, self._last = step.number, sealed
+            self._step, self._last_sealed = step.number, sealed
             yield step
 
     async def _check_last_step(self) -> None:
-        """After a failover, Redis may be a replica that never heard of the steps that were handed out."""
-        with suppress(UnavailableError):  # It is archived, then.
-            if self._last and await self._history.step(self._last.step) != self._last:
+        """Raise if Redis has lost the last step handed out, as after a failover to a replica that never got it."""
+        with suppress(UnavailableError):  # The step is in an archive that this process cannot see.
+            if self._last_sealed and await self._history.step(self._last_sealed.step) != self._last_sealed:
                 raise FencedError(
-                    f"Redis has gone back in time and lost step {self._last.step}, which this reader had handed out: "
-                    "go back to the trainer's last checkpoint and load the reader's state from it"
+                    f"Redis has gone back in time and lost step {self._last_sealed.step}, which this reader had "
+                    "handed out: go back to the trainer's last checkpoint and load the reader's state from it"
                 )
 
     async def _await_step(self, number: int, timeout: float | None) -> Sealed | None:
-        """None at the end of the data."""
+        """Wait until a step is sealed and return its record, or None at the end of the data."""
         what = f"step {number}"
-        wait, stall = (
-            Wait(self._store, what, timeout),
-            DeadlockDetector(self._store, self._cursor_id.name, what, number),
-        )
+        wait = Wait(self._store, what, timeout)
+        deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, number)
         await self._store.log.move(self._cursor_id, awaited=number)
         sealed = await self._history.step(number)
         while not sealed:
@@ -97,13 +104,14 @@ class AsyncReader:
                 if ledger.ended and not ledger.pending_train:
                     return None
                 await wait.check()
-                if self._paces:
-                    await stall.check(ledger)
+                if self._is_trainer:
+                    await deadlock.check(ledger)
             sealed = await self._history.step(number, wait.slice)
-            await self._store.log.move(self._cursor_id, awaited=number)  # Raises if this reader was replaced meanwhile.
-        while self._paces:
+            # This raises if another reader has claimed the rank meanwhile.
+            await self._store.log.move(self._cursor_id, awaited=number)
+        while self._is_trainer:
             view = await self._store.weights.view()
-            # The trainer needs the memory that colocated engines hold.
+            # The trainer needs the GPU memory of colocated engines, so it gets the step only once they sleep.
             if not view.serving.colocated or (not view.loading and (view.serving.asleep or number <= view.step)):
                 break
             await wait.check()
@@ -111,27 +119,30 @@ class AsyncReader:
         return sealed
 
     async def _read(self, sealed: Sealed) -> Step:
-        """Every rank looks at all of the step, so that they agree on its totals without talking to each other."""
+        """Fetch a step and return this rank's share.
+
+        Every rank decodes the whole step, so that the ranks agree on its totals without communicating.
+        """
         _, rank, world_size, _ = self._cursor_id
-        mine: list[Group] = []
+        own_groups: list[Group] = []
         lengths: list[list[int]] = [[] for _ in range(world_size)]
         tokens, used = 0, set[int]()
-        for first in range(0, len(sealed.offsets), _PAGE):
-            for place, payload in enumerate(
-                await self._history.groups_at(sealed.offsets[first : first + _PAGE]), first
-            ):
+        for first in range(0, len(sealed.offsets), _PAGE_SIZE):
+            payloads = await self._history.groups_at(sealed.offsets[first : first + _PAGE_SIZE])
+            for index, payload in enumerate(payloads, first):
                 group = decode_group(payload)
                 used |= _versions_in(group)
-                tokens += sum(map(_actions, group.experiences))
-                lengths[place % world_size] += map(length_of, group.experiences)
-                if place % world_size == rank:
-                    mine.append(group)
-        versions = await self._flag(mine, used)
+                tokens += sum(map(_count_action_tokens, group.experiences))
+                lengths[index % world_size] += map(length_of, group.experiences)
+                if index % world_size == rank:
+                    own_groups.append(group)
+        versions = await self._mark_abandoned(own_groups, used)
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
         ack = partial(self._ack, self._cursor_id, sealed.step)
-        return Step(sealed.step, mine, ack, tokens, max(0, sealed.step - 1 - oldest), lengths, rank)
+        return Step(sealed.step, own_groups, ack, tokens, max(0, sealed.step - 1 - oldest), lengths, rank)
 
-    async def _flag(self, groups: Sequence[Group], used: set[int]) -> dict[int, Version]:
+    async def _mark_abandoned(self, groups: Sequence[Group], used: set[int]) -> dict[int, Version]:
+        """Set `abandoned` on the groups that abandoned weights sampled, and return the records of the used versions."""
         versions = await self._store.weights.versions(used - {0})
         if abandoned := {number for number, version in versions.items() if version.abandoned}:
             for group in groups:
@@ -142,10 +153,7 @@ class AsyncReader:
         await self._store.log.move(cursor_id, step=number)
 
     async def groups(self, timeout: float | None = None) -> AsyncIterator[Group]:
-        """Delivered groups in the order that they finished, to the end of the data. `timeout` is for each.
-
-        Asking for the next acknowledges those before, a page at a time.
-        """
+        """Yield this rank's share of the delivered groups. See `Reader.groups`."""
         await self._claim()
         while payloads := await self._await_groups(timeout):
             cursor_id, after = self._cursor_id, self._offset
@@ -154,7 +162,7 @@ class AsyncReader:
                 for offset, payload in enumerate(payloads, after + 1)
                 if (offset - 1) % cursor_id.world_size == cursor_id.rank
             }
-            await self._flag(list(page.values()), {v for group in page.values() for v in _versions_in(group)})
+            await self._mark_abandoned(list(page.values()), {v for group in page.values() for v in _versions_in(group)})
             for self._offset, group in page.items():
                 yield group
                 if self._cursor_id is not cursor_id:  # A state was loaded meanwhile.
@@ -163,12 +171,13 @@ class AsyncReader:
                 self._offset = after + len(payloads)
 
     async def _await_groups(self, timeout: float | None) -> list[bytes]:
-        """Empty at the end of the data."""
+        """Acknowledge the groups read so far and wait for the next page, which is empty at the end of the data."""
         what = "the next group"
-        wait, stall = Wait(self._store, what, timeout), DeadlockDetector(self._store, self._cursor_id.name, what, None)
-        passed, _ = await self._store.log.move(self._cursor_id, offset=self._offset)
-        self._step = max(self._step, passed)
-        payloads = await self._history.groups(self._offset, _PAGE)
+        wait = Wait(self._store, what, timeout)
+        deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, None)
+        acked_step, _ = await self._store.log.move(self._cursor_id, offset=self._offset)
+        self._step = max(self._step, acked_step)
+        payloads = await self._history.groups(self._offset, _PAGE_SIZE)
         while not payloads:
             ledger = await self._store.ledger()
             if ledger.offset <= self._offset:
@@ -176,19 +185,16 @@ class AsyncReader:
                 if ledger.ended and not ledger.pending_train:
                     break
                 await wait.check()
-                if self._paces:
-                    await stall.check(ledger)
-            payloads = await self._history.groups(self._offset, _PAGE, wait.slice)
+                if self._is_trainer:
+                    await deadlock.check(ledger)
+            payloads = await self._history.groups(self._offset, _PAGE_SIZE, wait.slice)
         return payloads
 
     async def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
-        """Where this reader stands: past all that it has handed out, or past `step` for a trainer that reads ahead.
-
-        Save it with the model. It returns once the archive holds everything before it, so that it outlives Redis.
-        """
+        """Return the reader's position. See `Reader.state_dict`."""
         await self._claim()
         if step is not None and not 0 <= step <= self._step:
-            raise InputError(f"this reader has handed out the steps up to {self._step}, so it cannot stand at {step}")
+            raise InputError(f"cannot save a state at step {step}: this reader has handed out steps up to {self._step}")
         state = _State(formats.READER_STATE.version, self._step if step is None else step, offset=self._offset)
         state.sealed_at = await self._sealed_at(state.step)
         if state.offset:
@@ -197,17 +203,14 @@ class AsyncReader:
         await self._history.flush(timeout)
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
         if self._cursor_id.name == ((await self._store.weights.pacing()).trainer or "trainer"):
-            # Without the run's folder at hand, the archiver writes the mirror.
+            # If this process cannot see the run's folder, the archiver writes the checkpoint's file.
             folder = self._folder if self._folder and self._folder.is_dir() else None
             saved = {"latest_iteration": state.step, "sample_strategy_state": plain}
             await Checkpoint(self._store.client, folder, "trainer").save(saved)
         return plain
 
     async def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """Go on from a saved state, or with None from the start, whatever was acknowledged since.
-
-        Earlier readers of this rank are fenced.
-        """
+        """Move the reader to a saved position. See `Reader.load_state_dict`."""
         if isinstance(state, Mapping) and isinstance(found := state.get("format"), int):
             formats.READER_STATE.check(found, "this reader state")
         try:
@@ -222,7 +225,7 @@ class AsyncReader:
             )
         if loaded.sealed_at and await self._sealed_at(loaded.step) not in (None, loaded.sealed_at):
             raise InputError(
-                f"this state is from another run: step {loaded.step} of {self._store.name!r} is not its own"
+                f"this state is from another run: its step {loaded.step} is not that of {self._store.name!r}"
             )
         if loaded.share not in (None, (self._cursor_id.rank, self._cursor_id.world_size)):
             raise InputError(
@@ -231,13 +234,13 @@ class AsyncReader:
         await self._claim(loaded)
 
     async def _sealed_at(self, number: int) -> float | None:
-        with suppress(UnavailableError):  # It is in an archive that this process cannot see, and may not need.
+        with suppress(UnavailableError):  # The step is in an archive that this process cannot see and may not need.
             if number and (sealed := await self._history.step(number)):
                 return sealed.time
         return None
 
 
-def _actions(experience: Experience) -> int:
+def _count_action_tokens(experience: Experience) -> int:
     return len(experience.response_ids) if experience.mask is None else int(experience.mask.sum())
 
 
@@ -246,27 +249,80 @@ def _versions_in(group: Group) -> set[int]:
 
 
 class Reader:
-    """The blocking form of `AsyncReader`."""
+    """A named cursor on the run's delivered groups, for one rank. `Run.reader` returns one.
+
+    Its first use fences any earlier reader of the same name and rank, which then raises FencedError. The data ends when
+    the config's `tasks` do, or at `Run.end_of_data`.
+    """
 
     def __init__(self, inner: AsyncReader, bridge: Bridge) -> None:
         self._inner, self._bridge = inner, bridge
 
     def steps(self, timeout: float | None = None) -> Iterator[Step]:
+        """Yield this rank's share of each step after the last acknowledged one, until the data ends.
+
+        Args:
+            timeout: The most seconds to wait for each step, or None for no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. Call `steps` again to go on.
+            RollstreamError: The next step cannot come until this trainer publishes weights.
+        """
         for step in self._bridge.iterate(self._inner.steps(timeout)):
             step.ack = partial(lambda ack: self._bridge.run(ack()), step.ack)
             yield step
 
     def groups(self, timeout: float | None = None) -> Iterator[Group]:
+        """Yield this rank's share of the delivered groups in the order that they finished, until the data ends.
+
+        Asking for more acknowledges the groups before, up to 64 at a time.
+
+        Args:
+            timeout: The most seconds to wait for each group, or None for no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. Call `groups` again to go on.
+            RollstreamError: The next group cannot come until this trainer publishes weights.
+        """
         return self._bridge.iterate(self._inner.groups(timeout))
 
     def dataset(self, timeout: float | None = None) -> "StepDataset":
-        """The steps as a torch `IterableDataset`."""
+        """Return the steps as a torch `IterableDataset`.
+
+        Args:
+            timeout: The most seconds to wait for each step, or None for no limit.
+        """
         from rollstream.client.dataset import StepDataset
 
         return StepDataset(self, timeout)
 
     def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
+        """Return the reader's position as a small JSON-safe dict, to save with the model.
+
+        It returns once the archive has everything before that position, so that the state outlives Redis. Any rank's
+        state serves any number of ranks, except that with `groups` each rank needs its own.
+
+        Args:
+            step: The last step that the checkpoint has trained on, for a trainer that reads ahead. By default, the last
+                step handed out.
+            timeout: The most seconds to wait for the archive.
+
+        Raises:
+            InputError: The reader has not handed out `step`.
+            WaitTimeoutError: The archive was not written in time.
+        """
         return self._bridge.run(self._inner.state_dict(step=step, timeout=timeout))
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Move the reader to a saved position, whatever has been acknowledged since.
+
+        It then yields exactly the steps that the checkpoint has not seen. Earlier readers of this rank are fenced.
+
+        Args:
+            state: What `state_dict` returned, or None to go back to the start.
+
+        Raises:
+            InputError: The state is malformed, from another run, or saved by another rank that read `groups`.
+            FormatError: The state is from a newer release.
+        """
         self._bridge.run(self._inner.load_state_dict(state))

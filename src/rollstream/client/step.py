@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "torch.Tensor"]:
+def _to_tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "torch.Tensor"]:
     import torch
 
     return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
@@ -25,21 +25,36 @@ def _tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "
 
 @dataclass
 class MicroBatch:
+    """A part of a step that fits a token budget. `Step.micro_batches` returns these."""
+
     experiences: list[Experience] = field(repr=False)
-    """Empty where this rank has run out before others. Its arrays then hold one short row with no action."""
+    """The experiences. If a rank has none left, this is empty and the arrays have one fully masked padding row."""
     packed: bool
+    """Whether the arrays are packed into one row instead of padded."""
     _like: Experience | None = field(default=None, repr=False)
+    """An experience of the step, whose `arrays` give the names and shapes for a padding row."""
 
     def to_numpy(self, pad_id: int = 0) -> Arrays:
-        experiences = self.experiences or [_filler(pad_id, self._like)]
+        """Return the experiences as the arrays that `Step.to_numpy` describes.
+
+        Args:
+            pad_id: The token id to pad `input_ids` with.
+        """
+        experiences = self.experiences or [_padding_row(pad_id, self._like)]
         return pack(experiences) if self.packed else pad(experiences, pad_id)
 
     def to_torch(self, pad_id: int = 0, device: "torch.device | str | None" = None) -> dict[str, "torch.Tensor"]:
-        return _tensors(self.to_numpy(pad_id), device)
+        """Return the arrays of `to_numpy` as torch tensors.
+
+        Args:
+            pad_id: The token id to pad `input_ids` with.
+            device: The device to put the tensors on. By default, the CPU.
+        """
+        return _to_tensors(self.to_numpy(pad_id), device)
 
 
-def _filler(token: int, like: Experience | None) -> Experience:
-    """A sharded model needs every rank in every forward and backward pass."""
+def _padding_row(token: int, like: Experience | None) -> Experience:
+    """Return a fully masked experience, since a sharded model needs every rank in every forward and backward pass."""
     ids = np.array([token], np.int32)
     arrays = {name: np.zeros((1, *a.shape[1:]), a.dtype) for name, a in (like.arrays if like else {}).items()}
     zero = np.zeros(1, np.float32)
@@ -48,28 +63,49 @@ def _filler(token: int, like: Experience | None) -> Experience:
 
 @dataclass
 class Step:
+    """One rank's share of the groups of one trainer update. `Reader.steps` yields these."""
+
     number: int
+    """The step's number, from 1. It is the same on every rank."""
     groups: list[Group] = field(repr=False)
+    """This rank's groups. A short step can leave a rank none."""
     ack: Callable[[], Any] = field(repr=False)
-    """Call when the step is trained on; from an asyncio reader, await it. It covers the steps before too."""
+    """The function to call once the step is trained on. It acknowledges the earlier steps too.
+
+    If the step came from an `AsyncReader`, await the call.
+    """
     total_tokens: int = 0
-    """The tokens to train on, over all ranks: what to divide a summed loss by."""
+    """The number of tokens to train on, over all ranks. Divide a summed loss by it."""
     staleness: int = 0
-    """Over all ranks, the most steps that were trained between a token's weights and this step: 0 is on-policy."""
+    """The most steps trained between any token's weights and this step, over all ranks. 0 is on-policy."""
     _lengths: list[list[int]] = field(default_factory=lambda: [[]], repr=False)
+    """The lengths of each rank's experiences, from which all ranks work out the same number of micro-batches."""
     _rank: int = field(default=0, repr=False)
 
     @property
     def experiences(self) -> list[Experience]:
+        """The experiences of this rank's groups, in order."""
         return [experience for group in self.groups for experience in group.experiences]
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Of this rank's groups, flat and ready for wandb or TensorBoard."""
+        """The metrics of this rank's groups, flat and ready for wandb or TensorBoard. docs/monitoring.md lists them."""
         return of_step(self.groups, self.staleness)
 
     def to_numpy(self, pad_id: int = 0, *, packed: bool = False) -> Arrays:
-        # No filler row here: under a loss that is a mean, it would turn every rank's gradients into NaN.
+        """Return this rank's experiences as named arrays. On a rank with no groups they have no tokens.
+
+        Args:
+            pad_id: The token id to pad `input_ids` with, on the right.
+            packed: Whether to join the experiences into one row with no padding, instead of a row for each.
+
+        Returns:
+            `input_ids`, `action_mask`, `logprobs`, `advantages` and `versions` for each token, and `rewards` for each
+            experience. Padded arrays add `attention_mask`, and packed ones `position_ids` and `cu_seqlens`. Any of
+            `Experience.arrays` that all experiences have come too. Entry `[i, t]` is about token `[i, t]`, so compare
+            it with the logits at `t - 1`. A missing reward or advantage is NaN.
+        """
+        # No padding row is added here: under a loss that is a mean, it would turn every rank's gradients into NaN.
         if not self.groups and any(self._lengths):
             log.warning(
                 "rank %d has no rows of step %d, and others have: `micro_batches` keeps all ranks in step",
@@ -81,10 +117,25 @@ class Step:
     def to_torch(
         self, pad_id: int = 0, device: "torch.device | str | None" = None, *, packed: bool = False
     ) -> dict[str, "torch.Tensor"]:
-        return _tensors(self.to_numpy(pad_id, packed=packed), device)
+        """Return the arrays of `to_numpy` as torch tensors.
+
+        Args:
+            pad_id: The token id to pad `input_ids` with, on the right.
+            device: The device to put the tensors on. By default, the CPU.
+            packed: Whether to join the experiences into one row with no padding, instead of a row for each.
+        """
+        return _to_tensors(self.to_numpy(pad_id, packed=packed), device)
 
     def micro_batches(self, max_tokens: int, *, packed: bool = False) -> list[MicroBatch]:
-        """This rank's experiences in parts of at most `max_tokens`, padding included. Every rank gets as many."""
+        """Split this rank's experiences into micro-batches. Every rank gets the same number, as DDP and FSDP need.
+
+        Args:
+            max_tokens: The most tokens in one micro-batch, prompts and padding included.
+            packed: Whether each micro-batch is one row with no padding.
+
+        Raises:
+            InputError: An experience of the step, on any rank, is longer than `max_tokens`.
+        """
         experiences = self.experiences
         lengths = list(self._lengths)
         lengths[self._rank] = [length_of(experience) for experience in experiences]

@@ -1,10 +1,10 @@
-"""`rs.start`: a stack that belongs to a script or a notebook."""
+"""`rs.start`: starts a run's services from a script or a notebook, which then owns them."""
 
 import asyncio
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
-from rollstream.client.opening import Opening, blocking
+from rollstream.client.opening import Opening, open_blocking
 from rollstream.client.run import AsyncRun, Run
 from rollstream.cluster.address import resolve
 from rollstream.config import ConfigSource, load_config
@@ -14,28 +14,39 @@ from rollstream.util.aio import race
 
 
 def start_async(config: ConfigSource, *, overrides: Iterable[str] = ()) -> Opening:
-    """Start or resume the whole stack, and connect once its engines and runners are up. Closing stops it."""
+    """The asyncio twin of `start`. It returns an `Opening`: await that, or use it in `async with`."""
 
     async def open_() -> AsyncRun:
         loaded = load_config(config, overrides)
         async with AsyncExitStack() as exits:
             stack = await exits.enter_async_context(running(loaded))
-            await race(stack.failed(), ready(stack))
+            await race(stack.failed(), _wait_until_up(stack))
             return AsyncRun(stack.store, loaded.dir, resolve(loaded), exits.pop_all())
 
     return Opening(open_)
 
 
 def start(config: ConfigSource, *, overrides: Iterable[str] = ()) -> Run:
-    """The blocking form of `start_async`."""
-    return blocking(start_async(config, overrides=overrides))
+    """Start or resume a run's services, and connect once its engines and runners are up. Closing the run stops them.
+
+    Args:
+        config: The path of a YAML file, a mapping with the same keys, or a `Config`. Paths in it are relative to the
+            file, or for a mapping to the current folder.
+        overrides: Changes to the config, each `key=value` as on the command line, such as `tasks.n=8`.
+
+    Raises:
+        InputError: The config is invalid, or changes what the data of the run that it resumes means.
+        RollstreamError: A service, an engine or a runner could not start.
+    """
+    return open_blocking(start_async(config, overrides=overrides))
 
 
-async def ready(stack: Stack) -> None:
+async def _wait_until_up(stack: Stack) -> None:
+    """Wait until every engine and runner is up."""
     wait = Wait(stack.store, "the stack to start", None)
     while True:
-        fleet = [process for process in await stack.store.registry.processes() if process.role in ("runner", "engine")]
-        if fleet and all(process.state == "up" for process in fleet):
+        actors = [process for process in await stack.store.registry.processes() if process.role in ("runner", "engine")]
+        if actors and all(actor.state == "up" for actor in actors):
             return
         await wait.check()
         await asyncio.sleep(0.1)

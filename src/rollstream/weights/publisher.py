@@ -26,21 +26,25 @@ log = logging.getLogger(__name__)
 
 
 class Delivery(TypedDict, total=False):
-    """How a publication reaches the engines."""
+    """The keyword options of `Run.publish_weights`, which say how the weights reach the engines. All are optional."""
 
     engines: Sequence[int] | None
-    """The indexes of those that take it; by default, all."""
+    """The indexes of the engines that load the weights. By default, all."""
     in_flight: bool
-    """Swap under running requests, rather than let them finish first."""
+    """Whether to swap the weights under running requests. By default those finish first."""
     rolling: bool
-    """One engine at a time, while the others serve."""
+    """Whether to load one engine at a time while the others serve. By default all load at once."""
     transport: Literal["folder", "ray"] | None
-    """By default, the config's."""
+    """How the weights travel: through the run's folder or Ray's object store. By default, `training.transport`."""
 
 
 @dataclass
-class Payload:
-    """One call's weights. Its methods are collectives where the source is sharded, so the caller's thread runs them."""
+class GatheredWeights:
+    """The weights of one `publish_weights` call, gathered on the rank that sends them.
+
+    If the source is sharded, the constructor and `broadcast_outcome` are collectives, so they must run on the caller's
+    thread.
+    """
 
     source: Any
     step: Any
@@ -50,49 +54,58 @@ class Payload:
             raise InputError(f"step must be the number of the last step trained on, 0 or more, not {self.step!r}")
         self.step, self.began = int(self.step), time.monotonic()
         self._sharded = tensors.is_sharded(self.source)
-        self.sends = True
+        self.is_sender = True
         if self._sharded:
             import torch.distributed
 
-            self.sends = torch.distributed.get_rank() == 0
-        self.gathered = tensors.gather(self.source, self._sharded)
+            self.is_sender = torch.distributed.get_rank() == 0
+        self.content = tensors.gather(self.source, self._sharded)
+        """The tensors by name, a folder, or None if no weights were given."""
 
-    def agreed(self, outcome: int | Exception) -> int:
-        """The version, on every rank; or the sender's error on every rank, so that none is left waiting."""
+    def broadcast_outcome(self, outcome: int | Exception) -> int:
+        """Return the sender's version on every rank, or raise its error on every rank, so that none is left waiting."""
         if self._sharded:
             import torch.distributed
 
-            ours = isinstance(outcome, int | RollstreamError)
-            shared = [outcome if ours else RollstreamError(describe(outcome))]  # type: ignore[arg-type]
+            picklable = isinstance(outcome, int | RollstreamError)
+            shared = [outcome if picklable else RollstreamError(describe(outcome))]  # type: ignore[arg-type]
             torch.distributed.broadcast_object_list(shared, src=0)
-            outcome = outcome if self.sends else shared[0]
+            outcome = outcome if self.is_sender else shared[0]
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
 
 class Publisher:
+    """Writes weights through a transport, and announces them in Redis as a new version."""
+
     def __init__(
-        self, store: Store, folder: Path | None, config: Config | None, hold: Callable[[float | None], Awaitable[None]]
+        self,
+        store: Store,
+        folder: Path | None,
+        config: Config | None,
+        before_announce: Callable[[float | None], Awaitable[None]],
     ) -> None:
-        """`hold` is awaited with the timeout between the sending of weights and their announcement."""
-        self._store, self._folder, self._config, self._hold = store, folder, config, hold
+        """`before_announce` is awaited, with the timeout, between writing the weights and announcing them."""
+        self._store, self._folder, self._config, self._before_announce = store, folder, config, before_announce
         self._unconfirmed: list[int] = []
+        """The versions from this publisher that were still loading when it last checked."""
         self._warned = False
 
-    async def publish(self, payload: Payload, timeout: float | None, how: Delivery) -> int | Exception:
-        """Send and announce the weights. Returns their version or the error, for `Payload.agreed` to share."""
+    async def publish(self, weights: GatheredWeights, timeout: float | None, how: Delivery) -> int | Exception:
+        """Send and announce the weights. Return their version or the error, for `broadcast_outcome` to share."""
         try:
-            return await race(self._send(payload, timeout, how), self._keep_readers_waiting()) if payload.sends else 0
+            return await race(self._send(weights, timeout, how), self._mark_writing()) if weights.is_sender else 0
         except Exception as error:
             return error
 
-    async def _keep_readers_waiting(self) -> int:
+    async def _mark_writing(self) -> int:
+        """Tell readers until cancelled that a publication is on its way, so that they report no deadlock."""
         while True:
             await self._store.weights.mark_writing(2)
             await asyncio.sleep(0.5)
 
-    async def _send(self, payload: Payload, timeout: float | None, how: Delivery) -> int:
+    async def _send(self, weights: GatheredWeights, timeout: float | None, how: Delivery) -> int:
         if unknown := how.keys() - Delivery.__annotations__.keys():
             raise TypeError(f"publish_weights got an unexpected keyword argument {min(unknown)!r}")
         model_spec, engines = await self._model_spec(timeout), how.get("engines")
@@ -100,17 +113,17 @@ class Publisher:
             raise InputError("`engines` is empty: give the indexes of those that take the weights, or None for all")
         if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < model_spec.engines]:
             raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {model_spec.engines - 1}")
-        await self._say_what_was_refused()
-        name, kind = f"step-{payload.step}-{secrets.token_hex(6)}", None
-        if payload.gathered:
+        await self._log_refusals()
+        name, kind = f"step-{weights.step}-{secrets.token_hex(6)}", None
+        if weights.content:
             kind = how.get("transport") or self._default_transport()
-            await asyncio.to_thread(self._write, payload, name, kind, model_spec)
+            await asyncio.to_thread(self._write, weights, name, kind, model_spec)
         elif model_spec.kind != "sim":
             raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
-        await self._hold(timeout)
+        await self._before_announce(timeout)
         in_flight, rolling = bool(how.get("in_flight")), bool(how.get("rolling"))
         version = await self._store.weights.publish(
-            await self._paced_step(payload.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling
+            await self._paced_step(weights.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling
         )
         self._unconfirmed.append(version)
         return version
@@ -122,8 +135,11 @@ class Publisher:
             await asyncio.sleep(min(0.05, wait.slice))
         return model_spec
 
-    async def _say_what_was_refused(self) -> None:
-        """A trainer that does not wait for its publications would otherwise train on old weights unawares."""
+    async def _log_refusals(self) -> None:
+        """Log the earlier versions that an engine refused.
+
+        A trainer that does not wait for its publications would otherwise never learn that the engines kept old weights.
+        """
         versions = await self._store.weights.versions(self._unconfirmed)
         self._unconfirmed = [number for number, version in versions.items() if version.state == "loading"]
         for number, version in versions.items():
@@ -131,7 +147,10 @@ class Publisher:
                 log.error("version %d of the weights was refused by %s", number, version.error)
 
     async def _paced_step(self, step: int) -> int:
-        """A step that the run has not reached would open admission that far, and break the bound."""
+        """Return the step that pacing counts from: `step`, or the trainer's own if the run has not reached `step`.
+
+        A step that the run has not reached would open admission that far, and break `max_staleness`.
+        """
         ledger, pacing = await self._store.ledger(), await self._store.weights.pacing()
         if step <= ledger.sealed or pacing.max_staleness is None:
             return step
@@ -147,18 +166,17 @@ class Publisher:
         training = self._config and self._config.training
         return training.transport if training else "folder"
 
-    def _write(self, payload: Payload, name: str, kind: str, model_spec: ModelSpec) -> None:
+    def _write(self, weights: GatheredWeights, name: str, kind: str, model_spec: ModelSpec) -> None:
         if kind not in ("folder", "ray"):
             raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
-        assert payload.gathered is not None
+        assert weights.content is not None
         transports = Transports(self._folder, self._store.name, self._store.id)
         on_ray = _joined_to_ray(self._config) if kind == "ray" and self._config else nullcontext()
         engine_args = self._config.engine.args if self._config else {}
         try:
             with on_ray, transports.get(kind).sending(name) as folder:
-                shards.write(
-                    tensors.on_disk_form(payload.gathered, payload.source, model_spec, engine_args), folder, model_spec
-                )
+                named = tensors.on_disk_form(weights.content, weights.source, model_spec, engine_args)
+                shards.write(named, folder, model_spec)
         except (RollstreamError, FileNotFoundError):
             raise
         except OSError as error:
@@ -167,7 +185,10 @@ class Publisher:
 
 @contextmanager
 def _joined_to_ray(config: Config) -> Iterator[None]:
-    """What the process had in its environment is put back, since it may use another cluster too."""
+    """Connect to the run's Ray cluster for the duration of the block.
+
+    Environment variables that this overwrites are restored afterwards, since the process may use another cluster too.
+    """
     needed = read_address(config).ray_environment
     before = {name: os.environ[name] for name in needed if name in os.environ}
     os.environ.update(needed)

@@ -1,4 +1,4 @@
-"""Parquet for `export`: fixed types for our columns, and for the source's whatever fits all their values."""
+"""Writes an export as Parquet. rollstream's columns have fixed types, and those of the task files are inferred."""
 
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Self
@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 
 from rollstream.errors import InputError
 
-_GROUP_BYTES = 64 << 20
+_ROW_GROUP_BYTES = 64 << 20
 _encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
-_MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_TYPE_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 _MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})
 _TYPES = (
@@ -24,30 +24,35 @@ _TYPES = (
 
 
 class SourceColumns:
+    """Infers a type for each column that the task files add, such that it fits all of the column's values."""
+
     def __init__(self) -> None:
         self.types: dict[str, Any] = {}
-        """None for a column whose values share no type, which is written as text."""
+        """The Arrow type of each column, or None if its values share no type and are to be written as JSON text."""
 
     def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Widen the types so that they fit these rows too."""
         for name in dict.fromkeys(name for row in rows for name in row):
             if (known := self.types.get(name, pa.null())) is not None:
                 try:
                     found = pa.array([row.get(name) for row in rows]).type
                     schemas = [pa.schema({name: known}), pa.schema({name: found})]
                     self.types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-                except _MISFIT:
+                except _TYPE_ERRORS:
                     self.types[name] = None
 
 
 class Writer:
-    def __init__(self, file: IO[bytes], own: Sequence[str], source: SourceColumns) -> None:
+    """Writes rows to a Parquet file, buffering them into large row groups."""
+
+    def __init__(self, file: IO[bytes], own_columns: Sequence[str], source: SourceColumns) -> None:
         # Parquet cannot hold a struct with no fields.
         self._as_text = {name for name, type_ in source.types.items() if type_ is None or "struct<>" in str(type_)}
-        types = {name: _TYPES.get(name, pa.string()) for name in own} | source.types
+        types = {name: _TYPES.get(name, pa.string()) for name in own_columns} | source.types
         self._schema = pa.schema(types | dict.fromkeys(self._as_text, pa.string()))
         self._writer = pq.ParquetWriter(file, self._schema)
-        self._waiting: list[Any] = []
-        self._chat = "messages" in own
+        self._buffered: list[Any] = []
+        self._chat = "messages" in own_columns
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         for row in rows:
@@ -56,14 +61,14 @@ class Writer:
                     row[name] = _encode(value).decode()
             if self._chat and not all(map(_is_plain, row["messages"])):
                 raise InputError(f"task {row['task_id']!r} has tool calls or structured content: export to .jsonl")
-        self._waiting.append(pa.Table.from_pylist(rows, self._schema))
-        if sum(table.nbytes for table in self._waiting) >= _GROUP_BYTES:
+        self._buffered.append(pa.Table.from_pylist(rows, self._schema))
+        if sum(table.nbytes for table in self._buffered) >= _ROW_GROUP_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        if self._waiting:
-            self._writer.write_table(pa.concat_tables(self._waiting))
-            self._waiting.clear()
+        if self._buffered:
+            self._writer.write_table(pa.concat_tables(self._buffered))
+            self._buffered.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -74,4 +79,5 @@ class Writer:
 
 
 def _is_plain(message: Mapping[str, Any]) -> bool:
+    """Return whether a message has only a role and text, which is all that the `messages` column can store."""
     return message.keys() == {"role", "content"} and isinstance(message["content"], str)

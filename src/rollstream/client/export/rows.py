@@ -24,19 +24,22 @@ _encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
 
 @dataclass(frozen=True)
 class Selection:
+    """Which samples an export writes, and in which format."""
+
     chat: bool = False
-    """Conversations as `messages`, in place of tokens."""
+    """Whether to write conversations as `messages` instead of tokens."""
     evals: bool = False
-    """The evaluated groups, in place of the delivered ones."""
+    """Whether to write the evaluated groups instead of the delivered ones."""
     min_reward: float | None = None
+    """The lowest reward of a sample that is written."""
     best: int | None = None
-    """At most this many samples of each group, the highest rewards first."""
+    """The most samples to write of each group, the highest rewards first."""
     unique: bool = False
-    """Drop a sample whose tokens equal those of one that is already written."""
+    """Whether to drop a sample whose tokens, or with `chat` whose text, equal those of one already written."""
 
 
 async def export(history: History, end: int, path: Path, selection: Selection) -> int:
-    """Write what the run had produced by journal position `end`. Returns the number of rows."""
+    """Write what the run had produced by journal position `end`, and return the number of rows."""
     if (suffix := path.suffix.lower()) not in (".jsonl", ".parquet"):
         raise InputError(f"{path}: the name must end in .jsonl or .parquet")
     count = 0
@@ -49,11 +52,11 @@ async def export(history: History, end: int, path: Path, selection: Selection) -
                 return count
             from rollstream.client.export.parquet import SourceColumns, Writer
 
-            # Parquet needs its columns first, and the last group may bring a new one.
+            # Parquet needs its schema before any row, and even the last group may add a column, so read twice.
             columns = SourceColumns()
             async for groups in _groups(history, end, selection):
-                columns.add([_source(group, selection) for group in groups])
-            with Writer(file, _OWN[selection.chat], columns) as writer:
+                columns.add([_source_columns(group, selection) for group in groups])
+            with Writer(file, _OWN_COLUMNS[selection.chat], columns) as writer:
                 async for rows in _rows(history, end, selection):
                     count += len(rows)
                     writer.write(rows)
@@ -65,6 +68,7 @@ async def export(history: History, end: int, path: Path, selection: Selection) -
 
 
 async def _groups(history: History, end: int, selection: Selection) -> AsyncIterator[list[Group]]:
+    """Yield the groups to export, a page of bounded size at a time."""
     wanted, page, size = "evaluated" if selection.evals else "delivered", list[Outcome](), 0
     async for records in history.replay():
         for record in records:
@@ -78,32 +82,32 @@ async def _groups(history: History, end: int, selection: Selection) -> AsyncIter
 
 async def _rows(history: History, end: int, selection: Selection) -> AsyncIterator[list[Row]]:
     seen: set[bytes] = set()
-    shape = _chat_rows if selection.chat else _token_rows
+    to_rows = _chat_rows if selection.chat else _token_rows
     async for groups in _groups(history, end, selection):
         yield [
             {"batch_id": group.batch_id, "task_id": group.task_id, "taskset": group.task.taskset}
             | row
             | {"reference": group.task.reference}
-            | _source(group, selection)
+            | _source_columns(group, selection)
             for group in groups
-            for sample in _chosen(group, selection, seen)
-            for row in shape(group, sample)
+            for sample in _select_samples(group, selection, seen)
+            for row in to_rows(group, sample)
         ]
 
 
-def _chosen(group: Group, selection: Selection, seen: set[bytes]) -> Iterator[list[Experience]]:
-    """Samples are kept or dropped whole, with all their turns."""
+def _select_samples(group: Group, selection: Selection, seen: set[bytes]) -> Iterator[list[Experience]]:
+    """Yield the samples of a group that the selection keeps. A sample is kept or dropped with all its turns."""
     samples, kept = by_sample(group), 0
     if selection.min_reward is not None or selection.best:
         scored = [(reward_of(sample), sample) for sample in samples]
         if any(reward is None for reward, _ in scored):
             raise InputError(f"task {group.task_id!r} has no reward to choose by: the run needs a `reward`")
-        least = -np.inf if selection.min_reward is None else selection.min_reward
-        passed = [(reward, sample) for reward, sample in scored if reward is not None and reward >= least]
+        minimum = -np.inf if selection.min_reward is None else selection.min_reward
+        passed = [(reward, sample) for reward, sample in scored if reward is not None and reward >= minimum]
         samples = [sample for _, sample in (sorted(passed, key=lambda pair: -pair[0]) if selection.best else passed)]
     for sample in samples:
         if selection.unique:
-            # A chat is its text, which two ways of tokenising may share.
+            # Chats are compared as text, since different tokens can spell the same conversation.
             content = [_messages(group, turn) if selection.chat else turn.tokens.tobytes() for turn in sample]
             if (digest := hashlib.blake2b(msgspec.msgpack.encode(content), digest_size=12).digest()) in seen:
                 continue
@@ -113,17 +117,18 @@ def _chosen(group: Group, selection: Selection, seen: set[bytes]) -> Iterator[li
             return
 
 
-_HEAD = ("batch_id", "task_id", "taskset", "sample", "turn")
+_KEYS = ("batch_id", "task_id", "taskset", "sample", "turn")
 _ARRAYS = ("tokens", "prompt_length", "logprobs", "action_mask", "versions")
-_OWN = {
-    False: (*_HEAD, *_ARRAYS, "reward", "advantage", "finish_reason", "prompt", "response", "metrics", "reference"),
-    True: (*_HEAD, "messages", "reward", "finish_reason", "reference"),
+_OWN_COLUMNS = {
+    False: (*_KEYS, *_ARRAYS, "reward", "advantage", "finish_reason", "prompt", "response", "metrics", "reference"),
+    True: (*_KEYS, "messages", "reward", "finish_reason", "reference"),
 }
+"""The columns that rollstream itself writes, by the value of `Selection.chat`."""
 
 
-def _source(group: Group, selection: Selection) -> Row:
-    """The source's other columns. One that has the name of ours is renamed."""
-    own = _OWN[selection.chat]
+def _source_columns(group: Group, selection: Selection) -> Row:
+    """Return the task's other columns from its file, with `source_` before any name that rollstream's columns use."""
+    own = _OWN_COLUMNS[selection.chat]
     return {f"source_{name}" if name in own else name: value for name, value in group.task.data.items()}
 
 
@@ -143,6 +148,7 @@ def _messages(group: Group, turn: Experience) -> list[Message]:
 
 
 def _chat_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
+    """Yield a row for each conversation of a sample, leaving out those that a later turn continues."""
     chats = [_messages(group, turn) for turn in sample]
     for index, (turn, chat) in enumerate(zip(sample, chats, strict=True)):
         if not (turn.messages or turn.response) and len(turn.response_ids) > 8:
