@@ -25,7 +25,10 @@ TOOLS = '''
 
 @pytest.fixture
 def roll(rig, tmp_path, monkeypatch):
-    """Runs one task. Returns its experiences, checked against what the engine sampled."""
+    """A function that runs one task, and returns its experiences or, if it is dead, the reason.
+
+    The experiences are checked against what the engine sampled.
+    """
 
     async def run(source, reply_to=lambda prompt: "hi", task=None, **config):
         served = script(monkeypatch, reply_to)
@@ -55,7 +58,7 @@ async def test_the_tools_workflow_runs_a_function_and_masks_what_it_gave(roll):
 
 
 @pytest.mark.parametrize(
-    ("call", "told"),
+    ("call", "error"),
     [
         ('{"name": "ad", "arguments": {}}', "there is no tool 'ad': did you mean 'add'?"),
         ('{"name": "add", "arguments": {"a": "two"}}', "a: Input should be a valid integer"),
@@ -63,12 +66,12 @@ async def test_the_tools_workflow_runs_a_function_and_masks_what_it_gave(roll):
         ('{"name": "divide", "arguments": {"a": 1}}', "ZeroDivisionError"),
     ],
 )
-async def test_a_wrong_call_is_told_to_the_model(roll, call, told):
+async def test_an_invalid_call_gives_the_model_an_error(roll, call, error):
     def reply_to(prompt):
         return "sorry" if "<tool_response>" in prompt else f"<tool_call>{call}</tool_call>"
 
     (experience,) = await roll(TOOLS, reply_to, workflow="tools", tools=["user.py:add", "user.py:divide"])
-    assert experience.messages[2]["content"].startswith(f"Error: {told}")
+    assert experience.messages[2]["content"].startswith(f"Error: {error}")
 
 
 async def test_a_blocking_workflows_tools_run_on_its_own_thread(roll):
@@ -164,7 +167,7 @@ async def test_a_reply_that_was_cut_is_closed_by_a_masked_end_of_turn(roll):
     assert text_of(experience.response_ids[~experience.action_mask]).startswith("\x03\n\x02user")
 
 
-async def test_a_begun_reply_is_continued_and_its_beginning_masked(roll):
+async def test_a_prefilled_reply_is_continued_and_the_prefill_masked(roll):
     (experience,) = await roll(two_turns(between="chat.add('assistant', 'Well, ')"))
     assert text_of(experience.response_ids[~experience.action_mask]).endswith("assistant\nWell, ")
     assert (experience.response, len(experience.messages)) == ("Well, hi", 4)

@@ -1,4 +1,4 @@
-"""Tool calls as text: read from a model's reply, and spelled out for chat templates that know nothing of tools."""
+"""Parses tool calls from a model's reply, and renders tools as plain text for chat templates that lack them."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from rollstream.errors import PermanentError
 from rollstream.rendering.tokenizer import Tokenizer, Tools
 from rollstream.wire import Message
 
-_DEEPEST = 64
+_MAX_DEPTH = 64
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -23,42 +23,50 @@ _INSTRUCTIONS = (
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call of a tool that the model made in a `Reply`."""
+
     id: str
+    """The call's id, which the message with its result gives as `tool_call_id`."""
     name: str
+    """The name of the tool, as the model wrote it."""
     arguments: dict[str, Any]
+    """The arguments by name, not yet checked against the tool's parameters."""
 
     def as_dict(self) -> dict[str, Any]:
-        """As chat templates take it."""
+        """Return the call as an item of a message's `tool_calls`, in the format that chat templates take."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 def parse(text: str, tools: Tools) -> tuple[str, list[tuple[str, dict[str, Any]]]]:
-    """The text outside any calls, and each call's name and arguments. A call that is not well formed stays text."""
-    thought, end_of_thought, said = text.rpartition("</think>")
-    if "<think>" in said:
+    """Split a reply into the text outside any calls, and each call's name and arguments.
+
+    A call that is malformed or inside `<think>` stays text.
+    """
+    thought, end_of_thought, answer = text.rpartition("</think>")
+    if "<think>" in answer:
         return text, []
     calls: list[tuple[str, dict[str, Any]]] = []
 
-    def take(match: re.Match[str]) -> str:
+    def extract(match: re.Match[str]) -> str:
         found = _from_json(match[1]) or _from_tags(match[1], tools)
         calls.extend(found)
         return "" if found else match[0]
 
-    rest = _TAGGED.sub(take, said)
+    rest = _TAGGED.sub(extract, answer)
     if not calls:
-        # With no tags to say so, JSON is a call only if it names a tool: it may as well be the answer.
+        # Untagged JSON may be the model's answer, so it is a call only if it names a tool.
         names = {tool["function"]["name"] for tool in tools or ()}
-        calls, rest = [call for call in _from_json(said) if call[0] in names], ""
+        calls, rest = [call for call in _from_json(answer) if call[0] in names], ""
     return ((thought + end_of_thought + rest).strip(), calls) if calls else (text, [])
 
 
 def opening(name: str | None) -> str:
-    """The start of a call, for a model that is made to call a tool."""
+    """Return the start of a call, as the prefill that forces a model to call the named tool, or any tool."""
     return "<tool_call>" + ('{"name": "' if name is None else f'{{"name": {json.dumps(name)}, "arguments":')
 
 
 def loads(text: str) -> Any:
-    """None unless it is JSON that can also be stored."""
+    """Parse JSON, or return None if the text is not JSON or its value could not be stored."""
 
     def number(digits: str) -> int | float:
         return int(digits) if len(digits) < 19 else float(digits)
@@ -68,15 +76,16 @@ def loads(text: str) -> Any:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None
-    return None if _deeper(value, _DEEPEST) else value
+    return None if _is_deeper_than(value, _MAX_DEPTH) else value
 
 
-def _deeper(value: Any, levels: int) -> bool:
+def _is_deeper_than(value: Any, levels: int) -> bool:
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(not levels or _deeper(item, levels - 1) for item in inside)
+    return any(not levels or _is_deeper_than(item, levels - 1) for item in inside)
 
 
 def _from_json(text: str) -> list[tuple[str, dict[str, Any]]]:
+    """Parse a JSON call or a list of them. Return no calls if any is malformed."""
     value, calls = loads(text), []
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict) or not isinstance(item.get("name"), str):
@@ -90,7 +99,10 @@ def _from_json(text: str) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _from_tags(text: str, tools: Tools) -> list[tuple[str, dict[str, Any]]]:
-    """`<function=name><parameter=key>value</parameter></function>`, where only the schema tells 1 from "1"."""
+    """Parse `<function=name><parameter=key>value</parameter></function>`.
+
+    Its values have no quotes, so only the tool's schema tells 1 from "1".
+    """
     if not (match := _FUNCTION.fullmatch(text)):
         return []
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools or ()}
@@ -102,14 +114,14 @@ def _from_tags(text: str, tools: Tools) -> list[tuple[str, dict[str, Any]]]:
 
 
 def render(tokenizer: Tokenizer, messages: Sequence[Message], tools: Tools) -> str:
-    """The conversation up to where the model goes on, with its tools whether or not the template knows of tools."""
-    if tools and not _knows_tools(tokenizer):
-        messages, tools = list(_spell_out(messages, tools)), None
+    """Render a conversation up to the model's next reply, with its tools even if the chat template lacks them."""
+    if tools and not _template_supports_tools(tokenizer):
+        messages, tools = list(_inline_tools(messages, tools)), None
     return tokenizer.render(messages, open_reply=True, tools=tools)
 
 
 @lru_cache(maxsize=16)
-def _knows_tools(tokenizer: Tokenizer) -> bool:
+def _template_supports_tools(tokenizer: Tokenizer) -> bool:
     name, parameters = "probe_for_tools", {"type": "object", "properties": {}}
     tool = {"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}
     try:
@@ -118,7 +130,8 @@ def _knows_tools(tokenizer: Tokenizer) -> bool:
         return False
 
 
-def _spell_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> Iterator[Message]:
+def _inline_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> Iterator[Message]:
+    """Rewrite a conversation with its tools in the system message, and its calls and results as plain text."""
     instructions = _INSTRUCTIONS.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
     if messages[0]["role"] == "system":
         instructions, messages = f"{messages[0]['content']}\n\n{instructions}", messages[1:]
@@ -126,7 +139,7 @@ def _spell_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> 
     results: list[str] = []
     for index, message in enumerate(messages):
         if message["role"] == "tool":
-            # As one turn of the user's, since some templates insist that the roles alternate.
+            # Consecutive results become one user message, since some templates insist that the roles alternate.
             results.append(f"<tool_response>{message['content']}</tool_response>")
             if index + 1 == len(messages) or messages[index + 1]["role"] != "tool":
                 yield {"role": "user", "content": "\n".join(results)}

@@ -1,1 +1,1 @@
-"""What a workflow is written against, and how one is loaded and run."""
+"""What a workflow is written against (the context, chats and tools), and the built-in workflows."""

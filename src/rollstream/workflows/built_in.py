@@ -1,4 +1,4 @@
-"""The built-in workflows. `outside`, which needs the store, has a module of its own."""
+"""The built-in workflows `chat` and `tools`. `outside` needs the store, and is in runners/agent_session.py."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from rollstream.workflows.context import Context
 
 
 async def chat(task: Task, ctx: Context) -> Experience:
-    """One reply to the task's messages."""
+    """Sample one reply to the task's messages."""
     conversation = ctx.chat(task.messages)
     await conversation.generate()
     return conversation.experience()
@@ -19,24 +19,32 @@ async def chat(task: Task, ctx: Context) -> Experience:
 async def tools(
     task: Task, ctx: Context, max_turns: int = 8, per_turn: bool = False, only: Sequence[str] | None = None
 ) -> list[Experience]:
-    """Replies with the config's tools at hand, or `only` some, until one calls no tool."""
+    """Sample replies and run the tools that they call, until a reply calls none.
+
+    Args:
+        task: The task, whose messages start the conversation.
+        ctx: The sample's context, which has the config's tools.
+        max_turns: The most replies. If the last still calls a tool, the episode's `finish_reason` is `length`.
+        per_turn: Whether to return one experience for each reply.
+        only: The names of the tools to offer. By default, all of the config's `tools`.
+    """
     if max_turns < 1:
         raise PermanentError(f"max_turns must be at least 1, not {max_turns}")
-    conversation, calls = ctx.chat(task.messages, tools=_chosen(ctx.tools, only)), 0
+    conversation, calls = ctx.chat(task.messages, tools=_select_tools(ctx.tools, only)), 0
     for turn in range(1, max_turns + 1):
         reply = await conversation.generate()
         if not reply.tool_calls or turn == max_turns:
             break
         calls += len(await conversation.run_tools(reply))
-    made = conversation.experiences(
+    experiences = conversation.experiences(
         per_turn=per_turn, metrics={"turns": turn - (not len(reply.ids)), "tool_calls": calls}
     )
     if reply.tool_calls:
-        made[-1].finish_reason = "length"
-    return made
+        experiences[-1].finish_reason = "length"
+    return experiences
 
 
-def _chosen(known: Mapping[str, Callable[..., Any]], names: Sequence[str] | None) -> list[Callable[..., Any]]:
+def _select_tools(known: Mapping[str, Callable[..., Any]], names: Sequence[str] | None) -> list[Callable[..., Any]]:
     for name in names or ():
         if name not in known:
             raise PermanentError(f"the config's `tools` has no {name!r}: {suggest(name, known)}")

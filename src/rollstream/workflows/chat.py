@@ -1,14 +1,14 @@
-"""A conversation with the model that is being trained, as a workflow holds it."""
+"""A workflow's conversation with the model that is being trained."""
 
 import asyncio
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from rollstream.engines.models import ContextFullError, with_overrides
+from rollstream.engines.models import with_overrides
 from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Recorder
-from rollstream.errors import PermanentError
+from rollstream.errors import ContextFullError, PermanentError
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
@@ -20,58 +20,102 @@ _NO_TOOLS = Toolbox(())
 
 @dataclass(slots=True)
 class Reply:
-    text: str
-    """As written, with any tool calls in it."""
-    ids: Ids
-    finish_reason: str
-    """`stop`, or `length` where it was cut. With no room left for a reply at all, `text` is empty too."""
-    tool_calls: Sequence[ToolCall] = ()
+    """One turn of the model, which `Chat.generate` returns."""
 
-    if TYPE_CHECKING:  # So that `generate()` type-checks both with and without `await`.
+    text: str
+    """The reply as the model wrote it, tool calls included, after any text that it was made to continue."""
+    ids: Ids
+    """The sampled token ids."""
+    finish_reason: str
+    """`stop`, or `length` if the reply was cut. If the context was already full, `text` and `ids` are empty too."""
+    tool_calls: Sequence[ToolCall] = ()
+    """The well-formed tool calls in the text, if the chat has tools."""
+
+    if TYPE_CHECKING:  # This lets `generate()` type-check both with and without `await`.
 
         def __await__(self) -> Generator[Any, None, Self]: ...
 
 
 class Chat:
-    """Await `generate` and `run_tools` in an async workflow, and just call them in a blocking one."""
+    """A conversation with the model that is being trained, whose tokens are recorded. `Context.chat` starts one.
+
+    Await `generate` and `run_tools` in an async workflow, and call them without `await` in a blocking one.
+    """
 
     def __init__(
         self, messages: Sequence[Message], tools: Sequence[Tool], recorder: Recorder, sampling: Sampling, bridge: Bridge
     ) -> None:
-        self.messages = [dict(message) for message in messages]
-        """The conversation so far. Where an earlier message is changed or removed, a new experience starts."""
+        self.messages: list[Message] = [dict(message) for message in messages]
+        """The conversation so far. You may edit it: changing or removing an earlier message starts a new experience."""
         self._toolbox = Toolbox(tools) if tools else _NO_TOOLS
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
     def add(self, role: str, content: str, **fields: Any) -> None:
-        """Add a message that the model did not write; its tokens are masked out. An assistant's is continued."""
+        """Add a message that the model did not write. Its tokens are masked out.
+
+        Args:
+            role: The message's role, such as `user` or `tool`. If the last message is an added `assistant` one,
+                `generate` continues it.
+            content: The message's text.
+            **fields: Further fields of the message, such as `tool_call_id`.
+        """
         if not isinstance(content, str):
             raise PermanentError(f"a message's content is text, not {content!r:.80}")
         self.messages.append({"role": role, "content": content, **fields})
 
     def generate(self, *, stop: str | Sequence[str] = (), **sampling: Any) -> Reply:
-        """The model's next turn, with any overrides of the sampling settings."""
+        """Sample the model's next reply, and add it to the conversation.
+
+        Args:
+            stop: One or more strings that end the reply. Its text ends before the string, and its ids with the token
+                that completes it.
+            **sampling: Fields of `Sampling` to override for this reply. A change of `temperature`, `top_p` or `top_k`
+                starts a new experience.
+
+        Raises:
+            ContextFullError: The first prompt fills the model's context. If a later one does, the reply is empty.
+        """
         settings = with_overrides(self._sampling, sampling)
         reply: Reply = self._bridge.call(self._generate(settings, [stop] if isinstance(stop, str) else stop))
         return reply
 
     def run_tools(self, reply: Reply) -> Any:
-        """Run the reply's tool calls in order, and add what each gives to the conversation. Returns those texts."""
+        """Run a reply's tool calls in order, and add each result to the conversation.
+
+        An unknown tool, invalid arguments or a tool's exception gives the model the result `Error: ...`. Only a
+        RollstreamError from a tool is raised, which fails the attempt.
+
+        Args:
+            reply: The reply whose `tool_calls` to run.
+
+        Returns:
+            A list with the text of each result.
+        """
         if running_loop():
             return self._bridge.call(self._run_tools(reply.tool_calls))
-        return [self._answer(call, self._toolbox.run_blocking(call, self._bridge)) for call in reply.tool_calls]
+        return [self._add_result(call, self._toolbox.run_blocking(call, self._bridge)) for call in reply.tool_calls]
 
     def experience(
         self, reward: float | None = None, *, metrics: Mapping[str, float] = {}, info: Mapping[str, Any] = {}
     ) -> Experience:
-        """The conversation up to the last reply, as one sequence. Without a reward, the config's scores it."""
-        made = experiences(self._recorder.turns, reward, False, metrics, info)
-        if len(made) > 1:
+        """Return the conversation up to its last reply as one trainable sequence.
+
+        Args:
+            reward: The reward. By default, the config's `reward` scores the last reply.
+            metrics: Numbers to report, as the experience's `metrics`.
+            info: Other values to keep, as the experience's `info`.
+
+        Raises:
+            PermanentError: The model has not replied, or the conversation is several sequences because its history or
+                sampling changed. `experiences` returns those.
+        """
+        sequences = experiences(self._recorder.turns, reward, False, metrics, info)
+        if len(sequences) > 1:
             raise PermanentError(
-                f"this chat is {len(made)} sequences, as its history or temperature changed on the way"
+                f"this chat is {len(sequences)} sequences, as its history or temperature changed on the way"
                 " or its rewards are for each turn: return chat.experiences()"
             )
-        return made[0]
+        return sequences[0]
 
     def experiences(
         self,
@@ -81,7 +125,18 @@ class Chat:
         metrics: Mapping[str, float] = {},
         info: Mapping[str, Any] = {},
     ) -> list[Experience]:
-        """As few sequences as hold it, or one for each reply. They share one reward, or a list has one a reply."""
+        """Return the conversation as the fewest trainable sequences that contain it, or as one for each reply.
+
+        Args:
+            reward: One reward for all the experiences, or a list with one for each reply, which implies `per_turn`. By
+                default, the config's `reward` scores the last reply and all get that score.
+            per_turn: Whether to make one experience for each reply.
+            metrics: Numbers to report, as the last experience's `metrics`.
+            info: Other values to keep, as each experience's `info`.
+
+        Raises:
+            PermanentError: The model has not replied, or the list does not have one reward for each reply.
+        """
         return experiences(self._recorder.turns, reward, per_turn, metrics, info)
 
     async def _generate(self, sampling: Sampling, stop: Sequence[str]) -> Reply:
@@ -90,14 +145,14 @@ class Chat:
         except ContextFullError:
             if not self._recorder.turns:
                 raise
-            await asyncio.sleep(0)  # A loop that never looks at the reply must still meet its deadline.
+            await asyncio.sleep(0)  # Yield, so that the deadline can cancel a loop that ignores the empty reply.
             return Reply("", NO_IDS, "length")
         self.messages[len(turn.messages) - 1 :] = [dict(turn.messages[-1])]
         return Reply(turn.text, turn.completion.ids, turn.completion.finish_reason, turn.calls)
 
     async def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [self._answer(call, await self._toolbox.run(call)) for call in calls]
+        return [self._add_result(call, await self._toolbox.run(call)) for call in calls]
 
-    def _answer(self, call: ToolCall, result: str) -> str:
+    def _add_result(self, call: ToolCall, result: str) -> str:
         self.add("tool", result, tool_call_id=call.id)
         return result

@@ -1,4 +1,4 @@
-"""What a workflow is given beside its task."""
+"""The context that a workflow gets beside its task."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,28 +19,29 @@ if TYPE_CHECKING:
 
 
 class Context:
-    """One sample's view of the run. Its underscored attributes are for this package alone."""
+    """A workflow's second argument: one sample's access to the run's models and tools."""
 
     def __init__(self, attempt: AttemptContext, sample: int, seed: int, deadline: Deadline) -> None:
+        # The runner uses these private attributes too. Workflows must not.
         self._attempt, self._deadline, self._sampler = attempt, deadline, Sampler(attempt, seed)
         self._bridge = Bridge()
         self._models: Models | None = None
-        self.sample = sample
-        """Which of the task's `n` samples this is, from 0."""
-        self.seed = seed
-        """This sample's own, the same on every attempt."""
+        self.sample: int = sample
+        """The index of this sample among the task's `n`, from 0."""
+        self.seed: int = seed
+        """This sample's seed, which is the same on every attempt."""
         self.published: dict[str, Any] = {}
-        """Keys set here show in the runner's live state."""
+        """Entries to show in the runner's live state. `rollstream status` quotes the one called `waiting_for`."""
 
     @property
     def attempt_id(self) -> str:
-        """Unique to this attempt at this sample: a name for a sandbox, say."""
+        """An id unique to this attempt at this sample, such as for naming a sandbox. The `cleanup` hook gets it."""
         lease = self._attempt.lease
         return f"{lease.token if lease else 'debug'}-{self.sample}"
 
     @property
     def time_left(self) -> float:
-        """Seconds until this attempt is cancelled."""
+        """The seconds until this attempt is cancelled."""
         return self._deadline.time_left()
 
     @property
@@ -57,12 +58,18 @@ class Context:
         return self._attempt.tools
 
     def chat(self, messages: str | Sequence[Message], *, tools: Sequence[Tool] = ()) -> Chat:
-        """Start a conversation with the model that is being trained. Tools are functions, or schemas of them."""
+        """Start a conversation with the model that is being trained.
+
+        Args:
+            messages: The first messages, such as `task.messages`, or the text of one user message. They are copied.
+            tools: The tools to offer. Each is a function, of which the model is told the name, docstring and typed
+                parameters, or an OpenAI-style schema, whose calls you answer with `Chat.add`.
+        """
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return Chat(messages, tools, Recorder(self._sampler), self._attempt.sampling, self._bridge)
 
     def openai(self) -> "Recording":
-        """For agent code that wants an OpenAI client: `.client` or `.async_client`, and then `.experiences()`."""
+        """Return OpenAI clients that record what they sample, for agent code. This needs the `openai` extra."""
         from rollstream.workflows.openai_client import Recording
 
         return Recording(Recorder(self._sampler), self._attempt.sampling, self._bridge)

@@ -20,7 +20,7 @@ try:
 except ImportError:
     raise PermanentError("ctx.openai() needs the openai package: pip install 'rollstream[openai]'") from None
 
-# Whichever HTTP library this release of the client is built on.
+# Releases of the openai package are built on different HTTP libraries, so find the one that it uses.
 _http: Any = sys.modules[openai.DefaultHttpxClient.__mro__[1].__module__.partition(".")[0]]
 # The sample's deadline is the only time limit, and a retry would sample a turn twice.
 _OPTIONS: dict[str, Any] = {
@@ -32,12 +32,17 @@ _OPTIONS: dict[str, Any] = {
 
 
 class Recording:
+    """The official OpenAI clients, answered inside the runner by the model that is being trained.
+
+    `Context.openai` returns one. The clients serve chat completions, have no timeout and never retry.
+    """
+
     def __init__(self, recorder: Recorder, sampling: Sampling, bridge: Bridge) -> None:
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
     @cached_property
     def client(self) -> openai.OpenAI:
-        """For blocking code."""
+        """The client for blocking code. It cannot be used on an event loop."""
 
         def handle(request: Any) -> Any:
             if running_loop():
@@ -48,6 +53,7 @@ class Recording:
 
     @cached_property
     def async_client(self) -> openai.AsyncOpenAI:
+        """The client for async code."""
         transport = _http.MockTransport(lambda request: self._bridge.call(self._respond(request)))
         return openai.AsyncOpenAI(http_client=_http.AsyncClient(transport=transport), **_OPTIONS)
 
@@ -59,11 +65,19 @@ class Recording:
         metrics: Mapping[str, float] = {},
         info: Mapping[str, Any] = {},
     ) -> list[Experience]:
-        """All that both clients sampled, like `chat.experiences`."""
+        """Return all that both clients sampled as trainable sequences, as `Chat.experiences` does.
+
+        Args:
+            reward: One reward for all the experiences, or a list with one for each reply. By default, the config's
+                `reward` scores the last reply and all get that score.
+            per_turn: Whether to make one experience for each reply.
+            metrics: Numbers to report, as the last experience's `metrics`.
+            info: Other values to keep, as each experience's `info`.
+        """
         return experiences(self._recorder.turns, reward, per_turn, metrics, info)
 
     async def _respond(self, http: Any) -> Any:
-        await asyncio.sleep(0)  # An agent that retries a refusal for ever must still meet its deadline.
+        await asyncio.sleep(0)  # Yield, so that the deadline can cancel an agent that retries a refusal for ever.
         if http.url.path == "/v1/models":
             return _http.Response(200, json=openai_chat.model_list(POLICY))
         if http.url.path != "/v1/chat/completions":

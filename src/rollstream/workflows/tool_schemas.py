@@ -1,4 +1,4 @@
-"""What a tool takes: as a JSON schema for the model, and as a pydantic model that checks its arguments."""
+"""Describes a tool's parameters: as a JSON schema for the model, and as a pydantic model that checks its arguments."""
 
 import inspect
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from rollstream.errors import PermanentError
 
 
 def schema_of(tool: object) -> dict[str, Any]:
+    """Return the OpenAI-style schema of a tool that is given as a function or as a schema."""
     if isinstance(tool, dict):
         function = tool.get("function", tool)
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -18,21 +19,22 @@ def schema_of(tool: object) -> dict[str, Any]:
         return {"type": "function", "function": function}
     if not callable(tool) or not hasattr(tool, "__name__"):
         raise PermanentError(f"a tool is a named function or a schema, not {tool!r:.80}")
-    return _function_schema(_plain(tool), inspect.ismethod(tool))
+    return _function_schema(_unbound(tool), inspect.ismethod(tool))
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Without the object that it is bound to, which a cache must not keep alive."""
+def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method's function without the object that it is bound to, which a cache must not keep alive."""
     return function.__func__ if inspect.ismethod(function) else function
 
 
 def parameters_of(function: Callable[..., Any]) -> Any:
-    return _model(_plain(function), inspect.ismethod(function))
+    """Return the pydantic model that validates a tool's arguments. Each field's alias is its parameter's name."""
+    return _arguments_model(_unbound(function), inspect.ismethod(function))
 
 
 @lru_cache(maxsize=256)
 def _function_schema(function: Callable[..., Any], bound: bool) -> dict[str, Any]:
-    parameters = _model(function, bound).model_json_schema()
+    parameters = _arguments_model(function, bound).model_json_schema()
     for part in (parameters, *parameters["properties"].values()):
         part.pop("title", None)
     del parameters["additionalProperties"]
@@ -41,9 +43,9 @@ def _function_schema(function: Callable[..., Any], bound: bool) -> dict[str, Any
 
 
 @lru_cache(maxsize=256)
-def _model(function: Callable[..., Any], bound: bool) -> Any:
+def _arguments_model(function: Callable[..., Any], bound: bool) -> Any:
     try:
-        # Under aliases, since pydantic keeps names such as `json` and `copy` for itself.
+        # The parameters' names are aliases, since pydantic reserves field names such as `json` and `copy`.
         fields: dict[str, Any] = {
             f"field{index}": (
                 Any if parameter.annotation is parameter.empty else parameter.annotation,

@@ -1,4 +1,4 @@
-"""Plain Python functions as tools: runs the calls that the model makes."""
+"""Runs the tool calls that the model makes, on plain Python functions."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -15,10 +15,12 @@ from rollstream.util.loading import suggest
 from rollstream.workflows.tool_schemas import parameters_of, schema_of
 
 Tool = Callable[..., Any] | dict[str, Any]
-"""A function, or the JSON schema of one in OpenAI's form."""
+"""A function, or its JSON schema in OpenAI's format."""
 
 
 class Toolbox:
+    """The tools of one conversation, with the schemas that the model is shown."""
+
     def __init__(self, tools: Sequence[Tool]) -> None:
         self.schemas = [schema_of(tool) for tool in tools]
         names = [schema["function"]["name"] for schema in self.schemas]
@@ -27,23 +29,24 @@ class Toolbox:
         self._tools = dict(zip(names, tools, strict=True))
 
     async def run(self, call: ToolCall) -> str:
-        """What the model is told. That may be an error, since a wrong call is the model's to learn from."""
+        """Run a call and return the text for the model. That may be an error, which the model is to learn from."""
         try:
-            return _text(await user_code.call(self._bind(call)))
+            return _as_text(await user_code.call(self._bind(call)))
         except Exception as error:
-            return _told(error)
+            return _error_text(error)
 
     def run_blocking(self, call: ToolCall, bridge: Bridge) -> str:
-        """Like `run`, on the caller's thread, which may be the only one that the tool's objects work on."""
+        """Run a call as `run` does, but on the caller's thread, which may be the only one that the tool works on."""
         try:
-            return _text(user_code.call_blocking(self._bind(call), bridge))
+            return _as_text(user_code.call_blocking(self._bind(call), bridge))
         except Exception as error:
-            return _told(error)
+            return _error_text(error)
 
     def _bind(self, call: ToolCall) -> Callable[[], Any]:
+        """Validate a call, and return its function with the arguments bound."""
         function = self._tools.get(call.name)
         if function is None:
-            raise _WrongCallError(f"there is no tool {call.name!r}: {suggest(call.name, self._tools)}")
+            raise _InvalidCallError(f"there is no tool {call.name!r}: {suggest(call.name, self._tools)}")
         if not callable(function):
             raise PermanentError(f"tool {call.name!r} is only a schema: answer its calls with chat.add('tool', ...)")
         parameters = parameters_of(function)
@@ -51,21 +54,22 @@ class Toolbox:
             checked = parameters.model_validate(call.arguments)
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-            raise _WrongCallError("; ".join(faults)) from None
+            raise _InvalidCallError("; ".join(faults)) from None
         return partial(function, **{parameters.model_fields[field].alias: value for field, value in checked})
 
 
-class _WrongCallError(Exception):
-    pass
+class _InvalidCallError(Exception):
+    """The model called a tool that does not exist, or with invalid arguments."""
 
 
-def _told(error: Exception) -> str:
-    """Our own errors are not the model's doing, and fail the attempt."""
+def _error_text(error: Exception) -> str:
+    """Return an error as text for the model. A RollstreamError is not the model's fault, so it is raised instead."""
     if isinstance(error, RollstreamError):
         raise error
-    return _text(f"Error: {error if isinstance(error, _WrongCallError) else describe(error)}")
+    return _as_text(f"Error: {error if isinstance(error, _InvalidCallError) else describe(error)}")
 
 
-def _text(result: object) -> str:
+def _as_text(result: object) -> str:
+    """Return a tool's result as text that UTF-8 can encode: a string as it is, and anything else as JSON."""
     text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     return text.encode(errors="replace").decode()
