@@ -1,4 +1,4 @@
-"""The code example and a judge, on whole stacks, with `sim` in the model's place."""
+"""The code example and a judge on whole stacks, with the `sim` engine instead of a model."""
 
 import json
 from pathlib import Path

@@ -16,6 +16,6 @@ __all__ = ["code", "exact", "format", "judge", "length", "math"]
 def __getattr__(name: str) -> Any:
     if name != "symbolic":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from rollstream.rewards.algebra import symbolic  # It imports sympy.
+    from rollstream.rewards.algebra import symbolic  # Imported on first use, since it loads sympy.
 
     return symbolic

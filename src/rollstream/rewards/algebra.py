@@ -1,4 +1,4 @@
-"""Symbolic equality, by math-verify. Simplifying can take for ever, so this belongs on a scorer."""
+"""The `symbolic` reward, which uses math-verify. Simplifying can take for ever, so it belongs on a scorer."""
 
 from rollstream.errors import InputError, PermanentError
 from rollstream.rewards.answers import reference_of
@@ -11,14 +11,22 @@ except ImportError:
 
 
 def _parse(text: str) -> list[object]:
-    # Its own time limits are off: they need the main thread, and they turn a timeout into a wrong answer.
+    # math-verify's time limits are off: they need the main thread, and they turn a timeout into a wrong answer.
     return list(math_verify.parse(text, parsing_timeout=None))
 
 
 def symbolic(response: str, task: Task, experience: Experience | None = None) -> float:
-    """1 where the response's final expression equals the reference, else 0. The reference is LaTeX, or a solution.
+    """Return 1 if math-verify finds the response's final expression equal to the reference, else 0.
 
-    The metric `unparsed` is 1 where the response gives no expression.
+    It needs the `math` extra. A direct call has no time limit.
+
+    Args:
+        response: The text to grade.
+        task: The task, whose `reference` is a LaTeX expression or a worked solution.
+        experience: If given, it gets the metric `unparsed`, which is 1 if the response has no expression.
+
+    Raises:
+        PermanentError: The reference is missing or has no expression.
     """
     reference = reference_of(task).rpartition("####")[2].strip()
     marked = any(mark in reference.replace("\\$", "") for mark in ("$", "\\boxed", "\\(", "\\["))
@@ -31,7 +39,8 @@ def symbolic(response: str, task: Task, experience: Experience | None = None) ->
     return float(math_verify.verify(expected, given, timeout_seconds=None))
 
 
+# The mark tells `Plugin` that this built-in is too slow to call on the event loop.
 symbolic.blocks = True  # type: ignore[attr-defined]
 
-# The parser builds its tables on first use. A scorer forks for each call, so that must happen before.
+# The parser builds its tables on first use. A scorer forks for each call, so build them now, before any fork.
 symbolic(r"\boxed{\frac{\sqrt{4}}{x^2}}", Task(reference="2x^{-2}"))

@@ -10,13 +10,14 @@ from rollstream.wire import Experience, Task
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212])?\\?[$€£]?"
     r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3}\b)?|\.\d+)"
-    r"(?:/(?P<below>\d+))?",
+    r"(?:/(?P<denominator>\d+))?",
     re.ASCII,
 )
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _MIXED = re.compile(r"(?<![\d.])(\d{1,9})\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
 _THOUSANDS = re.compile(r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})")
-# In order of trust. Each captures the place where an answer would stand, and the last of a kind counts.
+# The answer markers, most reliable first. Each captures the text that should contain the answer.
+# The last occurrence of a marker counts.
 _MARKERS = [
     re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
     re.compile(r"<answer>([^<]*)</answer>"),
@@ -26,29 +27,30 @@ _MARKERS = [
     re.compile(r"(?i)\banswer(?: is|:)[\s*:]*(?=(.{0,200}))"),
 ]
 _SENTENCE_END = re.compile(r"[.,;]\s")
-_LONGEST = 1000
+_MAX_NUMBER_LENGTH = 1000
 
 
 def reference_of(task: Task) -> str:
+    """Return the task's reference as text. Raises PermanentError if it has none."""
     if task.reference is None:
         raise PermanentError(f"task {task.id!r} has no reference to compare with")
     return str(task.reference)
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number that a text gives as its answer: the one at a marker such as `####`, or else its last.
+    """Return the number that a text gives as its answer: the one at a marker such as `####`, or else its last.
 
-    Where a sum stands at the marker, the answer is what follows its last `=`.
+    If a calculation follows the marker, the answer is what follows its last `=`.
     """
     if "\\" in text or "{,}" in text:
         text = _MIXED.sub(lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}", _THOUSANDS.sub(",", text))
         text = _FRACTION.sub(r"\1/\2", text)
     for marker in _MARKERS:
-        if places := marker.findall(text):
-            if match := _NUMBER.search(_SENTENCE_END.split(places[-1].lstrip(), 1)[0].rpartition("=")[2]):
+        if captures := marker.findall(text):
+            if match := _NUMBER.search(_SENTENCE_END.split(captures[-1].lstrip(), 1)[0].rpartition("=")[2]):
                 return _value(match)
             if marker in _MARKERS[:2]:
-                return None  # It has said what its answer is, and that is no number.
+                return None  # The text marks its answer explicitly, and that answer is not a number.
     numbers = list(_NUMBER.finditer(text))
     return _value(numbers[-1]) if numbers else None
 
@@ -57,15 +59,22 @@ _expected = lru_cache(maxsize=256)(final_number)  # A reference is read for each
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > _LONGEST or not (below := int(match["below"] or 1)):
+    if len(match[0]) > _MAX_NUMBER_LENGTH or not (denominator := int(match["denominator"] or 1)):
         return None
-    return Fraction(match["digits"].replace(",", "")) / below * (-1 if match["sign"] else 1)
+    return Fraction(match["digits"].replace(",", "")) / denominator * (-1 if match["sign"] else 1)
 
 
 def math(response: str, task: Task, experience: Experience | None = None, *, tolerance: float = 0) -> float:
-    """1 where the response's final number is within `tolerance` of the reference's, else 0.
+    """Return 1 if the response's final number equals the reference's, else 0. docs/rewards.md says how they are read.
 
-    The metric `unparsed` is 1 where the response gives no number.
+    Args:
+        response: The text to grade.
+        task: The task, whose `reference` is a number or a worked solution.
+        experience: If given, it gets the metric `unparsed`, which is 1 if the response has no number.
+        tolerance: The largest absolute difference that counts as equal.
+
+    Raises:
+        PermanentError: The reference is missing or has no number.
     """
     expected, given = _expected(reference_of(task)), final_number(response)
     if expected is None:
@@ -78,6 +87,15 @@ def math(response: str, task: Task, experience: Experience | None = None, *, tol
 
 
 def exact(response: str, task: Task, *, ignore_case: bool = False) -> float:
-    """1 where the response is the reference, but for the white space around them, else 0."""
+    """Return 1 if the response equals the reference, apart from the white space around them, else 0.
+
+    Args:
+        response: The text to grade.
+        task: The task, whose `reference` is the expected text.
+        ignore_case: Whether upper and lower case count as equal.
+
+    Raises:
+        PermanentError: The task has no reference.
+    """
     given, expected = response.strip(), reference_of(task).strip()
     return float(given.casefold() == expected.casefold() if ignore_case else given == expected)

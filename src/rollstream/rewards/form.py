@@ -1,4 +1,4 @@
-"""Rewards for the form of a response, whatever it says. They are meant as parts, beside one that checks the answer."""
+"""Rewards for a response's format and length. They are meant as parts, beside one that checks the answer."""
 
 import re
 
@@ -7,9 +7,13 @@ from rollstream.wire import Experience, Task
 
 
 def format(response: str, task: Task, *, pattern: str | None = None) -> float:
-    """1 where the regular expression is found in the response, else 0. In it, `.` matches a line break too.
+    """Return 1 if the response has the wanted format, else 0.
 
-    With no pattern, the response must be `<think>…</think>` once, and then an answer.
+    Args:
+        response: The text to grade.
+        task: The task, which is unused.
+        pattern: A regular expression to search for, in which `.` also matches a line break. By default, the response
+            must be one `<think>…</think>` and then an answer.
     """
     if pattern is not None:
         return float(re.search(pattern, response, re.DOTALL) is not None)
@@ -20,9 +24,14 @@ def format(response: str, task: Task, *, pattern: str | None = None) -> float:
 def length(
     response: str, task: Task, experience: Experience, *, limit: int | None = None, free: int | None = None
 ) -> float:
-    """0 up to `free` sampled tokens, then falling in a straight line to -1 at `limit`.
+    """Return a length penalty: 0 up to `free` sampled tokens, then falling linearly to -1 at `limit`.
 
-    By default `limit` is the sampling's `max_tokens`, and `free` is four fifths of it.
+    Args:
+        response: The response's text, which is unused.
+        task: The task, which is unused.
+        experience: The experience, whose sampled tokens are counted over all its turns.
+        limit: The length from which the penalty is -1. By default, the `max_tokens` of one turn.
+        free: The greatest length with no penalty, which must be under `limit`. By default, four fifths of it.
     """
     limit = experience.sampling.max_tokens if limit is None else limit
     free = limit * 4 // 5 if free is None else free

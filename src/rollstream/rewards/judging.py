@@ -37,7 +37,22 @@ async def judge(
     max_tokens: int = 512,
     temperature: float = 0,
 ) -> float:
-    """The last `Score: N` of the model's reply, over `scale`. A reply with no such score is an error, not a 0."""
+    """Ask an auxiliary model to grade the response, and return the last `Score: N` of its reply divided by `scale`.
+
+    Args:
+        response: The text to grade.
+        task: The task, whose user messages are the question. It need not have a `reference`.
+        models: The run's `Models`.
+        model: The judge's name under the config's `models`.
+        prompt: The judge's prompt, in which `{question}`, `{reference}`, `{response}` and `{scale}` are filled in. It
+            must have `{response}`. The default asks for a brief explanation and then the score.
+        scale: The highest score.
+        max_tokens: The most tokens in the judge's reply.
+        temperature: The judge's sampling temperature.
+
+    Raises:
+        RollstreamError: The reply has no score from 0 to `scale`. That is never taken for a 0.
+    """
     if "{response}" not in prompt:
         raise PermanentError("the judge's prompt has no {response}")
     asked = [str(message.get("content", "")) for message in task.messages if message.get("role") == "user"]
@@ -47,7 +62,7 @@ async def judge(
         "response": response,
         "scale": f"{scale:g}",
     }
-    # One pass, so that braces in the prompt or in what is filled in stay text.
+    # The fields are filled in one pass, so that other braces in the prompt or in the values stay text.
     text = re.sub(r"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), prompt)
     messages = [{"role": "user", "content": text}]
     reply = await models[model].reply(messages, max_tokens=max_tokens, temperature=temperature)
