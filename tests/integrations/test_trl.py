@@ -1,4 +1,4 @@
-"""The real TRL, unmodified, on a real engine."""
+"""Training from a run with the real TRL, unmodified, on a real engine."""
 
 import asyncio
 import runpy
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using
 
 @pytest.fixture
 def trained(toy_rig, tiny_model, tmp_path):
-    """`await trained(tasks)` starts a run, and gives it with a function that trains on it."""
+    """An async function that starts a run with the given tasks, and returns it with a function that trains on it."""
 
     def train(path, resume=None, reward_funcs=(), callbacks=(), **options):
         from trl import GRPOConfig, GRPOTrainer

@@ -1,6 +1,7 @@
 """Feeds an unmodified TRL `GRPOTrainer` from a run.
 
-The run owns the tasks, so TRL gets a data set of blanks, and each time that it asks for completions, the next step.
+The run owns the tasks, so TRL gets a data set of empty prompts. Each time that it asks for completions, it gets the
+run's next step.
 """
 
 import logging
@@ -21,8 +22,8 @@ from rollstream.wire import Experience, Group
 
 log = logging.getLogger(__name__)
 
-_BLANKS = 1 << 16
-_SAVED_AS = "rollstream"
+_PLACEHOLDER_PROMPTS = 1 << 16
+_STATE_KEY = "rollstream"
 
 
 class TrainedRun(Protocol):
@@ -38,22 +39,23 @@ class TrainedRun(Protocol):
 def trainer_arguments(
     run: TrainedRun, reward_funcs: Sequence[Callable[..., Any]], callbacks: Sequence[Any], how: Delivery
 ) -> dict[str, Any]:
-    feed = _Feed(run, how, needs_rewards=not reward_funcs)
+    """Return the keyword arguments for `GRPOTrainer`. See `Run.for_trl`."""
+    callback = _RunCallback(run, how, needs_rewards=not reward_funcs)
     return {
-        "train_dataset": Dataset.from_dict({"prompt": [""] * _BLANKS}),
-        "rollout_func": feed.rollout,
-        "reward_funcs": [rollstream, *(map(_sparing_blanks, reward_funcs))],
-        "callbacks": [feed, *callbacks],
+        "train_dataset": Dataset.from_dict({"prompt": [""] * _PLACEHOLDER_PROMPTS}),
+        "rollout_func": callback.rollout,
+        "reward_funcs": [rollstream, *(map(_skipping_padding, reward_funcs))],
+        "callbacks": [callback, *callbacks],
     }
 
 
 def rollstream(run_reward: list[float | None], **_: Any) -> list[float | None]:
-    """TRL logs a reward under its function's name."""
+    """Pass the run's rewards on to TRL, which logs them under this function's name."""
     return run_reward
 
 
-def _sparing_blanks(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's reward function sees the tasks' messages as its prompts, and none of the rows that only fill a batch."""
+def _skipping_padding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a user's reward function, so that it gets the tasks' messages as its prompts and no padding rows."""
 
     def score(**columns: Any) -> list[float | None]:
         columns["prompts"], count = columns["messages"], len(columns["task_id"])
@@ -68,7 +70,9 @@ def _sparing_blanks(function: Callable[..., Any]) -> Callable[..., Any]:
     return score
 
 
-class _Feed(TrainerCallback):  # type: ignore[misc]
+class _RunCallback(TrainerCallback):  # type: ignore[misc]
+    """The trainer callback that reads steps, publishes weights and saves the reader's state in TRL's checkpoints."""
+
     _reader: Reader
     _steps: Iterator[Step]
 
@@ -76,6 +80,7 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
         self._run, self._how, self._needs_rewards = run, how, needs_rewards
         self._step: Step | None = None
         self._trained = 0
+        """The number of the last step that TRL has finished training on."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if not (training := self._run.config and self._run.config.training):
@@ -84,23 +89,24 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
             raise InputError(
                 "for_trl needs GRPOConfig(use_vllm=False) and `max_steps`: the run has the engines and tasks"
             )
-        self._updates, rest = divmod(args.steps_per_generation * args.num_iterations, args.gradient_accumulation_steps)
+        passes = args.steps_per_generation * args.num_iterations
+        self._updates_per_step, rest = divmod(passes, args.gradient_accumulation_steps)
         if rest:
             raise InputError("steps_per_generation * num_iterations must be a multiple of gradient_accumulation_steps")
-        saved = state.stateful_callbacks.get(_SAVED_AS)
+        saved = state.stateful_callbacks.get(_STATE_KEY)
         if state.global_step and not saved:
             raise InputError("this checkpoint was not saved under for_trl, so it does not say which steps it has seen")
         self._sync_every, self._trained = training.sync_every, saved["step"] if saved else 0
         self._reader = self._run.reader(training.reader, args.process_index, args.world_size)
         self._reader.load_state_dict(saved)
-        state.stateful_callbacks[_SAVED_AS] = saved or {"format": formats.READER_STATE.version, "step": 0}
+        state.stateful_callbacks[_STATE_KEY] = saved or {"format": formats.READER_STATE.version, "step": 0}
         self._publish(args, model)
         self._steps = self._reader.steps()
         if not self._advance():
             raise RollstreamError(f"the run has no step after {self._trained}: its data has ended")
 
     def _advance(self) -> bool:
-        """The next step is read before TRL asks, since by then it is too late to stop."""
+        """Read the next step, and return whether there is one. By the time TRL asks for it, it is too late to stop."""
         self._step = next(self._steps, None)
         return self._step is not None
 
@@ -109,10 +115,10 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
             self._run.publish_weights(model, step=self._trained, **self._how)
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if self._step and state.global_step % self._updates == 0:
+        if self._step and state.global_step % self._updates_per_step == 0:
             self._trained = self._step.number
-            # A later callback may yet ask for a checkpoint, which must not carry the state of the one before.
-            state.stateful_callbacks[_SAVED_AS] = {"format": formats.READER_STATE.version, "step": self._trained}
+            # A later callback may yet ask for a checkpoint, which must not carry the previous step's reader state.
+            state.stateful_callbacks[_STATE_KEY] = {"format": formats.READER_STATE.version, "step": self._trained}
             if self._trained % self._sync_every == 0 or control.should_training_stop:
                 self._publish(args, model)
             self._step.ack()
@@ -121,16 +127,17 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """The state goes into TRL's own trainer_state.json, so that a checkpoint is never without it."""
+        """Put the reader's state into TRL's own trainer_state.json, so that no checkpoint is without it."""
         if control.should_save:
-            state.stateful_callbacks[_SAVED_AS] = self._reader.state_dict(step=self._trained)
+            state.stateful_callbacks[_STATE_KEY] = self._reader.state_dict(step=self._trained)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """The archive is made to cover a checkpoint that came unannounced, too."""
-        if "sealed_at" not in state.stateful_callbacks.get(_SAVED_AS, ()):
-            state.stateful_callbacks[_SAVED_AS] = self._reader.state_dict(step=self._trained)
+        """Make the archive cover a checkpoint that a later callback asked for, which `on_epoch_end` did not see."""
+        if "sealed_at" not in state.stateful_callbacks.get(_STATE_KEY, ()):
+            state.stateful_callbacks[_STATE_KEY] = self._reader.state_dict(step=self._trained)
 
     def rollout(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        """Return this rank's share of the current step as TRL's completions, padded to the number of prompts."""
         if not trainer.model.training or not self._step:
             raise InputError("for_trl serves training only: evaluate with the run's `eval` section")
         size, groups = trainer.num_generations, self._step.groups
@@ -141,18 +148,21 @@ class _Feed(TrainerCallback):  # type: ignore[misc]
             )
         if any(group.abandoned for group in groups):
             log.warning("step %d is replayed, and was sampled by weights that are now lost", self._step.number)
-        blank = _blank(trainer.processing_class.eos_token_id)
+        padding = _padding_row(trainer.processing_class.eos_token_id)
         rows: list[dict[str, Any]] = []
         for group in groups:
             self._check(group, size, trainer.args.temperature)
-            rows += [_row(group, e) for e in group.experiences] + [blank] * (size - len(group.experiences))
-        rows += [blank] * (len(prompts) - len(rows))
-        return {name: [row[name] for row in rows] for name in blank}
+            rows += [_row(group, e) for e in group.experiences] + [padding] * (size - len(group.experiences))
+        rows += [padding] * (len(prompts) - len(rows))
+        return {name: [row[name] for row in rows] for name in padding}
 
     def _check(self, group: Group, size: int, temperature: float) -> None:
+        """Raise if TRL would train wrongly on a group: for its size, its temperature or a missing reward."""
         task, experiences = f"task {group.task_id!r}", group.experiences
         if len(experiences) > size or len({experience.sample for experience in experiences}) < len(experiences):
-            raise InputError(f"{task} has {len(experiences)} experiences; TRL takes one a sample, and {size} samples")
+            raise InputError(
+                f"{task} has {len(experiences)} experiences, and TRL takes {size} samples with one experience each"
+            )
         if other := {experience.sampling.temperature for experience in experiences} - {temperature}:
             raise InputError(f"{task} was sampled at temperature {min(other)}, and GRPOConfig has {temperature}")
         if self._needs_rewards and all(experience.reward is None for experience in experiences):
@@ -172,7 +182,7 @@ def _row(group: Group, experience: Experience) -> dict[str, Any]:
     }
 
 
-def _blank(token: int) -> dict[str, Any]:
-    """Fills the batch after a short step or a partial group. It has no reward and no token to train on."""
+def _padding_row(token: int) -> dict[str, Any]:
+    """Return a row with no reward and no token to train on, to fill the batch after a short step or a partial group."""
     tokens = {"prompt_ids": [token], "completion_ids": [token], "logprobs": [0.0], "env_mask": [0]}
     return tokens | dict.fromkeys(("run_reward", "reference", "messages", "task_id"))
