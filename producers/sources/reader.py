@@ -20,14 +20,15 @@ from rollstream.wire.limits import check_task
 
 log = logging.getLogger(__name__)
 
-_IDS_KEPT = 50_000
-_SKIPS_LOGGED = 10
+_MAX_REMEMBERED_IDS = 50_000
+_MAX_LOGGED_SKIPS = 10
 
 
 class TaskReader:
-    """One pass over a source, or over `rows` in its place. With `config`, a row may name only what that lists."""
+    """One pass over the tasks of a source."""
 
     def __init__(self, source: SourceConfig, config: Config | None = None, rows: Iterable[Any] | None = None) -> None:
+        """`rows` replace the source's files. Given `config`, a row may name only the workflows and rewards it lists."""
         self.source, self.mapper, self._rows = source, RowMapper(source), rows
         self.count = self.skipped = 0
         self._listed = {
@@ -43,64 +44,74 @@ class TaskReader:
         return (task for task, _ in self.encoded())
 
     def encoded(self) -> Generator[tuple[Task, bytes], None, None]:
+        """Yield each task with its encoded payload, up to the source's `limit`."""
         if self._rows is None:
             found: Iterable[SourceFile] = source_files(self.source, self.mapper.known)
         else:
             found = [
                 SourceFile("the rows", "row", (SourceRow(number, row) for number, row in enumerate(self._rows, 1)))
             ]
-        for part in found:
-            with explained(part):
-                for pair in self._tasks(part):
+        for file in found:
+            with explained(file):
+                for pair in self._tasks(file):
                     yield pair
                     if self.count == self.source.limit:
-                        return self._end()
-        self._end()
+                        return self._finish()
+        self._finish()
 
-    def _end(self) -> None:
+    def _finish(self) -> None:
+        """Raise if the source's files had no tasks, and log how many rows were skipped."""
         if not self.count and self._rows is None:
             skipped = f": all {self.skipped:,} rows were skipped" if self.skipped else ""
             raise InputError(f"{self.source.path} has no tasks{skipped}")
         if self.skipped:
             log.warning("%s: skipped %s", self.source.name, counted(self.skipped, "bad row"))
 
-    def _tasks(self, part: SourceFile) -> Iterator[tuple[Task, bytes]]:
+    def _tasks(self, file: SourceFile) -> Iterator[tuple[Task, bytes]]:
         lines: dict[str, int] = {}
-        for record in part.records:
+        for record in file.records:
             try:
                 if record.problem:
                     raise ValueError(record.problem)
                 task = self.mapper.task(record, self.count + self.skipped, self.count)
                 if task.id in lines:
                     hint = "name another column in `columns.id`, or set it to false to number the rows"
-                    raise ValueError(f"the id {task.id!r} is on {part.unit} {lines[task.id]} too: {hint}")
+                    raise ValueError(f"the id {task.id!r} is on {file.unit} {lines[task.id]} too: {hint}")
                 self._check_names(task)
                 check_task(task, payload := encode_task(task))
             except ValueError as error:
                 if not self.source.skip_bad_rows:
-                    raise InputError(f"{part.place(record.line)}: {error}") from None
+                    raise InputError(f"{file.place(record.line)}: {error}") from None
                 self.skipped += 1
-                if self.skipped <= _SKIPS_LOGGED:
-                    log.warning("skipped %s: %s", part.place(record.line), error)
+                if self.skipped <= _MAX_LOGGED_SKIPS:
+                    log.warning("skipped %s: %s", file.place(record.line), error)
                 continue
-            if len(lines) == _IDS_KEPT:
+            if len(lines) == _MAX_REMEMBERED_IDS:
                 lines.clear()
             lines[task.id] = record.line
             self.count += 1
             yield task, payload
 
-    def _check_names(self, holder: Task | SourceConfig) -> None:
+    def _check_names(self, owner: Task | SourceConfig) -> None:
+        """Raise ValueError if a task or a task set names a workflow or a reward that the config does not list."""
         for key, listed in self._listed.items():
-            if (name := getattr(holder, key)) is not None and name not in listed:
+            if (name := getattr(owner, key)) is not None and name not in listed:
                 raise ValueError(f"the config's `{key}` does not list {name!r:.80}: {suggest(name, listed)}")
 
 
 def read_tasks(
     source: str | os.PathLike[str] | SourceConfig | Iterable[Mapping[str, Any] | str], **options: Any
 ) -> Iterator[Task]:
-    """The tasks of a file, folder, glob or `hf:NAME`, or of any iterable of rows or prompts, as a stream.
+    """Read tasks as a stream, for `Run.submit`. docs/tasks.md describes the formats and columns.
 
-    `options` are a task set's, such as `n`, `limit`, `columns`, `system` and `template`.
+    Args:
+        source: A file, a folder, a glob or `hf:NAME`; an iterable of rows (dicts) or prompts; or a task set of a
+            `Config`, such as `config.tasks[0]`.
+        **options: The settings of a task set, such as `n`, `limit`, `columns`, `system` and `template`. They are unused
+            if `source` is a task set.
+
+    Raises:
+        InputError: An option is invalid or, during iteration, a file or a row cannot be read.
     """
     if isinstance(source, SourceConfig):
         return iter(TaskReader(source))

@@ -25,7 +25,7 @@ class MovedModuleFinder:
     """An import hook that builds each module of `MOVED` from its successor."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        # Any of them may be the parent of another, so each is a package.
+        # A moved module may be the parent of another, so each is created as a package.
         return ModuleSpec(name, self, is_package=True) if name in MOVED else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -37,4 +37,5 @@ class MovedModuleFinder:
 
 
 def install() -> None:
+    """Add the import hook. It comes last, so a real module at one of these paths would win."""
     sys.meta_path.append(MovedModuleFinder())

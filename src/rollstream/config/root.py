@@ -29,6 +29,13 @@ def check_name(name: str) -> str:
 
 
 class Config(Section):
+    """A run's validated settings.
+
+    Each key of docs/config.md is an attribute, and each section is a nested object, as in `config.engine.model`: an
+    `EngineConfig` for a model, a `StageConfig` for a stage, a `SourceConfig` for a task set, and so on. Build a config
+    with those keys as keyword arguments, or get that of a connected run from `run.config`.
+    """
+
     name: str = "run"
     """The run's name. Runs that share a Redis need different ones."""
     base: LocalPath = Field(Path("."), validate_default=True)
@@ -84,6 +91,7 @@ class Config(Section):
 
     @property
     def engines(self) -> dict[str, EngineConfig]:
+        """The settings of every model by name: `engine` as `policy`, and those of `models`."""
         return {POLICY: self.engine, **self.models}
 
     @property
@@ -98,6 +106,7 @@ class Config(Section):
 
     @property
     def needs_scorers(self) -> bool:
+        """Whether any part of a reward runs on a scorer."""
         return any(part.where == "scorer" for parts in self.reward.values() for part in parts)
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Eval scores, from the journal's summaries: no payload is decoded.
+"""Computes eval scores from the journal's summaries, without decoding any group.
 
 pass@k, best@k and worst@k are the exact means over all ways to choose k of a task's n samples, so they are unbiased and
 need no bootstrap. A score is the mean over tasks, and its standard error is that of this mean.
@@ -21,15 +21,18 @@ _SUBMITTED_FILE = re.compile(r"(.+-[0-9a-f]{8})/\d+", re.DOTALL)
 
 
 def eval_batch_id(name: str, version: int, part: int) -> str:
-    """Batches whose ids differ only in `part` are scored together."""
+    """Return the id of one batch of an eval. Batches whose ids differ only in `part` are scored together."""
     return f"eval/v{version}/{name}/{part}"
 
 
 @dataclass(frozen=True)
 class Score:
+    """One score of an eval. As text it reads like `0.250 +/- 0.031`."""
+
     mean: float
+    """The mean over the scored tasks."""
     stderr: float | None
-    """None where there is only one task."""
+    """The standard error of that mean, or None if there is only one task."""
 
     def __str__(self) -> str:
         return f"{self.mean:.3f}" if self.stderr is None else f"{self.mean:.3f} +/- {self.stderr:.3f}"
@@ -37,22 +40,29 @@ class Score:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One pass over one eval set."""
+    """The result of one pass over one eval set. `Run.evaluations` returns these."""
 
     name: str
+    """The eval set's name, or the id of a batch that was submitted with `kind="eval"`."""
     version: int | None
-    """The version at which it was begun, where the run began it."""
+    """The version of the weights at which the run began this eval, or None if a script or a command submitted it."""
     versions: tuple[int, int] | None
-    """The oldest and newest version that really sampled its tokens."""
+    """The oldest and the newest version that sampled its tokens, or None if no task has been evaluated."""
     tasks: int
+    """The number of tasks submitted."""
     scored: int
+    """The number of tasks that the scores cover."""
     failed: dict[str, int]
-    """The tasks that have no score, by outcome. They are left out of the scores, never counted as 0."""
+    """The number of finished tasks with no score, by outcome or as `without a reward`. They never count as 0."""
     pending: int
+    """The number of tasks that have no outcome yet."""
     scores: dict[str, Score]
+    """The scores, named like `mean@8`, `pass@4`, `best@4` and `worst@4`. docs/evaluation.md defines them."""
     metrics: dict[str, float]
+    """The metrics of the evaluated tasks, with each task weighing the same."""
 
     def heading(self) -> str:
+        """Return the name, versions and counts as text, such as `held at version 0 (2 of 3 tasks, 1 dead)`."""
         oldest, newest = self.versions or (self.version, self.version)
         label = f" at version {oldest}" if oldest == newest else f" at versions {oldest}-{newest}"
         counts = [f"{count:,} {what}" for what, count in (*self.failed.items(), ("pending", self.pending)) if count]
@@ -60,29 +70,32 @@ class Evaluation:
         return f"{self.name}{'' if oldest is None else label} ({', '.join(counts)})"
 
     def line(self) -> str:
-        """The heading, mean@n and pass@n."""
+        """Return the heading, mean@n and pass@n as one line of text."""
         names = [name for name in self.scores if name.startswith(("mean@", "pass@"))]
         return f"{self.heading()}: {', '.join(f'{n} {self.scores[n]}' for n in names[:1] + names[-1:]) or 'no score'}"
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include a pass (Chen et al., 2021)."""
+    """Return the chance that k of the samples, drawn without replacement, include a pass (Chen et al., 2021)."""
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
 @lru_cache(maxsize=256)
-def _chances(samples: int, k: int) -> list[float]:
-    """For each rank from the lowest, the chance that it is the highest of k."""
+def _rank_probabilities(samples: int, k: int) -> list[float]:
+    """Return for each sample, from the lowest reward up, the chance that it is the highest of k drawn."""
     total = math.comb(samples, k)
     return [math.comb(rank, k - 1) / total for rank in range(samples)]
 
 
 def best_at(k: int, rewards: Sequence[float]) -> float:
-    return math.fsum(chance * reward for chance, reward in zip(_chances(len(rewards), k), sorted(rewards), strict=True))
+    """Return the expected highest of k rewards drawn without replacement."""
+    return math.fsum(
+        chance * reward for chance, reward in zip(_rank_probabilities(len(rewards), k), sorted(rewards), strict=True)
+    )
 
 
 def score(tasks: Sequence[Sequence[float]], pass_reward: float = 1.0) -> dict[str, Score]:
-    """From each task's rewards. k is 1, 2, 4, ... and n, where n is the fewest samples that any task has."""
+    """Compute the scores from each task's rewards. k is 1, 2, 4, ... and n, the fewest samples that any task has."""
     if not tasks:
         return {}
     n = min(map(len, tasks))
@@ -92,33 +105,34 @@ def score(tasks: Sequence[Sequence[float]], pass_reward: float = 1.0) -> dict[st
     values |= {f"pass@{k}": [pass_at(k, len(r), count) for r, count in zip(tasks, passes, strict=True)] for k in ks}
     values |= {f"best@{k}": [best_at(k, rewards) for rewards in tasks] for k in ks[1:]}
     values |= {f"worst@{k}": [0 - best_at(k, [-reward for reward in rewards]) for rewards in tasks] for k in ks[1:]}
-    return {name: _over_tasks(column) for name, column in values.items()}
+    return {name: _mean_over_tasks(column) for name, column in values.items()}
 
 
-def _over_tasks(values: Sequence[float]) -> Score:
+def _mean_over_tasks(values: Sequence[float]) -> Score:
     mean, count = statistics.fmean(values), len(values)
     squares = math.fsum((value - mean) ** 2 for value in values)
     return Score(mean, math.sqrt(squares / (count - 1) / count) if count > 1 else None)
 
 
-def _round_of(batch_id: str) -> tuple[str, int | None]:
+def _eval_key(batch_id: str) -> tuple[str, int | None]:
+    """Return the name and the version of the eval that a batch belongs to."""
     if match := _BATCH_ID.fullmatch(batch_id):
         return match[2], int(match[1])
     return match[1] if (match := _SUBMITTED_FILE.fullmatch(batch_id)) else batch_id, None
 
 
 async def evaluations(history: History, pass_reward: float = 1.0) -> list[Evaluation]:
-    """Every eval of the run so far, oldest first. An eval batch that a script submitted is one by itself."""
+    """Return every eval of the run so far, oldest first. An eval batch that a script submitted counts as one eval."""
     sizes: Counter[tuple[str, int | None]] = Counter()
     ended: dict[tuple[str, int | None], dict[tuple[str, str], Outcome]] = {}
     async for records in history.replay():
         for record in records:
             if isinstance(record, Submitted) and record.kind == "eval":
-                sizes[_round_of(record.batch)] += record.size
+                sizes[_eval_key(record.batch)] += record.size
             elif isinstance(record, Outcome) and record.kind == "eval":
-                ended.setdefault(_round_of(record.batch), {})[record.batch, record.task_id] = record
+                ended.setdefault(_eval_key(record.batch), {})[record.batch, record.task_id] = record
             elif isinstance(record, Retried):
-                ended.get(_round_of(record.batch), {}).pop((record.batch, record.task_id), None)
+                ended.get(_eval_key(record.batch), {}).pop((record.batch, record.task_id), None)
     return [_evaluation(*key, size, list(ended.get(key, {}).values()), pass_reward) for key, size in sizes.items()]
 
 
