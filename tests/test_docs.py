@@ -1,4 +1,4 @@
-"""The docs and the shipped configs keep in step with the code."""
+"""The docs and the shipped configs agree with the code."""
 
 import re
 import runpy
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import rollstream as rs
 from rollstream.config import Config, load_config
 from rollstream.monitoring.prometheus import exposition
 from rollstream.monitoring.status import status
@@ -19,10 +20,86 @@ CONFIGS = [
     if "compose" not in path.name
 ]
 
+# A package whose API is fully described, for the tests to break.
+SMALL_API = {
+    "__init__.py": "from rollstream.run import AsyncRun, Run\n",
+    "run.py": '''
+class Hidden: ...
 
-def test_the_config_and_command_references_are_what_the_code_says():
-    for name, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+class Run:
+    """A run."""
+
+    def __init__(self):
+        self.name: str = "run"
+        """The name."""
+
+    def scale(self, runners: int) -> None:
+        """Scale.
+
+        Args:
+            runners: How many.
+        """
+
+class AsyncRun:
+    """The asyncio twin of `Run`."""
+
+    async def scale(self, runners) -> None:
+        """See `Run.scale`."""
+''',
+}
+
+
+@pytest.fixture
+def generator(monkeypatch):
+    """The names in docs/generate.py, which finds its modules beside it as it does when it is run."""
+    monkeypatch.syspath_prepend(ROOT / "docs")
+    return runpy.run_path(str(ROOT / "docs" / "generate.py"))
+
+
+def test_the_generated_pages_are_what_the_code_says(generator):
+    for name in generator["PAGES"]:
+        text = generator["page"](name)
         assert (ROOT / "docs" / name).read_text("utf-8") == text, f"docs/{name} is out of date: run `make docs`"
+
+
+def test_the_python_reference_has_exactly_the_names_that_the_package_exports():
+    # The generator reads the imports that type checkers see, and `rs.NAME` is looked up in a table beside them.
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    names = re.findall(r"^### `(\w+)", page, re.MULTILINE) + re.findall(
+        r"^\| `(\w+)` \| The asyncio", page, re.MULTILINE
+    )
+    assert set(names) == {*rs.__all__, *rs._NEED_EXTRAS}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ('"""A run."""', "", "Run has no description"),
+        ('"""The name."""', "", "Run.name has no description"),
+        ('"""See `Run.scale`."""', "pass", "AsyncRun.scale has no description"),
+        ('self.name: str = "run"', 'self.name, self._id = "run", 1', "Run.name has no description"),
+        ("self.name: str", "self.name", "Run.name has no type annotation"),
+        ("runners: int", "runners: int, *, wait: bool", "Run.scale does not describe its argument wait"),
+        ("runners: How many.", "runners:", "Run.scale does not describe its argument runners"),
+        ("runners: How many.", "count: How many.", "Run.scale describes an argument count that it does not have"),
+        ("(self, runners)", "(self, count)", "AsyncRun.scale does not have the arguments of its blocking twin"),
+        ("async def scale", "async def resize", "AsyncRun.resize is not in Run"),
+        ("runners: int", "runners: Hidden", "uses the type Hidden, which is not exported"),
+        ("AsyncRun, Run", "AsyncRun, Hidden, Run", "Hidden is exported and is not in TOPICS"),
+    ],
+)
+def test_the_python_reference_is_not_written_for_an_api_that_is_not_fully_described(
+    generator, tmp_path, old, new, problem
+):
+    def page(folder, files):
+        (folder / "rollstream").mkdir(parents=True)
+        for name, text in files.items():
+            (folder / "rollstream" / name).write_text(text)
+        return list(generator["api_page"](folder, {"Runs": "Run"}))
+
+    assert "- `runners`: How many." in page(tmp_path / "whole", SMALL_API)
+    with pytest.raises(SystemExit, match=problem):
+        page(tmp_path / "broken", {name: text.replace(old, new) for name, text in SMALL_API.items()})
 
 
 def with_its_variables(text, monkeypatch):

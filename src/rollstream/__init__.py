@@ -1,7 +1,7 @@
 """A durable rollout service for LLM reinforcement learning.
 
-The names exported here are the public Python API, and every other module is internal. Each name is imported on first
-use, so that `import rollstream` costs neither Ray nor torch.
+The names exported here are the public Python API, which docs/api.md describes. Every other module is internal. Each
+name is imported on first use, so that `import rollstream` costs neither Ray nor torch.
 """
 
 from importlib import import_module
@@ -96,7 +96,7 @@ _EXPORTS = {
     "start_async": "rollstream.stack.start",
 }
 _SUBMODULES = ("errors", "rewards")
-# These import torch and openai, which `from rollstream import *` must not need.
+# These names import openai and torch, which `from rollstream import *` must not need.
 _NEED_EXTRAS = ("Recording", "StepDataset")
 
 __all__ = [name for name in (*_EXPORTS, *_SUBMODULES) if name not in _NEED_EXTRAS]
