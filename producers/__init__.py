@@ -1,1 +1,1 @@
-"""From files to batches."""
+"""Producers read task files and submit their tasks to a run in batches."""

@@ -1,4 +1,4 @@
-"""The explorer checkpoint: all that a feeder needs to go on where another stopped."""
+"""The feeder's checkpoint, stored under the name `explorer`: all that a new feeder needs in order to resume."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
@@ -10,35 +10,40 @@ from rollstream.wire import Kind
 
 
 class PlannedBatch(msgspec.Struct, omit_defaults=True):
-    """A batch whose rows are fixed."""
+    """A batch whose rows have been picked, whether or not it has been submitted yet."""
 
     id: str
     sets: list[tuple[str, str]]
-    """Each task set's name and its rows, written as `0-15 20`."""
+    """Each task set's name, and its row numbers as ranges such as `0-15 20`."""
     kind: Kind = "train"
 
     @classmethod
     def of(cls, batch_id: str, picks: Mapping[str, Sequence[int]], kind: Kind = "train") -> Self:
-        return cls(batch_id, [(name, _spell(rows)) for name, rows in picks.items()], kind)
+        """Build a batch from the row numbers that were picked from each task set."""
+        return cls(batch_id, [(name, _format_ranges(rows)) for name, rows in picks.items()], kind)
 
     def rows(self) -> Iterator[tuple[str, int]]:
-        for name, spelled in self.sets:
-            for run in spelled.split():
-                first, _, last = run.partition("-")
+        """Yield the task set's name and the row number of each task, in order."""
+        for name, ranges in self.sets:
+            for span in ranges.split():
+                first, _, last = span.partition("-")
                 yield from ((name, row) for row in range(int(first), int(last or first) + 1))
 
 
-def _spell(rows: Iterable[int]) -> str:
-    runs: list[list[int]] = []
+def _format_ranges(rows: Iterable[int]) -> str:
+    """Write row numbers compactly, as `0-15 20`, keeping their order."""
+    ranges: list[list[int]] = []
     for row in rows:
-        if runs and runs[-1][1] == row - 1:
-            runs[-1][1] = row
+        if ranges and ranges[-1][1] == row - 1:
+            ranges[-1][1] = row
         else:
-            runs.append([row, row])
-    return " ".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
+            ranges.append([row, row])
+    return " ".join(f"{first}-{last}" if last > first else str(first) for first, last in ranges)
 
 
 class FeederState(msgspec.Struct):
+    """The feeder's progress through its stages, task sets and evals."""
+
     latest_iteration: int = 0
     """The number of the last training batch that was planned."""
     taskset_states: list[SetState] = []
@@ -46,10 +51,13 @@ class FeederState(msgspec.Struct):
     """The batches that are not known to be finished and archived, oldest first."""
     stage: int = 0
     stage_start: int = 0
-    """The steps that came before this stage."""
+    """The number of steps that came before the current stage."""
     position: int = 0
-    """How much of the journal the selectors have learned from."""
+    """The journal position up to which the selectors have been given feedback."""
     evaluated: int | None = None
-    """The version at which the last eval was planned."""
+    """The version of the weights for which the last eval was planned."""
     ended_at: int | None = None
-    """The tasks that the run had when the feeder left. A restore that finds just those says that the data has ended."""
+    """The number of tasks that had been submitted when the feeder finished.
+
+    A restore that recovers exactly this many marks the end of the data again.
+    """

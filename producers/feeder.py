@@ -1,8 +1,8 @@
-"""Feeds the config's task sets and evals to the run, keeping only a window of them in Redis.
+"""The feeder submits the config's task sets and evals to the run, keeping only a window of them in Redis.
 
-A batch's rows go into the checkpoint before it is submitted, and stay there until it is finished and archived. Since
-submitting is safe to repeat, a feeder starts by submitting those again, whatever died: the last feeder, or Redis.
-The checkpoint is written once for each refill of the window, not for each batch.
+A batch's rows go into the checkpoint before it is submitted, and stay there until it is finished and archived.
+Submitting is idempotent, so a new feeder starts by submitting those batches again, whether it was the last feeder or
+Redis that died. The checkpoint is written once for each refill of the window, not for each batch.
 """
 
 import asyncio
@@ -18,11 +18,11 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.errors import FormatError, InputError, RollstreamError
 from rollstream.producers import evals
 from rollstream.producers.checkpoint import FeederState, PlannedBatch
-from rollstream.producers.curriculum.mixing import START_AFRESH, Mix, TaskSource, selector_class
+from rollstream.producers.curriculum.mixing import RESUME_HINT, Mix, TaskSource, selector_class
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
-from rollstream.producers.submit import check_start, distinct, submit_when_room
+from rollstream.producers.submit import check_start, submit_batch, with_unique_ids
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
@@ -33,12 +33,14 @@ from rollstream.wire.journal import Outcome
 log = logging.getLogger(__name__)
 
 MIN_WINDOW = 1024
-_LOOK_EVERY = 0.1  # Admission and new weights add nothing to the journal, so they wake nobody.
-_REVIEW_EVERY = 1.0
+"""The smallest window of queued tasks that the feeder refills, unless a selector learns from results."""
+_POLL_INTERVAL = 0.1
+"""Seconds between polls. Admission and new weights add nothing to the journal, so watching it is not enough."""
+_RECONCILE_INTERVAL = 1.0
 
 
 def check_tasks(config: Config) -> None:
-    """Raise for what is wrong with the selectors or the start of the task files, before anything starts."""
+    """Check the selectors and the start of each task file, before any service starts."""
     for stage in config.plan:
         for taskset in stage.tasks:
             selector_class(taskset, config)
@@ -47,7 +49,10 @@ def check_tasks(config: Config) -> None:
 
 
 async def run_feeder(config: Config, store: Store) -> None:
-    """Returns once all is fed, finished and archived; with evals, never, since more weights may come."""
+    """Run the feeder until every task is submitted, finished and archived.
+
+    If the config has evals it never returns, since more weights may be published.
+    """
     while True:
         with ExitStack() as exits:
             try:
@@ -58,38 +63,43 @@ async def run_feeder(config: Config, store: Store) -> None:
 
 
 class Feeder:
+    """Plans, checkpoints and submits a run's batches. A new one is built if a task file changes while it is read."""
+
     def __init__(self, config: Config, store: Store, exits: ExitStack) -> None:
         self._config, self._store, self._exits, self._stages = config, store, exits, config.plan
-        self._per_step = config.training and config.training.groups_per_step
+        self._groups_per_step = config.training and config.training.groups_per_step
         self._checkpoint = Checkpoint(store.client, config.dir, "explorer")
         self._history = History(store.log, config.dir)
         self._state = FeederState()
         self._mix: Mix | None = None
         self._caches: dict[tuple[Kind, str], TaskCache] = {}
-        self._fed = False
-        """Whether this stage has no more to submit."""
-        self._reviewed = 0.0
+        self._stage_submitted = False
+        """Whether the current stage has nothing more to submit."""
+        self._last_reconciled = 0.0
         self._guard, self._restored = store.client.rollback_guard(), 0.0
         self._last_delivery = (-1, 0)
+        """The counts of delivered and of dropped tasks when a new delivery was last seen."""
 
     async def run(self) -> None:
         await self._resume()
-        async for _ in self._store.log.watch(lambda: _LOOK_EVERY):
+        async for _ in self._store.log.watch(lambda: _POLL_INTERVAL):
             ledger, state = await self._store.ledger(), self._state
             # A wipe and a restore can both happen between two of this process's commands, with no outage to see.
             if rolled_back := self._guard.tripped or ledger.restored != self._restored:
                 self._guard, self._restored = self._store.client.rollback_guard(), ledger.restored
-                self._reviewed = 0  # Batches that Redis lost must be back before the data is said to have ended.
-            if changed := await self._review(ledger):
+                # Batches that Redis lost must be submitted again before the end of the data is marked.
+                self._last_reconciled = 0
+            if changed := await self._reconcile(ledger):
                 ledger = await self._store.ledger()
-            if rolled_back:  # No restore brings this value back, and without it clients wait for an eval that is done.
+            # A restore does not recover this value, and without it clients would wait for an eval that is done.
+            if rolled_back:
                 await self._store.control.evaluated_version.set(state.evaluated)
             planned = await self._plan_evals(ledger) + await self._plan_training(ledger)
             if planned or changed:
                 state.open += planned
                 await self._save()
                 await self._submit(planned)
-            if not self._fed:
+            if not self._stage_submitted:
                 continue
             if state.stage + 1 < len(self._stages):
                 if not any(batch.kind == "train" for batch in state.open):
@@ -101,6 +111,7 @@ class Feeder:
                 return await self._save()
 
     async def _resume(self) -> None:
+        """Load the checkpoint, open the current stage, and submit the open batches again."""
         try:
             self._state = state = msgspec.convert(await self._checkpoint.load() or {}, FeederState)
         except msgspec.ValidationError as error:
@@ -117,14 +128,14 @@ class Feeder:
         return cache
 
     async def _open_stage(self) -> None:
-        state, self._fed = self._state, False
+        state, self._stage_submitted = self._state, False
         if not self._stages:
             return
         if state.stage >= len(self._stages):
-            raise InputError(f"the run has reached stage {state.stage + 1}, which the config lacks. {START_AFRESH}")
+            raise InputError(f"the run has reached stage {state.stage + 1}, which the config lacks. {RESUME_HINT}")
         stage, saved = self._stages[state.stage], {saved.name: saved for saved in state.taskset_states}
-        if gone := saved.keys() - {taskset.name for taskset in stage.tasks}:
-            raise InputError(f"the run was begun with the task set {min(gone)!r}, which is gone. {START_AFRESH}")
+        if missing := saved.keys() - {taskset.name for taskset in stage.tasks}:
+            raise InputError(f"the run was started with the task set {min(missing)!r}, which is gone. {RESUME_HINT}")
 
         def read() -> Mix:
             endless = stage.steps is not None
@@ -148,61 +159,68 @@ class Feeder:
             self._caches.pop(key).close()
         state.stage, state.taskset_states = state.stage + 1, []
         ledger = await self._store.ledger()
-        state.stage_start, state.position = ledger.sealed if self._per_step else state.latest_iteration, ledger.position
+        state.stage_start = ledger.sealed if self._groups_per_step else state.latest_iteration
+        state.position = ledger.position
         await self._save()
         await self._open_stage()
 
     async def _save(self) -> None:
         if self._mix:
-            self._state.taskset_states = [source.saved() for source in self._mix.sources.values()]
+            self._state.taskset_states = [source.checkpoint() for source in self._mix.sources.values()]
         await self._checkpoint.save(msgspec.to_builtins(self._state))
 
     async def _plan_evals(self, ledger: Ledger) -> list[PlannedBatch]:
-        version = await evals.due(self._config, self._store, ledger, self._state.evaluated)
+        version = await evals.due_version(self._config, self._store, ledger, self._state.evaluated)
         if version is None or not self._config.eval:
             return []
         planned: list[PlannedBatch] = []
         self._state.evaluated = version
         for source in self._config.eval.tasks:
             size = await asyncio.to_thread(len, self._caches["eval", source.name])
-            planned += evals.batches(source, size, version)
+            planned += evals.plan_batches(source, size, version)
         return planned
 
     async def _plan_training(self, ledger: Ledger) -> list[PlannedBatch]:
+        """Plan the training batches that refill the window, within the stage's `steps`."""
         if not (mix := self._mix) or mix.exhausted:
             return []
         state, steps = self._state, self._stages[self._state.stage].steps
         tasks = batches = float("inf")
-        if steps and self._per_step:
-            # Exactly what the remaining steps lack. A task that is dropped makes this grow again.
+        if steps and self._groups_per_step:
+            # Plan exactly the tasks that the remaining steps lack. Each task that is dropped adds one more.
             steps += state.stage_start - ledger.sealed
-            self._fed, tasks = steps <= 0, steps * self._per_step - ledger.unsealed - ledger.pending_train
+            self._stage_submitted = steps <= 0
+            tasks = steps * self._groups_per_step - ledger.unsealed - ledger.pending_train
             self._check_progress(mix, ledger)
         elif steps:
             batches = steps + state.stage_start - state.latest_iteration
-            self._fed = batches <= 0
+            self._stage_submitted = batches <= 0
         runners = self._config.runners
         window = max(MIN_WINDOW, 4 * runners.count * runners.slots)
-        if mix.learns:  # What is picked early cannot profit from the results that come in meanwhile.
-            window = max(2 * mix.batch_size, self._per_step or 0)
-        if self._fed or tasks <= 0 or ledger.queued > window // 2:
+        if mix.learns:  # The window is small, since rows that are picked early cannot benefit from later results.
+            window = max(2 * mix.batch_size, self._groups_per_step or 0)
+        if self._stage_submitted or tasks <= 0 or ledger.queued > window // 2:
             return []
         if mix.learns:
-            await self._learn(mix)
+            await self._give_feedback(mix)
         return await asyncio.to_thread(self._pick, mix, window - ledger.queued, tasks, batches)
 
-    def _pick(self, mix: Mix, room: int, tasks: float, batches: float) -> list[PlannedBatch]:
+    def _pick(self, mix: Mix, capacity: int, tasks: float, batches: float) -> list[PlannedBatch]:
+        """Pick batches until `capacity` tasks are planned, without exceeding the limits `tasks` and `batches`."""
         planned: list[PlannedBatch] = []
-        while min(room, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
+        while min(capacity, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
             self._state.latest_iteration += 1
             planned.append(PlannedBatch.of(f"train-{self._state.latest_iteration}", picks))
             size = sum(map(len, picks.values()))
-            room, tasks = room - size, tasks - size
-        self._fed = mix.exhausted
+            capacity, tasks = capacity - size, tasks - size
+        self._stage_submitted = mix.exhausted
         return planned
 
     def _check_progress(self, mix: Mix, ledger: Ledger) -> None:
-        """A step count would otherwise feed a broken workflow, or a filter that passes nothing, for ever."""
+        """Raise if a long series of tasks has all been dropped.
+
+        A stage that ends by `steps` would otherwise feed a broken workflow, or a filter that passes nothing, for ever.
+        """
         delivered = ledger.outcomes["delivered"]
         dropped = sum(ledger.outcomes.values()) - delivered - ledger.outcomes["evaluated"]
         if delivered != self._last_delivery[0]:
@@ -215,7 +233,8 @@ class Feeder:
                     f"none of the last {in_a_row:,} tasks was delivered, so no step can fill ({counts})"
                 )
 
-    async def _learn(self, mix: Mix) -> None:
+    async def _give_feedback(self, mix: Mix) -> None:
+        """Pass the rewards of the training tasks that have finished since the last call to their selectors."""
         async for records in self._history.replay(self._state.position):
             for record in records:
                 if isinstance(record, Outcome) and record.kind == "train" and (summary := record.summary).rewards:
@@ -225,13 +244,14 @@ class Feeder:
                 self._state.position = record.position
 
     async def _submit(self, planned: Sequence[PlannedBatch], *, again: bool = False) -> None:
+        """Submit planned batches. With `again`, they may be in Redis already, even from before a change of config."""
         for batch in list(planned):
             try:
-                await submit_when_room(self._store, batch.id, await self._tasks(batch, again), batch.kind)
+                await submit_batch(self._store, batch.id, await self._load_tasks(batch, again), batch.kind)
             except (InputError, LookupError) as error:
                 if not again or isinstance(error, ChangedError):
                     raise
-                # Training rows were checked on resume, so this is other settings, or an eval set that has changed.
+                # Training rows were checked on resume, so the cause is a changed setting or a changed eval set.
                 if not await self._store.batches.get(batch.id):
                     if batch.kind == "train":
                         raise
@@ -240,25 +260,28 @@ class Feeder:
         if again or any(batch.kind == "eval" for batch in planned):
             await self._store.control.evaluated_version.set(self._state.evaluated)
 
-    async def _tasks(self, batch: PlannedBatch, unread: bool) -> list[Task]:
+    async def _load_tasks(self, batch: PlannedBatch, in_thread: bool) -> list[Task]:
+        """Return a batch's tasks. `in_thread` is for rows that may not be cached yet, whose reading would block."""
+
         def fetch() -> list[Task]:
             tasks: list[Task] = [self._caches[batch.kind, name][row] for name, row in batch.rows()]
             if batch.kind == "train" and self._mix and len(self._mix.sources) > 1:
                 for task in tasks:
                     task.id = f"{task.taskset}/{task.id}"
-            return distinct(tasks)
+            return with_unique_ids(tasks)
 
-        return await asyncio.to_thread(fetch) if unread else fetch()
+        return await asyncio.to_thread(fetch) if in_thread else fetch()
 
-    async def _review(self, ledger: Ledger) -> bool:
-        """Let go of the batches that are finished and archived, and submit again those that Redis has lost.
+    async def _reconcile(self, ledger: Ledger) -> bool:
+        """Forget the open batches that are finished and archived, and submit again those that Redis has lost.
 
         Returns whether it did either.
         """
-        state, at_barrier = self._state, self._fed and not ledger.pending_train
-        if not state.open or time.monotonic() - self._reviewed < (_LOOK_EVERY if at_barrier else _REVIEW_EVERY):
+        state, at_barrier = self._state, self._stage_submitted and not ledger.pending_train
+        interval = _POLL_INTERVAL if at_barrier else _RECONCILE_INTERVAL
+        if not state.open or time.monotonic() - self._last_reconciled < interval:
             return False
-        self._reviewed = time.monotonic()
+        self._last_reconciled = time.monotonic()
         if at_barrier and any(batch.kind == "train" for batch in state.open):
             await self._store.log.request_archive()
         known = list(zip(state.open, await self._store.batches.get_many([b.id for b in state.open]), strict=True))

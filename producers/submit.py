@@ -1,4 +1,4 @@
-"""Enqueues a file, so that doing it twice, or again after a crash, adds nothing."""
+"""Submits a task file idempotently: submitting it twice, or again after a crash, adds nothing."""
 
 import asyncio
 import hashlib
@@ -18,7 +18,10 @@ _CHECKED_BYTES = 64 << 20
 
 
 def check_start(reader: TaskReader) -> Iterator[bytes]:
-    """Read now all of a file of usual size, and of a larger one as much as takes a moment. Returns all its tasks."""
+    """Validate the start of a source now, and return an iterator over all of its encoded tasks.
+
+    A file of usual size is validated whole. Of a larger one, only as much is read as takes a moment.
+    """
     payloads, start, size = (payload for _, payload in reader.encoded()), [], 0
     for payload in islice(payloads, _CHECKED_ROWS):
         start.append(payload)
@@ -27,8 +30,8 @@ def check_start(reader: TaskReader) -> Iterator[bytes]:
     return chain(start, payloads)
 
 
-def distinct(tasks: list[Task]) -> list[Task]:
-    """Two files of one folder may use the same ids, but a batch may not."""
+def with_unique_ids(tasks: list[Task]) -> list[Task]:
+    """Add a suffix to each repeated task id, in place: two files of one folder may share ids, but a batch may not."""
     seen: set[str] = set()
     for task in tasks:
         while task.id in seen:
@@ -37,7 +40,8 @@ def distinct(tasks: list[Task]) -> list[Task]:
     return tasks
 
 
-async def submit_when_room(store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True) -> bool:
+async def submit_batch(store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True) -> bool:
+    """Submit a batch, and return whether it was new. With `wait`, keep trying while Redis or the disk is full."""
     waited = False
     while True:
         try:
@@ -59,23 +63,24 @@ async def submit_when_room(store: Store, batch_id: str, tasks: list[Task], kind:
 async def submit_file(
     store: Store, reader: TaskReader, payloads: Iterator[bytes], kind: Kind = "train", *, wait: bool = True
 ) -> AsyncIterator[tuple[int, bool]]:
-    """Yields each batch's size, and whether it was new. `payloads` are from `check_start`.
+    """Submit the `payloads` from `check_start` in batches, and yield each batch's size and whether it was new.
 
-    A batch is named for the file's first task and its own first row. One that is there already keeps its size, so a
-    file that has grown adds just its new rows.
+    A batch's id derives from the file's first task and the batch's first row. A batch that exists already keeps its
+    size, so a file that has grown adds only its new rows.
     """
     first = next(payloads)
     name = f"{reader.source.name}-{hashlib.blake2b(kind.encode() + first, digest_size=4).hexdigest()}"
     tasks, row = map(decode_task, chain([first], payloads)), 0
     for task in tasks:
         known = await store.batches.get(batch_id := f"{name}/{row}")
-        batch = distinct([task, *islice(tasks, (known.size if known else reader.source.batch_size) - 1)])
+        batch = with_unique_ids([task, *islice(tasks, (known.size if known else reader.source.batch_size) - 1)])
         if known and len(batch) < known.size and reader.count == reader.source.limit:
-            # A lower limit: the rest is in that batch. A file that ends early has been edited, and is refused below.
+            # The limit was lowered, and the remaining rows are in that batch already. A file that ends early for any
+            # other reason has been edited, and is refused below.
             yield len(batch), False
             return
         try:
-            new = await submit_when_room(store, batch_id, batch, kind, wait=wait)
+            new = await submit_batch(store, batch_id, batch, kind, wait=wait)
         except InputError:
             if not known:
                 raise

@@ -1,4 +1,4 @@
-"""The task sets of one stage, and which of their rows make the next batch. It does no I/O but reading them."""
+"""Mixes the task sets of one stage, and picks the rows of each batch. Its only I/O is reading those sets."""
 
 import inspect
 import json
@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import index as whole
+from operator import index as as_int
 from typing import Any
 
 import msgspec
@@ -19,24 +19,29 @@ from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
 from rollstream.util.loading import load
 
-START_AFRESH = "Put it back to resume, or give the run a new `name`"
+RESUME_HINT = "Put it back to resume, or give the run a new `name`"
 
 
 class SetState(msgspec.Struct):
+    """The checkpointed progress through one task set."""
+
     name: str
     selector: str
     epoch: int = 0
     current_index: int = 0
-    """Rows picked in this epoch."""
+    """The number of rows picked so far in this epoch."""
     rows: int = 0
-    """How many of the first rows the picks so far depend on; `digest` is of those."""
+    """The number of leading rows that the picks so far depend on."""
     digest: int = 0
+    """The checksum of those rows, by which a resumed run detects that they have changed."""
     credit: float = 0
-    """What the mix owes this set, in tasks."""
+    """The number of tasks by which this set is behind its share of the mix."""
     learned: Any = None
+    """The selector's `state_dict()`, if it has one."""
 
 
 def selector_class(taskset: TaskSetConfig, config: Config) -> Any:
+    """Load a task set's selector class, and check that it accepts the set's `selector_args`."""
     selector = load("selector", taskset.selector, BUILT_IN, config.base)
     try:
         inspect.signature(selector).bind("tasks", "seed", **taskset.selector_args)
@@ -46,37 +51,40 @@ def selector_class(taskset: TaskSetConfig, config: Config) -> Any:
 
 
 class TaskSource:
-    """One task set, and how far its selector has come."""
+    """One task set with its selector, and the progress through it."""
 
     def __init__(self, taskset: TaskSetConfig, cache: TaskCache, config: Config, state: SetState | None, endless: bool):
+        """With `endless`, a set that has no `epochs` repeats for ever instead of ending after one epoch."""
         self.taskset, self.cache = taskset, cache
         self.state = state or SetState(taskset.name, taskset.selector)
         self.epochs = taskset.epochs or (None if endless else 1)
-        self._in_order = taskset.selector == "sequential"
+        self._sequential = taskset.selector == "sequential"
         self._check_unchanged()
         seed = zlib.crc32(f"{config.seed}/{taskset.name}".encode())
         selector = selector_class(taskset, config)
-        if not self._in_order:
-            cache.reach(None)
-        with self._blaming_selector():
+        if not self._sequential:
+            cache.read_up_to(None)
+        with self._selector_errors():
             self._selector = selector(cache, seed, **taskset.selector_args)
             if self.state.learned is not None:
                 self._selector.load_state_dict(self.state.learned)
         self.learns = hasattr(self._selector, "feedback")
 
     def _check_unchanged(self) -> None:
+        """Raise InputError if the selector, or a row that has been used, differs from what the checkpoint records."""
         state, path = self.state, self.taskset.path
         if state.selector != self.taskset.selector:
-            raise InputError(f"{path} was begun with the selector {state.selector!r}. {START_AFRESH}")
+            raise InputError(f"{path} was started with the selector {state.selector!r}. {RESUME_HINT}")
         if self.cache.digest(state.rows) != state.digest:
             what = "an edit, a lower `limit`, or other `columns`, `system` or `template`"
-            raise InputError(f"{path}: the first {state.rows:,} tasks differ from those used ({what}). {START_AFRESH}")
-        if state.rows and not self._in_order and len(self.cache) != state.rows:
+            raise InputError(f"{path}: the first {state.rows:,} tasks differ from those used ({what}). {RESUME_HINT}")
+        if state.rows and not self._sequential and len(self.cache) != state.rows:
             sizes = f"{len(self.cache):,} tasks now and had {state.rows:,}"
-            raise InputError(f"{path} has {sizes}; only with the `sequential` selector may a set grow. {START_AFRESH}")
+            raise InputError(f"{path} has {sizes}; only with the `sequential` selector may a set grow. {RESUME_HINT}")
 
     @contextmanager
-    def _blaming_selector(self) -> Iterator[None]:
+    def _selector_errors(self) -> Iterator[None]:
+        """Turn an exception from the selector into an InputError that names the selector and its task set."""
         try:
             yield
         except ChangedError:
@@ -88,39 +96,43 @@ class TaskSource:
     def in_last_epoch(self) -> bool:
         return self.epochs is not None and self.state.epoch + 1 >= self.epochs
 
-    def room(self, count: int) -> int:
-        """How many of `count` rows it can give within one epoch, which may be the next."""
+    def available(self, count: int) -> int:
+        """Return how many of `count` rows can be picked within one epoch, starting the next if this one is used up."""
         state = self.state
         if self.epochs is not None and state.epoch >= self.epochs:
             return 0
-        # The epoch turns only when more is wanted, so rows that are added to a finished set join its last epoch.
-        if self.cache.reach(state.current_index + 1) == state.current_index and not self.in_last_epoch:
+        # The next epoch starts only when more rows are wanted, so rows added to a finished set join its last epoch.
+        if self.cache.read_up_to(state.current_index + 1) == state.current_index and not self.in_last_epoch:
             state.epoch, state.current_index = state.epoch + 1, 0
-        return self.cache.reach(state.current_index + count) - state.current_index
+        return self.cache.read_up_to(state.current_index + count) - state.current_index
 
     def pick(self, count: int) -> list[int]:
+        """Return the selector's next `count` row numbers, after checking that they are distinct and in range."""
         state = self.state
-        with self._blaming_selector():
-            rows = [whole(row) for row in self._selector.pick(state.epoch, state.current_index, count)]
-            size = state.current_index + count if self._in_order else len(self.cache)
+        with self._selector_errors():
+            rows = [as_int(row) for row in self._selector.pick(state.epoch, state.current_index, count)]
+            size = state.current_index + count if self._sequential else len(self.cache)
             if len(rows) != count or len(set(rows)) != count or not 0 <= min(rows) <= max(rows) < size:
                 raise InputError(f"pick must return {count} different numbers from 0 to {size - 1}, not {rows!r:.80}")
         state.current_index, state.rows = state.current_index + count, max(state.rows, size)
         return rows
 
     def feedback(self, row: int, rewards: Sequence[float]) -> None:
-        with self._blaming_selector():
+        with self._selector_errors():
             self._selector.feedback(row, rewards)
 
-    def saved(self) -> SetState:
+    def checkpoint(self) -> SetState:
+        """Return the state to save, with its digest and the selector's own state brought up to date."""
         self.state.digest = self.cache.digest(self.state.rows) or 0
         if hasattr(self._selector, "state_dict"):
-            with self._blaming_selector():
+            with self._selector_errors():
                 self.state.learned = json.loads(json.dumps(self._selector.state_dict()))
         return self.state
 
 
 class Mix:
+    """The task sets of one stage, interleaved by weight within each batch."""
+
     def __init__(self, sources: Sequence[TaskSource]) -> None:
         self.sources = {source.taskset.name: source for source in sources}
         self.batch_size = sources[0].taskset.batch_size
@@ -132,20 +144,21 @@ class Mix:
         }
 
     def pick(self, count: int) -> dict[str, list[int]]:
-        """Up to `count` rows, by task set. A batch ends where an epoch does, so it never holds a row twice.
+        """Pick up to `count` rows, and return their numbers by task set.
 
-        Each place goes to the set that is owed the most (smooth weighted round robin), so shares hold in every batch.
+        A batch ends where an epoch does, so it never contains a row twice. Each row comes from the set with the most
+        credit (smooth weighted round robin), so every batch has the sets in their right proportions.
         """
-        room = {source: source.room(count) for source in self._weights}
+        available = {source: source.available(count) for source in self._weights}
         shares: Counter[TaskSource] = Counter()
         for _ in range(count):
-            live = [source for source in room if shares[source] < room[source] or not source.in_last_epoch]
-            total = sum(self._weights[source] for source in live)
-            owed = {source: source.state.credit + self._weights[source] / total for source in live}
-            if not live or shares[chosen := max(owed, key=owed.__getitem__)] == room[chosen]:
+            active = [source for source in available if shares[source] < available[source] or not source.in_last_epoch]
+            total = sum(self._weights[source] for source in active)
+            credits = {source: source.state.credit + self._weights[source] / total for source in active}
+            if not active or shares[chosen := max(credits, key=credits.__getitem__)] == available[chosen]:
                 break
             shares[chosen] += 1
-            for source in live:
-                source.state.credit = owed[source] - (source is chosen)
+            for source in active:
+                source.state.credit = credits[source] - (source is chosen)
         self.exhausted = not shares
-        return {source.taskset.name: source.pick(shares[source]) for source in room if shares[source]}
+        return {source.taskset.name: source.pick(shares[source]) for source in available if shares[source]}

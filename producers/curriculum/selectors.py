@@ -1,8 +1,9 @@
 """Selectors choose which rows of a task set come next.
 
-One is built as `Selector(tasks, seed, **selector_args)`. `pick(epoch, index, count)` returns `count` different row
-numbers, where `index` of them have been picked in this epoch already. One that learns also has
-`feedback(row, rewards)`, `state_dict()` and `load_state_dict(state)`. Else a pick depends on its arguments only.
+A selector is built as `Selector(tasks, seed, **selector_args)`. `pick(epoch, index, count)` returns `count` distinct
+row numbers, given that `index` rows have been picked in this epoch already. A selector that learns also has
+`feedback(row, rewards)`, `state_dict()` and `load_state_dict(state)`. The picks of any other depend only on their
+arguments.
 """
 
 import base64
@@ -25,7 +26,7 @@ BUILT_IN = {
 
 
 class Sequential:
-    """In the file's order. Alone among the selectors, it need not read the whole set first."""
+    """A selector that takes rows in the file's order. It is the only one that need not read the whole set first."""
 
     def __init__(self, tasks: Sequence[Task], seed: int) -> None:
         self._tasks, self._seed = tasks, seed
@@ -35,25 +36,28 @@ class Sequential:
 
 
 class Shuffle(Sequential):
-    """Each row once an epoch, in a new order each time."""
+    """A selector that takes each row once per epoch, in a new order each epoch."""
 
     _epoch = -1
 
     def pick(self, epoch: int, index: int, count: int) -> Sequence[int]:
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, _stream(self._seed, epoch).permutation(len(self._tasks))
+            self._epoch, self._order = epoch, _rng(self._seed, epoch).permutation(len(self._tasks))
         return [int(row) for row in self._order[index : index + count]]
 
 
 class Random(Sequential):
-    """A fresh draw for each batch."""
+    """A selector that draws each batch at random, independently of earlier batches."""
 
     def pick(self, epoch: int, index: int, count: int) -> Sequence[int]:
         return random.Random(f"{self._seed}/{epoch}/{index}").sample(range(len(self._tasks)), count)
 
 
 class EasyToHard:
-    """Sorted by `columns`, low to high; with `descending`, as for a pass rate, high to low. Ties keep their order."""
+    """A selector that takes rows sorted by `columns`, from low to high.
+
+    `descending` sorts from high to low, which suits a pass rate. Ties keep the file's order.
+    """
 
     def __init__(self, tasks: Sequence[Task], seed: int, columns: str | list[str], descending: bool = False) -> None:
         keys = _features(tasks, columns)
@@ -64,12 +68,14 @@ class EasyToHard:
 
 
 class Difficulty:
-    """Prefers the rows whose pass rate is near `target`, where a group's rewards differ and so teach the most.
+    """A selector that prefers rows whose pass rate is near `target`, where a group's rewards differ and teach most.
 
-    Each row's rate has a Beta belief. A pick draws a rate from each, and takes the nearest (Thompson sampling), so rows
-    that are little known get tried. A new result first shrinks the row's earlier ones by `memory`: the model changes.
-    `columns` may name other models' pass rates. One is the prior. With two, of a weaker and a stronger model, the
-    prior lies between them, where the results so far put this model.
+    Each row's pass rate has a Beta posterior. A pick draws a rate from each and takes the rows nearest the target
+    (Thompson sampling), so rows with few results get tried. Since the model changes, each new result first decays the
+    row's earlier counts by the factor `memory`.
+
+    `columns` may name other models' pass rates. A single column is the prior. With two, from a weaker and a stronger
+    model, the prior lies between them, at the point that best fits this model's results so far.
     """
 
     _PRIOR_SAMPLES = 4
@@ -85,36 +91,39 @@ class Difficulty:
         columns: str | Sequence[str] = (),
     ) -> None:
         self._seed, self._target, self._pass_reward, self._memory = seed, target, float(pass_reward), memory
-        self._known = _features(tasks, columns) if columns else None
+        self._others = _features(tasks, columns) if columns else None
+        """The other models' pass rates, with one row for each task."""
         if not (0 <= target <= 1 and 0 <= memory <= 1):
             raise InputError("`target` and `memory` lie between 0 and 1")
-        if self._known is not None and (self._known.shape[1] > 2 or self._known.min() < 0 or self._known.max() > 1):
+        if self._others is not None and (self._others.shape[1] > 2 or self._others.min() < 0 or self._others.max() > 1):
             raise InputError("`columns` names one or two columns of pass rates, between 0 and 1")
-        self._counts = np.zeros((len(tasks), 2), np.float32)  # Passes and failures.
-        self._fit = [0.0, 0.0]  # The running sums of a least-squares line from the weaker model to the stronger.
+        self._counts = np.zeros((len(tasks), 2), np.float32)  # The columns count passes and failures.
+        self._fit = [0.0, 0.0]
+        """The running sums of a least-squares fit of where this model lies between the weaker and the stronger."""
 
-    def _belief(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+    def _posterior(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Return the two Beta parameters of each row's pass rate."""
         counts = self._counts[rows].astype(np.float64) + 1
-        if self._known is not None:
-            weak, strong = self._known[rows, 0], self._known[rows, -1]
+        if self._others is not None:
+            weak, strong = self._others[rows, 0], self._others[rows, -1]
             prior = np.clip(weak + (strong - weak) * (self._fit[0] / self._fit[1] if self._fit[1] else 0.5), 0, 1)
             counts += self._PRIOR_SAMPLES * np.stack([prior, 1 - prior], axis=1)
         return counts
 
     def pick(self, epoch: int, index: int, count: int) -> Sequence[int]:
-        draws, size, wanted = _stream(self._seed, epoch, index), len(self._counts), max(self._CANDIDATES, 8 * count)
-        # Of a large set only a sample competes, so a pick takes the same time at any size.
-        rows = np.arange(size) if size <= wanted else np.unique(draws.randint(size, size=wanted))
-        distance = abs(draws.beta(*self._belief(rows).T) - self._target)
+        rng, size, candidates = _rng(self._seed, epoch, index), len(self._counts), max(self._CANDIDATES, 8 * count)
+        # Only a random sample of a large set is considered, so a pick takes the same time at any size.
+        rows = np.arange(size) if size <= candidates else np.unique(rng.randint(size, size=candidates))
+        distance = abs(rng.beta(*self._posterior(rows).T) - self._target)
         return [int(row) for row in rows[np.argsort(distance, kind="stable")[:count]]]
 
     def feedback(self, row: int, rewards: Sequence[float]) -> None:
         passes = sum(reward >= self._pass_reward for reward in rewards)
         self._counts[row] = self._memory * self._counts[row] + (passes, len(rewards) - passes)
-        if self._known is not None:
-            weak, gap = float(self._known[row, 0]), float(self._known[row, -1] - self._known[row, 0])
-            news = (gap * (passes / len(rewards) - weak), gap * gap)
-            self._fit = [0.995 * old + new for old, new in zip(self._fit, news, strict=True)]
+        if self._others is not None:
+            weak, gap = float(self._others[row, 0]), float(self._others[row, -1] - self._others[row, 0])
+            terms = (gap * (passes / len(rewards) - weak), gap * gap)
+            self._fit = [0.995 * old + new for old, new in zip(self._fit, terms, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
         rows = np.flatnonzero(self._counts[:, 0] + self._counts[:, 1])
@@ -127,12 +136,13 @@ class Difficulty:
         self._fit = list(state["fit"])
 
 
-def _stream(*seeds: int) -> np.random.RandomState:
-    """The legacy generator, whose numbers numpy never changes: an upgrade in mid-epoch must not reorder it."""
+def _rng(*seeds: int) -> np.random.RandomState:
+    """Return numpy's legacy generator, whose output never changes, so that an upgrade cannot reorder an epoch."""
     return np.random.RandomState([seed % 2**32 for seed in seeds])
 
 
 def _features(tasks: Sequence[Task], columns: str | Sequence[str]) -> NDArray[np.float64]:
+    """Return the numbers in `columns`, as a matrix with one row for each task."""
     names = [columns] if isinstance(columns, str) else columns
     if not names:
         raise InputError("`columns` is empty")

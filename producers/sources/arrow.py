@@ -1,4 +1,4 @@
-"""Parquet files and Hugging Face data sets, a few rows at a time."""
+"""Reads Parquet files and Hugging Face data sets, a few rows at a time."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import IO, Any
 from rollstream.errors import describe
 from rollstream.producers.sources.record import SourceRow, UnreadableError
 
-_ROWS = 256
+_ROWS_PER_READ = 256
 
 
 def parquet_records(file: IO[bytes]) -> Iterator[SourceRow]:
@@ -16,13 +16,14 @@ def parquet_records(file: IO[bytes]) -> Iterator[SourceRow]:
 
     try:
         # The buffer keeps one huge row group from being read whole.
-        batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_ROWS, use_threads=False)
-        yield from _numbered(batches)
+        parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        yield from _numbered(parquet.iter_batches(_ROWS_PER_READ, use_threads=False))
     except pa.ArrowException as error:
         raise UnreadableError(f"not a whole Parquet file: {error}") from None
 
 
 def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[SourceRow]:
+    """Yield the rows of a Hugging Face data set, given by its name or its folder."""
     try:
         import datasets
     except ImportError:
@@ -36,11 +37,11 @@ def dataset_records(name: str, subset: str | None, split: str | None) -> Iterato
         if split not in loaded:
             raise UnreadableError(f"there is no split {split!r}: set `split` to one of {', '.join(loaded)}")
         loaded = loaded[split]
-    yield from _numbered(loaded.with_format("arrow").iter(_ROWS))
+    yield from _numbered(loaded.with_format("arrow").iter(_ROWS_PER_READ))
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote this folder."""
+    """Return whether `save_to_disk` wrote this folder."""
     return (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow")))
 
 

@@ -1,4 +1,4 @@
-"""Finds the files that a path means, and tells each one's format from its content."""
+"""Finds the task files that a path refers to, and detects each one's format from its content."""
 
 import io
 import re
@@ -15,8 +15,8 @@ from rollstream.errors import InputError
 from rollstream.producers.sources import arrow, json, table, text
 from rollstream.producers.sources.record import SourceRow, UnreadableError
 
-_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_NOT_TEXT = {
+_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
@@ -27,89 +27,96 @@ _NOT_TEXT = {
 
 
 class SourceFile(NamedTuple):
-    """One file, or one data set."""
+    """One file or one Hugging Face data set, with an iterator over its rows."""
 
     name: str
     unit: str
-    """What its records' numbers count: `line` or `row`."""
+    """What messages call a row's position: `line` or `row`."""
     records: Iterator[SourceRow]
 
     def place(self, line: int | None) -> str:
+        """Describe a position in the file, for a message."""
         return self.name if line is None else f"{self.name}, {self.unit} {line}"
 
 
 def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[SourceFile]:
-    """Each is open until the next is asked for. `known` are the column names that mark a table's header."""
+    """Yield a source's files, each of which stays open until the next is asked for.
+
+    `known` has the column names by which a table's header is recognized.
+    """
     if source.path.startswith(HUB) or arrow.is_saved_dataset(Path(source.path)):
         yield SourceFile(
             source.path, "row", arrow.dataset_records(source.path.removeprefix(HUB), source.subset, source.split)
         )
     elif source.path == STDIN:
         with io.FileIO(sys.stdin.fileno(), closefd=False) as file:
-            yield _part("standard input", file, source, known)
+            yield _read_file("standard input", file, source, known)
     else:
-        for path in _files(Path(source.path)):
+        for path in _find_files(Path(source.path)):
             with explained(SourceFile(str(path), "", iter(()))):
                 file = io.FileIO(str(path))
             with file:
-                yield _part(str(path), file, source, known)
+                yield _read_file(str(path), file, source, known)
 
 
 @contextmanager
-def explained(part: SourceFile) -> Iterator[None]:
-    """Turn what stops a part from being read into a message that names it."""
+def explained(file: SourceFile) -> Iterator[None]:
+    """Turn an error in reading `file` into an InputError that names the file."""
     try:
         yield
     except UnreadableError as error:
-        raise InputError(f"{part.place(error.line)}: {error}") from None
+        raise InputError(f"{file.place(error.line)}: {error}") from None
     except (EOFError, zlib.error):
-        raise InputError(f"{part.name}: the gzip data is damaged or cut short") from None
+        raise InputError(f"{file.name}: the gzip data is damaged or cut short") from None
     except OSError as error:
-        raise InputError(f"{part.name}: {error.strerror or error}") from None
+        raise InputError(f"{file.name}: {error.strerror or error}") from None
 
 
-def _files(path: Path) -> list[Path]:
+def _find_files(path: Path) -> list[Path]:
+    """List the files of a folder or a glob in natural order. Any other path is taken as one file."""
     if path.is_dir():
         folder = path
-        found = [file for file in path.rglob("*") if file.name.lower().removesuffix(".gz").endswith(_ENDINGS)]
-    elif path.exists() or not re.search(r"[*?[]", str(path.relative_to(folder := _existing(path)))):
+        found = [file for file in path.rglob("*") if file.name.lower().removesuffix(".gz").endswith(_EXTENSIONS)]
+    elif path.exists() or not re.search(r"[*?[]", str(path.relative_to(folder := _existing_parent(path)))):
         return [path]
     else:
         found = list(folder.glob(str(path.relative_to(folder))))
     # Hidden names are editors' and notebooks' copies, and `._` files from macOS.
     found = [f for f in found if f.is_file() and not any(p[0] == "." for p in f.relative_to(folder).parts)]
     if not found:
-        raise InputError(f"{path}: no task files are there ({', '.join(_ENDINGS)})")
-    return sorted(found, key=natural)
+        raise InputError(f"{path}: no task files are there ({', '.join(_EXTENSIONS)})")
+    return sorted(found, key=natural_key)
 
 
-def natural(path: Path) -> tuple[str, Path]:
-    """A key that sorts digits as numbers, so that part-2 comes before part-10."""
+def natural_key(path: Path) -> tuple[str, Path]:
+    """Return a sort key that compares digits as numbers, so that part-2 comes before part-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path
 
 
-def _existing(path: Path) -> Path:
+def _existing_parent(path: Path) -> Path:
     return next(parent for parent in path.parents if parent.exists())
 
 
-def _part(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> SourceFile:
+def _read_file(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> SourceFile:
+    """Detect whether a file is Parquet or text, and start reading it."""
     with explained(SourceFile(name, "", iter(()))):
         stream, head = text.unpacked(file)
         if head.startswith(b"PAR1") or name.lower().endswith(".parquet"):
-            # Parquet is read from its end, so what cannot seek is read whole.
+            # Parquet is read from its end, so a stream that cannot seek is read into memory whole.
             seekable = file.seekable() and isinstance(stream, io.BufferedReader)
             return SourceFile(name, "row", arrow.parquet_records(file if seekable else io.BytesIO(stream.read())))
-        for magic, what in _NOT_TEXT.items():
+        for magic, what in _UNSUPPORTED_FORMATS.items():
             if head.startswith(magic):
                 raise UnreadableError(f"this is {what}: save it as CSV, JSONL or Parquet, gzipped if you like")
     return SourceFile(name, "line", _text_records(name, text.pieces(stream, head, source.encoding, name), known))
 
 
 def _text_records(name: str, pieces: Iterator[str], known: Collection[str]) -> Iterator[SourceRow]:
+    """Parse text as JSON if the file's name or its first line with content suggests that, and otherwise as a table."""
     top: list[str] = []
     for piece in pieces:
         top.append(piece)
-        if not json.is_noise(piece) or len(top) > 1000:
+        if not json.is_ignorable(piece) or len(top) > 1000:
             break
     named_json = name.lower().removesuffix(".gz").endswith("json") or ".jsonl" in Path(name).name.lower()
     looks_json = bool(top) and re.match(r"\s*(\{|\[\s*(\{|\]|$))", top[-1])

@@ -1,4 +1,4 @@
-"""What every format gives."""
+"""The row type and the error that the readers of all file formats share."""
 
 from typing import Any, NamedTuple
 
@@ -8,17 +8,17 @@ TOO_LONG = f"the row is over the limit of {MAX_TASK_BYTES:,} bytes"
 
 
 class SourceRow(NamedTuple):
-    """A row's columns, or why it has none. After a `problem`, the next row can still be read."""
+    """A row's columns, or the `problem` that kept it from being parsed. Later rows can still be read."""
 
     line: int
     columns: Any
     json: str = ""
-    """The row as it was written, where it was JSON."""
+    """The row's original text, if the file is JSON."""
     problem: str = ""
 
 
 class UnreadableError(Exception):
-    """Nothing from here on can be read."""
+    """The rest of a file cannot be read."""
 
     def __init__(self, cause: str, line: int | None = None) -> None:
         super().__init__(cause)

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
 
 import csv
 import logging
@@ -14,35 +14,35 @@ log = logging.getLogger(__name__)
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-_HEADER_WITHIN = 30
+_MAX_HEADER_LINE = 30
 
 
-def plain(name: str) -> str:
-    """A column's name without the case and spaces that vary from file to file."""
+def normalize_name(name: str) -> str:
+    """Return a column's name in lower case with underscores for spaces, since both vary from file to file."""
     return re.sub(r"\s+", "_", name.strip().lower())
 
 
 def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterator[SourceRow]:
-    """`known` are the names by which the header is told from any title above it."""
+    """Yield a table's rows. `known` has the column names that distinguish its header from any title above it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TASK_BYTES))
-    lines = _whole(pieces)
-    top = list(islice(lines, _HEADER_WITHIN))
+    lines = _whole_lines(pieces)
+    top = list(islice(lines, _MAX_HEADER_LINE))
     if not any(map(str.strip, top)):
         return
-    above, separator, names = _header(top, known)
+    above, separator, names = _find_header(top, known)
     if any(map(str.strip, top[:above])):
         log.warning("%s: the header is line %d, and what is above it is left out", file, above + 1)
     # One empty cell too many may be a stray separator that has shifted the others, unless every row has it.
     width = len(names) + all(line.rstrip(" \n").endswith(separator) for line in top[above + 1 :] if line.strip())
     while len(names) > 1 and not names[-1]:
         names.pop()
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise UnreadableError(f"two columns are named {twice[0]!r}", above + 1)
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UnreadableError(f"two columns are named {repeated[0]!r}", above + 1)
     needed = max((index + 1 for index, name in enumerate(names) if name in known), default=0)
     for line, cells, problem in _rows(chain(top[above + 1 :], lines), separator, above + 2):
         if problem:
             yield SourceRow(line, None, problem=problem)
-        elif not any(cells) or cells == ["```"] or (len(names) > 1 and _repeats(cells, names)):
+        elif not any(cells) or cells == ["```"] or (len(names) > 1 and _is_header(cells, names)):
             continue
         elif not needed <= len(cells) <= width or any(cells[len(names) :]):
             hint = f": put a value that holds {separator!r} in double quotes" if len(cells) > len(names) else ""
@@ -52,12 +52,13 @@ def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterato
             yield SourceRow(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
-def _repeats(cells: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether this is the header again, as where files were joined."""
-    return len(cells) == len(names) and len(cells[0]) == len(names[0]) and list(map(plain, cells)) == names
+def _is_header(cells: Sequence[str], names: Sequence[str]) -> bool:
+    """Return whether a row repeats the header, as happens where files were concatenated."""
+    return len(cells) == len(names) and len(cells[0]) == len(names[0]) and list(map(normalize_name, cells)) == names
 
 
-def _whole(pieces: Iterator[str]) -> Iterator[str]:
+def _whole_lines(pieces: Iterator[str]) -> Iterator[str]:
+    """Join the pieces of each long line, and refuse a line that is over the size limit of a task."""
     for line, text in enumerate(pieces, 1):
         piece = text
         while len(piece) == PIECE and not piece.endswith("\n"):
@@ -67,40 +68,41 @@ def _whole(pieces: Iterator[str]) -> Iterator[str]:
         yield text
 
 
-def _header(top: Sequence[str], known: Collection[str]) -> tuple[int, str, list[str]]:
-    """The line and separator that give the most known names: the lines above it, the separator, and the names."""
-    readings = [
+def _find_header(top: Sequence[str], known: Collection[str]) -> tuple[int, str, list[str]]:
+    """Return the header's line index, separator and column names, choosing those that give the most known names."""
+    candidates = [
         (
             index,
             separator,
-            [plain(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))],
+            [normalize_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))],
         )
         for index, line in enumerate(top)
         for separator in _SEPARATORS
         if line.strip()
     ]
 
-    def merit(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
-        index, _, names = reading
+    def score(candidate: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
+        index, _, names = candidate
         found = len(set(names).intersection(known))
-        # Lower down, one known word beside a sentence is a row whose label happens to be "question".
+        # Below the first line, one known name beside a sentence is a data row whose label happens to be "question".
         is_data = index and found == 1 and any(name.count("_") > 3 or name.endswith(("?", ".", "!")) for name in names)
         return 0 if is_data else found, sum(map(bool, names)) > 1, -index, len(names)
 
-    index, separator, names = max(readings, key=merit)
-    # Under a lone name the whole line is the cell, commas and all.
+    index, separator, names = max(candidates, key=score)
+    # If there is only one column, each whole line is its cell, commas included.
     return index, separator if len(names) > 1 else _NO_SEPARATOR, names
 
 
 def _rows(lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[int, list[str], str]]:
-    taken: list[str] = []
+    """Yield each row's line number, its cells, and what is wrong with its quoting, if anything."""
+    consumed: list[str] = []
 
-    def remembered() -> Iterator[str]:
+    def recording() -> Iterator[str]:
         for text in lines:
-            taken.append(text)
+            consumed.append(text)
             yield text
 
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(recording(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         problem = ""
         try:
@@ -108,15 +110,15 @@ def _rows(lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[int
         except StopIteration:
             return
         except csv.Error:
-            cells = taken[0].split(separator)
-            if len(taken) > 1:
+            cells = consumed[0].split(separator)
+            if len(consumed) > 1:
                 raise UnreadableError("a double quote opens a cell here and is not properly closed", line) from None
             # Tab-separated files are often written with no quoting at all.
             if separator not in ("\t", _NO_SEPARATOR):
-                if re.fullmatch(rf'(?:\s*(?:"(?:[^"]|"")*+"\s*|[^"{separator}]*+)(?:[{separator}]|$))+', taken[0]):
-                    cells = next(csv.reader(taken, delimiter=separator, skipinitialspace=True))
+                if re.fullmatch(rf'(?:\s*(?:"(?:[^"]|"")*+"\s*|[^"{separator}]*+)(?:[{separator}]|$))+', consumed[0]):
+                    cells = next(csv.reader(consumed, delimiter=separator, skipinitialspace=True))
                 else:
                     problem = 'a double quote is out of place: inside a quoted cell, write it twice ("")'
         yield line, [cell.strip() for cell in cells], problem
-        line += len(taken)
-        taken.clear()
+        line += len(consumed)
+        consumed.clear()

@@ -8,7 +8,7 @@ import statistics
 import numpy as np
 import pytest
 
-from rollstream.cli.handlers.eval_plan import own_run
+from rollstream.cli.handlers.eval_plan import eval_config
 from rollstream.monitoring.reduce import reduce
 from rollstream.monitoring.scores import score
 from rollstream.producers.evals import outstanding
@@ -130,7 +130,7 @@ async def test_colocated_engines_wake_for_the_final_eval_although_the_last_step_
 
 def test_eval_takes_the_config_of_a_colocated_run(make_config):
     config = make_config(engine={"colocate": True}, training={"max_staleness": 0}, tasks="t.jsonl")
-    assert not own_run(config, None, False).engine.colocate
+    assert not eval_config(config, None, False).engine.colocate
 
 
 @pytest.mark.slow

@@ -41,9 +41,9 @@ class Backwards:
 
 @pytest.fixture(autouse=True)
 def small_window(monkeypatch, tmp_path):
-    """With one runner of two slots, the window is eight tasks."""
+    """Shrink the feeder's window, which is then eight tasks with one runner of two slots."""
     monkeypatch.setattr(feeder, "MIN_WINDOW", 1)
-    monkeypatch.setattr(feeder, "_LOOK_EVERY", 0.01)
+    monkeypatch.setattr(feeder, "_POLL_INTERVAL", 0.01)
     (tmp_path / "code.py").write_text(CODE)
 
 
@@ -64,7 +64,7 @@ def rows(tmp_path):
     return write
 
 
-async def fed(started):
+async def feeder_done(started):
     await asyncio.wait_for(started.services.pop("feeder"), 120)
 
 
@@ -72,8 +72,8 @@ async def journal(started, kind):
     return [record async for page in started.history.replay() for record in page if isinstance(record, kind)]
 
 
-async def order(started):
-    """The ids of the tasks as they were submitted."""
+async def submitted_ids(started):
+    """Return the ids of the finished tasks, in the order in which they were submitted."""
     return [outcome.task_id for outcome in sorted(await journal(started, Outcome), key=lambda outcome: outcome.seq)]
 
 
@@ -81,7 +81,7 @@ async def feed_again(started, make_config, **given):
     await started.store.batches.end_of_data(False)
     started.config = make_config(**given)
     await started.start_service("feeder", feeder.run_feeder)
-    await fed(started)
+    await feeder_done(started)
 
 
 class KilledError(BaseException):
@@ -100,33 +100,33 @@ class KilledError(BaseException):
     ids=lambda choice: choice["selector"],
 )
 @pytest.mark.slow
-async def test_a_feeder_killed_at_random_points_submits_what_one_left_alone_does(
+async def test_a_feeder_killed_at_random_points_submits_what_an_uninterrupted_one_does(
     start, rows, tmp_path, monkeypatch, choice
 ):
     shared = {"epochs": 2, "batch_size": 4} | choice
     sets = [{"path": rows(size, name, level=lambda i: i * 7 % 5)} | shared for name, size in (("a", 13), ("b", 6))]
-    alone = await start(tasks=sets, name=f"alone{random.getrandbits(32)}", dir=tmp_path / "alone")
-    await fed(alone)
+    uninterrupted = await start(tasks=sets, name=f"alone{random.getrandbits(32)}", dir=tmp_path / "alone")
+    await feeder_done(uninterrupted)
 
-    dice, kills = random.Random(choice["selector"]), 0
+    rng, kills = random.Random(choice["selector"]), 0
 
-    def mortal(write):
-        async def dying(writer, *args):
-            its_own = writer._client is store.client
-            if its_own and dice.random() < 0.6 / (1 + kills):
+    def killable(write):
+        async def maybe_killed(writer, *args):
+            by_feeder = writer._client is store.client
+            if by_feeder and rng.random() < 0.6 / (1 + kills):
                 raise KilledError
             result = await write(writer, *args)
-            if its_own and dice.random() < 0.6 / (1 + kills):
+            if by_feeder and rng.random() < 0.6 / (1 + kills):
                 raise KilledError
             return result
 
-        return dying
+        return maybe_killed
 
     killed = await start()
     store = await killed.new_store()
-    monkeypatch.setattr(Batches, "submit", mortal(Batches.submit))
-    monkeypatch.setattr(Checkpoint, "save", mortal(Checkpoint.save))
-    config = alone.config.model_copy(update={"name": killed.config.name, "dir": killed.config.dir})
+    monkeypatch.setattr(Batches, "submit", killable(Batches.submit))
+    monkeypatch.setattr(Checkpoint, "save", killable(Checkpoint.save))
+    config = uninterrupted.config.model_copy(update={"name": killed.config.name, "dir": killed.config.dir})
     while True:
         try:
             await asyncio.wait_for(feeder.run_feeder(config, store), 120)
@@ -137,8 +137,8 @@ async def test_a_feeder_killed_at_random_points_submits_what_one_left_alone_does
     def content(batches):
         return [(batch.batch, batch.digest) for batch in batches]
 
-    assert kills >= 3 and len(await order(killed)) == 38
-    assert content(await journal(killed, Submitted)) == content(await journal(alone, Submitted))
+    assert kills >= 3 and len(await submitted_ids(killed)) == 38
+    assert content(await journal(killed, Submitted)) == content(await journal(uninterrupted, Submitted))
 
 
 @pytest.mark.slow
@@ -146,18 +146,18 @@ async def test_the_difficulty_selector_learns_from_pass_rates_and_keeps_it_when_
     path = rows(24, rate=lambda i: (0, 0.5, 1, 1)[i % 4])
     tasks = {"path": path, "n": 8, "batch_size": 2, "selector": "difficulty"}
     started = await start(tasks=tasks | {"epochs": 4}, reward="code.py:by_rate", runners={"count": 1, "slots": 8})
-    await fed(started)
-    before = len(await order(started))
+    await feeder_done(started)
+    before = len(await submitted_ids(started))
 
-    # Nothing but the checkpoint is left to tell the next feeder: the journal has been learned from already.
+    # The next feeder has only the checkpoint to go by, since the selector has already had the journal's feedback.
     saved = json.loads((tmp_path / "run" / "explorer_meta.json").read_text())
     assert saved["latest_iteration"] == 48 and saved["position"] > 96
     started.config.tasks[0].epochs = 5
     await started.start_service("feeder", feeder.run_feeder)
-    await fed(started)
+    await feeder_done(started)
 
-    resumed = (await order(started))[before:]
-    assert len(resumed) == 24 and sum(int(name[1:]) % 4 == 1 for name in resumed) >= 18  # By chance, 6.
+    resumed = (await submitted_ids(started))[before:]
+    assert len(resumed) == 24 and sum(int(name[1:]) % 4 == 1 for name in resumed) >= 18  # A random pick gives 6.
 
 
 async def wipe(started):
@@ -181,7 +181,7 @@ async def test_redis_wiped_under_the_feeder_loses_no_task_and_repeats_none(start
     await started.history.flush(60)
     await wipe(started)
     gate.touch()
-    await fed(started)
+    await feeder_done(started)
 
     assert Counter(group.task_id for group in await started.delivered()) == {f"t{i}": 1 for i in range(40)}
     ledger = await started.store.ledger()
@@ -189,9 +189,9 @@ async def test_redis_wiped_under_the_feeder_loses_no_task_and_repeats_none(start
 
 
 @pytest.mark.slow
-async def test_the_data_still_ends_where_redis_is_wiped_after_the_feeder_has_left(start, rows):
+async def test_the_data_still_ends_where_redis_is_wiped_after_the_feeder_has_exited(start, rows):
     started = await start(tasks=rows(6), training={"groups_per_step": 4, "max_staleness": None})
-    await fed(started)
+    await feeder_done(started)
     await wipe(started)
     assert [len(step.groups) async for step in started.run.reader().steps(timeout=120)] == [4, 2]
 
@@ -199,15 +199,15 @@ async def test_the_data_still_ends_where_redis_is_wiped_after_the_feeder_has_lef
 async def test_sets_are_mixed_by_size_or_by_weight_within_each_batch(start, rows, tmp_path):
     big, small = rows(12, "big"), rows(4, "small")
     by_size = await start(tasks=[{"path": big, "batch_size": 4}, small])
-    await fed(by_size)
-    assert [name[0] for name in await order(by_size)] == list("bbbs" * 4)
-    assert (await order(by_size))[:4] == ["big/b0", "big/b1", "big/b2", "small/s0"]
+    await feeder_done(by_size)
+    assert [name[0] for name in await submitted_ids(by_size)] == list("bbbs" * 4)
+    assert (await submitted_ids(by_size))[:4] == ["big/b0", "big/b1", "big/b2", "small/s0"]
 
     sets = [{"path": big, "batch_size": 4, "weight": 1}, {"path": small, "weight": 3}]
     training = {"groups_per_step": 8}
     by_weight = await start(tasks=sets, steps=3, training=training, name=f"w{by_size.config.name}", dir=tmp_path / "w")
-    await fed(by_weight)
-    assert Counter(name[0] for name in await order(by_weight)) == {"b": 6, "s": 18}
+    await feeder_done(by_weight)
+    assert Counter(name[0] for name in await submitted_ids(by_weight)) == {"b": 6, "s": 18}
 
 
 async def test_steps_larger_than_the_window_are_filled_although_tasks_are_dropped(start, rows):
@@ -222,8 +222,8 @@ async def test_steps_larger_than_the_window_are_filled_although_tasks_are_droppe
 
 async def test_without_groups_per_step_a_step_is_a_batch(start, rows):
     started = await start(tasks={"path": rows(6), "batch_size": 3}, steps=5)
-    await fed(started)
-    assert (await started.store.ledger()).sealed == 5 and len(await order(started)) == 15
+    await feeder_done(started)
+    assert (await started.store.ledger()).sealed == 5 and len(await submitted_ids(started)) == 15
 
 
 @pytest.mark.slow
@@ -233,7 +233,7 @@ async def test_a_step_count_does_not_feed_a_broken_workflow_for_ever(start, rows
         tasks=path, steps=2, training={"groups_per_step": 64}, workflow="code.py:flaky", runners=runners
     )
     with pytest.raises(RollstreamError, match=r"none of the last \d+ tasks was delivered"):
-        await fed(started)
+        await feeder_done(started)
 
 
 async def test_only_a_window_of_the_file_is_in_redis(start, rows):
@@ -241,11 +241,11 @@ async def test_only_a_window_of_the_file_is_in_redis(start, rows):
         tasks={"path": rows(500), "batch_size": 2}, training={"groups_per_step": 4, "max_staleness": 0}
     )
 
-    async def held():
+    async def paused():
         ledger = await started.store.ledger()
         return ledger.sealed == 1 and ledger.queued > 4 and ledger
 
-    assert (await eventually(held)).submitted <= 4 + 8 + 2
+    assert (await eventually(paused)).submitted <= 4 + 8 + 2
 
 
 async def test_stages_follow_each_other_with_their_own_settings_and_resume_in_the_right_one(start, rows, make_config):
@@ -254,11 +254,11 @@ async def test_stages_follow_each_other_with_their_own_settings_and_resume_in_th
         {"tasks": {"path": rows(4, "main"), "n": 2, "limit": 2}, "reward_args": {"scale": 3}},
     ]
     started = await start(stages=stages, reward="code.py:by_rate")
-    await fed(started)
+    await feeder_done(started)
     stages[1]["tasks"]["limit"] = 4
     await feed_again(started, make_config, stages=stages, reward="code.py:by_rate")
 
-    assert await order(started) == ["w0", "w1", "w2", "w0", "w1", "m0", "m1", "m2", "m3"]
+    assert await submitted_ids(started) == ["w0", "w1", "w2", "w0", "w1", "m0", "m1", "m2", "m3"]
     made = {(g.task_id[0], len(e.response_ids), e.reward) for g in await started.delivered() for e in g.experiences}
     assert made == {("w", 2, 1), ("m", 8, 3)}
     assert json.loads((started.config.dir / "stage_meta.json").read_text())["latest_stage"] == 1
@@ -267,10 +267,10 @@ async def test_stages_follow_each_other_with_their_own_settings_and_resume_in_th
 async def test_a_raised_limit_more_rows_and_more_epochs_go_on_where_the_run_ended(start, rows, make_config):
     path = rows(7)
     started = await start(tasks={"path": path, "batch_size": 4, "limit": 5})
-    await fed(started)
+    await feeder_done(started)
     await feed_again(started, make_config, tasks={"path": path, "batch_size": 4})
     await feed_again(started, make_config, tasks={"path": rows(8), "batch_size": 4, "epochs": 2})
-    assert await order(started) == [f"t{i}" for i in range(8)] * 2
+    assert await submitted_ids(started) == [f"t{i}" for i in range(8)] * 2
 
 
 @pytest.mark.parametrize(
@@ -278,7 +278,7 @@ async def test_a_raised_limit_more_rows_and_more_epochs_go_on_where_the_run_ende
     [
         ({}, {"template": "Q: {prompt}"}, "the first 4 tasks differ"),
         ({}, {"limit": 2}, "the first 4 tasks differ"),
-        ({}, {"selector": "shuffle"}, "begun with the selector 'sequential'"),
+        ({}, {"selector": "shuffle"}, "started with the selector 'sequential'"),
         ({"selector": "shuffle"}, {"limit": 6}, "has 6 tasks now and had 4"),
         ({}, {"name": "other"}, "task set 'train', which is gone"),
     ],
@@ -286,7 +286,7 @@ async def test_a_raised_limit_more_rows_and_more_epochs_go_on_where_the_run_ende
 async def test_a_change_to_what_was_used_is_refused(start, rows, make_config, before, after, message):
     tasks = {"path": rows(6), "limit": 4} | before
     started = await start(tasks=tasks)
-    await fed(started)
+    await feeder_done(started)
     with pytest.raises(InputError, match=message):
         await feed_again(started, make_config, tasks=tasks | after)
     assert (await started.store.ledger()).submitted == 4
@@ -307,34 +307,33 @@ async def test_a_file_rewritten_under_the_run_is_read_again_and_checked(start, r
             update={"training": started.config.training.model_copy(update={"max_staleness": None})}
         )
     )
-    await started.store.client.call(
-        "XADD", started.store.client.key("events"), "*", "changes", b"\x90"
-    )  # Wakes the scheduler.
+    # An empty event wakes the scheduler.
+    await started.store.client.call("XADD", started.store.client.key("events"), "*", "changes", b"\x90")
 
     if edited_row == 0:
         with pytest.raises(InputError, match=r"the first \d+ tasks differ"):
-            await fed(started)
+            await feeder_done(started)
     else:
-        await fed(started)
-        assert await order(started) == [f"t{i}" for i in range(40)]
+        await feeder_done(started)
+        assert await submitted_ids(started) == [f"t{i}" for i in range(40)]
         assert [g.task_id for g in await started.delivered() if g.task.data["filler"][0] == "y"] == ["t30"]
 
 
 async def test_a_selector_that_repeats_a_row_is_named(start, rows):
     started = await start(tasks={"path": rows(4), "selector": "code.py:Backwards", "selector_args": {"repeat": True}})
     with pytest.raises(InputError, match=r"selector 'code.py:Backwards' of train: pick must return 4 different"):
-        await fed(started)
+        await feeder_done(started)
 
 
 async def test_a_row_one_token_over_the_limit_is_dead_at_once_with_both_lengths(start, tmp_path):
     probe = await start(tasks=write_jsonl(tmp_path / "probe.jsonl", [{"prompt": "x" * 40}]))
-    await fed(probe)
+    await feeder_done(probe)
     length = (await probe.delivered())[0].experiences[0].prompt_length
 
     path = write_jsonl(tmp_path / "t.jsonl", [{"prompt": "x" * size} for size in (39, 41, 38)])
     again = {"name": f"l{probe.config.name}", "dir": tmp_path / "l", "scheduler": {"retries": 5, "backoff": 600}}
     started = await start(tasks=path, engine={"max_length": length}, **again)
-    await fed(started)
+    await feeder_done(started)
 
     (dead,) = await started.store.batches.dead()
     assert dead.task_id == "1" and str(length + 1) in dead.reason and str(length) in dead.reason
@@ -352,14 +351,14 @@ async def test_the_feeder_waits_while_redis_is_full(start, rows, own_redis):
 
     await eventually(refused)
     await started.store.client.call("CONFIG", "SET", "maxmemory", 0)
-    await fed(started)
-    assert await order(started) == [f"t{i}" for i in range(5)]
+    await feeder_done(started)
+    assert await submitted_ids(started) == [f"t{i}" for i in range(5)]
 
 
 async def test_a_checkpoint_is_written_for_each_refill_and_not_for_each_batch(start, rows, monkeypatch):
     saves, save = [], Checkpoint.save
     monkeypatch.setattr(feeder, "MIN_WINDOW", 1024)
     monkeypatch.setattr(Checkpoint, "save", lambda self, state: saves.append(state) or save(self, state))
-    await fed(await start(tasks={"path": rows(100), "batch_size": 1}, runners={"count": 1, "slots": 64}))
+    await feeder_done(await start(tasks={"path": rows(100), "batch_size": 1}, runners={"count": 1, "slots": 64}))
     assert [state["latest_iteration"] for state in saves if "open" in state][:1] == [100]
     assert saves[-1]["open"] == []
