@@ -1,4 +1,4 @@
-"""The run's settings: one pydantic model for each section of the YAML file."""
+"""The run's config: one pydantic model for each section of the YAML file."""
 
 from rollstream.config.read import ConfigSource, load_config
 from rollstream.config.root import Config

@@ -9,34 +9,36 @@ from rollstream.config.section import Section, base_of
 
 
 class EngineConfig(Section):
+    """The `engine` section, or an entry of `models`: a model, and the engines that serve it."""
+
     kind: Literal["auto", "vllm", "transformers", "openai", "sim"] = "auto"
-    """`auto` is vLLM where it is installed and there is a GPU, else transformers."""
+    """The inference backend. `auto` is vLLM where it is installed and there is a GPU, else transformers."""
     model: str = ""
     """A Hugging Face model's name, or a folder."""
     url: str | None = None
-    """For `openai`, the server's base URL, such as http://127.0.0.1:8000/v1. `model` then names its tokenizer too."""
+    """The server's base URL for `openai`, such as http://127.0.0.1:8000/v1. `model` then names its tokenizer too."""
     count: int = Field(1, ge=1)
     """How many engines to run."""
     gpus: float | None = Field(None, ge=0)
-    """GPUs for each engine. By default, what its parallelism needs where the cluster has GPUs."""
+    """GPUs for each engine. By default, as many as its parallelism needs, if the cluster has GPUs."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in one sequence, prompt included. By default, the model's."""
     args: dict[str, Any] = {}
-    """Passed through to the engine, such as vLLM's `tensor_parallel_size`."""
+    """Arguments passed through to the engine, such as vLLM's `tensor_parallel_size`."""
     colocate: bool = False
-    """The trainer shares the engines' GPUs: they sleep once a step is delivered, and wake at the next publication."""
+    """Share GPUs with the trainer: the engines sleep once a step is delivered, and wake when weights are published."""
     start_timeout: float = Field(1800, gt=0)
     """Seconds that an engine may take to load."""
 
     @field_validator("model")
     @classmethod
-    def _anchor_folder(cls, model: str, info: ValidationInfo) -> str:
+    def _resolve_folder(cls, model: str, info: ValidationInfo) -> str:
         folder = (base_of(info) / model).resolve()
         return str(folder) if model and (folder.is_dir() or model.startswith(".")) else model
 
     @field_validator("url")
     @classmethod
-    def _plain_url(cls, url: str | None) -> str | None:
+    def _check_url(cls, url: str | None) -> str | None:
         if url is None:
             return None
         parts = urlsplit(url)
@@ -62,13 +64,15 @@ class EngineConfig(Section):
 
 
 class SamplingConfig(Section):
+    """The `sampling` section: how replies are sampled."""
+
     max_tokens: int = Field(256, ge=1)
     """The most tokens in one reply."""
     temperature: float = Field(1.0, ge=0)
-    """0 is greedy."""
+    """The sampling temperature; 0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together have this probability."""
     top_k: int = Field(0, ge=0)
     """Sample from this many of the likeliest tokens; 0 is all."""
     ignore_eos: bool = False
-    """Go on to `max_tokens` past the end-of-turn token."""
+    """Keep generating past the end-of-turn token, up to `max_tokens`."""

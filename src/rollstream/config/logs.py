@@ -6,7 +6,9 @@ from rollstream.config.section import Section
 
 
 class LogsConfig(Section):
+    """The `logs` section: how the services log."""
+
     format: Literal["text", "json"] = "text"
-    """With `json`, each record is one object on one line."""
+    """The format of log records. With `json`, each is one object on one line."""
     level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least grave records to write."""
+    """The lowest severity that is logged."""

@@ -1,4 +1,4 @@
-"""Settings of what happens to a group between its last sample and the archive."""
+"""Settings of the pipeline, which processes a group between its last sample and the archive."""
 
 from collections import Counter
 from typing import Annotated, Any, Self, TypeVar
@@ -9,12 +9,12 @@ from rollstream.config.section import Section
 
 
 class Use(Section):
-    """A function and its arguments. A plain string is short for `{use: STRING}`."""
+    """A function that the config names, with its arguments. A plain string is short for `{use: STRING}`."""
 
     use: str
-    """A built-in, `package.module:name` or `file.py:name`."""
+    """The function: a built-in's name, `package.module:name` or `file.py:name`."""
     name: str = ""
-    """What metrics and messages call it. By default, the function's name."""
+    """The function's label in metrics and messages. By default, its own name."""
     args: dict[str, JsonValue] = {}
     """Keyword arguments for the function."""
 
@@ -32,7 +32,7 @@ class Use(Section):
 U = TypeVar("U", bound=Use)
 
 
-def distinct(uses: list[U]) -> list[U]:
+def check_unique_names(uses: list[U]) -> list[U]:
     for name, count in Counter(use.name for use in uses).items():
         if count > 1:
             raise ValueError(f"{count} entries are called {name!r}: give each its own `name`")
@@ -40,10 +40,12 @@ def distinct(uses: list[U]) -> list[U]:
 
 
 class PipelineConfig(Section):
-    operators: Annotated[list[Use], AfterValidator(distinct)] = []
-    """Run in this order on each training group, once it is scored."""
+    """The `pipeline` section: operators, advantages, backpressure and archiving."""
+
+    operators: Annotated[list[Use], AfterValidator(check_unique_names)] = []
+    """Operators that run in this order on each training group, once it is scored."""
     advantage: Use | None = Field("grpo", validate_default=True)
-    """Runs last: `grpo`, `dr_grpo`, `rloo`, your own operator, or null for none."""
+    """The advantage estimator, which runs last: `grpo`, `dr_grpo`, `rloo`, your own operator, or null for none."""
     timeout: float = Field(60, gt=0)
     """Seconds that one of your own operators may take for one group."""
     workers: int = Field(1, ge=1)
@@ -55,6 +57,6 @@ class PipelineConfig(Section):
     keep_text: bool = True
     """Deliver each reply's text and messages beside its token ids."""
     max_bytes: ByteSize = ByteSize(1 << 30)
-    """Admission pauses while Redis holds this much that is not yet archived and acknowledged."""
+    """Bytes of groups in Redis, not yet archived and acknowledged, at which the admission of tasks pauses."""
     archive_every: float = Field(10, gt=0)
     """Seconds after which finished groups are written to the archive, if they have not filled a file before."""

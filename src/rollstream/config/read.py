@@ -1,4 +1,4 @@
-"""Makes a config from a file or a mapping, and key=value overrides."""
+"""Loads a config from a YAML file or a mapping, and applies key=value overrides."""
 
 import copy
 import os
@@ -18,7 +18,10 @@ S = TypeVar("S", bound=Section)
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    """Paths are relative to the file, or to the current folder where there is no file."""
+    """Load and validate a config, with `overrides` such as `tasks.n=8` applied.
+
+    Paths are relative to the config file, or to the current folder if the source is a mapping.
+    """
     if isinstance(source, Config):
         origin, base, raw = "config", source.base, source.model_dump()
     elif isinstance(source, Mapping):
@@ -26,26 +29,26 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     else:
         path = Path(source)
         origin, base, raw = str(path), path.resolve().parent, read_yaml(path)
-        # For containers, whose every command needs the same few. Those on the command line win.
+        # This variable suits containers, whose commands all need the same overrides. Those on the command line win.
         overrides = [*os.environ.get("ROLLSTREAM_OVERRIDES", "").split(), *overrides]
     return load_section(Config, raw, overrides, origin, base)
 
 
 def load_section(kind: type[S], raw: dict[str, Any], overrides: Iterable[str], origin: str, base: Path) -> S:
-    """One section by itself. `origin` is what a message calls it."""
+    """Apply overrides to `raw`, and validate it as one section. `origin` names the source in error messages."""
     for override in overrides:
-        _apply(raw, override)
+        _apply_override(raw, override)
     try:
         return kind.model_validate(raw, context={"base": base})
     except ValidationError as error:
         raise InputError(f"{origin}: {explain(error)}") from None
 
 
-def _apply(raw: dict[str, Any], override: str) -> None:
+def _apply_override(raw: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise InputError(f"{override!r} is not an override: write key=value, such as tasks.n=8")
-    # Prose and `{placeholders}` would be taken for maps, or cut at a `#`.
+    # These two values are not parsed as YAML, which would take prose or `{placeholders}` for a map, or cut it at `#`.
     value = text if dotted.rpartition(".")[2] in ("system", "template") else read_value(text)
     *parents, last = dotted.split(".")
     node: Any = raw
@@ -64,7 +67,7 @@ def _apply(raw: dict[str, Any], override: str) -> None:
 
 
 def _slot(node: Any, key: str) -> tuple[Any, Any]:
-    """Where `key` points. A list of one, such as a lone task set, needs no index."""
+    """Return the container and the key or index that `key` refers to. A list of one item needs no index."""
     if not isinstance(node, list):
         return node, key
     if key.isdigit():

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field, model_validator
 
-from rollstream.config.pipeline import Use, distinct
+from rollstream.config.pipeline import Use, check_unique_names
 from rollstream.config.section import Section
 
 Place = Literal["inline", "pipeline", "scorer"]
 
-_USUAL: dict[str, dict[str, Any]] = {
+_BUILT_IN_DEFAULTS: dict[str, dict[str, Any]] = {
     "code": {"where": "scorer"},
     "symbolic": {"where": "scorer"},
     "judge": {"where": "pipeline", "timeout": 600.0},
@@ -17,35 +17,45 @@ _USUAL: dict[str, dict[str, Any]] = {
 
 
 class RewardConfig(Use):
+    """One part of a reward: a function, its weight, and where and within what limits it runs."""
+
     weight: float = 1.0
-    """Its factor in the sum of the reward's parts."""
+    """The factor by which this part is multiplied in the sum of the reward's parts."""
     where: Place = "inline"
-    """`inline` on the runner, in the `pipeline`, or on a `scorer`. `judge`, `code` and `symbolic` are not inline."""
+    """Where the function runs: `inline` on the runner, in the `pipeline`, or on a `scorer`.
+
+    By default `judge` runs in the pipeline, and `code` and `symbolic` on a scorer.
+    """
     timeout: float = Field(60, gt=0)
     """Seconds for one call; for `judge`, 600 by default. Only a scorer can kill any call that takes longer."""
     memory: ByteSize = Field(ByteSize(2 << 30), gt=0)
-    """What one call on a scorer may allocate."""
+    """The memory that one call on a scorer may allocate."""
     retries: int = Field(2, ge=0)
-    """Further calls after an exception or a timeout. The loss of a scorer uses none."""
+    """Further calls after an exception or a timeout. The loss of a scorer does not count as one."""
 
     @model_validator(mode="after")
-    def _usual_settings(self) -> Self:
-        for key, value in _USUAL.get(self.use, {}).items():
+    def _apply_built_in_defaults(self) -> Self:
+        for key, value in _BUILT_IN_DEFAULTS.get(self.use, {}).items():
             if key not in self.model_fields_set:
                 setattr(self, key, value)
         return self
 
 
-Parts = Annotated[list[RewardConfig], Field(min_length=1), AfterValidator(distinct)]
+Parts = Annotated[list[RewardConfig], Field(min_length=1), AfterValidator(check_unique_names)]
 
 
 class ScorersConfig(Section):
+    """The `scorers` section: the processes that run slow or unsafe rewards."""
+
     count: int = Field(2, ge=0)
-    """Scorers that `run` and `up` start if a reward needs them, each for one call at a time. 0: you start them."""
+    """Scorers that `run` and `up` start if a reward needs them.
+
+    Each runs one call at a time. With 0, you start them.
+    """
 
 
 def named_rewards(value: Any) -> Any:
-    """Every way to write `reward`, as a map of names to lists of parts."""
+    """Normalize each way of writing `reward` to a map of names to lists of parts."""
     if not value:
         return {}
     if not isinstance(value, dict) or "use" in value:

@@ -8,14 +8,16 @@ from rollstream.config.section import Section
 
 
 class RunnersConfig(Section):
+    """The `runners` section: the processes that run workflows."""
+
     count: int = Field(2, ge=1)
     """How many runner processes."""
     slots: int = Field(256, ge=1)
-    """Samples running at once on each."""
+    """The most samples that run at once on each runner."""
     resources: dict[str, NonNegativeFloat] = {}
-    """What each reserves on its node, by Ray's names: `CPU`, `GPU`, `memory` in bytes, or your own."""
+    """Ray resources that each runner reserves on its node: `CPU`, `GPU`, `memory` in bytes, or your own."""
     place: Literal["engines", "spread", "cpu_nodes"] = "engines"
-    """Beside the engines where there is room, evenly over all nodes, or only on nodes without GPUs."""
+    """Where runners go: beside the engines if they fit, evenly over all nodes, or only on nodes without GPUs."""
     start_timeout: float = Field(300, gt=0)
     """Seconds that a runner may take to start."""
     drain_timeout: float = Field(25, ge=0)
@@ -25,19 +27,23 @@ class RunnersConfig(Section):
 
 
 class DynamicTimeout(Section):
+    """The `scheduler.dynamic_timeout` section: a timeout that follows the observed times of training slices."""
+
     ratio: float = Field(3.0, gt=0)
     """An attempt may take this many times the mean time of a training slice, and never more than `timeout`."""
     warmup: int = Field(1, ge=1)
-    """Closed training batches before it applies."""
+    """The number of training batches that must have closed before the dynamic timeout applies."""
 
 
 class SchedulerConfig(Section):
+    """The `scheduler` section: timeouts, retries and health checks."""
+
     timeout: float = Field(600, gt=0)
     """Seconds for one attempt at a sample."""
     dynamic_timeout: DynamicTimeout | None = None
     """Shorten the timeout to fit the observed times."""
     retries: int = Field(2, ge=0)
-    """Further attempts after an exception or a timeout. The loss of a process uses none."""
+    """Further attempts after an exception or a timeout. The loss of a process does not count as one."""
     backoff: float = Field(0.5, ge=0)
     """Seconds before the first retry; it doubles with each."""
     slice_size: int | None = Field(None, ge=1)
@@ -45,9 +51,9 @@ class SchedulerConfig(Section):
     max_in_flight: int | None = Field(None, ge=1)
     """The most samples leased at once, over all runners."""
     heartbeat: float = Field(20, gt=0)
-    """Seconds that a runner or an engine may be late with an answer before it counts as frozen and is replaced."""
+    """Seconds that a runner's or an engine's heartbeat may be late before it counts as frozen and is replaced."""
     leader_ttl: float = Field(5, gt=0)
-    """Seconds of silence after which a standby takes over from the leading scheduler."""
+    """Seconds of silence from the leading scheduler after which a standby takes over."""
     max_restarts: int = Field(5, ge=0)
     """Failed replacements in a row of one runner or engine before the run stops with an error."""
     orphan_timeout: float = Field(900, gt=0)

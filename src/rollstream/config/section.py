@@ -1,4 +1,4 @@
-"""What all sections share: unknown keys are refused, and paths are relative to the config file."""
+"""The base class of config sections, with the handling of paths and validation errors that they share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,17 +9,21 @@ from rollstream.util.loading import suggest
 
 
 def base_of(info: ValidationInfo) -> Path:
+    """Return the folder that the paths of the config being validated are relative to."""
     return Path((info.context or {}).get("base", ".")).resolve()
 
 
-def _anchor(path: Path, info: ValidationInfo) -> Path:
+def _resolve_path(path: Path, info: ValidationInfo) -> Path:
     return (base_of(info) / path.expanduser()).resolve()
 
 
-LocalPath = Annotated[Path, AfterValidator(_anchor)]
+LocalPath = Annotated[Path, AfterValidator(_resolve_path)]
+"""A path that is resolved relative to the config file."""
 
 
 class Section(BaseModel):
+    """A section of the config. An unknown key is refused, with a suggestion of what was meant."""
+
     model_config = ConfigDict(
         extra="forbid",
         use_attribute_docstrings=True,
@@ -31,7 +35,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, value: Any) -> Any:
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
         for key in value if isinstance(value, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}: {suggest(str(key), cls.model_fields)}")
@@ -39,10 +43,10 @@ class Section(BaseModel):
 
 
 def explain(error: ValidationError, *within: str) -> str:
-    """Each problem after its dotted place. `within` is the place of the section that was validated."""
+    """Describe each validation problem after its dotted key. `within` is the key of the section that was validated."""
     problems = []
     for problem in error.errors():
-        place = ".".join(map(str, (*within, *problem["loc"])))
+        location = ".".join(map(str, (*within, *problem["loc"])))
         message = "is missing" if problem["type"] == "missing" else problem["msg"].removeprefix("Value error, ")
-        problems.append(f"{place}: {message}" if place else message)
+        problems.append(f"{location}: {message}" if location else message)
     return "; ".join(problems)

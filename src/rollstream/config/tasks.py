@@ -1,4 +1,4 @@
-"""Settings of the task sets that a run feeds itself from, of its stages, and of its evals."""
+"""Settings of a run's task sets, stages and evals."""
 
 import codecs
 import re
@@ -16,20 +16,26 @@ HUB = "hf:"
 
 
 class Columns(Section):
-    """Which columns hold what. A dot reaches into a nested one, and false says that there is none."""
+    """The columns that a task is read from.
+
+    A dot selects a nested key, and false means that there is no such column.
+    """
 
     prompt: str | Literal[False] | None = None
-    """By default the first there is of `messages`, `prompt`, `question` and `problem`."""
+    """The prompt's column. By default, the first present of `messages`, `prompt`, `question` and `problem`."""
     reference: str | Literal[False] | None = None
-    """By default the first of `reference`, `answer`, `reward_model.ground_truth`, `ground_truth` and `solution`."""
+    """The reference answer's column.
+
+    By default, the first present of `reference`, `answer`, `reward_model.ground_truth`, `ground_truth` and `solution`.
+    """
     id: str | Literal[False] | None = None
-    """By default `id`, or else the row's number, from 0."""
+    """The task id's column. By default `id`, or else the row's number, from 0."""
     n: str | None = None
     """A column that gives each row its own number of samples."""
 
 
 class TaskSettings(Section):
-    """How tasks are run. A row's settings beat its task set's, those its stage's, and those the run's."""
+    """Settings for how tasks are run. The most specific level wins: row, then task set, then stage, then run."""
 
     workflow: str | None = None
     """One of the names under the run's `workflow`."""
@@ -40,7 +46,7 @@ class TaskSettings(Section):
     reward_args: dict[str, Any] = {}
     """Keyword arguments for the reward."""
     sampling: dict[str, Any] = {}
-    """Those of the run's `sampling` settings that differ here."""
+    """Overrides of the run's `sampling` settings."""
 
     @field_validator("sampling", mode="before")
     @classmethod
@@ -49,20 +55,20 @@ class TaskSettings(Section):
 
 
 class SourceConfig(TaskSettings):
-    """Where tasks come from, and how rows become tasks."""
+    """A source of tasks: where its rows come from, and how they become tasks."""
 
     path: str
     """A file, a folder, a glob, or `hf:NAME` for a Hugging Face data set."""
     name: str = ""
-    """What reports call it. By default, the file's name without its endings."""
+    """The set's name in reports. By default, the file's name without its extensions."""
     n: int = Field(1, ge=1)
     """Samples of each task."""
     batch_size: int = Field(16, ge=1)
     """Tasks submitted together. Task sets that are mixed share the first one's."""
     limit: int | None = Field(None, ge=1)
-    """Read only the first rows."""
+    """Read only this many tasks, from the start."""
     columns: Columns = Field(default_factory=Columns)
-    """Needed only where the columns have uncommon names."""
+    """The columns to read, needed only where they have uncommon names."""
     system: str | None = None
     """A system prompt, for the rows that have none."""
     template: str | None = None
@@ -70,20 +76,20 @@ class SourceConfig(TaskSettings):
     skip_bad_rows: bool = False
     """Count and skip the rows that cannot be read, instead of stopping."""
     encoding: str | None = None
-    """Needed only for text that is not UTF-8, UTF-16 or Windows-1252."""
+    """The text encoding, needed only if it is not UTF-8, UTF-16 or Windows-1252."""
     split: str | None = None
-    """Of a Hugging Face data set. By default its only one, or `train`."""
+    """The split of a Hugging Face data set. By default its only one, or `train`."""
     subset: str | None = None
-    """Of a Hugging Face data set that has several, such as `main`."""
+    """The subset of a Hugging Face data set that has several, such as `main`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _just_a_path(cls, value: Any) -> Any:
+    def _from_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | Path) else value
 
     @field_validator("path", mode="before")
     @classmethod
-    def _anchor(cls, path: Any, info: ValidationInfo) -> Any:
+    def _resolve_path(cls, path: Any, info: ValidationInfo) -> Any:
         if not isinstance(path, str | Path) or path == STDIN:
             return path
         if not str(path):
@@ -111,12 +117,14 @@ class SourceConfig(TaskSettings):
 
 
 class TaskSetConfig(SourceConfig):
+    """A source of training tasks, with its epochs, its weight in the mix and its selector."""
+
     epochs: int | None = Field(None, ge=1)
     """Passes over the set. By default one, or with `steps` as many as it takes."""
     weight: float | None = Field(None, gt=0)
-    """Its share where several sets are mixed. By default they are mixed by size."""
+    """The set's relative share where several sets are mixed. By default they are mixed by size."""
     selector: str = "sequential"
-    """`sequential`, `shuffle`, `random`, `easy_to_hard`, `difficulty`, or your own as `file.py:name`."""
+    """How rows are picked: `sequential`, `shuffle`, `random`, `easy_to_hard`, `difficulty`, or your `file.py:name`."""
     selector_args: dict[str, Any] = {}
     """Keyword arguments for the selector."""
 
@@ -124,11 +132,12 @@ class TaskSetConfig(SourceConfig):
 S = TypeVar("S", bound=SourceConfig)
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _told_apart(sets: list[S]) -> list[S]:
+def _uniquify(sets: list[S]) -> list[S]:
+    """Add a number to each repeated name of a set, and refuse standard input as a source."""
     names = [source.name for source in sets]
     for index, source in enumerate(sets):
         if source.path == STDIN:
@@ -138,7 +147,7 @@ def _told_apart(sets: list[S]) -> list[S]:
     return sets
 
 
-def _mixable(sets: list[TaskSetConfig]) -> list[TaskSetConfig]:
+def _check_mixable(sets: list[TaskSetConfig]) -> list[TaskSetConfig]:
     if len({taskset.weight is None for taskset in sets}) > 1:
         raise ValueError("give every task set a `weight`, or none")
     if any(taskset.batch_size not in (sets[0].batch_size, 16) for taskset in sets):
@@ -147,13 +156,15 @@ def _mixable(sets: list[TaskSetConfig]) -> list[TaskSetConfig]:
 
 
 TaskSets = Annotated[
-    list[TaskSetConfig], BeforeValidator(_listed), AfterValidator(_told_apart), AfterValidator(_mixable)
+    list[TaskSetConfig], BeforeValidator(_as_list), AfterValidator(_uniquify), AfterValidator(_check_mixable)
 ]
 
 
 class StageConfig(TaskSettings):
+    """An entry of `stages`: a phase of training with its own task sets and settings."""
+
     name: str = ""
-    """What the log calls it."""
+    """The stage's name in the log."""
     tasks: TaskSets = Field(min_length=1)
     """One task set, or a list of them."""
     steps: int | None = Field(None, ge=1)
@@ -161,7 +172,9 @@ class StageConfig(TaskSettings):
 
 
 class EvalConfig(Section):
-    tasks: Annotated[list[SourceConfig], BeforeValidator(_listed), AfterValidator(_told_apart)] = Field(min_length=1)
+    """The `eval` section: eval sets, and when to run them."""
+
+    tasks: Annotated[list[SourceConfig], BeforeValidator(_as_list), AfterValidator(_uniquify)] = Field(min_length=1)
     """One eval set, or a list of them. Each is scored by itself, with its own `n` and `sampling`."""
     every: int | None = Field(None, ge=1)
     """Evaluate after this many publications of weights."""
@@ -170,20 +183,20 @@ class EvalConfig(Section):
     at_end: bool = True
     """Evaluate the last weights, once the trainer has acknowledged the last step."""
     hold_weights: bool = True
-    """`publish_weights` waits for the evals that are due, so that each is of one version."""
+    """Make `publish_weights` wait for the evals that are due, so that each eval samples from one version."""
     pass_reward: float = 1.0
     """The least reward that counts as a pass."""
 
 
 def inherit(source: S, outer: TaskSettings) -> S:
-    """`source`, with the settings that it leaves open taken from its stage."""
+    """Return a copy of `source` in which the settings that it leaves unset are taken from its stage, `outer`."""
     names = {key: getattr(source, key) or getattr(outer, key) for key in ("workflow", "reward")}
     maps = {key: getattr(outer, key) | getattr(source, key) for key in ("workflow_args", "reward_args", "sampling")}
     return source.model_copy(update=names | maps)
 
 
 def as_stages(tasks: list[TaskSetConfig], steps: int | None, stages: Sequence[StageConfig]) -> list[StageConfig]:
-    """A run without stages is one stage. Each task set comes back with its stage's settings."""
+    """Return a run's stages, with each task set inheriting its stage's settings. Plain `tasks` make a single stage."""
     if tasks:
         return [StageConfig.model_construct(tasks=tasks, steps=steps)]
     return [stage.model_copy(update={"tasks": [inherit(s, stage) for s in stage.tasks]}) for stage in stages]

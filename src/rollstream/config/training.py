@@ -8,6 +8,8 @@ from rollstream.config.section import Section
 
 
 class TrainingConfig(Section):
+    """The `training` section: how groups form steps, and how far generation may run ahead of the trainer."""
+
     groups_per_step: int | None = Field(None, ge=1)
     """Groups in a step. With null, a step is one submitted batch."""
     sync_every: int = Field(1, ge=1)
@@ -15,7 +17,10 @@ class TrainingConfig(Section):
     max_staleness: int | None = Field(None, ge=0)
     """Steps by which generation may run ahead of the weights: 0 is synchronous, null is no bound."""
     stragglers: Literal["wait", "drop"] = "wait"
-    """Under a bound, a step waits for its slow groups, or takes the first to finish and drops those too old."""
+    """What a step does about slow groups under `max_staleness`.
+
+    `wait` waits for them. `drop` takes the first groups to finish, and drops those that become too stale.
+    """
     reader: str = "trainer"
     """The name of the reader whose acknowledgements pace the run."""
     transport: Literal["folder", "ray"] = "folder"
