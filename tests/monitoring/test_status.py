@@ -1,4 +1,4 @@
-"""Each thing that a run can wait for is named."""
+"""The status names each thing that a run can wait for."""
 
 import asyncio
 import json
@@ -27,22 +27,22 @@ def hanging(name="slow", **data):
 
 
 async def says(store, pattern, **options):
-    """The account, once its sentence matches."""
-    heard = []
+    """Wait until the status's sentence matches `pattern`, and return that status."""
+    sentences = []
 
     async def matches():
-        account = await status(store, **options)
-        heard[:] = [account["waiting_for"]]
-        return re.fullmatch(pattern, account["waiting_for"]) and account
+        snapshot = await status(store, **options)
+        sentences[:] = [snapshot["waiting_for"]]
+        return re.fullmatch(pattern, snapshot["waiting_for"]) and snapshot
 
     try:
         return await eventually(matches, limit=30)
     except AssertionError:
-        pytest.fail(f"it says {heard[0]!r}, not {pattern!r}")
+        pytest.fail(f"it says {sentences[0]!r}, not {pattern!r}")
 
 
 @pytest.fixture(autouse=True)
-def quick_beats(monkeypatch):
+def fast_heartbeats(monkeypatch):
     monkeypatch.setattr("rollstream.scheduler.leader.HEARTBEAT_INTERVAL", 0.02)
 
 
@@ -65,8 +65,8 @@ async def test_a_stack_that_is_starting_says_so_though_no_task_is_queued(open_st
     await store.registry.heartbeat([this_process("supervisor")])
     await says(store, "Ray and the scheduler are starting")
     await store.leases.lead("me", 600)
-    fleet = [Process("runner", "r", "host", 1), Process("engine", "a", "host", 2)]
-    await store.registry.heartbeat([*fleet, Process("engine", "b", "host", 3, "starting")])
+    actors = [Process("runner", "r", "host", 1), Process("engine", "a", "host", 2)]
+    await store.registry.heartbeat([*actors, Process("engine", "b", "host", 3, "starting")])
     await says(store, "the engines are loading")
     await store.registry.heartbeat([Process("engine", "b", "host", 3)])
     await says(store, "no tasks are queued")
@@ -93,7 +93,7 @@ async def test_a_failure_gives_away_no_password(rig, workflow):
 @pytest.mark.parametrize(
     ("part", "sentence"), [(SimEngine, "the engine is loading"), (Runner, "the runners are starting")]
 )
-async def test_a_fleet_that_is_not_ready(rig, monkeypatch, part, sentence):
+async def test_actors_that_are_not_ready(rig, monkeypatch, part, sentence):
     monkeypatch.setattr(part, "start", lambda _: asyncio.Event().wait())
     started = await rig()
     await started.run.submit(tasks(1))
@@ -117,14 +117,14 @@ async def test_a_task_that_never_returns_is_named_with_its_runners_live_state(ri
     await says(started.store, r"batch 'second' waits for task 'later', running .*, and for 1 more", batch="second")
 
     async def reported():
-        account = await status(started.store)
-        return account["runners"] == {"count": 2, "healthy": 2, "in_flight": 3, "restarts": 0} and account
+        snapshot = await status(started.store)
+        return snapshot["runners"] == {"count": 2, "healthy": 2, "in_flight": 3, "restarts": 0} and snapshot
 
-    account = await eventually(reported)
-    assert [task["task"] for task in account["oldest"]] == ["slow", "later", "last"]
-    assert re.search(r"task 'slow', \d+ s, attempt 1, .*1 sample left, phase=\\x1b\[2Jsearching", report(account))
-    assert "\x1b" not in report(account)
-    assert json.loads(json.dumps(account))["processes"][0].keys() >= {"role", "host", "pid"}
+    snapshot = await eventually(reported)
+    assert [task["task"] for task in snapshot["oldest"]] == ["slow", "later", "last"]
+    assert re.search(r"task 'slow', \d+ s, attempt 1, .*1 sample left, phase=\\x1b\[2Jsearching", report(snapshot))
+    assert "\x1b" not in report(snapshot)
+    assert json.loads(json.dumps(snapshot))["processes"][0].keys() >= {"role", "host", "pid"}
 
 
 async def test_a_replaced_runner_is_counted(rig):
@@ -150,8 +150,8 @@ async def test_a_step_names_its_own_straggler_and_not_a_later_steps(rig, workflo
     await started.run.submit([hanging(), *tasks(5), hanging("of step 2")], "b")
 
     await eventually(lambda: _is(started.store, "unsealed", 5))
-    account = await says(started.store, r"step 1 waits for task 'slow' of batch 'b', running for \d+ s on runner-\d")
-    assert [task["task"] for task in account["next_step"]["tasks"]] == ["slow"]
+    snapshot = await says(started.store, r"step 1 waits for task 'slow' of batch 'b', running for \d+ s on runner-\d")
+    assert [task["task"] for task in snapshot["next_step"]["tasks"]] == ["slow"]
 
 
 async def test_a_step_that_is_a_batch_names_its_task(rig, workflow):
@@ -234,7 +234,7 @@ async def test_engines_that_sleep_for_the_trainer(rig):
     await says(started.store, "paused: the engines sleep while the trainer has their GPUs, until publish_weights")
 
 
-async def test_what_other_services_leave_word_of(open_store):
+async def test_what_other_services_report_is_shown(open_store):
     store = await open_store()
     await store.notes.feeder.set("reading train.parquet")
     await says(store, "no tasks are queued yet; the feeder says: reading train.parquet")
@@ -262,12 +262,12 @@ async def test_what_an_operator_drops_is_shown_beside_what_is_delivered(rig, wor
     await started.roll([*tasks(3, n=2), Task(prompt="?", n=1, sampling={"max_tokens": 30})])
 
     async def counted():
-        account = await status(started.store)
-        return account["operators"].get("zero_variance", {}).get("groups") == 4 and account
+        snapshot = await status(started.store)
+        return snapshot["operators"].get("zero_variance", {}).get("groups") == 4 and snapshot
 
-    account = await eventually(counted)
-    assert account["mean_length"] == {"delivered": 8, "filtered": 30}
-    assert re.search(r"delivered +3 +6 +8.0\nfiltered +1 +1 +30.0\n\n.*\nzero_variance +4 +1 +0 ", report(account))
+    snapshot = await eventually(counted)
+    assert snapshot["mean_length"] == {"delivered": 8, "filtered": 30}
+    assert re.search(r"delivered +3 +6 +8.0\nfiltered +1 +1 +30.0\n\n.*\nzero_variance +4 +1 +0 ", report(snapshot))
 
 
 async def test_a_wait_that_times_out_names_its_own_batchs_task(rig, workflow):
@@ -293,11 +293,11 @@ async def test_it_reads_as_little_with_thousands_in_flight_as_with_ten(open_stor
         await store.batches.submit(str(count), tasks(count))
         seen = (await store.leases.admit(epoch, seen, count, 1)).seen
         store.client.call = recording
-        account = await status(store)
+        snapshot = await status(store)
         store.client.call = call
         read.append(len(repr(replies)))
         replies.clear()
-    assert account["running"] == 3010 and read[1] < 1.2 * read[0]
+    assert snapshot["running"] == 3010 and read[1] < 1.2 * read[0]
 
 
 async def _is(store, name, value):

@@ -1,30 +1,42 @@
-"""Why a run is waiting, in a word and in a sentence. The rules are tried in order, gravest first."""
+"""Diagnoses what a run is waiting for, as a state and a sentence. The rules are tried in order of severity."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rollstream.util.formatting import counted, duration, one_line, size
 
-Facts = Mapping[str, Any]
+StatusFields = Mapping[str, Any]
+"""The dict that `monitoring.status.status` returns, or one of the tasks in it."""
 
 STATES = ("failed", "stopped", "done", "idle", "stalled", "starting", "paused", "running")
 
 
 class Diagnosis(NamedTuple):
+    """A run's state, and a sentence that explains it."""
+
     state: str
     """One of STATES."""
     sentence: str
 
 
-def diagnose(run: Facts) -> Diagnosis:
-    """`run` is the account that `status` gives."""
-    for rule in (_over, _no_room, _missing_service, _weights, _coming_up, _nothing_queued, _missing_fleet, _paused):
+def diagnose(run: StatusFields) -> Diagnosis:
+    """Return the diagnosis of the first rule that applies to a run's status."""
+    for rule in (
+        _failed_or_stopped,
+        _storage_problem,
+        _missing_service,
+        _weights_not_ready,
+        _starting_up,
+        _nothing_queued,
+        _missing_actors,
+        _admission_paused,
+    ):
         if found := rule(run):
             return found
-    return Diagnosis("running", _awaited(run))
+    return Diagnosis("running", _describe_wait(run))
 
 
-def _over(run: Facts) -> Diagnosis | None:
+def _failed_or_stopped(run: StatusFields) -> Diagnosis | None:
     if run["error"]:
         return Diagnosis("failed", run["error"])
     if not run["stopped"]:
@@ -34,7 +46,7 @@ def _over(run: Facts) -> Diagnosis | None:
     return Diagnosis("done", "all tasks are done") if run["ended"] else Diagnosis("stopped", "the run is stopped")
 
 
-def _no_room(run: Facts) -> Diagnosis | None:
+def _storage_problem(run: StatusFields) -> Diagnosis | None:
     if run["full"]:
         return Diagnosis("paused", f"paused: {run['full']}; nothing is lost, and the run goes on once there is room")
     if run["lost"] and not run["pending"]:
@@ -42,7 +54,7 @@ def _no_room(run: Facts) -> Diagnosis | None:
     return None
 
 
-def _missing_service(run: Facts) -> Diagnosis | None:
+def _missing_service(run: StatusFields) -> Diagnosis | None:
     if not run["pending"]:
         return None
     roles = {process["role"] for process in run["processes"]}
@@ -60,7 +72,7 @@ def _missing_service(run: Facts) -> Diagnosis | None:
     return None
 
 
-def _weights(run: Facts) -> Diagnosis | None:
+def _weights_not_ready(run: StatusFields) -> Diagnosis | None:
     weights = run["weights"]
     if weights["lost"]:
         return Diagnosis("stalled", weights["lost"])
@@ -71,16 +83,19 @@ def _weights(run: Facts) -> Diagnosis | None:
     return None
 
 
-def _coming_up(run: Facts) -> Diagnosis | None:
-    """`start` waits for the whole fleet before its caller can submit, so the lack of tasks is not the answer."""
+def _starting_up(run: StatusFields) -> Diagnosis | None:
+    """Diagnose a stack that is still starting and has no tasks.
+
+    `rs.start` waits for every engine and runner before its caller can submit, so the lack of tasks is not the cause.
+    """
     if run["pending"] or run["notes"]["runners"] == 0 or all(p["role"] != "supervisor" for p in run["processes"]):
         return None
     if not run["leading"]:
         return Diagnosis("starting", "Ray and the scheduler are starting")
-    return _unready_fleet(run, whole=True)
+    return _unready_actors(run, require_all=True)
 
 
-def _nothing_queued(run: Facts) -> Diagnosis | None:
+def _nothing_queued(run: StatusFields) -> Diagnosis | None:
     if run["pending"]:
         return None
     if run["ended"]:
@@ -94,68 +109,73 @@ def _nothing_queued(run: Facts) -> Diagnosis | None:
     return Diagnosis("idle", "no tasks are queued")
 
 
-def _missing_fleet(run: Facts) -> Diagnosis | None:
+def _missing_actors(run: StatusFields) -> Diagnosis | None:
+    """Diagnose tasks that still need generating while there is no healthy runner or engine."""
     if run["pending"] == run["scoring"]:
         return None
     if run["notes"]["runners"] == 0:
         return Diagnosis("paused", "paused: the runners are scaled to 0")
-    return _unready_fleet(run, whole=False)
+    return _unready_actors(run, require_all=False)
 
 
-def _unready_fleet(run: Facts, *, whole: bool) -> Diagnosis | None:
-    """One healthy engine and runner will do, unless the `whole` fleet is awaited."""
+def _unready_actors(run: StatusFields, *, require_all: bool) -> Diagnosis | None:
+    """Diagnose engines or runners that are not up. One healthy actor of each role is enough, unless `require_all`."""
     starting = {process["role"] for process in run["processes"] if process["state"] == "starting"}
     for role, activity in (("engine", "loading"), ("runner", "starting")):
-        fleet = run[f"{role}s"]
-        if fleet["healthy"] and not (whole and role in starting):
+        actors = run[f"{role}s"]
+        if actors["healthy"] and not (require_all and role in starting):
             continue
         if run["notes"]["placement"]:
             return Diagnosis("stalled", run["notes"]["placement"])
-        who = f"the {role} is" if fleet["count"] == 1 else f"the {role}s are"
-        again = f" again, after {counted(fleet['restarts'], 'restart')}" if fleet["restarts"] else ""
+        who = f"the {role} is" if actors["count"] == 1 else f"the {role}s are"
+        again = f" again, after {counted(actors['restarts'], 'restart')}" if actors["restarts"] else ""
         return Diagnosis("starting", f"{who} {activity}{again}")
     return None
 
 
-def _paused(run: Facts) -> Diagnosis | None:
-    """Pacing holds the queue back most of the time in a healthy run. It is the answer once nothing awaited moves."""
+def _admission_paused(run: StatusFields) -> Diagnosis | None:
+    """Diagnose a pause in admission, but only if none of the awaited tasks has been admitted.
+
+    Pacing keeps tasks queued most of the time in a healthy run, so by itself it explains nothing.
+    """
     awaited = run["batch"]["tasks"] if "batch" in run else run["oldest"]
     if not run["held"] or any(task["seconds"] is not None for task in awaited):
         return None
-    held = f"{size(run['bytes'])} (pipeline.max_bytes is {size(run['max_bytes'])})"
+    usage = f"{size(run['bytes'])} (pipeline.max_bytes is {size(run['max_bytes'])})"
     if run["held"] == "archive" or not run["trainer"]:
-        return Diagnosis("paused", f"paused: the archive has yet to take {held}")
-    unread = ""
+        return Diagnosis("paused", f"paused: the archive has yet to take {usage}")
+    unacked = ""
     if steps := run["trainer"]["unacknowledged"]:
-        unread = f"; {counted(steps, 'step')} not acknowledged"
+        unacked = f"; {counted(steps, 'step')} not acknowledged"
         if (age := run["trainer"]["oldest_seconds"]) is not None:
-            unread += f", the oldest ready for {duration(age)}"
+            unacked += f", the oldest ready for {duration(age)}"
     if run["held"] == "backpressure":
-        return Diagnosis("paused", f"paused for backpressure: Redis holds {held}{unread}")
+        return Diagnosis("paused", f"paused for backpressure: Redis holds {usage}{unacked}")
     weights = f"the engines have the weights of step {run['weights_step']}"
     return Diagnosis(
-        "paused", f"paused for staleness: {weights}, and step {run['limit'] + 1} waits for publish_weights{unread}"
+        "paused", f"paused for staleness: {weights}, and step {run['limit'] + 1} waits for publish_weights{unacked}"
     )
 
 
-def _awaited(run: Facts) -> str:
+def _describe_wait(run: StatusFields) -> str:
+    """Return a sentence on the task that the chosen batch, the next step or else the whole run is waiting for."""
     if "batch" in run and run["batch"]["tasks"]:
         who, waits = f"batch {run['batch']['id']!r}", run["batch"]
     elif run["trainer"] and run["next_step"]["tasks"]:
         who, waits = f"step {run['next_step']['number']}", run["next_step"]
     elif run["oldest"]:
         first = run["oldest"][0]
-        return f"the oldest task is {first['task']!r} of batch {first['batch']!r}, {doing(first)}"
+        return f"the oldest task is {first['task']!r} of batch {first['batch']!r}, {describe_task(first)}"
     else:
         return "tasks are about to be admitted"
     first = waits["tasks"][0]
     of = "" if waits is run.get("batch") else f" of batch {first['batch']!r}"
     more = f", and for {waits['missing'] - 1:,} more" if waits["missing"] > 1 else ""
-    return f"{who} waits for task {first['task']!r}{of}, {doing(first)}{more}"
+    return f"{who} waits for task {first['task']!r}{of}, {describe_task(first)}{more}"
 
 
-def doing(task: Facts) -> str:
-    """What one of the tasks that the account names is doing."""
+def describe_task(task: StatusFields) -> str:
+    """Describe what one of the tasks in a run's status is doing."""
     state: str = {"scoring": "being scored", "retrying": "waiting for a retry"}.get(task["state"]) or task["state"]
     if task["state"] == "running":
         state += f" for {duration(task['seconds'])} on {task['runner']}"

@@ -1,4 +1,4 @@
-"""A run's account as Prometheus metrics. The counts live in Redis, so one endpoint speaks for every process."""
+"""A run's status as Prometheus metrics. The counts are kept in Redis, so one endpoint covers every process."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -12,25 +12,28 @@ from rollstream.monitoring.status import RunStatus
 
 
 def exposition(run: RunStatus) -> bytes:
+    """Render a run's status in Prometheus's text format."""
     registry = CollectorRegistry()
     registry.register(_Snapshot(run))
     return generate_latest(registry)
 
 
 class _Snapshot(Collector):
+    """A collector that reports one snapshot of a run's status."""
+
     def __init__(self, run: RunStatus) -> None:
         self._run = run
 
     def collect(self) -> Iterator[Metric]:
         run, gauge, counter = self._run, self._gauge, self._counter
-        fleets = {"runner": run["runners"], "engine": run["engines"]}
+        actor_stats = {"runner": run["runners"], "engine": run["engines"]}
         pending = {state: run[state] for state in ("queued", "running", "scoring")}
         waits = [task["seconds"] or 0 for task in run["oldest"]]
 
         yield gauge("state", "1 for the state that the run is in.", {s: s == run["state"] for s in STATES}, "state")
         yield counter("tasks_submitted", "Tasks accepted.", run["submitted"])
         yield gauge("tasks_pending", "Tasks without an outcome.", pending, "state")
-        # Apart from the rest, since a retry lowers it and a counter may only rise.
+        # Dead tasks have a gauge of their own, since a retry lowers their number and a counter may only rise.
         yield gauge("tasks_dead", "Tasks that are dead now.", run["outcomes"]["dead"])
         final = {name: count for name, count in run["outcomes"].items() if name != "dead"}
         yield counter("tasks_finished", "Tasks with a final outcome.", final, "outcome")
@@ -42,28 +45,28 @@ class _Snapshot(Collector):
         yield gauge(
             "steps_acknowledged", "The last step that the trainer acknowledged.", run["trainer"] and run["acked"]
         )
-        unread = run["trainer"] and (run["trainer"]["oldest_seconds"] or 0)
-        yield gauge("oldest_step_seconds", "How long the oldest unacknowledged step has been ready.", unread)
+        step_age = run["trainer"] and (run["trainer"]["oldest_seconds"] or 0)
+        yield gauge("oldest_step_seconds", "How long the oldest unacknowledged step has been ready.", step_age)
         yield gauge("weights_version", "The latest version of the weights.", run["version"])
         yield gauge("weights_step", "The trainer's step of the weights that every engine has.", run["weights_step"])
         yield gauge("held_bytes", "Bytes of groups that Redis holds.", run["bytes"])
         yield gauge("held_bytes_limit", "The bytes at which admission pauses.", run["max_bytes"])
         yield gauge("unarchived_records", "Records that the archive lacks.", run["position"] - run["archived"])
-        up = Counter(dict.fromkeys(("scheduler", "pipeline", *fleets), 0))
+        up = Counter(dict.fromkeys(("scheduler", "pipeline", *actor_stats), 0))
         up.update(process["role"] for process in run["processes"] if process["state"] == "up")
         yield gauge("processes_up", "Healthy processes.", up, "role")
-        loads = {role: fleet["in_flight"] for role, fleet in fleets.items()}
+        loads = {role: stats["in_flight"] for role, stats in actor_stats.items()}
         yield gauge("in_flight", "Samples on the runners, and requests in the engines.", loads, "role")
-        restarts = {role: fleet["restarts"] for role, fleet in fleets.items()}
+        restarts = {role: stats["restarts"] for role, stats in actor_stats.items()}
         yield gauge("restarts", "Replacements so far of the present runners and engines.", restarts, "role")
 
     def _gauge(self, name: str, text: str, value: float | Mapping[str, float] | None, label: str = "") -> Metric:
-        return self._filled(GaugeMetricFamily, name, text, value, label)
+        return self._family(GaugeMetricFamily, name, text, value, label)
 
     def _counter(self, name: str, text: str, value: float | Mapping[str, float] | None, label: str = "") -> Metric:
-        return self._filled(CounterMetricFamily, name, text, value, label)
+        return self._family(CounterMetricFamily, name, text, value, label)
 
-    def _filled(
+    def _family(
         self,
         kind: type[GaugeMetricFamily | CounterMetricFamily],
         name: str,
@@ -71,6 +74,7 @@ class _Snapshot(Collector):
         value: float | Mapping[str, float] | None,
         label: str,
     ) -> Metric:
+        """Build a metric. A mapping gives one sample for each value of `label`, and None gives no sample."""
         family = kind(f"rollstream_{name}", text, labels=["run", label] if label else ["run"])
         if isinstance(value, Mapping):
             for key, number in value.items():

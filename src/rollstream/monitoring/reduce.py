@@ -1,6 +1,6 @@
-"""Metrics reduce from experience to sample to task to batch, so each sample and each task weighs the same.
+"""Reduces metrics from experience to sample to task to batch, so that each sample and each task weighs the same.
 
-A name that ends in `:sum`, `:min`, `:max` or `:last` is reduced that way at every level, any other by its mean.
+A metric whose name ends in `:sum`, `:min`, `:max` or `:last` is reduced that way at every level. Any other is averaged.
 """
 
 import math
@@ -18,42 +18,45 @@ _sample = attrgetter("sample")
 
 
 @lru_cache(maxsize=1024)
-def _how(name: str) -> str:
+def _reducer_name(name: str) -> str:
     _, colon, suffix = name.rpartition(":")
     return suffix if colon and suffix in _REDUCERS else "mean"
 
 
 def reduce(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Reduce each metric over the rows that have it."""
     columns: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
             columns.setdefault(name, []).append(value)
     return {
-        name: sum(values) / len(values) if (how := _how(name)) == "mean" else _REDUCERS[how](values)
+        name: sum(values) / len(values) if (reducer := _reducer_name(name)) == "mean" else _REDUCERS[reducer](values)
         for name, values in columns.items()
     }
 
 
 def of_batch(tallies: Mapping[str, Tally]) -> dict[str, float]:
+    """Return a batch's metrics from the running tallies of its tasks' metrics."""
     return {
-        name: tally.sum / tally.count if (how := _how(name)) == "mean" else getattr(tally, how)
+        name: tally.sum / tally.count if (reducer := _reducer_name(name)) == "mean" else getattr(tally, reducer)
         for name, tally in sorted(tallies.items())
     }
 
 
 def by_sample(group: Group) -> list[list[Experience]]:
+    """Split a group's experiences into one list for each sample."""
     return [list(turns) for _, turns in groupby(group.experiences, key=_sample)]
 
 
 def reward_of(turns: Sequence[Experience]) -> float | None:
-    """A sample's reward: the mean over those of its experiences that have one."""
+    """Return a sample's reward, which is the mean over those of its experiences that have one."""
     if len(turns) == 1:
         return turns[0].reward
     rewards = [turn.reward for turn in turns if turn.reward is not None]
     return sum(rewards) / len(rewards) if rewards else None
 
 
-def _of_sample(turns: Sequence[Experience]) -> dict[str, float]:
+def _sample_metrics(turns: Sequence[Experience]) -> dict[str, float]:
     rows, tokens = [], 0
     for turn in turns:
         rows.append({**turn.metrics} if turn.reward is None else {**turn.metrics, "reward": turn.reward})
@@ -64,7 +67,8 @@ def _of_sample(turns: Sequence[Experience]) -> dict[str, float]:
 
 
 def summarize(group: Group) -> Summary:
-    samples = [_of_sample(turns) for turns in by_sample(group)]
+    """Return the summary of a group that goes in the journal: its rewards, metrics, size and range of versions."""
+    samples = [_sample_metrics(turns) for turns in by_sample(group)]
     versions = [version for experience in group.experiences for _, _, version in experience.spans] or [0]
     return Summary(
         rewards=[sample["reward"] for sample in samples if math.isfinite(sample.get("reward", math.nan))],

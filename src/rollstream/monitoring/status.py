@@ -1,4 +1,4 @@
-"""The account of a run: its ledger, its processes, and what it is waiting for. It is plain data, ready for JSON."""
+"""A run's status: its ledger, its processes, and what it is waiting for. It is plain data, ready for JSON."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,13 +18,17 @@ from rollstream.wire.leases import LiveTask
 
 RunStatus = dict[str, Any]
 
-_NAMED = 5
+_MAX_TASKS_LISTED = 5
 
 
 async def status(store: Store, *, stopped: bool = False, batch: str | None = None) -> RunStatus:
-    """With `batch`, the sentence is about that batch. A few small reads, however much is in flight."""
+    """Return a run's status, with a few small reads however much is in flight.
+
+    With `batch`, `waiting_for` is about that batch. `stopped` says that the run has no live processes, whatever Redis
+    still lists.
+    """
     ledger = await store.ledger()
-    blockers = await read_blockers(store.client, _NAMED, batch)
+    blockers = await read_blockers(store.client, _MAX_TASKS_LISTED, batch)
     processes = [] if stopped else await store.registry.processes()
     weights = await store.weights.view()
     error = await store.control.fatal_error.get()
@@ -35,10 +39,10 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         for attempt in process.detail.get("oldest", ())
     }
 
-    def named(tasks: Sequence[LiveTask]) -> list[dict[str, Any]]:
-        return [_task(task, running.get((task.batch, task.id)), ledger.now, stopped) for task in tasks]
+    def describe(tasks: Sequence[LiveTask]) -> list[dict[str, Any]]:
+        return [_task_status(task, running.get((task.batch, task.id)), ledger.now, stopped) for task in tasks]
 
-    account: RunStatus = {
+    result: RunStatus = {
         "name": store.name,
         "state": "",
         "waiting_for": "",
@@ -46,16 +50,16 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "stopped": stopped,
         **msgspec.structs.asdict(ledger),
         "mean_length": {name: ledger.tokens[name] / count for name, count in ledger.samples.items() if count},
-        "runners": _fleet(processes, "runner", "running"),
-        "engines": _fleet(processes, "engine", "requests"),
-        "operators": _operators(processes),
-        "oldest": named(blockers.oldest),
+        "runners": _role_summary(processes, "runner", "running"),
+        "engines": _role_summary(processes, "engine", "requests"),
+        "operators": _operator_totals(processes),
+        "oldest": describe(blockers.oldest),
         "next_step": {
             "number": ledger.sealed + 1,
             "missing": blockers.step_missing,
-            "tasks": named(blockers.step_tasks),
+            "tasks": describe(blockers.step_tasks),
         },
-        "trainer": _trainer(ledger, blockers.trainer, blockers.unread_since),
+        "trainer": _trainer_status(ledger, blockers.trainer, blockers.unread_since),
         "max_bytes": int(blockers.max_bytes),
         "weights": {
             "loading": [publication.version for publication in weights.loading],
@@ -67,16 +71,16 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
             "feeder": await store.notes.feeder.get(),
             "runners": await store.control.runner_count.get(),
         },
-        "processes": _described(processes),
+        "processes": _process_statuses(processes),
     }
     if batch is not None:
-        account["batch"] = {"id": batch, "missing": blockers.batch_pending, "tasks": named(blockers.batch_tasks)}
-    account["state"], account["waiting_for"] = diagnose(account)
-    return account
+        result["batch"] = {"id": batch, "missing": blockers.batch_pending, "tasks": describe(blockers.batch_tasks)}
+    result["state"], result["waiting_for"] = diagnose(result)
+    return result
 
 
-def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: bool) -> dict[str, Any]:
-    """`attempt` is its runner's word on it, which counts only this attempt's time."""
+def _task_status(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: bool) -> dict[str, Any]:
+    """Describe a pending task. `attempt` is its runner's report on it, which times only the current attempt."""
     unfinished = [part for part in task.slices if part.todo]
     leased = [] if stopped else [part for part in unfinished if part.token]
     failure = next((redact(part.failure.message) for part in unfinished if part.failure), None)
@@ -99,8 +103,8 @@ def _task(task: LiveTask, attempt: dict[str, Any] | None, now: float, stopped: b
     }
 
 
-def _described(processes: Sequence[Process]) -> list[dict[str, Any]]:
-    """A runner holds no weights, so its version is the oldest on the policy's engines that it calls."""
+def _process_statuses(processes: Sequence[Process]) -> list[dict[str, Any]]:
+    """Describe the processes. A runner has no weights, so its version is the oldest among its policy engines."""
     versions = {process.name: process.detail.get("version") for process in processes if process.role == "engine"}
     for runner in (process for process in processes if process.role == "runner"):
         called = (
@@ -110,26 +114,27 @@ def _described(processes: Sequence[Process]) -> list[dict[str, Any]]:
     return [msgspec.structs.asdict(process) for process in processes]
 
 
-def _fleet(processes: Sequence[Process], role: str, load: str) -> dict[str, int]:
-    members = [process for process in processes if process.role == role]
+def _role_summary(processes: Sequence[Process], role: str, load: str) -> dict[str, int]:
+    """Count the runners or the engines. `load` is the key of their `detail` that counts work in flight."""
+    actors = [process for process in processes if process.role == role]
     return {
-        "count": len(members),
-        "healthy": sum(member.state == "up" for member in members),
-        "in_flight": sum(member.detail.get(load, 0) for member in members),
-        "restarts": sum(member.detail.get("restarts", 0) for member in members),
+        "count": len(actors),
+        "healthy": sum(actor.state == "up" for actor in actors),
+        "in_flight": sum(actor.detail.get(load, 0) for actor in actors),
+        "restarts": sum(actor.detail.get("restarts", 0) for actor in actors),
     }
 
 
-def _operators(processes: Sequence[Process]) -> dict[str, dict[str, float]]:
-    """Summed over the pipeline workers that are alive, each since it started."""
+def _operator_totals(processes: Sequence[Process]) -> dict[str, dict[str, float]]:
+    """Sum each operator's counters over the live pipeline workers, each of which counts from its own start."""
     sums: dict[str, Counter[str]] = {}
     for process in processes:
-        for name, account in process.detail.get("operators", {}).items():
-            sums.setdefault(name, Counter()).update(account)
-    return {name: dict(account) for name, account in sums.items()}
+        for name, counts in process.detail.get("operators", {}).items():
+            sums.setdefault(name, Counter()).update(counts)
+    return {name: dict(counts) for name, counts in sums.items()}
 
 
-def _trainer(ledger: Ledger, reader: str | None, unread_since: float | None) -> dict[str, Any] | None:
+def _trainer_status(ledger: Ledger, reader: str | None, unread_since: float | None) -> dict[str, Any] | None:
     if reader is None:
         return None
     return {

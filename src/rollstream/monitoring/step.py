@@ -1,4 +1,4 @@
-"""A step's groups as one flat dict of floats, which wandb and TensorBoard take as it is."""
+"""A step's metrics as one flat dict of floats, which wandb and TensorBoard accept as it is."""
 
 from collections.abc import Sequence
 from statistics import fmean, pstdev
@@ -8,7 +8,7 @@ from rollstream.wire import Group
 
 
 def of_step(groups: Sequence[Group], staleness: int) -> dict[str, float]:
-    """A figure that there is nothing to compute from is left out, never NaN."""
+    """Return the metrics of a step's groups. A metric with no data to compute it from is left out, and never NaN."""
     summaries = [summarize(group) for group in groups]
     rewards = [reward for summary in summaries for reward in summary.rewards]
     lengths = [sum(len(turn.response_ids) for turn in turns) for group in groups for turns in by_sample(group)]

@@ -1,4 +1,4 @@
-"""No wait is silent: each can time out, says now and then what it waits for, and ends if the run has failed."""
+"""Keeps waits from being silent: each can time out, logs what it is waiting for, and ends if the run fails."""
 
 import logging
 import time
@@ -10,29 +10,34 @@ from rollstream.util.logs import printable
 
 log = logging.getLogger(__name__)
 
-_SAY_EVERY = 30.0
+_LOG_INTERVAL = 30.0
 
 
 class Wait:
+    """One client's wait for `what`. With `batch`, its messages explain what that batch is waiting for."""
+
     def __init__(self, store: Store, what: str, timeout: float | None, batch: str | None = None) -> None:
         self._store, self._what, self._timeout, self._batch = store, what, timeout, batch
-        self._began = self._said = self._looked = time.monotonic()
+        self._began = self._last_logged = self._last_polled = time.monotonic()
 
     @property
     def slice(self) -> float:
-        """How long the next blocking read may take."""
+        """The seconds that the next blocking read may take, before `check` is due."""
         return 1 if self._timeout is None else max(0, min(1, self._began + self._timeout - time.monotonic()))
 
     async def check(self) -> None:
-        """Call between reads that found nothing."""
+        """Raise if the run has failed or the timeout has passed, and log the reason for the wait now and then.
+
+        Call it after each read that found nothing.
+        """
         now = time.monotonic()
         expired = self._timeout is not None and now - self._began >= self._timeout
-        if expired or now - self._looked >= 1:
-            self._looked = now
+        if expired or now - self._last_polled >= 1:
+            self._last_polled = now
             if error := await self._store.control.fatal_error.get():
                 raise RollstreamError(f"the run has stopped: {error}")
-        if expired or now - self._said >= _SAY_EVERY:
-            self._said = now
+        if expired or now - self._last_logged >= _LOG_INTERVAL:
+            self._last_logged = now
             why = (await status(self._store, batch=self._batch))["waiting_for"]
             if expired:
                 raise WaitTimeoutError(f"gave up on {self._what} after {self._timeout:g} s, and nothing is lost: {why}")
