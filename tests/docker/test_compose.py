@@ -79,9 +79,9 @@ def compose(tmp_path, monkeypatch):
         reward={"use": "grade.py:grade", "where": "scorer"},
         training={"groups_per_step": 8},
     )
-    # Ray's own verdict on a silent node would take a minute.
-    impatient = {"RAY_health_check_timeout_ms": "4000", "RAY_health_check_failure_threshold": "3"}
-    more = {"ray-worker": {"scale": 2}, "ray-head": {"environment": impatient}}
+    # By default Ray would take a minute to declare a silent node dead.
+    fast_health_checks = {"RAY_health_check_timeout_ms": "4000", "RAY_health_check_failure_threshold": "3"}
+    more = {"ray-worker": {"scale": 2}, "ray-head": {"environment": fast_health_checks}}
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"services": more}))
     ports = dict.fromkeys(("REDIS_PORT", "GATEWAY_PORT", "UI_PORT"), "0")
     given = {"COMPOSE_PROJECT_NAME": name, "IMAGE": image(), "PROJECT": str(readable(project))}
@@ -97,7 +97,7 @@ def compose(tmp_path, monkeypatch):
 
 
 def hosts(run, *roles, state="up"):
-    """A container's host name is the start of its id."""
+    """Return each process's host name, which is the start of its container's id."""
     return {
         p["name"]: p["host"] for p in run.status()["processes"] if p["role"] in roles and p.get("state", "up") == state
     }
@@ -114,7 +114,7 @@ def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_of
     url = f"redis://:{password}@127.0.0.1:{compose.get_service_port('redis', 6379)}"
     wanted = [f"file{index}" for index in range(8)]
 
-    def fleet():
+    def actor_hosts():
         found = hosts(run, "engine", "runner")
         return found if len(found) == 4 else None
 
@@ -128,17 +128,17 @@ def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_of
         assert submitted.wait(timeout=PATIENCE).outcomes["delivered"] == 48
 
     with rs.connect(url, name="composed", timeout=60) as run:
-        placed = until(fleet, PATIENCE)
+        placed = until(actor_hosts, PATIENCE)
         one, other = placed["engine-policy-0"], placed["engine-policy-1"]
         assert one != other and (placed["runner-0"], placed["runner-1"]) == (one, other)
 
         during_work("killed", lambda: docker("kill", one))
-        until(lambda: set((fleet() or {}).values()) == {other}, PATIENCE)
+        until(lambda: set((actor_hosts() or {}).values()) == {other}, PATIENCE)
         docker("start", one)
         until(lambda: docker("logs", one).stderr.count("joined the Ray cluster") == 2, PATIENCE)
 
         during_work("cut", lambda: docker("network", "disconnect", network, other))
-        until(lambda: set((fleet() or {}).values()) == {one}, PATIENCE)
+        until(lambda: set((actor_hosts() or {}).values()) == {one}, PATIENCE)
         docker("network", "connect", network, other)
 
         (leader,), (standby,) = hosts(run, "scheduler").values(), hosts(run, "scheduler", state="standby").values()
@@ -160,7 +160,6 @@ def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_of
     assert "data" in json.loads(fetch(compose, "gateway", 8010, "/v1/models", os.environ["ROLLSTREAM_GATEWAY_KEY"]))
     with pytest.raises(urllib.error.HTTPError, match="401"):
         fetch(compose, "gateway", 8010, "/v1/models")
-    kept = compose.exec_in_container(["sh", "-c", "find /data -type f -exec cat {} + | tr -cd [:alnum:]"], "pipeline")[
-        0
-    ]
+    dump = "find /data -type f -exec cat {} + | tr -cd [:alnum:]"
+    kept = compose.exec_in_container(["sh", "-c", dump], "pipeline")[0]
     assert not [name for name in SECRETS if os.environ[name] in kept + "".join(compose.get_logs())]

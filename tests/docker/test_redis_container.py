@@ -1,4 +1,4 @@
-"""Producer to trainer on someone else's Redis: TLS only, an ACL user, and a restart in the middle."""
+"""A whole run on an external Redis: TLS only, an ACL user, and a restart in the middle."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -91,13 +91,13 @@ def test_the_trainer_gets_every_group_once_across_a_restart(redis_container, ray
         run.submit(batch[120:])
         run.end_of_data()
         trainer.result()
-        account = run.status()
+        status = run.status()
 
     assert_each_once_and_intact(groups, [task.id for task in batch], n=2)
-    assert account["submitted"] == account["outcomes"]["delivered"] == 160
+    assert status["submitted"] == status["outcomes"]["delivered"] == 160
     written = b"".join(path.read_bytes() for path in (tmp_path / "runs").rglob("*") if path.is_file())
     assert b"waiting for Redis at rediss://rollout:***@" in written
-    assert b"w0rd" not in written + str(account).encode()
+    assert b"w0rd" not in written + str(status).encode()
 
 
 async def test_a_disabled_default_user_that_would_cost_the_data_is_named(redis_container):

@@ -1,4 +1,4 @@
-"""Finding a run's Redis and Ray, and what is said of ones that will not do."""
+"""Finding a run's Redis and Ray, and the messages for those that are unusable."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import listening
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray.join import locate, serve_as_node
-from rollstream.stack.ray.node import is_member
+from rollstream.stack.ray.node import has_local_node
 from rollstream.store.client import RedisClient
 from rollstream.store.server import hazards
 from tests.support.command import write_config
@@ -89,14 +89,14 @@ async def test_a_run_that_does_not_listen_says_so_to_other_hosts(make_config, tm
 def test_a_ray_address_that_is_wrong_fails_before_anything_starts(make_config):
     with pytest.raises(InputError, match="write HOST:PORT"):
         preflight(make_config(ray="ray://localhost:10001"))
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
         with pytest.raises(UnavailableError, match=r"cannot reach Ray at 127\.0\.0\.1:\d+: Connection refused"):
-            preflight(make_config(ray=f"127.0.0.1:{deaf.getsockname()[1]}"))
+            preflight(make_config(ray=f"127.0.0.1:{unused.getsockname()[1]}"))
 
 
 @pytest.mark.parametrize(
-    ("joined", "asked", "member"),
+    ("joined", "asked", "expected"),
     [
         ("192.0.2.1:6379", "192.0.2.1:6379", True),
         ("192.0.2.1:6379", "192.0.2.1:6380", False),
@@ -107,11 +107,11 @@ def test_a_ray_address_that_is_wrong_fails_before_anything_starts(make_config):
         ("[2001:db8::1]:6379", "[2001:db8:0::1]:6379", True),
     ],
 )
-def test_a_node_of_another_cluster_on_the_same_port_is_not_taken_for_ours(joined, asked, member, monkeypatch):
+def test_a_node_of_another_cluster_on_the_same_port_is_not_taken_for_ours(joined, asked, expected, monkeypatch):
     raylet = SimpleNamespace(info={"name": "raylet"}, cmdline=lambda: ["raylet", f"--gcs-address={joined}"])
     monkeypatch.setattr(psutil, "process_iter", lambda _: [raylet])
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {"eth0": [SimpleNamespace(address="192.0.2.9")]})
-    assert is_member(asked) == member
+    assert has_local_node(asked) == expected
 
 
 def test_secrets_and_port_outlast_a_restart_and_differ_between_runs(tmp_path):

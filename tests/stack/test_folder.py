@@ -1,4 +1,4 @@
-"""One stack to a folder, on one host or several. A host is only a name here; test_listen_and_join has real ones."""
+"""A run's folder admits one stack at a time. Hosts are only names here; test_listen_and_join has real ones."""
 
 import asyncio
 import errno
@@ -28,21 +28,21 @@ async def take(path):
         return json.loads((path / "owner").read_text())["host"]
 
 
-@pytest.mark.parametrize("rival", ["same host", "other host", "no flock"])
-async def test_a_living_holder_keeps_others_out(rival, tmp_path, monkeypatch):
+@pytest.mark.parametrize("other", ["same host", "other host", "no flock"])
+async def test_a_living_holder_keeps_others_out(other, tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    if rival == "no flock":
+    if other == "no flock":
         monkeypatch.setattr(fcntl, "flock", unsupported)
     holder = socket.gethostname()
-    async with locked(tmp_path) as hold:
-        if rival == "other host":
+    async with locked(tmp_path) as lock:
+        if other == "other host":
             monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
         assert in_use(tmp_path)
         with pytest.raises(InputError, match=rf"in use by another rollstream \(process \d+ on {holder}\)"):
             await take(tmp_path)
-    assert not hold.lost and not in_use(tmp_path)
+    assert not lock.lost and not in_use(tmp_path)
 
 
 async def test_a_dead_hosts_lock_is_outwaited_though_the_file_system_keeps_it(tmp_path, monkeypatch):
@@ -63,7 +63,7 @@ async def test_a_killed_stack_on_this_host_costs_no_wait(tmp_path, monkeypatch):
 
 async def test_a_holder_that_was_taken_over_is_told_and_leaves_the_new_claim(tmp_path):
     errors = []
-    async with locked(tmp_path) as hold:
-        hold.on_loss = errors.append
+    async with locked(tmp_path) as lock:
+        lock.on_loss = errors.append
         await eventually(lambda: errors or leave_owner(tmp_path, "elsewhere"))
     assert str(errors[0]) == f"{tmp_path} was taken over by process 7 on elsewhere" and (tmp_path / "owner").exists()

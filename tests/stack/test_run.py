@@ -21,7 +21,7 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
 
-# Each stage of the run waits for a file, so the test knows that it strikes in mid-run.
+# Each stage of the run waits for a file, so the test knows that its kills come in mid-run.
 WORKFLOW = """
 import asyncio, pathlib
 
@@ -51,28 +51,28 @@ def staged_config(folder, stages, **settings):
 
 @pytest.fixture
 def launch(tmp_path):
-    fronts = []
+    commands = []
 
     def launch_(*words):
-        fronts.append(in_background(*words, log=tmp_path / "log"))
-        return fronts[-1]
+        commands.append(in_background(*words, log=tmp_path / "log"))
+        return commands[-1]
 
     yield launch_
-    for front in fronts:
-        front.kill()
-        front.wait()
+    for command in commands:
+        command.kill()
+        command.wait()
 
 
-def reach(config, stage):
+def pass_stage(config, stage):
     """Let a stage through, and return the status once it is delivered and the next is running."""
     (config.parent / f"stage{stage}").touch()
 
     def arrived():
         with suppress(rs.RollstreamError), rs.connect(config, timeout=1) as run:
             status = run.status()
-            fleet = [p for p in status["processes"] if p["role"] in ("runner", "engine") and p["state"] == "up"]
+            actors = [p for p in status["processes"] if p["role"] in ("runner", "engine") and p["state"] == "up"]
             return (
-                status["outcomes"]["delivered"] == 8 * (stage + 1) and status["running"] and len(fleet) > 1 and status
+                status["outcomes"]["delivered"] == 8 * (stage + 1) and status["running"] and len(actors) > 1 and status
             )
 
     return until(arrived, 300)
@@ -81,37 +81,37 @@ def reach(config, stage):
 def test_whatever_is_killed_the_same_command_exports_every_task_once(tmp_path, launch):
     config = staged_config(tmp_path, stages=5)
 
-    # The whole stack at once.
-    front = launch("run", config)
-    reach(config, 0)
-    family = psutil.Process(front.pid).children(recursive=True)
-    assert listening(family) and all(found.is_loopback for found in listening(family))
+    # Kill the whole stack at once.
+    command = launch("run", config)
+    pass_stage(config, 0)
+    descendants = psutil.Process(command.pid).children(recursive=True)
+    assert listening(descendants) and all(found.is_loopback for found in listening(descendants))
     assert "in use by another rollstream" in rollstream("run", config, expect=2).stderr
-    for process in [psutil.Process(front.pid), *family]:
+    for process in [psutil.Process(command.pid), *descendants]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    front.wait()
+    command.wait()
     stopped = json.loads(rollstream("status", config, "--json").stdout)
     assert (stopped["outcomes"]["delivered"], stopped["pending"], stopped["processes"]) == (8, 32, [])
 
-    # The supervisor alone, whose children must not outlive it.
-    front = launch("run", config)
-    reach(config, 1)
-    family = psutil.Process(front.pid).children(recursive=True)
-    front.kill()
-    front.wait()
+    # Kill the supervisor alone, whose children must not outlive it.
+    command = launch("run", config)
+    pass_stage(config, 1)
+    descendants = psutil.Process(command.pid).children(recursive=True)
+    command.kill()
+    command.wait()
 
-    # Each service under a supervisor that lives, and then Ctrl-C.
-    front = launch("run", config)
-    for process in reach(config, 2)["processes"]:
+    # Kill each service under a live supervisor, and then press Ctrl-C.
+    command = launch("run", config)
+    for process in pass_stage(config, 2)["processes"]:
         if process["role"] in ("redis", "ray", "scheduler", "pipeline"):
             with suppress(ProcessLookupError):
                 os.kill(process["pid"], signal.SIGKILL)
-    reach(config, 3)
-    until(lambda: not alive(family))
-    family = psutil.Process(front.pid).children(recursive=True)
-    front.send_signal(signal.SIGINT)
-    assert front.wait(120) == 130 and not alive(family)
+    pass_stage(config, 3)
+    until(lambda: not alive(descendants))
+    descendants = psutil.Process(command.pid).children(recursive=True)
+    command.send_signal(signal.SIGINT)
+    assert command.wait(120) == 130 and not alive(descendants)
 
     (tmp_path / "stage4").touch()
     assert "40 delivered" in rollstream("run", config).stdout
@@ -128,13 +128,13 @@ def test_whatever_is_killed_the_same_command_exports_every_task_once(tmp_path, l
 
 def test_sigterm_lets_running_work_finish(tmp_path, ray_address, launch):
     config = staged_config(tmp_path, stages=2, ray=ray_address, runners={"count": 1, "drain_timeout": 300})
-    front = launch("up", config)
-    reach(config, 0)
-    front.terminate()
+    command = launch("up", config)
+    pass_stage(config, 0)
+    command.terminate()
     with rs.connect(config) as run:
         until(lambda: any(process.get("state") == "draining" for process in run.status()["processes"]))
     (tmp_path / "stage1").touch()
-    assert front.wait(300) == 0
+    assert command.wait(300) == 0
     assert json.loads(rollstream("status", config, "--json").stdout)["outcomes"]["delivered"] == 16
 
 

@@ -1,7 +1,8 @@
-"""The run's folder: who may use it, and the short private path beside it that sockets need.
+"""Locks a run's folder for one stack at a time, and provides the short private path that its sockets need.
 
-On one machine the kernel's lock decides, and is never stale. Between machines it cannot be trusted: a network file
-system may keep a dead host's lock, or share no locks at all. There the holder's heartbeat in a file decides.
+On one machine the kernel's file lock decides who owns the folder, and is never stale. Between machines it cannot be
+trusted: a network file system may keep a dead host's lock, or share no locks at all. There the owner's heartbeats,
+which it writes to the file `owner`, decide.
 """
 
 import asyncio
@@ -29,14 +30,17 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_INTERVAL = 1.0
 HEARTBEAT_TIMEOUT = 20.0
-"""Seconds without a heartbeat after which another host's hold is taken over."""
+"""Seconds without a heartbeat after which the folder may be taken over from another host."""
 
 
 class _Owner(msgspec.Struct):
+    """The content of the file `owner`."""
+
     host: str
     pid: int
     token: str
     beat: int = 0
+    """A count of heartbeats, by which another host sees that the owner is alive."""
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
@@ -44,54 +48,60 @@ class _Owner(msgspec.Struct):
 
 @dataclass
 class FolderLock:
+    """The ownership of a run's folder, which is lost if another host takes the folder over."""
+
     on_loss: Callable[[RollstreamError], None] = lambda _: None
-    """Called from another thread if another host takes the folder."""
+    """The callback for such a takeover. It is called from another thread."""
     lost: bool = False
 
 
 def in_use(folder: Path) -> bool:
+    """Return whether a live stack, on any host, owns the folder."""
     free: bool | None = True
     with suppress(OSError), _lock_file(folder).open() as file:
-        if (free := _lock(file, fcntl.LOCK_SH)) is False:
+        if (free := _try_flock(file, fcntl.LOCK_SH)) is False:
             return True
     with suppress(OSError):
-        return bool(_rival(folder, free)) and time.time() - (folder / "owner").stat().st_mtime < HEARTBEAT_TIMEOUT
+        return bool(_other_owner(folder, free)) and time.time() - (folder / "owner").stat().st_mtime < HEARTBEAT_TIMEOUT
     return False
 
 
 @asynccontextmanager
 async def locked(folder: Path) -> AsyncIterator[FolderLock]:
-    """Hold the folder for one stack."""
-    me, hold, leaving = _Owner(socket.gethostname(), os.getpid(), secrets.token_hex(8)), FolderLock(), threading.Event()
+    """Lock the folder for one stack, or raise InputError if another stack owns it."""
+    me = _Owner(socket.gethostname(), os.getpid(), secrets.token_hex(8))
+    lock, stopping = FolderLock(), threading.Event()
     with ExitStack() as exits:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             file = exits.enter_context(_lock_file(folder).open("a+"))
-            if (free := await _take(file)) is False:
-                raise _taken(folder, _owner(folder))
-            # A forked child may have the file open still.
-            exits.callback(_lock, file, fcntl.LOCK_UN)
-            await _claim(folder, me, _rival(folder, free))
+            if (free := await _acquire(file)) is False:
+                raise _in_use_error(folder, _read_owner(folder))
+            # The lock is released explicitly, since a forked child may still have the file open.
+            exits.callback(_try_flock, file, fcntl.LOCK_UN)
+            await _claim(folder, me, _other_owner(folder, free))
         except OSError as error:
             raise InputError(f"cannot use {folder} as the run's folder: {error.strerror}") from None
-        heart = threading.Thread(target=_keep, args=(folder, me, hold, leaving), name="rollstream-folder", daemon=True)
-        heart.start()
+        heartbeats = threading.Thread(
+            target=_send_heartbeats, args=(folder, me, lock, stopping), name="rollstream-folder", daemon=True
+        )
+        heartbeats.start()
         try:
-            yield hold
+            yield lock
         finally:
-            leaving.set()
-            heart.join()
-            if not hold.lost:
+            stopping.set()
+            heartbeats.join()
+            if not lock.lost:
                 (folder / "owner").unlink(missing_ok=True)
 
 
 def _lock_file(folder: Path) -> Path:
-    """One for each host, so that no host is kept out by a lock that a dead one left."""
+    """Return this host's lock file. Each host has its own, so that a lock left by a dead host keeps no other out."""
     return folder / f".lock-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}"
 
 
-def _lock(file: IO[str], how: int) -> bool | None:
-    """None where the file system has no locks."""
+def _try_flock(file: IO[str], how: int) -> bool | None:
+    """Try a lock operation without blocking. Return whether it succeeded, or None if the file system has no locks."""
     try:
         fcntl.flock(file, how | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -101,45 +111,47 @@ def _lock(file: IO[str], how: int) -> bool | None:
     return True
 
 
-async def _take(file: IO[str]) -> bool | None:
-    for _ in range(10):  # `in_use` holds it for an instant.
-        if (free := _lock(file, fcntl.LOCK_EX)) is not False:
+async def _acquire(file: IO[str]) -> bool | None:
+    for _ in range(10):  # This retries because `in_use` takes the lock for an instant.
+        if (free := _try_flock(file, fcntl.LOCK_EX)) is not False:
             return free
         await asyncio.sleep(0.02)
     return False
 
 
 async def _claim(folder: Path, me: _Owner, other: _Owner | None) -> None:
+    """Record `me` as the owner, unless `other`, the previous owner, turns out still to be sending heartbeats."""
     if other:
         log.warning(
-            "%s was held by %s: watching for up to %g s whether that is still alive", folder, other, HEARTBEAT_TIMEOUT
+            "%s was held by %s: waiting up to %g s to see if it is still alive", folder, other, HEARTBEAT_TIMEOUT
         )
         for _ in range(round(HEARTBEAT_TIMEOUT / HEARTBEAT_INTERVAL)):
             await asyncio.sleep(HEARTBEAT_INTERVAL)
-            if not (now := _owner(folder)):
+            if not (current := _read_owner(folder)):
                 break
-            if now != other:
-                raise _taken(folder, now)
-    _write(folder, me)
+            if current != other:
+                raise _in_use_error(folder, current)
+    _write_owner(folder, me)
     if other:
-        await asyncio.sleep(2 * HEARTBEAT_INTERVAL)  # Of two hosts that took over together, the later write wins.
-        if (now := _owner(folder)) and now.token != me.token:
-            raise _taken(folder, now)
+        await asyncio.sleep(2 * HEARTBEAT_INTERVAL)  # If two hosts take over together, the later write wins.
+        if (current := _read_owner(folder)) and current.token != me.token:
+            raise _in_use_error(folder, current)
 
 
-def _keep(folder: Path, me: _Owner, hold: FolderLock, leaving: threading.Event) -> None:
+def _send_heartbeats(folder: Path, me: _Owner, lock: FolderLock, stopping: threading.Event) -> None:
+    """Rewrite the file `owner` until `stopping` is set, or another host has taken the folder over."""
     for me.beat in itertools.count(1):
-        if leaving.wait(HEARTBEAT_INTERVAL):
+        if stopping.wait(HEARTBEAT_INTERVAL):
             return
         with suppress(OSError):
-            if (now := _owner(folder)) and now.token != me.token:
-                hold.lost = True
-                return hold.on_loss(FencedError(f"{folder} was taken over by {now}"))
-            _write(folder, me)
+            if (current := _read_owner(folder)) and current.token != me.token:
+                lock.lost = True
+                return lock.on_loss(FencedError(f"{folder} was taken over by {current}"))
+            _write_owner(folder, me)
 
 
-def _owner(folder: Path) -> _Owner | None:
-    for _ in range(3):  # It is rewritten in place.
+def _read_owner(folder: Path) -> _Owner | None:
+    for _ in range(3):  # The file is rewritten in place, so a read may see half of a write.
         with suppress(msgspec.DecodeError):
             try:
                 return msgspec.json.decode((folder / "owner").read_bytes(), type=_Owner)
@@ -149,24 +161,27 @@ def _owner(folder: Path) -> _Owner | None:
     return None
 
 
-def _rival(folder: Path, lock_was_free: bool | None) -> _Owner | None:
-    """The last owner, unless this host's lock shows it to be dead."""
-    owner = _owner(folder)
+def _other_owner(folder: Path, lock_was_free: bool | None) -> _Owner | None:
+    """Return the recorded owner, unless this host's lock shows that it is dead."""
+    owner = _read_owner(folder)
     return None if owner and lock_was_free and owner.host == socket.gethostname() else owner
 
 
-def _write(folder: Path, owner: _Owner) -> None:
-    # In place: NFS shows a file's new content to whoever opens it next, but may hide a rename for a minute.
+def _write_owner(folder: Path, owner: _Owner) -> None:
+    # The file is written in place: NFS shows new content to the next reader, but may hide a rename for a minute.
     with open(os.open(folder / "owner", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.write(msgspec.json.encode(owner).ljust(512))
 
 
-def _taken(folder: Path, owner: _Owner | None) -> InputError:
+def _in_use_error(folder: Path, owner: _Owner | None) -> InputError:
     return InputError(f"{folder} is in use by another rollstream ({owner or 'which is starting'})")
 
 
 def runtime_dir(folder: Path) -> Path:
-    """A socket's path may have only about 100 bytes. The same each time, so that clients find a restarted server."""
+    """Return a private folder under /tmp for the run's sockets, whose paths are limited to about 100 bytes.
+
+    It is the same at each start, so that clients find a restarted server.
+    """
     digest = hashlib.sha256(bytes(folder) + b"%d" % os.getuid()).hexdigest()[:12]
     path = Path("/tmp", f"rs-{digest}")
     path.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Keeps a run in view for as long as someone looks, while it starts, stops and starts again."""
+"""Keeps a run open for `status --watch` and the dashboard, while it starts, stops and starts again."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,24 +10,28 @@ from rollstream.stack.folder import in_use
 from rollstream.stack.open_run import OpenRun, open_run
 from rollstream.util.aio import race
 
-_LOOK_EVERY = 1.0
-_PATIENCE = 5.0
+_POLL_INTERVAL = 1.0
+_RETRY_TIMEOUT = 5.0
 
 
 async def follow(
-    config: Config, look: Callable[[OpenRun], Awaitable[None]], lost: Callable[[RollstreamError], None]
+    config: Config, watch: Callable[[OpenRun], Awaitable[None]], on_error: Callable[[RollstreamError], None]
 ) -> NoReturn:
-    """Runs `look` on each visit until the run starts or stops. `lost` hears why there is nothing to look at."""
+    """Open the run and call `watch` on it, and do so again whenever the run starts or stops.
+
+    While the run cannot be opened or read, `on_error` is called with the reason.
+    """
     while True:
         try:
             async with open_run(config) as run:
-                run.store.client.retry_timeout = _PATIENCE
-                await race(look(run), _until_changed(config, run))
+                run.store.client.retry_timeout = _RETRY_TIMEOUT
+                await race(watch(run), _until_changed(config, run))
         except RollstreamError as error:
-            lost(error)
-            await asyncio.sleep(_LOOK_EVERY)
+            on_error(error)
+            await asyncio.sleep(_POLL_INTERVAL)
 
 
 async def _until_changed(config: Config, run: OpenRun) -> None:
+    """Wait until a stopped run starts, or a live one stops. Only the embedded Redis needs reopening then."""
     while config.redis != "embedded" or run.stopped != in_use(config.dir):
-        await asyncio.sleep(_LOOK_EVERY)
+        await asyncio.sleep(_POLL_INTERVAL)

@@ -1,6 +1,6 @@
-"""For container health checks: a service touches the file named by ROLLSTREAM_HEALTH_FILE for as long as it is well.
+"""Container health checks: a healthy service keeps touching the file that ROLLSTREAM_HEALTH_FILE names.
 
-Looking at a file's age costs next to nothing, where a check that started Python would cost a second each time.
+Checking a file's age costs next to nothing, whereas a check that started Python would cost a second each time.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ def touch() -> None:
 
 
 async def keep_touching(store: Store) -> None:
-    """Well means that the event loop turns and Redis answers."""
+    """Touch the health file for as long as the event loop runs and Redis answers. This never returns."""
     while os.environ.get(VARIABLE):
         await store.client.call("PING")
         touch()

@@ -1,6 +1,6 @@
-"""`python tether.py PARENT_PID COMMAND...` becomes COMMAND, which Linux then kills if its parent dies.
+"""`python parent_death_signal.py PARENT_PID COMMAND...` executes COMMAND, which Linux kills if its parent dies.
 
-It is run by path, with no site packages, and so imports nothing of ours.
+This file is run by path, with no site packages, and so imports nothing from rollstream.
 """
 
 import ctypes

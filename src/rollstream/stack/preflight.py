@@ -7,10 +7,11 @@ from rollstream.episodes.grader import Graders
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_tasks
 from rollstream.runners.executor import Executor
-from rollstream.stack.ray.node import reach
+from rollstream.stack.ray.node import probe
 
 
 def preflight(config: Config, *, listening: bool = False) -> None:
+    """Check the tasks, the user's code and the engines' settings. `listening` says that other hosts may join."""
     check_tasks(config)
     if config.gateway:
         from rollstream.gateway.service import key_for
@@ -18,7 +19,7 @@ def preflight(config: Config, *, listening: bool = False) -> None:
         key_for(config.gateway)
     code_bundle.variables(config)
     if config.ray not in ("local", "auto"):
-        reach(config.ray)
+        probe(config.ray)
     # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
     if config.ray == "local":
         Executor(config)

@@ -1,4 +1,4 @@
-"""Starts processes so that they can be ended whole, and ends only those: by session, or by id and start time."""
+"""Starts and kills whole process trees, identified only by session, or by process id and start time."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ import psutil
 
 
 def spawn(command: Sequence[str], environment: Mapping[str, str], log: Path) -> "subprocess.Popen[bytes]":
-    """Start a process in a session of its own. It dies with the calling thread, so call from one that lasts."""
+    """Start a process in its own session. It dies with the calling thread, so call this from a long-lived one."""
     log.parent.mkdir(parents=True, exist_ok=True)
     launcher = [sys.executable, "-I", "-S", str(Path(__file__).with_name("parent_death_signal.py")), str(os.getpid())]
     with log.open("ab") as output:
@@ -27,18 +27,18 @@ def spawn(command: Sequence[str], environment: Mapping[str, str], log: Path) -> 
 
 
 def family(pid: int) -> list[psutil.Process]:
-    """The members of the session that `pid` began, and their descendants."""
+    """List the processes in the session that `pid` started, and their descendants."""
     found: dict[int, psutil.Process] = {}
     for other in psutil.pids():
         with suppress(OSError, psutil.Error):
             if os.getsid(other) == pid and other not in found:
                 process = psutil.Process(other)
-                found |= {member.pid: member for member in (process, *process.children(recursive=True))}
+                found |= {relative.pid: relative for relative in (process, *process.children(recursive=True))}
     return list(found.values())
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
-    """Kill them, and wait until they have let go of their files and sockets."""
+    """Kill processes, and wait until they have released their files and sockets."""
     processes, deadline = list(processes), time.monotonic() + 10
     for process in processes:
         with suppress(psutil.Error):
@@ -50,14 +50,15 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def identity(pid: int) -> tuple[int, float]:
-    """Tells a process from any later one that is given the same id."""
+    """Return a process's id and start time, which distinguish it from any later process with the same id."""
     return pid, psutil.Process(pid).create_time()
 
 
 def identities_in(sessions: Collection[int], known: Iterable[tuple[int, float]] = ()) -> list[tuple[int, float]]:
-    """Of every member: the leader dies with its supervisor, and a session's id alone may be anyone's by then.
+    """Return the identity of every process in these sessions.
 
-    `known` is the answer of a moment ago, whose members are not looked up again.
+    The leaders alone would not do: a leader dies with its supervisor, and the session's id may be reused by then.
+    `known` is the previous result, whose processes are not looked up again.
     """
     found, started = [], dict(known)
     for pid in psutil.pids():
@@ -68,7 +69,7 @@ def identities_in(sessions: Collection[int], known: Iterable[tuple[int, float]] 
 
 
 def kill_survivors(identities: Iterable[Sequence[float]]) -> None:
-    """End what a supervisor that was killed has left running."""
+    """Kill the processes that a killed supervisor left running, given the identities that it recorded."""
     for pid, started in identities:
         with suppress(OSError, psutil.Error):
             session = os.getsid(int(pid))

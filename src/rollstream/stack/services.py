@@ -1,4 +1,7 @@
-"""Each service as a process of its own. The supervisor runs `python -m` on this, with the config in the environment."""
+"""The entry point of each service's process.
+
+The supervisor runs this module with `python -m`, and passes the config in an environment variable.
+"""
 
 import asyncio
 import logging
@@ -24,9 +27,10 @@ from rollstream.util.aio import race
 from rollstream.util.tuning import tune_memory
 
 CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
-_START_PATIENCE = 30.0
+_START_TIMEOUT = 30.0
 
 Stop = Awaitable[signal.Signals]
+"""An awaitable that resolves to the signal that asks the service to stop."""
 
 
 async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
@@ -54,8 +58,9 @@ async def _schedule(config: Config, store: Store, stop: Stop) -> None:
 
 
 async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
+    """Connect this process to the run's Ray cluster, and return the config with its addresses resolved."""
     if config.ray == "local":
-        # Ray reads these as it is imported, and without them this process would not keep to loopback.
+        # Ray reads these variables as it is imported, and without them this process would listen beyond loopback.
         if not (environment := read_address(config).ray_environment):
             raise UnavailableError("this run's Ray is not running: start it with `rollstream up`, or set `ray:`")
         os.environ.update(environment)
@@ -66,9 +71,9 @@ async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
             break
         await asyncio.sleep(0.1)
     if config.ray != "local" and not is_loopback():
-        from rollstream.stack.ray.join import membership
+        from rollstream.stack.ray.join import temporary_node
 
-        await exits.enter_async_context(membership(config.ray, _START_PATIENCE))
+        await exits.enter_async_context(temporary_node(config.ray, _START_TIMEOUT))
     await asyncio.to_thread(join, config.ray)
     return config
 
@@ -78,7 +83,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
 
     async def run() -> None:
         engines = None
-        if config.models:  # Rewards and operators may call them.
+        if config.models:  # Rewards and operators may call auxiliary models, whose engines are on Ray.
             await _join_ray(config, exits)
             from rollstream.cluster.ray.connection import RayDirectory
 
@@ -102,7 +107,7 @@ async def _feeder(config: Config, store: Store, stop: Stop) -> None:
         return
     ended = await race(run_feeder(config, store), stop, health.keep_touching(store))
     if isinstance(ended, signal.Signals):
-        sys.exit(1)  # Stopped short, which the supervisor must not take for the end of the files.
+        sys.exit(1)  # The feeder was stopped early, which the supervisor must not take for the end of the files.
 
 
 async def _gateway(config: Config, store: Store, stop: Stop) -> None:
@@ -121,7 +126,7 @@ ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {
 
 
 async def inspect_redis(config: Config, retry_timeout: float) -> None:
-    """Warn of a Redis that would lose data."""
+    """Log a warning for each setting of the Redis server that could lose data."""
     client = RedisClient(config.redis, config.name, retry_timeout)
     try:
         for hazard in await hazards(client):
@@ -138,8 +143,8 @@ async def serve(role: str, config: Config) -> None:
     if config.redis == "embedded":
         raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")
     if role == "scheduler":
-        await inspect_redis(config, _START_PATIENCE)
-    store = await open_store(config.redis, config.name, _START_PATIENCE, config)
+        await inspect_redis(config, _START_TIMEOUT)
+    store = await open_store(config.redis, config.name, _START_TIMEOUT, config)
     store.client.retry_timeout = None
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[signal.Signals] = loop.create_future()
@@ -157,6 +162,7 @@ async def serve(role: str, config: Config) -> None:
 
 
 def main(role: str, name: str) -> None:
+    """Run a supervised service. An error that a restart would not mend is left in a file for the supervisor."""
     config = Config.model_validate_json(os.environ.pop(CONFIG_VARIABLE))
     try:
         asyncio.run(serve(role, config))

@@ -1,4 +1,4 @@
-"""A whole run on this machine: its Redis and Ray unless the config names others, and its services."""
+"""The stack is a whole run on this machine: its services, and its Redis and Ray unless the config names others."""
 
 import asyncio
 import os
@@ -21,20 +21,20 @@ from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
-from rollstream.stack.supervisor import LOOK_EVERY, MOST_CRASHES, Service, Supervisor
+from rollstream.stack.supervisor import MAX_CRASHES, POLL_INTERVAL, Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
 from rollstream.util.aio import cancel, race
 
-_EMBEDDED_PATIENCE = 300.0  # It may have a long log to replay.
-_EXTERNAL_PATIENCE = 5.0
-# It takes up to four crashes to find one group that kills a pipeline worker, and a few such must not stop the run.
-_MOST_PIPELINE_CRASHES = 20
+_EMBEDDED_RETRY_TIMEOUT = 300.0  # The embedded server may have a long log to replay.
+_EXTERNAL_RETRY_TIMEOUT = 5.0
+# It takes up to four crashes to isolate a group that kills a pipeline worker, and a few such must not stop the run.
+_MAX_PIPELINE_CRASHES = 20
 
 
 class Stack:
-    """Made by `open_stack`, with its Redis up."""
+    """A run's processes on this machine. `open_stack` returns one whose Redis is up, and `services` starts the rest."""
 
     def __init__(
         self, config: Config, supervisor: Supervisor, runtime: Path, store: Store, listening: Listening | None
@@ -45,6 +45,7 @@ class Stack:
 
     @asynccontextmanager
     async def services(self) -> AsyncIterator[None]:
+        """Start Ray and the services. On exit, give the archiver a few seconds to write what has finished."""
         await self.store.registry.forget_processes()
         control, notes = self.store.control, self.store.notes
         for value in (control.fatal_error, control.runner_count, notes.placement, notes.feeder):
@@ -71,7 +72,7 @@ class Stack:
                 await asyncio.wait_for(History(self.store.log, None).flush(timeout=10), 12)
 
     async def drain(self) -> None:
-        """Lease nothing more, and wait a while for the runners and the pipeline to finish what they hold."""
+        """Stop granting leases, and wait up to `runners.drain_timeout` for the runners and the pipeline to finish."""
         registry = self.store.registry
         with suppress(RollstreamError, TimeoutError):
             async with asyncio.timeout(self.config.runners.drain_timeout):
@@ -82,7 +83,7 @@ class Stack:
                     await asyncio.sleep(0.1)
 
     async def failed(self) -> None:
-        """Raises once the supervisor has given up on a service."""
+        """Wait until the supervisor gives up on a service, and raise its error."""
         await until_failure(self.supervisor)
 
     def _add(
@@ -97,8 +98,8 @@ class Stack:
         name = f"{role}-{index}" if index else role
         command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, name]
         environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json()}
-        most = _MOST_PIPELINE_CRASHES if role == "pipeline" else MOST_CRASHES
-        service = Service(name, command, environment, finishes, needs, stop_signal=stop_signal, most_crashes=most)
+        crashes = _MAX_PIPELINE_CRASHES if role == "pipeline" else MAX_CRASHES
+        service = Service(name, command, environment, finishes, needs, stop_signal=stop_signal, max_crashes=crashes)
         self.supervisor.add(service)
 
     def _add_ray(self) -> Service:
@@ -117,9 +118,10 @@ class Stack:
         return self.supervisor.add(head)
 
     async def _watch(self) -> None:
-        await race(self._announce_ray(), self._beat())
+        await race(self._announce_ray(), self._send_heartbeats())
 
     async def _announce_ray(self) -> None:
+        """Copy the Ray head's address into the run's address file, each time that the head has started."""
         while True:
             with suppress(OSError):
                 if not self._address.ray:
@@ -127,55 +129,55 @@ class Stack:
                     write_address(self.config, self._address)
             await asyncio.sleep(1 if self._address.ray or self.config.ray != "local" else 0.05)
 
-    async def _beat(self) -> None:
-        """Speak for the processes that cannot, and pass a failure on to every waiting client."""
+    async def _send_heartbeats(self) -> None:
+        """Send heartbeats for the processes that send none themselves, and pass any failure on to waiting clients."""
         me = this_process("supervisor")
         while True:
-            mute = [
+            others = [
                 Process(service.name, service.name, me.host, process.pid, detail={"restarts": service.restarts})
                 for service in self.supervisor.services
                 if service.name in ("redis", "ray", "feeder") and (process := service.process)
             ]
             with suppress(RollstreamError):
-                await self.store.registry.heartbeat([me, *mute], [s.name for s in self.supervisor.services if s.done])
+                await self.store.registry.heartbeat([me, *others], [s.name for s in self.supervisor.services if s.done])
                 if self.supervisor.failure:
                     await self.store.control.fatal_error.set(str(self.supervisor.failure))
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
 
 async def until_failure(supervisor: Supervisor) -> NoReturn:
+    """Wait until the supervisor gives up on a service, and raise its error."""
     while True:
         supervisor.check()
-        await asyncio.sleep(LOOK_EVERY)
+        await asyncio.sleep(POLL_INTERVAL)
 
 
 @contextmanager
-def _tidy(config: Config, runtime: Path, hold: FolderLock) -> Iterator[None]:
+def _cleaning_up(config: Config, runtime: Path, lock: FolderLock) -> Iterator[None]:
+    """Remove any stale address file. On exit, remove the runtime folder, and the address file if it is still ours."""
     address_file(config).unlink(missing_ok=True)
     try:
         yield
     finally:
-        if not hold.lost:
+        if not lock.lost:
             address_file(config).unlink(missing_ok=True)
         shutil.rmtree(runtime, ignore_errors=True)
 
 
 @asynccontextmanager
 async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
-    """Take the run's folder and open its store. Leaving ends every process that was started."""
+    """Lock the run's folder, start any embedded Redis, and open the store. On exit, stop every process started."""
     async with AsyncExitStack() as exits:
-        hold = await exits.enter_async_context(locked(config.dir))
+        lock = await exits.enter_async_context(locked(config.dir))
         runtime = runtime_dir(config.dir)
-        exits.enter_context(_tidy(config, runtime, hold))
+        exits.enter_context(_cleaning_up(config, runtime, lock))
         supervisor = exits.enter_context(Supervisor(config.dir))
-        hold.on_loss = supervisor.abort
+        lock.on_loss = supervisor.abort
         listening = prepare(config.dir, listen) if listen else None
-        url, retry_timeout = config.redis, _EXTERNAL_PATIENCE
+        url, retry_timeout = config.redis, _EXTERNAL_RETRY_TIMEOUT
         if url == "embedded":
-            url, retry_timeout = (
-                listening.redis_url if listening else f"unix://{runtime}/redis.sock",
-                _EMBEDDED_PATIENCE,
-            )
+            url = listening.redis_url if listening else f"unix://{runtime}/redis.sock"
+            retry_timeout = _EMBEDDED_RETRY_TIMEOUT
             command = server_command(config.dir / "redis", runtime / "redis.sock", listening=listening)
             supervisor.add(Service("redis", command, os.environ))
         else:
@@ -188,7 +190,10 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
 
 @asynccontextmanager
 async def running(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
-    """The whole stack, started but perhaps still loading. `listen` is the address at which to serve other hosts."""
+    """Check the inputs and start the whole stack, which may still be loading when this yields.
+
+    `listen` is the address at which to serve other hosts.
+    """
     await asyncio.to_thread(preflight, config, listening=bool(listen))
     async with open_stack(config, listen) as stack, stack.services():
         yield stack

@@ -1,4 +1,4 @@
-"""Keeps processes running. It restarts any that dies, unless that one has said that no restart would help."""
+"""The supervisor keeps processes running. It restarts any that dies, unless a restart would not help."""
 
 import json
 import queue
@@ -19,53 +19,62 @@ from rollstream.stack import processes
 from rollstream.store.capacity import lack_of_disk
 from rollstream.util.files import atomic
 
-MOST_CRASHES = 5
-LOOK_EVERY = 0.25
+MAX_CRASHES = 5
+POLL_INTERVAL = 0.25
 _HEALTHY_AFTER = 30.0
-_RECORD_EVERY = 1.0
+"""Seconds after its start from which a service's crash no longer counts towards `max_crashes`."""
+_RECORD_INTERVAL = 1.0
 
 
 @dataclass
 class Service:
+    """A process to keep running, and the supervisor's state for it."""
+
     name: str
     command: Sequence[str]
     environment: Mapping[str, str]
     finishes: bool = False
-    """Exit status 0 means that its work is done."""
+    """Whether exit status 0 means that the service's work is done, so that it is not restarted."""
     needs: "Service | None" = None
-    """It is restarted when that one is."""
+    """Another service on whose exit this one is restarted too."""
     before_start: Callable[[], None] | None = None
     stop_signal: int = signal.SIGTERM
-    most_crashes: int = MOST_CRASHES
-    """In a row, each soon after its start, before it is given up on."""
+    max_crashes: int = MAX_CRASHES
+    """The number of crashes in a row, each soon after a start, at which the supervisor gives up."""
     process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
     done: bool = field(default=False, init=False)
     started: float = field(default=0, init=False)
-    due: float = field(default=0, init=False)
+    restart_at: float = field(default=0, init=False)
     crashes: int = field(default=0, init=False)
     restarts: int = field(default=0, init=False)
 
 
 def error_file(folder: Path, name: str) -> Path:
-    """Where a service leaves the message that it gave up with."""
+    """Return the file in which a service reports an error that no restart would mend."""
     return folder / "logs" / f"{name}.error"
 
 
 class Supervisor:
+    """Starts, polls and restarts services from a thread of its own.
+
+    Entering it kills any processes that an earlier, killed supervisor of the folder left behind. Leaving it stops the
+    services, the last added first.
+    """
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._record = folder, folder / "processes.json"
+        self._folder, self._record_file = folder, folder / "processes.json"
         self.services: list[Service] = []
         self.failure: RollstreamError | None = None
         self._grace = 10.0
         self._recorded: list[tuple[int, float]] = []
-        self._booted = psutil.boot_time()
+        self._boot_time = psutil.boot_time()
         self._record_due = 0.0
         self._added: queue.SimpleQueue[Service | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollstream-supervisor", daemon=True)
 
     def __enter__(self) -> "Supervisor":
         with suppress(OSError, ValueError):
-            processes.kill_survivors(json.loads(self._record.read_bytes()).get(socket.gethostname(), []))
+            processes.kill_survivors(json.loads(self._record_file.read_bytes()).get(socket.gethostname(), []))
         self._thread.start()
         return self
 
@@ -78,27 +87,29 @@ class Supervisor:
         return service
 
     def check(self) -> None:
+        """Raise the error of a service that the supervisor has given up on, if there is one."""
         if self.failure:
             raise self.failure
 
     def abort(self, error: RollstreamError) -> None:
-        """Kill every process at once, from any thread: what they write may now be someone else's."""
+        """Kill every process at once, since their files may now belong to another stack. Any thread may call this."""
         self.failure, self._grace = error, 0
         self._added.put(None)
 
-    def last_words(self, name: str) -> str:
-        return " | ".join(self._log(name).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()[-3:])
+    def log_tail(self, name: str) -> str:
+        """Return the last lines of a service's log as one line, for an error message."""
+        return " | ".join(self._log_file(name).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()[-3:])
 
     def _run(self) -> None:
         while True:
             with suppress(queue.Empty):
                 restarting = any(not service.process and not service.done for service in self.services)
-                if not (added := self._added.get(timeout=0.1 if restarting else LOOK_EVERY)):
+                if not (added := self._added.get(timeout=0.1 if restarting else POLL_INTERVAL)):
                     break
                 self.services.append(added)
             for service in self.services:
                 try:
-                    self._tend(service)
+                    self._poll(service)
                 except RollstreamError as error:
                     service.done, self.failure = True, self.failure or error
                 except OSError as error:
@@ -108,53 +119,56 @@ class Supervisor:
         for service in reversed(self.services):
             self._stop(service, self._grace)
         if self._grace:
-            self._record.unlink(missing_ok=True)
+            self._record_file.unlink(missing_ok=True)
 
-    def _tend(self, service: Service) -> None:
+    def _poll(self, service: Service) -> None:
+        """Handle a service's exit if it has exited, and start it if it is due to start."""
         if service.process and (status := service.process.poll()) is not None:
             self._stop(service, grace=0)
-            self._judge(service, status)
+            self._handle_exit(service, status)
             for other in self.services:
                 if other.needs is service:
                     self._stop(other, grace=0)
-        if not service.process and not service.done and time.monotonic() >= service.due:
+        if not service.process and not service.done and time.monotonic() >= service.restart_at:
             error_file(self._folder, service.name).unlink(missing_ok=True)
             if service.before_start:
                 service.before_start()
-            service.process = processes.spawn(service.command, service.environment, self._log(service.name))
+            service.process = processes.spawn(service.command, service.environment, self._log_file(service.name))
             service.started = time.monotonic()
             self._write_record()
 
     def _write_record(self) -> None:
-        """For the next supervisor, should this one be killed."""
-        self._record_due = time.monotonic() + _RECORD_EVERY
+        """Record the running processes, so that the next supervisor can kill them if this one is killed."""
+        self._record_due = time.monotonic() + _RECORD_INTERVAL
         sessions = {service.process.pid for service in self.services if service.process}
-        # Start times move when the system's clock is set, as the time of boot does.
-        booted, self._booted = self._booted, psutil.boot_time()
-        running = processes.identities_in(sessions, self._recorded if booted == self._booted else ())
+        # Setting the system's clock shifts start times. It shifts the boot time too, which is how that is detected.
+        boot_time, self._boot_time = self._boot_time, psutil.boot_time()
+        running = processes.identities_in(sessions, self._recorded if boot_time == self._boot_time else ())
         if running != self._recorded:
             with suppress(OSError):
-                with atomic(self._record) as file:
+                with atomic(self._record_file) as file:
                     file.write(json.dumps({socket.gethostname(): running}).encode())
                 self._recorded = running
 
-    def _judge(self, service: Service, status: int) -> None:
-        said = error_file(self._folder, service.name)
-        if said.exists():
-            raise (InputError if status == InputError.exit_status else RollstreamError)(said.read_text("utf-8"))
+    def _handle_exit(self, service: Service, status: int) -> None:
+        """Mark a service as done or schedule its restart, or raise if it has failed for good."""
+        error_path = error_file(self._folder, service.name)
+        if error_path.exists():
+            raise (InputError if status == InputError.exit_status else RollstreamError)(error_path.read_text("utf-8"))
         service.done = service.finishes and status == 0
         service.restarts += not service.done
         # A process that someone killed is not at fault.
         at_fault = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
         service.crashes = service.crashes + 1 if at_fault and time.monotonic() - service.started < _HEALTHY_AFTER else 0
-        if service.crashes >= service.most_crashes:
+        if service.crashes >= service.max_crashes:
             if full := lack_of_disk(self._folder):
                 raise RollstreamError(f"{service.name} keeps failing, and {full}: make room, then start the run again")
-            last = self.last_words(service.name)
-            raise RollstreamError(f"{service.name} keeps failing; {self._log(service.name)} ends: {last}")
-        service.due = time.monotonic() + 0.1 * (2 ** min(service.crashes, 4) - 1)
+            tail = self.log_tail(service.name)
+            raise RollstreamError(f"{service.name} keeps failing; {self._log_file(service.name)} ends: {tail}")
+        service.restart_at = time.monotonic() + 0.1 * (2 ** min(service.crashes, 4) - 1)
 
     def _stop(self, service: Service, grace: float) -> None:
+        """Stop a service and all its descendants. With `grace`, it first gets its stop signal and that many seconds."""
         if process := service.process:
             family = processes.family(process.pid)
             if grace:
@@ -165,5 +179,5 @@ class Supervisor:
             process.wait()
             service.process = None
 
-    def _log(self, name: str) -> Path:
+    def _log_file(self, name: str) -> Path:
         return self._folder / "logs" / f"{name}.log"

@@ -1,4 +1,4 @@
-"""`join HOST:PORT` has no config to say how it logs."""
+"""`rollstream join HOST:PORT`, which has no config and so takes its log settings from overrides."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tests.support.command import rollstream
 
 @pytest.fixture
 def address():
-    """A port of ours on which nothing listens, so `join` logs that it waits, and gives up."""
+    """Yield a loopback address on which nothing listens, so that `join` logs that it is waiting and then gives up."""
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{unused.getsockname()[1]}"
@@ -29,7 +29,7 @@ def test_it_takes_the_log_format_from_the_overrides(address, shared, own):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("setting", "said"), [("runners.count=2", "is an address"), ("logs.format=xml", "logs.format")]
+    ("setting", "message"), [("runners.count=2", "is an address"), ("logs.format=xml", "logs.format")]
 )
-def test_it_refuses_what_it_cannot_use(address, setting, said):
-    assert said in rollstream("join", address, setting, "--timeout=0", expect=2).stderr
+def test_it_refuses_what_it_cannot_use(address, setting, message):
+    assert message in rollstream("join", address, setting, "--timeout=0", expect=2).stderr

@@ -34,7 +34,7 @@ with rs.connect("/project/run.yaml", timeout=400) as run:
 
 @pytest.fixture
 def host(tmp_path):
-    """Starts a container that sees the shared folder, and a project folder of its own."""
+    """Yield a function that starts a container, which sees the shared folder and a project folder of its own."""
     tag, name, started = image(), f"rs-{secrets.token_hex(4)}", []
     docker("network", "create", "--internal", name)
 

@@ -1,4 +1,4 @@
-"""A Ray head, on loopback unless given a host. Run as `python -m`, with what `head_environment` gives."""
+"""Runs a Ray head, on loopback unless it is given a host. Start it with `head_command` and `head_environment`."""
 
 import os
 import signal
@@ -14,24 +14,27 @@ import psutil
 from rollstream.cluster.ray.environment import ACTOR_HOME, QUIET, loopback_environment, private_home
 from rollstream.util.files import atomic
 
-_WORKERS = {
-    # Else Ray starts an idle Python process for each CPU.
+_WORKER_SETTINGS = {
+    # By default Ray starts an idle Python process for each CPU.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # Else actors run at nice 15, and beside a busy trainer they starve until they are taken for frozen.
+    # By default actors run at nice 15, and beside a busy trainer they starve until they are taken for frozen.
     "RAY_worker_niceness": "0",
-    # Else a batch of answers over 100 KiB goes by way of the object store, which costs a busy engine time.
+    # By default a batch of replies over 100 KiB goes through the object store, which costs a busy engine time.
     "RAY_max_direct_call_object_size": "4000000",
 }
 
 
 def joining_environment() -> dict[str, str]:
-    """For all who use a new cluster on loopback, with a new token."""
+    """Return the environment variables that every process of a new loopback cluster needs, with a new token."""
     return loopback_environment()
 
 
 def head_environment(runtime: Path, joining: Mapping[str, str]) -> dict[str, str]:
-    """For any node that we start."""
+    """Return the environment for a head or any other node that rollstream starts.
+
+    The node gets a private HOME with a cluster config, since Ray otherwise asks cloud metadata addresses who hosts it.
+    """
     home = {
         "HOME": str(private_home(runtime / "home")),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -39,8 +42,8 @@ def head_environment(runtime: Path, joining: Mapping[str, str]) -> dict[str, str
     }
     if (token := Path.home() / ".ray" / "auth_token").exists():
         home["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
-    whole = {**_WORKERS, **os.environ, **QUIET, **joining, **home}
-    return {name: value for name, value in whole.items() if name != "RAY_ADDRESS"}
+    merged = {**_WORKER_SETTINGS, **os.environ, **QUIET, **joining, **home}
+    return {name: value for name, value in merged.items() if name != "RAY_ADDRESS"}
 
 
 def head_command(runtime: Path, host: str | None = None) -> list[str]:
@@ -48,28 +51,30 @@ def head_command(runtime: Path, host: str | None = None) -> list[str]:
 
 
 def address_file(runtime: Path) -> Path:
-    """It appears once the node is ready."""
+    """Return the path of the file with the cluster's address, which appears once the node is ready."""
     return runtime / "ray-address"
 
 
 def check_environment() -> None:
+    """Exit unless this process has the environment that keeps Ray from contacting outside addresses."""
     if not (Path.home() / "ray_bootstrap_config.yaml").exists() or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
         sys.exit("refusing to start Ray without the environment that keeps it from calling out")
 
 
 def object_store_memory() -> int:
+    """Return the size in bytes for Ray's object store."""
     shared = "/dev/shm" if os.path.isdir("/dev/shm") else "/tmp"
-    least = 80 << 20  # Ray takes no less, and falls back to a file where shared memory is that small.
-    return max(least, min(psutil.virtual_memory().total // 4, psutil.disk_usage(shared).free // 2))
+    minimum = 80 << 20  # Ray accepts no less, and falls back to a file where shared memory is that small.
+    return max(minimum, min(psutil.virtual_memory().total // 4, psutil.disk_usage(shared).free // 2))
 
 
 def announce_and_watch(runtime: Path, address: str) -> NoReturn:
-    """Say that the node is ready, and exit once it has lost a part that it cannot do without."""
-    vital = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
+    """Write the address file to show that the node is ready, and exit once its GCS server or raylet has died."""
+    essential = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
     with atomic(address_file(runtime)) as file:
         file.write(address.encode())
     try:
-        while vital and all(child.status() != psutil.STATUS_ZOMBIE for child in vital):
+        while essential and all(child.status() != psutil.STATUS_ZOMBIE for child in essential):
             time.sleep(1)
         address_file(runtime).unlink()
     finally:

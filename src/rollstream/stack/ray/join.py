@@ -1,4 +1,4 @@
-"""`rollstream join`: keeps this machine a node of a run's Ray cluster, wherever and however often that starts."""
+"""`rollstream join`: keeps this machine in a run's Ray cluster, and rejoins when that restarts, on any host."""
 
 import asyncio
 import logging
@@ -15,18 +15,19 @@ from rollstream.config import Config
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.ray import head as ray_head
-from rollstream.stack.ray.node import NO_ACTORS, is_member, node_service, reach
+from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, probe
 from rollstream.stack.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_MOST_STARTS = 4
+_MAX_STARTS = 4
 
 Cluster = tuple[str, Mapping[str, str]]
-"""Its address, and the environment that it takes to join it."""
+"""A Ray cluster's address, and the environment variables needed to join it."""
 
 
 def locate(config: Config) -> Cluster:
+    """Return the Ray cluster that the config names, or else the one that `up --listen` has started for the run."""
     if config.ray != "local":
         return config.ray, {}
     address = read_address(config)
@@ -40,14 +41,14 @@ def locate(config: Config) -> Cluster:
 async def serve_as_node(
     find: Callable[[], Cluster], resources: Mapping[str, float], host: str | None, timeout: float
 ) -> None:
-    """Raises once there has been no cluster to join for `timeout` seconds."""
+    """Run a node of the cluster that `find` returns, until there has been none to join for `timeout` seconds."""
     while True:
-        address, joining = cluster = await _reachable(find, timeout)
-        with _node(address, joining, resources, host) as (supervisor, ready):
-            if await _started(supervisor, ready, address, partial(_still_there, find, cluster)):
+        address, joining = cluster = await _wait_for_cluster(find, timeout)
+        with _start_node(address, joining, resources, host) as (supervisor, ready):
+            if await _wait_for_node(supervisor, ready, address, partial(_is_unchanged, find, cluster)):
                 log.info("joined the Ray cluster at %s", address)
                 restarts = _restarts(supervisor)
-                while _still_there(find, cluster) and _restarts(supervisor) == restarts:
+                while _is_unchanged(find, cluster) and _restarts(supervisor) == restarts:
                     supervisor.check()
                     health.touch()
                     await asyncio.sleep(0.5)
@@ -55,31 +56,34 @@ async def serve_as_node(
 
 
 @asynccontextmanager
-async def membership(address: str, timeout: float) -> AsyncIterator[None]:
-    """Ray serves only processes on its nodes, so on any other machine, be a node that takes no actors meanwhile."""
-    if address == "auto" or await asyncio.to_thread(is_member, address):
+async def temporary_node(address: str, timeout: float) -> AsyncIterator[None]:
+    """Run a node that takes no actors, unless this machine has a node already. Ray serves only processes on nodes."""
+    if address == "auto" or await asyncio.to_thread(has_local_node, address):
         yield
         return
-    await _reachable(lambda: (address, {}), timeout)
-    with _node(address, {}, NO_ACTORS, None) as (supervisor, ready):
-        if not await _started(supervisor, ready, address, lambda: True):
+    await _wait_for_cluster(lambda: (address, {}), timeout)
+    with _start_node(address, {}, NO_ACTORS, None) as (supervisor, ready):
+        if not await _wait_for_node(supervisor, ready, address, lambda: True):
             raise UnavailableError(f"Ray at {address} went away while this node was joining it")
         yield
 
 
-async def _started(supervisor: Supervisor, ready: Path, address: str, wanted: Callable[[], bool]) -> bool:
-    """False if the cluster went away. Ray gives its parts fixed times to start, so on a busy machine try again."""
+async def _wait_for_node(supervisor: Supervisor, ready: Path, address: str, wanted: Callable[[], bool]) -> bool:
+    """Wait until the node is ready, or return False if the cluster has gone away.
+
+    A failed start is retried, since Ray gives its components fixed times to start, which a busy machine can miss.
+    """
     failures = 0
     while not ready.exists():
         supervisor.check()
         if not wanted():
             return False
         if failures < (failures := _restarts(supervisor)):
-            if not await _answers(address):
+            if not await _is_reachable(address):
                 return False
-            if failures >= _MOST_STARTS:
-                raise UnavailableError(f"cannot join Ray at {address}: {supervisor.last_words('ray')}")
-            log.warning("the node did not start, and will be tried again: %s", supervisor.last_words("ray"))
+            if failures >= _MAX_STARTS:
+                raise UnavailableError(f"cannot join Ray at {address}: {supervisor.log_tail('ray')}")
+            log.warning("the node did not start, and will be tried again: %s", supervisor.log_tail("ray"))
         await asyncio.sleep(0.1)
     return True
 
@@ -89,39 +93,40 @@ def _restarts(supervisor: Supervisor) -> int:
 
 
 @contextmanager
-def _node(
+def _start_node(
     address: str, joining: Mapping[str, str], resources: Mapping[str, float], host: str | None
 ) -> Iterator[tuple[Supervisor, Path]]:
+    """Start a supervised node, and yield its supervisor and the file that appears once it is ready."""
     scratch = tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp", ignore_cleanup_errors=True)
     with scratch as name, Supervisor(runtime := Path(name)) as supervisor:
         supervisor.add(node_service(runtime, address, joining, resources, host))
         yield supervisor, ray_head.address_file(runtime)
 
 
-async def _reachable(find: Callable[[], Cluster], timeout: float) -> Cluster:
-    deadline, said = time.monotonic() + timeout, ""
+async def _wait_for_cluster(find: Callable[[], Cluster], timeout: float) -> Cluster:
+    deadline, logged = time.monotonic() + timeout, ""
     while True:
         try:
             cluster = find()
-            await asyncio.to_thread(reach, cluster[0])
+            await asyncio.to_thread(probe, cluster[0])
         except UnavailableError as error:
             if time.monotonic() >= deadline:
                 raise
-            if said != (said := str(error)):
-                log.info("waiting: %s", said)
+            if logged != (logged := str(error)):
+                log.info("waiting: %s", logged)
             await asyncio.sleep(0.5)
         else:
             return cluster
 
 
-async def _answers(address: str) -> bool:
+async def _is_reachable(address: str) -> bool:
     try:
-        return bool(await asyncio.to_thread(reach, address))
+        return bool(await asyncio.to_thread(probe, address))
     except UnavailableError:
         return False
 
 
-def _still_there(find: Callable[[], Cluster], cluster: Cluster) -> bool:
+def _is_unchanged(find: Callable[[], Cluster], cluster: Cluster) -> bool:
     try:
         return find() == cluster
     except UnavailableError:

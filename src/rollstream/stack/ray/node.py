@@ -1,4 +1,4 @@
-"""A node that joins a Ray cluster. Run as `python -m`, with the environment that `node_service` gives."""
+"""Runs a node that joins a Ray cluster. It is started with the command and environment from `node_service`."""
 
 import ipaddress
 import json
@@ -18,23 +18,24 @@ from rollstream.stack.ray import head as ray_head
 from rollstream.stack.supervisor import Service, error_file
 
 NO_ACTORS = {"CPU": 0.0, "GPU": 0.0}
+"""The resources of a node on which no runner or engine is placed."""
 
 
 def node_service(
     runtime: Path, address: str, joining: Mapping[str, str], resources: Mapping[str, float], host: str | None = None
 ) -> Service:
-    """`ray_head.address_file(runtime)` is there while the node is part of the cluster."""
+    """Return the service that runs a node. `ray_head.address_file(runtime)` exists while the node is in the cluster."""
 
-    def forget() -> None:
+    def remove_ready_files() -> None:
         ray_head.address_file(runtime).unlink(missing_ok=True)
         _started_file(runtime).unlink(missing_ok=True)
 
     command = [sys.executable, "-P", "-m", __name__, str(runtime), address, json.dumps(dict(resources)), host or ""]
-    return Service("ray", command, ray_head.head_environment(runtime, joining), before_start=forget)
+    return Service("ray", command, ray_head.head_environment(runtime, joining), before_start=remove_ready_files)
 
 
-def reach(address: str) -> str:
-    """Raises unless something listens there. Returns this machine's address on the way to it."""
+def probe(address: str) -> str:
+    """Check that something listens at a Ray address, and return the local IP address that the connection used."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
         raise InputError(f"{address!r} is not a Ray cluster's address: write HOST:PORT, as given to `ray start`")
@@ -45,19 +46,22 @@ def reach(address: str) -> str:
         raise UnavailableError(f"cannot reach Ray at {address}: {error.strerror or error}") from None
 
 
-def is_member(address: str) -> bool:
-    """Whether this machine runs a node of that cluster, without which no process here can use it."""
+def has_local_node(address: str) -> bool:
+    """Return whether this machine runs a node of that cluster, without which no process here can use the cluster."""
     for process in psutil.process_iter(["name"]):
         with suppress(psutil.Error):
-            for word in process.cmdline() if process.info["name"] == "raylet" else []:
-                option, _, head = word.partition("=")
+            for argument in process.cmdline() if process.info["name"] == "raylet" else []:
+                option, _, head = argument.partition("=")
                 if option == "--gcs-address" and _endpoints(head) & _endpoints(address):
                     return True
     return False
 
 
 def _endpoints(address: str) -> set[tuple[str, str]]:
-    """Ray rewrites a head's name as an address, and `localhost` as an outward one, so the texts cannot be compared."""
+    """Resolve an address to (IP, port) pairs, in which every address of this machine is `localhost`.
+
+    Addresses cannot be compared as text: Ray rewrites a head's name as an IP, and `localhost` as an external one.
+    """
     host, _, port = address.rpartition(":")
     try:
         found = {str(entry[4][0]) for entry in socket.getaddrinfo(host.strip("[]"), None)}
@@ -68,6 +72,7 @@ def _endpoints(address: str) -> set[tuple[str, str]]:
 
 
 def _started_file(runtime: Path) -> Path:
+    """Return the path of the file that `ray start` writes once the node has started."""
     return runtime / "ray" / "ray_current_cluster"
 
 
@@ -77,7 +82,7 @@ def main(runtime: Path, address: str, resources: dict[str, float], host: str) ->
     from ray.scripts.scripts import start
 
     def watch() -> None:
-        # `ray start --block` outlives a raylet that left because the head had given it up for dead.
+        # `ray start --block` does not end when its raylet exits because the head has declared it dead.
         while not _started_file(runtime).exists():
             time.sleep(0.1)
         ray_head.announce_and_watch(runtime, address)
@@ -87,11 +92,11 @@ def main(runtime: Path, address: str, resources: dict[str, float], host: str) ->
     options = [
         *(f"{option}={count:.0f}" for option, count in counts.items() if count is not None),
         f"--address={address}",
-        f"--node-ip-address={host or reach(address)}",
+        f"--node-ip-address={host or probe(address)}",
         f"--resources={json.dumps(resources)}",
         f"--object-store-memory={ray_head.object_store_memory()}",
         f"--temp-dir={runtime / 'ray'}",
-        # Free ports rather than fixed ones, so that one machine can serve several runs.
+        # The ports are any free ones rather than fixed ones, so that one machine can serve several runs.
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
         "--include-log-monitor=false",
         "--block",
