@@ -35,11 +35,11 @@ async def test_progress_names_the_wait_for_the_tokenizer(rig, monkeypatch, capsy
     started = await rig()
     batch = await started.run.submit(tasks(3))
 
-    async def fleet_is_up():
-        account = await status(started.store)
-        return account["runners"]["healthy"] and account["engines"]["healthy"]
+    async def actors_are_up():
+        current = await status(started.store)
+        return current["runners"]["healthy"] and current["engines"]["healthy"]
 
-    await eventually(fleet_is_up)
+    await eventually(actors_are_up)
     tracking = asyncio.create_task(track(started.store, Pace(await started.store.ledger())))
     try:
         assert "loading the tokenizer" in await eventually(lambda: capsys.readouterr().err)

@@ -8,7 +8,7 @@ import typer
 from rollstream.errors import RollstreamError
 from rollstream.util.logs import printable, redact
 
-# In the order that --help shows them. Each module has a `register(app)`.
+# The commands are listed in the order that --help shows them. Each module has a `register(app)`.
 _MODULES = (
     "init",
     "run",

@@ -18,6 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def read_config(path: Path, overrides: list[str] | None) -> "Config":
+    """Load a config. The import is deferred so that `--help` does not load pydantic."""
     from rollstream.config import load_config
 
     return load_config(path, overrides or ())

@@ -1,4 +1,4 @@
-"""For commands that go on until they are told to stop."""
+"""Signal handling for the commands that run until they are interrupted."""
 
 import asyncio
 import signal
@@ -8,7 +8,7 @@ from rollstream.util.aio import race
 
 
 def until_interrupted(work: Awaitable[object]) -> None:
-    """SIGINT and SIGTERM cancel the work, so that it tidies up, and count as success."""
+    """Run `work` until it ends. SIGINT or SIGTERM cancels it, so that it cleans up, and counts as success."""
 
     async def main() -> None:
         interrupted = asyncio.Event()

@@ -1,3 +1,5 @@
+"""The arguments and help of `rollstream dead list`, `show` and `retry`, which `handlers/dead.py` implements."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The arguments and help of `rollstream debug`, which `handlers/debug.py` implements."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`rollstream drill`: runs a fault drill in a new folder, and prints its report."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +17,7 @@ _ROUND = len(KINDS)
 def drill(
     faults: Annotated[int, typer.Option(min=1, help="How many faults. They come in rounds of every kind.")] = _ROUND,
     tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 200 * _ROUND,
-    seed: Annotated[int, typer.Option(help="Sets the order of the faults and their victims.")] = 0,
+    seed: Annotated[int, typer.Option(help="Sets the order of the faults, and which processes they hit.")] = 0,
     overlap: Annotated[int, typer.Option(min=1, help="How many faults may be under way at once.")] = 1,
     heartbeat: Annotated[float, typer.Option(min=1, help="Seconds of silence that count as a freeze.")] = HEARTBEAT,
     only: Annotated[list[str] | None, typer.Option(help="Only this kind, such as kill-redis. May be repeated.")] = None,
@@ -33,24 +35,31 @@ def drill(
     from rollstream.drill.report import table
 
     folder = _new_folder(keep) if keep else Path(tempfile.mkdtemp(prefix="rollstream-drill-"))
-    over: list[Fault] = []
+    done: list[Fault] = []
 
-    def tell(fault: Fault) -> None:
-        over.append(fault)
-        took = (fault.recovered or 0) - (fault.struck or 0)
-        print(f"{len(over)}/{faults} {fault.kind.name}: recovered in {took:.1f} s", file=sys.stderr)
+    def on_recovery(fault: Fault) -> None:
+        done.append(fault)
+        took = (fault.recovered_at or 0) - (fault.injected_at or 0)
+        print(f"{len(done)}/{faults} {fault.kind.name}: recovered in {took:.1f} s", file=sys.stderr)
 
     drilling = run_drill(
-        folder, faults=faults, tasks=tasks, seed=seed, overlap=overlap, heartbeat=heartbeat, only=only or (), tell=tell
+        folder,
+        faults=faults,
+        tasks=tasks,
+        seed=seed,
+        overlap=overlap,
+        heartbeat=heartbeat,
+        only=only or (),
+        on_recovery=on_recovery,
     )
     failed = False
     try:
-        found = asyncio.run(drilling)
-        failed = not found.passed
+        report = asyncio.run(drilling)
+        failed = not report.passed
     finally:
         if not (keep or failed):
             shutil.rmtree(folder, ignore_errors=True)
-    print(msgspec.json.encode(found).decode() if as_json else table(found))
+    print(msgspec.json.encode(report).decode() if as_json else table(report))
     if failed:
         print(f"The run and its logs are in {folder}", file=sys.stderr)
         raise typer.Exit(exits.FAILED)

@@ -1,3 +1,5 @@
+"""The arguments and help of `rollstream eval`, which `handlers/eval.py` implements."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`rollstream export`: writes a run's experiences to a Parquet or JSONL file."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +18,7 @@ def export(
     unique: Annotated[bool, typer.Option("--unique", help="Drop samples that repeat an earlier one.")] = False,
     evals: Annotated[bool, typer.Option("--evals", help="Write the evals' samples, not the training data.")] = False,
 ) -> None:
-    """Write the delivered experiences to a file, one a row."""
+    """Write the delivered experiences to a file, one per row."""
     import asyncio
 
     from rollstream.client.export.rows import Selection

@@ -1,3 +1,5 @@
+"""`rollstream init`: copies the starter config and tasks into a folder."""
+
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +11,12 @@ from rollstream.errors import InputError
 _FILES = ("run.yaml", "tasks.jsonl")
 
 
-def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path(".")) -> None:
+def init(folder: Annotated[Path, typer.Argument(help="The folder to write them in.")] = Path(".")) -> None:
     """Write a starter config and tasks."""
     import shlex
 
-    if taken := [str(folder / name) for name in _FILES if (folder / name).exists()]:
-        raise InputError(f"{' and '.join(taken)} would be overwritten; name another folder")
+    if existing := [str(folder / name) for name in _FILES if (folder / name).exists()]:
+        raise InputError(f"{' and '.join(existing)} would be overwritten; name another folder")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in _FILES:

@@ -1,3 +1,5 @@
+"""`rollstream join`: runs this machine as a node of a run's Ray cluster."""
+
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,10 +18,10 @@ def join(
     overrides: Overrides = None,
     resource: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=AMOUNT", help="A resource to offer. CPU and GPU are counted unless given."),
+        typer.Option(metavar="NAME=AMOUNT", help="A resource to offer. CPU and GPU are detected unless given."),
     ] = None,
     host: Host = None,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the run, at first or once lost.")] = 600,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the run to start or come back.")] = 600,
 ) -> None:
     """Add this machine to a run's cluster, for engines and runners, until interrupted.
 
@@ -45,6 +47,7 @@ def join(
 
 
 def _log_settings(address: str, overrides: list[str]) -> "LogsConfig":
+    """Return the `logs` settings from the overrides alone, for a node that is given an address and no config."""
     from rollstream.config.logs import LogsConfig
     from rollstream.config.read import load_section
     from rollstream.config.section import Section
@@ -52,8 +55,8 @@ def _log_settings(address: str, overrides: list[str]) -> "LogsConfig":
     class OnlyLogs(Section):
         logs: LogsConfig = LogsConfig()
 
-    def about_logs(word: str) -> bool:
-        return word.startswith(("logs.", "logs="))
+    def about_logs(override: str) -> bool:
+        return override.startswith(("logs.", "logs="))
 
     if not all(map(about_logs, overrides)):
         raise InputError(f"{address} is an address, not a config, so only the settings under `logs` can be given")

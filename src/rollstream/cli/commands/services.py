@@ -1,3 +1,5 @@
+"""The commands that each run one service: `rollstream scheduler`, `feeder`, `pipeline`, `scorer` and `gateway`."""
+
 from collections.abc import Callable
 
 import typer
@@ -6,7 +8,7 @@ from rollstream.cli.arguments import ConfigFile, Overrides, read_config
 
 _ROLES = {
     "scheduler": "Run one scheduler. A second stands by. SIGTERM hands over; Ctrl-C also ends the runners and engines.",
-    "feeder": "Submit the config's `tasks` as the run has room for them, and exit at their end.",
+    "feeder": "Submit the config's `tasks` as fast as the run takes them, and exit once they are done.",
     "pipeline": "Run one pipeline worker, with the archiver.",
     "scorer": "Run one scorer: an RQ worker for the rewards that have `where: scorer`.",
     "gateway": "Run the OpenAI endpoint for outside agents.",

@@ -1,3 +1,5 @@
+"""The arguments and help of `rollstream status`, which `handlers/status.py` implements."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The arguments and help of `rollstream submit`, which `handlers/submit.py` implements."""
+
 from typing import Annotated
 
 import typer
@@ -15,7 +17,7 @@ def submit(
     n: Annotated[int, typer.Option("--n", min=1, help="Samples of each task.")] = 1,
     as_eval: Annotated[bool, typer.Option("--eval", help="Score the tasks, and keep them out of training.")] = False,
 ) -> None:
-    """Enqueue a file. Submitting the same file again adds nothing."""
+    """Submit a file of tasks to a run. Submitting the same file again adds nothing."""
     from rollstream.cli.handlers.submit import submit as enqueue
 
     enqueue(config, file, [f"tasks.n={n}", *(overrides or ())], "eval" if as_eval else "train")

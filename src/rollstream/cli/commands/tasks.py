@@ -1,3 +1,5 @@
+"""The arguments and help of `rollstream tasks`, which `handlers/tasks.py` implements."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""`rollstream ui`: serves a run's dashboard until interrupted."""
+
 from typing import Annotated
 
 import typer
@@ -9,7 +11,7 @@ def ui(
     config: ConfigFile,
     overrides: Overrides = None,
     host: Annotated[str, typer.Option(help="The address to listen on. The page has no login.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8750,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")] = 8750,
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Also answer under this host name. May be repeated.")
     ] = None,
@@ -26,7 +28,7 @@ def ui(
         view = View(settings)
         async with serving(view, host, port, allow_host or ()) as url:
             print(f"The dashboard of {settings.name} is at {url}", flush=True)
-            await follow(settings, view.look, view.lost)
+            await follow(settings, view.watch, view.set_unavailable)
 
     until_interrupted(serve())
 

@@ -1,4 +1,4 @@
-"""The warnings of the task files' reader, for commands that read a file themselves."""
+"""Prints the task reader's warnings, for the commands that read a task file themselves."""
 
 import logging
 import sys
@@ -6,11 +6,11 @@ import sys
 from rollstream.util.logs import printable
 
 
-class _Notes(logging.Handler):
+class _NotePrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(f"note: {printable(record.getMessage())}", file=sys.stderr)
 
 
 def show_notes() -> None:
-    """Print the reader's warnings, such as of skipped rows."""
-    logging.getLogger("rollstream.producers").addHandler(_Notes())
+    """Print the task reader's warnings, such as those about skipped rows, to standard error from now on."""
+    logging.getLogger("rollstream.producers").addHandler(_NotePrinter())

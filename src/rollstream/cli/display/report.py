@@ -1,9 +1,9 @@
-"""The account of a run as `status` prints it."""
+"""Formats a run's status as the text that `rollstream status` prints."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rollstream.monitoring.diagnosis import doing
+from rollstream.monitoring.diagnosis import describe_task
 from rollstream.monitoring.status import RunStatus
 from rollstream.util.formatting import counted, duration, one_line, size
 from rollstream.util.logs import printable
@@ -42,13 +42,14 @@ def _totals(run: RunStatus) -> Iterator[Sequence[str]]:
             yield name.capitalize(), run["notes"][name]
     yield "Redis", f"{size(run['bytes'])} of groups, of at most {size(run['max_bytes'])}"
     for label, load in (("Runners", "sample"), ("Engines", "request")):
-        fleet = run[label.lower()]
-        health = f"{fleet['healthy']} of {fleet['count']} healthy"
-        yield label, f"{health}, {counted(fleet['in_flight'], load)} in flight, {counted(fleet['restarts'], 'restart')}"
+        actors = run[label.lower()]
+        health = f"{actors['healthy']} of {actors['count']} healthy"
+        restarts = counted(actors["restarts"], "restart")
+        yield label, f"{health}, {counted(actors['in_flight'], load)} in flight, {restarts}"
 
 
 def _outcomes(run: RunStatus) -> Iterator[Sequence[str]]:
-    """Lengths side by side show whether what is dropped is longer than what is trained on."""
+    """Yield the table of outcomes, whose mean lengths show whether dropped samples are longer than delivered ones."""
     if any(run["outcomes"].values()):
         yield "Outcome", "Tasks", "Samples", "Mean length"
     for name, count in run["outcomes"].items():
@@ -69,6 +70,7 @@ def _operators(run: RunStatus) -> Iterator[Sequence[str]]:
 
 
 def _awaited(run: RunStatus) -> Iterator[Sequence[str]]:
+    """Yield the table of tasks that the chosen batch or the next step is waiting for, or else of the oldest tasks."""
     if "batch" in run:
         title, tasks = "The batch waits for", run["batch"]["tasks"]
     elif run["trainer"] and run["next_step"]["tasks"]:
@@ -78,7 +80,7 @@ def _awaited(run: RunStatus) -> Iterator[Sequence[str]]:
     if tasks:
         yield title, "Batch", "State"
     for task in tasks:
-        yield one_line(task["task"], 40), one_line(task["batch"], 30), doing(task)
+        yield one_line(task["task"], 40), one_line(task["batch"], 30), describe_task(task)
 
 
 def _processes(run: RunStatus) -> Iterator[str]:
@@ -96,7 +98,7 @@ def _processes(run: RunStatus) -> Iterator[str]:
 
 
 def _detail(process: dict[str, Any]) -> str:
-    """Whatever numbers and words the process reports, so that a new one shows without a change here."""
+    """Format the scalars that a process reports, whatever they are, so that a new one needs no change here."""
     plain = {key: value for key, value in process["detail"].items() if isinstance(value, int | float | str)}
     return " ".join(f"{key}={value}" for key, value in plain.items() if value or key in ("running", "version"))
 
@@ -108,6 +110,7 @@ def _attempt(attempt: dict[str, Any]) -> str:
 
 
 def _columns(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> list[str]:
+    """Align rows of cells as a table. With `numbers`, every column but the first is aligned to the right."""
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

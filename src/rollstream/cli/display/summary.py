@@ -1,10 +1,10 @@
-"""What `run` prints at the end."""
+"""The summary that `rollstream run` prints at the end."""
 
 import shlex
 from collections.abc import Sequence
 
 from rollstream.cli.display.pace import Pace
-from rollstream.cli.handlers.dead import in_brief
+from rollstream.cli.handlers.dead import describe_briefly
 from rollstream.client.evals import evaluations
 from rollstream.config import Config
 from rollstream.store import Store
@@ -18,7 +18,7 @@ Row = tuple[str, str]
 
 
 async def summary(store: Store, history: History, pace: Pace, config: Config, arguments: Sequence[str]) -> str:
-    """`arguments` are how the user named the config, for the hints."""
+    """Return the summary's text. `arguments` are the user's config path and overrides, for the suggested commands."""
     ledger = await store.ledger()
     rows = _totals(ledger)
     if config.eval or ledger.outcomes["evaluated"]:
@@ -30,11 +30,11 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
         rows += _example(decode_group((await history.groups_at([1]))[0]))
     commands = [("ui", []), ("export", ["rollouts.parquet"])]
     if ledger.outcomes["dead"]:
-        rows.append(("First dead", in_brief((await store.batches.dead())[0])))
+        rows.append(("First dead", describe_briefly((await store.batches.dead())[0])))
         commands.insert(0, ("dead list", []))
     rows.append(("Data", str(config.dir)))
-    for index, (command, words) in enumerate(commands):
-        rest = shlex.join([arguments[0], *words, *arguments[1:]])
+    for index, (command, extra) in enumerate(commands):
+        rest = shlex.join([arguments[0], *extra, *arguments[1:]])
         rows.append(("" if index else "Next", redact(f"rollstream {command} {rest}")))
     return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
@@ -53,8 +53,9 @@ def _totals(ledger: Ledger) -> list[Row]:
 
 
 def _example(group: Group) -> list[Row]:
+    """Return rows that show a group's prompt and its best reply."""
     best = max(group.experiences, key=lambda experience: experience.reward or 0)
-    asked = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
+    prompt = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
     answer = one_line(best.response) or f"({counted(len(best.response_ids), 'token')})"
     reward = "" if best.reward is None else f"  (reward {best.reward:g})"
-    return [("Sample", one_line(asked)), ("", f"-> {answer}{reward}")]
+    return [("Sample", one_line(prompt)), ("", f"-> {answer}{reward}")]

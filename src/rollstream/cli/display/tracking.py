@@ -1,4 +1,4 @@
-"""Keeps an eye on a stack that this command has started."""
+"""Polls the status of a stack that this command has started, and shows its progress."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,33 +9,36 @@ from rollstream.errors import RollstreamError
 from rollstream.monitoring.status import RunStatus, status
 from rollstream.store import Store
 
-_EVERY = 0.5
+_POLL_INTERVAL = 0.5
 
 
 async def track(store: Store, pace: Pace, outstanding: Callable[[], Awaitable[str | None]] | None = None) -> None:
-    """Shows progress, and raises if the run fails.
+    """Show progress until cancelled, and raise if the run fails.
 
-    With `outstanding`, which says what is left once the last task is done, it returns when nothing is.
+    If given, `outstanding` says what is still awaited after the last task is done, and this returns once nothing is.
     """
     with progress(pace) as show:
         while True:
-            account = await status(store)
-            if account["error"]:
-                raise RollstreamError(account["error"])
-            if _lacks_tokenizer(account):
-                account |= {"state": "starting", "waiting_for": "the runners are loading the tokenizer"}
-            pace.update(account)
-            if outstanding and account["ended"] and not account["pending"]:
-                account["waiting_for"] = await outstanding()
-                if not account["waiting_for"]:
+            current = await status(store)
+            if current["error"]:
+                raise RollstreamError(current["error"])
+            if _lacks_tokenizer(current):
+                current |= {"state": "starting", "waiting_for": "the runners are loading the tokenizer"}
+            pace.update(current)
+            if outstanding and current["ended"] and not current["pending"]:
+                current["waiting_for"] = await outstanding()
+                if not current["waiting_for"]:
                     return
-            show(account)
-            await asyncio.sleep(_EVERY)
+            show(current)
+            await asyncio.sleep(_POLL_INTERVAL)
 
 
-def _lacks_tokenizer(account: RunStatus) -> bool:
-    """A runner counts as up before it can take work: it reaches an engine only once it has that model's tokenizer."""
-    runners = [process["detail"] for process in account["processes"] if process["role"] == "runner"]
+def _lacks_tokenizer(current: RunStatus) -> bool:
+    """Return whether the run is waiting only for its runners to load a tokenizer.
+
+    A runner counts as up before it can take work: it connects to an engine only once it has that model's tokenizer.
+    """
+    runners = [process["detail"] for process in current["processes"] if process["role"] == "runner"]
     reached = any(all(runner["engines"].values()) for runner in runners if "engines" in runner)
-    engines_up = account["engines"]["healthy"] == account["engines"]["count"]
-    return account["state"] == "running" and account["queued"] == account["pending"] and engines_up and not reached
+    engines_up = current["engines"]["healthy"] == current["engines"]["count"]
+    return current["state"] == "running" and current["queued"] == current["pending"] and engines_up and not reached

@@ -1,4 +1,4 @@
-"""`dead`: the tasks that were given up on."""
+"""Implements `rollstream dead`: lists, shows and retries the tasks that were given up on."""
 
 import msgspec
 
@@ -11,7 +11,7 @@ from rollstream.util.logs import printable, redact
 from rollstream.wire.journal import Outcome
 
 
-def in_brief(dead: Outcome) -> str:
+def describe_briefly(dead: Outcome) -> str:
     return f"task {dead.task_id!r}: {one_line(redact(dead.reason))}"
 
 
@@ -41,6 +41,7 @@ async def retry(config: Config, task: str | None, batch: str | None) -> None:
 
 
 async def _find(store: Store, task: str | None, batch: str | None) -> list[Outcome]:
+    """Return the dead tasks that match the filters. A task id that matches none is an error."""
     found = [
         dead for dead in await store.batches.dead() if task in (None, dead.task_id) and batch in (None, dead.batch)
     ]

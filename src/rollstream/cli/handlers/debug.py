@@ -1,4 +1,4 @@
-"""Runs one task with the real workflow, engine and reward, all in this process."""
+"""Implements `rollstream debug`: runs one task with the real workflow, engine and reward, all in this process."""
 
 from copy import deepcopy
 from functools import partial
@@ -30,6 +30,7 @@ from rollstream.workflows.context import Context
 
 
 def pick_task(config: Config, task_id: str | None, prompt: str | None, reference: str | None) -> Task:
+    """Return a task made from `prompt`, or else the config's task with this id, or else the config's first task."""
     if prompt is not None:
         return Task(id="prompt", prompt=prompt, reference=reference)
     for taskset in config.tasks:
@@ -40,18 +41,19 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
 
 
 async def run_here(config: Config, task: Task) -> None:
+    """Run and score each sample of a task in this process, and print its experiences."""
     executor, has_gpu = Executor(config), _has_gpu(config)
     actors = LocalActors(partial(build, config, has_gpu=has_gpu))
-    pools = {model: EngineClient("debug", actors) for model in config.engines}
+    clients = {model: EngineClient("debug", actors) for model in config.engines}
     try:
-        for model, pool in pools.items():
+        for model, client in clients.items():
             engine: Handle[EngineApi] = await actors.spawn(ActorId(ReplicaId.engine(model, 0), 1))
             try:
                 await engine.remote.start()
             except Exception as error:
                 raise RollstreamError(f"the {model} engine could not start: {describe(error)}") from error
-            await pool.use([engine.id])
-        attempt, graders = executor.attempt_context(task, pools), Graders(config)
+            await client.use([engine.id])
+        attempt, graders = executor.attempt_context(task, clients), Graders(config)
         for sample in range(task.n):
             context = Context(attempt, sample, derive(config.seed, "debug", task.id, sample), Deadline())
             try:
@@ -62,17 +64,17 @@ async def run_here(config: Config, task: Task) -> None:
             for experience in experiences:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
                     spell_out(experience, task)
-                    await _score(grader, experience, task, Models(pools))
-                print(printable(_show(task, experience, pools[POLICY].tokenizer)))
+                    await _score(grader, experience, task, Models(clients))
+                print(printable(_format_experience(task, experience, clients[POLICY].tokenizer)))
     finally:
         await executor.close()
-        for pool in pools.values():
-            pool.close()
+        for client in clients.values():
+            client.close()
         await actors.close()
 
 
 async def _score(grader: Grader, experience: Experience, task: Task, models: Models) -> None:
-    """What the pipeline and the scorers would do."""
+    """Score an experience in this process, including the parts that the pipeline or a scorer would run."""
     try:
         await grader.score(experience, task, models)
     except RollstreamError as error:
@@ -80,6 +82,7 @@ async def _score(grader: Grader, experience: Experience, task: Task, models: Mod
 
 
 def _has_gpu(config: Config) -> bool:
+    """Return whether there is a GPU, without importing torch unless an engine's `kind: auto` depends on the answer."""
     if all(engine.kind != "auto" for engine in config.engines.values()) or not find_spec("torch"):
         return False
     import torch
@@ -87,7 +90,8 @@ def _has_gpu(config: Config) -> bool:
     return torch.cuda.is_available()
 
 
-def _show(task: Task, experience: Experience, tokenizer: Tokenizer) -> str:
+def _format_experience(task: Task, experience: Experience, tokenizer: Tokenizer) -> str:
+    """Format an experience as its reward, its spans of trained and masked tokens, and its metrics."""
     reward = "as the last turn's" if "reward_from" in experience.info else experience.reward
     lines = [f"task {task.id}, sample {experience.sample}: reward {reward}, {experience.finish_reason}"]
     trained = np.concatenate([np.zeros(experience.prompt_length, np.bool_), experience.action_mask])

@@ -1,4 +1,4 @@
-"""`eval`: a run of its own, with no training tasks, that is given each checkpoint in turn as a new version."""
+"""Implements `rollstream eval`: starts a run with no training tasks, and publishes each checkpoint to it in order."""
 
 import asyncio
 import dataclasses
@@ -11,8 +11,8 @@ from pathlib import Path
 from rollstream.cli import exits
 from rollstream.cli.display.pace import Pace
 from rollstream.cli.display.tracking import track
-from rollstream.cli.handlers.dead import in_brief
-from rollstream.cli.handlers.eval_plan import own_run, targets
+from rollstream.cli.handlers.dead import describe_briefly
+from rollstream.cli.handlers.eval_plan import eval_config, find_models
 from rollstream.client.evals import evaluations
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.address import resolve
@@ -25,15 +25,16 @@ from rollstream.util.aio import race
 from rollstream.util.logs import printable
 
 
-def main(config_file: Path, words: Sequence[str], *, past: bool, as_json: bool) -> int:
-    models = [word for word in words if "=" not in word or Path(word).is_dir()]
+def main(config_file: Path, arguments: Sequence[str], *, past: bool, as_json: bool) -> int:
+    """Run the command, and return its exit status. `arguments` are at most one model or folder, and any overrides."""
+    models = [argument for argument in arguments if "=" not in argument or Path(argument).is_dir()]
     if len(models) > (0 if past else 1):
         raise InputError("give one model or folder at most, and none with --past")
-    config = load_config(config_file, [word for word in words if word not in models])
+    config = load_config(config_file, [argument for argument in arguments if argument not in models])
     if past:
         return asyncio.run(_past(config, as_json))
-    model, checkpoints = targets(models[0]) if models else (None, [])
-    return asyncio.run(_evaluate(own_run(config, model, bool(checkpoints)), checkpoints, as_json))
+    model, checkpoints = find_models(models[0]) if models else (None, [])
+    return asyncio.run(_evaluate(eval_config(config, model, bool(checkpoints)), checkpoints, as_json))
 
 
 async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) -> int:
@@ -44,6 +45,7 @@ async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) 
         pace = Pace(await stack.store.ledger())
 
         async def score(step: int, checkpoint: Path | None) -> list[Evaluation] | RollstreamError:
+            """Load a checkpoint and return all evals so far, or the error if the checkpoint cannot be loaded."""
             try:
                 if checkpoint:
                     await run.publish_weights(checkpoint, step=step)
@@ -56,7 +58,7 @@ async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) 
         for step, checkpoint in enumerate([None] * config.eval.at_start + [*checkpoints]):
             label = str(checkpoint or config.engine.model or config.engine.kind)
             result = await race(score(step, checkpoint), stack.failed(), track(stack.store, pace))
-            assert result is not None  # The other two end only by raising.
+            assert result is not None  # The other two awaitables end only by raising.
             if isinstance(result, RollstreamError):
                 refused = True
                 print(printable(f"error: {label}: {result}"), file=sys.stderr)
@@ -64,7 +66,7 @@ async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) 
                 _show(result[shown:], label, as_json)
                 shown = len(result)
         if dead := await stack.store.batches.dead():
-            print(printable(f"First dead: {in_brief(dead[0])}"), file=sys.stderr)
+            print(printable(f"First dead: {describe_briefly(dead[0])}"), file=sys.stderr)
     print(printable(f"The samples are in {config.dir}"), file=sys.stderr)
     return exits.FAILED if refused else exits.SOME_DEAD if dead else exits.DONE
 

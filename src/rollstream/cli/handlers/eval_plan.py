@@ -1,4 +1,4 @@
-"""What `eval` is to score, and the config of the run that scores it."""
+"""Finds the models that `rollstream eval` is to score, and builds the config of the run that scores them."""
 
 import secrets
 import time
@@ -8,11 +8,14 @@ from typing import Any
 from rollstream.config import Config, load_config
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
-from rollstream.producers.sources.files import natural
+from rollstream.producers.sources.files import natural_key
 
 
-def targets(given: str) -> tuple[str | None, list[Path]]:
-    """A model to load in place of the config's, or else checkpoints of the config's."""
+def find_models(given: str) -> tuple[str | None, list[Path]]:
+    """Interpret the MODEL argument, as a model that replaces the config's or as checkpoints of the config's model.
+
+    Returns `(model, [])` or `(None, checkpoints)`.
+    """
     folder = Path(given).expanduser()
     if not folder.is_dir():
         if folder.exists() or given.startswith((".", "/", "~")):
@@ -24,10 +27,11 @@ def targets(given: str) -> tuple[str | None, list[Path]]:
     if found == {folder} and (folder / "config.json").exists() and any(folder.glob("tokenizer*")):
         return str(folder.resolve()), []
     # A trainer saves its last model in the folder itself, beside the numbered ones.
-    return None, sorted(found, key=lambda checkpoint: (checkpoint == folder, natural(checkpoint)))
+    return None, sorted(found, key=lambda checkpoint: (checkpoint == folder, natural_key(checkpoint)))
 
 
-def own_run(config: Config, model: str | None, has_checkpoints: bool) -> Config:
+def eval_config(config: Config, model: str | None, has_checkpoints: bool) -> Config:
+    """Return the config of a separate run that only evaluates, in its own folder under the run's `evals/`."""
     if not (sources := config.eval.tasks if config.eval else config.sources):
         raise InputError("nothing to score: the config has no `eval` and no `tasks` (try eval.tasks=FILE)")
     raw, stamp = config.model_dump(), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -37,6 +41,6 @@ def own_run(config: Config, model: str | None, has_checkpoints: bool) -> Config:
     raw |= {"name": f"{config.name[:70]}-eval-{stamp}", "dir": config.dir / "evals" / stamp, "eval": plan}
     raw |= {"tasks": [], "stages": [], "steps": None, "training": None}
     raw["engine"] |= {"model": model or config.engine.model, "colocate": False}
-    if config.ray == "local":  # Leave no keys behind in a server that is shared.
+    if config.ray == "local":  # The embedded server is used so that no keys are left behind in a shared one.
         raw["redis"] = "embedded"
     return load_config(raw)

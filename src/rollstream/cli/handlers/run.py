@@ -1,4 +1,4 @@
-"""`run` and `up`: a stack in the foreground, with live progress, until it is done or interrupted."""
+"""Implements `rollstream run` and `up`: a stack in the foreground, with live progress, until done or interrupted."""
 
 import asyncio
 import signal
@@ -19,12 +19,15 @@ from rollstream.util.aio import race
 from rollstream.util.logs import printable
 
 
-def in_foreground(config: Config, arguments: Sequence[str], *, stay: bool, listen: str | None = None) -> int:
-    """Returns the exit status. `arguments` are how the user named the config, for the hints."""
-    return asyncio.run(_run(config, arguments, stay, listen))
+def in_foreground(config: Config, arguments: Sequence[str], *, stay_up: bool, listen: str | None = None) -> int:
+    """Run the stack, and return the exit status. With `stay_up`, it keeps running after the tasks are done.
+
+    `arguments` are the user's config path and overrides, for the suggested commands.
+    """
+    return asyncio.run(_run(config, arguments, stay_up, listen))
 
 
-async def _run(config: Config, arguments: Sequence[str], stay: bool, listen: str | None) -> int:
+async def _run(config: Config, arguments: Sequence[str], stay_up: bool, listen: str | None) -> int:
     loop = asyncio.get_running_loop()
     interrupted: asyncio.Future[int] = loop.create_future()
     stacks: list[Stack] = []
@@ -36,16 +39,19 @@ async def _run(config: Config, arguments: Sequence[str], stay: bool, listen: str
             draining.append(asyncio.create_task(stacks[0].drain()))
             draining[0].add_done_callback(lambda _: on_signal(number))
         elif not interrupted.done():
-            print(f"\nStopping. {'The same command resumes.' if not stay else ''}".rstrip(), file=sys.stderr)
-            interrupted.set_result(exits.DONE if stay else 128 + number)
+            print(f"\nStopping. {'The same command resumes.' if not stay_up else ''}".rstrip(), file=sys.stderr)
+            interrupted.set_result(exits.DONE if stay_up else 128 + number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Under nohup, stay deaf.
+        # Under nohup, SIGHUP must stay ignored.
+        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
             loop.add_signal_handler(number, on_signal, number)
-    return await race(_work(config, arguments, stay, listen, stacks), interrupted)
+    return await race(_work(config, arguments, stay_up, listen, stacks), interrupted)
 
 
-async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: str | None, stacks: list[Stack]) -> int:
+async def _work(
+    config: Config, arguments: Sequence[str], stay_up: bool, listen: str | None, stacks: list[Stack]
+) -> int:
     async with running(config, listen) as stack:
         stacks.append(stack)
         engine = config.engine.model or config.engine.kind
@@ -53,13 +59,13 @@ async def _work(config: Config, arguments: Sequence[str], stay: bool, listen: st
         if listen:
             print(f"Serving on {listen}. To add a node: rollstream join {arguments[0]}", file=sys.stderr)
         ledger = await stack.store.ledger()
-        if not stay and not config.plan:
+        if not stay_up and not config.plan:
             if not ledger.submitted and not config.eval:
                 raise InputError("nothing to run: the config has no `tasks` (`rollstream up` waits for producers)")
             await stack.store.batches.end_of_data()
         pace = Pace(ledger)
-        left = None if stay else partial(outstanding, stack.config, stack.store, final=True)
-        await race(stack.failed(), track(stack.store, pace, left))
+        outstanding_evals = None if stay_up else partial(outstanding, stack.config, stack.store, final=True)
+        await race(stack.failed(), track(stack.store, pace, outstanding_evals))
         ledger = await stack.store.ledger()
         print(printable(await summary(stack.store, History(stack.store.log, config.dir), pace, config, arguments)))
     return exits.SOME_DEAD if ledger.outcomes["dead"] else exits.DONE

@@ -1,4 +1,4 @@
-"""`status`, once or live."""
+"""Implements `rollstream status`, with and without `--watch`."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from rollstream.stack.follow import follow
 from rollstream.stack.open_run import OpenRun, open_run
 from rollstream.util.logs import printable, redact
 
-_EVERY = 1.0
+_POLL_INTERVAL = 1.0
 
 
 async def once(config: Config, batch: str | None, as_json: bool) -> None:
@@ -26,7 +26,10 @@ async def once(config: Config, batch: str | None, as_json: bool) -> None:
 
 
 async def watch(config: Config, batch: str | None, as_json: bool) -> None:
-    """Redraws a terminal. Anything else gets a report, or a line of JSON, whenever it differs from the last."""
+    """Show the status until cancelled.
+
+    A terminal is redrawn. Any other output gets a report, or a line of JSON, whenever that differs from the last one.
+    """
     console, last = Console(), ""
     redraw = console.is_terminal and not as_json
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
@@ -39,18 +42,18 @@ async def watch(config: Config, batch: str | None, as_json: bool) -> None:
                 print(text, end="\n" if as_json else "\n\n", flush=True)
             last = text
 
-        async def look(run: OpenRun) -> None:
+        async def poll(run: OpenRun) -> None:
             while True:
                 show(await _text(run, batch, as_json))
-                await asyncio.sleep(_EVERY)
+                await asyncio.sleep(_POLL_INTERVAL)
 
-        def lost(error: RollstreamError) -> None:
+        def show_error(error: RollstreamError) -> None:
             why = redact(str(error))
             show(json.dumps({"name": config.name, "error": why}) if as_json else printable(f"{config.name}: {why}"))
 
-        await follow(config, look, lost)
+        await follow(config, poll, show_error)
 
 
 async def _text(run: OpenRun, batch: str | None, as_json: bool) -> str:
-    account = await status(run.store, stopped=run.stopped, batch=batch)
-    return json.dumps(account) if as_json else report(account)
+    current = await status(run.store, stopped=run.stopped, batch=batch)
+    return json.dumps(current) if as_json else report(current)

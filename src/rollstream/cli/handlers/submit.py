@@ -1,4 +1,4 @@
-"""`submit`: a file into a run, with progress."""
+"""Implements `rollstream submit`: submits a task file to a run, and shows the progress."""
 
 import asyncio
 import sys
@@ -21,8 +21,8 @@ from rollstream.wire import Kind
 
 def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -> None:
     show_notes()
-    config = load_config(config_file, [word for word in overrides if not word.startswith("tasks.")])
-    options = [word.removeprefix("tasks.") for word in overrides if word.startswith("tasks.")]
+    config = load_config(config_file, [override for override in overrides if not override.startswith("tasks.")])
+    options = [override.removeprefix("tasks.") for override in overrides if override.startswith("tasks.")]
     reader = TaskReader(load_section(SourceConfig, {"path": file}, options, "tasks", Path.cwd()), config)
     counts: Counter[bool] = Counter()
     try:
@@ -40,6 +40,7 @@ def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -
 async def _enqueue(
     config: Config, reader: TaskReader, payloads: Iterator[bytes], kind: Kind, counts: Counter[bool]
 ) -> None:
+    """Submit the file's batches. `counts` tallies new tasks under True, and those already there under False."""
     live, shown = sys.stderr.isatty(), time.monotonic()
     async with open_run(config, write=True) as run:
         ended = (await run.store.ledger()).ended
@@ -50,5 +51,6 @@ async def _enqueue(
                     shown = time.monotonic()
                     print(f"{counts.total():,} tasks so far", end="\r" if live else "\n", file=sys.stderr)
         finally:
-            if ended:  # Submitting took that back, and a `run` that is under way would never end.
+            # Submitting cleared the end-of-data mark, without which a `run` that is under way would never end.
+            if ended:
                 await run.store.batches.end_of_data()

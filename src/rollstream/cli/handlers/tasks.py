@@ -1,4 +1,4 @@
-"""`tasks`: what a file's rows become."""
+"""Implements `rollstream tasks`: shows the tasks that a file's rows become."""
 
 import json
 import sys
@@ -13,12 +13,12 @@ from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources.reader import TaskReader
-from rollstream.producers.sources.row_mapper import USUAL
+from rollstream.producers.sources.row_mapper import DEFAULT_COLUMNS
 from rollstream.util.formatting import counted
 from rollstream.util.logs import printable
 from rollstream.wire import Task
 
-_SHOWN = 3
+_TASKS_SHOWN = 3
 
 
 def preview(file: str, options: Sequence[str], *, as_json: bool, full: bool) -> None:
@@ -36,19 +36,20 @@ def preview(file: str, options: Sequence[str], *, as_json: bool, full: bool) -> 
             continue
         for task in reader:
             brief = {"id": task.id, "messages": task.messages, "reference": task.reference}
-            # ASCII, so that neither the locale nor control characters matter.
+            # The output is ASCII, so that neither the locale nor control characters matter.
             print(json.dumps(msgspec.structs.asdict(task) if full else brief, default=str))
 
 
 def _describe(reader: TaskReader) -> None:
+    """Read a whole source, and print its first tasks, its counts and the columns that were used."""
     lines, unanswered = [], 0
     for task in reader:
         unanswered += task.reference is None
-        if reader.count <= _SHOWN:
+        if reader.count <= _TASKS_SHOWN:
             lines += _show(task)
     notes = [f"{unanswered:,} without a reference"] * bool(unanswered)
     notes += [f"{reader.skipped:,} skipped"] * bool(reader.skipped)
-    used = [f"{role} from {column!r}" for role, column in reader.mapper.used.items() if role in USUAL]
+    used = [f"{role} from {column!r}" for role, column in reader.mapper.used.items() if role in DEFAULT_COLUMNS]
     lines += [
         ", ".join([f"{reader.source.path}: {counted(reader.count, 'task')}", *notes]),
         f"Read with {', '.join(used)}",
