@@ -1,4 +1,4 @@
-"""The drill's checker can fail: on doctored evidence, and on a store whose fence has been taken out."""
+"""The drill's checker can fail: on altered event logs, and on a store whose lease fencing has been removed."""
 
 import asyncio
 import tempfile
@@ -20,14 +20,14 @@ from tests.support.waiting import eventually
 SETTINGS = workload.SETTINGS | {"engine": {"kind": "sim"}, "reward": f"{workload.__name__}:grade"}
 
 
-async def taken(started, tasks):
+async def digests(started, tasks):
     await started.roll(tasks)
     return [event_log.digest(group) for group in await started.delivered()]
 
 
 async def test_each_kind_of_harm_is_reported_and_a_replay_is_none(rig, tmp_path):
-    tasks = workload.make_batch(range(3), tmp_path, detours=False)
-    a, b, c = sorted(await taken(await rig(**SETTINGS), tasks))
+    tasks = workload.make_batch(range(3), tmp_path, indirect=False)
+    a, b, c = sorted(await digests(await rig(**SETTINGS), tasks))
     saved, resumed = event_log.Saved({}), event_log.Resumed()
 
     def step(number, *groups):
@@ -62,7 +62,7 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
 
         async def commit_and_lose_the_reply(self, commits, progress=()):
             if commits and not proxy.dropped:
-                await commit(self, [], [])  # Loads the script, so that the reply that is lost is the commit's own.
+                await commit(self, [], [])  # This loads the script, so that the reply that is lost is the commit's own.
                 proxy.dropping, before = True, self._client.outages
                 sending = asyncio.create_task(commit(self, commits, progress))
                 await eventually(lambda: self._client.outages > before)
@@ -71,13 +71,13 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
             return await commit(self, commits, progress)
 
         monkeypatch.setattr(Leases, "commit", commit_and_lose_the_reply)
-        # One slice at a time, so that the task is still open when the first commit is sent again.
+        # Slices run one at a time, so that the task is still open when the first commit is sent again.
         single = {"runners": {"count": 1, "slots": 2}, "scheduler": {"slice_size": 2, "max_in_flight": 2}}
         started = await rig(
             **SETTINGS | single | {"redis": proxy.url, "engine": {"kind": "sim", "args": {"latency": 0.1}}}
         )
-        tasks = workload.make_batch(range(1), tmp_path, detours=False)
-        found = check(tasks, [event_log.Taken(1, await taken(started, tasks), 0)])
+        tasks = workload.make_batch(range(1), tmp_path, indirect=False)
+        found = check(tasks, [event_log.Taken(1, await digests(started, tasks), 0)])
         await started.stop()
         started.services.clear()
 
@@ -94,11 +94,11 @@ def test_the_seed_fixes_the_order_and_every_kind_comes_in_each_round():
         plan(1, 10, 1, 0, only=["kill-reddis"])
 
 
-def test_harm_and_work_redone_are_put_down_to_their_fault():
+def test_harm_and_work_redone_are_attributed_to_their_fault():
     faults = sorted(plan(2, 2, 10, 0, only=["kill-runner", "kill-redis"]), key=lambda fault: fault.kind.name)
     redis, runner = faults
-    redis.tasks, redis.struck, redis.recovered = range(10), 10.0, 11.0
-    runner.tasks, runner.pid, runner.struck, runner.recovered = range(10, 20), 7, 20.0, 23.0
+    redis.tasks, redis.injected_at, redis.recovered_at = range(10), 10.0, 11.0
+    runner.tasks, runner.pid, runner.injected_at, runner.recovered_at = range(10, 20), 7, 20.0, 23.0
     starts = [event_log.Start("3", 0, 7, 19.0), event_log.Start("3", 1, 8, 19.0), event_log.Start("3", 0, 8, 21.5)]
     total, kinds = rows(faults, Findings(lost={"4"}), starts)
 
@@ -112,6 +112,6 @@ def test_a_line_cut_short_by_a_kill_spoils_no_other(tmp_path):
     reading.add(event_log.Resumed())
     with (tmp_path / "readings.jsonl").open("ab") as file:
         file.write(b'\n{"type":"Saved","sta')
-    assert reading.news() == [event_log.Resumed()]
+    assert reading.read_new() == [event_log.Resumed()]
     reading.add(event_log.Saved({"step": 1}))
-    assert reading.news() == [event_log.Saved({"step": 1})]
+    assert reading.read_new() == [event_log.Saved({"step": 1})]

@@ -1,4 +1,4 @@
-"""What the drill has found when one fault came on top of another."""
+"""Regression tests for what the drill found when faults overlapped."""
 
 import asyncio
 

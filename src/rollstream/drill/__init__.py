@@ -1,1 +1,1 @@
-"""`rollstream drill`: faults against a real stack under load, judged by what a reader was given."""
+"""`rollstream drill`: injects faults into a real stack under load, and checks what a reader received."""

@@ -1,4 +1,4 @@
-"""The drill's outside agent. It knows only the gateway's URL, and meets any failure by sending the request again."""
+"""The drill's outside agent. It knows only the gateway's URL, and handles an outage by sending the request again."""
 
 import asyncio
 import secrets
@@ -10,13 +10,15 @@ import aiohttp
 from rollstream.errors import RollstreamError
 
 
-async def play_one_sample(session: aiohttp.ClientSession, url: str) -> None:
+async def run_one_sample(session: aiohttp.ClientSession, url: str) -> None:
+    """Open a sample at the gateway, request one reply, and finish the sample."""
     sample = await _post(session, f"{url}/samples", {})
     await _post(session, f"{sample['base_url']}/chat/completions", {"messages": sample["task"]["messages"]})
     await _post(session, sample["reward_url"], {})
 
 
 async def _post(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> dict[str, Any]:
+    """POST under one idempotency key until it succeeds, retrying connection errors, timeouts and status 503."""
     headers = {"Idempotency-Key": secrets.token_hex(8)}
     while True:
         with suppress(aiohttp.ClientError, TimeoutError):

@@ -1,4 +1,4 @@
-"""Runs the drill: for each fault, submit its share of the tasks, strike partway through, and wait for the reader."""
+"""Runs the drill: for each fault, submits its share of the tasks, injects it midway, and waits for the reader."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _LOAD_SECONDS = 2.0
 _DROP_SECONDS = 0.5
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 _LARGEST_BATCH = 25
 
 
@@ -39,9 +39,9 @@ async def run_drill(
     overlap: int = 1,
     heartbeat: float = HEARTBEAT,
     only: Sequence[str] = (),
-    tell: Callable[[Fault], None] = lambda _: None,
+    on_recovery: Callable[[Fault], None] = lambda _: None,
 ) -> DrillReport:
-    """`tell` hears of each fault once it is over."""
+    """Run a drill in `folder`, and return its report. `on_recovery` is called with each fault once it is over."""
     if tasks < 4 * faults:
         raise InputError(f"{faults} faults need at least {4 * faults} tasks, so that each has work to disturb")
     # A step is as large as a batch, so whatever has been submitted makes whole steps.
@@ -53,12 +53,13 @@ async def run_drill(
     ):
         load, error = Load(testbed.run, web, folder, size), None
         try:
-            await race(_Drill(testbed, load, tell).run(planned, overlap), testbed.stack.failed())
+            await race(_Drill(testbed, load, on_recovery).run(planned, overlap), testbed.stack.failed())
         except RollstreamError as caught:
             error = str(caught)
-        crashes = testbed.exits() - Counter(f.kind.role.name for f in planned if f.struck and f.kind.action == "kill")
-    findings = check(load.submitted, event_log.readings(folder).news())
-    total, kinds = rows(planned, findings, event_log.starts(folder).news())
+        kills = Counter(f.kind.role.name for f in planned if f.injected_at and f.kind.action == "kill")
+        crashes = testbed.exits() - kills
+    findings = check(load.submitted, event_log.readings(folder).read_new())
+    total, kinds = rows(planned, findings, event_log.starts(folder).read_new())
     return DrillReport(
         passed=not (error or total.lost or total.duplicated or total.corrupt),
         error=error,
@@ -73,36 +74,40 @@ async def run_drill(
 
 
 class _Drill:
-    def __init__(self, testbed: Testbed, load: Load, tell: Callable[[Fault], None]) -> None:
-        self._testbed, self._load, self._tell = testbed, load, tell
-        self._turns = {role.name: asyncio.Lock() for role in ROLES}
+    """Injects planned faults into a test bed while it is under load."""
+
+    def __init__(self, testbed: Testbed, load: Load, on_recovery: Callable[[Fault], None]) -> None:
+        self._testbed, self._load, self._on_recovery = testbed, load, on_recovery
+        self._role_locks = {role.name: asyncio.Lock() for role in ROLES}
 
     async def run(self, faults: Sequence[Fault], overlap: int) -> None:
+        """Run the faults, up to `overlap` at once but one per role, and then wait for the reader to finish."""
         for role in ROLES:
             await _until(f"the {role.name}s to start", partial(self._testbed.targets, role))
         self._load.gateway = (await Checkpoint(self._testbed.stack.store.client, None, "server").load() or {})["url"]
         waiting = iter(faults)
 
-        async def lane() -> None:
+        async def worker() -> None:
             for fault in waiting:
-                async with self._turns[fault.kind.role.name]:
-                    await self._stage(fault)
-                self._tell(fault)
+                async with self._role_locks[fault.kind.role.name]:
+                    await self._run_fault(fault)
+                self._on_recovery(fault)
 
-        lanes = [asyncio.create_task(lane()) for _ in range(overlap)]
+        workers = [asyncio.create_task(worker()) for _ in range(overlap)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*workers)
             await _until("the reader to have every task", partial(self._load.is_read, set(self._load.unread)))
         finally:
-            await cancel(*lanes)
+            await cancel(*workers)
             await self._load.stop()
         await self._testbed.run.end_of_data()
         await _until("the reader to reach the end", self._reader_is_done)
 
-    async def _stage(self, fault: Fault) -> None:
+    async def _run_fault(self, fault: Fault) -> None:
+        """Submit half of a fault's tasks, inject the fault, submit the rest, and time the recovery."""
         role, load = fault.kind.role, self._load
         batches = fault.tasks[:: load.batch_size]
-        submit = partial(load.submit, all_detours=role.name in ("scorer", "gateway"))
+        submit = partial(load.submit, always_indirect=role.name in ("scorer", "gateway"))
         await _until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
         before, gap = len(batches) // 2, _LOAD_SECONDS / len(batches)
         await submit(batches[: before - 1], gap)
@@ -111,20 +116,20 @@ class _Drill:
 
         awaited = load.unread | {str(number) for number in range(batches[before], batches[before] + load.batch_size)}
         victim = targets[fault.choice % len(targets)]
-        fault.pid, fault.struck = victim.pid, time.time()
-        self._strike(fault, victim)
+        fault.pid, fault.injected_at = victim.pid, time.time()
+        self._inject(fault, victim)
         rest = asyncio.create_task(submit(batches[before:], gap))
-        after = asyncio.create_task(self._follow(fault, victim))
+        after = asyncio.create_task(self._end_fault(fault, victim))
         try:
             await _until(f"recovery from {fault.kind.name}", lambda: load.is_read(awaited))
-            fault.recovered = max(load.read_at[task] for task in awaited)
+            fault.recovered_at = max(load.read_at[task] for task in awaited)
             await rest
             await after
         finally:
             await cancel(rest, after)
             self._release(fault, victim)
 
-    def _strike(self, fault: Fault, victim: psutil.Process) -> None:
+    def _inject(self, fault: Fault, victim: psutil.Process) -> None:
         if fault.kind.action == "drop":
             self._testbed.proxy.dropping = True
         else:
@@ -132,18 +137,19 @@ class _Drill:
                 victim.kill() if fault.kind.action == "kill" else victim.suspend()
 
     def _release(self, fault: Fault, victim: psutil.Process) -> None:
+        """Stop dropping replies, or resume a frozen process."""
         if fault.kind.action == "drop":
             self._testbed.proxy.dropping = False
         elif fault.kind.action == "freeze":
             with suppress(psutil.NoSuchProcess):
                 victim.resume()
 
-    async def _follow(self, fault: Fault, victim: psutil.Process) -> None:
-        """See the fault to its end."""
+    async def _end_fault(self, fault: Fault, victim: psutil.Process) -> None:
+        """Wait until the victim has been replaced, or the fault has lasted long enough, and then release it."""
         role = fault.kind.role
 
         async def another_leads() -> bool:
-            return any(state == "up" and other != victim for other, state in await self._testbed.members(role))
+            return any(state == "up" and other != victim for other, state in await self._testbed.processes(role))
 
         async def is_gone() -> bool:
             with suppress(psutil.NoSuchProcess):
@@ -152,12 +158,12 @@ class _Drill:
 
         if role.name == "scheduler":
             await _until("the standby to lead", another_leads)
-            fault.succeeded = time.time()
+            fault.taken_over_at = time.time()
         elif role.replaced:
             await _until(f"the frozen {role.name}, process {victim.pid}, to be killed", is_gone)
         elif fault.kind.action != "kill":
-            past_the_heartbeat = self._testbed.stack.config.scheduler.heartbeat + 1
-            await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else past_the_heartbeat)
+            freeze_seconds = self._testbed.stack.config.scheduler.heartbeat + 1
+            await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else freeze_seconds)
         self._release(fault, victim)
 
     async def _reader_is_done(self) -> bool:
@@ -165,9 +171,10 @@ class _Drill:
 
 
 async def _until(what: str, condition: Callable[[], Awaitable[T]]) -> T:
-    deadline = time.monotonic() + _PATIENCE
+    """Poll `condition` until it returns something true, and return that. `what` names it in the timeout error."""
+    deadline = time.monotonic() + _TIMEOUT
     while not (value := await condition()):
         if time.monotonic() > deadline:
-            raise RollstreamError(f"waited {_PATIENCE:g} s for {what}")
+            raise RollstreamError(f"waited {_TIMEOUT:g} s for {what}")
         await asyncio.sleep(0.1)
     return value

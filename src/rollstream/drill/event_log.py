@@ -1,4 +1,4 @@
-"""What the drill's own processes write down as they go. It is the only evidence: no counter of the service is used."""
+"""The event logs that the drill's own processes write. They are its only evidence: it uses no service counter."""
 
 import os
 import zlib
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Start(msgspec.Struct, array_like=True):
-    """The workflow has begun a sample."""
+    """An event: the workflow has started a sample."""
 
     task: str
     sample: int
@@ -22,6 +22,8 @@ class Start(msgspec.Struct, array_like=True):
 
 
 class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
+    """What the checker needs to know of one sample that the reader received."""
+
     number: int
     seed: int
     checksum: int
@@ -29,7 +31,7 @@ class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Taken(msgspec.Struct, tag=True):
-    """The reader has been given a step."""
+    """An event: the reader has received a step."""
 
     step: int
     groups: list[tuple[str, list[SampleDigest]]]
@@ -37,16 +39,17 @@ class Taken(msgspec.Struct, tag=True):
 
 
 class Saved(msgspec.Struct, tag=True):
-    """The reader has made a checkpoint, which covers every step taken so far."""
+    """An event: the reader has saved a checkpoint, which covers every step received so far."""
 
     state: dict[str, Any]
 
 
 class Resumed(msgspec.Struct, tag=True):
-    """The reader has started, and forgotten the steps that it took after its last checkpoint."""
+    """An event: the reader has started, and so has lost the steps that it received after its last checkpoint."""
 
 
 Reading = Taken | Saved | Resumed
+"""An event in the reader's log."""
 
 
 def checksum(prompt: Ids, response: Ids, logprobs: Floats) -> int:
@@ -54,6 +57,7 @@ def checksum(prompt: Ids, response: Ids, logprobs: Floats) -> int:
 
 
 def digest(group: Group) -> tuple[str, list[SampleDigest]]:
+    """Return a group's task id and the digest of each of its samples."""
     return group.task_id, [
         SampleDigest(e.sample, e.seed, checksum(e.prompt_ids, e.response_ids[e.action_mask], e.logprobs), e.reward)
         for e in group.experiences
@@ -66,7 +70,7 @@ class EventLog(Generic[T]):
     def __init__(self, path: Path, kind: Any) -> None:
         self._path, self._decoder = path, msgspec.json.Decoder(kind)
         self._descriptor: int | None = None
-        self._place = 0
+        self._offset = 0
 
     def add(self, entry: T) -> None:
         if self._descriptor is None:
@@ -74,17 +78,17 @@ class EventLog(Generic[T]):
         # The first newline ends any line that a killed writer left unfinished.
         os.write(self._descriptor, b"\n" + msgspec.json.encode(entry) + b"\n")
 
-    def news(self) -> list[T]:
-        """The entries added since the last call."""
+    def read_new(self) -> list[T]:
+        """Return the entries added since the last call, skipping any line that a killed writer left unfinished."""
         if not self._path.exists():
             return []
         with self._path.open("rb") as file:
-            file.seek(self._place)
+            file.seek(self._offset)
             data = file.read()
-        whole = data.rfind(b"\n") + 1
-        self._place += whole
+        complete = data.rfind(b"\n") + 1
+        self._offset += complete
         entries = []
-        for line in filter(None, data[:whole].split(b"\n")):
+        for line in filter(None, data[:complete].split(b"\n")):
             try:
                 entries.append(self._decoder.decode(line))
             except msgspec.DecodeError:
@@ -93,8 +97,10 @@ class EventLog(Generic[T]):
 
 
 def starts(folder: Path) -> EventLog[Start]:
+    """Open the log of the samples that workflows have started."""
     return EventLog(folder / "starts.jsonl", Start)
 
 
 def readings(folder: Path) -> EventLog[Reading]:
+    """Open the reader's log."""
     return EventLog(folder / "readings.jsonl", Reading)

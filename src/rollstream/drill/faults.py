@@ -14,10 +14,15 @@ HEARTBEAT = 3.0
 
 @dataclass(frozen=True)
 class Target:
+    """A role that faults are aimed at, and how many processes it has."""
+
     name: str
     count: int = 1
     replaced: bool = False
-    """Another takes over from a frozen one, so it stays frozen until that has happened. Others thaw after a while."""
+    """Whether another process takes over from a frozen one.
+
+    If so, the victim stays frozen until that has happened. Otherwise it is resumed after a while.
+    """
 
 
 ROLES = (
@@ -34,6 +39,8 @@ ROLES = (
 
 @dataclass(frozen=True)
 class FaultKind:
+    """An action against a role: to kill or freeze one of its processes, or to drop Redis's replies."""
+
     action: Literal["kill", "freeze", "drop"]
     role: Target
 
@@ -50,30 +57,30 @@ KINDS = (
 
 @dataclass
 class Fault:
-    """One fault, and what was seen of it. Times are by the wall clock, which all the drill's processes share."""
+    """One planned fault, and what was observed of it. Times are wall-clock, which all the drill's processes share."""
 
     kind: FaultKind
     tasks: range
-    """The numbers of the tasks that are submitted around it."""
+    """The numbers of the tasks that are submitted around the fault."""
     choice: int
-    """Picks the victim among the role's processes."""
+    """A random number that picks the victim among the role's processes."""
     pid: int | None = None
-    struck: float | None = None
-    recovered: float | None = None
-    """When the reader had every task submitted before the fault, and the first batch submitted after it."""
-    succeeded: float | None = None
-    """When the standby was seen to lead."""
+    injected_at: float | None = None
+    recovered_at: float | None = None
+    """The time by which the reader had every task submitted before the fault, and the first batch after it."""
+    taken_over_at: float | None = None
+    """The time at which the standby scheduler was seen to lead."""
 
 
 def plan(count: int, batches: int, batch_size: int, seed: int, only: Sequence[str] = ()) -> list[Fault]:
-    """Rounds of every kind, each shuffled, with an equal share of the batches for each fault."""
+    """Plan `count` faults, in shuffled rounds of every kind, and give each an equal share of the batches."""
     named = {kind.name: kind for kind in KINDS}
     for name in only:
         if name not in named:
             raise InputError(f"there is no fault {name!r}: {suggest(name, named)}")
-    kinds, chance = [named[name] for name in only] or list(KINDS), random.Random(seed)
+    kinds, rng = [named[name] for name in only] or list(KINDS), random.Random(seed)
     order: list[FaultKind] = []
     while len(order) < count:
-        order += chance.sample(kinds, len(kinds))
+        order += rng.sample(kinds, len(kinds))
     edges = [batches * index // count * batch_size for index in range(count + 1)]
-    return [Fault(order[i], range(edges[i], edges[i + 1]), chance.randrange(1 << 16)) for i in range(count)]
+    return [Fault(order[i], range(edges[i], edges[i + 1]), rng.randrange(1 << 16)) for i in range(count)]

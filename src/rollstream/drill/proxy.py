@@ -1,4 +1,4 @@
-"""Stands between Redis and all its clients, and can lose replies: the command has run, and its sender never hears."""
+"""A proxy in front of Redis that can drop replies, so that a command runs and its sender never learns of it."""
 
 import socket
 import threading
@@ -8,13 +8,13 @@ from typing import Self
 
 
 class Proxy:
-    """From one Unix socket to another. It runs on threads, so it goes on while its owner's event loop is blocked."""
+    """A proxy between two Unix sockets. It runs on threads, so it works while its owner's event loop is blocked."""
 
     def __init__(self, path: Path, server: Path) -> None:
         self._path, self._server = path, server
         self.url = f"unix://{path}"
         self.dropping = False
-        """While set, each reply is thrown away and its connection closed."""
+        """Whether each reply is discarded and its connection closed."""
         self.dropped = 0
 
     def __enter__(self) -> Self:
@@ -25,7 +25,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _hang_up(self._listener)
+        _shut_down(self._listener)
         self._listener.close()
 
     def _accept(self) -> None:
@@ -36,22 +36,22 @@ class Proxy:
     def _serve(self, client: socket.socket) -> None:
         with client, socket.socket(socket.AF_UNIX) as server, suppress(OSError):
             server.connect(str(self._server))
-            commands = threading.Thread(target=self._pump, args=(client, server, False), daemon=True)
+            commands = threading.Thread(target=self._forward, args=(client, server, False), daemon=True)
             commands.start()
-            self._pump(server, client, True)
+            self._forward(server, client, True)
             commands.join()
 
-    def _pump(self, source: socket.socket, sink: socket.socket, replies: bool) -> None:
+    def _forward(self, source: socket.socket, sink: socket.socket, replies: bool) -> None:
         with suppress(OSError):
             while data := source.recv(1 << 16):
                 if replies and self.dropping:
                     self.dropped += 1
                     break
                 sink.sendall(data)
-        _hang_up(source)
-        _hang_up(sink)
+        _shut_down(source)
+        _shut_down(sink)
 
 
-def _hang_up(connection: socket.socket) -> None:
+def _shut_down(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""The drill's stand-in for a trainer, run as `python -m`. Like one, it goes back to its last checkpoint if killed."""
+"""The drill's stand-in for a trainer, run with `python -m`. If killed, it resumes from its last checkpoint."""
 
 import sys
 import time
@@ -7,13 +7,13 @@ from pathlib import Path
 from rollstream.client.connect import connect
 from rollstream.drill import event_log
 
-# It acknowledges steps that no checkpoint has yet, so most kills make it rewind past what has left Redis.
+# The reader acknowledges steps before it checkpoints them, so most kills rewind it to steps that have left Redis.
 _SAVE_EVERY = 4
 
 
 def main(config: Path) -> None:
     readings = event_log.readings(config.parent)
-    saved = [entry.state for entry in readings.news() if isinstance(entry, event_log.Saved)]
+    saved = [entry.state for entry in readings.read_new() if isinstance(entry, event_log.Saved)]
     readings.add(event_log.Resumed())
     with connect(config, timeout=120) as run:
         reader = run.reader()

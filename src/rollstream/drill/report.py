@@ -1,4 +1,4 @@
-"""The drill's figures, by kind of fault."""
+"""The drill's report: its figures for each kind of fault, and the table that shows them."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -13,21 +13,24 @@ from rollstream.drill.faults import KINDS, Fault
 
 
 class FaultRow(msgspec.Struct):
+    """The figures for one kind of fault, or for all. `lost`, `duplicated` and `corrupt` count tasks."""
+
     faults: int
     lost: int
     duplicated: int
     corrupt: int
-    """These three count tasks."""
     redone: int
-    """Samples that were started again."""
+    """The number of samples that were started again."""
     recovery_median: float | None
     recovery_max: float | None
-    """Seconds until the reader had every task submitted before the fault, and the first batch after it."""
+    """The most seconds until the reader had every task submitted before a fault, and the first batch after it."""
     takeover_max: float | None
-    """Seconds until a runner's samples had all started elsewhere, or the standby was seen to lead."""
+    """The most seconds until a runner's samples had all started elsewhere, or the standby was seen to lead."""
 
 
 class DrillReport(msgspec.Struct):
+    """The result of a drill, which `rollstream drill --json` prints."""
+
     passed: bool
     error: str | None
     """Why the drill ended early, if it did."""
@@ -36,43 +39,46 @@ class DrillReport(msgspec.Struct):
     seconds: float
     heartbeat: float
     crashes: dict[str, int]
-    """Services that ended without having been killed, by role."""
+    """The number of times that each role's services exited without having been killed."""
     total: FaultRow
     kinds: dict[str, FaultRow]
 
 
 def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -> tuple[FaultRow, dict[str, FaultRow]]:
-    """The total, and a row for each kind.
+    """Return the row of totals, and a row for each kind of fault.
 
-    Harm is put down to the fault that its task was submitted for, and work redone to the one that hit its runner.
+    A harmed task is attributed to the fault that it was submitted around. A restarted sample is attributed to the fault
+    that hit its runner, if one did.
     """
     firsts = [fault.tasks.start for fault in faults]
 
-    def owner(task: str) -> int:
+    def fault_index(task: str) -> int:
         return bisect_right(firsts, int(task)) - 1 if task.isdecimal() else 0
 
     lost, duplicated, corrupt = (
-        Counter(map(owner, ids)) for ids in (findings.lost, findings.duplicated, findings.corrupt)
+        Counter(map(fault_index, ids)) for ids in (findings.lost, findings.duplicated, findings.corrupt)
     )
     hit = {fault.pid: index for index, fault in enumerate(faults) if fault.kind.role.name == "runner"}
-    takeovers = [[fault.succeeded - fault.struck] if fault.succeeded and fault.struck else [] for fault in faults]
+    takeovers = [[f.taken_over_at - f.injected_at] if f.taken_over_at and f.injected_at else [] for f in faults]
     redone = Counter[int]()
     latest: dict[tuple[str, int], Start] = {}
     for start in starts:
         if before := latest.get((start.task, start.sample)):
             index = hit.get(before.pid)
-            if index is not None and (struck := faults[index].struck) and struck < start.time:
-                takeovers[index].append(start.time - struck)
+            if index is not None and (injected_at := faults[index].injected_at) and injected_at < start.time:
+                takeovers[index].append(start.time - injected_at)
             else:
-                index = owner(start.task)
+                index = fault_index(start.task)
             redone[index] += 1
         latest[start.task, start.sample] = start
 
     def row(name: str | None) -> FaultRow:
         chosen = {i: fault for i, fault in enumerate(faults) if name in (None, fault.kind.name)}
-        recoveries = [round(f.recovered - f.struck, 2) for f in chosen.values() if f.recovered and f.struck]
+        recoveries = [
+            round(f.recovered_at - f.injected_at, 2) for f in chosen.values() if f.recovered_at and f.injected_at
+        ]
         return FaultRow(
-            sum(fault.struck is not None for fault in chosen.values()),
+            sum(fault.injected_at is not None for fault in chosen.values()),
             sum(lost[index] for index in chosen),
             sum(duplicated[index] for index in chosen),
             sum(corrupt[index] for index in chosen),
@@ -86,25 +92,25 @@ def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -
     return row(None), {kind.name: row(kind.name) for kind in KINDS if kind in planned}
 
 
-def table(found: DrillReport) -> str:
+def table(report: DrillReport) -> str:
     heads = ("faults", "lost", "duplicated", "corrupt", "redone", "recovery s", "at worst", "takeover s")
     lines = [f"{'':<17}" + "".join(f"{head:>{len(head) + 2}}" for head in heads)]
-    for name, row in (*found.kinds.items(), ("all", found.total)):
+    for name, row in (*report.kinds.items(), ("all", report.total)):
         cells = ["-" if v is None else f"{v:.1f}" if isinstance(v, float) else v for v in msgspec.structs.astuple(row)]
         lines.append(f"{name:<17}" + "".join(f"{c:>{len(head) + 2}}" for c, head in zip(cells, heads, strict=True)))
-    total = found.total
+    total = report.total
     return "\n".join(
         [
             *lines,
             "",
             "redone: samples started again. recovery: until the reader had all earlier tasks and a new batch (median).",
             "takeover: until a runner's work ran elsewhere or the standby led, at worst.",
-            f"A freeze's times include the drill's heartbeat of {found.heartbeat:g} s.",
+            f"A freeze's times include the drill's heartbeat of {report.heartbeat:g} s.",
             "",
-            *(f"The {role} crashed {count} times by itself: see its log." for role, count in found.crashes.items()),
-            *([f"The drill ended early: {found.error}."] if found.error else []),
-            f"{'PASSED' if found.passed else 'FAILED'}: {total.lost} lost, {total.duplicated} duplicated and "
-            f"{total.corrupt} corrupt of {found.tasks:,} tasks, over {total.faults} faults in {found.seconds:.0f} s "
-            f"(seed {found.seed})",
+            *(f"The {role} crashed {count} times by itself: see its log." for role, count in report.crashes.items()),
+            *([f"The drill ended early: {report.error}."] if report.error else []),
+            f"{'PASSED' if report.passed else 'FAILED'}: {total.lost} lost, {total.duplicated} duplicated and "
+            f"{total.corrupt} corrupt of {report.tasks:,} tasks, over {total.faults} faults in {report.seconds:.0f} s "
+            f"(seed {report.seed})",
         ]
     )

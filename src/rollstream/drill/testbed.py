@@ -1,4 +1,4 @@
-"""Where the drill is held: the stack that `rollstream up` starts, with a standby, a reader and Redis behind a proxy."""
+"""The drill's test bed: the stack that `rollstream up` starts, plus a standby, a reader and a proxy for Redis."""
 
 import os
 import signal
@@ -27,48 +27,51 @@ from rollstream.stack.supervisor import Service, Supervisor
 
 @dataclass
 class Testbed:
+    """A running stack, with the extra processes that the drill needs."""
+
     stack: Stack
     run: AsyncRun
     proxy: Proxy
     redis: Service
     reader: Service
 
-    async def members(self, role: Target) -> list[tuple[psutil.Process, str]]:
-        """The role's living processes, with their states. Only our own descendants count, whatever Redis lists."""
+    async def processes(self, role: Target) -> list[tuple[psutil.Process, str]]:
+        """List a role's live processes with their states.
+
+        Only this process's descendants count, whatever Redis lists.
+        """
         if service := {"redis": self.redis, "reader": self.reader}.get(role.name):
             listed = [(process.pid, "up")] if (process := service.process) else []
         else:
-            processes = await self.stack.store.registry.processes()
-            listed = [
-                (p.pid, p.state) for p in processes if p.role == role.name and p.name != str(QUARANTINE) and p.pid
-            ]
+            entries = await self.stack.store.registry.processes()
+            listed = [(p.pid, p.state) for p in entries if p.role == role.name and p.name != str(QUARANTINE) and p.pid]
         found = []
         for pid, state in listed:
             with suppress(psutil.Error):
-                member = psutil.Process(pid)
-                ours = os.getpid() in [parent.pid for parent in member.parents()]
-                if ours and member.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED):
-                    found.append((member, state))
+                candidate = psutil.Process(pid)
+                ours = os.getpid() in [parent.pid for parent in candidate.parents()]
+                if ours and candidate.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED):
+                    found.append((candidate, state))
         return found
 
     def exits(self) -> Counter[str]:
-        """How often the supervised processes of each role have ended, whoever caused it."""
+        """Count the exits of each role's supervised processes, whatever caused them."""
         counts = Counter[str]()
         for service in (self.redis, *self.stack.supervisor.services):
             counts["scheduler" if service.name == "standby" else service.name.partition("-")[0]] += service.restarts
         return counts
 
     async def targets(self, role: Target) -> list[psutil.Process]:
-        """The processes at work in a role, once it is back at full strength; until then, none."""
-        members = [(member, state) for member, state in await self.members(role) if state in ("up", "standby")]
-        working = [member for member, state in members if state == "up"]
-        whole = len(members) >= role.count and (role.name != "scheduler" or len(working) == 1)
-        return working if whole else []
+        """List the processes that are up in a role, or none while any of the role's processes is still missing."""
+        healthy = [(process, state) for process, state in await self.processes(role) if state in ("up", "standby")]
+        working = [process for process, state in healthy if state == "up"]
+        complete = len(healthy) >= role.count and (role.name != "scheduler" or len(working) == 1)
+        return working if complete else []
 
 
 @asynccontextmanager
-async def open_testbed(folder: Path, step: int, heartbeat: float) -> AsyncIterator[Testbed]:
-    """`step` is the groups in a step."""
+async def open_testbed(folder: Path, groups_per_step: int, heartbeat: float) -> AsyncIterator[Testbed]:
+    """Start a test bed in `folder`, and stop all its processes on exit."""
     async with AsyncExitStack() as exits:
         sockets = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
         server = server_command(folder / "server" / "data", sockets / "redis.sock")
@@ -78,11 +81,11 @@ async def open_testbed(folder: Path, step: int, heartbeat: float) -> AsyncIterat
         settings = workload.SETTINGS | {"name": "drill", "dir": "run", "redis": proxy.url}
         settings["scheduler"] = workload.SETTINGS["scheduler"] | {"heartbeat": heartbeat}
         path = folder / "run.yaml"
-        path.write_text(yaml.safe_dump(settings | {"training": {"groups_per_step": step}}, sort_keys=False))
+        path.write_text(yaml.safe_dump(settings | {"training": {"groups_per_step": groups_per_step}}, sort_keys=False))
         stack = await exits.enter_async_context(running(load_config(path)))
 
-        def add(name: str, *words: str) -> Service:
-            command = [sys.executable, "-P", "-m", *words, str(path)]
+        def add(name: str, *arguments: str) -> Service:
+            command = [sys.executable, "-P", "-m", *arguments, str(path)]
             return stack.supervisor.add(Service(name, command, os.environ, finishes=True, stop_signal=signal.SIGKILL))
 
         add("standby", "rollstream", "scheduler")

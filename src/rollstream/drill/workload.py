@@ -1,4 +1,4 @@
-"""The drill's tasks, workflow and reward. A task's right result follows from the task and its samples' seeds."""
+"""The drill's tasks, workflow and reward. A task's correct result follows from the task and its samples' seeds."""
 
 import os
 import time
@@ -22,22 +22,26 @@ SETTINGS: dict[str, Any] = {
     "scorers": {"count": 2},
     "gateway": {"port": 0},
     "runners": {"count": 2, "slots": 256},
-    # Two slices to a task, so that a task can be half committed when a fault comes.
+    # Each task has two slices, so that it can be half committed when a fault comes.
     "scheduler": {"slice_size": SAMPLES // 2},
 }
 
 _starts = cache(lambda folder: event_log.starts(Path(folder)))
 
 
-def make_batch(numbers: range, folder: Path, *, detours: bool) -> list[Task]:
-    """With `detours`, an agent plays the first task through the gateway, and a scorer grades the last."""
+def make_batch(numbers: range, folder: Path, *, indirect: bool) -> list[Task]:
+    """Build a batch of tasks with these numbers.
+
+    With `indirect`, an agent runs the first task through the gateway, and a scorer grades the last.
+    """
     tasks = [Task(id=str(n), prompt=f"drill question {n}", n=SAMPLES, data={"folder": str(folder)}) for n in numbers]
-    if detours:
+    if indirect:
         tasks[0].workflow, tasks[-1].reward = "outside", "by_scorer"
     return tasks
 
 
 async def answer(task: Task, ctx: Context) -> Experience:
+    """Run the drill's workflow: log the start of the sample, and generate one reply."""
     _starts(task.data["folder"]).add(event_log.Start(task.id, ctx.sample, os.getpid(), time.time()))
     chat = ctx.chat(task.messages)
     await chat.generate()
@@ -45,9 +49,9 @@ async def answer(task: Task, ctx: Context) -> Experience:
 
 
 async def grade(response: str, task: Task) -> float:
-    return right_reward(response, task)
+    return expected_reward(response, task)
 
 
-def right_reward(response: str, task: Task) -> float:
-    """As good as a checksum, so that a reward which reaches the wrong sample shows."""
+def expected_reward(response: str, task: Task) -> float:
+    """Return a reward that is a checksum of the task and the reply, so that one given to the wrong sample shows."""
     return zlib.crc32(f"{task.id} {response}".encode()) % 1024 / 1024
