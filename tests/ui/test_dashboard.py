@@ -16,8 +16,8 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
-def quick_look(monkeypatch):
-    monkeypatch.setattr("rollstream.ui.view._REST", 0.01)
+def fast_polling(monkeypatch):
+    monkeypatch.setattr("rollstream.ui.view._POLL_INTERVAL", 0.01)
 
 
 async def get(url, expect=200, method="GET", **options):
@@ -143,7 +143,7 @@ async def test_it_answers_only_under_its_own_names_and_only_reads(rig, dashboard
 
 async def test_before_there_is_a_run_it_is_healthy_and_says_why_there_is_nothing(make_config):
     view = View(make_config())
-    view.lost(InputError("no run at redis://:secret@127.0.0.1"))
+    view.set_unavailable(InputError("no run at redis://:secret@127.0.0.1"))
     async with serving(view, "127.0.0.1", 0) as url:
         await get(f"{url}/health")
         assert await get(f"{url}/api/overview", 503) == {"error": "no run at redis://:***@127.0.0.1"}

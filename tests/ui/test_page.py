@@ -24,7 +24,7 @@ async def test_the_page_shows_a_live_run_and_all_foreign_text_as_text(rig, dashb
     await started.run.submit([Task(id=f"slow{MARKUP}", prompt="?", data={"hang": True, "phase": MARKUP})])
     url = await dashboard(started)
 
-    # Without its content security policy, so that it is the page's own code that is on trial.
+    # The content security policy is bypassed, so that the page's own escaping is what is tested.
     async with browser_page(bypass_csp=True) as page:
         problems, fetched = [], []
         page.on("pageerror", problems.append)
@@ -58,7 +58,7 @@ async def test_the_page_shows_a_live_run_and_all_foreign_text_as_text(rig, dashb
         assert await page.evaluate("window.ran") is None and await page.locator("body script, img").count() == 0
         assert problems == [] and all(address.startswith(url) for address in fetched)
 
-        # With the policy, it works all the same.
+        # The page must also work with the policy in force.
         strict = await page.context.browser.new_page()
         strict.on("console", lambda message: message.type == "error" and problems.append(message.text))
         await strict.goto(url)

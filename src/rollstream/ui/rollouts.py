@@ -1,4 +1,4 @@
-"""What the rollout browser shows: outcomes from the newest back, and one group token by token."""
+"""The data behind the rollout browser: pages of outcomes, newest first, and one group token by token."""
 
 import asyncio
 from functools import cache
@@ -13,18 +13,20 @@ from rollstream.util.logs import redact
 from rollstream.wire import Experience, Group, Ids
 from rollstream.wire.journal import Outcome
 
-_PAGE = 50
+_PAGE_SIZE = 50
 _WINDOW = 256
-_MOST_SEARCHED = 50_000
-_LONGEST_CHARACTER = 4
-"""The most tokens that one character is split over."""
+_MAX_RECORDS_SEARCHED = 50_000
+_MAX_TOKENS_PER_CHARACTER = 4
 
 
 async def search(history: History, before: int, outcome: str, text: str) -> dict[str, Any]:
-    """A page of the outcomes before journal position `before`. `older` is where the next page starts, if one does."""
+    """Return a page of the outcomes before journal position `before`, filtered by `outcome` and `text`.
+
+    `text` is searched for in task and batch ids. The result's `older` is the next page's `before`, or None.
+    """
     found: list[Outcome] = []
-    end, floor = before - 1, max(0, before - _MOST_SEARCHED)
-    while end > floor and len(found) <= _PAGE:
+    end, floor = before - 1, max(0, before - _MAX_RECORDS_SEARCHED)
+    while end > floor and len(found) <= _PAGE_SIZE:
         start = max(floor, end - _WINDOW)
         try:
             window = await _outcomes(history, start, end)
@@ -39,8 +41,8 @@ async def search(history: History, before: int, outcome: str, text: str) -> dict
         ]
         end = start
         await asyncio.sleep(0)
-    older = found[_PAGE - 1].position if len(found) > _PAGE else end + 1 if end else None
-    return {"rows": [row(record) for record in found[:_PAGE]], "older": older}
+    older = found[_PAGE_SIZE - 1].position if len(found) > _PAGE_SIZE else end + 1 if end else None
+    return {"rows": [row(record) for record in found[:_PAGE_SIZE]], "older": older}
 
 
 async def outcome_at(history: History, position: int) -> Outcome | None:
@@ -48,6 +50,7 @@ async def outcome_at(history: History, position: int) -> Outcome | None:
 
 
 async def _outcomes(history: History, after: int, end: int) -> list[Outcome]:
+    """Return the outcomes whose journal positions are above `after` and at most `end`."""
     found = []
     while after < end and (records := await history.records(after)):
         found += [record for record in records if isinstance(record, Outcome) and record.position <= end]
@@ -56,6 +59,7 @@ async def _outcomes(history: History, after: int, end: int) -> list[Outcome]:
 
 
 def row(outcome: Outcome) -> dict[str, Any]:
+    """Describe an outcome for the browser's list."""
     summary = outcome.summary
     return {
         "position": outcome.position,
@@ -68,8 +72,8 @@ def row(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def spelled_out(group: Group, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """Without a tokenizer, the page shows ids beside the text that was stored."""
+def group_detail(group: Group, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Describe a group token by token. Without a tokenizer, the page shows ids beside the stored text."""
     task = group.task
     return {
         "messages": [{"role": str(m.get("role")), "content": str(m.get("content") or "")} for m in task.messages],
@@ -98,18 +102,18 @@ def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str
 
 
 def pieces(tokenizer: Tokenizer, tokens: Ids, first: int) -> list[str]:
-    """The text of each token from `first` on. A character split over several tokens goes to the last of them."""
+    """Return the text of each token from `first` on. A character split over several tokens goes to the last of them."""
     ids = tuple(tokens.tolist())
 
     @cache
-    def decode(some: tuple[int, ...]) -> str:
-        return tokenizer.decode(np.array(some, np.int32), special=True)
+    def decode(window_ids: tuple[int, ...]) -> str:
+        return tokenizer.decode(np.array(window_ids, np.int32), special=True)
 
-    # Each piece is decoded behind the one before, since some tokenizers drop a space at the start of a text.
+    # Each piece is decoded together with the one before, since some tokenizers drop a space at the start of a text.
     texts, start, shown = [], max(0, first - 1), first
     for end in range(first + 1, len(ids) + 1):
         before, after = decode(ids[start:shown]), decode(ids[start:end])
-        if after.endswith("\ufffd") and end - shown < _LONGEST_CHARACTER and end < len(ids):
+        if after.endswith("\ufffd") and end - shown < _MAX_TOKENS_PER_CHARACTER and end < len(ids):
             texts.append("")
         else:
             texts.append(after[len(before) :] if after.startswith(before) else decode(ids[shown:end]))

@@ -17,7 +17,7 @@ from rollstream.util.logs import redact
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
-    # The page builds no markup from data. Should it ever, the browser would still run and fetch nothing of it.
+    # The page builds no markup from data. If it ever did, this policy would keep that from running or fetching.
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
@@ -28,7 +28,7 @@ _HEADERS = {
 
 @asynccontextmanager
 async def serving(view: View, host: str, port: int, allowed_hosts: Collection[str] = ()) -> AsyncIterator[str]:
-    """Yields the page's URL."""
+    """Serve the dashboard, and yield its URL."""
     app = web.Application(middlewares=[_guard({name.lower() for name in ("localhost", host, *allowed_hosts)})])
     app.add_routes(_routes(view))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -82,10 +82,12 @@ def _routes(view: View) -> web.RouteTableDef:
 
 
 def _guard(names: Collection[str]) -> Middleware:
+    """Return middleware that refuses unknown host names, turns errors into 503s, and adds the security headers."""
+
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path == "/health" or _is_ours(request.host, names):
+            if request.path == "/health" or _is_allowed_host(request.host, names):
                 response = await handler(request)
             else:
                 response = web.Response(status=403, text="Unknown host name. Allow it with `--allow-host NAME`.\n")
@@ -97,8 +99,12 @@ def _guard(names: Collection[str]) -> Middleware:
     return guard
 
 
-def _is_ours(header: str, names: Collection[str]) -> bool:
-    """Any web site can point a name of its own at this machine and then read the answers. With an address it cannot."""
+def _is_allowed_host(header: str, names: Collection[str]) -> bool:
+    """Return whether a Host header is an IP address or one of `names`.
+
+    This prevents DNS rebinding: any web site can point a name of its own at this machine and then read the responses,
+    which it cannot do with an address.
+    """
     host = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
     try:
         ipaddress.ip_address(host)

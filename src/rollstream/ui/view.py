@@ -1,4 +1,4 @@
-"""What the dashboard knows of a run, kept up to date in the background."""
+"""The dashboard's view of a run, which is kept up to date in the background."""
 
 import asyncio
 import threading
@@ -16,38 +16,41 @@ from rollstream.ui.timeline import Timeline
 from rollstream.util.logs import redact
 from rollstream.wire import decode_group
 
-_REST = 0.5
-_TOKENIZER_PATIENCE = 2.0
+_POLL_INTERVAL = 0.5
+_TOKENIZER_WAIT = 2.0
 
 
 class View:
+    """The data behind the dashboard's routes. While no run is open, each query raises UnavailableError."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._run: OpenRun | None = None
         self._run_id = ""
-        self._why_not = "the run is being opened"
+        self._unavailable_reason = "the run is being opened"
         self._timeline, self._gap = Timeline(), ""
         self._tokenizer: Future[Tokenizer] | None = None
 
-    async def look(self, run: OpenRun) -> None:
-        """Serve this visit, and follow its journal, until cancelled."""
+    async def watch(self, run: OpenRun) -> None:
+        """Answer queries from this open run, and keep the timeline up to date with its journal, until cancelled."""
         if run.store.id != self._run_id or (await run.store.log.head()).position < self._timeline.position:
             self._run_id, self._timeline, self._gap = run.store.id, Timeline(), ""
         self._run = run
         try:
             while True:
                 await self._catch_up(run)
-                await asyncio.sleep(_REST)
+                await asyncio.sleep(_POLL_INTERVAL)
         finally:
-            self._run, self._why_not = None, "the run is being opened"
+            self._run, self._unavailable_reason = None, "the run is being opened"
 
-    def lost(self, error: RollstreamError) -> None:
-        self._why_not = redact(str(error))
+    def set_unavailable(self, error: RollstreamError) -> None:
+        """Record why the run cannot be opened, for the page to show."""
+        self._unavailable_reason = redact(str(error))
 
     @property
-    def _visit(self) -> OpenRun:
+    def _open_run(self) -> OpenRun:
         if self._run is None:
-            raise UnavailableError(self._why_not)
+            raise UnavailableError(self._unavailable_reason)
         return self._run
 
     async def _catch_up(self, run: OpenRun) -> None:
@@ -63,40 +66,41 @@ class View:
             self._timeline.add(kept)
 
     async def status(self) -> RunStatus:
-        return await status(self._visit.store, stopped=self._visit.stopped)
+        return await status(self._open_run.store, stopped=self._open_run.stopped)
 
     async def overview(self) -> dict[str, Any]:
-        account = await self.status()
-        busy = account["pending"] and not account["stopped"]
+        current = await self.status()
+        busy = current["pending"] and not current["stopped"]
         return {
-            "status": account,
+            "status": current,
             "model": self._config.engine.model or self._config.engine.kind,
-            "points": self._timeline.points(account["now"] if busy else None),
+            "points": self._timeline.points(current["now"] if busy else None),
             "gap": self._gap,
             "dead": [rollouts.row(outcome) for outcome in reversed(self._timeline.dead.values())],
         }
 
     async def search(self, before: int | None, outcome: str, text: str) -> dict[str, Any]:
-        run = self._visit
+        run = self._open_run
         end = (await run.store.log.head()).position + 1
         return await rollouts.search(run.history, min(before or end, end), outcome, text)
 
     async def outcome(self, position: int) -> dict[str, Any] | None:
-        history = self._visit.history
+        """Describe the outcome at a journal position, with its group if it has one. Return None if there is none."""
+        history = self._open_run.history
         if not (outcome := await rollouts.outcome_at(history, position)):
             return None
         shown = rollouts.row(outcome) | {"traceback": redact(outcome.traceback)}
         if outcome.size:
             group = decode_group((await history.payloads([outcome]))[0])
-            tokenizer, why_not = await self._spelling()
-            shown |= await asyncio.to_thread(rollouts.spelled_out, group, tokenizer) | why_not
+            tokenizer, notice = await self._get_tokenizer()
+            shown |= await asyncio.to_thread(rollouts.group_detail, group, tokenizer) | notice
         return shown
 
-    async def _spelling(self) -> tuple[Tokenizer | None, dict[str, Any]]:
-        """The tokenizer, or what to tell the page of why there is none."""
-        self._tokenizer = self._tokenizer or _in_background(self._config.engine)
+    async def _get_tokenizer(self) -> tuple[Tokenizer | None, dict[str, Any]]:
+        """Return the tokenizer, or None and the fields that tell the page why there is none."""
+        self._tokenizer = self._tokenizer or _load_tokenizer_in_background(self._config.engine)
         if not self._tokenizer.done():
-            await asyncio.wait([asyncio.wrap_future(self._tokenizer)], timeout=_TOKENIZER_PATIENCE)
+            await asyncio.wait([asyncio.wrap_future(self._tokenizer)], timeout=_TOKENIZER_WAIT)
         if not self._tokenizer.done():
             return None, {"note": "Token ids are shown while the tokenizer loads.", "ask_again": True}
         if error := self._tokenizer.exception():
@@ -104,8 +108,8 @@ class View:
         return self._tokenizer.result(), {}
 
 
-def _in_background(engine: EngineConfig) -> Future[Tokenizer]:
-    """On a daemon thread, so that a download that hangs does not hold up the exit."""
+def _load_tokenizer_in_background(engine: EngineConfig) -> Future[Tokenizer]:
+    """Start loading the tokenizer on a daemon thread, so that a download that hangs does not delay the exit."""
     future: Future[Tokenizer] = Future()
     name = None if engine.kind == "sim" else engine.args.get("tokenizer") or engine.model
     revision = engine.args.get("tokenizer_revision") or engine.args.get("revision")

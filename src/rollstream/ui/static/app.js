@@ -1,10 +1,10 @@
-// Asks the server for the run's state every two seconds, and shows it.
+// The dashboard's main script: polls the server for the run's status every two seconds, and shows it.
 
 import { showCharts } from "./charts.js";
 import { $, counted, duration, el, fill, get, number, table } from "./dom.js";
 import { refreshRollouts } from "./rollouts.js";
 
-const EVERY_MS = 2000;
+const POLL_INTERVAL_MS = 2000;
 let latest = null;
 let listedThrough = null;
 let deadShown = "";
@@ -17,7 +17,7 @@ function showState(state, sentence) {
 function showTiles(run) {
   const tile = (label, value, note, kind = "") =>
     el(`div.tile${kind}`, el("span.quiet", label), el("strong", value), el("span.quiet", note));
-  const fleet = (label, { healthy, count, in_flight, restarts }) =>
+  const actors = (label, { healthy, count, in_flight, restarts }) =>
     tile(label, `${healthy}/${count}`, `${number(in_flight)} in flight, ${counted(restarts, "restart")}`);
   const outcomes = Object.entries(run.outcomes)
     .filter(([name, count]) => count || name === "delivered" || name === "dead")
@@ -41,7 +41,7 @@ function showTiles(run) {
         tile("steps trained", `${run.acked}/${run.sealed}`, age !== null && `next ready for ${duration(age)}`),
         tile("weights", `v${run.version}`, `of step ${number(run.weights_step)}`),
       ),
-    !run.stopped && el("div.card", fleet("runners", run.runners), fleet("engines", run.engines)),
+    !run.stopped && el("div.card", actors("runners", run.runners), actors("engines", run.engines)),
   );
   for (const card of $("tiles").children) card.style.flexGrow = card.children.length;
 }
@@ -84,7 +84,7 @@ function showProcesses(run) {
 }
 
 function showDead(dead, total) {
-  // Drawn again only when it changes, or a traceback that is being read would fold up.
+  // The panel is redrawn only when it changes, since redrawing collapses a traceback that is being read.
   const signature = `${total}: ${dead.map((row) => row.position)}`;
   if (signature === deadShown) return;
   deadShown = signature;
@@ -125,5 +125,5 @@ async function refresh() {
 window.addEventListener("resize", drawCharts);
 for (;;) {
   if (!document.hidden) await refresh();
-  await new Promise((resolve) => setTimeout(resolve, latest ? EVERY_MS : EVERY_MS / 4));
+  await new Promise((resolve) => setTimeout(resolve, latest ? POLL_INTERVAL_MS : POLL_INTERVAL_MS / 4));
 }

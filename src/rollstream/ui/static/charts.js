@@ -18,7 +18,7 @@ function svg(tag, attributes, ...children) {
   return fill(element, children);
 }
 
-// Round values that span zero and all of `values`.
+// Return round tick values for an axis that spans zero and all of `values`.
 function ticks(values) {
   const low = Math.min(0, ...values);
   const high = Math.max(0, ...values) || (low ? 0 : 1);

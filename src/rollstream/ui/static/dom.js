@@ -1,8 +1,8 @@
-// The one way that anything reaches the page: as elements and text nodes, never as markup.
+// DOM and formatting helpers. All content reaches the page through these, as elements and text nodes, never as markup.
 
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
-// Spells out the characters that would be invisible, or would reorder the text around them.
+// Escape the characters that would be invisible, or would reorder the text around them.
 function visible(text) {
   return String(text).replace(CONTROL, (character) => {
     const hex = character.charCodeAt(0).toString(16);
@@ -10,6 +10,7 @@ function visible(text) {
   });
 }
 
+// Replace an element's children, skipping null, undefined, false and "", and return the element.
 export function fill(element, ...children) {
   const nodes = document.createDocumentFragment();
   for (const child of children.flat(Infinity)) {
@@ -21,7 +22,7 @@ export function fill(element, ...children) {
   return element;
 }
 
-// `spec` is a tag and its classes, such as "span.pill.dead".
+// Create an element. `spec` is its tag and classes, such as "span.pill.dead".
 export function el(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const element = document.createElement(tag);

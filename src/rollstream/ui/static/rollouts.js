@@ -9,7 +9,7 @@ let listed = { rows: [], older: null };
 let paged = false;
 let requests = 0;
 let colourBy = "logprob";
-// The address holds the chosen outcome, so that a link leads to it.
+// The URL's fragment is the chosen outcome's journal position, so that an outcome can be linked to.
 const chosen = () => Number(location.hash.slice(1)) || null;
 
 function showRows() {
@@ -78,14 +78,14 @@ function answer(experience, versions, readout) {
     `version ${versionsOf([experience]).join(", ")}`,
     ...Object.entries(experience.metrics).map(([name, value]) => `${name} ${number(value)}`),
   ];
-  const standing = advantage > 0 ? ".better" : advantage < 0 ? ".worse" : "";
+  const advantageClass = advantage > 0 ? ".better" : advantage < 0 ? ".worse" : "";
   return el(
     "article.answer",
     el(
       "div.title",
       el("h3", `Sample ${sample}`, turn > 0 && `, part ${turn + 1}`),
       advantage !== null && el("span.quiet", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
-      el(`span.pill${standing}`, `reward ${number(reward)}`),
+      el(`span.pill${advantageClass}`, `reward ${number(reward)}`),
     ),
     !pieces && experience.response && el("div.tokens", experience.response),
     tokens(experience, versions, readout),
@@ -145,7 +145,7 @@ async function open() {
   }
 }
 
-// Call when the journal has grown. The list stands still for someone who is using it.
+// Reload the list after the journal has grown, unless someone is using it. Return whether it was reloaded.
 export function refreshRollouts() {
   const rows = $("rows");
   const inUse = listed.rows.length && (paged || rows.scrollTop || rows.matches(":hover, :focus-within"));
