@@ -44,9 +44,9 @@ COMMANDS = {
     "vllm": _VLLM,
     "vllm_spare": [*_VLLM, "--spare-core"],
 }
-# A machine's speed drifts, so the rates that are compared take turns, and their repeats are pooled.
-_TURNS = [name for peer in TRINITY for name in ("bare_memory", "memory", peer, "durable", "bare_durable")]
-EVERYTHING = [*_TURNS, *(name for name in COMMANDS if name not in _TURNS)]
+# A machine's speed drifts, so the benchmarks that are compared are interleaved, and their repeats are pooled.
+_INTERLEAVED = [name for peer in TRINITY for name in ("bare_memory", "memory", peer, "durable", "bare_durable")]
+EVERYTHING = [*_INTERLEAVED, *(name for name in COMMANDS if name not in _INTERLEAVED)]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Memory, bytes on the wire, start-up and idling."""
+"""Benchmarks of memory, encoded size, start-up time and idle CPU."""
 
 import asyncio
 import subprocess
@@ -16,6 +16,7 @@ _SERVICES = ("scheduler", "pipeline", "runner", "engine", "supervisor")
 
 
 async def in_flight() -> Figures:
+    """Measure the runners' resident memory with 10,000 samples in flight."""
     sizes = []
     async with stack(engine={"kind": "sim", "args": {"latency": 500}}, runners={"count": 2, "slots": 5000}) as run:
         for _ in range(REPEATS):
@@ -30,7 +31,7 @@ async def in_flight() -> Figures:
 
 
 async def million() -> Figures:
-    """Resident memory after each 100,000 small tasks, with a producer that stays a few batches ahead of the reader."""
+    """Measure resident memory after each 100,000 small tasks, with the producer a few batches ahead of the reader."""
     readings: Figures = {"processes": [], "redis": []}
     async with stack(sampling={"max_tokens": 8}, training={"groups_per_step": BATCH}) as run:
         for _ in range(4):
@@ -48,6 +49,7 @@ async def million() -> Figures:
 
 
 async def wire() -> Figures:
+    """Measure an encoded group's size relative to its raw arrays, without and with the replies' text."""
     experiences = [reference_sample(sample) for sample in range(SAMPLES)]
     for sample, experience in enumerate(experiences):
         experience.sample, experience.seed, experience.advantage = sample, 1 << 61, 0.5
@@ -62,6 +64,8 @@ async def wire() -> Figures:
 
 
 async def start_up() -> Figures:
+    """Time `import rollstream` and `rollstream --help`."""
+
     def seconds(*words: str) -> float:
         began = time.perf_counter()
         subprocess.run([sys.executable, *words], check=True, capture_output=True)
@@ -74,7 +78,7 @@ async def start_up() -> Figures:
 
 
 async def idle() -> Figures:
-    """With Ray's own use, which the baseline `idle_ray` measures."""
+    """Measure an idle stack's CPU use. That includes Ray's own, which the baseline `idle_ray` measures."""
     async with stack() as run:
         await (await run.submit(reference_tasks(8))).wait()
         return {"percent_of_a_core": await idle_shares()}

@@ -1,4 +1,4 @@
-"""A real stack on the `sim` engine, with the ledger, fencing, advantages and the archive on, and ways to load it."""
+"""The benchmarks' tasks, and a real stack on the `sim` engine with the ledger, fencing, advantages and archive on."""
 
 import os
 from collections.abc import AsyncIterator
@@ -20,11 +20,12 @@ REPEATS = 3
 Figures = dict[str, list[float]]
 """A value for each repeat, by name."""
 
-_TEMPLATE = len(ByteTokenizer().render([{"role": "user", "content": ""}], open_reply=True))
+_TEMPLATE_TOKENS = len(ByteTokenizer().render([{"role": "user", "content": ""}], open_reply=True))
 
 
 def reference_tasks(count: int) -> list[rs.Task]:
-    return [rs.Task(prompt="x" * (PROMPT - _TEMPLATE), n=SAMPLES) for _ in range(count)]
+    """Return tasks of SAMPLES samples each, whose prompts have PROMPT tokens once the chat template is applied."""
+    return [rs.Task(prompt="x" * (PROMPT - _TEMPLATE_TOKENS), n=SAMPLES) for _ in range(count)]
 
 
 def small_tasks(count: int) -> list[rs.Task]:
@@ -33,6 +34,7 @@ def small_tasks(count: int) -> list[rs.Task]:
 
 @asynccontextmanager
 async def stack(workflow: str = "timed", *, durable: bool = True, **settings: Any) -> AsyncIterator[AsyncRun]:
+    """Start a stack with a workflow from workflows.py. Unless `durable`, its Redis writes nothing to disk."""
     with ExitStack() as exits:
         folder = exits.enter_context(scratch())
         config = {
@@ -51,5 +53,6 @@ async def stack(workflow: str = "timed", *, durable: bool = True, **settings: An
 
 
 async def resident_mib(run: AsyncRun, *roles: str) -> float:
+    """Return the total resident memory of the run's processes that have these roles."""
     pids = {process["pid"] for process in (await run.status())["processes"] if process["role"] in roles}
     return sum(psutil.Process(pid).memory_info().rss for pid in pids) / 2**20

@@ -1,4 +1,4 @@
-"""How busy the engines are kept. Their generation times are simulated."""
+"""Benchmarks of how busy the engines are kept. Their generation times are simulated."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from rollstream.engines.sim import SimArgs
 
 
 async def _short(workflow: str) -> Figures:
-    """The time that 32 rounds of 4 tasks would take at best, as a share of the time from submitting to reading them."""
+    """Measure the ideal time for 32 rounds of 4 tasks, as a percent of the time from submitting to reading them."""
     rounds, at_once, shares = 32, 4, []
     settings = {
         "engine": {"kind": "sim", "args": {"latency": SHORT}},
@@ -37,7 +37,7 @@ async def short_tasks_through_engine() -> Figures:
 
 
 async def long_tail() -> Figures:
-    """The share of slot time that goes to generating, in back-to-back windows with work always queued.
+    """Measure the share of slot time that goes to generating, in back-to-back windows with work always queued.
 
     Only the simulated generation counts as busy: the way to the engine and back does not.
     """
@@ -57,7 +57,10 @@ async def long_tail() -> Figures:
 
 
 async def _steps_per_hour(max_staleness: int, training_time: float | None) -> tuple[list[float], float, int]:
-    """Returns the rates, the time that a training step took, and the groups dropped or over the bound."""
+    """Return the rates, the mean wait for a step, and the number of groups dropped or over the staleness bound.
+
+    Each training step takes `training_time` seconds, or by default as long as the wait for that step.
+    """
     groups, warm_up, window = 32, 4, 6
     settings = {
         "engine": {"kind": "sim", "args": {"latency": 0.15, "spread": 0.6}},
@@ -65,24 +68,25 @@ async def _steps_per_hour(max_staleness: int, training_time: float | None) -> tu
         "training": {"groups_per_step": groups, "max_staleness": max_staleness},
     }
     async with stack(**settings) as run:
-        await run.submit(reference_tasks(lacking := groups * (warm_up + REPEATS * window)))
+        await run.submit(reference_tasks(rejected := groups * (warm_up + REPEATS * window)))
         await run.end_of_data()
         ends, generating = [time.perf_counter()], []
         async for step in run.reader().steps():
             generating.append(time.perf_counter() - ends[-1])
             # Version N is published after step N, so step N + 1 of an on-policy run has it.
             oldest = [min(span[2] for each in group.experiences for span in each.spans) for group in step.groups]
-            lacking -= sum(step.number - 1 - version <= max_staleness for version in oldest)
+            rejected -= sum(step.number - 1 - version <= max_staleness for version in oldest)
             # At a bound of 0, each training step takes just as long as its generation did.
             await asyncio.sleep(training_time or generating[-1])
             await run.publish_weights(None, step=step.number, in_flight=True)
             await step.ack()
             ends.append(time.perf_counter())
     rates = [3600 * window / (end - start) for start, end in pairwise(ends[warm_up::window])]
-    return rates, sum(generating[warm_up:]) / len(generating[warm_up:]), lacking
+    return rates, sum(generating[warm_up:]) / len(generating[warm_up:]), rejected
 
 
 async def staleness() -> Figures:
+    """Compare steps per hour at staleness bounds of 0 and 2, with training as slow as generation."""
     synchronous, generation, over_at_0 = await _steps_per_hour(0, None)
     overlapped, _, over_at_2 = await _steps_per_hour(2, generation)
     return {"steps_per_hour_at_0": synchronous, "steps_per_hour_at_2": overlapped, "dropped": [over_at_0 + over_at_2]}

@@ -1,4 +1,4 @@
-"""Draws tasks a second from a benchmark's `--out` file: `python -m benchmarks.plot FIGURES.json > plot.svg`."""
+"""Plots tasks per second from a benchmark's `--out` file: `python -m benchmarks.plot FIGURES.json > plot.svg`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from benchmarks.harness import Figures
 from benchmarks.targets import best
 
 _OURS, _THEIRS = "#2563eb", "#9ca3af"
-# A label, a colour, and the figures of which the best is drawn.
+# Each bar has a label, a colour, and a pattern for the figures of which the best is drawn.
 _BARS = [
     ("In memory: bare path, no features", _THEIRS, "bare_memory.tasks_per_s"),
     ("In memory: rollstream", _OURS, "memory.tasks_per_s"),

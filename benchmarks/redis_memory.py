@@ -1,4 +1,4 @@
-"""Redis memory for each token that waits for the trainer, and for each task that waits for a runner.
+"""Measures Redis memory for each token that waits for the trainer, and for each task that waits for a runner.
 
 python benchmarks/redis_memory.py
 """
@@ -14,11 +14,11 @@ from rollstream.config import load_config
 
 GROUPS, N = 200, 8
 SHAPES = [(64, 64), (256, 1024), (1024, 8192)]
-"""Bytes of prompt, each a token to `sim`, and tokens of reply."""
+"""Pairs of prompt length in bytes, each of which is a token to `sim`, and reply length in tokens."""
 
 
 def used(server: redis.Redis) -> int:
-    """By keys, since `used_memory` also counts buffers that come and go."""
+    """Return the bytes that Redis's keys take. `used_memory` would also count buffers that come and go."""
     return sum(server.memory_usage(key, samples=0) or 0 for key in set(server.scan_iter()))
 
 
@@ -28,20 +28,20 @@ def main(folder: str) -> None:
         "engine": {"kind": "sim"},
         "runners": {"count": 1},
         "pipeline": {"keep_text": False},
-        "training": {},  # A trainer that never reads, so that every group stays.
+        "training": {},  # This declares a trainer that never reads, so every group stays in Redis.
     }
     with rs.start(settings) as run:
         server = redis.Redis.from_url(resolve(load_config(settings)).redis)
         print(f"{server.info()['mem_allocator']}, groups of {N}")
 
-        def roll(count: int, prompt: int, reply: int) -> None:
+        def run_tasks(count: int, prompt: int, reply: int) -> None:
             tasks = [rs.Task(id=str(i), prompt="x" * prompt, n=N, sampling={"max_tokens": reply}) for i in range(count)]
             run.submit(tasks).wait(timeout=600)
 
-        roll(8, 8, 8)
+        run_tasks(8, 8, 8)
         for prompt, reply in SHAPES:
             before = used(server)
-            roll(GROUPS, prompt, reply)
+            run_tasks(GROUPS, prompt, reply)
             each = (used(server) - before) / GROUPS
             print(f"prompt {prompt}, reply {reply}: {each / 1024:.1f} KiB a group, {each / N / reply:.1f} B a token")
 

@@ -1,4 +1,4 @@
-"""What the figures should come to."""
+"""The performance targets, and the check of measured figures against them."""
 
 import statistics
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from operator import sub, truediv
 
 from benchmarks.harness import Figures
 
-# A label, the least and the most that will do, and a figure: one by itself, or two and how they combine.
+# Each target has a label, a lower and an upper bound, and either one figure or two with an operator between them.
 _TARGETS = [
     ("in memory / Trinity's", 12, inf, "memory.tasks_per_s", truediv, "trinity_*.memory_tasks_per_s"),
     ("in memory / the bare path's", 0.5, inf, "memory.tasks_per_s", truediv, "bare_memory.tasks_per_s"),
@@ -35,12 +35,12 @@ _TARGETS = [
 
 
 def best(figures: Figures, pattern: str) -> float:
-    """The highest median among the figures whose names match."""
+    """Return the highest median among the figures whose names match `pattern`, or NaN if none does."""
     return max((statistics.median(figures[name]) for name in matching(figures, pattern)), default=nan)
 
 
 def verdicts(figures: Figures) -> Iterator[str]:
-    """A line for each target that these figures bear on."""
+    """Yield a line for each target whose figures were measured, saying whether it was met."""
     for label, least, most, pattern, *against in _TARGETS:
         value = best(figures, pattern)
         if against:

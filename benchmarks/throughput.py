@@ -1,4 +1,4 @@
-"""What a task costs, from the producer to the reader and the archive."""
+"""Benchmarks of throughput, latency and CPU cost, from the producer to the reader and the archive."""
 
 import asyncio
 import statistics
@@ -33,26 +33,29 @@ async def _rate(workflow: str, durable: bool, count: int) -> Figures:
         for size in [BATCH, *[count] * REPEATS]:
             cpu, began = cpu_seconds(), time.perf_counter()
             await asyncio.gather(produce(run, reference_tasks, size), consume(steps, size))
-            await reader.state_dict()  # Returns once the archive has it all.
+            await reader.state_dict()  # This returns once everything is archived.
             figures["tasks_per_s"].append(size / (time.perf_counter() - began))
             figures["cpu_s_per_1000"].append((cpu_seconds() - cpu) / size * 1000)
     return {name: values[1:] for name, values in figures.items()}  # The first is the warm-up.
 
 
 async def memory() -> Figures:
+    """Measure the rate of no-op tasks on a Redis that writes nothing to disk."""
     return await _rate("no_op", False, 8 * BATCH)
 
 
 async def durable() -> Figures:
+    """Measure the rate of no-op tasks on a Redis that syncs every write."""
     return await _rate("no_op", True, 8 * BATCH)
 
 
 async def through_engine() -> Figures:
+    """Measure the rate of tasks that call the `sim` engine, on a Redis that syncs every write."""
     return await _rate("timed", True, 4 * BATCH)
 
 
 async def latency() -> Figures:
-    """Of a no-op task, as the peer's is."""
+    """Measure the latency of a no-op task, which is what the peer's latency is measured on."""
     return await _latency("no_op")
 
 
@@ -78,9 +81,9 @@ async def _latency(workflow: str) -> Figures:
 
 
 async def backlog() -> Figures:
-    """The CPU that a small task takes once it is queued, with 10,000 and then 1,000,000 waiting behind it."""
+    """Measure the CPU that a small task takes once it is queued, with 10,000 and then 1,000,000 waiting behind it."""
     figures: Figures = {}
-    # A bound of 0 holds all else still while the queue is filled, so that the filling is not counted.
+    # A staleness bound of 0 pauses the run while the queue is filled, so that the filling is not counted.
     settings = {"training": {"groups_per_step": 8 * BATCH, "max_staleness": 0}, "sampling": {"max_tokens": 8}}
     async with stack(**settings) as run:
         steps, measured = run.reader().steps(), 8 * BATCH

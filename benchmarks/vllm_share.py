@@ -1,4 +1,4 @@
-"""Tokens a second through the whole stack on real vLLM, against the same requests sent straight to AsyncLLM.
+"""Compares tokens per second through the whole stack on real vLLM with the same requests sent straight to AsyncLLM.
 
 The stack goes first, timed from submitting to the reader's last group. Once it has stopped, a new process replays the
 prompt ids and seeds that it delivered, on an engine with the same arguments. On both sides a repeat's requests all run
@@ -31,6 +31,8 @@ class Sample(NamedTuple):
 
 
 class Round(NamedTuple):
+    """The samples of one repeat, and the time that they took."""
+
     samples: list[Sample]
     seconds: float
 
@@ -40,18 +42,19 @@ class Round(NamedTuple):
 
 
 def make_task(number: int) -> rs.Task:
-    """Short, so that generation outweighs reading the prompt, and unlike the others, so that none is cached."""
+    """Return a task that is short, so that generation outweighs prefill, and unique, so that no prompt is cached."""
     messages = [{"role": "system", "content": f"story {number}"}, {"role": "user", "content": "go on"}]
     return rs.Task(id=str(number), messages=messages, n=SAMPLES)
 
 
 def through_stack(settings: dict[str, Any], tasks: int, count: int) -> list[Round]:
+    """Run `count` rounds of `tasks` tasks through a stack."""
     rounds = []
     with rs.start(settings) as run:
         groups = run.reader().groups(timeout=600)
         for first in range(0, count * tasks, tasks):
             began = time.perf_counter()
-            run.submit([make_task(first + place) for place in range(tasks)])
+            run.submit([make_task(first + index) for index in range(tasks)])
             read = [experience for group in islice(groups, tasks) for experience in group.experiences]
             seconds = time.perf_counter() - began
             samples = [Sample(each.prompt_ids.tolist(), each.seed, each.response_ids.tolist()) for each in read]
@@ -60,6 +63,7 @@ def through_stack(settings: dict[str, Any], tasks: int, count: int) -> list[Roun
 
 
 def open_engine(config: rs.Config) -> Any:
+    """Start an AsyncLLM with the arguments that the stack's engine would have."""
     on_cpu = setup.is_cpu_build()
     setup.prepare_environment(config.engine, on_cpu)
     from vllm import AsyncEngineArgs
@@ -73,6 +77,7 @@ def open_engine(config: rs.Config) -> Any:
 
 
 async def replay(config: rs.Config, rounds: list[Round]) -> list[Round]:
+    """Generate the rounds' samples again, from the same prompts and seeds, straight on AsyncLLM."""
     llm = open_engine(config)
     from vllm.inputs import tokens_input
     from vllm.sampling_params import RequestOutputKind, SamplingParams

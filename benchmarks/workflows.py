@@ -9,6 +9,7 @@ import rollstream as rs
 
 PROMPT, RESPONSE, SAMPLES = 256, 768, 8
 SHORT = 0.2
+"""The seconds that a short task takes."""
 
 _random = np.random.default_rng(0)
 _PROMPT_IDS = _random.integers(0, 150_000, PROMPT, dtype=np.int32)
@@ -17,6 +18,7 @@ _LOGPROBS = -_random.random((SAMPLES, RESPONSE), dtype=np.float32)
 
 
 def reference_sample(sample: int) -> rs.Experience:
+    """Return a fixed experience of PROMPT prompt tokens and RESPONSE response tokens."""
     return rs.Experience(
         prompt_ids=_PROMPT_IDS,
         response_ids=_RESPONSE_IDS[sample],
@@ -27,17 +29,18 @@ def reference_sample(sample: int) -> rs.Experience:
 
 
 async def no_op(task: rs.Task, ctx: rs.Context) -> rs.Experience:
-    """Asks no engine, like the baselines' no-op."""
+    """Return a fixed experience without calling an engine, like the baselines' no-op."""
     return reference_sample(ctx.sample)
 
 
 async def sleeping(task: rs.Task, ctx: rs.Context) -> rs.Experience:
-    """Asks no engine either, and takes its time in the runner, as the peer's 200 ms task does."""
+    """Sleep in the runner, as the peer's 200 ms task does, and return a fixed experience without calling an engine."""
     await asyncio.sleep(SHORT)
     return reference_sample(ctx.sample)
 
 
 async def timed(task: rs.Task, ctx: rs.Context) -> rs.Experience:
+    """Generate one reply, and record when it arrived."""
     chat = ctx.chat(task.messages)
     await chat.generate()
     return chat.experience(float(ctx.sample % 2), info={"answered": time.time()})

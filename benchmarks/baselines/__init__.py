@@ -1,4 +1,4 @@
-"""Other ways to move the reference task from a producer to a reader, and what their measurements share.
+"""Baselines: other ways to move the reference task from a producer to a reader, and their shared helpers.
 
 Run each as `python -m benchmarks.baselines.NAME` from the repository's root. Its last line is a JSON object of lists,
 with a value for each repeat. Trinity-RFT's environment imports this too, so rollstream is imported only where used.
@@ -22,10 +22,11 @@ QUESTION = "x" * PROMPT_TOKENS
 
 
 def parser(description: str | None, tasks: int | None) -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    made.add_argument("--tasks", type=positive, default=tasks, help="tasks in each repeat")
-    made.add_argument("--repeats", type=positive, default=3)
-    return made
+    """Return an argument parser with the options that the baselines share. `tasks` is the default of `--tasks`."""
+    result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    result.add_argument("--tasks", type=positive, default=tasks, help="tasks in each repeat")
+    result.add_argument("--repeats", type=positive, default=3)
+    return result
 
 
 def positive(text: str) -> int:
@@ -50,14 +51,17 @@ class Meter:
         self._costs.append(round((cpu_seconds() - used) * 1000 / tasks, 3))
 
 
-def _family() -> list[psutil.Process]:
+def _process_tree() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
 def cpu_seconds(processes: Sequence[psutil.Process] = ()) -> float:
-    """By default of this process and all below it, with those that have ended, such as the forks of Redis."""
+    """Return the CPU time of some processes, by default this one and all its descendants.
+
+    Children that have exited, such as Redis's forks, are included.
+    """
     seconds = 0.0
-    for process in processes or _family():
+    for process in processes or _process_tree():
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             seconds += times.user + times.system + times.children_user + times.children_system
@@ -65,9 +69,9 @@ def cpu_seconds(processes: Sequence[psutil.Process] = ()) -> float:
 
 
 async def idle_shares() -> list[float]:
-    """The percent of a core that this process and all below it use once they have settled, in each of three spells."""
+    """Measure the percent of a core that this process and its descendants use once settled, in three windows."""
     await asyncio.sleep(10)
-    processes, shares = _family(), []
+    processes, shares = _process_tree(), []
     for _ in range(3):
         used, began = cpu_seconds(processes), time.perf_counter()
         await asyncio.sleep(15)
@@ -77,14 +81,17 @@ async def idle_shares() -> list[float]:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A folder with a path short enough for sockets. Not in /tmp, which may be memory, where a sync costs nothing."""
+    """Yield a temporary folder whose path is short enough for sockets.
+
+    It is not in /tmp, which may be in memory, where a sync costs nothing.
+    """
     with tempfile.TemporaryDirectory(prefix="rs-", dir="/var/tmp") as folder:
         yield Path(folder)
 
 
 @contextmanager
 def child(command: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    """A process that can import this package, and that is ended with all that it started."""
+    """Start a process that can import this package. On exit, kill it and all that it started."""
     from rollstream.stack import processes
 
     paths = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
@@ -97,6 +104,7 @@ def child(command: Sequence[str], environment: Mapping[str, str], log: Path) -> 
 
 
 def wait_for(ready: Callable[[], object], process: "subprocess.Popen[bytes]", log: Path, timeout: float = 300) -> None:
+    """Poll `ready` until it is true. Exit with the end of `log` if the process ends or the timeout passes first."""
     deadline = time.monotonic() + timeout
     while not ready():
         if process.poll() is not None or time.monotonic() > deadline:
@@ -106,7 +114,7 @@ def wait_for(ready: Callable[[], object], process: "subprocess.Popen[bytes]", lo
 
 @contextmanager
 def redis_server(folder: Path, durable: bool) -> Iterator[str]:
-    """The URL of a server with the settings of rollstream's embedded one."""
+    """Start a server with the settings of rollstream's embedded one, and yield its URL."""
     from rollstream.stack.embedded import server_command
 
     socket, log = folder / "redis.sock", folder / "redis.log"

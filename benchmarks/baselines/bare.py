@@ -1,6 +1,6 @@
 """rollstream's data path with no features: what Redis, Ray and Python cost by themselves.
 
-A scheduler leases tasks from a stream to two Ray actors. They commit each group if its lease still stands, a third
+A scheduler leases tasks from a stream to two Ray actors. They commit each group if its lease is still valid, a third
 actor decodes it and passes it on, and a reader turns it into arrays. There is no ledger, retry, advantage or archive.
 """
 
@@ -24,7 +24,7 @@ from benchmarks.baselines import PROMPT_TOKENS, QUESTION, RESPONSE_TOKENS, SAMPL
 from rollstream.stack.ray import head as ray_head
 
 RUNNERS, IN_FLIGHT, PAGE = 2, 128, 64
-PATIENCE_MS = 60_000
+READ_TIMEOUT_MS = 60_000
 
 LEASE = """
 local found = redis.call('XREADGROUP', 'GROUP', 'all', 'scheduler', 'COUNT', ARGV[1], 'STREAMS', KEYS[1], '>')
@@ -65,6 +65,7 @@ def encoded_group() -> bytes:
 
 
 def read_group(payload: bytes) -> None:
+    """Decode a group into arrays, as a reader would, and check that it is complete."""
     prompt, samples = msgspec.msgpack.decode(payload, type=Group)
     sizes = [np.frombuffer(prompt, np.int32).size]
     for ids, logprobs, _ in samples:
@@ -78,6 +79,8 @@ def connect(url: str) -> Any:
 
 
 class Runner:
+    """An actor that answers each lease at once with the same group, and commits its groups in batches."""
+
     def __init__(self, url: str) -> None:
         self._redis = connect(url)
         self._finished: asyncio.Queue[tuple[bytes, bytes]] = asyncio.Queue()
@@ -98,6 +101,8 @@ class Runner:
 
 
 class Pipeline:
+    """An actor that decodes each result, encodes it again and adds it to the reader's stream."""
+
     def __init__(self, url: str) -> None:
         self._redis = connect(url)
 
@@ -113,13 +118,14 @@ class Pipeline:
 
 
 async def schedule(redis: Any, runners: list[Any], tasks: int) -> None:
+    """Lease `tasks` tasks to the runners, with at most IN_FLIGHT at once."""
     lease, running = await redis.script_load(LEASE), 0
     while tasks or running:
         if tasks:
             leases = await redis.evalsha(lease, 2, "tasks", "leases", IN_FLIGHT - running)
             tasks, running = tasks - len(leases), running + len(leases)
-            for place, runner in enumerate(runners):
-                if share := leases[place :: len(runners)]:
+            for index, runner in enumerate(runners):
+                if share := leases[index :: len(runners)]:
                     runner.take.remote(share)
         _, counts = await redis.blmpop(0, 1, "freed", direction="LEFT", count=IN_FLIGHT)
         running -= sum(map(int, counts))
@@ -127,7 +133,7 @@ async def schedule(redis: Any, runners: list[Any], tasks: int) -> None:
 
 async def read(redis: Any, tasks: int) -> None:
     while tasks:
-        if not (found := await redis.xread({"groups": "0"}, count=PAGE, block=PATIENCE_MS)):
+        if not (found := await redis.xread({"groups": "0"}, count=PAGE, block=READ_TIMEOUT_MS)):
             raise TimeoutError(f"{tasks} groups never arrived")
         entries = found[0][1]
         for _, fields in entries:
@@ -135,7 +141,8 @@ async def read(redis: Any, tasks: int) -> None:
         tasks -= await redis.xdel("groups", *(entry for entry, _ in entries))
 
 
-async def roll(redis: Any, runners: list[Any], tasks: int) -> None:
+async def run_tasks(redis: Any, runners: list[Any], tasks: int) -> None:
+    """Submit `tasks` tasks, and return once all their groups have been read."""
     writes = redis.pipeline(transaction=False)
     for number in range(tasks):
         writes.xadd("tasks", {"task": msgspec.msgpack.encode({"id": number, "prompt": QUESTION, "n": SAMPLES})})
@@ -155,16 +162,16 @@ async def measure(url: str, tasks: int, repeats: int) -> dict[str, list[float]]:
         await asyncio.gather(*(actor.__ray_ready__.remote() for actor in actors))
         for actor in actors:
             actor.serve.remote()
-        await roll(redis, actors[1:], min(tasks, 500))
+        await run_tasks(redis, actors[1:], min(tasks, 500))
         for _ in range(repeats):
             with meter.repeat(tasks):
-                await roll(redis, actors[1:], tasks)
+                await run_tasks(redis, actors[1:], tasks)
     return meter.figures
 
 
 @contextmanager
 def ray_cluster(folder: Path) -> Iterator[None]:
-    """Join a head like rollstream's own, which keeps to loopback."""
+    """Start a Ray head like rollstream's own, which listens only on loopback, and connect to it."""
     os.environ.update(ray_head.joining_environment())  # Ray reads it on import.
     address, log = ray_head.address_file(folder), folder / "ray.log"
     with baselines.child(ray_head.head_command(folder), ray_head.head_environment(folder, {}), log) as head:
@@ -185,7 +192,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # Under its own name, so that the actors import their code and are not sent a copy.
+    # The module is imported under its own name, so that the actors import their code and are not sent a copy.
     from benchmarks.baselines import bare
 
     bare.main()

@@ -1,4 +1,4 @@
-"""What Ray uses by itself while nothing happens: a head, a driver, and as many actors as a default stack has."""
+"""Measures the CPU that Ray alone uses when idle: a head, a driver, and as many actors as a default stack has."""
 
 import asyncio
 import json
@@ -10,8 +10,10 @@ ACTORS = 3
 
 
 class Idle:
+    """An actor that does nothing."""
+
     async def ping(self) -> None:
-        """Makes it an async actor, like ours."""
+        """Do nothing. An async method makes this an async actor, like rollstream's."""
 
 
 def main() -> None:

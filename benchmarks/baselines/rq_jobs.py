@@ -1,4 +1,4 @@
-"""One RQ job for each task, on the same Redis as rollstream's.
+"""A baseline with one RQ job for each task, on a Redis with the same settings as rollstream's.
 
 RQ gets its cheapest ordinary set-up: jobs enqueued in bulk, workers that neither fork nor log, and no stored results.
 Each job pushes its group on a list, which the reader empties a page at a time.
@@ -16,7 +16,7 @@ from rq.serializers import JSONSerializer
 
 from benchmarks import baselines
 from benchmarks.baselines import QUESTION, SAMPLES, Meter
-from benchmarks.baselines.bare import PAGE, PATIENCE_MS, encoded_group, read_group
+from benchmarks.baselines.bare import PAGE, READ_TIMEOUT_MS, encoded_group, read_group
 
 JOB = "benchmarks.baselines.rq_jobs.work"
 
@@ -27,14 +27,15 @@ def work(task: dict[str, Any]) -> None:
     job.connection.rpush("groups", encoded_group())
 
 
-def roll(redis: Any, tasks: int) -> None:
+def run_tasks(redis: Any, tasks: int) -> None:
+    """Enqueue `tasks` jobs, and return once all their groups have been read."""
     jobs = [
         Queue.prepare_data(JOB, [{"id": number, "prompt": QUESTION, "n": SAMPLES}], result_ttl=0, description="task")
         for number in range(tasks)
     ]
     Queue("tasks", connection=redis, serializer=JSONSerializer).enqueue_many(jobs)
     while tasks:
-        if not (found := redis.blmpop(PATIENCE_MS / 1000, 1, "groups", direction="LEFT", count=PAGE)):
+        if not (found := redis.blmpop(READ_TIMEOUT_MS / 1000, 1, "groups", direction="LEFT", count=PAGE)):
             raise TimeoutError(f"{tasks} groups never arrived")
         for payload in found[1]:
             read_group(payload)
@@ -57,10 +58,10 @@ def main() -> None:
         baselines.wait_for(lambda: Worker.count(connection=redis) == workers, started[0], log)
         # A worker imports the job's code with its first job.
         while not all(worker.successful_job_count for worker in Worker.all(redis, serializer=JSONSerializer)):
-            roll(redis, min(tasks, 100))
+            run_tasks(redis, min(tasks, 100))
         for _ in range(given.repeats):
             with meter.repeat(tasks):
-                roll(redis, tasks)
+                run_tasks(redis, tasks)
     print(json.dumps(meter.figures))
 
 

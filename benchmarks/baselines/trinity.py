@@ -18,7 +18,7 @@ from benchmarks import baselines
 from benchmarks.baselines import PROMPT_TOKENS, QUESTION, RESPONSE_TOKENS, ROOT, SAMPLES, VOCABULARY, Meter
 
 REQUIREMENTS = ["trinity-rft==0.6.0", "torch==2.13.0", "ray==2.61.0", "pyarrow<25", "greenlet", "httpx", "psutil"]
-"""Trinity-RFT needs NumPy 1, with which the latest pyarrow cannot be imported."""
+"""The packages of Trinity-RFT's environment. It needs NumPy 1, with which the latest pyarrow cannot be imported."""
 VLLM_MODULES = ["vllm", "vllm/config", "vllm/inputs", "vllm/entrypoints", "vllm/entrypoints/chat_utils"]
 EMPTY_MODULE = """
 def __getattr__(name):
@@ -27,10 +27,10 @@ def __getattr__(name):
     return object
 """
 INSIDE = "ROLLSTREAM_TRINITY_BASELINE"
-"""Set for the processes in Trinity-RFT's environment."""
+"""The environment variable that marks the processes in Trinity-RFT's environment. Its value is the scratch folder."""
 BATCH, OPEN_BATCHES, NAMESPACE = 64, 2, "baseline"
 
-# At the top level, so that Ray sends these classes by name. A copy with each task would be charged to Trinity-RFT.
+# Ray sends top-level classes by name. Sending a copy with each task would count against Trinity-RFT.
 if INSIDE in os.environ:
     import ray
     import torch
@@ -45,7 +45,7 @@ if INSIDE in os.environ:
     LOGPROBS = torch.rand(RESPONSE_TOKENS).log()
 
     class NoWork(Workflow):  # type: ignore[misc]
-        """It takes each of the fast paths that a workflow can ask for."""
+        """A workflow that returns fixed tensors, and takes every fast path that Trinity-RFT offers."""
 
         is_async = can_reset = can_repeat = True
 
@@ -56,7 +56,7 @@ if INSIDE in os.environ:
             self._runs = range(run_id_base, run_id_base + repeat_times)
 
         async def run_async(self) -> list[Experience]:
-            # Cloned, or pickle would store one tensor for all the samples.
+            # The tensors are cloned, since pickle would otherwise store one tensor for all the samples.
             return [
                 Experience(
                     eid=EID(run=run),
@@ -69,6 +69,8 @@ if INSIDE in os.environ:
             ]
 
     class NoModel(InferenceModel):  # type: ignore[misc]
+        """A stand-in for the inference model, always at version 0."""
+
         def get_model_version(self) -> int:
             return 0
 
@@ -76,8 +78,10 @@ if INSIDE in os.environ:
             return 0
 
     class Coordinator(RolloutCoordinator):  # type: ignore[misc]
+        """Trinity-RFT's coordinator, with a switch for its SQLite copy."""
+
         async def stop_saving_input(self) -> None:
-            """The state that `save_input: false` gives, without a second start-up."""
+            """Switch to the state that `save_input: false` gives, without a second start-up."""
             assert self.experience_pipeline.input_store, "the default no longer saves its input"
             self.experience_pipeline.input_store = None
 
@@ -101,22 +105,22 @@ def configure(folder: Path, runners: int) -> Any:
     return config
 
 
-async def roll(coordinator: Any, reader: Any, first_batch: int, tasks: int) -> None:
-    """The next batch runs while the last goes through the pipeline."""
+async def run_tasks(coordinator: Any, reader: Any, first_batch: int, tasks: int) -> None:
+    """Submit and read `tasks` tasks. Each batch runs while the one before goes through the pipeline."""
     batches = {first_batch + start: min(BATCH, tasks - start) for start in range(0, tasks, BATCH)}
-    room, submitted = asyncio.Semaphore(OPEN_BATCHES), asyncio.Queue[int]()
+    open_batches, submitted = asyncio.Semaphore(OPEN_BATCHES), asyncio.Queue[int]()
 
     async def submit() -> None:
         for batch, size in batches.items():
-            await room.acquire()
-            made = [Task(workflow=NoWork, repeat_times=SAMPLES, raw_task={"prompt": QUESTION}) for _ in range(size)]
-            await coordinator.submit_batch.remote(batch_id=batch, batch_type="train", tasks=made)
+            await open_batches.acquire()
+            work = [Task(workflow=NoWork, repeat_times=SAMPLES, raw_task={"prompt": QUESTION}) for _ in range(size)]
+            await coordinator.submit_batch.remote(batch_id=batch, batch_type="train", tasks=work)
             submitted.put_nowait(batch)
 
     async def finalize() -> None:
         for _ in batches:
             await coordinator.finalize_train_batch.remote(await submitted.get())
-            room.release()
+            open_batches.release()
 
     async def read() -> None:
         for size in batches.values():
@@ -127,19 +131,19 @@ async def roll(coordinator: Any, reader: Any, first_batch: int, tasks: int) -> N
 
 
 async def measure(config: Any, tasks: int, repeats: int) -> dict[str, list[float]]:
-    name = f"{config.explorer.name}_rollout_model_0_0"  # Where the runners look for their model.
+    name = f"{config.explorer.name}_rollout_model_0_0"  # The runners look their model up by this name.
     actors: Any = ray.remote(NoModel), ray.remote(Coordinator)
     model, coordinator = actors[0].options(name=name).remote(config.explorer.rollout_model), actors[1].remote(config)
     await model.get_model_version.remote()
     await coordinator.prepare.remote()
     reader = get_buffer_reader(config.buffer.trainer_input.experience_buffer)
-    await roll(coordinator, reader, 0, min(tasks, BATCH))
+    await run_tasks(coordinator, reader, 0, min(tasks, BATCH))
 
     async def repeated(prefix: str, size: int, after: int) -> dict[str, list[float]]:
         meter = Meter(prefix)
         for number in range(after + 1, after + 1 + repeats):
             with meter.repeat(size):
-                await roll(coordinator, reader, number * tasks, size)
+                await run_tasks(coordinator, reader, number * tasks, size)
         return meter.figures
 
     default = await repeated("default_", max(1, tasks // 4), 0)
@@ -148,7 +152,7 @@ async def measure(config: Any, tasks: int, repeats: int) -> dict[str, list[float
 
 
 def inside() -> None:
-    """The measurement, in Trinity-RFT's environment."""
+    """Run the measurement. This is the entry point in Trinity-RFT's environment."""
     folder, (tasks, repeats, runners) = Path(os.environ[INSIDE]), map(int, sys.argv[1:])
     if not (Path.home() / "ray_bootstrap_config.yaml").exists():
         sys.exit("refusing to start Ray without the environment that keeps it from calling out")
@@ -165,7 +169,7 @@ def inside() -> None:
 
 
 def build(venv: Path) -> Path:
-    """The environment's Python. A build that was cut short is finished."""
+    """Install Trinity-RFT in `venv`, or finish an install that was cut short, and return the path of its Python."""
     python, record, wanted = venv / "bin" / "python", venv / "baseline-requirements.txt", "\n".join(REQUIREMENTS)
     if record.exists() and record.read_text() == wanted:
         return python
@@ -200,7 +204,7 @@ def main() -> None:
             "OMP_NUM_THREADS": "1",
             "TRINITY_LOG_LEVEL": "WARNING",
         }
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Else every actor compiles torch again.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise every actor compiles torch again.
         command = [str(python), "-P", "-c", "from benchmarks.baselines.trinity import inside; inside()"]
         command += map(str, (given.tasks, given.repeats, given.runners))
         figures, log = folder / "figures.json", folder / "trinity.log"
