@@ -29,7 +29,7 @@ def call(*words, cwd):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A commit of the working tree, so that what is tested is what one would clone."""
+    """Commit a copy of the working tree, so that what is tested is what a user would clone."""
     copy = tmp_path_factory.mktemp("repository")
     for name in call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if name and os.path.lexists(ROOT / name):
@@ -42,7 +42,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
-    """Built from the source distribution, as a release is."""
+    """Build the wheel from the source distribution, as a release does."""
     out = tmp_path_factory.mktemp("dist")
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", out, repository, cwd=out)
     return next(out.glob("*.whl"))
@@ -64,7 +64,7 @@ def test_the_main_job_runs_from_a_folder_with_its_own_scheduler_and_pipeline(ori
     venv, project = tmp_path / "venv", tmp_path / "project"
     call(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
     packages = Path(sysconfig.get_path("purelib", "venv", vars={"base": venv}))
-    # A folder named in a .pth file has none of its own read, so an editable install there stays out of sight.
+    # Python reads no .pth files in a folder that a .pth file names, so an editable install there stays hidden.
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     source = request.getfixturevalue("wheel") if origin == "wheel" else f"git+file://{repository}"
     call(*PIP, "--python", venv / "bin/python", "install", *OFFLINE, "--ignore-installed", source, cwd=tmp_path)

@@ -1,4 +1,4 @@
-"""Prompts in, scored groups out."""
+"""The main job from end to end: prompts go in, and scored groups come out."""
 
 import numpy as np
 import pytest

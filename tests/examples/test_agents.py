@@ -1,4 +1,4 @@
-"""The examples of agents, from their own configs, with `sim` in the model's place."""
+"""The example agents, run from their own configs with `sim` in place of the model."""
 
 import json
 import os

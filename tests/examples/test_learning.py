@@ -29,7 +29,7 @@ def submit(run, steps=STEPS):
 
 
 def assert_learned(rewards):
-    """Guessing gets 10 characters of 48."""
+    """Assert that the reward rose from the level of guessing, which gets 10 characters of 48."""
     assert len(rewards) == STEPS
     assert rewards[0] < 0.35
     assert mean(rewards[-5:]) > 0.8
@@ -76,7 +76,7 @@ def test_it_does_not_learn_until_weights_are_published_and_each_transport_brings
     from tests.support.tiny import forward_logprobs, save_tiny_model
 
     def assert_sampled_by(folder, version):
-        """The same prompts each time, so a prefix that was cached under earlier weights would show."""
+        """Check new samples against a checkpoint. The prompt never changes, so a stale prefix cache would show."""
         run.submit([rs.Task(prompt="a long prompt, " * 20, n=4, reference="", sampling={"temperature": 0.6})])
         model = AutoModelForCausalLM.from_pretrained(folder)
         for experience in next(groups).experiences:
@@ -100,7 +100,7 @@ def test_it_does_not_learn_until_weights_are_published_and_each_transport_brings
         run.publish_weights(save_tiny_model(tmp_path / "one", seed=1), step=STEPS)
         assert_sampled_by(tmp_path / "one", 1)
 
-        # From a process that then ends, to an engine that is then replaced.
+        # These weights are published by a process that then exits, to an engine that is then replaced.
         publish = "rs.connect(sys.argv[1]).publish_weights(sys.argv[2], step=40, transport='ray')"
         publish = f"import rollstream as rs, sys; {publish}"
         subprocess.run([sys.executable, "-c", publish, path, save_tiny_model(tmp_path / "two", seed=2)], check=True)
