@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from rollstream.producers.sources.record import TOO_LONG, SourceRow, UnreadableError
-from rollstream.producers.sources.text import PIECE
 from rollstream.wire.limits import MAX_DEPTH, MAX_TASK_BYTES
 
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -36,7 +35,7 @@ def _json_lines(pieces: Iterator[str], first: int) -> Iterator[SourceRow]:
     """Yield the rows of JSON Lines, numbering lines from `first`. A broken line gives a row with a `problem`."""
     for line, text in enumerate(pieces, first):
         piece = text
-        while len(piece) == PIECE and not piece.endswith("\n"):
+        while piece and not piece.endswith("\n"):
             piece = next(pieces, "")
             text += piece if len(text) <= MAX_TASK_BYTES else ""
         if len(text) > MAX_TASK_BYTES:

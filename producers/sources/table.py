@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 
 from rollstream.producers.sources.record import TOO_LONG, SourceRow, UnreadableError
-from rollstream.producers.sources.text import PIECE
 from rollstream.wire.limits import MAX_TASK_BYTES
 
 log = logging.getLogger(__name__)
@@ -61,7 +60,7 @@ def _whole_lines(pieces: Iterator[str]) -> Iterator[str]:
     """Join the pieces of each long line, and refuse a line that is over the size limit of a task."""
     for line, text in enumerate(pieces, 1):
         piece = text
-        while len(piece) == PIECE and not piece.endswith("\n"):
+        while piece and not piece.endswith("\n"):
             text += (piece := next(pieces, ""))
             if len(text) > MAX_TASK_BYTES:
                 raise UnreadableError(TOO_LONG, line)

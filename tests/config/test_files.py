@@ -22,15 +22,28 @@ def load(tmp_path):
     [
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-be"),
         TEXT.encode("cp1252"),
+        ("# A comment.\n" * 5000 + TEXT).encode("cp1252"),
+        f"# coding: cp1252\n{TEXT}",
         TEXT.replace("\n", "\r\n"),
         TEXT.replace(": ", ":\xa0", 3).replace("  ", "\xa0\xa0"),
         f"```yaml\n{TEXT}```\n",
     ],
-    ids=["bom", "utf-16", "windows-1252", "crlf", "no-break-spaces", "fenced"],
+    ids=["bom", "utf-16", "no-bom", "windows-1252", "late-accent", "coding", "crlf", "no-break-spaces", "fenced"],
 )
 def test_how_a_config_was_saved_does_not_change_it(load, content):
     assert load(content) == load(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [(TEXT.replace("Café", "Отвечай кратко").encode("cp1251"), 4), (TEXT.encode() + "# Café".encode("cp1252"), 6)],
+    ids=["cp1251", "mixed"],
+)
+def test_a_config_in_another_encoding_is_refused(load, content, line):
+    with pytest.raises(InputError, match=f"run.yaml, line {line}: this text is not UTF-8: save it as UTF-8$"):
+        load(content)
 
 
 def test_values_are_what_they_look_like(load):

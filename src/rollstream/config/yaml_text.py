@@ -1,6 +1,5 @@
-"""YAML as people type and paste it."""
+"""Reads YAML as people type and paste it."""
 
-import json
 import re
 from collections.abc import Hashable
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Any
 import yaml
 
 from rollstream.errors import InputError
+from rollstream.util.text import EncodingError, read_lines
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without its traps: a key given twice is refused, `1e-3` is a number, and `010` or a date stays as typed."""
+    """A loader without YAML's traps: a key given twice is refused, `1e-3` is a number, `010` and dates stay text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -34,12 +34,9 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")
-    # What copying from a web page brings along: a code fence, and no-break spaces where YAML needs plain ones.
+    with path.open("rb") as file:
+        text = "".join(read_lines(file, file.peek(), str(path)))
+    # Text that was copied from a web page brings a code fence, and no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)^```\w*(?=\r?$)", "", text)
     return re.sub(r"(?m)^[ \xa0-]*(?:[\w.]+[ \xa0]*:[ \xa0]*)?", lambda match: match[0].replace("\xa0", " "), text)
 
@@ -49,6 +46,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raw = yaml.load(_read_text(path), _Loader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; `rollstream init` writes a starter config") from None
+    except EncodingError as error:
+        raise InputError(f"{path}, line {error.line}: {error}: save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "YAML is indented with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
@@ -61,7 +60,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_value(text: str) -> Any:
-    """What is not YAML is plain text."""
+    """Parse the value of an override as YAML, or return it as it is where it is not YAML."""
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):

@@ -1,6 +1,7 @@
 """Task files as people have them: the same tasks from each, or a message with the file, line and cause."""
 
 import gzip
+import io
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ from rollstream.errors import InputError
 from rollstream.producers import submit
 from rollstream.producers.feeder import check_tasks
 from rollstream.producers.sources.reader import TaskReader
+from rollstream.util.text import PIECE, read_lines
 from rollstream.wire.limits import MAX_TASK_BYTES
 from tests.support.command import write_jsonl
 
@@ -57,6 +59,10 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-no-bom": lambda text: text.encode("utf-16-le"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "utf-16-be-no-bom": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-no-bom": lambda text: text.encode("utf-32-le"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -71,6 +77,101 @@ SAVED = {
 @pytest.mark.parametrize(("name", "text"), [("t.jsonl", JSONL), ("t.csv", CSV)], ids=["jsonl", "csv"])
 def test_how_a_file_was_saved_does_not_change_its_tasks(read, name, text, saved):
     assert brief(read(SAVED[saved](text), name)) == CLEAN
+
+
+def lines_of(*prompts, encoding="utf-8"):
+    return "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in prompts).encode(encoding)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_the_first_accent_may_come_late(read, caplog, encoding, pack):
+    prompts = ["x" * 10_000] * 500 + ["Café?", *["plain", "Größe in €"] * 30]
+    assert [task.prompt for task in read(pack(lines_of(*prompts, encoding=encoding)))] == prompts
+    assert caplog.text.count("is read as Windows-1252") == (encoding == "cp1252")
+
+
+LATEX = r"Évaluez la somme $\sqrt{2}$ + $\pi$ pour tout x."
+ODD = {
+    "latex": r"$\{(\,\!\;\%\_\#\&\$)\}^*$ ≤ é",
+    "emoji": "🧑‍🔬🏳️‍🌈©®™",
+    "cjk": "龘靐齉爩ｱｲｳｴ",
+    "base64": "é" + "aGVsbG8rL3Y4" * 20,
+    "controls": "\x1b[31mé\x1b[0m\x01\x02\x7f\x9b.",
+    "mojibake": "Mend CafÃ© and itâ€™s",
+    "tidier-as-windows-1252": "Où?",
+    "charset": "<meta charset=windows-1252> é",
+    "coding": "# coding: latin-1 é",
+}
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_valid_unicode_is_read_however_odd_it_looks(read, caplog, odd, encoding):
+    assert [task.prompt for task in read(f"prompt\n{ODD[odd]}".encode(encoding), "t.csv")] == [ODD[odd]]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("title", ["é", "a中", "😊", "# 😊", "\x1b[1m", "+/v8"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_may_start_with_any_character(read, title, encoding):
+    assert read(f"{title}\nprompt\nCafé\n".encode(encoding), "t.csv")[0].prompt == "Café"
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["é", "Où", "Café", "Café!", "Été à Noël", "3 x 4 ÷ 2 = ½ d'où", "£5 or more?", "Say charset=utf-8, café", LATEX],
+)
+def test_short_windows_1252_is_neither_refused_nor_taken_for_utf_16(read, prompt):
+    assert read(f"prompt\n{prompt}\n".encode("cp1252"), "t.csv")[0].prompt == prompt
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("character", ["😊", "\ufeff"], ids=["emoji", "bom"])
+def test_a_character_at_the_border_of_a_piece_is_kept(read, encoding, character):
+    for shift in (-1, 0, 1):
+        prompt = "x" * (PIECE - len('{"prompt": "') + shift) + character + "end"
+        assert [task.prompt for task in read(lines_of(prompt, encoding=encoding) * 2)] == [prompt] * 2
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "expected"),
+    [("utf-8", "cp1252", "UTF-8"), ("cp1252", "utf-8", "Windows-1252"), ("cp1252", "utf-8-sig", "Windows-1252")],
+)
+@pytest.mark.parametrize("between", [0, 5000])
+def test_a_change_of_encoding_is_refused_at_its_line(read, first, then, expected, between):
+    content = lines_of("Café", *["plain"] * between, encoding=first) + lines_of("Café", encoding=then)
+    with pytest.raises(InputError, match=f"tasks.jsonl, line {between + 2}: this text is not {expected}.*`encoding`"):
+        read(content)
+
+
+def test_a_pipe_that_first_gives_one_byte_may_be_windows_1252():
+    assert list(read_lines(io.BytesIO('["Café"]'.encode("cp1252")), b"[", "pipe")) == ['["Café"]']
+
+
+def test_a_bom_rules_out_windows_1252(read):
+    with pytest.raises(InputError, match="line 1: this text is not UTF-8"):
+        read(b"\xef\xbb\xbf" + lines_of("Café", encoding="cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1251", "Сколько будет два плюс два?"),
+        ("gbk", "小明有三个苹果，又买了五个，一共有几个？"),  # noqa: RUF001
+        ("shift_jis", "りんごは全部でいくつありますか。"),
+    ],
+)
+def test_another_script_is_refused_until_its_encoding_is_named(read, encoding, prompt):
+    prompts = ["plain"] * 5000 + ["A “quoted” word", prompt, prompt, prompt]
+    with pytest.raises(InputError, match=r"tasks.jsonl, line 500[12]: .*set `encoding`"):
+        read(lines_of(*prompts, encoding=encoding))
+    assert [task.prompt for task in read(lines_of(*prompts, encoding=encoding), encoding=encoding)] == prompts
+
+
+def test_a_lone_word_of_another_script_gets_the_note(read, caplog):
+    read(lines_of("Please translate the Russian word привет into English.", encoding="cp1251"))
+    assert "tasks.jsonl is not UTF-8, so it is read as Windows-1252; if it is not, save it as UTF-8" in caplog.text
 
 
 LAYOUTS = {

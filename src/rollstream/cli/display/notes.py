@@ -13,4 +13,5 @@ class _NotePrinter(logging.Handler):
 
 def show_notes() -> None:
     """Print the task reader's warnings, such as those about skipped rows, to standard error from now on."""
-    logging.getLogger("rollstream.producers").addHandler(_NotePrinter())
+    for name in ("rollstream.producers", "rollstream.util.text"):
+        logging.getLogger(name).addHandler(_NotePrinter())
