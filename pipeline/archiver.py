@@ -85,7 +85,7 @@ class Archiver:
         disk = self._write_error or capacity.lack_of_disk(self._config.dir)
         memory = await capacity.lack_of_memory(self._store.client)
         self._out_of_space = bool(disk or memory)
-        if await capacity.declare(self._store.client, disk, memory):
+        if await capacity.record_full(self._store.client, disk, memory):
             if self._out_of_space:
                 log.error("%s. Admission is paused until space is freed, and nothing is lost", disk or memory)
             else:

@@ -19,11 +19,13 @@ _FREEZE_GRACE = 10.0
 """Seconds beyond `pipeline.timeout` for which the event loop may be blocked before the process exits."""
 
 
-async def run_pipeline(config: Config, store: Store, engines: Directory | None = None, *, own: bool = False) -> None:
+async def run_pipeline(
+    config: Config, store: Store, engines: Directory | None = None, *, owns_process: bool = False
+) -> None:
     """Run a worker and an archiver until cancelled.
 
-    `engines` is where to find the auxiliary models, if there are any. `own` says that the pipeline has the process to
-    itself, and so may exit if it freezes.
+    `engines` is where to find the auxiliary models, if there are any. `owns_process` says that the pipeline has the
+    process to itself, and so may exit if it freezes.
     """
     process = this_process("pipeline")
     async with auxiliary_models(config, store.registry, engines) if engines else nullcontext() as models:
@@ -32,7 +34,7 @@ async def run_pipeline(config: Config, store: Store, engines: Directory | None =
             worker.run(),
             Archiver(config, store).run(),
             store.registry.send_heartbeats(lambda: msgspec.structs.replace(process, detail=worker.report())),
-            *([_exit_if_frozen(config.pipeline.timeout + _FREEZE_GRACE)] if own else []),
+            *([_exit_if_frozen(config.pipeline.timeout + _FREEZE_GRACE)] if owns_process else []),
         )
 
 

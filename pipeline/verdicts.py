@@ -42,7 +42,7 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
         for experience in group.experiences:
             experience.response, experience.messages = "", []
     payload = encode_group(group)
-    if group.kind == "train" and not chain.quick:
+    if group.kind == "train" and not chain.runs_inline:
         # Encoding checks no types, and a group in the log that cannot be read would stop every reader at it.
         try:
             decode_group(payload)

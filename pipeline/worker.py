@@ -66,7 +66,7 @@ class Worker:
             for result in await self._results.take(self._name, _BATCH_SIZE, wait=5):
                 try:
                     group = result.group()
-                    if self._scoring.needed(group) or (group.kind == "train" and not self._chain.quick):
+                    if self._scoring.needed(group) or (group.kind == "train" and not self._chain.runs_inline):
                         self._schedule(result.id, 0, result)
                     else:
                         decisions.append(await self._decide(result, group))
@@ -92,7 +92,7 @@ class Worker:
         while True:
             await asyncio.sleep(ABANDONED_AFTER / 4)
             ids = list(self._claimed)
-            for settled in set(ids) - await self._results.hold(self._name, ids):
+            for settled in set(ids) - await self._results.renew_claim(self._name, ids):
                 if task := self._working.get(settled):  # Another worker settled it first.
                     task.cancel()
 

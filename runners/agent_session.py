@@ -106,7 +106,7 @@ class _Episode:
             sampling = self._ctx._attempt.sampling
             answer, turn = await complete(openai_chat.read_request(request), self._recorder, sampling)
         except RollstreamError as error:
-            answer, turn = openai_chat.refusal(502, "engine_error", describe(error)), None
+            answer, turn = openai_chat.error_response(502, "engine_error", describe(error)), None
         if turn:
             self._call_numbers[turn] = number
             record = encode_turn(turn, self._call_numbers[turn.parent])

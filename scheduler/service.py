@@ -28,9 +28,9 @@ class Scheduler:
     async def run(self) -> None:
         await race(self._lead_forever(), self._store.registry.send_heartbeats(self._describe))
 
-    async def step_down(self, *, dismiss: bool) -> None:
-        """Release the lock at once. `dismiss` also kills the actors, which otherwise wait for the next leader."""
-        if dismiss and self.epoch:
+    async def step_down(self, *, kill_actors: bool) -> None:
+        """Release the lock at once. `kill_actors` also kills the actors, which otherwise wait for the next leader."""
+        if kill_actors and self.epoch:
             for actor_id in await self._factory.ids():
                 if actor := await self._factory.find(actor_id):
                     await self._store.registry.check_epoch(self.epoch)

@@ -99,7 +99,7 @@ class WeightSync:
 
     async def _watch_publications(self) -> None:
         while True:
-            cursor = (await self._store.weights.view()).news
+            cursor = (await self._store.weights.view()).cursor
             self._wake.set()
             await self._store.weights.changed(cursor, wait=5)
 

@@ -40,7 +40,7 @@ class Operator:
         self._lock = asyncio.Lock()
         try:
             plugin.signature.bind(None, **self._args)
-            for name, type_ in get_type_hints(plugin.function).items() if plugin.quick else ():
+            for name, type_ in get_type_hints(plugin.function).items() if plugin.runs_inline else ():
                 if name in use.args:
                     self._args[name] = msgspec.convert(use.args[name], type_, strict=False)
         except TypeError as error:
@@ -49,7 +49,7 @@ class Operator:
             raise plugin.refusal(f"has a bad {name!r}: {error}") from None
 
     async def __call__(self, group: Group) -> Group | None:
-        if self.plugin.quick or self.plugin.is_async:
+        if self.plugin.runs_inline or self.plugin.is_async:
             return await self._apply(group)
         async with self._lock:  # A blocking function gets one group at a time, so it need not be thread-safe.
             return await self._apply(group)
@@ -80,9 +80,9 @@ class Chain:
         settings = config.pipeline
         uses = [*settings.operators, *([settings.advantage] if settings.advantage else [])]
         self._operators = [Operator(use, config, models) for use in uses]
-        self.quick = all(operator.plugin.quick for operator in self._operators)
+        self.runs_inline = all(operator.plugin.runs_inline for operator in self._operators)
         """Whether the chain never waits and runs none of the user's code."""
-        self.only_advantages = self.quick and not settings.operators
+        self.only_advantages = self.runs_inline and not settings.operators
 
     async def apply(self, group: Group) -> Group | str:
         """Return the group to deliver, or the name of the operator that filtered it out."""

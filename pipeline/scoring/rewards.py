@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from rollstream.config import Config
-from rollstream.episodes.grader import Grader, Graders, RewardPart, spell_out
+from rollstream.episodes.grader import Grader, Graders, RewardPart, fill_messages
 from rollstream.monitoring.reduce import by_sample
 from rollstream.store import Store
 from rollstream.util.aio import cancel
@@ -90,7 +90,7 @@ class Scoring:
         while True:
             # Each call gets a copy, so that the stored experience gains only the metrics of the call that succeeded.
             copy = msgspec.structs.replace(experience, metrics=dict(experience.metrics))
-            spell_out(copy, group.task)
+            fill_messages(copy, group.task)
             try:
                 value = await call(msgspec.structs.replace(group, experiences=[copy]))
             except Exception as error:

@@ -53,14 +53,14 @@ def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[Sourc
             yield _read_file("standard input", file, source, known)
     else:
         for path in _find_files(Path(source.path)):
-            with explained(SourceFile(str(path), "", iter(()))):
+            with naming_errors(SourceFile(str(path), "", iter(()))):
                 file = io.FileIO(str(path))
             with file:
                 yield _read_file(str(path), file, source, known)
 
 
 @contextmanager
-def explained(file: SourceFile) -> Iterator[None]:
+def naming_errors(file: SourceFile) -> Iterator[None]:
     """Turn an error in reading `file` into an InputError that names the file."""
     try:
         yield
@@ -99,7 +99,7 @@ def _existing_parent(path: Path) -> Path:
 
 def _read_file(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> SourceFile:
     """Detect whether a file is Parquet or text, and start reading it."""
-    with explained(SourceFile(name, "", iter(()))):
+    with naming_errors(SourceFile(name, "", iter(()))):
         stream, head = text.unpacked(file)
         if head.startswith(b"PAR1") or name.lower().endswith(".parquet"):
             # Parquet is read from its end, so a stream that cannot seek is read into memory whole.

@@ -10,7 +10,7 @@ from rollstream.config import Config
 from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
-from rollstream.producers.sources.files import SourceFile, explained, source_files
+from rollstream.producers.sources.files import SourceFile, naming_errors, source_files
 from rollstream.producers.sources.record import SourceRow
 from rollstream.producers.sources.row_mapper import RowMapper
 from rollstream.util.formatting import counted
@@ -52,7 +52,7 @@ class TaskReader:
                 SourceFile("the rows", "row", (SourceRow(number, row) for number, row in enumerate(self._rows, 1)))
             ]
         for file in found:
-            with explained(file):
+            with naming_errors(file):
                 for pair in self._tasks(file):
                     yield pair
                     if self.count == self.source.limit:

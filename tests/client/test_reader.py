@@ -30,7 +30,7 @@ async def solve(task, ctx):
 def fed(rig, tmp_path, monkeypatch):
     """A function that starts a run with `count` tasks submitted and no more to come."""
     monkeypatch.setattr(deadlock, "GRACE", 0)
-    monkeypatch.setattr("rollstream.monitoring.waiting.Wait.slice", 0.02)
+    monkeypatch.setattr("rollstream.monitoring.waiting.Wait.read_timeout", 0.02)
     (tmp_path / "flow.py").write_text(WORKFLOW)
 
     async def start(count, held=(), pipeline=None, **training):
@@ -121,7 +121,7 @@ async def test_what_was_generated_and_not_trained_on_arrives_after_a_restart_wit
     first = await fed(8)
     trained = await train(first, first.run.reader(), 1)
     await eventually(lambda: _sealed(first, 4))
-    await first.scheduler.step_down(dismiss=False)
+    await first.scheduler.step_down(kill_actors=False)
     for service in list(first.services):
         await first.kill_service(service)
     second = await rig(workflow="flow.py:solve", training={"groups_per_step": 2})

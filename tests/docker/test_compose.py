@@ -14,8 +14,8 @@ from rollstream.config import load_config
 from tests.support.command import write_config, write_jsonl
 from tests.support.containers import (
     DOCKER,
-    PATIENCE,
     SECRETS,
+    TIMEOUT,
     assert_each_once_and_intact,
     docker,
     image,
@@ -122,32 +122,32 @@ def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_of
         batch = [rs.Task(id=f"{name}{index}", prompt=f"{name} {index}", n=2) for index in range(48)]
         wanted.extend(task.id for task in batch)
         submitted = run.submit(batch, name)
-        until(lambda: run.status()["running"], PATIENCE)
+        until(lambda: run.status()["running"], TIMEOUT)
         fault()
         assert run.status()["pending"], "the fault came after the work"
-        assert submitted.wait(timeout=PATIENCE).outcomes["delivered"] == 48
+        assert submitted.wait(timeout=TIMEOUT).outcomes["delivered"] == 48
 
     with rs.connect(url, name="composed", timeout=60) as run:
-        placed = until(actor_hosts, PATIENCE)
+        placed = until(actor_hosts, TIMEOUT)
         one, other = placed["engine-policy-0"], placed["engine-policy-1"]
         assert one != other and (placed["runner-0"], placed["runner-1"]) == (one, other)
 
         during_work("killed", lambda: docker("kill", one))
-        until(lambda: set((actor_hosts() or {}).values()) == {other}, PATIENCE)
+        until(lambda: set((actor_hosts() or {}).values()) == {other}, TIMEOUT)
         docker("start", one)
-        until(lambda: docker("logs", one).stderr.count("joined the Ray cluster") == 2, PATIENCE)
+        until(lambda: docker("logs", one).stderr.count("joined the Ray cluster") == 2, TIMEOUT)
 
         during_work("cut", lambda: docker("network", "disconnect", network, other))
-        until(lambda: set((actor_hosts() or {}).values()) == {one}, PATIENCE)
+        until(lambda: set((actor_hosts() or {}).values()) == {one}, TIMEOUT)
         docker("network", "connect", network, other)
 
         (leader,), (standby,) = hosts(run, "scheduler").values(), hosts(run, "scheduler", state="standby").values()
         during_work("led", lambda: docker("kill", leader))
         assert standby in hosts(run, "scheduler").values()
-        until(lambda: docker("logs", other).stderr.count("joined the Ray cluster") == 2, PATIENCE)
+        until(lambda: docker("logs", other).stderr.count("joined the Ray cluster") == 2, TIMEOUT)
 
         run.end_of_data()
-        groups = [group for step in run.reader().steps(timeout=PATIENCE) for group in step.groups]
+        groups = [group for step in run.reader().steps(timeout=TIMEOUT) for group in step.groups]
         assert_each_once_and_intact(groups, wanted, n=2)
         assert {experience.reward for group in groups for experience in group.experiences} == {0.5}
         assert run.status()["outcomes"]["delivered"] == run.status()["submitted"] == len(wanted)

@@ -10,8 +10,8 @@ from rollstream.store.client import RedisClient
 from rollstream.store.server import hazards
 from tests.support.command import rollstream, write_config
 from tests.support.containers import (
-    PATIENCE,
     REDIS_IMAGE,
+    TIMEOUT,
     assert_each_once_and_intact,
     free_port,
     need_engine,
@@ -76,14 +76,14 @@ def test_the_trainer_gets_every_group_once_across_a_restart(redis_container, ray
 
     def train():
         with rs.connect(config) as run:
-            for step in run.reader().steps(timeout=PATIENCE):
+            for step in run.reader().steps(timeout=TIMEOUT):
                 groups.extend(step.groups)
                 step.ack()
 
     with ThreadPoolExecutor() as pool, rs.start(config) as run:
         run.submit(batch[:80])
         trainer = pool.submit(train)
-        until(lambda: groups or trainer.done(), PATIENCE)
+        until(lambda: groups or trainer.done(), TIMEOUT)
         run.submit(batch[80:120])
         assert run.status()["pending"]
         container.get_wrapped_container().kill()

@@ -144,6 +144,6 @@ async def test_the_dynamic_timeout_ignores_evals_and_survives_a_restart(staged, 
 
     await rig.roll(stage.tasks("", ""))
     await rig.kill_service("scheduler")
-    await rig.scheduler.step_down(dismiss=False)
+    await rig.scheduler.step_down(kill_actors=False)
     await rig.start_scheduler("next")
     assert counts(await asyncio.wait_for(rig.roll(stage.tasks("wait", prefix="u")), 100)) == {"dead": 1}

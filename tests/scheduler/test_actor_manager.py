@@ -45,7 +45,7 @@ async def test_a_standby_adopts_running_work_and_the_old_leader_can_do_no_harm(s
     await rig.kill_service("scheduler")
     await eventually(lambda: standby.leader and len(standby.leader.dispatcher.runners) == 2)
     with pytest.raises(FencedError):
-        await rig.scheduler.step_down(dismiss=True)
+        await rig.scheduler.step_down(kill_actors=True)
 
     stage.open()
     assert (await batch.wait(60)).outcomes["delivered"] == 2 and standby.epoch > old_epoch
@@ -64,7 +64,7 @@ async def test_a_lease_that_was_granted_but_never_sent_is_taken_back(rig, monkey
         batch = await started.run.submit(tasks(1))
         await eventually(lambda: dropped)
         await started.kill_service("scheduler")
-    await started.scheduler.step_down(dismiss=False)
+    await started.scheduler.step_down(kill_actors=False)
     await started.start_scheduler("next")
     assert (await batch.wait(60)).outcomes["delivered"] == 1
 
@@ -163,7 +163,7 @@ async def test_an_engine_that_died_while_no_one_led_is_replaced_under_a_new_name
     started = await rig()
     await started.roll(tasks(1))
     await started.kill_service("scheduler")
-    await started.scheduler.step_down(dismiss=False)
+    await started.scheduler.step_down(kill_actors=False)
     await started.live("engine")[0].kill()
     await started.start_scheduler("next")
     assert (await started.roll(tasks(1))).outcomes["delivered"] == 1

@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 async def depose(rig):
     await rig.kill_service("scheduler")
-    await rig.scheduler.step_down(dismiss=False)
+    await rig.scheduler.step_down(kill_actors=False)
 
 
 async def until_up(rig, engines=1):
@@ -90,7 +90,7 @@ async def test_an_error_in_the_loop_that_grants_leases_ends_the_scheduler_and_co
         batch = await rig.run.submit(stage.tasks("", "", ""))
         with pytest.raises(ZeroDivisionError):
             await rig.services.pop("scheduler")
-    await rig.scheduler.step_down(dismiss=False)
+    await rig.scheduler.step_down(kill_actors=False)
     scheduler = await rig.start_scheduler("next")
 
     assert (await batch.wait(60)).outcomes["delivered"] == 3

@@ -150,7 +150,7 @@ async def test_a_new_leader_finishes_an_update_and_loads_nothing_twice(rig, monk
     publication = await rig.run.publish_weights(WEIGHTS, step=1, rolling=True, wait=False)
     await eventually(lambda: loads.inside)
     await rig.kill_service("scheduler")
-    await rig.scheduler.step_down(dismiss=False)
+    await rig.scheduler.step_down(kill_actors=False)
     second = await rig.start_scheduler("second")
     await eventually(lambda: second.leader and second.leader.actors.replicas)
     assert (await rig.store.ledger()).weights_step == 0

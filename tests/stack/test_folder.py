@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def runs_inline(monkeypatch):
     monkeypatch.setattr(folder, "HEARTBEAT_INTERVAL", 0.02)
 
 

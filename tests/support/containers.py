@@ -15,7 +15,7 @@ from tests.support.missing import missing
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
 REDIS_IMAGE = os.environ.get("REDIS_IMAGE", "redis:7.4")
 SECRETS = ("REDIS_PASSWORD", "RAY_AUTH_TOKEN", "ROLLSTREAM_GATEWAY_KEY")
-PATIENCE = 400
+TIMEOUT = 400
 """The seconds that a test waits for a container, which allows for a busy machine."""
 
 

@@ -55,7 +55,7 @@ class AsyncBatch:
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until the batch closes. See `Batch.wait`."""
         wait = Wait(self._store, f"batch {self.id!r}", timeout, self.id)
-        async for _ in self._store.log.watch(lambda: wait.slice):
+        async for _ in self._store.log.watch(lambda: wait.read_timeout):
             status = await self.status()
             # A complete batch has pending tasks again while one of its dead tasks is retried.
             if status.closed and not (status.closed == "complete" and status.pending):
@@ -68,7 +68,7 @@ class AsyncBatch:
         record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout, self.id)
         position, left, head = record.position, record.size, (await self._store.log.head()).position
         while left or position < head:
-            if not (entries := await self._history.records(position, wait.slice)):
+            if not (entries := await self._history.records(position, wait.read_timeout)):
                 await self._record()  # This raises if Redis has lost the batch meanwhile.
             for entry in entries:
                 position = entry.position

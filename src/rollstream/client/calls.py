@@ -15,7 +15,7 @@ class AsyncRunnerCall:
     async def wait(self, timeout: float | None = None) -> dict[str, Answer]:
         """Return every runner's answer. See `RunnerCall.wait`."""
         wait = Wait(self._store, "the runners' answers", timeout)
-        while (answers := await self._store.calls.answers(self._number, wait.slice)) is None:
+        while (answers := await self._store.calls.answers(self._number, wait.read_timeout)) is None:
             await wait.check()
         return answers
 

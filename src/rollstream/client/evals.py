@@ -16,7 +16,7 @@ async def _engines_halted(store: Store) -> bool:
 
 async def _wait_for_evals(config: Config | None, store: Store, timeout: float | None, *, unless_halted: bool) -> None:
     wait = Wait(store, "the evals that are due", timeout)
-    async for _ in store.log.watch(lambda: min(0.1, wait.slice)):
+    async for _ in store.log.watch(lambda: min(0.1, wait.read_timeout)):
         if not await outstanding(config, store) or (unless_halted and await _engines_halted(store)):
             return
         await wait.check()

@@ -26,7 +26,7 @@ class AsyncPublication:
         """Wait until the engines have loaded the weights. See `Publication.wait`."""
         weights, wait = self._store.weights, Wait(self._store, f"the engines to load version {self.version}", timeout)
         while not self.loaded:
-            last_event = (await weights.view()).news
+            last_event = (await weights.view()).cursor
             if not (version := (await weights.versions([self.version])).get(self.version)):
                 raise UnavailableError(f"Redis has lost version {self.version} of the weights: publish them again")
             if version.state == "refused":
@@ -35,7 +35,7 @@ class AsyncPublication:
                 self.loaded, self.seconds = True, time.monotonic() - self._began
             else:
                 await wait.check()
-                await weights.changed(last_event, wait.slice)
+                await weights.changed(last_event, wait.read_timeout)
 
 
 class Publication:

@@ -106,7 +106,7 @@ class AsyncReader:
                 await wait.check()
                 if self._is_trainer:
                     await deadlock.check(ledger)
-            sealed = await self._history.step(number, wait.slice)
+            sealed = await self._history.step(number, wait.read_timeout)
             # This raises if another reader has claimed the rank meanwhile.
             await self._store.log.move(self._cursor_id, awaited=number)
         while self._is_trainer:
@@ -115,7 +115,7 @@ class AsyncReader:
             if not view.serving.colocated or (not view.loading and (view.serving.asleep or number <= view.step)):
                 break
             await wait.check()
-            await self._store.weights.changed(view.news, wait.slice)
+            await self._store.weights.changed(view.cursor, wait.read_timeout)
         return sealed
 
     async def _read(self, sealed: Sealed) -> Step:
@@ -187,7 +187,7 @@ class AsyncReader:
                 await wait.check()
                 if self._is_trainer:
                     await deadlock.check(ledger)
-            payloads = await self._history.groups(self._offset, _PAGE_SIZE, wait.slice)
+            payloads = await self._history.groups(self._offset, _PAGE_SIZE, wait.read_timeout)
         return payloads
 
     async def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:

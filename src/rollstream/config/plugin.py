@@ -42,7 +42,7 @@ class Plugin:
             raise self.refusal("needs an auxiliary model, and the config lists none under `models`")
         self.signature = signature
         self.is_async = inspect.iscoroutinefunction(self.function)
-        self.quick = use.use in built_in and not self.is_async and not getattr(self.function, "blocks", False)
+        self.runs_inline = use.use in built_in and not self.is_async and not getattr(self.function, "blocks", False)
         """Whether the function is a built-in that returns at once, and so needs neither a thread nor a timeout."""
 
     def refusal(self, why: str) -> InputError:
@@ -58,6 +58,6 @@ class Plugin:
 
         A blocking function runs in a thread, since the event loop is shared with every other sample or group.
         """
-        if self.quick:
+        if self.runs_inline:
             return self.function(*inputs, **args)
         return await user_code.call_with_timeout(partial(self.function, *inputs, **args), seconds)

@@ -73,7 +73,7 @@ class Config(Section):
     tools: list[str] = []
     """Functions, each `package.module:name` or `file.py:name`, that the `tools` workflow offers the model."""
     cleanup: str | None = None
-    """A function of an attempt's id, named likewise. It runs after every attempt, also one whose runner died."""
+    """A function of an attempt's id, named like a tool. It runs after every attempt, also one whose runner died."""
     concurrency: int | None = Field(None, ge=1)
     """The most samples of one task that run at once on a runner: 1 is one after another. By default, all."""
     gateway: GatewayConfig | None = None

@@ -40,7 +40,7 @@ def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling
         raise PermanentError(f"bad sampling settings {dict(overrides)!r}: {error}") from None
 
 
-def fitted(client: EngineClient, prompt: Ids, sampling: Sampling, seed: int) -> Request:
+def fit_request(client: EngineClient, prompt: Ids, sampling: Sampling, seed: int) -> Request:
     """Build a request whose `max_tokens` is cut to fit the model's context. Raises ContextFullError if none fit."""
     limit = client.info.max_length
     available = limit - len(prompt)
@@ -94,7 +94,7 @@ class Model:
         await self._client.ready()
         tokenizer = self._client.tokenizer
         prompt = tokenizer.encode(tokenizer.render(messages, open_reply=True))
-        completion = await self._client.generate(fitted(self._client, prompt, sampling, seed), Affinity())
+        completion = await self._client.generate(fit_request(self._client, prompt, sampling, seed), Affinity())
         return tokenizer.decode(completion.ids)
 
     async def _score(self, tokens: Ids) -> Floats:

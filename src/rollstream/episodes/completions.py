@@ -2,10 +2,9 @@
 
 import msgspec
 
-from rollstream.engines.models import ContextFullError
 from rollstream.episodes.recorder import Recorder, Turn
-from rollstream.errors import PermanentError
-from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, conversation, refusal, response
+from rollstream.errors import ContextFullError, PermanentError
+from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, conversation, error_response, response
 from rollstream.wire import Sampling
 
 
@@ -18,9 +17,9 @@ async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling)
     try:
         turn = await recorder.reply(messages, sampling, tools, stop, read_calls=request.tool_choice != "none")
     except ContextFullError as error:
-        return refusal(400, "context_length_exceeded", str(error)), None
+        return error_response(400, "context_length_exceeded", str(error)), None
     except PermanentError as error:
-        return refusal(400, "invalid_request", str(error)), None
+        return error_response(400, "invalid_request", str(error)), None
     completion, total = turn.completion, sum(map(len, turn.pieces()))
     body = response(
         request, turn.messages[-1]["content"], turn.calls, completion.finish_reason, total, len(completion.ids)

@@ -139,6 +139,6 @@ class Graders:
         return grader
 
 
-def spell_out(experience: Experience, task: Task) -> None:
+def fill_messages(experience: Experience, task: Task) -> None:
     """Fill in an experience's messages if they were not stored, because they follow from its task and response."""
     experience.messages = experience.messages or [*task.messages, {"role": "assistant", "content": experience.response}]

@@ -13,9 +13,8 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from rollstream.engines.models import ContextFullError
 from rollstream.engines.protocol import Completion
-from rollstream.errors import PermanentError
+from rollstream.errors import ContextFullError, PermanentError
 from rollstream.rendering import tool_calls
 from rollstream.rendering.tokenizer import Tokenizer, Tools
 from rollstream.rendering.tool_calls import ToolCall

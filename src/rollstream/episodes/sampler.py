@@ -7,7 +7,7 @@ from typing import Any
 
 from rollstream.config.root import POLICY
 from rollstream.engines.client import Affinity, EngineClient
-from rollstream.engines.models import fitted
+from rollstream.engines.models import fit_request
 from rollstream.engines.protocol import Completion
 from rollstream.episodes.seeds import derive
 from rollstream.rendering import tool_calls
@@ -64,6 +64,6 @@ class Sampler:
 
     async def sample(self, prompt: Ids, sampling: Sampling) -> Completion:
         client = self.attempt.models[POLICY]
-        request = fitted(client, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
+        request = fit_request(client, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
         self.calls += 1
         return await client.generate(request, self.attempt.affinity)

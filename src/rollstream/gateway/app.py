@@ -12,7 +12,7 @@ from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.gateway.samples import HttpError, OpenRequest, Samples, parse_body
 from rollstream.protocols import openai_chat
-from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, refusal
+from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, error_response
 from rollstream.store.episodes.agent_sessions import AgentVerdict, SampleGoneError
 from rollstream.util.aio import cancel
 from rollstream.wire.limits import MAX_TASK_BYTES
@@ -67,7 +67,9 @@ class Routes:
                 self._authorize(request)
             return await handler(request)
         except web.HTTPClientError as error:
-            return _respond(refusal(error.status, "invalid_request", f"{request.method} {request.path}: {error.text}"))
+            return _respond(
+                error_response(error.status, "invalid_request", f"{request.method} {request.path}: {error.text}")
+            )
         except RollstreamError as error:
             return _respond(_refusal_of(error))
 
@@ -159,13 +161,13 @@ def _host_of(request: web.Request) -> str:
 
 def _refusal_of(error: RollstreamError) -> HttpAnswer:
     if isinstance(error, HttpError):
-        return refusal(error.status, error.code, str(error))
+        return error_response(error.status, error.code, str(error))
     if isinstance(error, SampleGoneError):
         status, message = _SAMPLE_GONE_ERRORS[error.ending]
-        return refusal(status, f"sample_{error.ending}", message)
+        return error_response(status, f"sample_{error.ending}", message)
     if isinstance(error, InputError):
-        return refusal(400, "invalid_request", str(error))
-    return refusal(503, "unavailable", str(error))
+        return error_response(400, "invalid_request", str(error))
+    return error_response(503, "unavailable", str(error))
 
 
 def _respond(answer: HttpAnswer) -> web.Response:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 KEY_VARIABLE = "ROLLSTREAM_GATEWAY_KEY"
 
 
-def key_for(settings: GatewayConfig) -> str | None:
+def api_key_for(settings: GatewayConfig) -> str | None:
     """Return the gateway's API key, if one is set. Raises InputError if the host is not loopback and there is none."""
     key = os.environ.get(KEY_VARIABLE) or None
     if not key and not is_loopback(settings.host):
@@ -35,7 +35,7 @@ def key_for(settings: GatewayConfig) -> str | None:
 
 async def run_gateway(config: Config, store: Store) -> None:
     settings, samples = config.gateway or GatewayConfig(), Samples(config, store)
-    app = Routes(config, samples, key_for(settings)).app()
+    app = Routes(config, samples, api_key_for(settings)).app()
     checkpoint = Checkpoint(store.client, config.dir, "server")
     # An agent that hangs up while it waits for a sample must not be given one.
     server = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)

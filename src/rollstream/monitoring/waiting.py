@@ -21,7 +21,7 @@ class Wait:
         self._began = self._last_logged = self._last_polled = time.monotonic()
 
     @property
-    def slice(self) -> float:
+    def read_timeout(self) -> float:
         """The seconds that the next blocking read may take, before `check` is due."""
         return 1 if self._timeout is None else max(0, min(1, self._began + self._timeout - time.monotonic()))
 

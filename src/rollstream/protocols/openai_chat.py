@@ -109,7 +109,7 @@ def read_request(body: bytes) -> ChatRequest:
         raise InputError(f"bad chat completion request: {error}") from None
 
 
-def refusal(status: int, code: str, message: str) -> HttpAnswer:
+def error_response(status: int, code: str, message: str) -> HttpAnswer:
     """Build an error response in OpenAI's format."""
     kind = "invalid_request_error" if status < 500 else "server_error"
     return HttpAnswer(status, {"error": {"message": message, "type": kind, "param": None, "code": code}})
@@ -120,7 +120,7 @@ def conversation(request: ChatRequest) -> tuple[list[Message], Tools]:
     messages, choice = [_normalize(message) for message in request.messages], request.tool_choice
     if choice == "required" or isinstance(choice, _NamedToolChoice):
         name = choice.function.name if isinstance(choice, _NamedToolChoice) else None
-        messages.append({"role": "assistant", "content": tool_calls.opening(name)})
+        messages.append({"role": "assistant", "content": tool_calls.call_prefill(name)})
     return messages, [{"type": "function", "function": tool.function} for tool in request.tools or ()] or None
 
 

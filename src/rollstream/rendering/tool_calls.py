@@ -60,7 +60,7 @@ def parse(text: str, tools: Tools) -> tuple[str, list[tuple[str, dict[str, Any]]
     return ((thought + end_of_thought + rest).strip(), calls) if calls else (text, [])
 
 
-def opening(name: str | None) -> str:
+def call_prefill(name: str | None) -> str:
     """Return the start of a call, as the prefill that forces a model to call the named tool, or any tool."""
     return "<tool_call>" + ('{"name": "' if name is None else f'{{"name": {json.dumps(name)}, "arguments":')
 

@@ -14,9 +14,9 @@ def preflight(config: Config, *, listening: bool = False) -> None:
     """Check the tasks, the user's code and the engines' settings. `listening` says that other hosts may join."""
     check_tasks(config)
     if config.gateway:
-        from rollstream.gateway.service import key_for
+        from rollstream.gateway.service import api_key_for
 
-        key_for(config.gateway)
+        api_key_for(config.gateway)
     code_bundle.variables(config)
     if config.ray not in ("local", "auto"):
         probe(config.ray)

@@ -45,16 +45,16 @@ async def _schedule(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.scheduler.service import Scheduler
 
     actors = RayActors(config, store.id, build, store.notes.placement.set)
-    scheduler, dismiss = Scheduler(config, store, actors), False
+    scheduler, kill_actors = Scheduler(config, store, actors), False
     try:
         # SIGTERM is a rolling restart, so the actors stay for the next leader. Ctrl-C is the end of the run.
-        dismiss = await race(scheduler.run(), stop) == signal.SIGINT
+        kill_actors = await race(scheduler.run(), stop) == signal.SIGINT
     except RollstreamError:
-        dismiss = True
+        kill_actors = True
         raise
     finally:
         with suppress(RollstreamError, TimeoutError):
-            await asyncio.wait_for(scheduler.step_down(dismiss=dismiss), 8)
+            await asyncio.wait_for(scheduler.step_down(kill_actors=kill_actors), 8)
 
 
 async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
@@ -88,7 +88,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
             from rollstream.cluster.ray.connection import RayDirectory
 
             engines = RayDirectory(config.name, store.id)
-        await run_pipeline(config, store, engines, own=True)
+        await run_pipeline(config, store, engines, owns_process=True)
 
     async with AsyncExitStack() as exits:
         await race(run(), stop, health.keep_touching(store))

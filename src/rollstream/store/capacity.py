@@ -33,7 +33,7 @@ async def lack_of_memory(client: RedisClient) -> str | None:
     return f"Redis is out of memory (maxmemory is {limit / 2**20:.3g} MiB)"
 
 
-async def declare(client: RedisClient, disk: str | None, memory: str | None) -> bool:
+async def record_full(client: RedisClient, disk: str | None, memory: str | None) -> bool:
     """Record the messages for a full disk and a full Redis, or clear them. Returns whether either has changed.
 
     While the disk is full, no task is accepted or admitted. While Redis is full, training tasks are admitted only up to

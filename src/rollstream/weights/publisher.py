@@ -132,7 +132,7 @@ class Publisher:
         wait = Wait(self._store, "an engine to start", timeout)
         while not (model_spec := await self._store.weights.model_spec()):
             await wait.check()
-            await asyncio.sleep(min(0.05, wait.slice))
+            await asyncio.sleep(min(0.05, wait.read_timeout))
         return model_spec
 
     async def _log_refusals(self) -> None:
@@ -175,7 +175,7 @@ class Publisher:
         engine_args = self._config.engine.args if self._config else {}
         try:
             with on_ray, transports.get(kind).sending(name) as folder:
-                named = tensors.on_disk_form(weights.content, weights.source, model_spec, engine_args)
+                named = tensors.to_checkpoint_tensors(weights.content, weights.source, model_spec, engine_args)
                 shards.write(named, folder, model_spec)
         except (RollstreamError, FileNotFoundError):
             raise

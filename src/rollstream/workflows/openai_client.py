@@ -81,11 +81,11 @@ class Recording:
         if http.url.path == "/v1/models":
             return _http.Response(200, json=openai_chat.model_list(POLICY))
         if http.url.path != "/v1/chat/completions":
-            return _http.Response(404, json=openai_chat.refusal(404, "not_found", "only chat completions").body)
+            return _http.Response(404, json=openai_chat.error_response(404, "not_found", "only chat completions").body)
         try:
             request = openai_chat.read_request(http.content)
         except InputError as error:
-            return _http.Response(400, json=openai_chat.refusal(400, "invalid_request", str(error)).body)
+            return _http.Response(400, json=openai_chat.error_response(400, "invalid_request", str(error)).body)
         answer, turn = await complete(request, self._recorder, self._sampling)
         if turn and request.stream:
             content = b"".join(openai_chat.events(request, answer.body))

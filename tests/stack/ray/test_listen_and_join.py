@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from tests.support.command import write_config
-from tests.support.containers import PATIENCE, docker, image, readable
+from tests.support.containers import TIMEOUT, docker, image, readable
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
@@ -85,7 +85,7 @@ def test_a_node_joins_and_the_run_resumes_on_another_host(host, tmp_path):
     docker("kill", first)
     third = up("third")
     waiter = "import rollstream as rs\nwith rs.connect('/project/run.yaml', timeout=400) as run:\n"
-    docker("exec", second, "python", "-c", waiter + f"    run.batch('late').wait(timeout={PATIENCE})")
+    docker("exec", second, "python", "-c", waiter + f"    run.batch('late').wait(timeout={TIMEOUT})")
     assert "was held by process" in docker("logs", third).stderr
 
     docker("exec", third, "rollstream", "export", "/project/run.yaml", "/tmp/out.jsonl")

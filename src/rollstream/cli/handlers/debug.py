@@ -15,7 +15,7 @@ from rollstream.config.root import POLICY
 from rollstream.engines.client import EngineClient
 from rollstream.engines.models import Models
 from rollstream.engines.protocol import EngineApi
-from rollstream.episodes.grader import Grader, Graders, spell_out
+from rollstream.episodes.grader import Grader, Graders, fill_messages
 from rollstream.episodes.sampler import Deadline
 from rollstream.episodes.seeds import derive
 from rollstream.errors import InputError, RollstreamError, describe
@@ -63,7 +63,7 @@ async def run_here(config: Config, task: Task) -> None:
                     await user_code.call(partial(executor.cleanup, context.attempt_id))
             for experience in experiences:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
-                    spell_out(experience, task)
+                    fill_messages(experience, task)
                     await _score(grader, experience, task, Models(clients))
                 print(printable(_format_experience(task, experience, clients[POLICY].tokenizer)))
     finally:

@@ -61,7 +61,7 @@ class Results:
         reply = await self._client.call(*read)
         return [_result(entry) for entry in reply[0][1]] if reply else []
 
-    async def hold(self, worker: str, ids: Sequence[str]) -> set[str]:
+    async def renew_claim(self, worker: str, ids: Sequence[str]) -> set[str]:
         """Renew the worker's claim on these results. Returns those that still need a verdict."""
         claimed = await self._client.call(b"XCLAIM", self._key, _GROUP, worker, 0, *ids, "JUSTID") if ids else []
         return {entry_id.decode() for entry_id in claimed}

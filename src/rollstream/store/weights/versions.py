@@ -19,7 +19,7 @@ class WeightsView:
     kept: list[tuple[Published, Version]]
     """The publications whose files have not been pruned, oldest first."""
     serving: Serving
-    news: bytes
+    cursor: bytes
     """A cursor to pass to `Weights.changed`, to wait for the next change after this snapshot."""
     sealed: int
     """The last step that has been sealed."""
@@ -60,15 +60,17 @@ class Weights:
         return int(await self._client.run("weights/publish", {"publication": publication}))
 
     async def view(self) -> WeightsView:
-        kept, serving, news, sealed, step, writing = await self._client.run("weights/view", {})
+        kept, serving, cursor, sealed, step, writing = await self._client.run("weights/view", {})
         decode = msgspec.msgpack.decode
         pairs = [(decode(publication, type=Published), decode(version, type=Version)) for publication, version in kept]
         pairs.sort(key=lambda pair: pair[0].version)
-        return WeightsView(pairs, decode(serving, type=Serving) if serving else Serving(), news, sealed, step, writing)
+        return WeightsView(
+            pairs, decode(serving, type=Serving) if serving else Serving(), cursor, sealed, step, writing
+        )
 
-    async def changed(self, news: bytes, wait: float) -> None:
-        """Wait up to `wait` seconds for a publication or a report later than the cursor `news`."""
-        await self._client.read(Key.WEIGHTS_NEWS, news, count=1, wait=wait)
+    async def changed(self, cursor: bytes, wait: float) -> None:
+        """Wait up to `wait` seconds for a publication or a report later than the cursor `cursor`."""
+        await self._client.read(Key.WEIGHTS_NEWS, cursor, count=1, wait=wait)
 
     async def versions(self, numbers: Collection[int]) -> dict[int, Version]:
         """Return the records of these versions, leaving out any that was never published."""

@@ -81,7 +81,7 @@ def _strip_wrappers(tensors: Tensors) -> Tensors:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
-def on_disk_form(
+def to_checkpoint_tensors(
     gathered: Tensors | Path, source: Any, model_spec: ModelSpec, engine_args: Mapping[str, Any]
 ) -> Tensors:
     """Return the tensors with any adapter merged in, and named as `save_pretrained` would name them."""
