@@ -80,12 +80,12 @@ class Machine(RuleBasedStateMachine):
 
     async def send_twice(self, name, args, payloads=()):
         first = await self.send(name, args, payloads)
-        if name == "inspect":
+        if name == "tasks/inspect":
             return first
         before = self.snapshot()
         second = await self.send(name, args, payloads)
         assert self.snapshot() == before, f"{name} is not safe to repeat"
-        return second if name == "admit" else first
+        return second if name == "tasks/admit" else first
 
     def having(self, *states):
         return [task for task in self.tasks if task.state in states]
