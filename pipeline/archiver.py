@@ -108,11 +108,11 @@ class Archiver:
             if not records or not whole or await self._log.archived() != start:
                 return 0
             segment = await asyncio.to_thread(self._archive.write, start, records, payloads)
-        await self._log.mark_archived(start.position, segment.end, segment.records)
         # Dead tasks are logged here, since each passes through the journal, whichever service gave the verdict.
         for record in segment.records:
             if isinstance(record, Outcome) and record.outcome == "dead":
                 log.error("the task is dead: %s", record.reason, extra=about(record.batch, record.task_id))
+        await self._log.mark_archived(start.position, segment.end, segment.records)
         self._written = segment.end
         return len(segment.records)
 
