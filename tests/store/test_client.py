@@ -50,3 +50,18 @@ async def test_counters_match_what_a_script_wrote_before_it_failed(client, monke
     with pytest.raises(ResponseError, match="Wrong number of args"):
         await client.run("failing", {})
     assert await client.counter("n") == 5
+
+
+async def test_a_server_that_has_become_a_replica_is_connected_to_again(client):
+    before = await client.call("CLIENT ID")
+    with pytest.raises(UnavailableError, match="now a replica"):
+        await client.call("EVAL", "return redis.error_reply('READONLY now a replica')", 0)
+    assert await client.call("CLIENT ID") != before
+
+
+async def test_hundreds_of_commands_can_wait_at_once(client, own_redis):
+    client._timeout = 60
+    waiting = asyncio.gather(*(client.call("BLPOP", "list", 0) for _ in range(200)))
+    await eventually(lambda: own_redis.client().info("clients")["blocked_clients"] == 200 or waiting.done())
+    own_redis.client().rpush("list", *range(200))
+    assert len({value for _, value in await waiting}) == 200

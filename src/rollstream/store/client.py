@@ -8,9 +8,11 @@ from typing import Any
 
 import msgspec
 from redis import exceptions
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from rollstream.errors import FencedError, InputError, StoreFullError, UnavailableError
-from rollstream.store.connections import Connections
 from rollstream.store.keys import Key, prefix
 from rollstream.store.scripts import script
 from rollstream.util.logs import redact
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 StreamEntry = tuple[bytes, dict[bytes, bytes]]
 
+_COMMAND_TIMEOUT = 15
 _MAX_BLOCK_SECONDS = 5
 # These errors pass: a slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to restore.
 _TRANSIENT_ERRORS = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
@@ -53,9 +56,20 @@ class RedisClient:
         """How often a command has failed to reach Redis. `RollbackGuard` compares it."""
         self._prefix = prefix(name)
         try:
-            self._connections = Connections(url)
+            # redis-py must not retry, since every outage has to be counted. Its pool would raise at 100 connections.
+            self._redis = Redis.from_url(
+                url,
+                protocol=2,
+                retry=Retry(NoBackoff(), 0),
+                max_connections=1 << 31,
+                socket_connect_timeout=3,
+                socket_read_size=1 << 20,
+            )
         except ValueError as error:
             raise InputError(redact(f"{url} is not a Redis URL: {error}")) from None
+        # redis-py's own timeout starts a task for each write, and before Python 3.12 can swallow a cancellation.
+        settings = self._redis.connection_pool.connection_kwargs
+        self._timeout, settings["socket_timeout"] = settings.get("socket_timeout") or _COMMAND_TIMEOUT, None
 
     def rollback_guard(self) -> RollbackGuard:
         return RollbackGuard(self)
@@ -70,7 +84,7 @@ class RedisClient:
         while True:
             full = False
             try:
-                return await self._connections.execute(command)
+                return await self._execute(command)
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
                 raise UnavailableError(redact(f"Redis at {self.url} refuses us: {error}")) from None
             except exceptions.OutOfMemoryError:
@@ -93,6 +107,17 @@ class RedisClient:
                 log.warning("waiting for Redis at %s (%.0f s so far): %s", redact(self.url), waited, cause)
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
+
+    async def _execute(self, command: Sequence[Any]) -> Any:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._redis.execute_command(*command)
+        except TimeoutError:
+            raise exceptions.TimeoutError(f"no answer within {self._timeout:g} s") from None
+        except exceptions.ReadOnlyError:
+            # A failover has made this server a replica, and only a new connection can reach the new primary.
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise
 
     async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
         """Run a Lua script, named as `scripts.py` describes, and return its reply."""
@@ -131,7 +156,7 @@ class RedisClient:
         return int(await self.call("HGET", self.key(Key.META), name) or 0)
 
     async def close(self) -> None:
-        await self._connections.close()
+        await self._redis.aclose()
 
 
 def block(seconds: float) -> tuple[str | int, ...]:
