@@ -14,7 +14,7 @@ from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES
 from rollstream.client.run import AsyncRun
 from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.stack.embedded import server_command
-from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.stack.supervision.supervisor import Service, Supervisor
 
 REPEATS = 3
 Figures = dict[str, list[float]]

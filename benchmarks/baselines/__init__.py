@@ -92,7 +92,7 @@ def scratch() -> Iterator[Path]:
 @contextmanager
 def child(command: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
     """Start a process that can import this package. On exit, kill it and all that it started."""
-    from rollstream.stack import processes
+    from rollstream.stack.supervision import processes
 
     paths = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
     process = processes.spawn(command, {**environment, "PYTHONPATH": paths}, log)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import redis
 
-from rollstream.stack import processes
 from rollstream.stack.embedded import server_command
 from rollstream.stack.ray import head as ray_head
+from rollstream.stack.supervision import processes
 from tests.support.waiting import until
 
 

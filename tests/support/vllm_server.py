@@ -8,7 +8,7 @@ import urllib.request
 from contextlib import contextmanager
 
 from rollstream.engines.vllm.worker import EXTENSION
-from rollstream.stack import processes
+from rollstream.stack.supervision import processes
 from tests.support.waiting import until
 
 KEY = "a-key-for-tests"

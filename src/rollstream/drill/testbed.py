@@ -22,7 +22,7 @@ from rollstream.drill.faults import Target
 from rollstream.drill.proxy import Proxy
 from rollstream.stack.embedded import server_command
 from rollstream.stack.stack import Stack, running
-from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.stack.supervision.supervisor import Service, Supervisor
 
 
 @dataclass

@@ -16,7 +16,7 @@ from rollstream.errors import InputError, UnavailableError
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import in_use
 from rollstream.stack.stack import open_stack, until_failure
-from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.stack.supervision.supervisor import Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History

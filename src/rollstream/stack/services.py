@@ -18,7 +18,7 @@ from rollstream.config import Config
 from rollstream.errors import RollstreamError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.actors import build
-from rollstream.stack.supervisor import error_file
+from rollstream.stack.supervision.supervisor import error_file
 from rollstream.store import Store
 from rollstream.store.client import RedisClient
 from rollstream.store.server import hazards

@@ -21,7 +21,7 @@ from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
-from rollstream.stack.supervisor import MAX_CRASHES, POLL_INTERVAL, Service, Supervisor
+from rollstream.stack.supervision.supervisor import MAX_CRASHES, POLL_INTERVAL, Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process

@@ -16,7 +16,7 @@ from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, probe
-from rollstream.stack.supervisor import Supervisor
+from rollstream.stack.supervision.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import psutil
 
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack.ray import head as ray_head
-from rollstream.stack.supervisor import Service, error_file
+from rollstream.stack.supervision.supervisor import Service, error_file
 
 NO_ACTORS = {"CPU": 0.0, "GPU": 0.0}
 """The resources of a node on which no runner or engine is placed."""

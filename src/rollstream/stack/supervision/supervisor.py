@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.stack import processes
+from rollstream.stack.supervision import processes
 from rollstream.store.capacity import lack_of_disk
 from rollstream.util.files import atomic
 

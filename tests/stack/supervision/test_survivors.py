@@ -9,14 +9,14 @@ import sys
 import psutil
 import pytest
 
-from rollstream.stack import processes
-from rollstream.stack.supervisor import Supervisor
+from rollstream.stack.supervision import processes
+from rollstream.stack.supervision.supervisor import Supervisor
 from tests.support.waiting import eventually
 
 # Like Ray's agents, the `sleep` does not die with its parent.
 STACK = """
 import os, pathlib, sys
-from rollstream.stack.supervisor import Service, Supervisor
+from rollstream.stack.supervision.supervisor import Service, Supervisor
 
 with Supervisor(pathlib.Path()) as supervisor:
     supervisor.add(Service("head", ["/bin/sh", "-c", "sleep 300 & echo $$ $! >pids; wait"], os.environ))
