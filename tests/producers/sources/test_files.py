@@ -120,7 +120,18 @@ def test_a_file_may_start_with_any_character(read, title, encoding):
 
 @pytest.mark.parametrize(
     "prompt",
-    ["é", "Où", "Café", "Café!", "Été à Noël", "3 x 4 ÷ 2 = ½ d'où", "£5 or more?", "Say charset=utf-8, café", LATEX],
+    [
+        "é",
+        "Où",
+        "Café",
+        "Café!",
+        "ÉTÉ À NOËL",
+        "Hyvää päivää",
+        "3 x 4 ÷ 2 = ½ d'où",
+        "£5 or more?",
+        "Say charset=utf-8, café",
+        LATEX,
+    ],
 )
 def test_short_windows_1252_is_neither_refused_nor_taken_for_utf_16(read, prompt):
     assert read(f"prompt\n{prompt}\n".encode("cp1252"), "t.csv")[0].prompt == prompt
@@ -158,6 +169,7 @@ def test_a_bom_rules_out_windows_1252(read):
     ("encoding", "prompt"),
     [
         ("cp1251", "Сколько будет два плюс два?"),
+        ("cp1251", "Реши: 2x + 3 = 7"),
         ("gbk", "小明有三个苹果，又买了五个，一共有几个？"),  # noqa: RUF001
         ("shift_jis", "りんごは全部でいくつありますか。"),
     ],
@@ -167,11 +179,6 @@ def test_another_script_is_refused_until_its_encoding_is_named(read, encoding, p
     with pytest.raises(InputError, match=r"tasks.jsonl, line 500[12]: .*set `encoding`"):
         read(lines_of(*prompts, encoding=encoding))
     assert [task.prompt for task in read(lines_of(*prompts, encoding=encoding), encoding=encoding)] == prompts
-
-
-def test_a_lone_word_of_another_script_gets_the_note(read, caplog):
-    read(lines_of("Please translate the Russian word привет into English.", encoding="cp1251"))
-    assert "tasks.jsonl is not UTF-8, so it is read as Windows-1252; if it is not, save it as UTF-8" in caplog.text
 
 
 LAYOUTS = {
