@@ -33,5 +33,5 @@ class CallHandler:
             # never within one.
             value = await user_code.call(partial(self._functions[call.name], *call.args), on_event_loop=True)
             return Answer(msgspec.json.decode(msgspec.json.encode(value)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return Answer(error=storable(describe(error)))

@@ -102,7 +102,7 @@ class CleanupTracker:
         """Run the hook, and return whether it succeeded. `next_step` ends the log line if it did not."""
         try:
             await user_code.call(partial(self._hook, attempt_id))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             log.error("the cleanup of attempt %s failed: %s; %s", attempt_id, describe(error), next_step)
             return False
         return True

@@ -233,3 +233,23 @@ async def test_auxiliary_models_reply_and_score_without_being_recorded(rig, tmp_
     assert np.array_equal(
         experience.arrays["teacher"], await host.target.score(experience.tokens[experience.prompt_length - 1 :])
     )
+
+
+async def test_a_tools_exit_is_not_swallowed_by_a_workflow_that_catches_exceptions(roll):
+    source = """
+        import sys
+
+        def add(a: int, b: int = 0):
+            sys.exit(3)
+
+        async def solve(task, ctx):
+            chat = ctx.chat(task.messages, tools=[add])
+            reply = await chat.generate()
+            try:
+                await chat.run_tools(reply)
+            except Exception:
+                pass
+            return chat.experience(1.0)
+    """
+    call = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+    assert await roll(source, lambda prompt: call) == "SystemExit: 3 (3 attempts)"

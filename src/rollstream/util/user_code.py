@@ -1,7 +1,8 @@
-"""The one way to call users' functions: workflows, tools, rewards, operators, hooks and runner calls.
+"""The one way for async code to call users' functions: workflows, tools, rewards, operators, hooks and runner calls.
 
 A function may be a coroutine function, a blocking one, or a blocking one that returns an awaitable, as an `async def`
-behind a plain decorator does. Its `sys.exit()` is an ordinary error, and ends no process of ours.
+behind a plain decorator does. Its `sys.exit()` reaches the caller as SystemExit, which a workflow's `except Exception`
+does not swallow.
 """
 
 import asyncio
@@ -81,19 +82,16 @@ async def call(
         on_event_loop: Run a blocking function on the loop itself.
         on_cancel: Called if the call is cancelled while its thread runs, to make the function return.
     """
-    try:
-        if on_event_loop or inspect.iscoroutinefunction(function):
-            result = function()
-        else:
-            with nullcontext(thread) if thread else closing(UserThread()) as chosen:
-                result = await chosen.call(function, on_cancel)
-        return await result if inspect.isawaitable(result) else result
-    except SystemExit as error:
-        raise _exited(error) from error
+    if on_event_loop or inspect.iscoroutinefunction(function):
+        result = function()
+    else:
+        with nullcontext(thread) if thread else closing(UserThread()) as chosen:
+            result = await chosen.call(function, on_cancel)
+    return await result if inspect.isawaitable(result) else result
 
 
 async def call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
-    """`call` a function, and raise RollstreamError if it takes longer than `seconds`."""
+    """`call` a function, and raise RollstreamError if it takes longer than `seconds` or calls `sys.exit()`."""
     running: list[int] = []
 
     def tracked() -> Any:
@@ -108,9 +106,13 @@ async def call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
         for thread in list(running):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
-    task = asyncio.create_task(
-        call(function if inspect.iscoroutinefunction(function) else tracked, on_cancel=interrupt)
-    )
+    async def run() -> Any:
+        try:
+            return await call(function if inspect.iscoroutinefunction(function) else tracked, on_cancel=interrupt)
+        except SystemExit as error:  # If it left a task, it would stop the event loop.
+            raise RollstreamError(f"it called sys.exit({error.code!r})") from error
+
+    task = asyncio.create_task(run())
     try:
         await asyncio.wait([task], timeout=seconds)
         if not task.done():
@@ -124,12 +126,5 @@ async def call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
 
 def call_blocking(function: Callable[[], Any], bridge: Bridge | None = None) -> Any:
     """Call a function on this thread, which has no event loop. A coroutine runs through `bridge`, or on a new loop."""
-    try:
-        result = function()
-        return (bridge.run if bridge else asyncio.run)(result) if inspect.iscoroutine(result) else result
-    except SystemExit as error:
-        raise _exited(error) from error
-
-
-def _exited(error: SystemExit) -> RollstreamError:
-    return RollstreamError(f"it called sys.exit({error.code!r})")
+    result = function()
+    return (bridge.run if bridge else asyncio.run)(result) if inspect.iscoroutine(result) else result
