@@ -8,13 +8,13 @@ import logging
 import os
 import threading
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rollstream.cluster.handles import ActorLostError, Handle
 from rollstream.cluster.ids import ActorId
 from rollstream.cluster.ray.environment import QUIET
-from rollstream.errors import UnavailableError, describe
+from rollstream.errors import FormatError, UnavailableError, describe
 
 for _name, _value in QUIET.items():
     os.environ.setdefault(_name, _value)
@@ -95,7 +95,12 @@ class RayDirectory:
 def actors_in(namespace: str) -> list[ActorId]:
     """List the living runners and engines in a run's namespace. It blocks."""
     found: Any = ray.util.list_named_actors(True)
-    return [ActorId.parse(actor["name"]) for actor in found if actor["namespace"] == namespace]
+    ids = []
+    for actor in found:
+        if actor["namespace"] == namespace:
+            with suppress(FormatError):  # Someone else's actor must not stop the run.
+                ids.append(ActorId.parse(actor["name"]))
+    return ids
 
 
 def _cause(error: RayError) -> str:

@@ -66,7 +66,7 @@ class RayTransport:
         if not ray.is_initialized():
             raise UnavailableError("the `ray` transport needs the run's Ray: connect by config, or call ray.init first")
         self._run_namespace = RayDirectory(run, run_id).namespace
-        # The owner needs its own namespace, since the scheduler kills any actor in the run's that is not a replica.
+        # The owner needs its own namespace, since the run's is for its runners and engines.
         self._namespace = f"{self._run_namespace}-weights"
 
     @contextmanager
