@@ -32,8 +32,9 @@ class Config(Section):
     """A run's validated settings.
 
     Each key of docs/config.md is an attribute, and each section is a nested object, as in `config.engine.model`: an
-    `EngineConfig` for a model, a `StageConfig` for a stage, a `SourceConfig` for a task set, and so on. Build a config
-    with those keys as keyword arguments, or get that of a connected run from `run.config`.
+    `EngineConfig` for a model, a `StageConfig` for a stage, a `SourceConfig` for a task set, and so on. Those classes
+    are public too: import them from `rollstream.config`. Build a config with its keys as keyword arguments, or get that
+    of a connected run from `run.config`.
     """
 
     name: str = "run"
