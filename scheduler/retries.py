@@ -57,6 +57,7 @@ def after_crash(state: Slice, running: int, in_quarantine: bool) -> Slice:
     return msgspec.structs.replace(
         state,
         crashes=state.crashes + 1,
+        # `company` is the most slices that may run in quarantine together with this one, so each crash there halves it.
         company=math.ceil(running / 2) if in_quarantine else state.company,
         solo_crashes=state.solo_crashes + (in_quarantine and running == 1),
     )

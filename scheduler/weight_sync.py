@@ -1,7 +1,10 @@
 """Weight sync brings each engine of the policy to the weights that Redis says it should have.
 
 It is a reconciliation loop: every pass starts from Redis and from what the engines report that they have loaded. So a
-replaced engine, a restarted stack and a new leader in the middle of an update are all the same case. The invariants:
+replaced engine, a restarted stack and a new leader in the middle of an update are all the same case.
+
+An engine's target is the newest publication that is meant for it and was not refused, or else the model's initial
+weights. `view.kept` lists the publications whose files still exist. The invariants:
 
 - A new engine serves nothing until it has its target weights.
 - No engine loads a new version until all the engines that it is for have fetched and checked it.
