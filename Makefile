@@ -13,8 +13,9 @@ demo: $(VENV)/.demo
 	@PATH="$(abspath $(BIN)):$$PATH" rollstream run runs/demo/run.yaml dir=data
 	@echo "(To have the rollstream command, first type: source $(BIN)/activate)"
 
+# Two workers, since the tests spend half their time waiting for processes. Each has its own Redis and Ray.
 test: bytecode
-	$(PYTEST) -m "not model and not system and not vllm"
+	$(PYTEST) -n 2 --dist loadfile -m "not model and not system and not vllm"
 
 test-fast: bytecode
 	$(PYTEST) -m "not slow and not model and not system and not vllm"
