@@ -14,7 +14,11 @@ PIECE = 1 << 20
 """The most characters that are read at once, so that memory stays flat however long a line is."""
 
 _OTHER_SCRIPT = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x80-\x9f][\xc0-\xff]{3}")
-"""A whole word of bytes outside ASCII, which Cyrillic, Greek and CJK encodings have and Western languages do not."""
+"""A whole word of bytes outside ASCII, which Cyrillic, Greek and CJK encodings have and Western languages do not.
+
+Statistical detectors cannot make this check on a few lines. chardet takes `Café` for Cyrillic, and both it and
+charset_normalizer take some short Russian prompts for Windows-1252.
+"""
 
 
 class EncodingError(Exception):
