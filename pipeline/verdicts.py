@@ -41,6 +41,7 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
     if not config.pipeline.keep_text:
         for experience in group.experiences:
             experience.response, experience.messages = "", []
+            experience.reasoning, experience.parsed_content = "", None
     payload = encode_group(group)
     if group.kind == "train" and not chain.runs_inline:
         # Encoding checks no types, and a group in the log that cannot be read would stop every reader at it.

@@ -1,6 +1,6 @@
 """Settings of the engines and of sampling."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -15,6 +15,14 @@ class EngineConfig(Section):
     """The inference backend. `auto` is vLLM where it is installed and there is a GPU, else transformers."""
     model: str = ""
     """A Hugging Face model's name, or a folder."""
+    tokenizer: str | None = None
+    """The name or folder of the tokenizer. By default, the model's."""
+    chat_template: str | None = None
+    """A Jinja file to use instead of the tokenizer's chat template, or `raw` to give a base model the plain text."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking: false`."""
+    tool_format: str = "auto"
+    """How the model writes tool calls: `auto`, a [built-in format](models.md#tool-formats), or your `file.py:name`."""
     url: str | None = None
     """The server's base URL for `openai`, such as http://127.0.0.1:8000/v1. `model` then names its tokenizer too."""
     count: int = Field(1, ge=1)
@@ -30,11 +38,11 @@ class EngineConfig(Section):
     start_timeout: float = Field(1800, gt=0)
     """Seconds that an engine may take to load."""
 
-    @field_validator("model")
+    @field_validator("model", "tokenizer")
     @classmethod
-    def _resolve_folder(cls, model: str, info: ValidationInfo) -> str:
-        folder = (base_of(info) / model).resolve()
-        return str(folder) if model and (folder.is_dir() or model.startswith(".")) else model
+    def _resolve_folder(cls, name: str | None, info: ValidationInfo) -> str | None:
+        folder = (base_of(info) / (name or "")).resolve()
+        return str(folder) if name and (folder.is_dir() or name.startswith(".")) else name
 
     @field_validator("url")
     @classmethod
@@ -76,3 +84,14 @@ class SamplingConfig(Section):
     """Sample from this many of the likeliest tokens; 0 is all."""
     ignore_eos: bool = False
     """Keep generating past the end-of-turn token, up to `max_tokens`."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """One or more strings that end a reply, such as `</search>`. The reply's text ends before the string."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Sample from the tokens that are at least this share as likely as the likeliest; 0 is all."""
+    repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
+    """Above 1, make the tokens that are in the prompt or the reply so far less likely."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _stop_as_tuple(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else () if stop is None else stop

@@ -47,11 +47,13 @@ class TaskSettings(Section):
     """Keyword arguments for the reward."""
     sampling: dict[str, Any] = {}
     """Overrides of the run's `sampling` settings."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Overrides of the run's `engine.chat_template_kwargs`."""
 
     @field_validator("sampling", mode="before")
     @classmethod
     def _valid_sampling(cls, value: Any) -> Any:
-        return SamplingConfig.model_validate(value).model_dump(exclude_unset=True)
+        return SamplingConfig.model_validate(value).model_dump(mode="json", exclude_unset=True)
 
 
 class SourceConfig(TaskSettings):
@@ -191,7 +193,10 @@ class EvalConfig(Section):
 def inherit(source: S, outer: TaskSettings) -> S:
     """Return a copy of `source` in which the settings that it leaves unset are taken from its stage, `outer`."""
     names = {key: getattr(source, key) or getattr(outer, key) for key in ("workflow", "reward")}
-    maps = {key: getattr(outer, key) | getattr(source, key) for key in ("workflow_args", "reward_args", "sampling")}
+    maps = {
+        key: getattr(outer, key) | getattr(source, key)
+        for key in ("workflow_args", "reward_args", "sampling", "chat_template_kwargs")
+    }
     return source.model_copy(update=names | maps)
 
 

@@ -27,12 +27,24 @@ class EngineInfo(msgspec.Struct):
     """The tokenizer's revision, if the config pins one."""
 
 
+class Constraint(msgspec.Struct, frozen=True):
+    """What the whole text of a reply must match. Exactly one field is set."""
+
+    schema: str | None = None
+    """A JSON schema, as JSON text."""
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+
+
 class Request(msgspec.Struct, array_like=True):
     """A request for one completion. The caller ensures that the prompt and `max_tokens` fit in `max_length`."""
 
     prompt: Ids
     sampling: Sampling
     seed: int
+    stop_ids: tuple[int, ...] = ()
+    """Tokens that end the reply besides the model's own end tokens, unless `sampling.ignore_eos` is set."""
+    constraint: Constraint | None = None
 
 
 class Completion(msgspec.Struct, array_like=True):

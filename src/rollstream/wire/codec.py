@@ -21,6 +21,7 @@ _TYPES = [np.dtype(name) for name in ("<i4", "<f4", "?", "<i8", "<f8", "<f2", "u
 _CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
 # This is added to the code of an array that is not flat. Such an array's data starts with its rank and shape as uint32.
 _SHAPED = 64
+_SAMPLING_SINCE_2 = ("stop", "min_p", "repetition_penalty")
 
 
 def _pack_array(value: Any) -> Any:
@@ -55,9 +56,9 @@ _tasks = Decoder(Task, ext_hook=_view_array)
 _groups = Decoder(Group, ext_hook=_view_array, dec_hook=_require_array)
 
 
-def _encode(tag: bytes, value: object, what: str) -> bytes:
+def _encode(tag: bytes, value: object, what: str, version: int = formats.PAYLOAD.version) -> bytes:
     try:
-        return b"%b%c%b" % (tag, formats.PAYLOAD.version, _encoder.encode(value))
+        return b"%b%c%b" % (tag, version, _encoder.encode(value))
     except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
         raise InputError(f"{what}: {error}") from None
 
@@ -82,7 +83,9 @@ def _without_derived_messages(task: Task) -> Task:
 
 
 def encode_task(task: Task) -> bytes:
-    return _encode(b"T", _without_derived_messages(task), f"task {task.id!r}")
+    # A task that format 1 can hold keeps that format, since a batch that is submitted again must have the same bytes.
+    is_new = task.tools or task.chat_template_kwargs or any(name in task.sampling for name in _SAMPLING_SINCE_2)
+    return _encode(b"T", _without_derived_messages(task), f"task {task.id!r}", 2 if is_new else 1)
 
 
 def decode_task(data: bytes | memoryview) -> Task:

@@ -16,6 +16,8 @@ Span = tuple[int, int, int]
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 NO_IDS: Ids = np.empty(0, np.int32)
+CONSTRAINED = "constrained"
+"""The name in `Experience.arrays` of the mask of tokens that were sampled under a constraint."""
 
 
 class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
@@ -52,7 +54,11 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     finish_reason: str = "stop"
     """`stop`, or `length` if it was cut at a limit on tokens or turns."""
     response: str = ""
-    """The text of the last reply. It is delivered empty if `pipeline.keep_text` is off, as is `messages`."""
+    """The text of the last reply. It is delivered empty if `pipeline.keep_text` is off, as is all other text."""
+    reasoning: str = ""
+    """The thought in the last reply, without its markers. A thought that the model never closed is all reasoning."""
+    parsed_content: str | None = None
+    """The stored value of `content`, or None if that is all of `response`."""
     messages: list[Message] = []
     """The whole conversation. It is delivered empty if that is only the task's messages and `response`."""
     metrics: dict[str, float] = {}
@@ -90,6 +96,16 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     def prompt_length(self) -> int:
         """The number of prompt tokens."""
         return len(self.prompt_ids)
+
+    @property
+    def content(self) -> str:
+        """The last reply without its reasoning and its tool calls: the answer that a user would see."""
+        return self.response if self.parsed_content is None else self.parsed_content
+
+    @property
+    def constrained(self) -> NDArray[np.bool_]:
+        """Whether each response token was sampled under a constraint, so that its logprob is renormalised."""
+        return self.arrays.get(CONSTRAINED, np.zeros(len(self.response_ids), np.bool_))
 
     @property
     def action_mask(self) -> NDArray[np.bool_]:

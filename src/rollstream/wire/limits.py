@@ -23,7 +23,9 @@ def check_task(task: Task, payload: bytes) -> None:
     """Raise InputError if a task is over a limit or would not decode, since a runner could only fail on it."""
     if len(payload) > MAX_TASK_BYTES:
         raise InputError(f"task {task.id!r} takes {len(payload):,} bytes; the limit is {MAX_TASK_BYTES:,}")
-    if _too_deep([task.data, task.messages, task.workflow_args, task.reward_args]):
+    if _too_deep(
+        [task.data, task.messages, task.workflow_args, task.reward_args, task.tools, task.chat_template_kwargs]
+    ):
         raise InputError(f"task {task.id!r} has lists or maps nested more than {MAX_DEPTH} deep")
     try:
         decode_task(payload)

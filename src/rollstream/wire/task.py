@@ -13,7 +13,8 @@ Kind = Literal["train", "eval"]
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """The settings that a reply is sampled with. It is immutable.
 
-    Logprobs are of the distribution that is left after `temperature`, `top_k` and `top_p`, in that order.
+    Logprobs are of the distribution that is left after `repetition_penalty`, `temperature`, `min_p`, `top_k` and
+    `top_p`, in that order.
     """
 
     max_tokens: int = 256
@@ -26,6 +27,12 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """The number of the likeliest tokens to sample from, or 0 for all."""
     ignore_eos: bool = False
     """Whether to go on to `max_tokens` past the end-of-turn token."""
+    stop: tuple[str, ...] = ()
+    """Strings that end a reply. Its text ends before the string, and its ids with the token that completes it."""
+    min_p: float = 0.0
+    """The least probability of a token to sample from, as a share of the likeliest token's."""
+    repetition_penalty: float = 1.0
+    """The penalty on tokens that are in the prompt or the reply so far, as in vLLM and transformers. 1 is none."""
 
 
 class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -57,6 +64,10 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The name of the task set that it came from, if any."""
     row: int | None = None
     """Its index in that task set, from 0."""
+    tools: list[dict[str, Any]] = []
+    """OpenAI-style schemas of the tools to offer the model for this task."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Overrides of the config's `engine.chat_template_kwargs`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.n, int) or self.n < 1:
