@@ -10,8 +10,9 @@ from rollstream.cluster.actors import ActorApi
 from rollstream.errors import RollstreamError
 from rollstream.weights.loader import LoadedWeights
 from rollstream.weights.transports.registry import Transports
-from rollstream.wire import Floats, Ids, Sampling, Span
+from rollstream.wire import Floats, Ids, Sampling
 from rollstream.wire.journal import Published
+from rollstream.wire.tokens import Tokens
 from rollstream.wire.weights import Layout
 
 
@@ -47,17 +48,8 @@ class Request(msgspec.Struct, array_like=True):
     constraint: Constraint | None = None
 
 
-class Completion(msgspec.Struct, array_like=True):
-    """The tokens that an engine sampled for one request."""
-
-    ids: Ids
-    """The token ids as sampled, including the end-of-turn token if there was one."""
-    logprobs: Floats
-    """Each token's logprob in the distribution sampled from. Greedy decoding reports those of temperature 1."""
-    finish_reason: str
-    """`stop` or `length`."""
-    spans: list[Span]
-    """The version of the weights behind each range of `ids`."""
+Completion = Tokens
+"""All the tokens that an engine sampled for one request, with their `finish_reason`."""
 
 
 class Engine(Protocol):
