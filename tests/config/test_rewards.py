@@ -21,7 +21,7 @@ async def test_a_task_picks_a_reward_and_its_arguments_beat_the_configs(make_con
     assert await scored(reward_args={"tolerance": 0}) == (0, {"unparsed": 0})
     parts = {"unparsed": 0, "math": 1, "format": 1}
     assert await scored(reward="sum", reward_args={"format": {"pattern": "5"}}) == (1.25, parts)
-    assert await scored(reward="slow") == (None, {})
+    assert await scored(reward="slow", data={"tests": "assert f()"}) == (None, {})
     assert config.needs_scorers and not make_config(reward="math").needs_scorers
     with pytest.raises(PermanentError, match=r"must map 'sum'.* \(math, format\)"):
         await scored(reward="sum", reward_args={"tolerance": 0})

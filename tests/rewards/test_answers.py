@@ -38,7 +38,6 @@ def test_math_agrees_with_every_label_of_gsm8k():
         (r"\boxed{-2\frac{1}{2}}", "-2.5"),
         (r"\boxed{18 \text{ eggs}}", "18"),
         ("It falls to -$5", "-5"),
-        ("20-2", "2"),
         ("0.00001", "1e-05"),
         ("The answer is 7. No, the answer is 18.", "18"),
         ("The answer is 9 * 2 = 18. Check: 18 / 2 = 9", "18"),

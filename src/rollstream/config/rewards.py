@@ -21,6 +21,8 @@ class RewardConfig(Use):
 
     weight: float = 1.0
     """The factor by which this part is multiplied in the sum of the reward's parts."""
+    metric: bool = True
+    """Whether the part's value, before its weight, is a metric under its name. By default, if it is in a list."""
     where: Place = "inline"
     """Where the function runs: `inline` on the runner, in the `pipeline`, or on a `scorer`.
 
@@ -61,4 +63,10 @@ def named_rewards(value: Any) -> Any:
     if not isinstance(value, dict) or "use" in value:
         spec = value.get("use") if isinstance(value, dict) else value
         value = {spec if isinstance(spec, str) else "default": value}
-    return {name: parts if isinstance(parts, list) else [parts] for name, parts in value.items()}
+    return {name: parts if isinstance(parts, list) else [_lone_part(parts)] for name, parts in value.items()}
+
+
+def _lone_part(part: Any) -> Any:
+    """Return a part that was written outside a list, whose value is reported as the reward and needs no metric."""
+    part = {"use": part} if isinstance(part, str) else part
+    return {"metric": False} | part if isinstance(part, dict) else part

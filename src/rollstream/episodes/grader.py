@@ -10,13 +10,15 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from rollstream.config import Config
 from rollstream.config.plugin import Plugin
 from rollstream.config.rewards import RewardConfig
-from rollstream.errors import PermanentError, describe
+from rollstream.config.section import Section, explain
+from rollstream.errors import InputError, PermanentError, describe
 from rollstream.util import user_code
-from rollstream.util.loading import suggest
+from rollstream.util.loading import load, suggest
 from rollstream.wire import Experience, Task
 
 log = logging.getLogger(__name__)
@@ -30,13 +32,85 @@ BUILT_IN = {
     "code": "rollstream.rewards.programs:code",
     "judge": "rollstream.rewards.judging:judge",
 }
+_RULES = "rollstream.rewards.rules:RULES"
+_SELF_CONTAINED_WORKFLOWS = ("chat", "tools")
+"""The workflows that leave every experience to the config's reward, and change neither the task nor the sampling."""
+
+
+class Rules(Section):
+    """The validated arguments of a built-in reward, with what it requires of a task."""
+
+    def check_settings(self, config: Config, max_tokens: int | None) -> None:
+        """Raise ValueError if the arguments do not fit each other, the config, or a known `max_tokens`."""
+
+    def check_task(self, task: Task) -> None:
+        """Raise PermanentError if no reply to this task could be graded."""
+
+    def reference_reply(self, task: Task) -> str | None:
+        """Return the task's reference as a reply that should earn the full reward, or None if there is none."""
+        return None
 
 
 class RewardPart:
     """One function of a reward, with its weight and its arguments."""
 
-    def __init__(self, config: RewardConfig, run: Config, only_part: bool) -> None:
+    def __init__(self, config: RewardConfig, run: Config, only_part: bool, places: Container[str]) -> None:
+        """Check the part's arguments, and import its function if its `where` is in `places`. Raises InputError."""
         self.config, self.name, self._run, self._only_part = config, config.name, run, only_part
+        self._rules_type: type[Rules] | None = load("reward", _RULES, {}, run.base).get(config.use)
+        self._imported = config.where in places
+        try:
+            self._default_rules = self._validate(config.args)
+        except PermanentError as error:
+            raise InputError(str(error)) from None
+        if self._imported:
+            _ = self.plugin
+
+    def check_arguments(self, reward_args: dict[str, Any]) -> Rules | None:
+        """Return a built-in's rules under a task's `reward_args`. Raises PermanentError for a bad argument."""
+        return self._validate(self._merged(reward_args)) if reward_args else self._default_rules
+
+    def check_task(self, task: Task) -> None:
+        """Raise PermanentError if this part is certain to fail on any reply to the task."""
+        if rules := self.check_arguments(task.reward_args):
+            self._check_settings(rules, task.sampling.get("max_tokens", self._run.sampling.max_tokens))
+            rules.check_task(task)
+        elif self._imported and (missing := self.plugin.required - self._merged(task.reward_args).keys()):
+            raise PermanentError(f"reward {self.name!r} needs the argument {min(missing)!r}: give it under `args`")
+
+    def reference_reply(self, task: Task) -> str | None:
+        """Return the task's reference as a reply that should earn this built-in's full reward.
+
+        It is None for a user's function, for `format`, `length` and `judge`, and if the task has no solution to show.
+        """
+        try:
+            rules = self.check_arguments(task.reward_args)
+            return rules.reference_reply(task) if rules else None
+        except PermanentError:
+            return None
+
+    def _merged(self, reward_args: dict[str, Any]) -> dict[str, Any]:
+        own: dict[str, Any] = reward_args if self._only_part else reward_args.get(self.name, {})
+        return self.config.args | own
+
+    def _validate(self, arguments: dict[str, Any]) -> Rules | None:
+        """Check these arguments, and return them as rules if the part is a built-in. Raises PermanentError."""
+        if self._rules_type is None:
+            if self._imported and (problem := self.plugin.problem_with(arguments)):
+                raise PermanentError(f"reward {self.name!r} {problem}")
+            return None
+        try:
+            rules = self._rules_type.model_validate(arguments)
+        except ValidationError as error:
+            raise PermanentError(f"reward {self.name!r} has a bad argument: {explain(error)}") from None
+        self._check_settings(rules, None)
+        return rules
+
+    def _check_settings(self, rules: Rules, max_tokens: int | None) -> None:
+        try:
+            rules.check_settings(self._run, max_tokens)
+        except ValueError as error:
+            raise PermanentError(f"reward {self.name!r} cannot run: {error}") from None
 
     @cached_property
     def plugin(self) -> Plugin:
@@ -60,9 +134,8 @@ class RewardPart:
         return self._weighted_value(user_code.call_blocking(call), experience)
 
     def _arguments(self, experience: Experience, task: Task) -> dict[str, Any]:
-        arguments: dict[str, Any] = self.config.args | (
-            task.reward_args if self._only_part else task.reward_args.get(self.name, {})
-        )
+        rules = self.check_arguments(task.reward_args) if self._rules_type else None
+        arguments = dict(vars(rules)) if rules else self._merged(task.reward_args)
         if self.plugin.takes("experience"):
             arguments["experience"] = experience
         return arguments
@@ -75,7 +148,7 @@ class RewardPart:
                 raise PermanentError(f"it returned {score!r:.80}, not a number or a dict of numbers")
             experience.metrics |= {str(name): float(number) for name, number in named.items() if name != ""}
             score = float(sum(map(float, named.values())))
-        if not self._only_part:
+        if self.config.metric:
             experience.metrics.setdefault(self.name, score)
         return self.config.weight * score
 
@@ -83,8 +156,8 @@ class RewardPart:
 class Grader:
     """One named reward, which is the weighted sum of its parts."""
 
-    def __init__(self, name: str, parts: list[RewardConfig], run: Config) -> None:
-        self.name, self.parts = name, [RewardPart(part, run, len(parts) == 1) for part in parts]
+    def __init__(self, name: str, parts: list[RewardConfig], run: Config, places: Container[str]) -> None:
+        self.name, self.parts = name, [RewardPart(part, run, len(parts) == 1, places) for part in parts]
         self.inline = all(part.where == "inline" for part in parts)
 
     @cached_property
@@ -110,32 +183,48 @@ class Grader:
             total += await part.score(experience, task, models)
         experience.reward = total
 
-    def check(self, task: Task) -> None:
-        """Raise PermanentError unless the task's `reward_args` are keyed by part, as a reward of several requires."""
+    def check_arguments(self, reward_args: dict[str, Any]) -> None:
+        """Raise PermanentError unless a task's `reward_args` are valid, and keyed by part if there are several."""
         names = [part.name for part in self.parts]
-        for name, args in task.reward_args.items() if len(names) > 1 else ():
+        for name, args in reward_args.items() if len(names) > 1 else ():
             if name not in names or not isinstance(args, dict):
                 raise PermanentError(f"reward_args must map {self.name!r}'s parts ({', '.join(names)}) to arguments")
+        for part in self.parts:
+            part.check_arguments(reward_args)
 
 
 class Graders:
     """The rewards that the config lists. A task picks one by name, or gets the first."""
 
     def __init__(self, config: Config, places: Container[str] = ("inline",)) -> None:
-        """Import the parts whose `where` is in `places`, and raise InputError if that fails."""
-        self.named = {name: Grader(name, parts, config) for name, parts in config.reward.items()}
-        for grader in self.named.values():
-            for part in grader.parts:
-                if part.config.where in places:
-                    _ = part.plugin
+        """Import the parts whose `where` is in `places`, and check the config's arguments. Raises InputError."""
+        self.named = {name: Grader(name, parts, config, places) for name, parts in config.reward.items()}
+        self._workflows = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
+        for source in config.sources:
+            try:
+                self._choose(source.reward, source.reward_args)
+            except PermanentError as error:
+                raise InputError(f"task set {source.name!r}: {error}") from None
 
     def of(self, task: Task) -> Grader | None:
-        """Return a task's reward, or None if the config has none. Raises PermanentError for a bad name or arguments."""
-        if task.reward is not None and task.reward not in self.named:
-            raise PermanentError(f"the config lists no reward {task.reward!r}: {suggest(task.reward, self.named)}")
-        grader = next(iter(self.named.values()), None) if task.reward is None else self.named[task.reward]
-        if grader and task.reward_args:
-            grader.check(task)
+        """Return a task's reward, or None if the config has none.
+
+        Raises PermanentError for a bad name or argument, and for a task that the reward is certain to fail on. Only a
+        built-in workflow makes that certain: a user's own may set the reward itself, or fill in the task.
+        """
+        grader = self._choose(task.reward, task.reward_args)
+        workflow = self._workflows.get(task.workflow or next(iter(self._workflows), ""))
+        if grader and workflow in _SELF_CONTAINED_WORKFLOWS:
+            for part in grader.parts:
+                part.check_task(task)
+        return grader
+
+    def _choose(self, name: str | None, reward_args: dict[str, Any]) -> Grader | None:
+        if name is not None and name not in self.named:
+            raise PermanentError(f"the config lists no reward {name!r}: {suggest(name, self.named)}")
+        grader = next(iter(self.named.values()), None) if name is None else self.named[name]
+        if grader and reward_args:
+            grader.check_arguments(reward_args)
         return grader
 
 

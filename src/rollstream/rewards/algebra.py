@@ -1,7 +1,7 @@
 """The `symbolic` reward, which uses math-verify. Simplifying can take for ever, so it belongs on a scorer."""
 
 from rollstream.errors import InputError, PermanentError
-from rollstream.rewards.answers import reference_of
+from rollstream.rewards.references import reference_of
 from rollstream.wire import Experience, Task
 
 try:

@@ -1,0 +1,69 @@
+"""Reads a task's reference: the answers that it accepts, and the numbers that they state."""
+
+import json
+import re
+from functools import lru_cache
+
+from rollstream.errors import PermanentError
+from rollstream.rewards import numbers
+from rollstream.rewards.final_answer import final_answer
+from rollstream.rewards.thoughts import content_of
+from rollstream.wire import Task
+
+_SENTENCE = re.compile(r"(?<![\\\w{])[^\W\d]{2,} [^\W\d]{2,}\b|\b(?:is|are) ")
+
+
+def reference_of(task: Task) -> str:
+    """Return the task's reference as text. Raises PermanentError if it has none."""
+    reference = json.dumps(task.reference) if isinstance(task.reference, list) else task.reference
+    if reference is None or str(reference).strip() in ("", "[]"):
+        raise PermanentError(
+            f"task {task.id!r} has no reference to compare with: give its row an `answer`, or name the column that "
+            "holds it as the task set's `reference`"
+        )
+    return str(reference)
+
+
+def listed_answers(reference: str) -> list[str | int | float]:
+    """Return the accepted answers of a reference that is a JSON list of them, or else []."""
+    try:
+        items = json.loads(reference) if reference.startswith("[") else []
+    except (ValueError, RecursionError):
+        return []
+    if not all(type(item) in (str, int, float) for item in items):
+        return []
+    # A task file's list is written with a space after each comma, so `[2,5]` is the row's own text: an interval.
+    return items if any(isinstance(item, str) for item in items) or json.dumps(items) == reference else []
+
+
+def expected_numbers(task: Task) -> tuple[numbers.Number, ...]:
+    """Return the numbers that the task accepts. Raises PermanentError unless its reference states one for certain."""
+    reference = reference_of(task)
+    if expected := _numbers_in(reference):
+        return expected
+    shown = reference if len(reference) <= 80 else f"…{reference[-80:]}"
+    raise PermanentError(
+        f"the reference of task {task.id!r} is not one plain number: {shown!r}. `math` never guesses: use the "
+        "`symbolic` reward for expressions, lists and words, and write a decimal with a point"
+    )
+
+
+@lru_cache(maxsize=256)  # A reference is read for each of its task's samples.
+def _numbers_in(reference: str) -> tuple[numbers.Number, ...]:
+    """Return the number of each accepted answer. One in words, as in `["4", "four"]`, is passed over."""
+    answers = [str(answer) for answer in listed_answers(reference)] or [reference]
+    found = [_number_in(answer) for answer in answers if not re.fullmatch(r"[a-zA-Z' -]{3,}", answer)]
+    return tuple(filter(None, found)) if all(found) else ()
+
+
+def _number_in(reference: str) -> numbers.Number | None:
+    """Return the number that a reference is, or that a worked solution ends in."""
+    if number := numbers.read_reference(reference):
+        return number
+    answer = final_answer(content_of(reference))
+    if not answer or answer.rivals or answer.withdrawn:
+        return None
+    if answer.marked:
+        return numbers.read_reference(answer.text)
+    # With no marker, only a sentence can have its answer as a last number. `2 hours 30 minutes` is one value.
+    return numbers.read_reference(answer.text) if _SENTENCE.search(reference) and "\\" not in reference else None

@@ -1,0 +1,115 @@
+"""What each built-in reward requires of its arguments and its task, and the reply that earns its full reward.
+
+These run before anything is generated, also on runners, so nothing here imports sympy or starts a process.
+"""
+
+import re
+
+from pydantic import Field, field_validator
+
+from rollstream.config import Config
+from rollstream.episodes.grader import Rules
+from rollstream.rewards import programs
+from rollstream.rewards.judging import PROMPT
+from rollstream.rewards.references import expected_numbers, listed_answers, reference_of
+from rollstream.util.loading import suggest
+from rollstream.wire import Task
+
+
+class _ExactRules(Rules):
+    ignore_case: bool = False
+
+    def check_task(self, task: Task) -> None:
+        reference_of(task)
+
+    def reference_reply(self, task: Task) -> str | None:
+        return None if task.reference is None else reference_of(task)
+
+
+class _SymbolicRules(Rules):
+    def check_task(self, task: Task) -> None:
+        reference_of(task)
+
+    def reference_reply(self, task: Task) -> str | None:
+        return None if task.reference is None else _as_reply(reference_of(task))
+
+
+class _MathRules(Rules):
+    tolerance: float = Field(0, ge=0)
+
+    def check_task(self, task: Task) -> None:
+        expected_numbers(task)
+
+    def reference_reply(self, task: Task) -> str | None:
+        return None if task.reference is None else _as_reply(reference_of(task))
+
+
+def _as_reply(reference: str) -> str:
+    """Return a worked solution as it is, and a bare answer in a box."""
+    answers = [str(answer) for answer in listed_answers(reference)] or [reference]
+    answer = next((answer for answer in answers if re.search(r"\d", answer)), answers[0])
+    return answer if re.search(r"\\boxed|####|\n|\w\w \w\w+ ", answer) else f"\\boxed{{{answer}}}"
+
+
+class _FormatRules(Rules):
+    pattern: str | None = None
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+
+class _LengthRules(Rules):
+    limit: int | None = Field(None, ge=1)
+    free: int | None = Field(None, ge=0)
+
+    def check_settings(self, config: Config, max_tokens: int | None) -> None:
+        limit = self.limit or max_tokens
+        if self.free is not None and limit is not None and self.free >= limit:
+            raise ValueError(f"free ({self.free}) must be under {'limit' if self.limit else 'max_tokens'} ({limit})")
+
+
+class _CodeRules(Rules):
+    field: str = Field("tests", min_length=1)
+    partial: bool = False
+    seconds: float = Field(5, gt=0, le=86400)
+    megabytes: int = Field(1024, ge=16)
+
+    def check_task(self, task: Task) -> None:
+        programs._read_tests(task, self.field)
+
+    def reference_reply(self, task: Task) -> str | None:
+        solution = task.data.get("canonical_solution") or task.data.get("code") or task.reference
+        return f"```python\n{solution}\n```" if solution else None
+
+
+class _JudgeRules(Rules):
+    model: str = "judge"
+    prompt: str = PROMPT
+    scale: float = Field(10, gt=0)
+    max_tokens: int = Field(512, ge=1)
+    temperature: float = Field(0, ge=0)
+
+    def check_settings(self, config: Config, max_tokens: int | None) -> None:
+        if not config.models:
+            raise ValueError("it needs an auxiliary model, and the config lists none under `models`")
+        if self.model not in config.engines:
+            raise ValueError(f"the config lists no model {self.model!r}: {suggest(self.model, config.models)}")
+        if "{response}" not in self.prompt:
+            raise ValueError("its prompt has no {response}")
+
+
+RULES: dict[str, type[Rules]] = {
+    "math": _MathRules,
+    "exact": _ExactRules,
+    "format": _FormatRules,
+    "length": _LengthRules,
+    "symbolic": _SymbolicRules,
+    "code": _CodeRules,
+    "judge": _JudgeRules,
+}
