@@ -10,6 +10,7 @@ import logging
 import time
 
 from rollstream.config import Config
+from rollstream.monitoring.data_quality import WarningLog
 from rollstream.store import Store, capacity
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.streams import Mark
@@ -39,6 +40,7 @@ class Archiver:
         self._interval = config.pipeline.archive_every
         self._flush_bytes = min(_FILE_BYTES, config.pipeline.max_bytes // 2)
         self._written = Mark()
+        self._warnings = WarningLog(store)
         self._write_error: str | None = None
         self._out_of_space = False
         self._checked_at = self._swept_at = -float("inf")
@@ -112,6 +114,7 @@ class Archiver:
         for record in segment.records:
             if isinstance(record, Outcome) and record.outcome == "dead":
                 log.error("the task is dead: %s", record.reason, extra=about(record.batch, record.task_id))
+        await self._warnings.update()
         await self._log.mark_archived(start.position, segment.end, segment.records)
         self._written = segment.end
         return len(segment.records)

@@ -1,6 +1,7 @@
 """The leader is the scheduler's main loop: it admits tasks, has them assigned, and records and sends their leases."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 
@@ -18,6 +19,8 @@ from rollstream.store.tasks.leases import Admission
 from rollstream.util.aio import race, wait_for
 from rollstream.wire.leases import Lease
 
+log = logging.getLogger(__name__)
+
 
 class Leader:
     """One unbroken period of leadership.
@@ -34,6 +37,7 @@ class Leader:
         self.actors = ActorManager(config, factory, store.registry, epoch, self.dispatcher)
         self._seen: dict[str, int] = {}
         self._runner_count = config.runners.count
+        self._paused = False
         self._guard = store.client.rollback_guard()
         self.events_read = b"0-0"
 
@@ -87,6 +91,9 @@ class Leader:
         assigner = self.assigner
         admission = await self._store.leases.admit(self._epoch, self._seen, assigner.demand(), assigner.slice_size)
         self._seen, now = admission.seen, time.monotonic()
+        if self._paused != bool(admission.breaker):
+            self._paused = not self._paused
+            log.warning("admission %s", f"is {admission.breaker.explain()}" if admission.breaker else "resumes")
         observed = admission.closed_batches, admission.slice_seconds, admission.slices
         assigner.timeout = retries.timeout(self._config.scheduler, *observed)
         for seq, task, payload in admission.tasks:

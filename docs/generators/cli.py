@@ -17,7 +17,7 @@ INTRODUCTION = """
 | 0 | done |
 | 1 | failed |
 | 2 | bad usage or input |
-| 3 | done, but some tasks are dead |
+| 3 | done but for dead tasks, or stopped since [the first tasks all died](scheduling.md#when-the-first-tasks-all-die) |
 """
 
 

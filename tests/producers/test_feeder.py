@@ -229,9 +229,8 @@ async def test_without_groups_per_step_a_step_is_a_batch(start, rows):
 @pytest.mark.slow
 async def test_a_step_count_does_not_feed_a_broken_workflow_for_ever(start, rows):
     path, runners = rows(16, fails=lambda i: True), {"count": 1, "slots": 32}
-    started = await start(
-        tasks=path, steps=2, training={"groups_per_step": 64}, workflow="code.py:flaky", runners=runners
-    )
+    settings = {"runners": runners, "scheduler": {"pause_after_dead": None}}
+    started = await start(tasks=path, steps=2, training={"groups_per_step": 64}, workflow="code.py:flaky", **settings)
     with pytest.raises(RollstreamError, match=r"none of the last \d+ tasks was delivered"):
         await feeder_done(started)
 

@@ -46,6 +46,9 @@ class AsyncBatch:
             raise InputError(f"Redis lost {record.lost} unfinished tasks of batch {self.id!r}: submit it again, whole")
         return record
 
+    def _wait(self, record: BatchRecord, timeout: float | None) -> Wait:
+        return Wait(self._store, f"batch {self.id!r}", timeout, self.id, for_training=record.kind == "train")
+
     async def status(self) -> BatchStatus:
         """Return the batch's progress. See `Batch.status`."""
         record = await self._record()
@@ -54,7 +57,7 @@ class AsyncBatch:
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until the batch closes. See `Batch.wait`."""
-        wait = Wait(self._store, f"batch {self.id!r}", timeout, self.id)
+        wait = self._wait(await self._record(), timeout)
         async for _ in self._store.log.watch(lambda: wait.read_timeout):
             status = await self.status()
             # A complete batch has pending tasks again while one of its dead tasks is retried.
@@ -65,7 +68,8 @@ class AsyncBatch:
 
     async def outcomes(self, timeout: float | None = None) -> AsyncIterator[Outcome]:
         """Yield each task's outcome. See `Batch.outcomes`."""
-        record, wait = await self._record(), Wait(self._store, f"batch {self.id!r}", timeout, self.id)
+        record = await self._record()
+        wait = self._wait(record, timeout)
         position, left, head = record.position, record.size, (await self._store.log.head()).position
         while left or position < head:
             if not (entries := await self._history.records(position, wait.read_timeout)):
@@ -110,6 +114,7 @@ class Batch:
 
         Raises:
             WaitTimeoutError: The time ran out. The batch goes on.
+            RollstreamError: The run has stopped, or is paused because its first tasks have all died.
         """
         return self._bridge.run(self._inner.wait(timeout))
 

@@ -93,7 +93,7 @@ class AsyncReader:
     async def _await_step(self, number: int, timeout: float | None) -> Sealed | None:
         """Wait until a step is sealed and return its record, or None at the end of the data."""
         what = f"step {number}"
-        wait = Wait(self._store, what, timeout)
+        wait = Wait(self._store, what, timeout, for_training=True)
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, number)
         await self._store.log.move(self._cursor_id, awaited=number)
         sealed = await self._history.step(number)
@@ -173,7 +173,7 @@ class AsyncReader:
     async def _await_groups(self, timeout: float | None) -> list[bytes]:
         """Acknowledge the groups read so far and wait for the next page, which is empty at the end of the data."""
         what = "the next group"
-        wait = Wait(self._store, what, timeout)
+        wait = Wait(self._store, what, timeout, for_training=True)
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, None)
         acked_step, _ = await self._store.log.move(self._cursor_id, offset=self._offset)
         self._step = max(self._step, acked_step)

@@ -46,6 +46,8 @@ class SchedulerConfig(Section):
     """Further attempts after an exception or a timeout. The loss of a process does not count as one."""
     backoff: float = Field(0.5, ge=0)
     """Seconds before the first retry; it doubles with each."""
+    pause_after_dead: int | None = Field(32, ge=1)
+    """Pause admission if this many training tasks in a row die of one cause before any succeeds. Null never pauses."""
     slice_size: int | None = Field(None, ge=1)
     """The most samples of one task that go to one runner together. By default, `runners.slots`."""
     max_in_flight: int | None = Field(None, ge=1)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rollstream.store.tasks.ledger import Breaker
 from rollstream.util.formatting import counted, duration, one_line, size
 
 StatusFields = Mapping[str, Any]
@@ -25,6 +26,7 @@ def diagnose(run: StatusFields) -> Diagnosis:
         _failed_or_stopped,
         _storage_problem,
         _missing_service,
+        _breaker_tripped,
         _weights_not_ready,
         _starting_up,
         _nothing_queued,
@@ -70,6 +72,10 @@ def _missing_service(run: StatusFields) -> Diagnosis | None:
     if jobs and "scorer" not in roles:
         return Diagnosis("stalled", f"no scorer is alive to take the {counted(jobs, 'scoring job')}")
     return None
+
+
+def _breaker_tripped(run: StatusFields) -> Diagnosis | None:
+    return Diagnosis("paused", Breaker(**run["breaker"]).explain()) if run["breaker"] else None
 
 
 def _weights_not_ready(run: StatusFields) -> Diagnosis | None:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rollstream.monitoring.data_quality import KINDS
 from rollstream.monitoring.diagnosis import STATES
 from rollstream.monitoring.status import RunStatus
 
@@ -31,6 +32,10 @@ class _Snapshot(Collector):
         waits = [task["seconds"] or 0 for task in run["oldest"]]
 
         yield gauge("state", "1 for the state that the run is in.", {s: s == run["state"] for s in STATES}, "state")
+        warned = {warning["kind"] for warning in run["warnings"]}
+        yield gauge(
+            "warning", "1 for each way in which the latest data is bad.", {k: k in warned for k in KINDS}, "kind"
+        )
         yield counter("tasks_submitted", "Tasks accepted.", run["submitted"])
         yield gauge("tasks_pending", "Tasks without an outcome.", pending, "state")
         # Dead tasks have a gauge of their own, since a retry lowers their number and a counter may only rise.

@@ -8,6 +8,7 @@ import msgspec
 
 from rollstream.cluster.ids import ActorId
 from rollstream.config.root import POLICY
+from rollstream.monitoring.data_quality import data_warnings
 from rollstream.monitoring.diagnosis import diagnose
 from rollstream.store import Store
 from rollstream.store.registry import Process
@@ -48,7 +49,8 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "waiting_for": "",
         "error": error and redact(error),
         "stopped": stopped,
-        **msgspec.structs.asdict(ledger),
+        "warnings": [warning._asdict() for warning in await data_warnings(store)],
+        **msgspec.to_builtins(ledger),
         "mean_length": {name: ledger.tokens[name] / count for name, count in ledger.samples.items() if count},
         "runners": _role_summary(processes, "runner", "running"),
         "engines": _role_summary(processes, "engine", "requests"),

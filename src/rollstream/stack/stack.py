@@ -50,6 +50,7 @@ class Stack:
         control, notes = self.store.control, self.store.notes
         for value in (control.fatal_error, control.runner_count, notes.placement, notes.feeder):
             await value.set(None)
+        await self.store.batches.reset_breaker()
         if self.config.plan:
             await self.store.batches.end_of_data(False)
         head = self._add_ray() if self.config.ray == "local" else None

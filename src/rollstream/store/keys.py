@@ -30,7 +30,8 @@ class Key(StrEnum):
     Ledger: `seq`, `submitted`, `pending:KIND`, `scoring`, `lost`, `outcome:NAME`, `samples:NAME`, `tokens:NAME`,
     `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended` (1 at the end of the training data).
     Admission: `admitted:LANE` (the last `seq` admitted), `places` (the last score given out in `inflight`),
-    `bytes` (of the groups in `experiences` and `asides`), `full:disk` and `full:memory` (messages, while full).
+    `bytes` (of the groups in `experiences` and `asides`), `full:disk` and `full:memory` (messages, while full),
+    `deaths` (the circuit breaker's record of the latest deaths of one cause).
     Dynamic timeout: `slices` and `slice_ms`, the number and total time of the training slices that succeeded.
     Log: the latest `position`, `offset` and `sealed` step; the last step that the trainer has `acked` and `awaited`.
     Archive: `archived` (a position), `archived_offset`, `archived_step`, `unarchived_bytes`, `archive_wanted`

@@ -64,6 +64,7 @@ class Store:
 def pacing_of(config: Config) -> dict[str, object]:
     """Return the settings that the Lua scripts pace a run by."""
     pacing: dict[str, object] = {"max_bytes": int(config.pipeline.max_bytes)}
+    pacing["pause_after_dead"] = config.scheduler.pause_after_dead
     if training := config.training:
         pacing |= training.model_dump(include={"groups_per_step", "sync_every", "max_staleness", "stragglers"})
         pacing["trainer"] = training.reader

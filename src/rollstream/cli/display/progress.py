@@ -22,9 +22,10 @@ _COLOURS = {"running": "dim", "idle": "dim", "starting": "cyan", "paused": "yell
 
 @contextmanager
 def progress(pace: Pace) -> Iterator[Callable[[RunStatus], None]]:
-    """Yield a function that displays the progress in each status that it is given."""
+    """Yield a function that displays the progress in each status that it is given, and each kind of warning once."""
     console, began = Console(stderr=True), time.monotonic()
     printed_at, printed = -_INTERVAL_IF_UNCHANGED, ""
+    warned: set[str] = set()
 
     def draw(status: RunStatus) -> None:
         done, seconds = _filled_cells(status), int(time.monotonic() - began)
@@ -42,8 +43,15 @@ def progress(pace: Pace) -> Iterator[Callable[[RunStatus], None]]:
             printed_at, printed = time.monotonic(), current
             print(f"{_figures(status, pace)} | {_sentence(status)}", file=sys.stderr)
 
+    def show(status: RunStatus) -> None:
+        new = [warning for warning in status["warnings"] if warning["kind"] not in warned]
+        for warning in new:
+            warned.add(warning["kind"])
+            console.print(Text(printable(f"warning: {warning['message']}"), "yellow"), soft_wrap=True)
+        (draw if console.is_terminal and not console.is_dumb_terminal else write)(status)
+
     with Live(console=console, transient=True, auto_refresh=False) as live:
-        yield draw if console.is_terminal and not console.is_dumb_terminal else write
+        yield show
 
 
 def _filled_cells(status: RunStatus) -> int:
@@ -51,7 +59,7 @@ def _filled_cells(status: RunStatus) -> int:
 
 
 def _sentence(status: RunStatus) -> str:
-    return printable(one_line(status["waiting_for"], 400))
+    return printable(one_line(status["waiting_for"], 500))
 
 
 def _figures(status: RunStatus, pace: Pace) -> str:

@@ -14,6 +14,7 @@ _ATTEMPTS_SHOWN = 3
 def report(run: RunStatus) -> str:
     sections = [
         [f"{run['name']}: {run['waiting_for']}"],
+        [f"warning: {warning['message']}" for warning in run["warnings"]],
         _columns(list(_totals(run))),
         _columns(list(_outcomes(run)), numbers=True),
         _columns(list(_operators(run)), numbers=True),

@@ -7,6 +7,7 @@ from rollstream.cli.display.pace import Pace
 from rollstream.cli.handlers.dead import describe_briefly
 from rollstream.client.evals import evaluations
 from rollstream.config import Config
+from rollstream.monitoring.data_quality import data_warnings
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.tasks.ledger import Ledger
@@ -32,6 +33,10 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
     if ledger.outcomes["dead"]:
         rows.append(("First dead", describe_briefly((await store.batches.dead())[0])))
         commands.insert(0, ("dead list", []))
+    if ledger.breaker:
+        rows.append(("Stopped", ledger.breaker.explain().removeprefix("paused: ")))
+    else:
+        rows += [("Warning", warning.message) for warning in await data_warnings(store)]
     rows.append(("Data", str(config.dir)))
     for index, (command, extra) in enumerate(commands):
         rest = shlex.join([arguments[0], *extra, *arguments[1:]])
@@ -40,7 +45,8 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
 
 
 def _totals(ledger: Ledger) -> list[Row]:
-    outcomes = ", ".join(f"{count:,} {name}" for name, count in ledger.outcomes.items() if count)
+    counts = ledger.outcomes | {"pending": ledger.pending}
+    outcomes = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     rows = [("Tasks", f"{ledger.submitted:,}: {outcomes}")]
     if ledger.mean_reward is not None:
         samples = sum(ledger.samples.values()) - ledger.samples["evaluated"]

@@ -16,6 +16,7 @@ async def track(store: Store, pace: Pace, outstanding: Callable[[], Awaitable[st
     """Show progress until cancelled, and raise if the run fails.
 
     If given, `outstanding` says what is still awaited after the last task is done, and this returns once nothing is.
+    It then also returns if the circuit breaker has left nothing to run, so that a broken run holds no GPU.
     """
     with progress(pace) as show:
         while True:
@@ -25,6 +26,8 @@ async def track(store: Store, pace: Pace, outstanding: Callable[[], Awaitable[st
             if _lacks_tokenizer(current):
                 current |= {"state": "starting", "waiting_for": "the runners are loading the tokenizer"}
             pace.update(current)
+            if outstanding and current["breaker"] and current["queued"] == current["pending"]:
+                return
             if outstanding and current["ended"] and not current["pending"]:
                 current["waiting_for"] = await outstanding()
                 if not current["waiting_for"]:

@@ -74,6 +74,11 @@ class Log:
                 record.payload = fields.get(b"task", b"")
         return records
 
+    async def recent_outcomes(self, count: int) -> list[Outcome]:
+        """Return up to `count` of the latest outcomes, newest first and without their tracebacks."""
+        packed = await self._client.run("log/recent", {"count": count})
+        return [msgspec.msgpack.decode(record, type=Outcome) for record in packed]
+
     async def steps(self, after: int, count: int, wait: float = 0) -> list[Sealed]:
         entries = await self._client.read(Key.STEPS, after, count=count, wait=wait)
         return [msgspec.msgpack.decode(fields[b"record"], type=Sealed) for _, fields in entries]

@@ -94,3 +94,7 @@ class Batches:
     async def retry(self, seqs: Sequence[int]) -> int:
         """Queue dead tasks again. Returns how many of them were dead."""
         return int(await self._client.run("tasks/retry", {"seqs": seqs}))
+
+    async def reset_breaker(self) -> None:
+        """Admit tasks again, if the first ones have all died. `lua/lib/breaker.lua` has the rules."""
+        await self._client.run("tasks/reset_breaker", {})

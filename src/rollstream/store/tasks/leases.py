@@ -15,6 +15,7 @@ import msgspec
 from rollstream.cluster.ids import ActorId
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
+from rollstream.store.tasks.ledger import Breaker
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Change, Commit, Lease, LiveTask, Slice
 
@@ -38,6 +39,7 @@ class Admission(msgspec.Struct):
     """The batch whose deadline or grace period ends first."""
     closes_in: float | None = None
     """The seconds until that batch is due to close."""
+    breaker: Breaker | None = None
     tasks: list[tuple[int, LiveTask, bytes]] = []
     """Each task's `seq`, record and encoded `Task`."""
 

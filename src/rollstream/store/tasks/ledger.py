@@ -3,7 +3,31 @@
 import msgspec
 
 from rollstream.store.client import RedisClient
+from rollstream.util.formatting import counted, one_line
+from rollstream.util.logs import redact
 from rollstream.wire.journal import OUTCOMES
+
+
+class Breaker(msgspec.Struct):
+    """The circuit breaker, while it holds queued tasks back. `lua/lib/breaker.lua` has its rules."""
+
+    deaths: int
+    """How many training tasks have died of the one cause."""
+    reason: str
+    """The reason of the first of them."""
+    in_flight: int
+    """How many training tasks may still succeed, and so end the pause. At 0, only the user can end it."""
+
+    def __post_init__(self) -> None:
+        self.reason = redact(self.reason)
+
+    def explain(self) -> str:
+        """Return a sentence with the cause of the pause, and the way out."""
+        remedy = "Mend that and restart the run; `rollstream dead retry` queues the dead tasks again"
+        if self.in_flight:
+            remedy = f"Admission resumes if any of the {counted(self.in_flight, 'task')} in flight succeeds"
+        cause = one_line(self.reason, 300).rstrip(".")
+        return f"paused: no task has succeeded, and {self.deaths:,} have died of one cause: {cause}. {remedy}"
 
 
 class Ledger(msgspec.Struct, kw_only=True):
@@ -49,7 +73,9 @@ class Ledger(msgspec.Struct, kw_only=True):
     limit: int | None
     """The last step that may be admitted now."""
     held: str | None
-    """Why the next queued training task is not admitted: `staleness`, `backpressure` or `archive`."""
+    """Why the next queued training task is not admitted: `staleness`, `backpressure`, `archive` or `dead`."""
+    breaker: Breaker | None = None
+    """The circuit breaker, if `held` is `dead`."""
     full: str | None = None
     """A message that says what is full, if the run's disk or Redis is."""
     lost: int = 0
@@ -95,6 +121,7 @@ async def read_ledger(client: RedisClient) -> Ledger:
         weights_step=get("weights_step"),
         limit=view.get("limit"),
         held=view.get("held"),
+        breaker=Breaker(**view["breaker"]) if "breaker" in view else None,
         full=(meta.get(b"full:disk") or meta.get(b"full:memory") or b"").decode() or None,
         lost=get("lost"),
         restored=float(meta.get(b"restored", 0)),

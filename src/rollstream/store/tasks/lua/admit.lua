@@ -73,7 +73,7 @@ end
 
 local timer = call('ZRANGE', K.timers, 0, 0, 'WITHSCORES')
 return {'ok', found, encode({
-  seen = cursors, behind = behind, closed_batches = get('closed_batches'),
+  seen = cursors, behind = behind, closed_batches = get('closed_batches'), breaker = breaker_report(),
   slice_seconds = get('slice_ms') / 1000, slices = get('slices'),
   closes_next = timer[1], closes_in = timer[2] and tonumber(timer[2]) - now,
 })}

@@ -9,5 +9,5 @@ for _, lane in ipairs({'tasks', 'retries'}) do
 end
 return {call('HGETALL', K.meta), encode({
   now = now, limit = limit, held = waiting and reason or nil, live = call('HLEN', K.live),
-  unsealed = call('ZCARD', K.unsealed), leading = call('EXISTS', K.leader) == 1,
+  unsealed = call('ZCARD', K.unsealed), leading = call('EXISTS', K.leader) == 1, breaker = breaker_report(),
 })}

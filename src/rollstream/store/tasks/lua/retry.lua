@@ -17,5 +17,8 @@ for _, seq in ipairs(args.seqs) do
   end
 end
 flush_ledger()
-if retried > 0 then tell_scheduler({}) end
+if retried > 0 then
+  reset_breaker()
+  tell_scheduler({})
+end
 return retried

@@ -1,4 +1,5 @@
 --include log/steps
+--include tasks/breaker
 --include tasks/tasks
 -- The ledger, which accounts for every task.
 -- - submitted = pending + the sum of the outcomes, after every script. `settle` is the only way to an outcome, and it
@@ -101,6 +102,7 @@ local function settle(seq, task, verdict, payload)
     if not record.offset then call('XADD', K.asides, entry_id(position), 'group', payload) end
   end
   if dead_task then
+    if task.kind == 'train' then count_death(verdict) end
     call('HSET', K.dead, text(seq), encode(record))
     call('HSET', K.dead_tasks, text(seq), dead_task)
     call('HSET', K.dead_tasks, text(seq) .. ':n', task.n)

@@ -1,14 +1,17 @@
 --include log/steps
+--include tasks/breaker
 -- Pacing, which decides how far generation may run ahead of the trainer. A training task is admitted only if the step
 -- that it would join is at or below a limit, which is the lowest of these:
 -- - staleness: the step of the oldest weights being served, plus `max_lag`.
 -- - backpressure: while Redis holds `max_bytes` of groups or is out of memory, the step that the trainer awaits. That
 --   step is let through because the trainer would otherwise wait for ever, and never free any memory.
 -- - archive: 0, while the disk is full or the groups not yet archived alone come to `max_bytes`.
+-- - dead: 0, while the circuit breaker is tripped.
 -- A task that ends undelivered stops counting towards its step, so another is admitted in its place.
 
 -- Returns the last step whose groups may be admitted now (nil for any), and the name of the limit that applies.
 local function admission_limit()
+  if tripped() then return 0, 'dead' end
   local limit, reason
   if max_lag then limit, reason = get('weights_step') + max_lag, 'staleness' end
   if call('HEXISTS', K.meta, 'full:disk') == 1 then return 0, 'archive' end

@@ -1,0 +1,3 @@
+--include tasks/breaker
+-- Resets the circuit breaker.
+reset_breaker()
