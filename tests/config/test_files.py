@@ -46,6 +46,21 @@ def test_a_config_in_another_encoding_is_refused(load, content, line):
         load(content)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (b"# caf\xe9\n", b"\n", "line 5: this text is not Windows-1252, as line 1 is"),
+        (b"", b"  # caf\xe9\n", "line 4: this text is not UTF-8"),
+        (b"", b"\n# caf\xe9\n", "line 5: this text is not UTF-8"),
+    ],
+    ids=["above", "beside", "below"],
+)
+@pytest.mark.parametrize("text", ["Réponds", "π?", "It’s", "答"])  # noqa: RUF001
+def test_one_latin_1_byte_in_a_utf_8_config_is_refused_at_its_line(load, before, after, message, text):
+    with pytest.raises(InputError, match=f"run.yaml, {message}: save it as UTF-8$"):
+        load(before + TEXT.partition("Café")[0].encode() + text.encode() + after + b"engine: {kind: sim}\n")
+
+
 def test_values_are_what_they_look_like(load):
     config = load(
         "name: 2025-01-31\nseed: 010\nengine: {kind: sim, args: {latency: 1e-3}}\ntasks: t.csv", "tasks.template={q} #1"

@@ -19,6 +19,11 @@ _OTHER_SCRIPT = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x80-\x9f][\xc0-\xff]{3
 Statistical detectors cannot make this check on a few lines. chardet takes `Café` for Cyrillic, and both it and
 charset_normalizer take some short Russian prompts for Windows-1252.
 """
+_UTF_8 = re.compile(rb"[\xc2-\xc5\xce\xcf][\x80-\xbf]|[\xe2-\xe8][\x80-\xbf]{2}")
+"""An accented or Greek letter, a sign or a common CJK character in UTF-8, which reads as `Ã©` or `â€”` in Windows-1252.
+
+Other valid sequences occur there by chance, as in `Fuß“` and `café…”`.
+"""
 
 
 class EncodingError(Exception):
@@ -38,15 +43,15 @@ def read_lines(stream: IO[bytes], head: bytes, name: str, encoding: str | None =
     opened = encoding or json.detect_encoding(head)
     # Undecodable bytes are escaped, so that a line can be decoded again and an error can name its line.
     text = io.TextIOWrapper(stream, opened, errors="surrogateescape")
-    undecided, is_windows = not encoding and opened == "utf-8", False
+    undecided, windows_since = not encoding and opened == "utf-8", 0
     line, starts_line = 1, True
     try:
         for piece in iter(partial(text.readline, PIECE), ""):
             if not piece.isascii():
-                if is_windows:
+                if windows_since:
                     piece = _from_windows(piece)
                 elif undecided and _encoding_of(piece) == "cp1252":
-                    piece, is_windows = _from_windows(piece), True
+                    piece, windows_since = _from_windows(piece), line
                     log.warning("%s is not UTF-8, so it is read as Windows-1252; if it is not, set `encoding`", name)
                 undecided = False
                 piece.encode()  # This raises if any byte is still escaped.
@@ -55,7 +60,8 @@ def read_lines(stream: IO[bytes], head: bytes, name: str, encoding: str | None =
             yield piece
             line += (starts_line := piece.endswith("\n"))
     except UnicodeError:
-        raise EncodingError("Windows-1252, as the lines above are" if is_windows else opened.upper(), line) from None
+        expected = f"Windows-1252, as line {windows_since} is" if windows_since else opened.upper()
+        raise EncodingError(expected, line) from None
 
 
 def _encoding_of(piece: str) -> str | None:
@@ -71,6 +77,6 @@ def _encoding_of(piece: str) -> str | None:
 def _from_windows(piece: str) -> str:
     """Decode a line again as Windows-1252. Nearly any bytes are valid in it, so UTF-8 and other scripts are refused."""
     data = piece.encode(errors="surrogateescape")
-    if data == piece.encode(errors="ignore") or _OTHER_SCRIPT.search(data):
+    if data == piece.encode(errors="ignore") or _OTHER_SCRIPT.search(data) or _UTF_8.search(data):
         raise UnicodeError
     return data.decode("cp1252")
