@@ -26,6 +26,7 @@ from rollstream.producers.submit import check_start, submit_batch, with_unique_i
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.recovery.reading import stored_reading
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
 from rollstream.wire.journal import Outcome
@@ -71,6 +72,7 @@ class Feeder:
         self._checkpoint = Checkpoint(store.client, config.dir, "explorer")
         self._history = History(store.log, config.dir)
         self._state = FeederState()
+        self._reading: int | None = None
         self._mix: Mix | None = None
         self._caches: dict[tuple[Kind, str], TaskCache] = {}
         self._stage_submitted = False
@@ -117,13 +119,15 @@ class Feeder:
         except msgspec.ValidationError as error:
             raise FormatError(f"the explorer checkpoint in {self._config.dir} is damaged: {error}") from None
         state.position, state.ended_at = min(state.position, (await self._store.log.head()).position), None
+        self._reading = await stored_reading(self._config, self._store.client)
         for source in self._config.eval.tasks if self._config.eval else ():
             self._open_cache("eval", source)
         await self._open_stage()
         await self._submit(state.open, again=True)
 
     def _open_cache(self, kind: Kind, source: SourceConfig) -> TaskCache:
-        cache = self._caches[kind, source.name] = TaskCache(TaskReader(source, self._config), self._config.dir)
+        reader = TaskReader(source, self._config, reading=self._reading)
+        cache = self._caches[kind, source.name] = TaskCache(reader, self._config.dir)
         self._exits.callback(cache.close)
         return cache
 

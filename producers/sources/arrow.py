@@ -47,4 +47,4 @@ def is_saved_dataset(folder: Path) -> bool:
 
 def _numbered(batches: Iterator[Any]) -> Iterator[SourceRow]:
     rows = (row for batch in batches for row in batch.to_pylist())
-    return (SourceRow(number, row) for number, row in enumerate(rows, 1))
+    return (SourceRow(number, row, columnar=True) for number, row in enumerate(rows, 1))

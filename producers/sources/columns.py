@@ -2,15 +2,28 @@
 
 import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollstream.producers.sources.table import normalize_name
+from rollstream.wire.limits import MAX_DEPTH
 
 ColumnPath = tuple[str, ...]
 """A column's name exactly as the row has it, followed by the nested keys within that column."""
+
+
+class Cell(NamedTuple):
+    """A value of a row, and where it was found."""
+
+    path: ColumnPath
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
 
 
 def column_of(columns: Mapping[str, Any], name: str) -> Any:
@@ -50,4 +63,31 @@ def parse_cell(value: Any) -> Any:
             return json.loads(value, strict=False)
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return ast.literal_eval(value)
+    return value
+
+
+def parse_list(value: Any) -> Any:
+    """Parse a cell as `parse_cell` does, but refuse a list without commas, whose items Python would join into one."""
+    if not isinstance(value, str):
+        return value
+    parsed = parse_cell(text := value.strip())
+    is_joined = isinstance(parsed, list) and len(parsed) == 1 and text not in (repr(parsed), as_text(parsed))
+    if is_joined and re.search(r"""['"]\s++['"]""", text):
+        raise ValueError(f"the list {text!r:.40} has no commas, as numpy prints it: write it as a JSON list")
+    return value if isinstance(parsed, str) else parsed
+
+
+def as_text(value: Any) -> str:
+    """Return a value as text, with a list, a map or a truth value as JSON."""
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
+
+
+def without_nulls(value: Any, keep: Collection[str] = (), depth: int = MAX_DEPTH) -> Any:
+    """Return a copy in which no map has a null, except under the keys in `keep`."""
+    if depth and isinstance(value, list):
+        return [without_nulls(item, keep, depth - 1) for item in value]
+    if depth and isinstance(value, Mapping):
+        return {k: without_nulls(item, keep, depth - 1) for k, item in value.items() if item is not None or k in keep}
     return value

@@ -13,6 +13,8 @@ from rollstream.errors import InputError
 from rollstream.producers.sources.files import SourceFile, naming_errors, source_files
 from rollstream.producers.sources.record import SourceRow
 from rollstream.producers.sources.row_mapper import RowMapper
+from rollstream.store.recovery.reading import reading_in_folder
+from rollstream.util import formats
 from rollstream.util.formatting import counted
 from rollstream.util.loading import suggest
 from rollstream.wire import Task, encode_task
@@ -22,14 +24,28 @@ log = logging.getLogger(__name__)
 
 _MAX_REMEMBERED_IDS = 50_000
 _MAX_LOGGED_SKIPS = 10
+_COMPARED = ("messages", "reference", "data", "tools", "sampling", "chat_template_kwargs")
 
 
 class TaskReader:
     """One pass over the tasks of a source."""
 
-    def __init__(self, source: SourceConfig, config: Config | None = None, rows: Iterable[Any] | None = None) -> None:
-        """`rows` replace the source's files. Given `config`, a row may name only the workflows and rewards it lists."""
-        self.source, self.mapper, self._rows = source, RowMapper(source), rows
+    def __init__(
+        self,
+        source: SourceConfig,
+        config: Config | None = None,
+        rows: Iterable[Any] | None = None,
+        reading: int | None = None,
+    ) -> None:
+        """`rows` replace the source's files. Given `config`, a row may name only the workflows and rewards it lists.
+
+        `reading` is the run's, by default the one in the folder of `config`. The source's own setting overrides it.
+        """
+        latest = formats.TASK_READING.version
+        reading = source.reading or reading or (reading_in_folder(config) if config else latest)
+        self.source, self.mapper, self._rows = source, RowMapper(source, reading), rows
+        self._latest = RowMapper(source) if reading < latest and not source.reading else None
+        """The mapper that a new run would use, until a row is found that it reads differently."""
         self.count = self.skipped = 0
         self._listed = {
             key: {given} if isinstance(given := getattr(config, key), str) else set(given or ())
@@ -73,6 +89,8 @@ class TaskReader:
             try:
                 if record.problem:
                     raise ValueError(record.problem)
+                if self._latest:
+                    self._compare_readings(self._latest, file, record)
                 task = self.mapper.task(record, self.count + self.skipped, self.count)
                 if task.id in lines:
                     hint = "name another column in `columns.id`, or set it to false to number the rows"
@@ -92,11 +110,37 @@ class TaskReader:
             self.count += 1
             yield task, payload
 
+    def _compare_readings(self, latest: RowMapper, file: SourceFile, record: SourceRow) -> None:
+        """Warn, once for the source, if a new run would make something else of a row."""
+        old, new = (_try_to_map(mapper, record) for mapper in (self.mapper, latest))
+        if isinstance(old, Task) and isinstance(new, Task):
+            fields = [name for name in _COMPARED if getattr(old, name) != getattr(new, name)]
+            change = f"it would differ in {', '.join(fields)}" if fields else ""
+        elif isinstance(old, Task):
+            change = f"it would be refused: {new}"
+        else:
+            change = "it would be a task" if isinstance(new, Task) else ""
+        if change:
+            self._latest = None
+            log.warning(
+                "%s: a new run would read this row differently (%s). This run goes on reading its files as release 0.1 "
+                "did, which began it. For a task set that it has not used yet, set `reading: 2`",
+                file.place(record.line),
+                change,
+            )
+
     def _check_names(self, owner: Task | SourceConfig) -> None:
         """Raise ValueError if a task or a task set names a workflow or a reward that the config does not list."""
         for key, listed in self._listed.items():
             if (name := getattr(owner, key)) is not None and name not in listed:
                 raise ValueError(f"the config's `{key}` does not list {name!r:.80}: {suggest(name, listed)}")
+
+
+def _try_to_map(mapper: RowMapper, record: SourceRow) -> Task | ValueError:
+    try:
+        return mapper.task(record, 0, 0)
+    except ValueError as error:
+        return error
 
 
 def read_tasks(

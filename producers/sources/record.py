@@ -15,6 +15,10 @@ class SourceRow(NamedTuple):
     json: str = ""
     """The row's original text, if the file is JSON."""
     problem: str = ""
+    stripped: dict[str, str] | None = None
+    """A table's row without the white space around its quoted cells, if any has some."""
+    columnar: bool = False
+    """Whether the file gives each nested map the keys of all the others in its column, with nulls."""
 
 
 class UnreadableError(Exception):

@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 from rollstream.producers.sources.record import TOO_LONG, SourceRow, UnreadableError
 from rollstream.wire.limits import MAX_TASK_BYTES
@@ -38,7 +38,8 @@ def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterato
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UnreadableError(f"two columns are named {repeated[0]!r}", above + 1)
     needed = max((index + 1 for index, name in enumerate(names) if name in known), default=0)
-    for line, cells, problem in _rows(chain(top[above + 1 :], lines), separator, above + 2):
+    for line, exact, problem in _rows(chain(top[above + 1 :], lines), separator, above + 2):
+        cells = [cell.strip() for cell in exact]
         if problem:
             yield SourceRow(line, None, problem=problem)
         elif not any(cells) or cells == ["```"] or (len(names) > 1 and _is_header(cells, names)):
@@ -47,8 +48,11 @@ def records(pieces: Iterator[str], known: Collection[str], file: str) -> Iterato
             hint = f": put a value that holds {separator!r} in double quotes" if len(cells) > len(names) else ""
             yield SourceRow(line, None, problem=f"the header has {len(names)} cells and this row {len(cells)}{hint}")
         else:
-            cells += [""] * (len(names) - len(cells))
-            yield SourceRow(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+            yield SourceRow(line, _named(names, exact), stripped=None if exact == cells else _named(names, cells))
+
+
+def _named(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    return {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
 
 
 def _is_header(cells: Sequence[str], names: Sequence[str]) -> bool:
@@ -93,7 +97,10 @@ def _find_header(top: Sequence[str], known: Collection[str]) -> tuple[int, str, 
 
 
 def _rows(lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[int, list[str], str]]:
-    """Yield each row's line number, its cells, and what is wrong with its quoting, if anything."""
+    """Yield each row's line number, its cells, and what is wrong with its quoting, if anything.
+
+    White space around a cell is dropped, except within its quotes.
+    """
     consumed: list[str] = []
 
     def recording() -> Iterator[str]:
@@ -105,19 +112,28 @@ def _rows(lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[int
     while True:
         problem = ""
         try:
-            cells = next(reader)
+            cells = _unpadded(next(reader), consumed, separator)
         except StopIteration:
             return
         except csv.Error:
-            cells = consumed[0].split(separator)
+            cells = [cell.strip() for cell in consumed[0].split(separator)]
             if len(consumed) > 1:
                 raise UnreadableError("a double quote opens a cell here and is not properly closed", line) from None
             # Tab-separated files are often written with no quoting at all.
             if separator not in ("\t", _NO_SEPARATOR):
                 if re.fullmatch(rf'(?:\s*(?:"(?:[^"]|"")*+"\s*|[^"{separator}]*+)(?:[{separator}]|$))+', consumed[0]):
                     cells = next(csv.reader(consumed, delimiter=separator, skipinitialspace=True))
+                    cells = _unpadded(cells, consumed, separator)
                 else:
                     problem = 'a double quote is out of place: inside a quoted cell, write it twice ("")'
-        yield line, [cell.strip() for cell in cells], problem
+        yield line, cells, problem
         line += len(consumed)
         consumed.clear()
+
+
+def _unpadded(cells: list[str], lines: Sequence[str], separator: str) -> list[str]:
+    """Strip the cells that have no quotes in the row's `lines`. The csv module does not tell which those are."""
+    if (stripped := [cell.strip() for cell in cells]) == cells:
+        return cells
+    quoted = re.findall(rf' *+(?:"((?:[^"]++|"")*+)")?[^{separator}]*+(?:[{separator}]|\Z)', "".join(lines))
+    return [text.replace('""', '"') or cell for cell, text in zip(stripped, quoted, strict=False)]

@@ -42,7 +42,8 @@ class TaskCache(Sequence[Task]):
         if not self._complete and (count is None or count > self._count):
             for task, payload in islice(self._read(), count and count - self._count):
                 # The digest leaves out the task's settings, which may change on resume.
-                self._digest = zlib.crc32(_encode((task.id, task.messages, task.reference, task.data)), self._digest)
+                content = (task.id, task.messages, task.reference, task.data, *task.tools)
+                self._digest = zlib.crc32(_encode(content), self._digest)
                 self._count, self._end = self._count + 1, self._end + self._data.write(payload)
                 self._index.write(_ENTRY.pack(self._end, self._digest))
             self._complete = count is None or count > self._count

@@ -22,16 +22,17 @@ class Columns(Section):
     """
 
     prompt: str | Literal[False] | None = None
-    """The prompt's column. By default, the first present of `messages`, `prompt`, `question` and `problem`."""
+    """The column with the whole prompt. By default, the row's [layout](tasks.md#columns) decides."""
     reference: str | Literal[False] | None = None
-    """The reference answer's column.
-
-    By default, the first present of `reference`, `answer`, `reward_model.ground_truth`, `ground_truth` and `solution`.
-    """
+    """The reference answer's column. By default `reference`, `answer` or [another usual one](tasks.md#columns)."""
     id: str | Literal[False] | None = None
     """The task id's column. By default `id`, or else the row's number, from 0."""
     n: str | None = None
     """A column that gives each row its own number of samples."""
+    tools: str | Literal[False] | None = None
+    """The column with the schemas of the tools to offer the model. By default `tools`, if it holds schemas."""
+    images: Literal[False] | None = None
+    """False ignores the columns `images` and `image`. Otherwise a row that has an image there is refused."""
 
 
 class TaskSettings(Section):
@@ -83,6 +84,8 @@ class SourceConfig(TaskSettings):
     """The split of a Hugging Face data set. By default its only one, or `train`."""
     subset: str | None = None
     """The subset of a Hugging Face data set that has several, such as `main`."""
+    reading: Literal[1, 2] | None = None
+    """[How rows are read](tasks.md#runs-of-release-01): 1 is as in release 0.1. By default, as when the run began."""
 
     @model_validator(mode="before")
     @classmethod

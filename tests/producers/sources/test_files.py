@@ -39,17 +39,6 @@ SEMICOLONS = (
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read_(content, name="tasks.jsonl", **options):
-        if isinstance(content, list):
-            content = "".join(json.dumps(row) + "\n" for row in content)
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(rs.read_tasks(tmp_path / name, **options))
-
-    return read_
-
-
 def brief(tasks):
     return [(task.id, task.prompt, task.reference, task.data) for task in tasks]
 
@@ -130,6 +119,7 @@ def test_a_file_may_start_with_any_character(read, title, encoding):
         "3 x 4 ÷ 2 = ½ d'où",
         "£5 or more?",
         "Say charset=utf-8, café",
+        "„Fuß“ or “café…”",
         LATEX,
     ],
 )
@@ -282,6 +272,21 @@ def test_references_stay_as_they_were_written(read):
 def test_other_encodings_lone_columns_and_unquoted_tabs(read):
     assert read(b"prompt\n" + "Привет, мир".encode("cp1251"), "t.csv", encoding="cp1251")[0].prompt == "Привет, мир"
     assert read('prompt\tanswer\n"Hi" means what?\thello\n', "t.tsv")[0].prompt == '"Hi" means what?'
+
+
+@pytest.mark.parametrize(("separator", "padding"), [(",", ""), (",", "  "), (";", " "), ("\t", ""), ("|", " ")])
+def test_white_space_is_kept_inside_quotes_and_dropped_outside(read, separator, padding):
+    rows = [
+        ["id", "prompt", "answer", "k"],
+        ['" a "', '"def f(x):\n"', '"    return x\n"', '" 2"'],
+        ["b", "bare", '" ""quoted"", padded\t"', "1"],
+    ]
+    # After a cell that spans lines, nothing may stand between a closing quote and the separator.
+    text = "\n".join(map(f"{separator}{padding}".join, rows[:2])) + "\n" + f"{padding}{separator}".join(rows[2])
+    assert [(task.id, task.prompt, task.reference, task.n) for task in read(text, "t.csv", columns={"n": "k"})] == [
+        ("a", "def f(x):\n", "    return x\n", 2),
+        ("b", "bare", ' "quoted", padded\t', 1),
+    ]
 
 
 def test_options_name_columns_and_add_a_system_prompt_and_a_template(read):

@@ -46,6 +46,27 @@ async def test_a_change_of_meaning_is_refused_with_each_difference(finished, mak
     await resume(started.config)
 
 
+@pytest.mark.parametrize("by_release_0_1", [False, True])
+async def test_another_tokenizer_or_prompt_is_refused_also_where_the_stored_config_lacks_the_key(
+    finished, make_config, by_release_0_1
+):
+    started, settings = finished
+    if by_release_0_1:
+        checkpoint = Checkpoint(started.store.client, started.config.dir, "config")
+        saved = await checkpoint.load()
+        (taskset,) = saved["tasks"]
+        del saved["engine"]["tokenizer"], taskset["chat_template_kwargs"], taskset["columns"]["tools"]
+        del taskset["columns"]["images"], taskset["reading"]
+        await checkpoint.save(saved)
+    changes = {"chat_template_kwargs": {"enable_thinking": False}, "columns": {"tools": False}}
+    with pytest.raises(InputError) as refusal:
+        await resume(make_config(tasks=settings["tasks"] | changes, engine={"model": "small", "tokenizer": "other"}))
+    for difference in ('engine.tokenizer was null and is now "other"', "kwargs was {}", "columns.tools was null"):
+        assert difference in str(refusal.value)
+    same = {"model": "small", "tokenizer": "small"}
+    await resume(make_config(tasks=settings["tasks"] | {"columns": {"images": False}}, engine=same))
+
+
 async def test_a_service_that_cannot_see_the_folder_is_checked_against_redis(finished, make_config, tmp_path):
     _, settings = finished
     await resume(make_config(**settings, dir=tmp_path / "unseen"), owns_folder=False)
@@ -75,7 +96,7 @@ async def test_a_model_that_has_generated_nothing_may_be_corrected(make_config):
     store = await open_store(config.redis, config.name, 10, config, owns_folder=True)
     await store.batches.submit("a", tasks(1))
     await store.close()
-    await resume(make_config(engine={"model": "typo"}))
+    await resume(make_config(engine={"model": "typo", "tokenizer": "its own"}))
     with pytest.raises(InputError, match="seed was 0"):
         await resume(make_config(engine={"model": "typo"}, seed=1))
 

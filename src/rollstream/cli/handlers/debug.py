@@ -19,7 +19,7 @@ from rollstream.episodes.grader import Grader, Graders, fill_messages
 from rollstream.episodes.sampler import Deadline
 from rollstream.episodes.seeds import derive
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.producers.sources.reader import read_tasks
+from rollstream.producers.sources.reader import TaskReader
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.runners.executor import Executor
 from rollstream.stack.actors import build
@@ -34,7 +34,7 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
     if prompt is not None:
         return Task(id="prompt", prompt=prompt, reference=reference)
     for taskset in config.tasks:
-        for task in read_tasks(taskset):
+        for task in TaskReader(taskset, config):
             if task_id in (None, task.id):
                 return task
     raise InputError(f"the config's files have no task {task_id!r}" if task_id else "no tasks: give --prompt")

@@ -15,6 +15,8 @@ from rollstream.errors import RollstreamError
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start, submit_file
 from rollstream.stack.open_run import open_run
+from rollstream.store.client import RedisClient
+from rollstream.store.recovery.reading import stored_reading
 from rollstream.util.formatting import counted
 from rollstream.wire import Kind
 
@@ -23,7 +25,9 @@ def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -
     show_notes()
     config = load_config(config_file, [override for override in overrides if not override.startswith("tasks.")])
     options = [override.removeprefix("tasks.") for override in overrides if override.startswith("tasks.")]
-    reader = TaskReader(load_section(SourceConfig, {"path": file}, options, "tasks", Path.cwd()), config)
+    source = load_section(SourceConfig, {"path": file}, options, "tasks", Path.cwd())
+    # An embedded server's run is all in its folder, where the reader looks by itself.
+    reader = TaskReader(source, config, reading=None if config.redis == "embedded" else asyncio.run(_reading(config)))
     counts: Counter[bool] = Counter()
     try:
         asyncio.run(_enqueue(config, reader, check_start(reader), kind, counts))
@@ -35,6 +39,14 @@ def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -
         raise
     skipped = f" Skipped {counted(reader.skipped, 'bad row')}." if reader.skipped else ""
     print(f"Submitted {counted(counts[True], 'task')}; {counts[False]:,} already there.{skipped}")
+
+
+async def _reading(config: Config) -> int:
+    client = RedisClient(config.redis, config.name, retry_timeout=5)
+    try:
+        return await stored_reading(config, client)
+    finally:
+        await client.close()
 
 
 async def _enqueue(

@@ -13,7 +13,6 @@ from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources.reader import TaskReader
-from rollstream.producers.sources.row_mapper import DEFAULT_COLUMNS
 from rollstream.util.formatting import counted
 from rollstream.util.logs import printable
 from rollstream.wire import Task
@@ -49,7 +48,7 @@ def _describe(reader: TaskReader) -> None:
             lines += _show(task)
     notes = [f"{unanswered:,} without a reference"] * bool(unanswered)
     notes += [f"{reader.skipped:,} skipped"] * bool(reader.skipped)
-    used = [f"{role} from {column!r}" for role, column in reader.mapper.used.items() if role in DEFAULT_COLUMNS]
+    used = [f"{role} from {column!r}" for role, column in reader.mapper.used.items()]
     lines += [
         ", ".join([f"{reader.source.path}: {counted(reader.count, 'task')}", *notes]),
         f"Read with {', '.join(used)}",
@@ -60,6 +59,7 @@ def _describe(reader: TaskReader) -> None:
 
 def _show(task: Task) -> list[str]:
     rows = [(str(message["role"]), message.get("content")) for message in task.messages]
+    rows += [("tools", [tool["function"]["name"] for tool in task.tools])] * bool(task.tools)
     rows += [("reference", task.reference)] + [("data", task.data)] * bool(task.data)
     shown = (f"  {label:<11}{value!r:.300}" for label, value in rows)
     return [f"task {task.id}", *shown, ""]

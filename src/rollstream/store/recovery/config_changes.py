@@ -12,7 +12,10 @@ from rollstream.util.logs import redact
 _SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|auth|authorization|headers|env)$", re.I)
 # These keys of a task set may change. The feeder checks the rows themselves, so a file may move or grow, and a run may
 # be made longer.
-_CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding"}
+_CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding", "reading", "columns.images"}
+# Release 0.1 stored none of these keys of a task set, and its runs had these values.
+_ADDED_KEYS: dict[str, Any] = {"chat_template_kwargs": {}, "columns.tools": None}
+_MODEL_KEYS = ("engine.model", "engine.tokenizer")
 
 
 def public_copy(config: Config) -> dict[str, Any]:
@@ -34,13 +37,13 @@ def _hide_secrets(value: Any, secret: bool = False) -> Any:
 def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -> list[str]:
     """Describe each change from the config `before` that would alter what the run's data means.
 
-    The model's name may still be corrected as long as nothing has been `generated`.
+    The names of the model and its tokenizer may still be corrected as long as nothing has been `generated`.
     """
     old, new = dict(_fixed_settings(before)), dict(_fixed_settings(public_copy(config)))
     return [
         f"{key} was {json.dumps(old[key], ensure_ascii=False)} and is now {json.dumps(value, ensure_ascii=False)}"
         for key, value in new.items()
-        if old.get(key, value) != value and (generated or key != "engine.model")
+        if old.get(key, value) != value and (generated or key not in _MODEL_KEYS)
     ]
 
 
@@ -50,8 +53,9 @@ def _fixed_settings(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     A name that only one of two configs yields is no difference: a stage may be added, or the tasks left out.
     """
     yield "seed", raw["seed"]
-    model = PurePath(raw["engine"]["model"])
-    yield "engine.model", model.name if model.is_absolute() else raw["engine"]["model"]
+    model, tokenizer = _last_name(raw["engine"]["model"]), _last_name(raw["engine"].get("tokenizer") or "")
+    yield "engine.model", model
+    yield "engine.tokenizer", None if tokenizer in ("", model) else tokenizer
     yield "a step", "groups_per_step" if (raw.get("training") or {}).get("groups_per_step") else "one batch"
     stages = [(f"stages.{index}.", stage) for index, stage in enumerate(raw.get("stages", ()))]
     if stages or raw["tasks"]:
@@ -61,4 +65,11 @@ def _fixed_settings(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield f"the number of {prefix}tasks", len(stage["tasks"])
         for index, taskset in enumerate(stage["tasks"]):
             section = f"{prefix}tasks.{index}" if len(stage["tasks"]) > 1 else f"{prefix}tasks"
-            yield from ((f"{section}.{key}", value) for key, value in taskset.items() if key not in _CHANGEABLE_KEYS)
+            settings = _ADDED_KEYS | taskset | {f"columns.{role}": name for role, name in taskset["columns"].items()}
+            del settings["columns"]
+            yield from ((f"{section}.{key}", value) for key, value in settings.items() if key not in _CHANGEABLE_KEYS)
+
+
+def _last_name(model: str) -> str:
+    """Return a model's name, or the last name of its folder, which may have moved."""
+    return PurePath(model).name if PurePath(model).is_absolute() else model

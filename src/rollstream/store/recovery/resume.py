@@ -8,6 +8,7 @@ from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.config_changes import differences, public_copy
+from rollstream.store.recovery.reading import reading_of
 from rollstream.store.recovery.restore import matches_journal, restore_if_needed
 from rollstream.store.store import Store
 
@@ -46,6 +47,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
                 f"run {config.name!r} cannot resume with a config that changes what its data means: "
                 f"{'; '.join(changes)}. Change that back, or start a new run with another `name` and `dir`"
             )
+    reading = reading_of(before or saved)
 
     has_folder = owns_folder or mirrored is not None
     if has_folder and saved and not mirrored:
@@ -54,7 +56,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
         await restore_if_needed(store, config, archive)
     await store.open(config)
     await Checkpoint(client, config.dir if has_folder else None, "config").save(
-        public_copy(config) | {"run_id": store.id}
+        public_copy(config) | {"run_id": store.id, "reading": reading}
     )
     if owns_folder:
         for name in FILES:
