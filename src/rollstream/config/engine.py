@@ -38,6 +38,14 @@ class EngineConfig(Section):
     start_timeout: float = Field(1800, gt=0)
     """Seconds that an engine may take to load."""
 
+    @property
+    def tokenizer_source(self) -> tuple[str | None, str | None]:
+        """The name or folder of the tokenizer, which is None for the byte tokenizer, and its revision if pinned."""
+        revision = self.args.get("tokenizer_revision")
+        if self.kind == "sim" or self.tokenizer not in (None, self.model):
+            return self.tokenizer, revision  # `args.revision` is a commit of the model's repository.
+        return self.args.get("tokenizer") or self.model or None, revision or self.args.get("revision")
+
     @field_validator("model", "tokenizer")
     @classmethod
     def _resolve_folder(cls, name: str | None, info: ValidationInfo) -> str | None:
