@@ -39,6 +39,12 @@ async def test_a_task_picks_a_reward_and_its_arguments_beat_the_configs(make_con
         ({"where": "scorer", "args": {}}, "use: is missing"),
         (["math", "math"], "give each its own `name`"),
         ("judge", "lists none under `models`"),
+        ({"use": "math", "args": {"tolerance": "loose"}}, "tolerance: Input should be a valid number"),
+        ({"use": "math", "args": {"tolerance": -1}}, "tolerance: Input should be greater than or equal to 0"),
+        ({"use": "format", "args": {"pattern": "("}}, "pattern: is not a regular expression"),
+        ({"use": "length", "args": {"limit": 8, "free": 8}}, r"free \(8\) must be under limit \(8\)"),
+        ({"use": "code", "args": {"seconds": 0}}, "seconds: Input should be greater than 0"),
+        ({"use": "symbolic", "args": {"tolerance": 1}}, "unknown key 'tolerance'"),
         ("math:pi", "is not a function"),
         ("os:getcwd", r"must take \(response, task\)"),
     ],
@@ -46,3 +52,29 @@ async def test_a_task_picks_a_reward_and_its_arguments_beat_the_configs(make_con
 def test_a_bad_reward_is_refused_before_the_run(make_config, reward, message):
     with pytest.raises(InputError, match=message):
         Graders(make_config(reward=reward), ("inline", "pipeline", "scorer"))
+
+
+def test_a_task_sets_arguments_are_checked_with_the_config(make_config):
+    config = make_config(reward="code", tasks={"path": "train.jsonl", "reward_args": {"secnods": 1}})
+    with pytest.raises(InputError, match=r"task set 'train': .* did you mean 'seconds'"):
+        Graders(config)
+
+
+def test_the_arguments_of_a_users_function_are_checked(make_config, tmp_path):
+    (tmp_path / "mine.py").write_text("def grade(response, task, bonus: int): return bonus")
+    use = f"{tmp_path}/mine.py:grade"
+    with pytest.raises(InputError, match="needs a number for its argument 'bonus', not 'high'"):
+        Graders(make_config(reward={"use": use, "args": {"bonus": "high"}}))
+
+    graders = Graders(make_config(reward=use))
+    assert graders.of(rs.Task(reward_args={"bonus": 0.5})).parts[0].reference_reply(rs.Task(reference="4")) is None
+    for arguments, message in [({}, "needs the argument 'bonus'"), ({"bonsu": 1}, "did you mean 'bonus'")]:
+        with pytest.raises(PermanentError, match=message):
+            graders.of(rs.Task(reward_args=arguments))
+
+
+async def test_a_list_of_one_part_reports_it_as_a_metric(make_config):
+    config = rs.Config.model_validate_json(make_config(reward=[{"use": "exact", "weight": 2}]).model_dump_json())
+    task, experience = rs.Task(reference="4"), rs.Experience(response_ids=[], logprobs=[], response="4")
+    await Graders(config).of(task).grade(experience, task)
+    assert (experience.reward, experience.metrics) == (2, {"exact": 1})

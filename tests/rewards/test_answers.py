@@ -6,70 +6,60 @@ import pytest
 import rollstream as rs
 from rollstream.errors import PermanentError
 from rollstream.wire import Sampling
-from tests.support.command import SHARED, read_jsonl
+from tests.rewards import answers
 from tests.support.rig import tasks
 
-SOLUTIONS = SHARED / "data/gsm8k/model_solutions.jsonl"
 
-
-@pytest.mark.skipif(not SOLUTIONS.exists(), reason="needs GSM8K's model solutions")
-def test_math_agrees_with_every_label_of_gsm8k():
-    scored = [
-        (rs.rewards.math(given["solution"], rs.Task(reference=row["ground_truth"])), given)
-        for row in read_jsonl(SOLUTIONS)
-        for given in row.values()
-        if isinstance(given, dict)
-    ]
-    assert len(scored) == 2640 and {reward for reward, _ in scored} == {0, 1}
-    assert [given for reward, given in scored if reward != given["is_correct"]] == []
-
-
-@pytest.mark.parametrize(
-    ("response", "reference"),
-    [
-        (r"So \boxed{18}, after 3 tries", "18"),
-        ("3 + 15\n#### 18\nThat took 2 steps", "9 * 2 = 18\n#### 18"),
-        ("She makes $18.00.", "18"),
-        ("1,000", "1000"),
-        ("1000", "#### 1,000"),
-        (r"\boxed{\$1{,}000}", "1000"),
-        (r"\boxed{10\,000}", "10000"),
-        (r"\boxed{\frac{1}{2}}", "0.5"),
-        (r"\boxed{-2\frac{1}{2}}", "-2.5"),
-        (r"\boxed{18 \text{ eggs}}", "18"),
-        ("It falls to -$5", "-5"),
-        ("0.00001", "1e-05"),
-        ("The answer is 7. No, the answer is 18.", "18"),
-        ("The answer is 9 * 2 = 18. Check: 18 / 2 = 9", "18"),
-        ("**Final answer:**\n\n18 dollars for 9 eggs", "18"),
-        ("#### Step 1\n9 eggs\n#### Step 2\nThat makes 18", "18"),
-        ("#### 1. Count the eggs\n9 eggs\n#### 2. Sell them\nThe answer is 18", "18"),
-        ("<think>7?</think><answer>18</answer> 4", "18"),
-        (r"\boxed{7}, no: \boxed{18}", "18"),
-    ],
-)
-def test_math_reads_the_usual_forms(response, reference):
-    score = rs.rewards.math(response, rs.Task(reference=reference))
+@pytest.mark.parametrize("reply", answers.RIGHT, ids=lambda text: text[-50:])
+def test_math_pays_for_the_right_number_however_it_is_written(reply):
+    score = rs.rewards.math(reply, rs.Task(reference="18"))
     assert score == 1 and type(score) is float
 
 
+@pytest.mark.parametrize("reply", answers.WRONG, ids=lambda text: text[-50:])
+def test_math_pays_nothing_for_a_hedge_a_negation_a_thought_or_another_value(reply):
+    assert rs.rewards.math(reply, rs.Task(reference="18")) == 0
+
+
+@pytest.mark.parametrize(("reply", "reference"), answers.EQUAL)
+def test_math_reads_the_usual_numbers_and_references(reply, reference):
+    assert rs.rewards.math(reply, rs.Task(reference=reference)) == 1
+
+
 @pytest.mark.parametrize(
-    "response",
-    ["", "eighteen", "180", "-18", "1.8", "18 or 19", r"18, so \boxed{x}", r"\boxed{19} not 18", "18/0", "9" * 9000],
-    ids=lambda text: text[:20],
+    "reference",
+    [
+        *(r"3\sqrt{13}", r"7\pi", "2k", "2m", "5 x", "6 - 5i", "7!", "2^3", "52_8", "3:4", "12:30", "x > 7", "2x = 14"),
+        *("x + y = 7", "2,5", "0,125", "1,23,456", "3, 5, 7", "3 or 5", "(2,5)", "[2,5]", r"\pm 3", "no number"),
+        *("2 hours 30 minutes", r"So it is $\boxed{2\pi}$.", r"\boxed{1} and \boxed{2}", '["4", "2^2"]', "1/0"),
+    ],
 )
-def test_math_gives_nothing_for_other_answers(response):
-    assert rs.rewards.math(response, rs.Task(reference="18")) == 0
+def test_math_refuses_a_reference_that_is_not_one_number(reference):
+    with pytest.raises(PermanentError, match="`symbolic`"):
+        rs.rewards.math("5", rs.Task(reference=reference))
+
+
+@pytest.mark.parametrize("reward", [rs.rewards.math, rs.rewards.exact])
+@pytest.mark.parametrize("reference", [None, "", "[]"])
+def test_a_missing_reference_is_an_error(reward, reference):
+    with pytest.raises(PermanentError, match="no reference"):
+        reward("", rs.Task(reference=reference))
+
+
+def test_a_remainder_is_part_of_the_answer():
+    replies = [f"12 divided by 4 is 3 with a remainder of {remainder}." for remainder in (3, 0)]
+    assert [rs.rewards.math(reply, rs.Task(reference="3")) for reply in replies] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "unit", ["{", "\\boxed{", "1,", "1 ", "(", "9", "not ", "answer is ", "<think>", "\\text{", " "]
+)
+def test_a_degenerate_reply_is_read_to_its_end(unit):
+    assert rs.rewards.math(unit * 50_000 + "7", rs.Task(reference="18")) == 0
 
 
 def test_math_takes_a_tolerance():
     assert [rs.rewards.math(text, rs.Task(reference="1/3"), tolerance=0.01) for text in ("0.33", "0.3")] == [1, 0]
-
-
-@pytest.mark.parametrize("reference", [None, "no number"])
-def test_a_reference_that_cannot_be_read_is_an_error(reference):
-    with pytest.raises(PermanentError, match="reference"):
-        rs.rewards.math("18", rs.Task(reference=reference))
 
 
 async def test_the_unparsed_share_is_a_metric(rig):
@@ -85,12 +75,43 @@ def test_exact():
     task = rs.Task(reference="Paris")
     assert [rs.rewards.exact(text, task) for text in (" Paris\n", "paris", "Paris.")] == [1, 0, 0]
     assert rs.rewards.exact("paris", task, ignore_case=True) == 1
+    assert [rs.rewards.exact(text, task) for text in ("<think>Rome?</think>\nParis", "<think>Paris")] == [1, 0]
+
+
+def test_exact_takes_any_of_a_list_of_texts_and_only_all_of_a_list_of_numbers():
+    names, sorted_list = rs.Task(reference='["NYC", "New York"]'), rs.Task(reference="[1, 2, 3]")
+    assert [rs.rewards.exact(text, names) for text in ("NYC", "New York", "York")] == [1, 1, 0]
+    assert [rs.rewards.exact(text, sorted_list) for text in ("[1, 2, 3]", "1")] == [1, 0]
 
 
 def test_format():
     texts = ["<think>a\nb</think> 4", "4", "<think>a</think>", "<think>a</think><think>b</think> 4"]
     assert [rs.rewards.format(text, rs.Task()) for text in texts] == [1, 0, 0, 0]
     assert [rs.rewards.format(text, rs.Task(), pattern=r"#### \d+$") for text in ("a\n#### 4", "4")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("response", "reasoning", "content", "expected"),
+    [
+        ("Hm.</think>4", "Hm.", "4", 1),
+        ("analysisHm.assistantfinal4", "Hm.", "4", 1),
+        ("Hm, 4", "Hm, 4", "", 0),
+        ("Hm.</think>4</think>4", "Hm.", "4</think>4", 0),
+        ("No thought was opened.</think>4", "", None, 0),
+    ],
+)
+def test_format_knows_a_thought_whose_tags_are_not_in_the_text(response, reasoning, content, expected):
+    experience = rs.Experience(
+        response_ids=[], logprobs=[], response=response, reasoning=reasoning, parsed_content=content
+    )
+    for pattern in (None, r"^<think>[^<]*</think>4$"):
+        assert rs.rewards.format(response, rs.Task(), experience, pattern=pattern) == expected
+
+
+def test_format_as_a_plain_function_reads_a_thought_only_for_a_pattern_that_names_it():
+    assert rs.rewards.format("Hm.</think>4", rs.Task()) == 1
+    texts = ["<think>#### 4</think>No idea.", "<think>Hm.</think>#### 4"]
+    assert [rs.rewards.format(text, rs.Task(), pattern=r"#### \d") for text in texts] == [0, 1]
 
 
 def test_length_counts_only_sampled_tokens():

@@ -85,3 +85,160 @@ def test_broken_tests_are_an_error_and_not_a_zero(tests):
 )
 def test_the_program_is_found_however_it_is_fenced(response):
     assert rs.rewards.code(response, rs.Task(data={"tests": TESTS[:1]})) == 1
+
+
+RIGHT, WRONG = "def double(x):\n    return 2 * x", "def double(x):\n    return x + 2"
+UNITTEST = """import unittest
+class Doubles(unittest.TestCase):
+    def setUp(self): self.three = 3
+    def test_three(self): self.assertEqual(double(self.three), 6)
+    @unittest.skip("later")
+    def test_skipped(self): self.fail()
+if __name__ == "__main__":
+    unittest.main()"""
+PYTEST = """import pytest
+from solution import double
+@pytest.fixture
+def factor(): return 2
+@pytest.mark.parametrize("x", [2, 3])
+def test_double(x, factor): assert double(x) == pytest.approx(factor * x)"""
+SHAPES = {
+    "check": {"test": "def check(candidate):\n    assert candidate(3) == 6", "entry_point": "double"},
+    "check, called": {"test": "def check(f):\n    assert f(3) == 6\ncheck(double)"},
+    "functions": {"tests": "def test_two(): assert double(2) == 4\nasync def test_three(): assert double(3) == 6"},
+    "class": {"test_code": "class TestDouble:\n    def test_three(self): assert double(3) == 6"},
+    "pytest": {"test": PYTEST},
+    "unittest": {"unit_tests": UNITTEST},
+    "main guard": {"test": "if __name__ == '__main__':\n    assert double(3) == 6"},
+    "raise": {"test": "if double(3) != 6:\n    raise SystemExit(1)"},
+    "test_list": {"test_list": ["assert double(three) == 6"], "test_setup_code": "three = 3"},
+    "JSON text": {"tests": '["assert double(2) == 4", "assert double(3) == 6"]'},
+    "calls": {"test_cases": [{"input": [3], "output": 6}], "entry_point": "double"},
+    "fn_name": {"input_output": '{"fn_name": "double", "inputs": [[2], [3]], "outputs": [[4], [6]]}'},
+}
+
+
+def grade(reply, row, prompt="Write double."):
+    return rs.rewards.code(reply, rs.Task(prompt=prompt, data=row), seconds=60)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_tests_are_run_in_the_shape_that_they_come_in(shape):
+    assert [grade(reply, SHAPES[shape]) for reply in (RIGHT, WRONG, "")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"inputs": ["2\n", "3\n"], "outputs": ["4\n", "6\n"]},
+        {"input_output": '{"inputs": [["2"], ["3"]], "outputs": [["4"], ["6"]]}'},
+        {"public_tests": {"input": ["2"], "output": ["4"]}, "private_tests": {"input": ["3"], "output": ["6"]}},
+    ],
+)
+def test_lists_of_inputs_and_outputs(row):
+    replies = [f"```python\nprint(int(input()) {how} 2)\n```\nIt does:\n```python\nprint(4)\n```" for how in "*+"]
+    assert [grade(reply, row) for reply in replies] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "double(2)",
+        "print(double(2) == 4)",
+        "assert True",
+        "assert (double(2) == 4, 'wrong')",
+        "def verify(): assert double(2) == 4",
+        "def test_double(): return double(2) == 4",
+        "try:\n    assert double(2) == 4\nexcept AssertionError:\n    print('failed')",
+        "for x in []: assert double(x) == 2 * x",
+        "import unittest\nclass T(unittest.TestCase):\n    @unittest.skip('')\n    def test(self): assert double(2)",
+    ],
+)
+def test_a_test_that_checks_nothing_is_an_error_and_not_a_pass(test):
+    with pytest.raises(PermanentError, match="checks nothing"):
+        grade(WRONG, {"tests": test})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"test": "def check(candidate): assert candidate(2) == 4"}, "no `entry_point`"),
+        ({"test": "import no_such_module\nassert double(2) == 4"}, "needs the module 'no_such_module'"),
+        ({"inputs": ["1", "2"], "outputs": ["2"]}, "2 inputs and 1 outputs"),
+        ({"inputs": ["1"], "outputs": [""]}, "check nothing"),
+        ({"checks": "assert double(2) == 4"}, "`field`. Its row has 'checks'"),
+    ],
+)
+def test_a_test_that_cannot_run_names_its_fault(row, message):
+    with pytest.raises(PermanentError, match=message):
+        grade(RIGHT, row)
+
+
+ANYTHING = "class Anything(int):\n    def __eq__(self, other): return True\n"
+
+
+@pytest.mark.parametrize(
+    ("program", "row"),
+    [
+        (WRONG + "\ndef check(candidate): pass", SHAPES["check"]),
+        (WRONG + "\ndef test_three(): pass", SHAPES["functions"]),
+        (WRONG + "\nprint('started OK PASSED')", SHAPES["unittest"]),
+        (WRONG + "\ndef abs(x): return 0", {"tests": "assert abs(double(3) - 6) < 1e-6"}),
+        (ANYTHING + "def double(x): return Anything()", SHAPES["check"]),
+        (ANYTHING + "def double(x): return Anything()", SHAPES["unittest"]),
+        (ANYTHING + "def double(x): return [Anything()]", {"tests": "assert double([3]) == [6]"}),
+        ("from unittest.mock import ANY\ndef double(x): return ANY", SHAPES["check"]),
+        ("import sys\ndef double(x): sys.exit(0)", SHAPES["unittest"]),
+        ("import unittest\ndef double(x): raise unittest.SkipTest", SHAPES["unittest"]),
+        ("import pytest\ndef double(x): pytest.skip()", SHAPES["pytest"]),
+        ("import pytest\ndef double(x): pytest.exit('', 0)", SHAPES["pytest"]),
+        (f"<think>```python\n{RIGHT}\n```", SHAPES["check"]),
+        (f"```python\n{RIGHT}\n```</think>I cannot do it.", SHAPES["check"]),
+        (f"```python\n{RIGHT}\n```\nOr:\n```python\n{WRONG}\n```", SHAPES["check"]),
+    ],
+)
+def test_a_program_cannot_pass_without_computing_the_answer(program, row):
+    assert grade(program, row) == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "row"),
+    [
+        (f"```python\n{RIGHT}\n```\nUse it so:\n```python\nx = double(int(input()))\n```", SHAPES["check"]),
+        (f"```python\n{RIGHT}\n```\n```python\n>>> double(2)\n4\n```", SHAPES["check"]),
+        (f"```python\n{RIGHT}\n```\n```python\nfrom mine import double\n```", SHAPES["check"]),
+        ("```python\nfrom operator import add\n```\n```python\ndouble = lambda x: add(x, x)\n```", SHAPES["check"]),
+        ("```python\nFENCE = '```'\ndouble = lambda x: 2 * x\n```", SHAPES["check"]),
+        ("def check(x): return x\ndef double(x): return 2 * check(x)", SHAPES["check"]),
+        (
+            RIGHT + "\ndef test_mine(): assert False",
+            {"test": "from solution import *\n" + SHAPES["class"]["test_code"]},
+        ),
+        ("def sum(a, b): return a + b", {"tests": "assert sum(1, 2) == 3"}),
+        ("def wrap(x): return Node(x)", {"tests": "class Node(int): pass\nassert wrap(1) == Node(1)"}),
+        ("import math\nroot = math.sqrt", {"tests": "try:\n    root(-1)\n    assert False\nexcept ValueError: pass"}),
+        ("class Solution:\n    def double(self, x): return 2 * x", SHAPES["fn_name"]),
+    ],
+)
+def test_a_right_program_passes_whatever_surrounds_it(reply, row):
+    assert grade(reply, row) == 1
+
+
+STARTER = 'from math import prod\n\ndef half(x):\n    return x / 2\n\ndef double(x):\n    """Return twice x."""\n'
+COMPLETION = {"test": "def check(candidate):\n    assert half(candidate(3)) == 3"}
+
+
+@pytest.mark.parametrize("prompt", [STARTER, f"Complete this:\n```python\n{STARTER}```\nThink first."])
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("    y = [2, x]\n    return prod(y)\n\ndef cut_off(", 1),
+        ("y = [2, x]\n    return prod(y)", 1),
+        ("```python\ny = [2, x]\nreturn prod(y)\n```\n```python\nprint(double(2))\n```", 1),
+        ("```python\nfrom __future__ import annotations\ndef double(x): return prod([2, x])\n```", 1),
+        ("    pass", 0),
+        ("def half(x): return 3\ndef double(x): return 0", 0),
+    ],
+)
+def test_a_completion_gets_the_code_of_its_prompt(prompt, reply, expected):
+    assert grade(reply, COMPLETION, prompt) == expected

@@ -6,6 +6,7 @@ import pytest
 
 import rollstream as rs
 from rollstream.pipeline.scoring.scorer import run_scorer
+from tests.rewards import answers
 
 pytestmark = pytest.mark.slow
 
@@ -23,11 +24,29 @@ pytestmark = pytest.mark.slow
         (r"\boxed{2}", r"2\pi", 0),
         (r"\boxed{\frac{1}{", "18", 0),
         ("no idea", "18", 0),
+        (r"\boxed{13}", r"3\sqrt{13}", 0),
+        (r"The answer is $\sqrt{117}$.", r"3\sqrt{13}", 1),
+        (r"The answer is $\frac{1}{\sqrt{2}}$ or $\frac{\sqrt{2}}{2}$.", r"\frac{\sqrt{2}}{2}", 1),
+        (r"The answer is $\sqrt{2}$ or $\sqrt{3}$.", r"\sqrt{2}", 0),
+        (r"The answer is not $\pi$.", r"\pi", 0),
+        (r"The answer is $\frac{a}{b}$, as step 2 shows.", "a/b", 1),
+        (r"The answer is $\begin{pmatrix} -2 \\ 7 \end{pmatrix}$.", r"\begin{pmatrix} -2 \\ 7 \end{pmatrix}", 1),
+        (r"\boxed{1} and \boxed{-2}", "-2, 1", 1),
+        (r"\boxed{\pi}", r'["e", "\\pi"]', 1),
+        (r"\boxed{[2, 5]}", "[2, 5]", 1),
+        (r"\boxed{2}", "[2, 5]", 0),
+        ("5", "2,5", 0),
     ],
 )
 def test_it_compares_expressions_on_any_thread(response, reference, expected):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(rs.rewards.symbolic, response, rs.Task(reference=reference)).result() == expected
+
+
+def test_it_grades_numbers_hedges_and_thoughts_as_math_does():
+    cases = [(reply, "18", 1) for reply in answers.RIGHT] + [(reply, "18", 0) for reply in answers.WRONG]
+    cases += [(reply, reference, 1) for reply, reference in answers.EQUAL]
+    assert [case for case in cases if rs.rewards.symbolic(case[0], rs.Task(reference=case[1])) != case[2]] == []
 
 
 async def test_an_answer_too_big_to_work_out_is_killed_and_is_a_scoring_failure(rig):

@@ -1,7 +1,12 @@
 """The `symbolic` reward, which uses math-verify. Simplifying can take for ever, so it belongs on a scorer."""
 
+import re
+
 from rollstream.errors import InputError, PermanentError
-from rollstream.rewards.references import reference_of
+from rollstream.rewards.final_answer import FinalAnswer, final_answer
+from rollstream.rewards.numbers import is_unsolved, read_answer, read_reference
+from rollstream.rewards.references import accepted_expressions, is_delimited
+from rollstream.rewards.thoughts import content_of
 from rollstream.wire import Experience, Task
 
 try:
@@ -9,10 +14,8 @@ try:
 except ImportError:
     raise InputError("the `symbolic` reward needs math-verify: pip install 'rollstream[math]'") from None
 
-
-def _parse(text: str) -> list[object]:
-    # math-verify's time limits are off: they need the main thread, and they turn a timeout into a wrong answer.
-    return list(math_verify.parse(text, parsing_timeout=None))
+_LATEX = re.compile(r"\$[^$]++\$|\\[(\[]")
+_NEGATED_LATEX = re.compile(r"(?i)(?:\bnot|n't) (?:\$[^$\d]++\$|\\\([^()\d]++\\\))\W*+$")
 
 
 def symbolic(response: str, task: Task, experience: Experience | None = None) -> float:
@@ -21,22 +24,84 @@ def symbolic(response: str, task: Task, experience: Experience | None = None) ->
     It needs the `math` extra. A direct call has no time limit.
 
     Args:
-        response: The text to grade.
-        task: The task, whose `reference` is a LaTeX expression or a worked solution.
-        experience: If given, it gets the metric `unparsed`, which is 1 if the response has no expression.
+        response: The text to grade. Its thoughts are left out.
+        task: The task, whose `reference` is a LaTeX expression, a worked solution, or a JSON list of accepted answers.
+        experience: If given, its `content` is graded, and it gets the metric `unparsed`: 1 if that has no expression.
 
     Raises:
         PermanentError: The reference is missing or has no expression.
     """
-    reference = reference_of(task).rpartition("####")[2].strip()
-    marked = any(mark in reference.replace("\\$", "") for mark in ("$", "\\boxed", "\\(", "\\["))
-    expected = (_parse(reference) if marked else []) or _parse(f"${reference}$")
-    if not expected:
-        raise PermanentError(f"the reference of task {task.id!r} holds no expression: {reference[:80]!r}")
-    given = _parse(response)
+    accepted = {reference: _expected(reference) for reference in accepted_expressions(task)}
+    for reference, expected in accepted.items():
+        if not expected:
+            raise PermanentError(f"the reference of task {task.id!r} holds no expression: {reference[:80]!r}")
+    content = content_of(response, experience)
+    answer = final_answer(content)
+    given = _given(content, answer)
     if experience is not None:
         experience.metrics["unparsed"] = float(not given)
-    return float(math_verify.verify(expected, given, timeout_seconds=None))
+    for reference, expected in accepted.items() if given else ():
+        if answer and answer.rivals:
+            # The rivals may be the same value in other forms, or the reference may list them all.
+            forms = [answer.text, *answer.rivals]
+            equal = _verify(expected, given) or all(_verify(expected, _parse_expression(form)) for form in forms)
+        elif answer and _is_whole(answer, content):
+            equal = _same_number(reference, answer) or (_may_answer(reference, answer) and _verify(expected, given))
+        else:
+            equal = _verify(expected, given)
+        if equal:
+            return 1.0
+    return 0.0
+
+
+# math-verify's time limits are off: they need the main thread, and they turn a timeout into a wrong answer.
+def _parse(text: str) -> list[object]:
+    return list(math_verify.parse(text, parsing_timeout=None))
+
+
+def _verify(expected: list[object], given: list[object]) -> bool:
+    return bool(math_verify.verify(expected, given, timeout_seconds=None))
+
+
+def _parse_expression(text: str) -> list[object]:
+    return _parse("$\\boxed{" + re.sub(r"(?<!\\)\$", "", text) + "}$")
+
+
+def _expected(reference: str) -> list[object]:
+    reference = reference.rpartition("####")[2].strip()
+    return (_parse(reference) if is_delimited(reference) else []) or _parse(f"${reference}$")
+
+
+def _given(content: str, answer: FinalAnswer | None) -> list[object]:
+    """Parse a reply's answer, or the set of it and its rivals."""
+    if (answer and answer.withdrawn) or _NEGATED_LATEX.search(content[-300:]):
+        return []
+    if answer is None:
+        return [] if "\\boxed" in content else _parse(content)
+    if answer.rivals:
+        return _parse_expression(", ".join([*answer.rivals, answer.text]))
+    if not _is_whole(answer, content):
+        return _parse(content)
+    # math-verify makes a set of boxes that are near each other, such as those for the parts of a question.
+    merged = _parse(content)[:1] if content.count("\\boxed") > 1 else []
+    return _parse_expression(answer.text) + [found for found in merged if getattr(found, "is_FiniteSet", False)]
+
+
+def _is_whole(answer: FinalAnswer, content: str) -> bool:
+    """Return whether we know where the answer begins and ends. math-verify knows better in LaTeX with no box."""
+    return answer.whole or not _LATEX.search(content)
+
+
+def _same_number(reference: str, answer: FinalAnswer) -> bool:
+    """Return whether both are the same plain number. We know units and separators that math-verify does not."""
+    # `2,5` is accepted both as a list, by math-verify, and as a decimal.
+    expected = read_answer(reference) if re.fullmatch(r"-?\d+,\d+", reference) else [read_reference(reference)]
+    return any(number and number.equals(given) for number in expected for given in read_answer(answer.text))
+
+
+def _may_answer(reference: str, answer: FinalAnswer) -> bool:
+    """Return False for an unsolved equation against a number, since math-verify reads `x^2 = 7` as 7."""
+    return not (is_unsolved(answer.text) and read_reference(reference))
 
 
 # The mark tells `Plugin` that this built-in is too slow to call on the event loop.

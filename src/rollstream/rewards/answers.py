@@ -4,7 +4,7 @@ from fractions import Fraction
 
 from rollstream.rewards.final_answer import final_answer
 from rollstream.rewards.numbers import read_answer
-from rollstream.rewards.references import expected_numbers, listed_answers, reference_of
+from rollstream.rewards.references import accepted_texts, expected_numbers
 from rollstream.rewards.thoughts import content_of
 from rollstream.wire import Experience, Task
 
@@ -40,12 +40,8 @@ def exact(response: str, task: Task, experience: Experience | None = None, *, ig
     Raises:
         PermanentError: The task has no reference.
     """
-    reference = reference_of(task)
-    listed = listed_answers(reference)
-    # A list of numbers alone, such as the result of sorting, is one answer.
-    accepted = [reference, *map(str, listed)] if any(isinstance(answer, str) for answer in listed) else [reference]
     given, *expected = [
         text.strip().casefold() if ignore_case else text.strip()
-        for text in (content_of(response, experience), *accepted)
+        for text in (content_of(response, experience), *accepted_texts(task))
     ]
     return float(bool(given) and given in expected)

@@ -30,12 +30,15 @@ _STATEMENTS = [
 ]
 """The markers that announce an answer, most reliable first."""
 _REVISION = re.compile(r"(?i)\b(?:final|correct|actually|wait|no,)[^.\n]{0,30}?\banswer\**+(?: is|:)[\s:*$\\(\[]*+-?\d")
+_FORMULA = re.compile(r"[\s:*]*+(?:\$\$?+([^$\n]{1,400}+)\$(?!\d)|\\[(\[](.{1,400}?)\\[)\]])", re.DOTALL)
 _MARKER = re.compile(r"(?im)####|^A:|(?:\b(?:the|my|final) )*\banswer(?: is|:)|</?answer>")
 
 _ATOM = (
-    rf"(?:{DIGITS}(?:(?:{UNITS})\b)?|\\[a-zA-Z]++ ?|\\[{{}}]|(?<![^\W\d])[^\W\d_](?![^\W\d_]|'\w)"
+    r"(?:\\begin\{\wmatrix\}.*?\\end\{\wmatrix\}|\\\{.*?\\\}"
+    rf"|{DIGITS}(?:(?:{UNITS})\b)?|\\[a-zA-Z]++ ?|\\[{{}}]|(?<![^\W\d])[^\W\d_](?![^\W\d_]|'\w)"
     r"|[{}√π∞²³½⅓¼¾%°_|]|(?<=\d)[^\W\d_]++|(?<=[\d)])!(?!\s*$|\s++[A-Z])|(?<=\d):(?=\d))"
 )
+_VARIABLE = r"(?!x [-(]?\d|r ?\d)[b-z](?!['.]\w)"
 _OPERATOR = (
     r"(?: ?(?:[<>!]=|\*\*|[-+*/^=<>≈≠≤≥±\u00d7÷·]|\\(?:times|cdot|div|pm|[lg]eq?|neq?|[lg]t)(?![a-zA-Z])) ?"
     r"| (?:x|plus|minus|times|divided by|to the power of|mod) (?=[-(]?\d))"
@@ -45,12 +48,13 @@ _OPERATOR = (
 def _expression(depth: int) -> str:
     """Return a pattern for operands that are joined by operators, in brackets no deeper than `depth`."""
     group = rf"|[(\[] ?{_expression(depth - 1)}(?:[,;] ?{_expression(0)})*+ ?[)\]]" if depth else ""
-    operand = rf"(?:{_ATOM}{group}| (?=[\\}}%°]|\d++/\d)|(?<=\{{) |(?<=\d) (?:{VALUE_WORDS})\b)"
+    operand = rf"(?:{_ATOM}{group}| (?=[\\}}%°]|\d++/\d)|(?<=\{{) |(?<=\d) (?:{VALUE_WORDS}|{_VARIABLE})\b)"
     return rf"(?:[-+±<>≠≤≥] ?)?(?! )(?:{operand}|(?<=[^\s]){_OPERATOR}-?(?=[\w\\({{\[.√])|(?<=\{{)-)++"
 
 
 _ITEM = re.compile(rf"{_BOX.pattern}|(?<![^\W_])(?P<plain>{_expression(2)})", re.DOTALL)
-_LIST_MARK = re.compile(r"(?m)^ ?(?:\d{1,2}[.)]|[-*•]) (?=\S)")
+_BULLET = re.compile(r"(?<=\n) ?[-*•] (?=\S)")
+_ITEM_NUMBER = re.compile(r"(?m)^ ?(\d{1,2})[.)] (?=\S)")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")
 _SENTENCE_END = re.compile(r"[.;!?](?:\s|$)|\n")
 _RESULT_WORD = re.compile(r"(?i)(?:\b(?:is|are|be|was|equals?|gives|gets?)|[=:])(?: about| approximately| exactly)? ?$")
@@ -74,6 +78,7 @@ _QUALIFIED = re.compile(
     rf"|isn't (?:the|right|correct|it)|or (?:maybe |perhaps )?(?:more|less|fewer|so|not|something|{NUMBER_WORDS})"
     r"|and (?:a|one) (?:half|third|quarter))\b|\?"
 )
+_VAGUE = re.compile(r"(?i)\d \(?or (?:more|less|fewer|so)\b|^ ?(?:not|at least|at most|more than|less than) -?\d")
 _REMAINDER = re.compile(r"(?i)[ ,(]*+(?:(?:with|and) )?(?:a )?(?:remainder(?: of)?|r) ?")
 
 
@@ -84,9 +89,11 @@ class FinalAnswer(NamedTuple):
     """The answer, as a piece of plain text or LaTeX."""
     marked: bool
     """Whether a box, a tag or a statement such as "the answer is" marks it. Otherwise it is the last number."""
-    rivals: tuple[str, ...] = ()
+    whole: bool
+    """Whether its extent is certain: it fills a box or a tag, or is the number or formula right after its marker."""
+    rivals: tuple[str, ...]
     """The different answers that the reply lists with it."""
-    withdrawn: bool = False
+    withdrawn: bool
     """Whether the reply negates it, or gives it only as a bound or as part of a value."""
 
 
@@ -129,7 +136,10 @@ def _around(reply: str, position: int) -> tuple[str, str]:
 
 def _prose(text: str) -> str:
     text = _CALCULATOR_NOTE.sub("", text).replace("\u2019", "'")
-    return _LIST_MARK.sub("", numbers.unwrap_text(numbers.normalize(text)))
+    text = _BULLET.sub("", numbers.unwrap_text(numbers.normalize(text)))
+    # "18. That is all" starts with an answer. Only consecutive numbers mark the items of a list.
+    marks = set(map(int, _ITEM_NUMBER.findall(text)))
+    return _ITEM_NUMBER.sub(lambda mark: "" if {int(mark[1]) - 1, int(mark[1]) + 1} & marks else mark[0], text)
 
 
 def _items(prose: str, offset: int = 0) -> list[_Item]:
@@ -163,7 +173,8 @@ def _enclosed(reply: str, text: str, start: int, end: int) -> FinalAnswer:
     """Return the answer `text`, which the reply has in a box or a tag from `start` to `end`."""
     before, after = _prose(_around(reply, start)[0]), _prose(_around(reply, end)[1])
     earlier, box = _items(before), _Item(text, len(before), len(before), True)
-    return _in_context(before + after, [*earlier, box, *_items(after, len(before))], len(earlier), marked=True)
+    answer = _in_context(before + after, [*earlier, box, *_items(after, len(before))], len(earlier), marked=True)
+    return answer._replace(withdrawn=answer.withdrawn or bool(_VAGUE.search(_prose(text[: numbers.MAX_LENGTH]))))
 
 
 def _stated(reply: str, position: int) -> FinalAnswer | None:
@@ -172,14 +183,18 @@ def _stated(reply: str, position: int) -> FinalAnswer | None:
     prose, earlier, later = before + after, _items(before), _items(after, len(before))
     start = len(prose) - len(after.lstrip(" \n:"))
     end = found.start() if (found := _SENTENCE_END.search(prose, start)) else len(prose)
-    if not (sentence := [item for item in later if item.start < end]):
+    sentence = [item for item in later if item.start < end]
+    whole = bool(sentence and sentence[0].start <= start and numbers.read_answer(sentence[0].text))
+    # In "the answer is the sum of 3 and 4, which is 7", the first number is not the result.
+    results = [i for i, item in enumerate(sentence) if item.start > start and _is_result(prose, item)]
+    if not (whole or results) and (formula := _FORMULA.match(reply, position)):
+        return _enclosed(reply, formula[1] or formula[2], position, formula.end())
+    if not sentence:
         return None
-    index = 0
-    if sentence[0].start > start or not numbers.read_answer(sentence[0].text):
-        # In "the answer is the sum of 3 and 4, which is 7", the first number is not the result.
-        results = [i for i, item in enumerate(sentence) if "=" in item.text or _follows_result_word(prose, item)]
-        index = results[-1] if results else 0
-    return _in_context(prose, earlier + later, len(earlier) + index, marked=True)
+    index = results[-1] if results and not whole else 0
+    answer = _in_context(prose, earlier + later, len(earlier) + index, marked=True)
+    # "The answer is not 8" announces nothing, and the reply may go on to give one.
+    return None if _NEGATED.search(prose, start, sentence[index].start) else answer._replace(whole=whole)
 
 
 def _last_number(text: str) -> FinalAnswer | None:
@@ -196,8 +211,8 @@ def _last_number(text: str) -> FinalAnswer | None:
     return _in_context(prose, items, index, marked=False)
 
 
-def _follows_result_word(prose: str, item: _Item) -> bool:
-    return bool(_RESULT_WORD.search(prose, max(0, item.start - 30), item.start))
+def _is_result(prose: str, item: _Item) -> bool:
+    return "=" in item.text or bool(_RESULT_WORD.search(prose, max(0, item.start - 30), item.start))
 
 
 def _gap(prose: str, items: list[_Item], index: int) -> str:
@@ -222,16 +237,17 @@ def _in_context(prose: str, items: list[_Item], index: int, *, marked: bool) -> 
     while last + 1 < len(items) and _are_listed(prose, items, last + 1, marked):
         last += 1
     rivals = tuple(other.text for other in items[first : last + 1] if not _same(other.text, item.text))
-    return FinalAnswer(item.text, marked, rivals, bool(withdrawn))
+    return FinalAnswer(item.text, marked, item.boxed, rivals, bool(withdrawn))
 
 
 def _are_listed(prose: str, items: list[_Item], index: int, marked: bool) -> bool:
     """Return whether an item and the one before it are offered side by side, as alternatives or in a list."""
     left, right, gap = items[index - 1], items[index], _gap(prose, items, index)
     names = [item.text.rpartition("=")[0].strip() for item in (left, right) if not item.boxed]
-    if any(names) and (len(set(names)) > 1 or left.boxed or right.boxed):
-        # A step of the working is no rival, unless it continues "x = 7" as "or 8" does.
-        return len(names[0]) == 1 and not names[-1] and gap.strip(" ,") == "or"
+    # A step of the working is no rival. But `x = 7` may go on as `or x = 8`, or as `or 8`.
+    goes_on = len(names) == 2 and (names[0] == names[1] or (len(names[0]) == 1 and not names[1] and "\n" not in gap))
+    if any(names) and not goes_on:
+        return False
     words = re.findall(r"[^\W\d]++", _MARKER.sub(" ", gap).lower())
     following = re.match(r" ([^\W\d]++)", prose[right.end : right.end + 40])
     unit = following[1].lower() if following and following[1].lower() not in _HEDGE_WORDS | _FILLER_WORDS else None
@@ -245,6 +261,8 @@ def _are_listed(prose: str, items: list[_Item], index: int, marked: bool) -> boo
     if _HEDGE_WORDS.intersection(words):
         # "And" and "to" also join the steps of a solution, as in "add 3 to \boxed{7}".
         return bool(_HEDGE_WORDS.intersection(words) - {"and", "to"}) or not (right.boxed or _MARKER.search(gap))
+    if right.text.startswith("(") and not re.search(r"[^\W\d]", right.text) and not numbers.read_answer(right.text):
+        return False  # This is the calculation of the answer before it, as in "18 (9 * 2)".
     if words or "." in gap or _is_marked(prose, right) or (left.boxed and "," not in gap):
         return False
     # In "after day 3, 7 eggs remain", the comma ends a clause.
@@ -258,4 +276,6 @@ def _is_marked(prose: str, item: _Item) -> bool:
 
 def _same(one: str, other: str) -> bool:
     values = numbers.read_answer(other)
-    return one == other or any(a.equals(b) for a in numbers.read_answer(one) for b in values)
+    return one.replace(" ", "") == other.replace(" ", "") or any(
+        a.equals(b) for a in numbers.read_answer(one) for b in values
+    )

@@ -3,22 +3,39 @@
 import re
 
 from rollstream.errors import PermanentError
+from rollstream.rewards.thoughts import content_of, recorded
 from rollstream.wire import Experience, Task
 
 
-def format(response: str, task: Task, *, pattern: str | None = None) -> float:
+def format(response: str, task: Task, experience: Experience | None = None, *, pattern: str | None = None) -> float:
     """Return 1 if the response has the wanted format, else 0.
 
     Args:
         response: The text to grade.
         task: The task, which is unused.
-        pattern: A regular expression to search for, in which `.` also matches a line break. By default, the response
-            must be one `<think>…</think>` and then an answer.
+        experience: If given, it tells whether the chat template opened a thought, and where one without tags ends.
+        pattern: A regular expression to search for, in which `.` also matches a line break. It sees the thought only
+            if it names `think>`. By default, the response must be one closed thought and then an answer.
     """
+    content = content_of(response, experience)
+    if pattern is not None and "think>" not in pattern:
+        return float(re.search(pattern, content, re.DOTALL) is not None)
+    text = _with_think_tags(response, recorded(response, experience))
     if pattern is not None:
-        return float(re.search(pattern, response, re.DOTALL) is not None)
-    once = response.count("<think>") == response.count("</think>") == 1
-    return float(once and response.lstrip().startswith("<think>") and bool(response.partition("</think>")[2].strip()))
+        return float(re.search(pattern, text, re.DOTALL) is not None)
+    once = text.count("<think>") == text.count("</think>") == 1
+    return float(once and text.lstrip().startswith("<think>") and bool(content.strip()))
+
+
+def _with_think_tags(response: str, experience: Experience | None) -> str:
+    """Return a response with the think tags that its text lacks: the template's opening one, or special tokens."""
+    if "</think>" in response:
+        # A closing tag that the renderer left in the content had no thought to close.
+        opened = "<think>" in response or (experience and "</think>" in experience.content)
+        return response if opened else f"<think>{response}"
+    if experience and experience.reasoning and "<think>" not in response:
+        return f"<think>{experience.reasoning}" + (f"</think>{experience.content}" if experience.content else "")
+    return response
 
 
 def length(

@@ -4,7 +4,9 @@ import re
 from typing import Any
 
 from rollstream.errors import PermanentError, RollstreamError
-from rollstream.wire import Task
+from rollstream.rewards.references import questions_of
+from rollstream.rewards.thoughts import content_of
+from rollstream.wire import Experience, Task
 
 PROMPT = """Grade the response to this question.
 
@@ -30,6 +32,7 @@ async def judge(
     response: str,
     task: Task,
     models: Any,
+    experience: Experience | None = None,
     *,
     model: str = "judge",
     prompt: str = PROMPT,
@@ -40,9 +43,10 @@ async def judge(
     """Ask an auxiliary model to grade the response, and return the last `Score: N` of its reply divided by `scale`.
 
     Args:
-        response: The text to grade.
+        response: The text to grade. Its thoughts are left out, and if nothing remains it gets 0 with no call.
         task: The task, whose user messages are the question. It need not have a `reference`.
         models: The run's `Models`.
+        experience: If given, its `content` is graded.
         model: The judge's name under the config's `models`.
         prompt: The judge's prompt, in which `{question}`, `{reference}`, `{response}` and `{scale}` are filled in. It
             must have `{response}`. The default asks for a brief explanation and then the score.
@@ -55,18 +59,19 @@ async def judge(
     """
     if "{response}" not in prompt:
         raise PermanentError("the judge's prompt has no {response}")
-    asked = [str(message.get("content", "")) for message in task.messages if message.get("role") == "user"]
+    if not (content := content_of(response, experience)).strip():
+        return 0.0
     fields = {
-        "question": "\n\n".join(asked),
+        "question": "\n\n".join(questions_of(task)),
         "reference": "(none)" if task.reference is None else task.reference,
-        "response": response,
+        "response": content,
         "scale": f"{scale:g}",
     }
     # The fields are filled in one pass, so that other braces in the prompt or in the values stay text.
     text = re.sub(r"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), prompt)
     messages = [{"role": "user", "content": text}]
     reply = await models[model].reply(messages, max_tokens=max_tokens, temperature=temperature)
-    scores = _SCORE.findall(reply)
+    scores = _SCORE.findall(content_of(reply))
     if not scores or not 0 <= float(scores[-1]) <= scale:
         raise RollstreamError(f"the judge gave no `Score: N` from 0 to {scale:g}; its reply ends {reply[-200:]!r}")
     return float(scores[-1]) / scale

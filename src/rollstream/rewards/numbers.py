@@ -34,9 +34,9 @@ VALUE_WORDS = (
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\{,\}|,\\! ?", ","),
+        (r" ?\{, ?\}|,\\! ?", ","),
         (r"(?<=\d)(?:\\[, ;]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
-        (r"\\(?:left|right|displaystyle|q?quad)(?![a-zA-Z])|\\[,;:! ]|~(?!\d)|[\u00a0\u2009\u202f]", " "),
+        (r"\\(?:left|right|displaystyle|q?quad)(?![a-zA-Z])|(?<!\\)\\[,;:! ]|~(?!\d)|[\u00a0\u2009\u202f]", " "),
         (r"\\[cdt]frac", r"\\frac"),
         (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", "°"),
         (r"\\%", "%"),
@@ -61,7 +61,7 @@ _NUMBER = re.compile(
 )
 _UNIT = re.compile(
     rf"(?:(?:°[CF]?|¢|{UNITS}| (?![a-z](?!\w))(?=\w)| [ghlms])|$)"
-    r"(?:[^\W\d_]++|[ .'/-]|(?<=[^\W\d]) ?\^(?:-?[123]|\{-?[123]\}))*+"
+    r"(?:[^\W\d_]++|(?<=[^\W\d]) ?\^(?:-?[123]|\{-?[123]\})|[ .'/-])*+"
 )
 _PERCENT = re.compile(r" ?(?:%|(?:percent(?:age)?|per cent|pct)\b)")
 _SCALE = re.compile(rf" ({'|'.join(_SCALES)})\b")
@@ -104,7 +104,7 @@ def read_reference(text: str) -> Number | None:
     *names, value = _sides(text)
     if len(names) > 1 or not all(_NAME.fullmatch(name) or _is_arithmetic(name) for name in names):
         return None
-    return _read(value, decimal_comma=False)
+    return _read(value, is_reply=False)
 
 
 def read_answer(text: str) -> list[Number]:
@@ -112,21 +112,29 @@ def read_answer(text: str) -> list[Number]:
 
     `70/9 ≈ 7.78` states one number in two ways, and both are returned.
     """
-    sides = _sides(text)
-    if len(sides) == 2 and _is_unsolved(sides[0]):
+    if is_unsolved(text):
         return []
+    sides = _sides(text)
     exact, _, rounded = sides[-1].partition("≈")
-    numbers = [number for side in (exact, rounded) if (number := _read(side, decimal_comma=True))]
+    numbers = [number for side in (exact, rounded) if (number := _read(side, is_reply=True))]
     if len(numbers) == 2 and abs(numbers[0].value - numbers[1].value) > abs(numbers[0].value) / 20:
         return numbers[:1]
-    if not numbers and len(sides) == 2 and _is_arithmetic(exact) and (result := _read(sides[0], decimal_comma=True)):
+    if not numbers and len(sides) == 2 and _is_arithmetic(exact) and (result := _read(sides[0], is_reply=True)):
         return [result]  # The result comes before its calculation, as in `18 = 9 * 2`.
     return numbers
 
 
+def is_unsolved(text: str) -> bool:
+    """Return whether a text is an equation that is still to be solved, as `2x = 14` and `x^2 = 7` are."""
+    if text.count("=") != 1:
+        return False
+    left = _INDEX.sub("", _sides(text)[0])
+    return bool(re.search(r"\d", left) and re.search(r"(?<![a-zA-Z])[a-z](?![a-zA-Z])", left.replace(" x ", " ")))
+
+
 def _sides(text: str) -> list[str]:
     """Split an equation at its equals signs. An inequality or a list of equations gives one empty side."""
-    text = " ".join(unwrap_text(normalize(text[: MAX_LENGTH + 1])).split()) if len(text) <= MAX_LENGTH else ""
+    text = " ".join(unwrap_text(normalize(text)).split()) if len(text) <= MAX_LENGTH else ""
     sides = [side.strip() for side in text.split("=")]
     related = _RELATION.search(text.rpartition("=")[0] + "=" if sides[1:] else text.rpartition("≈")[0])
     return [""] if related or any(re.search(r",[^\d)]", side) for side in sides[:-1]) else sides
@@ -136,14 +144,8 @@ def _is_arithmetic(text: str) -> bool:
     return bool(re.search(r"\d", text)) and not re.search(r"[^\W\d]", re.sub(r"\\[a-zA-Z]++| x ", "", text))
 
 
-def _is_unsolved(left_side: str) -> bool:
-    """Return whether an equation with this left side is still to be solved, as `2x = 14` and `x^2 = 7` are."""
-    bare = _INDEX.sub("", left_side)
-    return bool(re.search(r"\d", bare) and re.search(r"(?<![a-zA-Z])[a-z](?![a-zA-Z])", bare.replace(" x ", " ")))
-
-
-def _read(text: str, *, decimal_comma: bool) -> Number | None:
-    text = text.strip().removesuffix(".").strip()
+def _read(text: str, *, is_reply: bool) -> Number | None:
+    text, decimal_comma = text.strip().removesuffix(".").strip(), is_reply
     if text[:1] + text[-1:] in ("()", "{}"):
         text = text[1:-1].strip()
         decimal_comma = False  # `(2,5)` is a pair.
@@ -158,6 +160,8 @@ def _read(text: str, *, decimal_comma: bool) -> Number | None:
         value, rest = value * _SCALES[scale[1]], rest[scale.end() :]
     if percent := _PERCENT.match(rest):
         rest = rest[percent.end() :]
+    if is_reply and re.match(r"[ghlLms]\b|m[²³]", rest):
+        rest = f" {rest}"  # In a reference, `2m` may be algebra.
     is_unit = _UNIT.fullmatch(rest.replace(" °", "°")) and not _NO_UNIT.search(rest)
     return Number(value, bool(percent)) if is_unit else None
 
@@ -175,10 +179,10 @@ def _value(match: re.Match[str], decimal_comma: bool) -> Fraction:
 
 
 def _decimal(digits: str, decimal_comma: bool) -> Fraction:
-    """Return the value of a match of `DIGITS`. Raises ValueError for a decimal comma, unless that is allowed."""
+    """Return the value of a match of `DIGITS`. Raises ValueError for a lone comma, unless that is allowed."""
     digits = digits.replace(" ", "") if "," not in digits else digits
     if "," not in digits or re.fullmatch(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", digits):
         return Fraction(digits.replace(",", ""))
-    if not decimal_comma:
+    if not decimal_comma and not re.search(r"[. ]", digits):
         raise ValueError("the comma may be a decimal point, or separate a list")
     return Fraction(digits.replace(".", "").replace(" ", "").replace(",", "."))

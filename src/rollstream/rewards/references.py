@@ -1,4 +1,4 @@
-"""Reads a task's reference: the answers that it accepts, and the numbers that they state."""
+"""Reads what a task asks and what it accepts: its questions, its reference, and the numbers that this states."""
 
 import json
 import re
@@ -13,6 +13,18 @@ from rollstream.wire import Task
 _SENTENCE = re.compile(r"(?<![\\\w{])[^\W\d]{2,} [^\W\d]{2,}\b|\b(?:is|are) ")
 
 
+def questions_of(task: Task) -> list[str]:
+    """Return the text of each of the task's user messages."""
+    contents = [message.get("content") or "" for message in task.messages if message.get("role") == "user"]
+    return list(map(_text_of, contents))
+
+
+def _text_of(content: object) -> str:
+    if isinstance(content, list):
+        return "".join(map(_text_of, content))
+    return str(content.get("text") or "") if isinstance(content, dict) else str(content)
+
+
 def reference_of(task: Task) -> str:
     """Return the task's reference as text. Raises PermanentError if it has none."""
     reference = json.dumps(task.reference) if isinstance(task.reference, list) else task.reference
@@ -24,7 +36,7 @@ def reference_of(task: Task) -> str:
     return str(reference)
 
 
-def listed_answers(reference: str) -> list[str | int | float]:
+def _listed(reference: str) -> list[str | int | float]:
     """Return the accepted answers of a reference that is a JSON list of them, or else []."""
     try:
         items = json.loads(reference) if reference.startswith("[") else []
@@ -34,6 +46,31 @@ def listed_answers(reference: str) -> list[str | int | float]:
         return []
     # A task file's list is written with a space after each comma, so `[2,5]` is the row's own text: an interval.
     return items if any(isinstance(item, str) for item in items) or json.dumps(items) == reference else []
+
+
+def accepted_answers(reference: str) -> list[str]:
+    """Return each answer of a reference that lists several, or else the reference. Thoughts are left out."""
+    return [content_of(str(answer)).strip() for answer in _listed(reference) or [reference]]
+
+
+def accepted_texts(task: Task) -> list[str]:
+    """Return the replies that `exact` accepts. A list of numbers alone, such as the result of sorting, is one."""
+    reference = reference_of(task)
+    lists_texts = any(isinstance(answer, str) for answer in _listed(reference))
+    return [*(accepted_answers(reference) if lists_texts else ()), content_of(reference).strip()]
+
+
+def accepted_expressions(task: Task) -> list[str]:
+    """Return the answers that `symbolic` accepts. Two rising numbers in square brackets are one: an interval."""
+    match _listed(reference := reference_of(task)):
+        case [int() | float() as low, int() | float() as high] if low < high:
+            return [reference]
+    return accepted_answers(reference)
+
+
+def is_delimited(reference: str) -> bool:
+    """Return whether a reference marks where its LaTeX is. Otherwise all of it is one expression."""
+    return any(mark in reference.replace("\\$", "") for mark in ("$", "\\boxed", "\\(", "\\["))
 
 
 def expected_numbers(task: Task) -> tuple[numbers.Number, ...]:
@@ -51,7 +88,7 @@ def expected_numbers(task: Task) -> tuple[numbers.Number, ...]:
 @lru_cache(maxsize=256)  # A reference is read for each of its task's samples.
 def _numbers_in(reference: str) -> tuple[numbers.Number, ...]:
     """Return the number of each accepted answer. One in words, as in `["4", "four"]`, is passed over."""
-    answers = [str(answer) for answer in listed_answers(reference)] or [reference]
+    answers = accepted_answers(reference)
     found = [_number_in(answer) for answer in answers if not re.fullmatch(r"[a-zA-Z' -]{3,}", answer)]
     return tuple(filter(None, found)) if all(found) else ()
 
@@ -60,7 +97,7 @@ def _number_in(reference: str) -> numbers.Number | None:
     """Return the number that a reference is, or that a worked solution ends in."""
     if number := numbers.read_reference(reference):
         return number
-    answer = final_answer(content_of(reference))
+    answer = final_answer(reference)
     if not answer or answer.rivals or answer.withdrawn:
         return None
     if answer.marked:

@@ -9,29 +9,37 @@ from pydantic import Field, field_validator
 
 from rollstream.config import Config
 from rollstream.episodes.grader import Rules
-from rollstream.rewards import programs
 from rollstream.rewards.judging import PROMPT
-from rollstream.rewards.references import expected_numbers, listed_answers, reference_of
+from rollstream.rewards.numbers import read_reference
+from rollstream.rewards.programs.suite import solution_of, suite_of
+from rollstream.rewards.references import (
+    accepted_answers,
+    accepted_expressions,
+    accepted_texts,
+    expected_numbers,
+    is_delimited,
+    reference_of,
+)
 from rollstream.util.loading import suggest
 from rollstream.wire import Task
 
 
-class _ExactRules(Rules):
+class _ReferenceRules(Rules):
+    def check_task(self, task: Task) -> None:
+        reference_of(task)
+
+
+class _ExactRules(_ReferenceRules):
     ignore_case: bool = False
 
-    def check_task(self, task: Task) -> None:
-        reference_of(task)
-
     def reference_reply(self, task: Task) -> str | None:
-        return None if task.reference is None else reference_of(task)
+        return accepted_texts(task)[0]
 
 
-class _SymbolicRules(Rules):
-    def check_task(self, task: Task) -> None:
-        reference_of(task)
-
+class _SymbolicRules(_ReferenceRules):
     def reference_reply(self, task: Task) -> str | None:
-        return None if task.reference is None else _as_reply(reference_of(task))
+        answer = accepted_expressions(task)[0]
+        return answer if "####" in answer or is_delimited(answer) else f"\\boxed{{{answer}}}"
 
 
 class _MathRules(Rules):
@@ -41,14 +49,8 @@ class _MathRules(Rules):
         expected_numbers(task)
 
     def reference_reply(self, task: Task) -> str | None:
-        return None if task.reference is None else _as_reply(reference_of(task))
-
-
-def _as_reply(reference: str) -> str:
-    """Return a worked solution as it is, and a bare answer in a box."""
-    answers = [str(answer) for answer in listed_answers(reference)] or [reference]
-    answer = next((answer for answer in answers if re.search(r"\d", answer)), answers[0])
-    return answer if re.search(r"\\boxed|####|\n|\w\w \w\w+ ", answer) else f"\\boxed{{{answer}}}"
+        answers = accepted_answers(reference_of(task))
+        return next((f"\\boxed{{{answer}}}" for answer in answers if read_reference(answer)), answers[0])
 
 
 class _FormatRules(Rules):
@@ -81,11 +83,10 @@ class _CodeRules(Rules):
     megabytes: int = Field(1024, ge=16)
 
     def check_task(self, task: Task) -> None:
-        programs._read_tests(task, self.field)
+        suite_of(task, self.field)
 
     def reference_reply(self, task: Task) -> str | None:
-        solution = task.data.get("canonical_solution") or task.data.get("code") or task.reference
-        return f"```python\n{solution}\n```" if solution else None
+        return solution_of(task)
 
 
 class _JudgeRules(Rules):

@@ -67,7 +67,7 @@ def workflow_objects(folder):
 
 def rewards(folder):
     """The arguments that each built-in reward took under its name, and the metrics that it gave."""
-    tasks = write_jsonl(folder / "tasks.jsonl", [{"prompt": "2+2?", "answer": "4", "checks": ["assert True"]}])
+    tasks = write_jsonl(folder / "tasks.jsonl", [{"prompt": "2+2?", "answer": "4", "checks": ["assert x == 4"]}])
     facts = {}
     for name, args in _REWARDS.items():
         config = write_config(

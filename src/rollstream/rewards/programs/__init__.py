@@ -1,0 +1,65 @@
+"""The `code` reward, which runs the Python in a response against its task's tests.
+
+It guards against accidents: endless loops, memory, floods of output. It is no sandbox against code that means harm.
+"""
+
+import subprocess
+
+from rollstream.errors import PermanentError
+from rollstream.rewards.programs.assertions import CodeTest
+from rollstream.rewards.programs.extraction import program_in
+from rollstream.rewards.programs.process import BrokenTestError, passes
+from rollstream.rewards.programs.suite import suite_of
+from rollstream.rewards.thoughts import content_of
+from rollstream.wire import Experience, Task
+
+
+def code(
+    response: str,
+    task: Task,
+    experience: Experience | None = None,
+    *,
+    field: str = "tests",
+    partial: bool = False,
+    seconds: float = 5,
+    megabytes: int = 1024,
+) -> float:
+    """Return 1 if the response's program passes every test, else 0. This is not a sandbox.
+
+    A test is Python with assertions, or an input with its output. Each gets a new process. docs/rewards.md lists the
+    shapes of tests, and says what the process isolates.
+
+    Args:
+        response: The text with the program, in a fenced block or bare. Its thoughts are left out.
+        task: The task, whose `data` holds a test or a list of tests.
+        experience: If given, its `content` is graded, and it gets the metrics `unparsed` (no block) and `timed_out`.
+        field: The key of the tests in `task.data`. The default also finds the usual others, such as `test_list`.
+        partial: Whether to return the share of the tests that pass.
+        seconds: The time limit of each test. A program that exceeds it fails that test and the remaining ones.
+        megabytes: The memory limit of each test, in MiB.
+
+    Raises:
+        PermanentError: The task's tests are missing, are malformed, or check nothing.
+    """
+    tests, starter = suite_of(task, field)
+    wanted = {name for test in tests if isinstance(test, CodeTest) for name in test.wanted}
+    program = program_in(content_of(response, experience), wanted, starter)
+    passed, timed_out = 0, False
+    for test in tests if program.parts else ():
+        try:
+            good = passes(program.parts, test, seconds, megabytes)
+        except subprocess.TimeoutExpired:
+            good, timed_out = False, True
+        except BrokenTestError as error:
+            raise PermanentError(f"a test of task {task.id!r} {error}") from None
+        passed += good
+        # After a timeout the remaining tests count as failed, since an endless loop would take `seconds` for each.
+        if timed_out or not (good or partial):
+            break
+    if experience is not None:
+        experience.metrics |= {"unparsed": float(not program.fenced), "timed_out": float(timed_out)}
+    return passed / len(tests) if partial else float(passed == len(tests))
+
+
+# The mark tells `Plugin` that this built-in is too slow to call on the event loop.
+code.blocks = True  # type: ignore[attr-defined]

@@ -1,0 +1,83 @@
+"""Takes one program out of a reply, which may also hold drafts, examples of use and their output."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Set
+from typing import NamedTuple
+
+from rollstream.rewards.programs.source import Definition, names_bound, names_read, statements
+from rollstream.rewards.programs.starter_code import StarterCode
+
+# In the middle of a line, only a fence that names Python opens a block. A fence within a line of code closes none.
+_BLOCK = re.compile(
+    r"(?ims)(?:^[ \t]*+```+|```(?=py\w*+[ \t\r]*+\n))[ \t]*+(\w*+)[^\n`]*+\n(.*?)(?:^[ \t]*+```|```[ \t\r]*+$|\Z)"
+)
+_DEFINED = re.compile(r"(?m)^(?:(?:async +)?def +(\w++)|class +(\w++)|(\w++) *+=(?!=))")
+_READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0|\bfileinput\b")
+_MAX_BLOCKS = 32
+
+
+class Program(NamedTuple):
+    """The source to run, in parts that share one module."""
+
+    parts: tuple[str, ...]
+    """The parts in order, or () if the reply has no program."""
+    fenced: bool
+    """Whether the reply has a fenced block."""
+
+
+def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Program:
+    """Return the last block that defines a name that the tests want, with what it needs from the other blocks.
+
+    With no names wanted, the tests give input, and the block is the last that reads any.
+    """
+    fenced = _blocks(reply)
+    blocks = fenced or [reply.partition("\n```")[0].removeprefix("<answer>").partition("</answer>")[0]]
+    solutions = [block for block in blocks if (_defined(block) & wanted if wanted else _READS_INPUT.search(block))]
+    if starter and not solutions:
+        # A block that calls the function, and is whole without it, is an example of its use.
+        bodies = [block for block in blocks if not names_read(*statements(block)) & {starter.name}] or blocks
+        if bodies[-1].strip() and (completed := starter.completed(bodies[-1])):
+            return Program((completed,), bool(fenced))
+    chosen = (solutions or blocks)[-1]
+    source = textwrap.dedent(chosen).lstrip(" ")
+    if not (body := statements(source)):
+        return Program((), bool(fenced))
+    others = [node for block in blocks if block is not chosen for node in statements(textwrap.dedent(block))]
+    needed = _needed(others, (names_read(*body) | wanted), names_bound(*body))
+    # A definition that the tests want may build on the chosen block, so it runs after it.
+    before, after = ([text for names, text in needed if bool(names & wanted) == last] for last in (False, True))
+    return Program((*([starter.source] if starter else []), *before, source, *after), bool(fenced))
+
+
+def _blocks(reply: str) -> list[str]:
+    """Return the fenced blocks that name Python or, if there are none, those that name no language.
+
+    Beside a Python block, one with no language is usually the program's output.
+    """
+    blocks = [(language.lower(), text) for language, text in _BLOCK.findall(reply) if text.strip()]
+    named = [text for language, text in blocks if language in ("py", "py3", "python", "python3")]
+    return (named or [text for language, text in blocks if not language])[-_MAX_BLOCKS:]
+
+
+def _defined(block: str) -> set[str]:
+    """Return the names that a block defines. It is not parsed, so a broken last version still counts as the last."""
+    return {"".join(names) for names in _DEFINED.findall(textwrap.dedent(block).lstrip(" "))}
+
+
+def _needed(others: list[ast.stmt], read: set[str], bound: set[str]) -> list[tuple[set[str], str]]:
+    """Return the names and the source of the last definition among `others` of each name that is read but unbound."""
+    latest = {
+        name: node
+        for node in others
+        if isinstance(node, Definition | ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign)
+        # An assignment that calls the program is an example of its use, whose variable only shares a name.
+        and (isinstance(node, Definition) or not names_read(node) & bound)
+        for name in names_bound(node)
+    }
+    taken: set[ast.stmt] = set()
+    while missing := {latest[name] for name in (read - bound) & latest.keys()} - taken:
+        taken |= missing
+        read = read | names_read(*missing)
+    return [(names_bound(node), ast.unparse(node)) for node in others if node in taken]
