@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
 from rollstream.errors import PermanentError
@@ -38,8 +39,21 @@ def _function_schema(function: Callable[..., Any], bound: bool) -> dict[str, Any
     for part in (parameters, *parameters["properties"].values()):
         part.pop("title", None)
     del parameters["additionalProperties"]
-    described = {"name": function.__name__, "description": inspect.getdoc(function) or "", "parameters": parameters}
+    description, arguments = _read_docstring(inspect.getdoc(function) or "")
+    for name, schema in parameters["properties"].items():
+        if name in arguments:
+            schema.setdefault("description", arguments[name])
+    described = {"name": function.__name__, "description": description, "parameters": parameters}
     return {"type": "function", "function": described}
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """Split a docstring in Google's, NumPy's or Sphinx's style into each argument's description and all the rest."""
+    parsed = docstring_parser.parse(text)
+    if not (arguments := {item.arg_name: item.description for item in parsed.params if item.description}):
+        return text, {}
+    parsed.meta = [item for item in parsed.meta if item not in parsed.params]
+    return docstring_parser.compose(parsed).strip(), arguments
 
 
 @lru_cache(maxsize=256)
