@@ -57,7 +57,7 @@ class _Episode:
 
     def __init__(self, session: AgentSession, ctx: Context) -> None:
         self._session, self._ctx, self.opened = session, ctx, False
-        self._recorder = Recorder(ctx._sampler)
+        self._recorder = Recorder(ctx._sampler, ctx._attempt.template_kwargs)
         self._call_numbers: dict[Turn | None, int] = {None: 0}
 
     async def play(self, changed: asyncio.Event) -> SessionPoll | None:

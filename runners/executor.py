@@ -60,7 +60,10 @@ class Executor:
         self, task: Task, models: Mapping[str, EngineClient], lease: Lease | None = None
     ) -> AttemptContext:
         """Return what the samples of one attempt at this task share."""
-        return AttemptContext(models, with_overrides(self._sampling, task.sampling), self._tools, lease, self._sessions)
+        sampling = with_overrides(self._sampling, task.sampling)
+        return AttemptContext(
+            models, sampling, self._tools, lease, self._sessions, task.tools, task.chat_template_kwargs
+        )
 
     def never_mutates(self, task: Task) -> bool:
         """Return whether the task's workflow is known not to change the task, so that samples can share it."""

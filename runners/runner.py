@@ -32,7 +32,7 @@ class Runner(Supervised, RunnerApi):
         super().__init__()
         self._config = config
         self._store = Store(config.redis, config.name, retry_timeout=None)
-        self._models = {model: EngineClient(str(actor_id), directory) for model in config.engines}
+        self._models = {model: EngineClient(str(actor_id), directory, config, model) for model in config.engines}
         self._load_executor = partial(Executor, config, self._store, actor_id)
         self._starting: asyncio.Task[Executor] | None = None
         self._committer: asyncio.Task[None] | None = None

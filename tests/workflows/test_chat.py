@@ -5,8 +5,9 @@ import pytest
 
 from rollstream.engines.host import EngineHost
 from rollstream.rendering.tokenizer import ByteTokenizer
+from rollstream.workflows.tool_schemas import schema_of
 from tests.support.rig import tasks
-from tests.support.scripted import CALL, assert_exact, call_then_answer, script, text_of, user_file
+from tests.support.scripted import ADD, CALL, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually
 
 LONG = {"max_tokens": 100}
@@ -30,7 +31,7 @@ def roll(rig, tmp_path, monkeypatch):
     The experiences are checked against what the engine sampled.
     """
 
-    async def run(source, reply_to=lambda prompt: "hi", task=None, **config):
+    async def run(source, reply_to=lambda prompt: "hi", task=None, exact=True, **config):
         served = script(monkeypatch, reply_to)
         user_file(tmp_path, source)
         started = await rig(**{"workflow": "user.py:solve", "sampling": LONG} | config)
@@ -39,7 +40,8 @@ def roll(rig, tmp_path, monkeypatch):
         if outcome.outcome == "dead":
             return outcome.reason
         (group,) = await started.delivered()
-        assert_exact(group.experiences, served)
+        if exact:
+            assert_exact(group.experiences, served)
         return group.experiences
 
     return run
@@ -72,6 +74,60 @@ async def test_an_invalid_call_gives_the_model_an_error(roll, call, error):
 
     (experience,) = await roll(TOOLS, reply_to, workflow="tools", tools=["user.py:add", "user.py:divide"])
     assert experience.messages[2]["content"].startswith(f"Error: {error}")
+
+
+@pytest.mark.parametrize(("name", "rate"), [("divide", 1), ("add", 0)])
+async def test_a_tool_that_raises_is_counted_under_its_name(roll, name, rate):
+    call = f'<tool_call>{{"name": "{name}", "arguments": {{"a": 1}}}}</tool_call><tool_call>{{"name"</tool_call>'
+    config = {"workflow": "tools", "tools": ["user.py:add", "user.py:divide"], "sampling": {"max_tokens": 200}}
+    (experience,) = await roll(TOOLS, lambda prompt: "Done." if "<tool_response>" in prompt else call, **config)
+
+    rates = {key: value for key, value in experience.metrics.items() if key.startswith("tool_error_rate")}
+    assert (rates, experience.metrics["malformed_tool_calls"]) == ({f"tool_error_rate/{name}": rate}, 1)
+
+
+async def test_a_tasks_own_tools_are_offered_and_run_by_the_configs_functions(roll):
+    config = {"workflow": "tools", "tools": ["user.py:add", "user.py:divide"]}
+    own = {"type": "function", "function": ADD["function"] | {"description": "The row's own."}}
+    (experience,) = await roll(TOOLS, call_then_answer, {"tools": [own]}, **config)
+
+    assert "The row's own." in text_of(experience.prompt_ids) and "divide" not in text_of(experience.prompt_ids)
+    assert "<tool_response>5<" in text_of(experience.response_ids)
+
+
+async def test_a_tasks_tool_that_no_function_runs_is_named(roll):
+    reason = await roll(TOOLS, call_then_answer, {"tools": [ADD]}, workflow="tools", tools=["user.py:divide"])
+    assert "'add'" in reason
+
+
+async def test_the_chat_workflow_offers_a_tasks_tools_and_keeps_the_call(roll):
+    (experience,) = await roll("", call_then_answer, {"tools": [ADD]}, workflow="chat")
+    assert '"name": "add"' in text_of(experience.prompt_ids)
+    assert experience.messages[-1]["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2, "b": 3}}
+
+
+@pytest.mark.parametrize(
+    "docstring",
+    [
+        "Add.\n\nArgs:\n    a: The first.",
+        "Add.\n\nParameters\n----------\na : int\n    The first.",
+        "Add.\n\n:param a: The first.",
+    ],
+)
+def test_a_schema_has_the_docstrings_argument_descriptions(docstring):
+    def add(a: int): ...
+
+    add.__doc__ = docstring.replace("\n", "\n    ")
+    function = schema_of(add)["function"]
+    assert (function["description"], function["parameters"]["properties"]["a"]["description"]) == ("Add.", "The first.")
+
+
+@pytest.mark.parametrize(("task", "text"), [({}, "a b"), ({"sampling": {"stop": ["b"]}}, "a ")])
+async def test_the_configs_or_the_tasks_stop_string_ends_the_reply(roll, task, text):
+    sampling = LONG | {"stop": ["</search>"]}
+    (experience,) = await roll("", lambda prompt: "a b</search>", task, workflow="chat", sampling=sampling, exact=False)
+    assert (experience.response, experience.finish_reason) == (text, "stop")
+    assert text_of(experience.response_ids) == ("a b" if task else "a b</search>")
 
 
 async def test_a_blocking_workflows_tools_run_on_its_own_thread(roll):

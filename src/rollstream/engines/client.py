@@ -10,9 +10,10 @@ from typing import TypeVar
 
 from rollstream.cluster.handles import ActorLostError, Directory, Handle
 from rollstream.cluster.ids import ActorId
+from rollstream.config import Config
 from rollstream.engines.host import EngineDiedError
 from rollstream.engines.protocol import Completion, EngineApi, EngineInfo, Request
-from rollstream.rendering.tokenizer import Tokenizer, load_tokenizer
+from rollstream.rendering.renderer import Renderer, load_renderer
 from rollstream.wire import Floats, Ids
 
 A = TypeVar("A")
@@ -130,17 +131,18 @@ class _EngineChannel:
 
 
 class EngineClient:
-    """Balances requests over the engines of one model, and provides that model's tokenizer."""
+    """Balances requests over the engines of one model, and provides that model's renderer."""
 
-    def __init__(self, caller: str, directory: Directory) -> None:
-        """`caller` is a name that is unique to this process."""
+    def __init__(self, caller: str, directory: Directory, config: Config, model: str) -> None:
+        """`caller` is a name that is unique to this process, and `model` is a key of `config.engines`."""
+        self._settings, self._base = config.engines[model], config.base
         self._caller, self._directory = caller, directory
         self._channels: dict[ActorId, _EngineChannel] = {}
         self._available = asyncio.Event()
         self._updating = asyncio.Lock()
         self._idle_total = 0.0
         self._idle_since: float | None = time.monotonic()
-        self._loaded: tuple[EngineInfo, Tokenizer] | None = None
+        self._loaded: tuple[EngineInfo, Renderer] | None = None
 
     @property
     def info(self) -> EngineInfo:
@@ -148,7 +150,7 @@ class EngineClient:
         return self._loaded[0]
 
     @property
-    def tokenizer(self) -> Tokenizer:
+    def renderer(self) -> Renderer:
         assert self._loaded, "no engine has been connected yet"
         return self._loaded[1]
 
@@ -168,8 +170,8 @@ class EngineClient:
     async def _connect(self, actor: Handle[EngineApi]) -> None:
         if not self._loaded:
             info = await actor.remote.info()
-            tokenizer = await asyncio.to_thread(load_tokenizer, info.tokenizer, info.trust_remote_code, info.revision)
-            self._loaded = info, tokenizer
+            source = info.tokenizer, info.trust_remote_code, info.revision
+            self._loaded = info, await asyncio.to_thread(load_renderer, self._settings, self._base, source)
         # A channel that broke may have left requests behind, whose numbers the new one would use again.
         await actor.remote.forget([self._caller])
         self._channels[actor.id] = _EngineChannel(actor, self._caller, self._refresh_state)
@@ -179,7 +181,7 @@ class EngineClient:
         return sorted(engine for engine, channel in self._channels.items() if channel.open)
 
     async def ready(self) -> None:
-        """Wait until `info` and `tokenizer` are available."""
+        """Wait until `info` and `renderer` are available."""
         while not self._loaded:
             await self._available.wait()
 

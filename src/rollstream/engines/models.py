@@ -18,6 +18,7 @@ from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.protocol import Request
 from rollstream.errors import ContextFullError as ContextFullError  # Release 0.1.0 has it at this path.
 from rollstream.errors import PermanentError, describe
+from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.store.registry import Registry
 from rollstream.util.aio import cancel
 from rollstream.util.bridge import Bridge
@@ -92,10 +93,11 @@ class Model:
 
     async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> str:
         await self._client.ready()
-        tokenizer = self._client.tokenizer
-        prompt = tokenizer.encode(tokenizer.render(messages, open_reply=True))
-        completion = await self._client.generate(fit_request(self._client, prompt, sampling, seed), Affinity())
-        return tokenizer.decode(completion.ids)
+        renderer = self._client.renderer
+        request = fit_request(self._client, renderer.tokenizer.encode(renderer.render(messages)), sampling, seed)
+        request.stop_ids = renderer.stop_ids()
+        completion = cut_at_stop(renderer.tokenizer, await self._client.generate(request, Affinity()), sampling.stop)
+        return before_stop(renderer.tokenizer.decode(completion.ids), sampling.stop)
 
     async def _score(self, tokens: Ids) -> Floats:
         await self._client.ready()
@@ -133,7 +135,7 @@ async def auxiliary_models(config: Config, registry: Registry, directory: Direct
     The scheduler tells only runners of engines, so this polls the registry for them.
     """
     caller = f"client-{secrets.token_hex(4)}"
-    clients = {model: EngineClient(caller, directory) for model in config.models}
+    clients = {model: EngineClient(caller, directory, config, model) for model in config.models}
 
     async def update_engines() -> None:
         actors = await registry.current_actors()

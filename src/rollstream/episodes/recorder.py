@@ -4,35 +4,35 @@ Each request gives the whole conversation as messages. If those extend a recorde
 followed by the ids of only the new messages. Otherwise a new sequence starts. So the turns form trees.
 """
 
-import secrets
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-import msgspec
 import numpy as np
 
-from rollstream.engines.protocol import Completion
+from rollstream.engines.protocol import Completion, Constraint
 from rollstream.errors import ContextFullError, PermanentError
-from rollstream.rendering import tool_calls
-from rollstream.rendering.tokenizer import Tokenizer, Tools
-from rollstream.rendering.tool_calls import ToolCall
+from rollstream.rendering.conversation import Conversation, Prompt, checked
+from rollstream.rendering.formats.protocol import ParsedReply
+from rollstream.rendering.renderer import Renderer
+from rollstream.rendering.stops import before_stop, cut_at_stop
+from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message, Sampling
-
-_PLACEHOLDER = f"reply{secrets.token_hex(8)}"
+from rollstream.wire.experience import CONSTRAINED
 
 
 class PolicySampler(Protocol):
     """The model that is being trained, as one sample sees it."""
 
     @property
-    def tokenizer(self) -> Tokenizer: ...
+    def renderer(self) -> Renderer: ...
 
-    def first_prompt_ids(self, messages: list[Message], tools: Tools, prefill: str) -> Ids:
-        """Render and encode the prompt of a turn that has no parent, with `prefill` as the start of the reply."""
+    def first_prompt(self, conversation: Conversation) -> Prompt:
+        """Render and encode a conversation that extends no turn."""
 
-    async def sample(self, prompt: Ids, sampling: Sampling) -> Completion: ...
+    async def sample(
+        self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
+    ) -> Completion: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -44,13 +44,14 @@ class Turn:
     messages: list[Message]
     """The whole conversation, of which this turn's reply is the last message."""
     tools: Tools
+    template_kwargs: Mapping[str, Any]
     bridge_ids: Ids
     """The ids between the parent's reply and this one, or the whole prompt if there is no parent."""
     completion: Completion
     sampling: Sampling
     text: str
-    """The reply as written, with any tool calls in it."""
-    calls: Sequence[ToolCall] = ()
+    """The reply as written, with any thought and tool calls in it."""
+    parsed: ParsedReply
     overflow: bool = False
     """Whether the messages after this turn filled the context, so that no further reply fit."""
 
@@ -69,8 +70,10 @@ class Turn:
 class Recorder:
     """Samples turns from the policy, and records each with its exact token ids."""
 
-    def __init__(self, policy: PolicySampler) -> None:
-        self._policy = policy
+    def __init__(self, policy: PolicySampler, template_kwargs: Mapping[str, Any] = {}) -> None:
+        """`template_kwargs` are the chat template's variables for every turn."""
+        self._policy, self._template_kwargs = policy, template_kwargs
+        self.renderer = policy.renderer
         self.turns: list[Turn] = []
 
     async def reply(
@@ -78,104 +81,111 @@ class Recorder:
         messages: Sequence[Message],
         sampling: Sampling,
         tools: Tools = None,
-        stop: Sequence[str] = (),
+        *,
+        template_kwargs: Mapping[str, Any] = {},
+        constraint: Constraint | None = None,
         read_calls: bool = True,
+        force_call: bool | str = False,
     ) -> Turn:
         """Sample and record the next turn.
 
         If the last message is an assistant message that the model did not write, the reply continues it as a prefill.
-        Tool calls are parsed from the reply if there are `tools` and `read_calls` is set.
+        Tool calls are parsed from the reply if there are `tools` and `read_calls` is set. `force_call` starts the reply
+        with a call: of the tool that it names, or of any.
         """
-        messages = [dict(message) for message in messages]
-        parent, prefill = self._find_parent(messages, tools), ""
-        if (
-            messages
-            and messages[-1].get("role") == "assistant"
-            and len(messages) > len(parent.messages if parent else ())
-        ):
-            prefill = messages.pop().get("content") or ""
-        if not messages:
-            raise PermanentError("there are no messages to reply to: the task has no prompt")
-        bridge_ids = self._bridge(parent, messages, prefill) if parent else None
-        if parent and bridge_ids is not None:
-            prompt = np.concatenate([*parent.pieces(), bridge_ids])
-        else:
-            parent, prompt = None, self._policy.first_prompt_ids(messages, tools, prefill)
-            bridge_ids = prompt
+        renderer, messages = self.renderer, checked(messages)
+        kwargs = {**self._template_kwargs, **template_kwargs} if template_kwargs else self._template_kwargs
+        parent = self._find_parent(messages, tools, kwargs)
+        conversation = Conversation(messages, tools, kwargs)
+        if messages[-1]["role"] == "assistant" and len(messages) > len(parent.messages if parent else ()):
+            conversation.prefill = _pop_prefill(messages)
+        if force_call or constraint:
+            conversation.force = "call" if force_call else "answer"
+            conversation.forced_tool = force_call if isinstance(force_call, str) else None
+        parent, prompt = self._prompt(parent, conversation)
+        ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
         try:
-            completion = await self._policy.sample(prompt, sampling)
+            completion = await self._policy.sample(ids, sampling, renderer.stop_ids(tools), constraint)
         except ContextFullError:
             if self.turns:
                 (parent or self.turns[-1]).overflow = True
             raise
-        text = self._policy.tokenizer.decode(completion.ids)
-        if stop:
-            completion, text = self._cut_at_stop(completion, text, stop)
-        turn = Turn(parent, messages, tools, bridge_ids, completion, sampling, prefill + text)
-        messages.append(_message_of(turn) if tools and read_calls else {"role": "assistant", "content": turn.text})
+        if constraint:
+            completion.arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
+        completion, text, parsed = self._read(prompt, completion, sampling, tools, read_calls and not constraint)
+        reply = _message_of(text, parsed, renderer.thought_is_text)
+        turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
         return turn
 
-    def _find_parent(self, messages: list[Message], tools: Tools) -> Turn | None:
+    def _find_parent(self, messages: list[Message], tools: Tools, kwargs: Mapping[str, Any]) -> Turn | None:
         """Return the turn with the longest conversation that these messages start with, and the latest on a tie."""
         for turn in sorted(self.turns, key=lambda turn: len(turn.messages))[::-1] if self.turns else ():
-            if len(turn.messages) <= len(messages) and turn.tools == tools and all(map(_same, turn.messages, messages)):
+            alike = len(turn.messages) <= len(messages) and turn.tools == tools and turn.template_kwargs == kwargs
+            if alike and all(map(same_message, turn.messages, messages)):
                 return turn
         return None
 
-    def _bridge(self, parent: Turn, messages: list[Message], prefill: str) -> Ids | None:
-        """Return the ids that the template puts between the parent's reply and the next, or None if that is unknown.
+    def _prompt(self, parent: Turn | None, conversation: Conversation) -> tuple[Turn | None, Prompt]:
+        """Return the bridge from the parent's reply, or no parent and a whole prompt if the template has no bridge."""
+        if not parent:
+            return None, self._policy.first_prompt(conversation)
+        last, known = parent.completion, len(parent.messages)
+        end_token = self.renderer.end_token(last.ids, last.finish_reason, parent.tools, parent.sampling.stop)
+        if bridge := self.renderer.bridge(conversation, known - 1, end_token):
+            return parent, bridge
+        return None, self.renderer.prompt(conversation, known)
 
-        A placeholder for the parent's reply marks the position, so it does not matter how the template rewrites earlier
-        turns.
-        """
-        tokenizer, marked = self._policy.tokenizer, list(messages)
-        marked[len(parent.messages) - 1] = {"role": "assistant", "content": _PLACEHOLDER}
-        try:
-            _, found, text = tool_calls.render(tokenizer, marked, parent.tools).partition(_PLACEHOLDER)
-        except PermanentError:
-            return None
-        if not found:
-            return None
-        last = parent.completion.ids[-1:]
-        end = "" if tokenizer.decode(last) else tokenizer.decode(last, special=True)
-        if not end or not text.lstrip(" ").startswith(end):
-            return tokenizer.encode(text + prefill)
-        # The end-of-turn token is encoded too and then dropped, since some tokenizers start a text with a space.
-        return tokenizer.encode(text.lstrip(" ") + prefill)[1:]
+    def _read(
+        self, prompt: Prompt, completion: Completion, sampling: Sampling, tools: Tools, read_calls: bool
+    ) -> tuple[Completion, str, ParsedReply]:
+        """Return a reply's tokens up to any stop string, its text before that string, and its parts."""
+        renderer, stop = self.renderer, sampling.stop
+        if stop:
+            completion = cut_at_stop(renderer.tokenizer, completion, stop)
+        whole = renderer.tokenizer.decode(completion.ids)
+        end_token = renderer.end_token(completion.ids, completion.finish_reason, tools, stop)
+        # The stop string is parsed with the rest, since it may be the marker that closes a thought or a call.
+        parsed = renderer.parse(prompt, completion.ids, whole, end_token, tools if read_calls else None)
+        text = before_stop(whole, stop) if stop else whole
+        if rest := whole[len(text) :]:
+            parsed.content, parsed.without_calls = _without(parsed.content, rest), _without(parsed.without_calls, rest)
+            parsed.reasoning = parsed.reasoning if parsed.thought_closed else _without(parsed.reasoning, rest)
+        return completion, prompt.prefill + text, parsed
 
-    def _cut_at_stop(self, completion: Completion, text: str, stop: Sequence[str]) -> tuple[Completion, str]:
-        """End a reply with the token that completes a stop string, and its text before that string."""
-        stop = [string for string in stop if string and string in text]
-        if not stop:
-            return completion, text
-        ids, decode = completion.ids, self._policy.tokenizer.decode
-        length = bisect_left(range(len(ids)), True, key=lambda n: any(string in decode(ids[:n]) for string in stop))
-        spans = [(start, min(end, length), version) for start, end, version in completion.spans if start < length]
-        cut = msgspec.structs.replace(
-            completion, ids=ids[:length], logprobs=completion.logprobs[:length], finish_reason="stop", spans=spans
+
+def _without(text: str, end: str) -> str:
+    return text.removesuffix(end if text.endswith(end) else end.rstrip())
+
+
+def _pop_prefill(messages: list[Message]) -> str:
+    """Take the last message off a conversation, and return its text for the model to continue."""
+    last = messages.pop()
+    if not messages:
+        raise PermanentError("there are no messages to reply to, only the start of a reply")
+    if last.get("tool_calls") or last.get("reasoning_content"):
+        raise PermanentError(
+            "the last message is an assistant's with `tool_calls` or `reasoning_content`, and only text can be"
+            " continued: add the results of its calls, or write the start of the reply into its `content`"
         )
-        text = decode(cut.ids)
-        return cut, text[: min(text.index(string) for string in stop if string in text)]
+    prefill: str = last["content"]
+    return prefill
 
 
-def _message_of(turn: Turn) -> Message:
-    """Return a turn's reply as an assistant message, and set `turn.calls` to the tool calls in it."""
-    content, calls = tool_calls.parse(turn.text, turn.tools)
-    if not calls:
-        return {"role": "assistant", "content": content}
-    # A call's id is nine letters and digits, which is what the strictest template accepts.
-    turn.calls = [ToolCall(secrets.token_hex(5)[:9], name, arguments) for name, arguments in calls]
-    return {"role": "assistant", "content": content, "tool_calls": [call.as_dict() for call in turn.calls]}
+def _message_of(text: str, parsed: ParsedReply, thought_is_text: bool) -> Message:
+    """Return a reply as an assistant message. Its thought stays in the content, unless the text lacks its markers."""
+    message: Message = {"role": "assistant", "content": parsed.without_calls if parsed.calls else text}
+    if not thought_is_text:
+        message["content"] = parsed.content
+        if parsed.reasoning:
+            message["reasoning_content"] = parsed.reasoning
+    if parsed.calls:
+        message["tool_calls"] = [call.as_dict() for call in parsed.calls]
+    return message
 
 
-def _same(recorded: Message, given: Message) -> bool:
+def same_message(recorded: Message, given: Message) -> bool:
     """Return whether a given message is the recorded one. Many clients strip a reply before they send it back."""
     if recorded == given:
         return True
-    content = recorded.get("content")
-    return (
-        recorded["role"] == "assistant"
-        and isinstance(content, str)
-        and recorded | {"content": content.strip()} == given
-    )
+    return bool(recorded["role"] == "assistant" and recorded | {"content": recorded["content"].strip()} == given)

@@ -1,19 +1,19 @@
 """Samples the policy for one episode, within the settings and the deadline of its attempt."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.config.root import POLICY
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.models import fit_request
-from rollstream.engines.protocol import Completion
+from rollstream.engines.protocol import Completion, Constraint
 from rollstream.episodes.seeds import derive
-from rollstream.rendering import tool_calls
-from rollstream.rendering.tokenizer import Tokenizer, Tools
+from rollstream.rendering.conversation import Conversation, Prompt
+from rollstream.rendering.renderer import Renderer
 from rollstream.store.episodes.agent_sessions import AgentSessions
-from rollstream.wire import Ids, Message, Sampling
+from rollstream.wire import Ids, Sampling
 from rollstream.wire.leases import Lease
 
 
@@ -40,30 +40,36 @@ class AttemptContext:
     lease: Lease | None = None
     sessions: AgentSessions | None = None
     """The store's agent sessions. Like `lease`, this is set only on a runner."""
+    task_tools: Sequence[dict[str, Any]] = ()
+    """The schemas of the task's own tools."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """The task's variables for the chat template."""
     affinity: Affinity = field(default_factory=Affinity)
-    first_prompt: tuple[object, Ids] | None = None
-    """The cache of `Sampler.first_prompt_ids`: its last arguments and their ids."""
+    first_prompt: tuple[Conversation, Prompt] | None = None
+    """The cache of `Sampler.first_prompt`: its last argument and result."""
 
 
 class Sampler:
     """The `PolicySampler` of one sample, which derives a seed for each call from the sample's own."""
 
-    __slots__ = ("attempt", "calls", "seed", "tokenizer")
+    __slots__ = ("attempt", "calls", "renderer", "seed")
 
     def __init__(self, attempt: AttemptContext, seed: int) -> None:
         self.attempt, self.seed, self.calls = attempt, seed, 0
-        self.tokenizer: Tokenizer = attempt.models[POLICY].tokenizer
+        self.renderer: Renderer = attempt.models[POLICY].renderer
 
-    def first_prompt_ids(self, messages: list[Message], tools: Tools, prefill: str) -> Ids:
+    def first_prompt(self, conversation: Conversation) -> Prompt:
         """Render and encode a first prompt. The last one is cached, since a task's samples mostly share it."""
         attempt = self.attempt
-        if not attempt.first_prompt or attempt.first_prompt[0] != (messages, tools, prefill):
-            ids = self.tokenizer.encode(tool_calls.render(self.tokenizer, messages, tools) + prefill)
-            attempt.first_prompt = (list(messages), tools, prefill), ids
+        if not attempt.first_prompt or attempt.first_prompt[0] != conversation:
+            attempt.first_prompt = conversation, self.renderer.prompt(conversation)
         return attempt.first_prompt[1]
 
-    async def sample(self, prompt: Ids, sampling: Sampling) -> Completion:
+    async def sample(
+        self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
+    ) -> Completion:
         client = self.attempt.models[POLICY]
         request = fit_request(client, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
+        request.stop_ids, request.constraint = stop_ids, constraint
         self.calls += 1
         return await client.generate(request, self.attempt.affinity)

@@ -1,13 +1,15 @@
 """The records in which Redis keeps the calls of an agent session, so that any runner can rebuild its turns."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from rollstream.engines.protocol import Completion
 from rollstream.episodes.recorder import Turn
-from rollstream.rendering.tokenizer import Tools
+from rollstream.rendering.formats.protocol import ParsedReply
+from rollstream.rendering.tool_calls import Tools
 from rollstream.util import formats
 from rollstream.wire import Message, Sampling, Span
 
@@ -29,6 +31,11 @@ class _CallRecord(msgspec.Struct):
     spans: list[Span] = []
     sampling: Sampling = Sampling()
     text: str = ""
+    template_kwargs: Mapping[str, Any] = {}
+    parsed: ParsedReply | None = None
+    """The reply's parts. Format 1 has none."""
+    arrays: dict[str, tuple[str, list[int], bytes]] = {}
+    """The type, shape and data of each of the reply's named arrays."""
 
 
 def encode_turn(turn: Turn, parent: int) -> bytes:
@@ -68,17 +75,26 @@ def _record_of(turn: Turn, parent: int) -> _CallRecord:
         spans=completion.spans,
         sampling=turn.sampling,
         text=turn.text,
+        template_kwargs=turn.template_kwargs,
+        parsed=turn.parsed,
+        arrays={
+            name: (array.dtype.str, list(array.shape), array.tobytes()) for name, array in completion.arrays.items()
+        },
     )
 
 
 def _turn_of(record: _CallRecord, parent: Turn | None) -> Turn:
     ids, logprobs = np.frombuffer(record.ids, "<i4"), np.frombuffer(record.logprobs, "<f4")
+    arrays = {name: np.frombuffer(data, kind).reshape(shape) for name, (kind, shape, data) in record.arrays.items()}
+    content = record.messages[-1]["content"]
     return Turn(
         parent,
         [*(parent.messages if parent else ()), *record.messages],
         parent.tools if parent else record.tools,
+        record.template_kwargs,
         np.frombuffer(record.bridge_ids, "<i4"),
-        Completion(ids, logprobs, record.finish_reason, record.spans),
+        Completion(ids, logprobs, record.finish_reason, record.spans, arrays),
         record.sampling,
         record.text,
+        record.parsed or ParsedReply(content, content),
     )

@@ -105,7 +105,13 @@ class Routes:
             "model": self._model,
             "batch_id": opened.batch,
             "sample": opened.sample,
-            "task": {"id": task.id, "messages": task.messages, "reference": task.reference, "data": task.data},
+            "task": {
+                "id": task.id,
+                "messages": task.messages,
+                "reference": task.reference,
+                "data": task.data,
+                "tools": task.tools,
+            },
         }
         return _respond(HttpAnswer(200, body))
 

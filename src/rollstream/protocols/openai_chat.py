@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollstream.errors import InputError
-from rollstream.rendering import tool_calls
-from rollstream.rendering.tokenizer import Tools
+from rollstream.rendering.tool_calls import ToolCall, Tools
 from rollstream.wire import Message
+from rollstream.wire.messages import normalize
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Json = dict[str, Any]
+# DeepSeek's API and SGLang use the first name, and vLLM the second.
+_REASONING_KEYS = ("reasoning_content", "reasoning")
 
 
 class _Function(msgspec.Struct):
@@ -31,24 +33,16 @@ class _MessageToolCall(msgspec.Struct):
     id: str = ""
 
 
-class _ContentPart(msgspec.Struct):
-    """One part of a message whose content is a list."""
-
-    type: str
-    text: str = ""
-
-
 class _Message(msgspec.Struct):
     """A message as the client sent it."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_ContentPart] | None = None
+    content: str | list[Json] | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    """vLLM's newer name for `reasoning_content`."""
     tool_calls: list[_MessageToolCall] | None = None
     tool_call_id: str | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.content, list) and (others := {part.type for part in self.content} - {"text"}):
-            raise ValueError(f"only text content is supported, not {min(others)}")
 
 
 class _NamedToolChoice(msgspec.Struct):
@@ -67,6 +61,17 @@ class _Tool(msgspec.Struct):
             raise ValueError("a tool's function has no name")
 
 
+class _ResponseFormat(msgspec.Struct):
+    """The form that a reply must have."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Json = {}
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema" and not isinstance(self.json_schema.get("schema"), dict):
+            raise ValueError("response_format has no `json_schema.schema`")
+
+
 class ChatRequest(msgspec.Struct):
     """The supported fields of a chat completion request.
 
@@ -83,15 +88,41 @@ class ChatRequest(msgspec.Struct):
     stream: bool | None = None
     stream_options: Json | None = None
     n: int | None = None
-    response_format: Json | None = None
+    response_format: _ResponseFormat | None = None
+    chat_template_kwargs: Json | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
 
     def __post_init__(self) -> None:
         if self.n not in (None, 1):
             raise ValueError("n must be 1: open a sample for each reply")
-        if self.response_format and self.response_format.get("type") != "text":
-            raise ValueError("response_format is not supported, since the logprobs would not be the model's")
         if self.tool_choice not in (None, "auto", "none") and not self.tools:
             raise ValueError("tool_choice asks for a tool, and there are no tools")
+        if isinstance(name := self.forced_call, str) and all(name != t.function["name"] for t in self.tools or ()):
+            raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
+        if self.schema and self.tools and self.tool_choice != "none":
+            raise ValueError("response_format would leave the model no way to call the tools: set tool_choice to none")
+        _ = self.conversation
+
+    @property
+    def conversation(self) -> tuple[list[Message], Tools]:
+        """The request's messages and tools."""
+        tools = [{"type": "function", "function": tool.function} for tool in self.tools or ()]
+        return normalize([_message(message) for message in self.messages]), tools or None
+
+    @property
+    def forced_call(self) -> bool | str:
+        """The name of the tool that the reply must call, or else whether it must call any."""
+        choice = self.tool_choice
+        return choice.function.name if isinstance(choice, _NamedToolChoice) else choice == "required"
+
+    @property
+    def schema(self) -> Json | None:
+        """The JSON schema that the reply must match, if any."""
+        form = self.response_format
+        if not form or form.type == "text":
+            return None
+        return form.json_schema.get("schema") or {"type": "object"}
 
 
 class HttpAnswer(msgspec.Struct):
@@ -115,39 +146,31 @@ def error_response(status: int, code: str, message: str) -> HttpAnswer:
     return HttpAnswer(status, {"error": {"message": message, "type": kind, "param": None, "code": code}})
 
 
-def conversation(request: ChatRequest) -> tuple[list[Message], Tools]:
-    """Return a request's messages and tools. Where it forces a tool call, the last message is that call's prefill."""
-    messages, choice = [_normalize(message) for message in request.messages], request.tool_choice
-    if choice == "required" or isinstance(choice, _NamedToolChoice):
-        name = choice.function.name if isinstance(choice, _NamedToolChoice) else None
-        messages.append({"role": "assistant", "content": tool_calls.call_prefill(name)})
-    return messages, [{"type": "function", "function": tool.function} for tool in request.tools or ()] or None
-
-
-def _normalize(given: _Message) -> Message:
-    """Convert a message to the form in which the recorder keeps replies, so that it recognises those sent back."""
-    content = "".join(part.text for part in given.content) if isinstance(given.content, list) else given.content
-    message: Message = {"role": "system" if given.role == "developer" else given.role, "content": content or ""}
+def _message(given: _Message) -> Message:
+    """Return a message with only the fields that are rendered, so that a reply which is sent back is recognised."""
+    message: Message = {"role": "system" if given.role == "developer" else given.role, "content": given.content}
+    if isinstance(reasoning := given.reasoning_content or given.reasoning, str) and reasoning:
+        message["reasoning_content"] = reasoning
     if given.tool_call_id:
         message["tool_call_id"] = given.tool_call_id
-    for call in given.tool_calls or ():
-        arguments = call.function.arguments
-        decoded = tool_calls.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
-        plain = tool_calls.ToolCall(call.id, call.function.name, decoded if isinstance(decoded, dict) else {})
-        message.setdefault("tool_calls", []).append(plain.as_dict())
+    if given.tool_calls:
+        message["tool_calls"] = msgspec.to_builtins(given.tool_calls)
     return message
 
 
 def response(
     request: ChatRequest,
     content: str,
-    calls: Sequence[tool_calls.ToolCall],
+    reasoning: str,
+    calls: Sequence[ToolCall],
     finish_reason: str,
     total: int,
     sampled: int,
 ) -> Json:
     """Build the body that answers a request. The sequence has `total` tokens, of which the reply is `sampled`."""
     message: Json = {"role": "assistant", "content": content}
+    if reasoning:
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
     if calls:
         message["content"] = message["content"] or None
         message["tool_calls"] = [
@@ -170,7 +193,7 @@ def events(request: ChatRequest, response: Json) -> Iterator[bytes]:
     head = {key: response[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     (choice,) = response["choices"]
     message = choice["message"]
-    deltas = [{"role": "assistant", "content": message["content"]}]
+    deltas = [{key: value for key, value in message.items() if key != "tool_calls"}]
     deltas += [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(message.get("tool_calls", ()))]
     for delta in deltas:
         yield event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})

@@ -1,21 +1,30 @@
-"""The tokenizer interface that runners need, with its Hugging Face and byte implementations."""
+"""The tokenizer interface that the renderer needs, with its Hugging Face and byte implementations."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from rollstream.errors import PermanentError
+from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message
 
-Tools = Sequence[dict[str, Any]] | None
 
+class Tokenizer(Protocol):
+    """Encodes text, decodes token ids, and runs the chat template."""
 
-class Tokenizer(Hashable, Protocol):
-    """Renders a conversation as text, encodes text, and decodes token ids."""
+    template: str | None
+    """The source of the chat template, or None if there is none."""
+    added_tokens: Mapping[str, int]
+    """The tokens that are never split or merged, such as a template's markers."""
+    special_tokens: Mapping[int, str]
+    """The added tokens that decoding omits by default."""
+    bos: str
+    eos: str
 
-    def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
-        """Render messages in the model's chat template. `open_reply` appends the generation prompt."""
+    def render(
+        self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None, kwargs: Mapping[str, Any] = {}
+    ) -> str:
+        """Run the chat template on the messages as they are. `open_reply` appends the generation prompt."""
 
     def encode(self, text: str) -> Ids: ...
 
@@ -27,8 +36,14 @@ class ByteTokenizer:
     """The `sim` engine's tokenizer: one token per UTF-8 byte. Bytes 2 and 3 mark the start and the end of a turn."""
 
     END = 3
+    template: str | None = ""
+    added_tokens: Mapping[str, int] = {}
+    special_tokens: Mapping[int, str] = {2: "\x02", END: "\x03"}
+    bos, eos = "", "\x03"
 
-    def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
+    def render(
+        self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None, kwargs: Mapping[str, Any] = {}
+    ) -> str:
         turns = [(message["role"], message.get("content") or "") for message in messages]
         return "".join(f"\x02{role}\n{text}\x03\n" for role, text in turns) + ("\x02assistant\n" if open_reply else "")
 
@@ -43,22 +58,29 @@ class ByteTokenizer:
 class HuggingFaceTokenizer:
     """A `Tokenizer` backed by transformers' `AutoTokenizer`."""
 
-    def __init__(self, name: str, trust_remote_code: bool = False, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, trust_remote_code: bool = False, revision: str | None = None, template: str | None = None
+    ) -> None:
+        """`template` is the source of a chat template that replaces the tokenizer's own."""
         from transformers import AutoTokenizer
 
-        self._name = name
-        self._inner = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        inner = self._inner = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, revision=revision
+        )
+        own = inner.chat_template = template or inner.chat_template
+        # Some tokenizers have several templates, such as one more for tools.
+        self.template: str | None = "\n".join(own.values()) if isinstance(own, dict) else own or None
+        added = inner.added_tokens_decoder
+        self.added_tokens: Mapping[str, int] = {token.content: index for index, token in added.items()}
+        self.special_tokens: Mapping[int, str] = {index: str(token) for index, token in added.items() if token.special}
+        self.bos, self.eos = str(inner.bos_token or ""), str(inner.eos_token or "")
 
-    def render(self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None) -> str:
-        if not self._inner.chat_template:
-            # A base model continues plain text.
-            return str(self._inner.bos_token or "") + "".join(message.get("content") or "" for message in messages)
-        try:
-            text: str = self._inner.apply_chat_template(
-                list(messages), tools=tools, tokenize=False, add_generation_prompt=open_reply
-            )
-        except Exception as error:
-            raise PermanentError(f"the chat template of {self._name} refuses these messages: {error}") from error
+    def render(
+        self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None, kwargs: Mapping[str, Any] = {}
+    ) -> str:
+        text: str = self._inner.apply_chat_template(
+            list(messages), tools=tools, tokenize=False, add_generation_prompt=open_reply, **kwargs
+        )
         return text
 
     def encode(self, text: str) -> Ids:
@@ -68,6 +90,8 @@ class HuggingFaceTokenizer:
         return str(self._inner.decode(ids.tolist(), skip_special_tokens=not special))
 
 
-def load_tokenizer(name: str | None, trust_remote_code: bool = False, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    name: str | None, trust_remote_code: bool = False, revision: str | None = None, template: str | None = None
+) -> Tokenizer:
     """Load the tokenizer of a Hugging Face model or a folder, or with None that of the `sim` engine."""
-    return HuggingFaceTokenizer(name, trust_remote_code, revision) if name else ByteTokenizer()
+    return HuggingFaceTokenizer(name, trust_remote_code, revision, template) if name else ByteTokenizer()

@@ -111,8 +111,7 @@ class View:
 def _load_tokenizer_in_background(engine: EngineConfig) -> Future[Tokenizer]:
     """Start loading the tokenizer on a daemon thread, so that a download that hangs does not delay the exit."""
     future: Future[Tokenizer] = Future()
-    name = None if engine.kind == "sim" else engine.args.get("tokenizer") or engine.model
-    revision = engine.args.get("tokenizer_revision") or engine.args.get("revision")
+    name, revision = engine.tokenizer_source
 
     def load() -> None:
         try:

@@ -7,6 +7,7 @@ from rollstream.errors import PermanentError
 from rollstream.util.loading import suggest
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
+from rollstream.workflows.tool_schemas import schema_of
 
 
 async def chat(task: Task, ctx: Context) -> Experience:
@@ -26,11 +27,16 @@ async def tools(
         ctx: The sample's context, which has the config's tools.
         max_turns: The most replies. If the last still calls a tool, the episode's `finish_reason` is `length`.
         per_turn: Whether to return one experience for each reply.
-        only: The names of the tools to offer. By default, all of the config's `tools`.
+        only: The names of the tools to offer. By default, the task's `tools`, or else all of the config's.
     """
     if max_turns < 1:
         raise PermanentError(f"max_turns must be at least 1, not {max_turns}")
-    conversation, calls = ctx.chat(task.messages, tools=_select_tools(ctx.tools, only)), 0
+    if task.tools and only is None:
+        _select_tools(ctx.tools, [schema_of(tool)["function"]["name"] for tool in task.tools])
+        conversation = ctx.chat(task.messages)
+    else:
+        conversation = ctx.chat(task.messages, tools=_select_tools(ctx.tools, only))
+    calls = 0
     for turn in range(1, max_turns + 1):
         reply = await conversation.generate()
         if not reply.tool_calls or turn == max_turns:

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from rollstream.engines.models import with_overrides
+from rollstream.engines.protocol import Constraint
 from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Recorder
 from rollstream.errors import ContextFullError, PermanentError
+from rollstream.rendering.conversation import checked
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
 from rollstream.wire.experience import NO_IDS
-from rollstream.workflows.tools import Tool, Toolbox
-
-_NO_TOOLS = Toolbox(())
+from rollstream.workflows.constraints import constraint_of
+from rollstream.workflows.tools import Toolbox
 
 
 @dataclass(slots=True)
@@ -30,6 +31,10 @@ class Reply:
     """`stop`, or `length` if the reply was cut. If the context was already full, `text` and `ids` are empty too."""
     tool_calls: Sequence[ToolCall] = ()
     """The well-formed tool calls in the text, if the chat has tools."""
+    content: str = ""
+    """The reply without its reasoning and its tool calls: the answer that a user would see."""
+    reasoning: str = ""
+    """The reply's thought, without its markers. A thought that the model never closed is all reasoning."""
 
     if TYPE_CHECKING:  # This lets `generate()` type-check both with and without `await`.
 
@@ -43,40 +48,53 @@ class Chat:
     """
 
     def __init__(
-        self, messages: Sequence[Message], tools: Sequence[Tool], recorder: Recorder, sampling: Sampling, bridge: Bridge
+        self, messages: Sequence[Message], toolbox: Toolbox, recorder: Recorder, sampling: Sampling, bridge: Bridge
     ) -> None:
         self.messages: list[Message] = [dict(message) for message in messages]
         """The conversation so far. You may edit it: changing or removing an earlier message starts a new experience."""
-        self._toolbox = Toolbox(tools) if tools else _NO_TOOLS
+        self._toolbox = toolbox
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
-    def add(self, role: str, content: str, **fields: Any) -> None:
+    def add(self, role: str, content: str | Sequence[str | Mapping[str, Any]], **fields: Any) -> None:
         """Add a message that the model did not write. Its tokens are masked out.
 
         Args:
             role: The message's role, such as `user` or `tool`. If the last message is an added `assistant` one,
                 `generate` continues it.
-            content: The message's text.
+            content: The message's text, or a list of parts such as `{"type": "text", "text": ...}`.
             **fields: Further fields of the message, such as `tool_call_id`.
         """
-        if not isinstance(content, str):
+        if not isinstance(content, str | list | tuple):
             raise PermanentError(f"a message's content is text, not {content!r:.80}")
-        self.messages.append({"role": role, "content": content, **fields})
+        self.messages += checked([{"role": role, "content": content, **fields}])
 
-    def generate(self, *, stop: str | Sequence[str] = (), **sampling: Any) -> Reply:
+    def generate(
+        self,
+        *,
+        stop: str | Sequence[str] = (),
+        schema: Any = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        **sampling: Any,
+    ) -> Reply:
         """Sample the model's next reply, and add it to the conversation.
 
         Args:
-            stop: One or more strings that end the reply. Its text ends before the string, and its ids with the token
-                that completes it.
-            **sampling: Fields of `Sampling` to override for this reply. A change of `temperature`, `top_p` or `top_k`
-                starts a new experience.
+            stop: One or more strings that end the reply, instead of the task's. Its text ends before the string, and
+                its ids with the token that completes it.
+            schema: Constrain the reply to JSON of this schema: a dict, or a type such as a pydantic model.
+            regex: Constrain the reply to match this regular expression.
+            choices: Constrain the reply to be one of these texts.
+            **sampling: Fields of `Sampling` to override for this reply. A change to the distribution, such as of
+                `temperature`, starts a new experience.
 
         Raises:
             ContextFullError: The first prompt fills the model's context. If a later one does, the reply is empty.
         """
-        settings = with_overrides(self._sampling, sampling)
-        reply: Reply = self._bridge.call(self._generate(settings, [stop] if isinstance(stop, str) else stop))
+        if stop and (strings := list(filter(None, [stop] if isinstance(stop, str) else stop))):
+            sampling["stop"] = strings
+        settings, constraint = with_overrides(self._sampling, sampling), constraint_of(schema, regex, choices)
+        reply: Reply = self._bridge.call(self._generate(settings, constraint))
         return reply
 
     def run_tools(self, reply: Reply) -> Any:
@@ -109,7 +127,7 @@ class Chat:
             PermanentError: The model has not replied, or the conversation is several sequences because its history or
                 sampling changed. `experiences` returns those.
         """
-        sequences = experiences(self._recorder.turns, reward, False, metrics, info)
+        sequences = experiences(self._recorder.turns, reward, False, self._toolbox.metrics() | dict(metrics), info)
         if len(sequences) > 1:
             raise PermanentError(
                 f"this chat is {len(sequences)} sequences, as its history or temperature changed on the way"
@@ -137,18 +155,23 @@ class Chat:
         Raises:
             PermanentError: The model has not replied, or the list does not have one reward for each reply.
         """
-        return experiences(self._recorder.turns, reward, per_turn, metrics, info)
+        return experiences(self._recorder.turns, reward, per_turn, self._toolbox.metrics() | dict(metrics), info)
 
-    async def _generate(self, sampling: Sampling, stop: Sequence[str]) -> Reply:
+    async def _generate(self, sampling: Sampling, constraint: Constraint | None) -> Reply:
         try:
-            turn = await self._recorder.reply(self.messages, sampling, self._toolbox.schemas or None, stop)
+            turn = await self._recorder.reply(
+                self.messages, sampling, self._toolbox.schemas or None, constraint=constraint
+            )
         except ContextFullError:
             if not self._recorder.turns:
                 raise
             await asyncio.sleep(0)  # Yield, so that the deadline can cancel a loop that ignores the empty reply.
             return Reply("", NO_IDS, "length")
         self.messages[len(turn.messages) - 1 :] = [dict(turn.messages[-1])]
-        return Reply(turn.text, turn.completion.ids, turn.completion.finish_reason, turn.calls)
+        completion, parsed = turn.completion, turn.parsed
+        return Reply(
+            turn.text, completion.ids, completion.finish_reason, parsed.calls, parsed.content, parsed.reasoning
+        )
 
     async def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
         return [self._add_result(call, await self._toolbox.run(call)) for call in calls]

@@ -12,10 +12,12 @@ from rollstream.episodes.seeds import derive
 from rollstream.util.bridge import Bridge
 from rollstream.wire import Message
 from rollstream.workflows.chat import Chat
-from rollstream.workflows.tools import Tool
+from rollstream.workflows.tools import Tool, Toolbox
 
 if TYPE_CHECKING:
     from rollstream.workflows.openai_client import Recording
+
+_NO_TOOLS = Toolbox(())
 
 
 class Context:
@@ -57,19 +59,31 @@ class Context:
         """The functions of the config's `tools`, by name."""
         return self._attempt.tools
 
-    def chat(self, messages: str | Sequence[Message], *, tools: Sequence[Tool] = ()) -> Chat:
+    def chat(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        tools: Sequence[Tool] = (),
+        chat_template_kwargs: Mapping[str, Any] = {},
+    ) -> Chat:
         """Start a conversation with the model that is being trained.
 
         Args:
             messages: The first messages, such as `task.messages`, or the text of one user message. They are copied.
             tools: The tools to offer. Each is a function, of which the model is told the name, docstring and typed
-                parameters, or an OpenAI-style schema, whose calls you answer with `Chat.add`.
+                parameters, or an OpenAI-style schema, whose calls you answer with `Chat.add`. By default they are the
+                task's `tools`, and `[]` offers none.
+            chat_template_kwargs: Variables for the chat template, on top of the task's and the config's.
         """
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        return Chat(messages, tools, Recorder(self._sampler), self._attempt.sampling, self._bridge)
+        attempt, toolbox = self._attempt, Toolbox(tools) if tools else _NO_TOOLS
+        if tools == () and attempt.task_tools:
+            toolbox = Toolbox(attempt.task_tools, attempt.tools)
+        recorder = Recorder(self._sampler, {**attempt.template_kwargs, **chat_template_kwargs})
+        return Chat(messages, toolbox, recorder, attempt.sampling, self._bridge)
 
     def openai(self) -> "Recording":
         """Return OpenAI clients that record what they sample, for agent code. This needs the `openai` extra."""
         from rollstream.workflows.openai_client import Recording
 
-        return Recording(Recorder(self._sampler), self._attempt.sampling, self._bridge)
+        return Recording(Recorder(self._sampler, self._attempt.template_kwargs), self._attempt.sampling, self._bridge)

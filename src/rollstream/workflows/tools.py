@@ -1,7 +1,8 @@
 """Runs the tool calls that the model makes, on plain Python functions."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,26 +22,34 @@ Tool = Callable[..., Any] | dict[str, Any]
 class Toolbox:
     """The tools of one conversation, with the schemas that the model is shown."""
 
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    def __init__(self, tools: Sequence[Tool], functions: Mapping[str, Callable[..., Any]] = {}) -> None:
+        """A tool that is only a schema is run by the function of its name in `functions`, if there is one."""
         self.schemas = [schema_of(tool) for tool in tools]
         names = [schema["function"]["name"] for schema in self.schemas]
         if len(set(names)) < len(names):
             raise PermanentError(f"two tools have the same name: {', '.join(names)}")
-        self._tools = dict(zip(names, tools, strict=True))
+        self._tools = {
+            name: tool if callable(tool) else functions.get(name, tool) for name, tool in zip(names, tools, strict=True)
+        }
+        self._runs, self._errors = Counter[str](), Counter[str]()
+
+    def metrics(self) -> dict[str, float]:
+        """Return the share of each tool's runs that raised. A call with invalid arguments is no run."""
+        return {f"tool_error_rate/{name}": self._errors[name] / runs for name, runs in self._runs.items()}
 
     async def run(self, call: ToolCall) -> str:
         """Run a call and return the text for the model. That may be an error, which the model is to learn from."""
         try:
             return _as_text(await user_code.call(self._bind(call)))
         except Exception as error:
-            return _error_text(error)
+            return self._error_text(call, error)
 
     def run_blocking(self, call: ToolCall, bridge: Bridge) -> str:
         """Run a call as `run` does, but on the caller's thread, which may be the only one that the tool works on."""
         try:
             return _as_text(user_code.call_blocking(self._bind(call), bridge))
         except Exception as error:
-            return _error_text(error)
+            return self._error_text(call, error)
 
     def _bind(self, call: ToolCall) -> Callable[[], Any]:
         """Validate a call, and return its function with the arguments bound."""
@@ -55,18 +64,21 @@ class Toolbox:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise _InvalidCallError("; ".join(faults)) from None
+        self._runs[call.name] += 1
         return partial(function, **{parameters.model_fields[field].alias: value for field, value in checked})
+
+    def _error_text(self, call: ToolCall, error: Exception) -> str:
+        """Return an error as text for the model. A RollstreamError is not the model's fault, so it is raised."""
+        if isinstance(error, RollstreamError):
+            raise error
+        if isinstance(error, _InvalidCallError):
+            return _as_text(f"Error: {error}")
+        self._errors[call.name] += 1
+        return _as_text(f"Error: {describe(error)}")
 
 
 class _InvalidCallError(Exception):
     """The model called a tool that does not exist, or with invalid arguments."""
-
-
-def _error_text(error: Exception) -> str:
-    """Return an error as text for the model. A RollstreamError is not the model's fault, so it is raised instead."""
-    if isinstance(error, RollstreamError):
-        raise error
-    return _as_text(f"Error: {error if isinstance(error, _InvalidCallError) else describe(error)}")
 
 
 def _as_text(result: object) -> str:

@@ -44,7 +44,7 @@ async def run_here(config: Config, task: Task) -> None:
     """Run and score each sample of a task in this process, and print its experiences."""
     executor, has_gpu = Executor(config), _has_gpu(config)
     actors = LocalActors(partial(build, config, has_gpu=has_gpu))
-    clients = {model: EngineClient("debug", actors) for model in config.engines}
+    clients = {model: EngineClient("debug", actors, config, model) for model in config.engines}
     try:
         for model, client in clients.items():
             engine: Handle[EngineApi] = await actors.spawn(ActorId(ReplicaId.engine(model, 0), 1))
@@ -65,7 +65,7 @@ async def run_here(config: Config, task: Task) -> None:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
                     fill_messages(experience, task)
                     await _score(grader, experience, task, Models(clients))
-                print(printable(_format_experience(task, experience, clients[POLICY].tokenizer)))
+                print(printable(_format_experience(task, experience, clients[POLICY].renderer.tokenizer)))
     finally:
         await executor.close()
         for client in clients.values():

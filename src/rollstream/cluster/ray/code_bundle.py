@@ -69,6 +69,8 @@ def files(config: Config) -> dict[Path, bytes]:
                 folders.add(path.parent)
         elif top.is_dir() or top.with_suffix(".py").is_file():
             folders.add(config.base)
+    templates = (config.base / engine.chat_template for engine in config.engines.values() if engine.chat_template)
+    paths.update(Path(os.path.normpath(path)) for path in templates if path.is_file())
     for folder in folders:
         paths.update(_importable(folder, config.dir))
     for pattern in config.cluster.files:

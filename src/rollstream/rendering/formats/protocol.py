@@ -1,0 +1,44 @@
+"""What a reply is parsed into, and the interface of a family's format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from rollstream.rendering.tool_calls import ToolCall, Tools
+
+
+@dataclass(slots=True)
+class ParsedReply:
+    """A reply, split into its parts."""
+
+    content: str
+    """The text outside any thought and any well-formed call."""
+    without_calls: str
+    """The text outside any well-formed call, with the thought and its markers left in."""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    """The well-formed calls. A call's id is empty unless the model wrote one."""
+    malformed_calls: int = 0
+    thought_closed: bool | None = None
+    """Whether the model closed its thought, or None if there was no thought."""
+
+
+class ReplyFormat(Protocol):
+    """How one family lays out a reply. Its text has the special tokens in it, but not the token that ended it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def thought_markers(self) -> tuple[str, str]:
+        """The text that opens a thought, and the text that closes one."""
+
+    @property
+    def answer_markers(self) -> tuple[str, str]:
+        """The text between the generation prompt and a plain answer, and between the answer and the end of the turn."""
+
+    def parse(self, text: str, tools: Tools) -> ParsedReply:
+        """Split a reply. Without `tools`, nothing in it is a call."""
+
+    def write(self, call: ToolCall) -> str | None:
+        """Return a call as the model would write it, or None if only the chat template can."""

@@ -1,0 +1,152 @@
+"""Runs a chat template, with each message's content in the form that the template reads, and checks its variables."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rollstream.config.engine import EngineConfig
+from rollstream.errors import InputError, PermanentError, describe
+from rollstream.rendering.formats.registry import CHANNEL_FORMATS, THINK, THOUGHT_MARKERS
+from rollstream.rendering.tokenizer import Tokenizer
+from rollstream.rendering.tool_calls import Tools
+from rollstream.util.loading import suggest
+from rollstream.util.text import read_lines
+from rollstream.wire import Message
+
+RAW = "raw"
+"""The `engine.chat_template` that gives a base model the messages' plain text."""
+_SECRET = secrets.token_hex(8)
+_RESERVED = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now", "namespace", "range"}
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}
+_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+
+
+def placeholder(label: object) -> str:
+    """Return a word that no message contains and no template alters, by which to find a place in the rendered text."""
+    return f"{label}x{_SECRET}x{label}"
+
+
+QUESTION: Message = {"role": "user", "content": placeholder("question")}
+ANSWER: Message = {"role": "assistant", "content": placeholder("answer"), "reasoning_content": placeholder("thought")}
+
+
+class ChatTemplate:
+    """A model's chat template with the config's variables, or plain text for a model that has none."""
+
+    def __init__(self, tokenizer: Tokenizer, name: str, kwargs: Mapping[str, Any] = {}, raw: bool = False) -> None:
+        """`name` is what messages call the template, such as "the chat template of Qwen/Qwen3-8B"."""
+        self.tokenizer, self.name, self._kwargs = tokenizer, name, kwargs
+        self.is_raw = raw or tokenizer.template is None
+        self.source = "" if raw else tokenizer.template or ""
+        # The templates of vision models read only a list of parts, and render a string as nothing.
+        self._takes_parts = False
+        if QUESTION["content"] not in self.probe([QUESTION]):
+            self._takes_parts = True
+            self._takes_parts = QUESTION["content"] in self.probe([QUESTION])
+
+    def render(self, messages: Sequence[Message], tools: Tools = None, kwargs: Mapping[str, Any] = {}) -> str:
+        """Render normalized messages and the generation prompt. Raises PermanentError if the template refuses."""
+        kwargs = {**self._kwargs, **kwargs}
+        self._check_variables(kwargs)
+        try:
+            return self._run(messages, tools, kwargs, open_reply=True)
+        except Exception as error:
+            raise PermanentError(f"{self.name} refuses these messages: {describe(error)}") from error
+
+    def probe(self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True) -> str:
+        """Render a made-up conversation to see how the template treats it. Returns nothing if the template refuses."""
+        try:
+            return self._run(messages, tools, self._kwargs, open_reply)
+        except Exception:
+            return ""
+
+    def probe_reply(self, messages: Sequence[Message], tools: Tools = None, *, open_reply: bool = True) -> str:
+        """Render `QUESTION` and the messages that follow it, and return the text from where the reply starts."""
+        prompt = self.probe([QUESTION], tools).partition(QUESTION["content"])[2]
+        text = self.probe([QUESTION, *messages], tools, open_reply=open_reply).partition(QUESTION["content"])[2]
+        # A marker of a thought that the generation prompt ends with is the start of the reply.
+        markers = "|".join(map(re.escape, self.thought_markers or THINK))
+        header = re.sub(rf"(?:(?:{markers})\s*)+\Z", "", prompt)
+        same = next((index for index, pair in enumerate(zip(header, text, strict=False)) if len(set(pair)) > 1), None)
+        return text[len(header) if same is None else same :]
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
+
+    @cached_property
+    def thought_markers(self) -> tuple[str, str] | None:
+        """The text that opens a thought and the text that closes one, or None if the template knows no thoughts."""
+        for layout in CHANNEL_FORMATS:
+            if layout.signature in self.source:
+                return layout.thought_markers
+        for markers in THOUGHT_MARKERS:
+            if any(marker in self.source for marker in markers):
+                return markers
+        # The markers of a family that is not listed are the tags that its template puts around a message's reasoning.
+        text = self.probe([QUESTION, ANSWER], open_reply=False)
+        found = re.search(rf"({_TAG})\s*{ANSWER['reasoning_content']}\s*({_TAG})", text)
+        return (found[1], found[2]) if found else None
+
+    def _run(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any], open_reply: bool) -> str:
+        if self.is_raw:
+            return self.tokenizer.bos + "".join(message["content"] for message in messages)
+        return self.tokenizer.render(
+            list(map(self._adapt, messages)), open_reply=open_reply, tools=tools, kwargs=kwargs
+        )
+
+    def _adapt(self, message: Message) -> Message:
+        if "reasoning_content" in message:
+            message = {"thinking": message["reasoning_content"]} | message  # This is gpt-oss's name for it.
+        return message | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else message
+
+    def _check_variables(self, kwargs: Mapping[str, Any]) -> None:
+        """Refuse a variable that the template never reads, since the setting would be lost without a word."""
+        for name, value in kwargs.items():
+            if self.reads(name):
+                continue
+            # Thinking is off where the template has none, and portable agents set the switch of every family.
+            if name in _THINKING_SWITCHES:
+                is_set = any(self.reads(other) and kwargs.get(other) == value for other in _THINKING_SWITCHES)
+                if is_set or not (value or self.thought_markers):
+                    continue
+            raise PermanentError(
+                f"{self.name} has no variable {name!r:.60} for chat_template_kwargs: {suggest(name, self._variables)}"
+            )
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        return _variables_of(self.source) - _RESERVED if self.source else set()
+
+
+def read_template(config: EngineConfig, base: Path) -> str | None:
+    """Return the source of the config's `chat_template` file, if it names one. Raises InputError."""
+    if config.chat_template is None or config.chat_template == RAW:
+        return None
+    if not config.tokenizer_source[0]:
+        raise InputError(f"engine.chat_template needs an `engine.tokenizer`, since the {config.kind} engine has none")
+    from jinja2 import TemplateSyntaxError
+
+    path = base / Path(config.chat_template).expanduser()
+    try:
+        with path.open("rb") as file:
+            source = "".join(read_lines(file, file.peek(), str(path)))
+        variables = _variables_of(source)
+    except TemplateSyntaxError as error:
+        raise InputError(f"engine.chat_template: {path}, line {error.lineno}: {error.message}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"engine.chat_template must be a Jinja file or `raw`: {describe(error):.300}") from None
+    if "messages" not in variables:
+        raise InputError(f"engine.chat_template: {path} is no Jinja chat template, since it never reads `messages`")
+    return source
+
+
+def _variables_of(source: str) -> set[str]:
+    """Return the variables that a template reads from its caller."""
+    from jinja2 import Environment, meta
+
+    # The `generation` tag is transformers' own, and changes no text.
+    source = re.sub(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}", "", source)
+    return meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source))
