@@ -41,13 +41,14 @@ TOPICS = {
     "Evals": "Run.evaluations Evaluation Score",
     "Workflows": "Context Chat Reply ToolCall Recording Models Model",
     "Rewards": "rewards.math rewards.exact rewards.format rewards.length rewards.symbolic rewards.code rewards.judge",
+    "Your own engine": "Engine EngineInfo Request Constraint Media Tokens",
     "Data types": "Task Sampling Experience Group",
     "Errors": "RollstreamError",
     "Asyncio": "Opening",
 }
 """The entries under each heading. The other errors and the asyncio twins are tables under the last two headings."""
 
-_BUILT_BY_USERS = ("Closing", "Experience", "Group", "Sampling", "Task")
+_BUILT_BY_USERS = ("Closing", "EngineInfo", "Experience", "Group", "Sampling", "Task", "Tokens")
 _LINE_LENGTH = 100
 
 

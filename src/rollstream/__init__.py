@@ -32,6 +32,11 @@ if TYPE_CHECKING:
     from rollstream.config import Config as Config
     from rollstream.engines.models import Model as Model
     from rollstream.engines.models import Models as Models
+    from rollstream.engines.protocol import Constraint as Constraint
+    from rollstream.engines.protocol import Engine as Engine
+    from rollstream.engines.protocol import EngineInfo as EngineInfo
+    from rollstream.engines.protocol import Media as Media
+    from rollstream.engines.protocol import Request as Request
     from rollstream.errors import RollstreamError as RollstreamError
     from rollstream.monitoring.scores import Evaluation as Evaluation
     from rollstream.monitoring.scores import Score as Score
@@ -48,6 +53,7 @@ if TYPE_CHECKING:
     from rollstream.wire.journal import Closing as Closing
     from rollstream.wire.journal import Outcome as Outcome
     from rollstream.wire.journal import Summary as Summary
+    from rollstream.wire.tokens import Tokens as Tokens
     from rollstream.workflows.chat import Chat as Chat
     from rollstream.workflows.chat import Reply as Reply
     from rollstream.workflows.context import Context as Context
@@ -65,11 +71,15 @@ _EXPORTS = {
     "Chat": "rollstream.workflows.chat",
     "Closing": "rollstream.wire.journal",
     "Config": "rollstream.config",
+    "Constraint": "rollstream.engines.protocol",
     "Context": "rollstream.workflows.context",
     "Delivery": "rollstream.weights.publisher",
+    "Engine": "rollstream.engines.protocol",
+    "EngineInfo": "rollstream.engines.protocol",
     "Evaluation": "rollstream.monitoring.scores",
     "Experience": "rollstream.wire",
     "Group": "rollstream.wire",
+    "Media": "rollstream.engines.protocol",
     "MicroBatch": "rollstream.client.step",
     "Model": "rollstream.engines.models",
     "Models": "rollstream.engines.models",
@@ -79,6 +89,7 @@ _EXPORTS = {
     "Reader": "rollstream.client.reader",
     "Recording": "rollstream.workflows.openai_client",
     "Reply": "rollstream.workflows.chat",
+    "Request": "rollstream.engines.protocol",
     "RollstreamError": "rollstream.errors",
     "Run": "rollstream.client.run",
     "RunnerCall": "rollstream.client.calls",
@@ -88,6 +99,7 @@ _EXPORTS = {
     "StepDataset": "rollstream.client.dataset",
     "Summary": "rollstream.wire.journal",
     "Task": "rollstream.wire",
+    "Tokens": "rollstream.wire.tokens",
     "ToolCall": "rollstream.rendering.tool_calls",
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",

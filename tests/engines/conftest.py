@@ -16,8 +16,7 @@ def other_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vllm_server(tiny_model, tmp_path_factory):
     log = tmp_path_factory.mktemp("serve") / "log"
-    options = ("--max-num-seqs=8", "--no-enable-chunked-prefill")
-    with pytest.MonkeyPatch.context() as patch, vllm_serve(tiny_model, log, *options) as url:
+    with pytest.MonkeyPatch.context() as patch, vllm_serve(tiny_model, log, "--max-num-seqs=8") as url:
         patch.setenv("SERVER_KEY", KEY)
         yield url
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import re
 from unittest import mock
@@ -11,92 +12,22 @@ import pytest
 import pytest_asyncio
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.protocol import Request
-from rollstream.engines.registry import make_engine
+from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.protocol import Constraint
 from rollstream.errors import InputError, PermanentError
 from rollstream.wire import Sampling
-from tests.support.vllm_server import get
+from rollstream.wire.tokens import Tokens
+from tests.support.conformance import END, Subject, ask, asking, assert_stops_at_5, distribution, ids
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-END, LENGTH, AT_ONCE = 2, 512, 8
+LENGTH, AT_ONCE = 512, 8
 KINDS = [
     "sim",
     pytest.param("transformers", marks=pytest.mark.slow),
     pytest.param("vllm", marks=pytest.mark.vllm),
     pytest.param("openai", marks=pytest.mark.vllm),
 ]
-
-
-def ids(length, seed=0):
-    return np.random.default_rng(seed).integers(3, 48, length, dtype=np.int32)
-
-
-def ask(prompt, seed=0, tokens=12, ignore_eos=True, **sampling):
-    return Request(prompt, Sampling(tokens, ignore_eos=ignore_eos, **sampling), seed)
-
-
-class Subject:
-    """The engine under test, with a reference model for each version of its weights."""
-
-    def __init__(self, config, folders):
-        self.kind, self.url, self.folders = config.kind, config.url, folders
-        self.engine, self.version, self._models = make_engine(config), 0, []
-        self._rows = 0
-        if self.kind != "sim":
-            from transformers import AutoModelForCausalLM
-
-            self._models = [AutoModelForCausalLM.from_pretrained(folder) for folder in folders]
-
-    async def start(self):
-        self.info = await self.engine.start()
-        if self.kind == "transformers":
-            self.engine._model.register_forward_hook(self._count_rows)
-
-    def _count_rows(self, model, inputs, output):
-        self._rows += len(output.logits)
-
-    async def all(self, requests):
-        return await asyncio.gather(*map(self.engine.generate, requests))
-
-    async def swap(self):
-        await self.engine.load(self.folders[(self.version + 1) % 2], self.version + 1)
-        self.version += 1
-
-    def logits(self, tokens, version):
-        import torch
-
-        with torch.no_grad():
-            return self._models[version % 2](torch.tensor(tokens[None].tolist())).logits[0].double().numpy()
-
-    def assert_exact(self, request, reply):
-        """Assert that each token's logprob is the one that the version named by its span gives it."""
-        edges = [0, *(end for _, end, _ in reply.spans)]
-        assert [span[:2] for span in reply.spans] == list(itertools.pairwise(edges)) and edges[-1] == len(reply.ids)
-        for start, end, version in reply.spans if self._models else ():
-            rows = self.logits(np.concatenate([request.prompt, reply.ids]), version)[len(request.prompt) - 1 :]
-            expected = [distribution(rows[at], request.sampling)[reply.ids[at]] for at in range(start, end)]
-            np.testing.assert_allclose(reply.logprobs[start:end], expected, atol=1e-3, rtol=0)
-
-    def tokens_sampled(self):
-        """Return how many tokens the engine has sampled, by its own count."""
-        if self.kind == "transformers":
-            return self._rows
-        from prometheus_client import generate_latest
-
-        text = get(self.url.replace("/v1", "/metrics")) if self.url else generate_latest().decode()
-        return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", text, re.MULTILINE)[1])
-
-
-def distribution(logits, sampling):
-    """Return the logprobs after temperature, top_k and top_p, computed independently of any engine."""
-    odds = np.exp((logits - logits.max()) / (sampling.temperature or 1))
-    if sampling.temperature:
-        kept = np.argsort(-odds)[: sampling.top_k or None]
-        kept = kept[: np.searchsorted(np.cumsum(odds[kept]) / odds[kept].sum(), sampling.top_p) + 1]
-        odds = np.where(np.isin(np.arange(len(odds)), kept), odds, 0)
-    with np.errstate(divide="ignore"):
-        return np.log(odds / odds.sum())
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=KINDS)
@@ -164,8 +95,13 @@ async def test_logprobs_are_of_the_distribution_sampled_from(real):
         {"top_k": 10_000},
         {"top_p": 0.6},
         {"temperature": 1.5, "top_k": 12, "top_p": 0.8},
+        {"min_p": 0.3},
+        {"min_p": 0.2, "temperature": 0.6},
+        {"repetition_penalty": 1.6},
+        {"repetition_penalty": 0.7, "temperature": 0, "min_p": 0.5},
+        {"repetition_penalty": 1.3, "temperature": 1.4, "min_p": 0.25, "top_k": 20, "top_p": 0.8},
     ]
-    requests = [ask(ids(1 + 11 * n, n), n, tokens=5 + 6 * n, **given) for n, given in enumerate(settings * 2)]
+    requests = [ask(ids(1 + 11 * (n % 9), n), n, tokens=5 + 3 * n, **given) for n, given in enumerate(settings * 2)]
     for request, reply in zip(requests, await real.all(requests), strict=True):
         real.assert_exact(request, reply)
 
@@ -195,6 +131,119 @@ async def test_a_reply_ends_with_the_end_token_unless_that_is_ignored(real):
     seed, short = min(enumerate(replies), key=lambda pair: len(pair[1].ids))
     longer = await real.engine.generate(ask(ids(8, seed), seed, tokens=40))
     assert (len(longer.ids), longer.ids[: len(short.ids)].tolist()) == (40, short.ids.tolist())
+
+
+async def test_a_built_in_engine_takes_every_sampling_setting_and_no_media(subject):
+    further = {"sim": {"chunks"}, "openai": {"constraint"}}.get(subject.kind, {"chunks", "constraint"})
+    assert set(subject.info.capabilities) == SETTINGS | {"sleep"} | further
+
+
+async def free_reply(subject, wanted, **sampling):
+    """Return the first request of 400 tokens, and the first 12 ids of its reply, for which `wanted(ids)` holds."""
+    for first in range(0, 1000, AT_ONCE):
+        replies = await subject.all([ask(ids(8), seed, **sampling) for seed in range(first, first + AT_ONCE)])
+        for seed, reply in enumerate(replies, first):
+            if len(reply) == 12 and wanted(reply.ids.tolist()):
+                return ask(ids(8), seed, tokens=400, **sampling), reply.ids.tolist()
+    raise AssertionError("no seed gives such a reply")
+
+
+async def test_a_stop_string_that_spans_tokens_ends_generation(subject):
+    request, free = await free_reply(subject, lambda free: min(free[:5]) > END and len(set(free[:5])) == 5)
+    stops = ("never", subject.text(free[6:11]), subject.text(free[2:5]))
+    await assert_stops_at_5(subject, ask(request.prompt, request.seed, 400, stop=stops), free)
+    at_the_limit = await subject.engine.generate(ask(request.prompt, request.seed, 5, stop=stops))
+    assert at_the_limit.finish_reason == "stop"
+
+
+async def test_a_stop_string_may_hold_special_tokens(real):
+    request, free = await free_reply(real, lambda free: free[3] == 1 and 1 not in free[:3])
+    stop = real.text(free[2:5])
+    assert "<|im_start|>" in stop
+    await assert_stops_at_5(real, ask(request.prompt, request.seed, 400, stop=(stop,)), free)
+
+
+async def test_a_stop_string_that_begins_in_the_prompt_does_not_count(real):
+    request, free = await free_reply(real, lambda free: ids(8)[-1] not in free)
+    stop = real.text([request.prompt[-1], free[0]])
+    assert (await real.engine.generate(ask(request.prompt, request.seed, stop=(stop,)))).ids.tolist() == free
+
+
+async def test_a_stop_token_ends_generation_unless_end_tokens_are_ignored(subject):
+    request, free = await free_reply(subject, lambda free: free[4] not in free[:4], ignore_eos=False)
+    await assert_stops_at_5(subject, asking(request, stop_ids=(free[4],)), free)
+    ignoring = asking(ask(request.prompt, request.seed), stop_ids=(free[4],))
+    assert (await subject.engine.generate(ignoring)).ids.tolist() == free
+
+
+CONSTRAINTS = [
+    (Constraint(choices=("yes", "no", "not yet", "no.")), ["yes", "no", "not yet", "no."]),
+    (Constraint(regex=r"[a-c]{1,2}=\d"), [f"{a}{b}={n}" for a in "abc" for b in ("", *"abc") for n in range(10)]),
+    (Constraint(schema=json.dumps({"type": "integer", "minimum": 95, "maximum": 230})), [*map(str, range(95, 231))]),
+]
+
+
+async def test_constrained_replies_match_and_their_logprobs_are_those_of_a_masked_forward_pass(real):
+    settings = [{}, {"temperature": 0}, {"temperature": 0.7, "repetition_penalty": 1.5, "min_p": 0.2, "top_k": 4}]
+    cases = list(itertools.product([*CONSTRAINTS, (None, None)], settings * 2))
+    requests = [
+        asking(ask(ids(9, n // 4), n, ignore_eos=False, **given), constraint=constraint)
+        for n, ((constraint, _), given) in enumerate(cases)
+    ]
+    for ((_, language), _), request, reply in zip(cases, requests, await real.all(requests), strict=True):
+        real.assert_exact(request, reply, language)
+        if language:
+            assert (real.text(reply.ids[:-1]) in language, reply.ids[-1], reply.finish_reason) == (True, END, "stop")
+
+
+async def test_a_constrained_reply_that_runs_out_of_tokens_says_so(real):
+    reply = await real.engine.generate(asking(ask(ids(9), 0, 3, False), constraint=Constraint(regex="[a-c]{5}")))
+    assert re.fullmatch("[a-c]{3}", real.text(reply.ids)) and reply.finish_reason == "length"
+
+
+async def test_a_bad_constraint_fails_that_request_alone(real):
+    good = asyncio.create_task(real.engine.generate(request := ask(ids(7), tokens=100)))
+    for constraint, why in [
+        (Constraint(regex="(a"), "unclosed group"),
+        (Constraint(regex="(?=a)b"), "look-around"),
+        (Constraint(regex="[A-C]"), "no token can continue"),
+        (Constraint(regex="[ab]{2}[A-C]"), "no token can continue|does not keep to its constraint"),
+        (Constraint(schema="{"), "truncated"),
+        (Constraint(schema='{"type": "whole"}'), "Invalid type"),
+        (Constraint(schema='{"type": "array", "uniqueItems": true}'), "uniqueItems"),
+        (Constraint(schema="[" * 100_000), "recursion"),
+        (Constraint(choices=()), "no choices"),
+        (Constraint(regex="a", choices=("a",)), "exactly one"),
+    ]:
+        with pytest.raises(PermanentError, match=why):
+            await real.engine.generate(asking(ask(ids(5), ignore_eos=False), constraint=constraint))
+    with pytest.raises(PermanentError, match="ignore_eos"):
+        await real.engine.generate(asking(ask(ids(5)), constraint=Constraint(regex="a")))
+    real.assert_exact(request, await good)
+    real.engine.check()
+
+
+async def test_chunks_are_the_start_of_the_reply_also_across_an_update_and_up_to_a_stop(subject):
+    if "chunks" not in subject.info.capabilities:
+        pytest.skip("this engine sends whole replies")
+    old, chunks, begun = subject.version, [], asyncio.Event()
+    request = asking(ask(ids(30), tokens=200), chunk_tokens=7)
+    running = asyncio.create_task(subject.engine.generate(request, lambda chunk: (chunks.append(chunk), begun.set())))
+    await begun.wait()
+    await subject.swap()
+    reply, sent = await running, Tokens.join(chunks)
+    subject.assert_exact(request, reply)
+    assert [version for *_, version in reply.spans] == ([old] if subject.kind == "sim" else [old, old + 1])
+    assert min(map(len, chunks)) >= 7 and 100 < len(sent) < len(reply) == 200
+    start = reply[: len(sent)]
+    assert (sent.ids.tolist(), sent.logprobs.tolist()) == (start.ids.tolist(), start.logprobs.tolist())
+    assert (sent.spans, sent.finish_reason) == (start.spans, "")
+
+    request, free = await free_reply(subject, lambda free: min(free[:5]) > END and len(set(free[:5])) == 5)
+    stopping, chunks = ask(request.prompt, request.seed, 400, stop=(subject.text(free[2:5]),)), []
+    reply = await subject.engine.generate(asking(stopping, chunk_tokens=5), chunks.append)
+    assert (reply.ids.tolist(), reply.finish_reason, chunks) == (free[:5], "stop", [])
+    subject.assert_exact(stopping, reply)
 
 
 async def test_an_abort_reaches_the_engine_and_harms_no_other_request(subject):

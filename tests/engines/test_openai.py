@@ -1,14 +1,18 @@
 """The openai engine against servers that misbehave. The conformance suite runs it against a real `vllm serve`."""
 
 import asyncio
+import os
 from types import SimpleNamespace
 
+import aiohttp
+import msgspec
 import numpy as np
 import pytest
 from aiohttp import web
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.protocol import Request
+from rollstream.engines.capabilities import SETTINGS, Capabilities
+from rollstream.engines.protocol import Constraint, Request
 from rollstream.engines.registry import make_engine
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.wire import Sampling
@@ -57,11 +61,11 @@ async def server(tmp_path, monkeypatch):
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
 
-    async def start(name="m"):
+    async def start(name="m", model=tmp_path):
         url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        config = EngineConfig(kind="openai", url=url, model=str(tmp_path), args={"served_name": name})
+        config = EngineConfig(kind="openai", url=url, model=str(model), args={"served_name": name})
         state.engines.append(make_engine(config))
-        await state.engines[-1].start()
+        state.capabilities = Capabilities("openai", await state.engines[-1].start())
         return state.engines[-1]
 
     state.start, state.stop = start, runner.cleanup
@@ -77,6 +81,7 @@ async def server(tmp_path, monkeypatch):
         (answering({"text": "hello", "finish_reason": "length"}), "returns no token ids, and text encoded again"),
         (answering(GOOD | {"logprobs": None}), "a logprob for each token"),
         (answering(GOOD | {"logprobs": {"token_logprobs": [0.0, None]}}), "a logprob for each token"),
+        (answering(GOOD | {"logprobs": {"token_logprobs": [0.0, -9999.0]}}), "the logprob -9999"),
         (answering(GOOD | {"prompt_token_ids": [1, 2]}), "changed the prompt"),
         (answering(status=400, text="prompt must be a string"), "must be a string.* take and return token ids"),
         (answering(text="<html>"), "does not answer in JSON"),
@@ -100,11 +105,72 @@ async def test_errors_name_the_config_key_to_set(server):
 async def test_logprobs_from_before_the_temperature_serve_only_where_it_changes_nothing(server):
     server.complete = answering(GOOD | {"logprobs": {"token_logprobs": [-1.0, -2.0]}})
     engine = await server.start()
-    for temperature in (0, 1):
-        assert (await engine.generate(ask(temperature=temperature))).logprobs.tolist() == [-1, -2]
-    for sampling in ({"temperature": 0.7}, {"top_k": 5}, {"top_p": 0.9}):
+    for request in (ask(), ask(temperature=0, top_k=5, min_p=0.1), ask(stop=("x",))):
+        server.capabilities.check_request(request)
+        assert (await engine.generate(request)).logprobs.tolist() == [-1, -2]
+    reshaping = [{"temperature": 0.7}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}]
+    for request in (
+        *(ask(**sampling) for sampling in reshaping),
+        ask(temperature=0, repetition_penalty=1.1),
+        msgspec.structs.replace(ask(), constraint=Constraint(regex="a")),
+    ):
         with pytest.raises(PermanentError, match="--logprobs-mode processed_logprobs"):
-            await engine.generate(ask(**sampling))
+            server.capabilities.check_request(request)
+
+
+async def test_tokens_that_tie_for_the_likeliest_are_not_taken_for_raw_logprobs(server):
+    server.complete = answering(GOOD | {"logprobs": {"token_logprobs": [0.0, -np.log(2)]}})
+    await server.start()
+    assert "temperature" in server.capabilities
+
+
+@pytest.mark.parametrize(
+    ("choice", "sampling", "why"),
+    [
+        ({"logprobs": {"token_logprobs": [-9999.0, -1.0]}}, {}, "the logprob -9999"),
+        ({"text": "a END b"}, {"stop": ("END",)}, "ignores stop strings"),
+        ({"token_ids": [9, 5]}, {}, "does not stop at one of the request's stop tokens"),
+        ({"finish_reason": "stop"}, {"ignore_eos": True}, "though `ignore_eos` is set"),
+        ({"token_ids": [4, 5, 6], "logprobs": {"token_logprobs": [0, 0, 0]}}, {}, "max_tokens is 2"),
+    ],
+)
+async def test_a_reply_that_breaks_its_request_is_an_error(server, choice, sampling, why):
+    engine = await server.start()
+    server.complete = answering(GOOD | choice)
+    with pytest.raises(InputError, match=why):
+        await engine.generate(msgspec.structs.replace(ask(**sampling), stop_ids=(9,)))
+    engine.check()
+
+
+async def test_a_score_of_minus_9999_is_an_error(server):
+    engine = await server.start()
+    last = {"top_logprobs": [{"token_id:5": -1.0}]}
+    server.complete = answering({"prompt_logprobs": [None, {"4": {"logprob": -9999.0}}], "logprobs": last})
+    with pytest.raises(PermanentError, match="the logprob -9999"):
+        await engine.score(np.array([3, 4, 5], np.int32))
+
+
+@pytest.mark.slow
+async def test_a_server_that_ignores_a_constraint_is_found_out(server, tiny_model):
+    engine = await server.start(model=tiny_model)
+    kept = await engine.generate(msgspec.structs.replace(ask(), constraint=Constraint(regex="bcd")))
+    assert kept.ids.tolist() == [4, 5]
+    with pytest.raises(PermanentError, match=r"does not keep to its constraint.*--structured-outputs-config"):
+        await engine.generate(msgspec.structs.replace(ask(), constraint=Constraint(regex="bd")))
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("ignored", [None, "top_k", "top_p", "min_p", "repetition_penalty"])
+async def test_a_setting_that_a_real_server_never_sees_is_found_missing(server, vllm_url, ignored):
+    async def forward(request):
+        body = {name: value for name, value in (await request.json()).items() if name not in (ignored, "model")}
+        headers = {"Authorization": f"Bearer {os.environ['SERVER_KEY']}"}
+        async with aiohttp.request("POST", f"{vllm_url}/v1/completions", json=body, headers=headers) as response:
+            return web.json_response(await response.json(), status=response.status)
+
+    server.complete = forward
+    await server.start()
+    assert {name for name in SETTINGS if name not in server.capabilities} == {ignored} - {None}
 
 
 async def test_no_error_contains_the_key_and_no_request_is_sent_twice(server, monkeypatch):

@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
 
@@ -30,6 +30,9 @@ def vllm(**args):
         ({"kind": "auto", "model": "."}, "has no config.json"),
         ({"kind": "sim", "args": {"latancy": 1}}, "engine.args: unknown key 'latancy'.*latency"),
         ({"kind": "sim", "args": {"latency": -1}}, "engine.args.latency: "),
+        ({"kind": "vlm"}, "unknown engine 'vlm': did you mean 'vllm'"),
+        ({"kind": "sim", "tokenizer": "./missing"}, "unknown tokenizer: there is no folder"),
+        ({"kind": "transformers", "model": ".", "tokenizer": "."}, "unknown tokenizer: .* has no tokenizer_config"),
         ({"kind": "openai", "model": "m"}, "`url` goes with"),
         ({"kind": "openai", "model": "m", "url": "localhost:8000"}, "base URL"),
         ({"kind": "openai", "model": "m", "url": "http://127.0.0.1:1", "count": 2}, "leave `count` at 1"),
@@ -87,10 +90,21 @@ def test_vllm_arguments_that_are_refused(args, why):
 async def test_runners_load_the_revision_of_the_tokenizer_that_vllm_does(monkeypatch, args, loaded):
     engine = VllmEngine(vllm(**args))
     engine._open, engine._llm = Mock(), Mock(update_weight_version=AsyncMock())
-    monkeypatch.setitem(sys.modules, "transformers", transformers := Mock())
+    monkeypatch.setitem(sys.modules, "transformers", transformers := MagicMock())
     info = await engine.start()
     load_tokenizer(info.tokenizer, info.trust_remote_code, info.revision)
     assert transformers.AutoTokenizer.from_pretrained.call_args.kwargs.get("revision") == loaded
+
+
+def test_the_models_revision_does_not_apply_to_another_tokenizer():
+    known = [*KNOWN, "revision", "tokenizer", "tokenizer_revision"]
+    for args, revision in [({"revision": "a"}, None), ({"revision": "a", "tokenizer_revision": "b"}, "b")]:
+        config = EngineConfig(kind="vllm", model="m", tokenizer="t", args=args)
+        assert config.tokenizer_source == ("t", revision)
+        arguments = engine_arguments(config, False, known)
+        assert (arguments["tokenizer"], arguments["tokenizer_revision"]) == ("t", revision or "main")
+    with pytest.raises(InputError, match="differ"):
+        engine_arguments(EngineConfig(kind="vllm", model="m", tokenizer="t", args={"tokenizer": "u"}), False, known)
 
 
 def test_vllm_keeps_to_loopback_unless_it_spans_nodes_or_is_told_otherwise(monkeypatch):

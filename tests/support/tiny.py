@@ -22,7 +22,7 @@ def save_tiny_model(folder, seed=0, spread=0.1):
     vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
     inner = Tokenizer(models.WordLevel(vocabulary, unk_token=SPECIAL[0]))
     inner.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-    inner.decoder = decoders.Fuse()
+    inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])  # One that llguidance knows.
     inner.add_special_tokens(SPECIAL)
     names = {"unk_token": SPECIAL[0], "pad_token": SPECIAL[0], "eos_token": SPECIAL[2]}
     PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE, **names).save_pretrained(folder)

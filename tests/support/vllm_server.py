@@ -56,7 +56,8 @@ def vllm_serve(model, log, *options):
     port = free_port()
     command = [
         *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--host=127.0.0.1", f"--port={port}"),
-        *("--dtype=float32", "--enforce-eager", f"--kv-cache-memory-bytes={32 << 20}"),
+        *("--dtype=float32", "--enforce-eager", "--no-enable-chunked-prefill", f"--kv-cache-memory-bytes={32 << 20}"),
+        '--structured-outputs-config={"backend": "guidance", "enable_in_reasoning": true}',
         *("--logprobs-mode=processed_logprobs", f"--worker-extension-cls={EXTENSION}", *options),
     ]
     process, url = processes.spawn(command, os.environ | ENVIRONMENT, log), f"http://127.0.0.1:{port}"

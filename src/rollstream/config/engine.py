@@ -1,18 +1,24 @@
 """Settings of the engines and of sampling."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rollstream.config.section import Section, base_of
+from rollstream.util.loading import suggest
+
+_BUILT_IN_KINDS = ("auto", "vllm", "transformers", "openai", "sim")
 
 
 class EngineConfig(Section):
     """The `engine` section, or an entry of `models`: a model, and the engines that serve it."""
 
-    kind: Literal["auto", "vllm", "transformers", "openai", "sim"] = "auto"
-    """The inference backend. `auto` is vLLM where it is installed and there is a GPU, else transformers."""
+    kind: str = "auto"
+    """`vllm`, `transformers`, `openai`, `sim`, or [your own](engines.md#your-own-engine) `file.py:Class`.
+
+    `auto` is vLLM where it is installed and there is a GPU, else transformers.
+    """
     model: str = ""
     """A Hugging Face model's name, or a folder."""
     tokenizer: str | None = None
@@ -24,7 +30,7 @@ class EngineConfig(Section):
     tool_format: str = "auto"
     """How the model writes tool calls: `auto`, a [built-in format](models.md#tool-formats), or your `file.py:name`."""
     url: str | None = None
-    """The server's base URL for `openai`, such as http://127.0.0.1:8000/v1. `model` then names its tokenizer too."""
+    """The server's base URL for `openai`, such as http://127.0.0.1:8000/v1."""
     count: int = Field(1, ge=1)
     """How many engines to run."""
     gpus: float | None = Field(None, ge=0)
@@ -39,12 +45,24 @@ class EngineConfig(Section):
     """Seconds that an engine may take to load."""
 
     @property
+    def is_plugin(self) -> bool:
+        """Whether `kind` names a user's own engine."""
+        return self.kind not in _BUILT_IN_KINDS
+
+    @property
     def tokenizer_source(self) -> tuple[str | None, str | None]:
         """The name or folder of the tokenizer, which is None for the byte tokenizer, and its revision if pinned."""
         revision = self.args.get("tokenizer_revision")
         if self.kind == "sim" or self.tokenizer not in (None, self.model):
             return self.tokenizer, revision  # `args.revision` is a commit of the model's repository.
         return self.args.get("tokenizer") or self.model or None, revision or self.args.get("revision")
+
+    @field_validator("kind")
+    @classmethod
+    def _check_kind(cls, kind: str) -> str:
+        if kind not in _BUILT_IN_KINDS and ":" not in kind:
+            raise ValueError(f"unknown engine {kind!r}: {suggest(kind, _BUILT_IN_KINDS)} (your own is file.py:Class)")
+        return kind
 
     @field_validator("model", "tokenizer")
     @classmethod
@@ -66,6 +84,8 @@ class EngineConfig(Section):
 
     @model_validator(mode="after")
     def _has_server(self) -> Self:
+        if self.is_plugin:
+            return self
         if (self.kind == "openai") != bool(self.url):
             raise ValueError("`url` goes with `kind: openai`, and neither without the other")
         if self.url and self.count > 1:
@@ -74,7 +94,7 @@ class EngineConfig(Section):
 
     @model_validator(mode="after")
     def _has_model(self) -> Self:
-        if not self.model and self.kind != "sim":
+        if not self.model and self.kind != "sim" and not self.is_plugin:
             raise ValueError("`model` is missing: give a Hugging Face model's name or a folder")
         return self
 

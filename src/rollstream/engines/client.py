@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from rollstream.cluster.handles import ActorLostError, Directory, Handle
@@ -15,9 +16,12 @@ from rollstream.engines.host import EngineDiedError
 from rollstream.engines.protocol import Completion, EngineApi, EngineInfo, Request
 from rollstream.rendering.renderer import Renderer, load_renderer
 from rollstream.wire import Floats, Ids
+from rollstream.wire.tokens import Tokens
 
 A = TypeVar("A")
 R = TypeVar("R")
+OnProgress = Callable[[int, Tokens], None]
+"""A function of the offset of a chunk in its reply, and that chunk."""
 
 # A request that is running each time an engine dies is the likely cause, so it must not be retried for ever.
 _MAX_DEATHS = 5
@@ -42,6 +46,8 @@ class _EngineChannel:
         self.actor, self._caller, self._on_change = actor, caller, on_change
         self.open, self.paused = True, False
         self.pending: dict[int, asyncio.Future[Completion]] = {}
+        self._chunks: dict[int, Callable[[Tokens], None]] = {}
+        """What takes the chunks, all but the last, of each pending request that asked for chunks."""
         self.sent = asyncio.Event()
         """Set while every request and abort so far has reached the engine, and once the channel is closed."""
         self.sent.set()
@@ -53,20 +59,25 @@ class _EngineChannel:
         for loop in self._loops:
             loop.add_done_callback(self._on_loop_done)
 
-    async def generate(self, request: Request) -> Completion:
+    async def generate(self, request: Request, on_progress: OnProgress | None = None) -> Completion:
         number = next(self._numbers)
-        answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Tokens] = asyncio.get_running_loop().create_future()
         self.pending[number] = answer
+        chunks: list[Tokens] = []
+        if request.chunk_tokens:
+            self._chunks[number] = partial(_take_chunk, chunks, on_progress)
         self._requests.append((number, request))
         self._schedule_send()
         try:
-            return await answer
+            last = await answer
         except asyncio.CancelledError:
             self._aborts.append(number)
             self._schedule_send()
             raise
         finally:
             del self.pending[number]
+            self._chunks.pop(number, None)
+        return Tokens.join([*chunks, last]) if chunks else last
 
     async def score(self, tokens: Ids) -> Floats:
         try:
@@ -117,8 +128,14 @@ class _EngineChannel:
             for number, result in answers:
                 if isinstance(result, EngineDiedError):
                     raise result
-                if (answer := self.pending.get(number)) and not answer.done():
-                    answer.set_exception(result) if isinstance(result, Exception) else answer.set_result(result)
+                if not (answer := self.pending.get(number)) or answer.done():
+                    continue
+                if isinstance(result, Exception):
+                    answer.set_exception(result)
+                elif result.finish_reason:
+                    answer.set_result(result)
+                else:
+                    self._chunks[number](result)
             await self._let_batch_fill()
 
     async def _let_batch_fill(self) -> None:
@@ -128,6 +145,13 @@ class _EngineChannel:
         """
         if len(self.pending) > _BATCHING_ABOVE:
             await asyncio.sleep(_BATCHING_DELAY)
+
+
+def _take_chunk(chunks: list[Tokens], on_progress: OnProgress | None, chunk: Tokens) -> None:
+    if on_progress:
+        # The loop calls it, so that an exception in it does not close the channel that other requests share.
+        asyncio.get_running_loop().call_soon(on_progress, sum(map(len, chunks)), chunk)
+    chunks.append(chunk)
 
 
 class EngineClient:
@@ -185,8 +209,16 @@ class EngineClient:
         while not self._loaded:
             await self._available.wait()
 
-    def generate(self, request: Request, affinity: Affinity) -> Awaitable[Completion]:
-        return self._route(_EngineChannel.generate, request, affinity)
+    def generate(
+        self, request: Request, affinity: Affinity, on_progress: OnProgress | None = None
+    ) -> Awaitable[Completion]:
+        """Sample a whole reply.
+
+        With `request.chunk_tokens`, `on_progress` gets each chunk but the last as it arrives. If the engine dies, the
+        reply starts again on another, at offset 0.
+        """
+        method = partial(_EngineChannel.generate, on_progress=on_progress) if on_progress else _EngineChannel.generate
+        return self._route(method, request, affinity)
 
     def score(self, tokens: Ids, affinity: Affinity) -> Awaitable[Floats]:
         return self._route(_EngineChannel.score, tokens, affinity)

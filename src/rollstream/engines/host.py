@@ -8,14 +8,16 @@ from functools import partial
 from typing import Any
 
 from rollstream.cluster.actors import Supervised
-from rollstream.config.engine import EngineConfig
-from rollstream.engines.protocol import Completion, Engine, EngineAnswer, EngineApi, EngineInfo, Request
+from rollstream.config import Config
+from rollstream.engines.capabilities import Capabilities
+from rollstream.engines.protocol import Engine, EngineAnswer, EngineApi, EngineInfo, Request
 from rollstream.engines.registry import make_engine, resolve_kind
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
+from rollstream.wire.tokens import Tokens
 from rollstream.wire.weights import Layout
 
 _LONG_POLL_SECONDS = 10.0
@@ -29,24 +31,32 @@ class EngineDiedError(RollstreamError):
 class _Caller:
     """The requests that one calling process has running, and the answers that it has yet to collect."""
 
-    running: dict[int, asyncio.Task[Completion]] = field(default_factory=dict)
+    running: dict[int, asyncio.Task[Tokens]] = field(default_factory=dict)
     answers: list[EngineAnswer] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when an answer is ready, or the engine pauses or resumes."""
+
+    def answer(self, number: int, result: Tokens | RollstreamError) -> None:
+        self.answers.append((number, result))
+        self.changed.set()
 
 
 class EngineHost(Supervised, EngineApi):
     """The object inside an engine's actor. `EngineApi` describes its methods."""
 
-    def __init__(self, config: EngineConfig, has_gpu: bool = False) -> None:
+    _capabilities: Capabilities
+
+    def __init__(self, config: Config, model: str, has_gpu: bool = False) -> None:
+        """`model` is the name in `config.engines` of the model to serve."""
         super().__init__()
-        self._config, self._has_gpu = config, has_gpu
+        self._run_config, self._model = config, model
+        self._config, self._has_gpu = config.engines[model], has_gpu
         self._engine: Engine | None = None
         self._starting: asyncio.Task[EngineInfo] | None = None
         self._callers: dict[str, _Caller] = {}
         self._paused = False
         self._gate = Gate(self._set_paused)
-        self._loader = WeightLoader(config, self._started_engine, self._gate)
+        self._loader = WeightLoader(self._config, self._started_engine, self._gate)
         self._served = 0
 
     async def start(self) -> None:
@@ -57,8 +67,11 @@ class EngineHost(Supervised, EngineApi):
         return await asyncio.shield(self._starting)
 
     async def _load(self) -> EngineInfo:
-        self._engine = await asyncio.to_thread(make_engine, self._config, self._has_gpu)
-        return await self._engine.start()
+        self._engine = await asyncio.to_thread(make_engine, self._config, self._has_gpu, self._run_config.base)
+        info = await self._engine.start()
+        self._capabilities = Capabilities(resolve_kind(self._config, self._has_gpu), info)
+        self._capabilities.check_config(self._run_config, self._model)
+        return info
 
     def report(self) -> dict[str, Any]:
         if self._engine:
@@ -70,7 +83,7 @@ class EngineHost(Supervised, EngineApi):
     async def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
         state = self._callers.setdefault(caller, _Caller())
         for number, request in requests:
-            task = state.running[number] = asyncio.create_task(self._generate(request))
+            task = state.running[number] = asyncio.create_task(self._generate(state, number, request))
             task.add_done_callback(partial(self._queue_answer, state, number))
         await _abort([state.running[number] for number in aborts if number in state.running])
 
@@ -130,21 +143,32 @@ class EngineHost(Supervised, EngineApi):
         for state in self._callers.values():
             state.changed.set()
 
-    async def _generate(self, request: Request) -> Completion:
+    async def _generate(self, state: _Caller, number: int, request: Request) -> Tokens:
+        """Run a request, queue the chunks of its reply as they come, and return the last one."""
+        self._capabilities.check_request(request)
         async with self._gate:
-            return await self._started_engine().generate(request)
+            if not request.chunk_tokens or "chunks" not in self._capabilities:
+                return await self._started_engine().generate(request)
+            sent = 0
+
+            def on_chunk(chunk: Tokens) -> None:
+                nonlocal sent
+                sent += len(chunk)
+                state.answer(number, chunk)
+
+            reply = await self._started_engine().generate(request, on_chunk)
+            return reply[sent:]
 
     def _started_engine(self) -> Engine:
         assert self._engine is not None
         return self._engine
 
-    def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[Completion]) -> None:
+    def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[Tokens]) -> None:
         del state.running[number]
         if not task.cancelled():
             error = task.exception()
             self._served += error is None
-            state.answers.append((number, self._portable_error(error) if error else task.result()))
-            state.changed.set()
+            state.answer(number, self._portable_error(error) if error else task.result())
 
     def _portable_error(self, error: BaseException) -> RollstreamError:
         """Convert an error to one that a caller can load without the engine's packages.
@@ -159,7 +183,7 @@ class EngineHost(Supervised, EngineApi):
         return kind(f"the engine failed a request: {describe(error)}")
 
 
-async def _abort(tasks: Sequence[asyncio.Task[Completion]]) -> None:
+async def _abort(tasks: Sequence[asyncio.Task[Tokens]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:

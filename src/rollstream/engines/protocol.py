@@ -1,13 +1,15 @@
 """The interfaces of an engine and of its actor: token ids go in, and token ids and their logprobs come out."""
 
-from collections.abc import Awaitable, Collection, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
 from rollstream.cluster.actors import ActorApi
-from rollstream.errors import RollstreamError
+from rollstream.config.engine import EngineConfig
+from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.weights.loader import LoadedWeights
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids, Sampling
@@ -17,15 +19,20 @@ from rollstream.wire.weights import Layout
 
 
 class EngineInfo(msgspec.Struct):
-    """The length limit and the tokenizer of an engine's model."""
+    """The description that an engine gives of itself once it has started."""
 
     max_length: int
     """The most tokens in a sequence, prompt included."""
     tokenizer: str | None
     """The name or folder to load the tokenizer from, or None for the `sim` engine's byte tokenizer."""
     trust_remote_code: bool = False
+    """Whether loading the tokenizer may run its repository's code."""
     revision: str | None = None
     """The tokenizer's revision, if the config pins one."""
+    capabilities: Collection[str] = ()
+    """The [capabilities](engines.md#capabilities) that the engine has. Whatever needs another is refused."""
+    remedies: dict[str, str] = {}
+    """What a user can do about a capability that the engine lacks, by its name. The refusal ends with this."""
 
 
 class Constraint(msgspec.Struct, frozen=True):
@@ -34,60 +41,111 @@ class Constraint(msgspec.Struct, frozen=True):
     schema: str | None = None
     """A JSON schema, as JSON text."""
     regex: str | None = None
+    """A regular expression, with no look-around and no back-references."""
     choices: tuple[str, ...] | None = None
+    """The texts to choose from."""
+
+
+class Media(msgspec.Struct, frozen=True):
+    """An input other than text, for which the prompt has placeholder tokens."""
+
+    kind: str
+    """`image`. An engine must have the capability of this name."""
+    data: bytes
+    """The content of its file."""
 
 
 class Request(msgspec.Struct, array_like=True):
     """A request for one completion. The caller ensures that the prompt and `max_tokens` fit in `max_length`."""
 
     prompt: Ids
+    """The token ids to continue."""
     sampling: Sampling
+    """The sampling settings."""
     seed: int
+    """The seed of this reply's own random stream."""
     stop_ids: tuple[int, ...] = ()
     """Tokens that end the reply besides the model's own end tokens, unless `sampling.ignore_eos` is set."""
     constraint: Constraint | None = None
+    """What the reply must match, if anything."""
+    media: tuple[Media, ...] = ()
+    """The prompt's media, in the order of their placeholders."""
+    chunk_tokens: int = 0
+    """The number of tokens after which the caller wants the next chunk of the reply, or 0 for no chunks."""
 
 
+OnChunk = Callable[[Tokens], None]
 Completion = Tokens
 """All the tokens that an engine sampled for one request, with their `finish_reason`."""
 
 
-class Engine(Protocol):
-    """An inference engine, built from an `EngineConfig`.
+class Engine(ABC):
+    """The base class of inference engines. [Your own](engines.md#your-own-engine) needs only `start` and `generate`.
 
-    No method may block the event loop, which also sends the actor's heartbeat.
+    It is constructed with the config's `engine` section, or an entry of `models`, on a thread. No method may block the
+    event loop, which also sends the actor's heartbeat.
     """
 
+    def __init__(self, config: EngineConfig) -> None:
+        self.config: EngineConfig = config
+        """The engine's settings. `config.args` are for the engine to define."""
+
+    @abstractmethod
     async def start(self) -> EngineInfo:
         """Load the model."""
 
-    async def generate(self, request: Request) -> Completion:
-        """Sample a completion. Many calls run at once, and cancelling one aborts its request in the engine."""
+    @abstractmethod
+    async def generate(self, request: Request, on_chunk: Callable[[Tokens], None] | None = None) -> Tokens:
+        """Sample a reply, and return all of it. Many calls run at once, and cancelling one aborts its request.
+
+        Args:
+            request: What to sample. It needs no capability that the engine lacks.
+            on_chunk: The function to call with the new tokens each time that `request.chunk_tokens` more are sampled,
+                unless they end the reply. It is passed only to an engine with the capability `chunks`.
+
+        Raises:
+            PermanentError: The request is at fault, and would fail again.
+        """
 
     async def score(self, tokens: Ids) -> Floats:
-        """Return the logprob, at temperature 1, of each token but the first, given the tokens before it."""
+        """Return the logprob, at temperature 1, of each token but the first, given the tokens before it.
+
+        Args:
+            tokens: The token ids of a sequence.
+        """
+        raise PermanentError(f"the engine {self.config.kind!r} cannot score tokens: it has no `score` method")
 
     async def load(self, folder: Path, version: int) -> None:
-        """Swap in the checked safetensors of `folder`, and drop every cached prefix.
+        """Swap in new weights, and drop every cached prefix.
 
         Running requests continue under the new weights. If the engine cannot tell which weights gave which token, they
         finish under the old ones instead. Their spans record which happened. The caller sends no new request meanwhile.
-        An engine starts at version 0. After a failure, either the old weights still serve or `check` raises.
-        """
+        After a failure, either the old weights still serve or `check` raises.
 
-    async def sleep(self) -> None:
+        Args:
+            folder: A folder of checked safetensors, which may be deleted once this returns.
+            version: The number for the spans of the tokens that these weights sample. An engine starts at version 0.
+
+        Raises:
+            InputError: The weights are refused, and nothing has changed.
+        """
+        raise InputError(f"the engine {self.config.kind!r} cannot take weights: it has no `load` method")
+
+    async def sleep(self) -> None:  # noqa: B027
         """Release the GPU's memory. The caller has no request running, and calls `wake` before anything else."""
 
-    async def wake(self) -> None: ...
+    async def wake(self) -> None:  # noqa: B027
+        """Take back the memory that `sleep` released."""
 
-    def check(self) -> None:
-        """Raise if the engine has died."""
+    def check(self) -> None:  # noqa: B027
+        """Raise if the engine has died, so that it is replaced and its requests go to another."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:  # noqa: B027
+        """Release the engine's processes and connections."""
 
 
-EngineAnswer = tuple[int, Completion | RollstreamError]
-"""A request's number, with its completion or its error."""
+EngineAnswer = tuple[int, Tokens | RollstreamError]
+"""A request's number, with the next chunk of its reply or with its error. The last chunk has a `finish_reason`."""
 
 
 class EngineApi(ActorApi, Protocol):

@@ -2,9 +2,11 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.common import check_model
+from rollstream.engines.plugin import PluginEngine, load_engine_class
 from rollstream.engines.protocol import Engine
 from rollstream.errors import InputError
 
@@ -24,14 +26,21 @@ def resolve_kind(config: EngineConfig, has_gpu: bool) -> str:
     return "vllm" if has_gpu and find_spec("vllm") else "transformers"
 
 
-def check_engine(config: EngineConfig) -> None:
-    """Raise InputError for any problem that shows quickly on the engine's machine, without loading the model."""
-    if config.kind == "sim":
+def check_engine(config: EngineConfig, base: Path = Path()) -> None:
+    """Raise InputError for any problem that shows quickly on the engine's machine, without loading the model.
+
+    `base` is the folder that a user's own engine is looked for in.
+    """
+    if config.is_plugin:
+        load_engine_class(config.kind, base)
+    elif config.kind == "sim":
         make_engine(config)
-        return
-    _require_packages(resolve_kind(config, has_gpu=False))
+    else:
+        _require_packages(resolve_kind(config, has_gpu=False))
+    if config.tokenizer and not find_spec("transformers"):
+        raise InputError("engine.tokenizer needs transformers: install rollstream with its [transformers] extra")
     check_model(config)
-    if config.url:
+    if config.kind == "openai" and config.url:
         from rollstream.engines.openai.server import check_reachable
 
         check_reachable(config.url)
@@ -43,7 +52,9 @@ def _require_packages(kind: str) -> None:
             raise InputError(f"the {kind} engine needs {package}: install rollstream with its [{kind}] extra")
 
 
-def make_engine(config: EngineConfig, has_gpu: bool = False) -> Engine:
+def make_engine(config: EngineConfig, has_gpu: bool = False, base: Path = Path()) -> Engine:
+    if config.is_plugin:
+        return PluginEngine(config, base)
     _require_packages(kind := resolve_kind(config, has_gpu))
     module, name, _ = _KINDS[kind]
     engine: Engine = getattr(import_module(module), name)(config)

@@ -2,19 +2,24 @@
 
 import asyncio
 import random
+import string
 import zlib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
-from rollstream.engines.common import read_args
-from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.common import read_args, stop_ids_of
+from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.engines.tokenizer import completes_stop, open_tokenizer
 from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.wire import Floats, Ids
+from rollstream.wire.tokens import Tokens
 
 _TABLE_SIZE = 1 << 18
 
@@ -51,42 +56,77 @@ def expected(prompt: Ids, seed: int, length: int) -> tuple[Ids, Floats]:
     return ids[start : start + length], logprobs[start : start + length]
 
 
-class SimEngine:
+class _Bytes:
+    """The byte tokenizer, behind the methods of a transformers tokenizer that `sim` calls."""
+
+    eos_token_id = ByteTokenizer.END
+
+    def encode(self, text: str, **_: bool) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: list[int], **_: bool) -> str:
+        return bytes(ids).decode(errors="replace")
+
+
+class SimEngine(Engine):
     """An `Engine` whose reply depends only on the request, and which records versions but loads no weights."""
 
+    # It has no distribution, so any setting that would reshape one is met.
+    capabilities = SETTINGS | {"chunks", "sleep"}
+
     def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config)
         self._args = read_args(SimArgs, config)
-        self._max_length = min(config.max_length or 32_768, _TABLE_SIZE)
         self.version = 0
 
     async def start(self) -> EngineInfo:
-        return EngineInfo(self._max_length, None)
+        name = self.config.tokenizer
+        self._tokenizer: Any = await asyncio.to_thread(open_tokenizer, self.config) if name else _Bytes()
+        self._letters = np.array([self._encode(letter)[-1] for letter in string.ascii_lowercase], np.int32)
+        end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
+        self._replies = [np.array([*self._encode(reply), *end], np.int32) for reply in self._args.replies]
+        return EngineInfo(min(self.config.max_length or 32_768, _TABLE_SIZE), name, capabilities=self.capabilities)
 
-    async def generate(self, request: Request) -> Completion:
-        args, version = self._args, self.version
-        if args.latency:
-            await asyncio.sleep(args.seconds(request.seed))
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
+        reply, seconds = self._reply(request), self._args.seconds(request.seed)
+        if on_chunk:
+            starts = range(0, len(reply), request.chunk_tokens)
+            seconds /= len(starts)
+            for start in starts[:-1]:
+                await asyncio.sleep(seconds)
+                on_chunk(reply[start : start + request.chunk_tokens])
+        if seconds:
+            await asyncio.sleep(seconds)
+        return reply
+
+    def _reply(self, request: Request) -> Tokens:
         ids, logprobs = expected(request.prompt, request.seed, request.sampling.max_tokens)
-        if args.replies:
-            reply = args.replies[request.seed % len(args.replies)]
-            ids = np.array([*reply.encode(), ByteTokenizer.END], np.int32)[: len(ids)]
-        reason = "stop" if ids[-1] == ByteTokenizer.END else "length"
-        return Completion(ids, logprobs[: len(ids)], reason, [(0, len(ids), version)])
+        ended = False
+        if self._replies:
+            reply = self._replies[request.seed % len(self._replies)]
+            ids, ended = reply[: len(ids)], len(reply) <= len(ids)
+        elif self.config.tokenizer:
+            ids = self._letters[ids - ord("a")]
+        if length := self._length_at_stop(request, ids):
+            ids, ended = ids[:length], True
+        return Tokens(ids, logprobs[: len(ids)], "stop" if ended else "length", [(0, len(ids), self.version)])
+
+    def _length_at_stop(self, request: Request, ids: Ids) -> int | None:
+        """Return the number of tokens up to the first stop token or the end of a stop string, if there is one."""
+        stops, stop_ids = request.sampling.stop, stop_ids_of(request)
+        if stops or stop_ids:
+            reply: list[int] = []
+            for token in ids.tolist():
+                reply.append(token)
+                if token in stop_ids or (stops and completes_stop(self._tokenizer, reply, stops)):
+                    return len(reply)
+        return None
 
     async def score(self, tokens: Ids) -> Floats:
         return _table()[1][tokens[1:] % _TABLE_SIZE]
 
     async def load(self, folder: Path, version: int) -> None:
         self.version = version
-
-    async def sleep(self) -> None:
-        """Do nothing, since there is no GPU memory to release."""
-
-    async def wake(self) -> None:
-        """Do nothing, since `sleep` released nothing."""
-
-    def check(self) -> None:
-        """Do nothing, since no part of this engine can die."""
-
-    async def close(self) -> None:
-        """Do nothing, since this engine has no resources."""

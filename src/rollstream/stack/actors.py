@@ -14,4 +14,4 @@ def build(config: Config, actor_id: ActorId, directory: Directory, has_gpu: bool
 
     if actor_id.replica.role == "runner":
         return Runner(actor_id, config, directory)
-    return EngineHost(config.engines[actor_id.replica.model], has_gpu)
+    return EngineHost(config, actor_id.replica.model, has_gpu)

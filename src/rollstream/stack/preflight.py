@@ -27,4 +27,4 @@ def preflight(config: Config, *, listening: bool = False) -> None:
         Chain(config)
     if config.ray == "local" and not listening:
         for engine in config.engines.values():
-            check_engine(engine)
+            check_engine(engine, config.base)

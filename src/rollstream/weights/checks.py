@@ -22,9 +22,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 def model_layout(config: EngineConfig) -> Layout | None:
     """Return the names and shapes of the model's tensors on disk, read from a copy of it on the meta device.
 
-    Returns None for `sim`, and for a model that transformers does not know.
+    Returns None for an engine with no model, and for a model that transformers does not know.
     """
-    if config.kind == "sim":
+    if config.kind == "sim" or not config.model:
         return None
     try:
         import torch

@@ -13,8 +13,8 @@ Kind = Literal["train", "eval"]
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """The settings that a reply is sampled with. It is immutable.
 
-    Logprobs are of the distribution that is left after `repetition_penalty`, `temperature`, `min_p`, `top_k` and
-    `top_p`, in that order.
+    Logprobs are of the distribution that is left after any constraint, `repetition_penalty`, `temperature`, `min_p`,
+    `top_k` and `top_p`, in that order.
     """
 
     max_tokens: int = 256

@@ -44,7 +44,11 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
 
     @staticmethod
     def join(chunks: "Sequence[Tokens]") -> "Tokens":
-        """Join one or more consecutive chunks, which must have the same arrays. The last gives the `finish_reason`."""
+        """Join chunks into one. The last gives the `finish_reason`.
+
+        Args:
+            chunks: One or more consecutive chunks, all with the same arrays.
+        """
         if len(chunks) == 1:
             return chunks[0]
         names = chunks[0].arrays.keys()

@@ -7,6 +7,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,20 @@ import numpy as np
 
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
-from rollstream.engines.common import check_model, check_temperature, read_args
+from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.common import NO_LOGPROB, check_model, read_args, reply_fault
+from rollstream.engines.constraints import Grammars
+from rollstream.engines.openai.probes import missing_settings, probe
 from rollstream.engines.openai.server import Server, ServerRefusedError
-from rollstream.engines.openai.weights import ServerWeights
-from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.openai.weights import DEV_MODE, ServerWeights
+from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.engines.tokenizer import last_id, open_tokenizer
+from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
 from rollstream.errors import InputError, PermanentError, RollstreamError, UnavailableError, describe
-from rollstream.wire import Floats, Ids, Sampling
+from rollstream.wire import Floats, Ids
+from rollstream.wire.tokens import Tokens
 
 log = logging.getLogger(__name__)
-
-_PROBE = Request(np.array([11, 7, 5, 13], np.int32), Sampling(max_tokens=4, top_k=1, ignore_eos=True), 0)
 
 
 class OpenAIArgs(Section):
@@ -36,28 +41,49 @@ class OpenAIArgs(Section):
     trust_remote_code: bool = False
 
 
-class OpenAIEngine:
+class OpenAIEngine(Engine):
     """An `Engine` that forwards each request to the server at `engine.url`."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._config, self._args = config, read_args(OpenAIArgs, config)
+        super().__init__(config)
+        self._args = read_args(OpenAIArgs, config)
+        self._grammars = Grammars(partial(open_tokenizer, config))
         self._name = self._args.served_name or config.model
         self._running: set[asyncio.Future[None]] = set()
         self._fatal_error: str | None = None
 
     async def start(self) -> EngineInfo:
-        await asyncio.to_thread(check_model, self._config)
-        self._server = Server(self._config.url or "", self._args.api_key_env)
+        await asyncio.to_thread(check_model, self.config)
+        self._server = Server(self.config.url or "", self._args.api_key_env)
         self._weights = ServerWeights(self._server)
         max_length = self._max_length(await self._wait_for_server())
         await self._weights.open()
         try:
-            probe = await self._complete(_PROBE)
+            await self._complete(probe())
         except ServerRefusedError as error:
             raise InputError(f"{error}. rollstream needs completions that take and return token ids") from None
-        # The probe has top_k=1, so its logprobs are 0 if the server reports those of the distribution sampled from.
-        self._has_processed_logprobs = bool(probe.logprobs.min() > -1e-4)
-        return EngineInfo(max_length, self._config.model, self._args.trust_remote_code)
+        if self.config.tokenizer:
+            await self._check_tokenizer_fits()
+        missing = await missing_settings(self._complete, self._server.url)
+        if not self._weights.dev_mode:
+            missing["sleep"] = DEV_MODE
+        capabilities = (SETTINGS | {"constraint", "sleep"}).difference(missing)
+        tokenizer = self.config.tokenizer or self.config.model
+        return EngineInfo(max_length, tokenizer, self._args.trust_remote_code, None, capabilities, missing)
+
+    async def _check_tokenizer_fits(self) -> None:
+        """Raise InputError if the server's model lacks the tokenizer's last id.
+
+        The id is sent as a bias, which is compared with the model's vocabulary. In a prompt it could crash the server.
+        """
+        last = last_id(await asyncio.to_thread(open_tokenizer, self.config))
+        try:
+            await self._post_completion(probe().prompt, max_tokens=1, logit_bias={str(last): 0})
+        except ServerRefusedError as error:
+            raise InputError(
+                f"engine.tokenizer: {self.config.tokenizer} has {last + 1} token ids, and the server's model does not "
+                f"take the last: {error}"
+            ) from None
 
     async def _wait_for_server(self) -> Any:
         """Wait until the server answers, and return its list of models. `start_timeout` ends the wait.
@@ -76,7 +102,7 @@ class OpenAIEngine:
 
     def _max_length(self, listing: Any) -> int:
         """Return the length limit, after checking the config against the server's list of models."""
-        url, wanted = self._server.url, self._config.max_length
+        url, wanted = self._server.url, self.config.max_length
         try:
             models = {model["id"]: model.get("max_model_len") for model in listing["data"]}
         except (KeyError, TypeError):
@@ -90,32 +116,22 @@ class OpenAIEngine:
             raise InputError(f"engine.max_length is {wanted}, and {url} takes {models[self._name]} tokens")
         return int(length)
 
-    async def generate(self, request: Request) -> Completion:
-        sampling = request.sampling
-        check_temperature(sampling)
-        reshaped = sampling.temperature != 1 or sampling.top_k or sampling.top_p < 1
-        if sampling.temperature and reshaped and not self._has_processed_logprobs:
-            raise PermanentError(
-                f"{self._server.url} gives logprobs from before temperature, top_k and top_p: "
-                "start it with --logprobs-mode processed_logprobs, or sample at temperature 1 without the other two"
-            )
+    async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
+        check_temperature(request.sampling)
+        matcher = await self._grammars.matcher(request)
         async with self._track_request():
-            return await self._complete(request)
+            reply = await self._complete(request)
+        if matcher:
+            options = """--structured-outputs-config '{"backend": "guidance", "enable_in_reasoning": true}'"""
+            await matcher.verify(reply, f"{self._server.url} must be a `vllm serve` with {options}")
+        return reply
 
-    async def _complete(self, request: Request) -> Completion:
+    async def _complete(self, request: Request) -> Tokens:
         """Request a completion, and raise unless the response has the exact token ids and a logprob for each."""
-        sampling = request.sampling
-        choice = await self._post_completion(
-            request.prompt,
-            seed=request.seed,
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k or -1,
-            ignore_eos=sampling.ignore_eos,
-            logprobs=0,
-            return_token_ids=True,
-        )
+        settings = vllm_settings(request)
+        if request.constraint:
+            settings["structured_outputs"] = vllm_constraint(request.constraint)
+        choice = await self._post_completion(request.prompt, return_token_ids=True, **settings)
         url, ids = self._server.url, choice.get("token_ids")
         if not ids:
             raise InputError(
@@ -124,12 +140,16 @@ class OpenAIEngine:
             )
         if choice.get("prompt_token_ids") not in (None, request.prompt.tolist()):
             raise InputError(f"{url} changed the prompt's token ids")
-        logprobs = np.array((choice.get("logprobs") or {}).get("token_logprobs") or [], np.float32)
-        if len(logprobs) != len(ids) or not np.isfinite(logprobs).all():
-            raise InputError(f"{url} does not return a logprob for each token")
         if (reason := choice.get("finish_reason")) not in ("stop", "length"):
             raise RollstreamError(f"{url} ended the request with {reason!r}")
-        return Completion(np.array(ids, np.int32), logprobs, reason, [(0, len(ids), self._weights.version)])
+        # A server leaves the stop string out of the text that it ends.
+        if any(stop in (choice.get("text") or "") for stop in request.sampling.stop):
+            raise InputError(f"{url} ignores stop strings")
+        logprobs = np.array((choice.get("logprobs") or {}).get("token_logprobs") or [], np.float32)
+        reply = Tokens(np.array(ids, np.int32), logprobs, reason, [(0, len(ids), self._weights.version)])
+        if fault := reply_fault(request, reply):
+            raise InputError(f"{url} returned {fault}")
+        return reply
 
     async def score(self, tokens: Ids) -> Floats:
         if len(tokens) == 1:
@@ -141,23 +161,24 @@ class OpenAIEngine:
             "logprobs": 1,
             "logprob_token_ids": [last],
             "return_tokens_as_token_ids": True,
+            # If this were omitted, the server would take it from the model's generation_config.json.
+            "repetition_penalty": 1,
         }
         async with self._track_request():
             choice = await self._post_completion(tokens[:-1], max_tokens=1, temperature=0, **settings)
         try:
             pairs = zip(choice["prompt_logprobs"][1:], given[1:], strict=True)
             found = [position[str(token)]["logprob"] for position, token in pairs]
-            return np.array([*found, choice["logprobs"]["top_logprobs"][0][f"token_id:{last}"]], np.float32)
+            logprobs = np.array([*found, choice["logprobs"]["top_logprobs"][0][f"token_id:{last}"]], np.float32)
         except (LookupError, TypeError, ValueError):
             raise PermanentError(f"{self._server.url} cannot score given tokens, as `vllm serve` can") from None
+        if not (logprobs > NO_LOGPROB).all():
+            raise PermanentError(f"{self._server.url} returned the logprob {logprobs.min():g}, which stands for none")
+        return logprobs
 
     async def _post_completion(self, prompt: Ids, **settings: Any) -> Any:
         """Send a request to `/completions`, and return the first choice of the response."""
-        # If these were omitted, the server would take them from the model's generation_config.json.
-        neutral = {"min_p": 0, "repetition_penalty": 1}
-        reply = await self._server.api(
-            "/completions", {"model": self._name, "prompt": prompt.tolist()} | neutral | settings
-        )
+        reply = await self._server.api("/completions", {"model": self._name, "prompt": prompt.tolist()} | settings)
         try:
             return dict(reply["choices"][0])
         except (LookupError, TypeError, ValueError):

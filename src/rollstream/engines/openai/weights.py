@@ -10,6 +10,7 @@ from rollstream.engines.vllm.worker import EXTENSION
 from rollstream.errors import InputError, PermanentError, UnavailableError
 
 _LABEL_PREFIX = "rollstream-"
+DEV_MODE = "only a `vllm serve` started with VLLM_SERVER_DEV_MODE=1 can"
 
 
 class ServerWeights:
@@ -17,7 +18,7 @@ class ServerWeights:
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._dev_mode = False
+        self.dev_mode = False
         self._reload_method: str | None = None
         self.version = 0
 
@@ -27,14 +28,14 @@ class ServerWeights:
             label = await self._label()
         except (ServerRefusedError, KeyError, TypeError):
             return
-        self._dev_mode = True
+        self.dev_mode = True
         if label.startswith(_LABEL_PREFIX):
             # An engine that was killed during a swap may have left the server paused.
             await self._server.control("POST", "/resume")
 
     async def confirm(self) -> None:
         """Raise unless the server has the version that replies are about to be labelled with."""
-        if not self._dev_mode:
+        if not self.dev_mode:
             return
         label, url = await self._label(), self._server.url
         if self.version and label != f"{_LABEL_PREFIX}{self.version}":
@@ -71,10 +72,8 @@ class ServerWeights:
 
     def require_dev_mode(self, action: str) -> None:
         """Raise InputError, naming `action`, unless the server has vLLM's development routes."""
-        if not self._dev_mode:
-            raise InputError(
-                f"{self._server.url} cannot {action}: only a `vllm serve` started with VLLM_SERVER_DEV_MODE=1 can"
-            )
+        if not self.dev_mode:
+            raise InputError(f"{self._server.url} cannot {action}: {DEV_MODE}")
 
     async def _label(self) -> str:
         return str((await self._server.control("GET", "/weight_info"))["weight_version"])

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,66 +10,12 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from rollstream.engines.protocol import Completion, Request
 from rollstream.engines.transformers.cache import SharedLayer, padding_mask
-from rollstream.errors import RollstreamError
-from rollstream.wire import Floats, Ids, Sampling, Span
+from rollstream.engines.transformers.generation import Generation
+from rollstream.wire import Floats, Ids
 
 _PREFILL_TOKENS = 2048
 """The approximate limit on the prompt tokens that one step prefills, so that aborts and weight updates wait little."""
-
-
-class Generation:
-    """A request and what has been sampled for it."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.tokens: list[int] = request.prompt.tolist()
-        self.logprobs: list[float] = []
-        self.spans: list[Span] = []
-        self.generator: torch.Generator | None = None
-        self.outcome: Completion | Exception | None = None
-        self.aborted = False
-
-    @property
-    def live(self) -> bool:
-        return self.outcome is None and not self.aborted
-
-    def extend(self, logits: Tensor, version: int, stop_ids: Collection[int]) -> None:
-        """Sample one more token from `logits`, and set `outcome` if the reply has ended."""
-        sampling, done = self.request.sampling, len(self.logprobs)
-        self.generator = self.generator or torch.Generator(logits.device).manual_seed(self.request.seed)
-        token, logprob = sample(logits, sampling, self.generator)
-        if not np.isfinite(logprob):
-            self.outcome = RollstreamError(f"version {version} of the weights gives logits that are not numbers")
-            return
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        start = self.spans.pop()[0] if self.spans and self.spans[-1][2] == version else done
-        self.spans.append((start, done + 1, version))
-        stopped = token in stop_ids and not sampling.ignore_eos
-        if stopped or done + 1 == sampling.max_tokens:
-            ids, logprobs = np.array(self.tokens[-done - 1 :], np.int32), np.array(self.logprobs, np.float32)
-            self.outcome = Completion(ids, logprobs, "stop" if stopped else "length", self.spans)
-
-
-def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tuple[int, float]:
-    """Sample a token, and return it with its logprob after temperature, top_k and top_p."""
-    logits = logits.float()
-    if sampling.temperature == 0:
-        token = int(logits.argmax())
-        return token, float(logits.log_softmax(-1)[token])
-    logits = (logits - logits.max()) / max(sampling.temperature, 1e-6)
-    if 0 < sampling.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
-    if sampling.top_p < 1:
-        ordered, order = logits.softmax(-1).sort(descending=True)
-        logits = logits.index_fill(0, order[ordered.cumsum(-1) - ordered >= sampling.top_p], -torch.inf)
-    logprobs = logits.log_softmax(-1)
-    # The Gumbel-max trick, unlike a cumulative sum, hardly ever picks another token because of a batch's rounding.
-    noise = -torch.rand(len(logits), generator=generator, dtype=torch.float64, device=logits.device).log()
-    token = int((logprobs.exp() / noise).argmax())
-    return token, float(logprobs[token])
 
 
 class _DecodeBatch:
@@ -101,8 +47,8 @@ class Batcher:
     generations of one prompt can share a batch.
     """
 
-    def __init__(self, model: Any, stop_ids: Collection[int], max_batch: int) -> None:
-        self._model, self._stop_ids, self._max_batch = model, stop_ids, max_batch
+    def __init__(self, model: Any, max_batch: int) -> None:
+        self._model, self._max_batch = model, max_batch
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
         self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
@@ -118,7 +64,7 @@ class Batcher:
 
     @torch.inference_mode()
     def step(self, arrivals: Sequence[Generation]) -> list[Generation]:
-        """Sample a token for each running generation and each that can be admitted. Returns those that ended."""
+        """Sample a token for each running generation and each that can be admitted. Returns those generations."""
         self._waiting.extend(arrivals)
         self._drop_ended()
         advanced = [generation for batch in self._batches for generation in self._decode(batch)]
@@ -126,7 +72,7 @@ class Batcher:
         for generations in self._admit():
             self._prefill(generations)
             advanced += generations
-        return [generation for generation in advanced if generation.outcome is not None]
+        return advanced
 
     def preempt_all(self) -> None:
         """Drop the caches and requeue the running generations, which a later step will prefill again."""
@@ -166,7 +112,7 @@ class Batcher:
         cache = DynamicCache() if self._plain_attention else DynamicCache(config=self._model.config)
         logits = self._forward(cache, input_ids=self._tensor([generations[0].tokens]))[0]
         for generation in generations:
-            generation.extend(logits, self.version, self._stop_ids)
+            generation.extend(logits, self.version)
         if not (generations := [generation for generation in generations if generation.live]):
             return
         if not self._plain_attention:
@@ -185,7 +131,7 @@ class Batcher:
             lengths = self._tensor([len(generation.tokens) for generation in batch.generations])
             inputs |= {"attention_mask": padding_mask(lengths), "position_ids": lengths[:, None] - 1}
         for generation, logits in zip(batch.generations, self._forward(batch.cache, **inputs), strict=True):
-            generation.extend(logits, self.version, self._stop_ids)
+            generation.extend(logits, self.version)
         return batch.generations
 
     def _forward(self, cache: Any, **inputs: Tensor) -> Any:

@@ -5,24 +5,30 @@ import gc
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from pydantic import Field
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
+from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
-from rollstream.engines.protocol import Completion, EngineInfo, Request
-from rollstream.engines.transformers.batch import Batcher, Generation
+from rollstream.engines.constraints import Grammars
+from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
+from rollstream.engines.transformers.batch import Batcher
 from rollstream.engines.transformers.cpu import pack, packable_layers
+from rollstream.engines.transformers.generation import Generation
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.weights.checks import MODEL_BUILD_LOCK
 from rollstream.wire import Floats, Ids
+from rollstream.wire.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +53,38 @@ class TransformersArgs(Section):
     attn_implementation: str | None = None
 
 
-class TransformersEngine:
+@dataclass
+class _Listener:
+    """The call of `generate` that waits for a generation."""
+
+    answer: asyncio.Future[Tokens]
+    on_chunk: OnChunk | None
+    sent: int = 0
+
+    def update(self, generation: Generation) -> None:
+        """Answer the call if the generation has ended, or else pass on a chunk if one is due."""
+        if isinstance(outcome := generation.outcome, Exception):
+            self.answer.set_exception(outcome)
+        elif outcome is not None:
+            self.answer.set_result(outcome)
+        elif self.on_chunk and len(generation.reply) - self.sent >= generation.request.chunk_tokens:
+            self.on_chunk(generation.since(self.sent))
+            self.sent = len(generation.reply)
+
+
+class TransformersEngine(Engine):
     """An `Engine` that runs a transformers model in this process, with continuous batching."""
 
     _model: Any
     _batcher: Batcher
 
     def __init__(self, config: EngineConfig) -> None:
-        self._config, self._args = config, read_args(TransformersArgs, config)
+        super().__init__(config)
+        self._args = read_args(TransformersArgs, config)
         self._device = self._args.device or ("cuda" if torch.cuda.is_available() else "cpu")
         self._thread = ThreadPoolExecutor(1, "model")
         self._arrivals: list[Generation] = []
-        self._answers: dict[Generation, asyncio.Future[Completion]] = {}
+        self._listeners: dict[Generation, _Listener] = {}
         self._has_work = asyncio.Event()
         self._stepping: asyncio.Task[None] | None = None
         self._fatal_error: str | None = None
@@ -73,9 +99,10 @@ class TransformersEngine:
             return self._open()
 
     def _open(self) -> EngineInfo:
-        name, args = self._config.model, self._args
-        check_model(self._config)
+        name, args = self.config.model, self._args
+        check_model(self.config)
         transformers_logging.disable_progress_bar()
+        self._tokenizer = open_tokenizer(self.config)
         model = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=args.dtype or ("float32" if self._device == "cpu" else "auto"),
@@ -86,31 +113,37 @@ class TransformersEngine:
         self._packed = packable_layers(model)
         pack(self._packed)
         self._vocab_size = len(model.get_input_embeddings().weight)
+        check_tokenizer_fits(self.config, self._tokenizer, self._vocab_size)
+        self._grammars = Grammars(lambda: self._tokenizer, self._vocab_size)
         torch.set_num_threads(
-            args.threads or (1 if model.num_parameters() < _MIN_PARAMETERS_FOR_THREADS else cpu_threads(self._config))
+            args.threads or (1 if model.num_parameters() < _MIN_PARAMETERS_FOR_THREADS else cpu_threads(self.config))
         )
         log.info("loaded %s on %s in %s, with %d threads", name, self._device, model.dtype, torch.get_num_threads())
         ends = model.generation_config.eos_token_id
-        end_of_turn = AutoTokenizer.from_pretrained(name, trust_remote_code=args.trust_remote_code).eos_token_id
-        self._batcher = Batcher(model, {end_of_turn, *(ends if isinstance(ends, list) else [ends])}, args.max_batch)
+        self._end_ids = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self._batcher = Batcher(model, args.max_batch)
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if longest and (self._config.max_length or 0) > longest:
-            raise InputError(f"engine.max_length is {self._config.max_length}, and {name} takes {longest} tokens")
-        return EngineInfo(self._config.max_length or longest or 32_768, name, args.trust_remote_code)
+        if longest and (self.config.max_length or 0) > longest:
+            raise InputError(f"engine.max_length is {self.config.max_length}, and {name} takes {longest} tokens")
+        return EngineInfo(
+            self.config.max_length or longest or 32_768,
+            self.config.tokenizer or name,
+            args.trust_remote_code,
+            capabilities=SETTINGS | {"constraint", "chunks", "sleep"},
+        )
 
-    async def generate(self, request: Request) -> Completion:
-        self.check()
+    async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         check_ids(request.prompt, self._vocab_size)
-        generation = Generation(request)
-        answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self._answers[generation] = answer
+        generation = Generation(request, self._tokenizer, self._end_ids, await self._grammars.matcher(request))
+        self.check()
+        listener = self._listeners[generation] = _Listener(asyncio.get_running_loop().create_future(), on_chunk)
         self._arrivals.append(generation)
         self._has_work.set()
         try:
-            return await answer
+            return await listener.answer
         finally:
             generation.aborted = True
-            del self._answers[generation]
+            del self._listeners[generation]
 
     async def _step_loop(self) -> None:
         """Step the batcher whenever there are requests, and answer those that end."""
@@ -118,10 +151,9 @@ class TransformersEngine:
             while await self._has_work.wait():
                 arrivals, self._arrivals = self._arrivals, []
                 for generation in await self._on_model_thread(self._batcher.step, arrivals):
-                    answer, outcome = self._answers.get(generation), generation.outcome
-                    if answer and not answer.done() and outcome:
-                        answer.set_exception(outcome) if isinstance(outcome, Exception) else answer.set_result(outcome)
-                if not self._arrivals and not self._answers and not self._batcher.busy:
+                    if (listener := self._listeners.get(generation)) and not listener.answer.done():
+                        listener.update(generation)
+                if not self._arrivals and not self._listeners and not self._batcher.busy:
                     self._has_work.clear()
         except Exception as error:
             self._die(describe(error))
@@ -198,9 +230,9 @@ class TransformersEngine:
     def _die(self, cause: str) -> None:
         """Mark the engine as dead, and fail every running request."""
         self._fatal_error = self._fatal_error or cause
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_exception(RollstreamError(cause))
+        for listener in self._listeners.values():
+            if not listener.answer.done():
+                listener.answer.set_exception(RollstreamError(cause))
 
     async def _on_model_thread(self, work: Callable[..., T], *args: Any) -> T:
         def run() -> T:

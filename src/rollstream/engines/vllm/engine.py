@@ -3,25 +3,34 @@
 import asyncio
 import dataclasses
 import itertools
+from collections.abc import Callable
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.common import check_ids, check_model, check_temperature
-from rollstream.engines.protocol import Completion, EngineInfo, Request
+from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.common import check_ids, check_model
+from rollstream.engines.constraints import Grammars
+from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
 from rollstream.engines.vllm import setup
 from rollstream.engines.vllm.output import OutputTail
+from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
-from rollstream.wire import Floats, Ids
+from rollstream.wire import Floats, Ids, Span
+from rollstream.wire.tokens import Tokens
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     """An `Engine` backed by vLLM, which is imported only when the engine starts."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._config, self._on_cpu = config, setup.is_cpu_build()
+        super().__init__(config)
+        self._on_cpu = setup.is_cpu_build()
+        self._version = 0
         self._output = OutputTail()
         self._numbers = itertools.count()
         self._llm: Any = None
@@ -30,49 +39,73 @@ class VllmEngine:
     async def start(self) -> EngineInfo:
         await asyncio.to_thread(self._open)
         await self._llm.update_weight_version("0")
-        model, args = self._llm.model_config, self._config.args
+        model, missing = self._llm.model_config, setup.missing_capabilities(self._llm.vllm_config)
         self._vocab_size = model.get_vocab_size()
-        revision = args.get("tokenizer_revision") or args.get("revision")
-        return EngineInfo(model.max_model_len, model.tokenizer, model.trust_remote_code, revision)
+        self._grammars = Grammars(self._llm.get_tokenizer, self._vocab_size)
+        capabilities = (SETTINGS | {"constraint", "chunks", "sleep"}).difference(missing)
+        length, revision = model.max_model_len, self.config.tokenizer_source[1]
+        return EngineInfo(length, model.tokenizer, model.trust_remote_code, revision, capabilities, missing)
 
     def _open(self) -> None:
-        check_model(self._config)
-        setup.prepare_environment(self._config, self._on_cpu)
+        check_model(self.config)
+        setup.prepare_environment(self.config, self._on_cpu)
         from vllm import AsyncEngineArgs
+        from vllm.config import StructuredOutputsConfig
         from vllm.v1.engine.async_llm import AsyncLLM
 
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-        arguments = setup.engine_arguments(self._config, self._on_cpu, known)
+        arguments = setup.engine_arguments(self.config, self._on_cpu, known)
         try:
+            arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
             settings = AsyncEngineArgs(**arguments).create_engine_config()
+            if self.config.tokenizer:
+                check_tokenizer_fits(self.config, open_tokenizer(self.config), settings.model_config.get_vocab_size())
             if self._on_cpu and not settings.cache_config.kv_cache_memory_bytes:
                 setup.size_cpu_cache(settings)
             self._llm = AsyncLLM.from_vllm_config(settings, disable_log_stats=arguments.get("disable_log_stats", False))
+        except InputError:
+            raise
         except Exception as error:
             raise RollstreamError(f"vLLM: {self._output.first_error() or describe(error)}") from error
         self._output = OutputTail()
 
-    async def generate(self, request: Request) -> Completion:
-        sampling = request.sampling
-        check_temperature(sampling)
-        result = await self._run(
-            request.prompt,
-            seed=request.seed,
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            ignore_eos=sampling.ignore_eos,
-            logprobs=0,
-            flat_logprobs=True,
-        )
-        reply = result.outputs[0]
-        # Each position lists the sampled token first.
-        logprobs = np.array(reply.logprobs.logprobs, np.float32)[reply.logprobs.start_indices]
-        if not np.isfinite(logprobs).all():
-            raise RollstreamError("the weights give logits that are not numbers")
-        spans = [(span.start, span.end, int(span.version)) for span in reply.weight_versions]
-        return Completion(np.array(reply.token_ids, np.int32), logprobs, reply.finish_reason, spans)
+    async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
+        check_temperature(request.sampling)
+        matcher = await self._grammars.matcher(request)
+        if on_chunk:
+            reply = await self._stream(request, on_chunk)
+        else:
+            output = (await self._run(request.prompt, **_sampling_params(request))).outputs[0]
+            reply = _tokens_of(output, _spans_of(output))
+        if matcher:
+            await matcher.verify(reply, "its grammar failed in mid-reply, as the engine's log says")
+        return reply
+
+    async def _stream(self, request: Request, on_chunk: OnChunk) -> Tokens:
+        """Run a request with an output for each step, and pass those on in chunks.
+
+        vLLM gives the version spans only with its last output. So each step gets the version that is loaded when its
+        output arrives, which is right because `load` pauses vLLM first, and the result is compared with vLLM's.
+        """
+        chunks: list[Tokens] = []
+        steps: list[Tokens] = []
+        unsent = 0
+
+        def on_output(output: Any) -> None:
+            nonlocal unsent
+            steps.append(_tokens_of(output, [(0, len(output.token_ids), self._version)]))
+            unsent += len(output.token_ids)
+            if unsent >= request.chunk_tokens and not output.finish_reason:
+                chunks.append(Tokens.join(steps))
+                steps.clear()
+                unsent = 0
+                on_chunk(chunks[-1])
+
+        last = (await self._run(request.prompt, on_output, **_sampling_params(request))).outputs[0]
+        reply = Tokens.join([*chunks, *steps])
+        if reply.spans != _spans_of(last):
+            raise RollstreamError(f"the chunks of a reply have the spans {reply.spans}, and vLLM {_spans_of(last)}")
+        return reply
 
     async def score(self, tokens: Ids) -> Floats:
         check_ids(tokens, self._vocab_size)
@@ -86,19 +119,26 @@ class VllmEngine:
         pairs = zip(positions, tokens[1:].tolist(), strict=True)
         return np.array([position[token].logprob for position, token in pairs], np.float32)
 
-    async def _run(self, prompt: Ids, **settings: Any) -> Any:
-        """Run one request with these sampling parameters, and return vLLM's final output."""
+    async def _run(self, prompt: Ids, on_output: Callable[[Any], None] | None = None, **settings: Any) -> Any:
+        """Run one request with these sampling parameters, and return vLLM's final output.
+
+        With `on_output`, each output has only the new tokens, and is passed to that function.
+        """
         from vllm.exceptions import VLLMValidationError
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self.check()
         check_ids(prompt, self._vocab_size)
+        kind = RequestOutputKind.DELTA if on_output else RequestOutputKind.FINAL_ONLY
         try:
-            params = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-            # A cancellation here makes the generator abort its request.
+            params = SamplingParams(**settings, detokenize=bool(settings.get("stop")), output_kind=kind)
             outputs = self._llm.generate(tokens_input(prompt.tolist()), params, str(next(self._numbers)))
-            result = [output async for output in outputs][-1]
+            # The generator aborts its request if it is cancelled or closed early.
+            async with aclosing(outputs):
+                async for result in outputs:
+                    if on_output and result.outputs[0].token_ids:
+                        on_output(result.outputs[0])
         except VLLMValidationError as error:
             raise PermanentError(f"vLLM refuses the request: {error}") from None
         if (reason := result.outputs[0].finish_reason) not in ("stop", "length"):
@@ -112,6 +152,7 @@ class VllmEngine:
             refusals = await self._llm.collective_rpc("reload_published", args=(str(folder),))
             if not any(refusals):
                 await self._llm.update_weight_version(str(version))
+                self._version = version
             elif not all(refusals):
                 raise RollstreamError(next(filter(None, refusals)))
             await self._llm.resume_generation()
@@ -139,3 +180,23 @@ class VllmEngine:
         llm, self._llm = self._llm, None
         if llm:
             await asyncio.to_thread(llm.shutdown)
+
+
+def _sampling_params(request: Request) -> dict[str, Any]:
+    """Return the arguments of vLLM's `SamplingParams` for a request."""
+    from vllm.sampling_params import StructuredOutputsParams
+
+    constraint = request.constraint and StructuredOutputsParams(**vllm_constraint(request.constraint))
+    return vllm_settings(request) | {"structured_outputs": constraint, "flat_logprobs": True}
+
+
+def _spans_of(output: Any) -> list[Span]:
+    return [(span.start, span.end, int(span.version)) for span in output.weight_versions]
+
+
+def _tokens_of(output: Any, spans: list[Span]) -> Tokens:
+    # Each position lists the sampled token first.
+    logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
+    if not np.isfinite(logprobs).all():
+        raise RollstreamError("the weights give logits that are not numbers")
+    return Tokens(np.array(output.token_ids, np.int32), logprobs, output.finish_reason or "", spans)

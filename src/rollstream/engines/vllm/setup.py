@@ -23,6 +23,9 @@ _FIXED_ARGUMENTS = {
     "worker_extension_cls": EXTENSION,
 }
 _CONFIG_KEYS = {"model": "engine.model", "max_model_len": "engine.max_length"}
+# vLLM's `auto` keeps the backend that suited the first constraint for all later ones. With a reasoning parser, which
+# some models get unasked, it would leave a reply free until the thought ends.
+_GRAMMARS = {"backend": "guidance", "enable_in_reasoning": True}
 _CPU_CACHE_BYTES = 1 << 30
 
 
@@ -63,6 +66,11 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
         if value != _FIXED_ARGUMENTS.get(key, value):
             raise InputError(f"engine.args.{key} must be {_FIXED_ARGUMENTS[key]!r}, or logprobs would be wrong")
     defaults: dict[str, Any] = {"model": config.model, "max_model_len": config.max_length}
+    if config.tokenizer:
+        if config.args.get("tokenizer", config.tokenizer) != config.tokenizer:
+            raise InputError("engine.tokenizer and engine.args.tokenizer differ: keep the first")
+        # Given no revision for a tokenizer, vLLM would look for the model's in the tokenizer's repository.
+        defaults |= {"tokenizer": config.tokenizer, "tokenizer_revision": config.tokenizer_source[1] or "main"}
     if on_cpu:
         # In a chunked prefill vLLM rewinds a seeded request's random generator, which crashes it on a CPU.
         defaults |= {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": False}
@@ -71,7 +79,20 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
     if _worker_count(config) > 1:
         # The actor holds all of the engine's GPUs already, so Ray would find none for workers of vLLM's own.
         defaults |= {"distributed_executor_backend": "mp"}
-    return defaults | config.args | _FIXED_ARGUMENTS
+    grammars = {"structured_outputs_config": _GRAMMARS | config.args.get("structured_outputs_config", {})}
+    return defaults | config.args | grammars | _FIXED_ARGUMENTS
+
+
+def missing_capabilities(settings: Any) -> dict[str, str]:
+    """Return the capabilities that the user's arguments have cost a vLLM of these settings, each with its remedy."""
+    if settings.model_config.skip_tokenizer_init:
+        return dict.fromkeys(("stop", "constraint"), "take skip_tokenizer_init out of engine.args")
+    missing = {}
+    if any(getattr(settings.structured_outputs_config, key) != value for key, value in _GRAMMARS.items()):
+        missing["constraint"] = f"engine.args.structured_outputs_config must keep {_GRAMMARS}"
+    if settings.speculative_config:
+        missing["min_p"] = "vLLM has none with engine.args.speculative_config"
+    return missing
 
 
 def size_cpu_cache(settings: Any) -> None:

@@ -1,0 +1,59 @@
+"""The capabilities that an engine declares, and the refusal of a config or a request that needs another."""
+
+from collections.abc import Iterator
+
+from rollstream.config import Config
+from rollstream.config.root import POLICY
+from rollstream.engines.protocol import EngineInfo, Request
+from rollstream.errors import InputError, PermanentError
+from rollstream.util.loading import suggest
+from rollstream.wire import Sampling
+
+_DEFAULTS = Sampling()
+SETTINGS = frozenset(Sampling.__struct_fields__) - {"max_tokens"}
+"""The capabilities that are named after a sampling setting. An engine without one gets only the setting's default."""
+_KNOWN = SETTINGS | {"constraint", "image", "chunks", "sleep"}
+_UNUSED_WHEN_GREEDY = ("temperature", "top_k", "top_p", "min_p")
+
+
+class Capabilities:
+    """What one started engine can do."""
+
+    def __init__(self, kind: str, info: EngineInfo) -> None:
+        self._kind, self._declared, self._remedies = kind, frozenset(info.capabilities), info.remedies
+        for name in sorted(self._declared - _KNOWN):
+            raise InputError(f"the engine {kind!r} declares an unknown capability {name!r}: {suggest(name, _KNOWN)}")
+        self._lacking_settings = sorted(SETTINGS - self._declared)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._declared
+
+    def check_config(self, config: Config, model: str) -> None:
+        """Raise InputError if the config asks more of this model's engine than it can do."""
+        if config.engines[model].colocate and "sleep" not in self:
+            raise InputError(f"engine.colocate: {self._refusal('sleep')}")
+        if model == POLICY:
+            for overrides in [source.sampling for source in config.sources] or [{}]:
+                for name in self._unmet_settings(Sampling(**config.sampling.model_dump() | overrides)):
+                    raise InputError(f"sampling.{name}: {self._refusal(name)}")
+
+    def check_request(self, request: Request) -> None:
+        """Raise PermanentError if the request asks more of the engine than it can do."""
+        if self._lacking_settings:
+            for name in self._unmet_settings(request.sampling):
+                raise PermanentError(self._refusal(name))
+        if request.constraint and "constraint" not in self:
+            raise PermanentError(self._refusal("constraint"))
+        for media in request.media:
+            if media.kind not in self:
+                raise PermanentError(self._refusal(media.kind))
+
+    def _unmet_settings(self, sampling: Sampling) -> Iterator[str]:
+        for name in self._lacking_settings:
+            value, default = getattr(sampling, name), getattr(_DEFAULTS, name)
+            if (value or default) and value != default and (sampling.temperature or name not in _UNUSED_WHEN_GREEDY):
+                yield name
+
+    def _refusal(self, name: str) -> str:
+        remedy = self._remedies.get(name, "do without it, or use an engine that has it")
+        return f"the engine {self._kind!r} lacks the capability {name!r}: {remedy}"

@@ -1,0 +1,109 @@
+"""Loads a user's own engine, and holds it to the protocol, since no conformance suite has run on it."""
+
+import inspect
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from rollstream.config.engine import EngineConfig
+from rollstream.engines.common import reply_fault
+from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.errors import InputError, PermanentError
+from rollstream.util.loading import load
+from rollstream.wire import Floats, Ids
+from rollstream.wire.tokens import Tokens
+
+_COROUTINES = ("start", "generate", "score", "load", "sleep", "wake", "close")
+
+
+def load_engine_class(kind: str, base: Path) -> type[Engine]:
+    """Import the class that `engine.kind` names. Raises InputError unless it implements `Engine`."""
+    found = load("engine", kind, {}, base)
+    if not (isinstance(found, type) and issubclass(found, Engine)):
+        raise InputError(f"the engine {kind!r} must be a subclass of rollstream.Engine")
+    if found.__abstractmethods__:
+        raise InputError(f"the engine {kind!r} has no method {min(found.__abstractmethods__)!r}")
+    for name in _COROUTINES:
+        if not inspect.iscoroutinefunction(getattr(found, name)):
+            raise InputError(f"the engine {kind!r}: {name} must be an `async def` that returns its result")
+    if inspect.iscoroutinefunction(found.check):
+        raise InputError(f"the engine {kind!r}: check must be a plain `def`")
+    return found
+
+
+class PluginEngine(Engine):
+    """A user's engine, whose every answer is checked before anything records it."""
+
+    def __init__(self, config: EngineConfig, base: Path) -> None:
+        super().__init__(config)
+        self._inner = load_engine_class(config.kind, base)(config)
+        self._versions = [0]
+        """Every version that the engine was given, in order."""
+
+    async def start(self) -> EngineInfo:
+        info = await self._inner.start()
+        if not isinstance(info, EngineInfo):
+            raise InputError(f"the engine {self.config.kind!r}: start must return a rollstream.EngineInfo")
+        if self.config.tokenizer and self.config.tokenizer != info.tokenizer:
+            info = msgspec.structs.replace(info, tokenizer=self.config.tokenizer, revision=None)
+        return msgspec.structs.replace(info, max_length=min(info.max_length, self.config.max_length or info.max_length))
+
+    async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
+        since = len(self._versions) - 1
+        if on_chunk is None:
+            return self._checked(request, await self._inner.generate(request), since)
+        chunks: list[Tokens] = []
+
+        def forward(chunk: Tokens) -> None:
+            chunks.append(self._checked(request, chunk, since, whole=False))
+            on_chunk(chunks[-1])
+
+        reply = self._checked(request, await self._inner.generate(request, forward), since)
+        if chunks and not np.array_equal(sent := Tokens.join(chunks).ids, reply.ids[: len(sent)]):
+            raise PermanentError(f"the engine {self.config.kind!r} returned a reply that differs from its chunks")
+        return reply
+
+    def _checked(self, request: Request, given: Tokens, since: int, *, whole: bool = True) -> Tokens:
+        """Return the tokens in the types that are stored. `since` indexes the version that the request began under."""
+        if not isinstance(given, Tokens):
+            raise PermanentError(f"the engine {self.config.kind!r} returned a {type(given).__name__}, not Tokens")
+        tokens = Tokens(
+            np.asarray(given.ids, np.int32),
+            np.asarray(given.logprobs, np.float32),
+            given.finish_reason,
+            [(int(start), int(end), int(version)) for start, end, version in given.spans],
+            {name: np.asarray(array) for name, array in given.arrays.items()},
+        )
+        fault = reply_fault(request, tokens, whole=whole)
+        if not fault and (wrong := {version for *_, version in tokens.spans} - set(self._versions[since:])):
+            fault = f"a span of version {min(wrong)}, though `load` last gave it version {self._versions[-1]}"
+        if fault:
+            raise PermanentError(f"the engine {self.config.kind!r} returned {fault}")
+        return tokens
+
+    async def score(self, tokens: Ids) -> Floats:
+        logprobs = np.asarray(await self._inner.score(tokens), np.float32)
+        if logprobs.shape != (len(tokens) - 1,):
+            raise PermanentError(f"the engine {self.config.kind!r} did not score each token but the first")
+        return logprobs
+
+    async def load(self, folder: Path, version: int) -> None:
+        self._versions.append(version)
+        try:
+            await self._inner.load(folder, version)
+        except InputError:
+            self._versions.append(self._versions[-2])
+            raise
+
+    async def sleep(self) -> None:
+        await self._inner.sleep()
+
+    async def wake(self) -> None:
+        await self._inner.wake()
+
+    def check(self) -> None:
+        self._inner.check()
+
+    async def close(self) -> None:
+        await self._inner.close()
