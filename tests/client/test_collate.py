@@ -35,6 +35,7 @@ def test_padded_arrays_line_up_with_the_tokens():
             "logprobs": [[0, 0, -0.5, 0, -2], [0, -1, 0, 0, 0]],
             "advantages": [[0, 0, 0.25, 0, 0.25], [0, np.nan, 0, 0, 0]],
             "versions": [[-1, -1, 6, -1, 7], [-1, 7, -1, -1, -1]],
+            "constrained": [[0, 0, 0, 0, 0], [0, 0, 0, 0, 0]],
             "teacher": [[0, 0, 1, 2, 3], [0, 4, 0, 0, 0]],
             "rewards": [1, np.nan],
         },
@@ -47,6 +48,15 @@ def test_packed_arrays_are_the_padded_ones_without_the_padding():
         np.testing.assert_equal(packed[name][0], padded[name][padded["attention_mask"] == 1])
     assert packed["position_ids"].tolist() == [[0, 1, 2, 3, 4, 0, 1]]
     assert packed["cu_seqlens"].tolist() == [0, 5, 7]
+
+
+def test_constrained_tokens_are_marked_where_only_some_experiences_have_any():
+    mixed = Experience(
+        prompt_ids=[1], response_ids=[2, 3], logprobs=[-1, 0], arrays={"constrained": np.array([0, 1]) > 0}
+    )
+    assert pad([UNSCORED, mixed])["constrained"].tolist() == [[False, False, False], [False, False, True]]
+    assert pack([mixed, UNSCORED])["constrained"].tolist() == [[False, False, True, False, False]]
+    assert MicroBatch([], False, mixed).to_numpy()["constrained"].tolist() == [[False, False]]
 
 
 @settings(max_examples=60, deadline=None, database=None)

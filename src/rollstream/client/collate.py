@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from rollstream.errors import InputError
 from rollstream.wire import Experience
+from rollstream.wire.experience import CONSTRAINED
 
 Arrays = dict[str, NDArray[Any]]
 
-_PER_TOKEN = {"action_mask": np.bool_, "logprobs": np.float32, "advantages": np.float32}
+_PER_TOKEN = {"action_mask": np.bool_, "logprobs": np.float32, "advantages": np.float32, CONSTRAINED: np.bool_}
 
 
 def length_of(experience: Experience) -> int:
@@ -57,6 +58,8 @@ def _fill(
         arrays["logprobs"][response] = experience.logprobs
         arrays["advantages"][response][mask] = np.nan if advantage is None else advantage
         arrays["versions"][response] = experience.versions
+        if CONSTRAINED in experience.arrays:
+            arrays[CONSTRAINED][response] = experience.arrays[CONSTRAINED]
         for name, array in extra.items():
             array[response] = experience.arrays[name]
     arrays["rewards"] = np.array([np.nan if e.reward is None else e.reward for e in experiences], np.float32)

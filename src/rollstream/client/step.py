@@ -100,10 +100,10 @@ class Step:
             packed: Whether to join the experiences into one row with no padding, instead of a row for each.
 
         Returns:
-            `input_ids`, `action_mask`, `logprobs`, `advantages` and `versions` for each token, and `rewards` for each
-            experience. Padded arrays add `attention_mask`, and packed ones `position_ids` and `cu_seqlens`. Any of
-            `Experience.arrays` that all experiences have come too. Entry `[i, t]` is about token `[i, t]`, so compare
-            it with the logits at `t - 1`. A missing reward or advantage is NaN.
+            `input_ids`, `action_mask`, `logprobs`, `advantages`, `versions` and `constrained` for each token, and
+            `rewards` for each experience. Padded arrays add `attention_mask`, and packed ones `position_ids` and
+            `cu_seqlens`. Any of `Experience.arrays` that all experiences have come too. Entry `[i, t]` is about token
+            `[i, t]`, so compare it with the logits at `t - 1`. A missing reward or advantage is NaN.
         """
         # No padding row is added here: under a loss that is a mean, it would turn every rank's gradients into NaN.
         if not self.groups and any(self._lengths):

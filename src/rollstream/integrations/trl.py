@@ -79,6 +79,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, run: TrainedRun, how: Delivery, needs_rewards: bool) -> None:
         self._run, self._how, self._needs_rewards = run, how, needs_rewards
         self._step: Step | None = None
+        self._warned_of_constraints = False
         self._trained = 0
         """The number of the last step that TRL has finished training on."""
 
@@ -148,6 +149,13 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             )
         if any(group.abandoned for group in groups):
             log.warning("step %d is replayed, and was sampled by weights that are now lost", self._step.number)
+        if not self._warned_of_constraints and any(e.constrained.any() for e in self._step.experiences):
+            self._warned_of_constraints = True
+            log.warning(
+                "step %d has tokens that were sampled under a constraint, and TRL trains on them as if they were not, "
+                "which biases its gradient: see 'Training on a reshaped distribution' in docs/engines.md",
+                self._step.number,
+            )
         padding = _padding_row(trainer.processing_class.eos_token_id)
         rows: list[dict[str, Any]] = []
         for group in groups:

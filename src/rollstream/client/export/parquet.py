@@ -19,7 +19,8 @@ _TYPES = (
     dict.fromkeys(("sample", "turn", "prompt_length"), pa.int32())
     | dict.fromkeys(("tokens", "versions"), pa.list_(pa.int32()))
     | dict.fromkeys(("reward", "advantage"), pa.float64())
-    | {"logprobs": pa.list_(pa.float32()), "action_mask": pa.list_(pa.bool_()), "messages": pa.list_(_MESSAGE)}
+    | dict.fromkeys(("action_mask", "constrained"), pa.list_(pa.bool_()))
+    | {"logprobs": pa.list_(pa.float32()), "messages": pa.list_(_MESSAGE)}
 )
 
 

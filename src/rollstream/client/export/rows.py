@@ -118,7 +118,7 @@ def _select_samples(group: Group, selection: Selection, seen: set[bytes]) -> Ite
 
 
 _KEYS = ("batch_id", "task_id", "taskset", "sample", "turn")
-_ARRAYS = ("tokens", "prompt_length", "logprobs", "action_mask", "versions")
+_ARRAYS = ("tokens", "prompt_length", "logprobs", "action_mask", "versions", "constrained")
 _OWN_COLUMNS = {
     False: (*_KEYS, *_ARRAYS, "reward", "advantage", "finish_reason", "prompt", "response", "metrics", "reference"),
     True: (*_KEYS, "messages", "reward", "finish_reason", "reference"),
