@@ -1,5 +1,7 @@
 """The `code` reward, on real child processes."""
 
+import csv
+import json
 import os
 
 import psutil
@@ -214,6 +216,14 @@ def test_a_program_cannot_pass_without_computing_the_answer(program, row):
             RIGHT + "\ndef test_mine(): assert False",
             {"test": "from solution import *\n" + SHAPES["class"]["test_code"]},
         ),
+        (
+            f"```python\n{RIGHT}\n```\n```python\nresult = double(2)\nprint(result)\n```",
+            {"tests": "def test_three():\n    result = double(3)\n    assert result == 6"},
+        ),
+        (
+            f"```python\n{RIGHT}\n```\n```python\nx = 2\nmax = double(x)\n```",
+            {"tests": "assert max(double(x) for x in (1, 3)) == 6"},
+        ),
         ("def sum(a, b): return a + b", {"tests": "assert sum(1, 2) == 3"}),
         ("def wrap(x): return Node(x)", {"tests": "class Node(int): pass\nassert wrap(1) == Node(1)"}),
         ("import math\nroot = math.sqrt", {"tests": "try:\n    root(-1)\n    assert False\nexcept ValueError: pass"}),
@@ -242,3 +252,41 @@ COMPLETION = {"test": "def check(candidate):\n    assert half(candidate(3)) == 3
 )
 def test_a_completion_gets_the_code_of_its_prompt(prompt, reply, expected):
     assert grade(reply, COMPLETION, prompt) == expected
+
+
+MBPP = {"text": "Write a function.", "test_setup_code": "", "challenge_test_list": []}
+PUBLIC_ROWS = {
+    "HumanEval": {
+        "prompt": STARTER,
+        "entry_point": "double",
+        "canonical_solution": "    return prod([2, x])\n",
+        "test": "METADATA = {}\n\ndef check(candidate):\n    assert True\n    assert candidate(3) == 6\n",
+    },
+    "MBPP, with a name that pytest would collect": MBPP
+    | {"code": "def test_odd(x): \r\n\treturn x % 2 == 1", "test_list": ["assert test_odd(2)==False"]},
+    "MBPP, with a function named check": MBPP
+    | {"code": "def check(x):\r\n  return x > 0", "test_list": ["assert check(1) == True"]},
+    "MBPP, with a set-up that uses the program": MBPP
+    | {
+        "code": "class Node: \r\n\tleft = None\r\ndef depth(n): \r\n\treturn 1 + depth(n.left) if n else 0",
+        "test_setup_code": "root = Node() \r\nroot.left = Node()",
+        "test_list": ["assert depth(root) == 2"],
+    },
+    "sanitized MBPP": {
+        "prompt": "Write a function to halve a number.",
+        "code": "def half(x): return x / 2",
+        "test_imports": ["import math"],
+        "test_list": ["assert math.isclose(half(1), 0.5)"],
+    },
+}
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("layout", PUBLIC_ROWS)
+def test_a_task_file_in_a_public_layout_is_graded_with_no_options(tmp_path, layout, suffix):
+    row, path = PUBLIC_ROWS[layout], tmp_path / f"tasks.{suffix}"
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([row, row.values()]) if suffix == "csv" else json.dump(row, file)
+    (task,) = rs.read_tasks(path)
+    solution = row.get("code") or row["canonical_solution"]
+    assert [rs.rewards.code(reply, task, seconds=60) for reply in (solution, "pass", "")] == [1, 0, 0]

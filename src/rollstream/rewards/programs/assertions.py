@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from rollstream.rewards.programs.source import Definition, Function, names_bound, names_read, parse
+from rollstream.rewards.programs.source import Definition, Function, free_names, names_bound, names_read, parse
 
 _PYTEST_HOOKS = {"setup_function", "setup_module", "teardown_function", "teardown_module"}
 
@@ -34,7 +34,8 @@ def prepare(source: str, setup: str = "", entry_point: str | None = None) -> Cod
     body += _call_of_check(body, entry_point)
     read = names_read(*body)
     cases = [node for node in body if isinstance(node, Definition) and _is_case(node, read)]
-    wanted = read - names_bound(*body)
+    # `from __future__` is valid only at the top of a module, which the set-up may have taken.
+    wanted = free_names(*(node for node in body if _imported(node) != ["__future__"]))
     wanted |= {alias.name for node in body if _imported(node) == ["solution"] for alias in getattr(node, "names", ())}
     module = ast.Module(body, [])
     _AssertionMarker(guard_operands="ANY" not in source).visit(module)

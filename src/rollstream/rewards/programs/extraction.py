@@ -1,6 +1,7 @@
 """Takes one program out of a reply, which may also hold drafts, examples of use and their output."""
 
 import ast
+import builtins
 import re
 import textwrap
 from collections.abc import Set
@@ -32,6 +33,8 @@ def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Pro
 
     With no names wanted, the tests give input, and the block is the last that reads any.
     """
+    # A test's `max` is the builtin, unless the test calls nothing else. So `max = f(x)` is an example of use.
+    wanted = {name for name in wanted if not hasattr(builtins, name)} or wanted
     fenced = _blocks(reply)
     blocks = fenced or [reply.partition("\n```")[0].removeprefix("<answer>").partition("</answer>")[0]]
     solutions = [block for block in blocks if (_defined(block) & wanted if wanted else _READS_INPUT.search(block))]

@@ -1,6 +1,7 @@
 """Small questions about Python source, for both tests and programs."""
 
 import ast
+import symtable
 import warnings
 
 _FILE_NAME = "<graded source>"
@@ -31,6 +32,17 @@ def statements(source: str) -> list[ast.stmt]:
 def names_read(*nodes: ast.AST) -> set[str]:
     """Return the variables that these nodes read, in any scope."""
     return {n.id for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+
+def free_names(*body: ast.stmt) -> set[str]:
+    """Return the global variables that these statements read and do not bind. Local ones are not among them."""
+    module = symtable.symtable("\n".join(map(ast.unparse, body)), _FILE_NAME, "exec")
+    names, scopes = set(), [module]
+    while scopes:
+        scope = scopes.pop()
+        scopes += scope.get_children()
+        names |= {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return names - {symbol.get_name() for symbol in module.get_symbols() if symbol.is_local()}
 
 
 def names_bound(*nodes: ast.AST) -> set[str]:
