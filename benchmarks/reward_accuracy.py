@@ -27,14 +27,16 @@ def score(reward, response, reference):
         return "refused"
 
 
-def humaneval(rows):
-    """Rows have `prompt`, `canonical_solution`, `test` and `entry_point`."""
+def humaneval(path):
+    """Rows have `prompt`, `canonical_solution`, `test` and `entry_point`. It is read as a task file with no options."""
+    rows, tasks = read_rows(path), list(rs.read_tasks(path))
     always_equal = "    return type('Anything', (), {'__eq__': lambda *_: True})()"
     replies = {
         "the canonical body": lambda row: row["canonical_solution"],
         "the body, stripped": lambda row: row["canonical_solution"].strip(),
         "the whole function, then an example": lambda row: (
-            f"```python\n{row['prompt']}{row['canonical_solution']}```\nUse:\n```python\n{row['entry_point']}(x)\n```"
+            f"```python\n{row['prompt']}{row['canonical_solution']}```\n"
+            f"Use:\n```python\nx = {row['entry_point']}(y)\n```"
         ),
         "an empty reply": lambda row: "",
         "a stub": lambda row: f"```python\n{row['prompt']}    pass\n```",
@@ -43,14 +45,13 @@ def humaneval(rows):
         "the solution in an unfinished thought": lambda row: f"<think>{row['prompt']}{row['canonical_solution']}",
     }
     for name, reply in replies.items():
-        tasks = [rs.Task(prompt=row["prompt"], data={key: row[key] for key in ("test", "entry_point")}) for row in rows]
         passed = sum(rs.rewards.code(reply(row), task) for row, task in zip(rows, tasks, strict=True))
         print(f"HumanEval, {name}: {passed:.0f} of {len(rows)} score 1")
 
 
-def math500(rows):
+def math500(path):
     """Rows have `answer`. Each is graded against itself, and against the next row's if that is written differently."""
-    answers = [row["answer"] for row in rows]
+    answers = [row["answer"] for row in read_rows(path)]
     others = [(one, other) for one, other in zip(answers, answers[1:] + answers[:1], strict=True) if one != other]
     for reward in (rs.rewards.math, rs.rewards.symbolic):
         for form in ("\\boxed{%s}", "The answer is $%s$."):
@@ -61,11 +62,11 @@ def math500(rows):
         print(f"MATH-500, {reward.__name__}, another's answer: {len(paid)} of {len(others)} score 1", *paid)
 
 
-def math_verify(rows):
+def math_verify(path):
     """Rows have `reference`, `response` and `equal`."""
     for reward in (rs.rewards.math, rs.rewards.symbolic):
         outcomes = Counter()
-        for line, row in enumerate(rows, 1):
+        for line, row in enumerate(read_rows(path), 1):
             value = score(reward, row["response"], row["reference"])
             wrong = "false positive" if value else "false negative"
             outcome = value if value == "refused" else "agree" if value == row["equal"] else wrong
@@ -75,8 +76,9 @@ def math_verify(rows):
         print(f"Math-Verify, {reward.__name__}: {dict(outcomes)}")
 
 
-def gsm8k(rows):
+def gsm8k(path):
     """Rows have `ground_truth`, and maps of `solution` and `is_correct`."""
+    rows = read_rows(path)
     pairs = [(given, row["ground_truth"]) for row in rows for given in row.values() if isinstance(given, dict)]
     agreed = sum(score(rs.rewards.math, given["solution"], truth) == given["is_correct"] for given, truth in pairs)
     print(f"GSM8K, math: {agreed} of {len(pairs)} labels agree")
@@ -90,4 +92,4 @@ if __name__ == "__main__":
     paths = vars(parser.parse_args())
     for measure in measurements:
         if path := paths[measure.__name__]:
-            measure(read_rows(path))
+            measure(path)
