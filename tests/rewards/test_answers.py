@@ -84,6 +84,13 @@ def test_exact_takes_any_of_a_list_of_texts_and_only_all_of_a_list_of_numbers():
     assert [rs.rewards.exact(text, sorted_list) for text in ("[1, 2, 3]", "1")] == [1, 0]
 
 
+@pytest.mark.parametrize("reward", ["math", "exact", pytest.param("symbolic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("row", [{"answers": [7, 8]}, {"golden_answers": "[7, 8]"}, {"answer": "['7', '8']"}])
+def test_any_answer_of_a_task_files_list_is_accepted(reward, row):
+    (task,) = rs.read_tasks([{"question": "?", **row}])
+    assert [getattr(rs.rewards, reward)(text, task) for text in ("7", "8", "9")] == [1, 1, 0]
+
+
 def test_format():
     texts = ["<think>a\nb</think> 4", "4", "<think>a</think>", "<think>a</think><think>b</think> 4"]
     assert [rs.rewards.format(text, rs.Task()) for text in texts] == [1, 0, 0, 0]

@@ -36,6 +36,7 @@ pytestmark = pytest.mark.slow
         (r"\boxed{[2, 5]}", "[2, 5]", 1),
         (r"\boxed{2}", "[2, 5]", 0),
         ("5", "2,5", 0),
+        ("The answer is $7!$", "5040", 1),
     ],
 )
 def test_it_compares_expressions_on_any_thread(response, reference, expected):

@@ -1,5 +1,6 @@
 """The `symbolic` reward, which uses math-verify. Simplifying can take for ever, so it belongs on a scorer."""
 
+import logging
 import re
 
 from rollstream.errors import InputError, PermanentError
@@ -13,6 +14,10 @@ try:
     import math_verify
 except ImportError:
     raise InputError("the `symbolic` reward needs math-verify: pip install 'rollstream[math]'") from None
+
+# math-verify warns that its time limits are off. The scorer has its own, so that is no concern of the log's reader.
+for _name in ("math_verify.parser", "math_verify.grader"):
+    logging.getLogger(_name).addFilter(lambda record: not str(record.msg).startswith("Timeout is disabled"))
 
 _LATEX = re.compile(r"\$[^$]++\$|\\[(\[]")
 _NEGATED_LATEX = re.compile(r"(?i)(?:\bnot|n't) (?:\$[^$\d]++\$|\\\([^()\d]++\\\))\W*+$")

@@ -26,7 +26,9 @@ _STATEMENTS = [
     # Markdown headings start with #### too, so neither a word nor an item's number may follow.
     re.compile(r"####(?!#)\s*+(?![*_]*+[^\W\d]{2}|[*_]*+\d++\. \S)"),
     re.compile(r"(?m)^A:"),
-    re.compile(r"(?i)\banswer\**+(?: is(?!n)| (?:should|must|would|will) be|:| ?=)"),
+    re.compile(
+        r"(?i)\banswer\**+(?: is(?!n)| (?:should|must|would|will) be|:| ?=)|答案\**+(?:[是为]|[:\uff1a])\uff1a?"
+    ),
 ]
 """The markers that announce an answer, most reliable first."""
 _REVISION = re.compile(r"(?i)\b(?:final|correct|actually|wait|no,)[^.\n]{0,30}?\banswer\**+(?: is|:)[\s:*$\\(\[]*+-?\d")
@@ -60,9 +62,24 @@ _SENTENCE_END = re.compile(r"[.;!?](?:\s|$)|\n")
 _RESULT_WORD = re.compile(r"(?i)(?:\b(?:is|are|be|was|equals?|gives|gets?)|[=:])(?: about| approximately| exactly)? ?$")
 
 _HEDGE_WORDS = {"or", "and", "to", "maybe", "perhaps", "possibly", "could", "might", "may", "alternatively", "either"}
-_FILLER_WORDS = {"it", "be", "is", "also", "else", "even", "but", "the", "answer", "well", "just", "as", "probably"}
+_FILLER_WORDS = {
+    "it",
+    "be",
+    "is",
+    "also",
+    "else",
+    "even",
+    "but",
+    "the",
+    "answer",
+    "well",
+    "just",
+    "as",
+    "probably",
+    "s",
+}
 _NEGATION = (
-    r"(?:(?:\bnot|n't|\bnever|\bcannot)(?: (?:be|equal|equals|to|exactly|simply|just|even|really|quite))*+"
+    r"(?:(?:\bnot|n't|\bnever|\bcannot|\bno longer)(?: (?:be|equal|equals|to|exactly|simply|just|even|really|quite))*+"
     r"|\b(?:neither|nor|except|anything but|other than|rather than|instead of)|≠|!=|\\neq?"
     r"|(?:(?:\bnot|n't) (?:think|believe|sure|certain|true|say|know)|\bdoubt|\bfalse that|\bunlikely that)\b"
     r"(?:(?!\b(?:but|so)\b)[^.,;\n]){0,40})"
@@ -135,7 +152,7 @@ def _around(reply: str, position: int) -> tuple[str, str]:
 
 
 def _prose(text: str) -> str:
-    text = _CALCULATOR_NOTE.sub("", text).replace("\u2019", "'")
+    text = _CALCULATOR_NOTE.sub("", text).replace("\u2019", "'").replace("and/or", "or")
     text = _BULLET.sub("", numbers.unwrap_text(numbers.normalize(text)))
     # "18. That is all" starts with an answer. Only consecutive numbers mark the items of a list.
     marks = set(map(int, _ITEM_NUMBER.findall(text)))

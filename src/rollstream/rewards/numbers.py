@@ -25,11 +25,15 @@ NUMBER_WORDS = (
     "|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
 )
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"万": 10**4, "亿": 10**8, "億": 10**8}
 VALUE_WORDS = (
     f"{'|'.join(_SCALES)}|squared|cubed|factorial|pi|sqrt|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred)ths"
     "|percent(?:age)?|per cent|pct"
 )
 """A pattern for the words that change the value of the number before them, and so are no units."""
+
+_UNSPACED = r"[\u0e01-\u0e4e\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+"""A pattern for the letters of Thai, Japanese, Chinese and Korean, whose words touch a number and are no variables."""
 
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -39,7 +43,12 @@ _REWRITES = [
         (r"\\(?:left|right|displaystyle|q?quad)(?![a-zA-Z])|(?<!\\)\\[,;:! ]|~(?!\d)|[\u00a0\u2009\u202f]", " "),
         (r"\\[cdt]frac", r"\\frac"),
         (r"\^ ?(?:\\circ|\{\\circ\})|\\degree", "°"),
-        (r"\\%", "%"),
+        (r"\\%|\uff05", "%"),
+        (r"\u3002", ". "),
+        (r"[\uff0c\u3001]", ", "),
+        (r"(?<=\d) ?([万亿億])", r" \1 "),
+        (rf"(?<={_UNSPACED})(?=[-\d\\$])|(?<=\d)(?={_UNSPACED})", " "),
+        (r"(?<=\d)!(?= ?(?:\$|\\[)\]]))", " factorial"),  # Without its delimiter, `$7!$` would be an exclamation.
         (r"[\u2212\u2013]", "-"),
         (r"\\approx(?![a-zA-Z])", "≈"),
         (r"\\(?:text[a-z]{0,6}|mbox|math(?:rm|bf|it)|bf|boldsymbol)\{([-\d.,/ %$\\]*+)\}", r"\1"),

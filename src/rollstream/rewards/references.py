@@ -1,5 +1,6 @@
 """Reads what a task asks and what it accepts: its questions, its reference, and the numbers that this states."""
 
+import ast
 import json
 import re
 from functools import lru_cache
@@ -37,12 +38,13 @@ def reference_of(task: Task) -> str:
 
 
 def _listed(reference: str) -> list[str | int | float]:
-    """Return the accepted answers of a reference that is a JSON list of them, or else []."""
+    """Return the accepted answers of a reference that is a list of them, in JSON or as pandas writes it, or else []."""
+    read = ast.literal_eval if reference.startswith("['") else json.loads
     try:
-        items = json.loads(reference) if reference.startswith("[") else []
-    except (ValueError, RecursionError):
+        items = read(reference) if reference.startswith("[") else []
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return []
-    if not all(type(item) in (str, int, float) for item in items):
+    if not isinstance(items, list) or not all(type(item) in (str, int, float) for item in items):
         return []
     # A task file's list is written with a space after each comma, so `[2,5]` is the row's own text: an interval.
     return items if any(isinstance(item, str) for item in items) or json.dumps(items) == reference else []
@@ -56,16 +58,22 @@ def accepted_answers(reference: str) -> list[str]:
 def accepted_texts(task: Task) -> list[str]:
     """Return the replies that `exact` accepts. A list of numbers alone, such as the result of sorting, is one."""
     reference = reference_of(task)
-    lists_texts = any(isinstance(answer, str) for answer in _listed(reference))
-    return [*(accepted_answers(reference) if lists_texts else ()), content_of(reference).strip()]
+    is_several = _has_answers_column(task) or any(isinstance(answer, str) for answer in _listed(reference))
+    return [*(accepted_answers(reference) if is_several else ()), content_of(reference).strip()]
 
 
 def accepted_expressions(task: Task) -> list[str]:
     """Return the answers that `symbolic` accepts. Two rising numbers in square brackets are one: an interval."""
     match _listed(reference := reference_of(task)):
-        case [int() | float() as low, int() | float() as high] if low < high:
+        case [int() | float() as low, int() | float() as high] if low < high and not _has_answers_column(task):
             return [reference]
     return accepted_answers(reference)
+
+
+def _has_answers_column(task: Task) -> bool:
+    """Return whether the reference is from a column such as `answers`, whose name says that a list is not one value."""
+    forms = (reference := reference_of(task), _listed(reference))
+    return any(str(column).lower().endswith("answers") and cell in forms for column, cell in task.data.items())
 
 
 def is_delimited(reference: str) -> bool:
