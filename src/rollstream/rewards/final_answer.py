@@ -56,6 +56,7 @@ def _expression(depth: int) -> str:
 
 _ITEM = re.compile(rf"{_BOX.pattern}|(?<![^\W_])(?P<plain>{_expression(2)})", re.DOTALL)
 _BULLET = re.compile(r"(?<=\n) ?[-*•] (?=\S)")
+_COMPOUND_HYPHEN = re.compile(r"(?<=\d)-(?=[a-z]{3,}+(?![(\d]))")  # As in "a 7-day week".
 _ITEM_NUMBER = re.compile(r"(?m)^ ?(\d{1,2})[.)] (?=\S)")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")
 _SENTENCE_END = re.compile(r"[.;!?](?:\s|$)|\n")
@@ -153,6 +154,7 @@ def _around(reply: str, position: int) -> tuple[str, str]:
 
 def _prose(text: str) -> str:
     text = _CALCULATOR_NOTE.sub("", text).replace("\u2019", "'").replace("and/or", "or")
+    text = _COMPOUND_HYPHEN.sub(" ", text)
     text = _BULLET.sub("", numbers.unwrap_text(numbers.normalize(text)))
     # "18. That is all" starts with an answer. Only consecutive numbers mark the items of a list.
     marks = set(map(int, _ITEM_NUMBER.findall(text)))
