@@ -29,6 +29,14 @@ async def test_the_summary_counts_only_this_times_tokens_and_its_hints_keep_no_p
     assert "rollstream dead list 'my run.yaml' redis=redis://:***@127.0.0.1" in text and "secret" not in text
 
 
+async def test_the_summarys_sample_is_a_rewarded_one_even_if_the_first_group_has_none(rig):
+    started = await rig(reward="math", engine={"args": {"replies": ["4"]}})
+    for prompt, reference in [("2+3?", "5"), ("2+2?", "4"), ("2+4?", "6")]:
+        await started.roll([Task(prompt=prompt, reference=reference)])
+    text = await summary(started.store, started.history, Pace(await started.store.ledger()), started.config, ["r.yaml"])
+    assert "Sample       2+2?\n             -> 4  (reward 1)" in text
+
+
 async def test_progress_names_the_wait_for_the_tokenizer(rig, monkeypatch, capsys):
     release, load = threading.Event(), client.load_tokenizer
     monkeypatch.setattr(client, "load_tokenizer", lambda *spec: release.wait(120) and load(*spec))

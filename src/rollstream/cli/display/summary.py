@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from statistics import fmean
 
 from rollstream.cli.display.pace import Pace
 from rollstream.cli.handlers.dead import describe_briefly
@@ -14,6 +15,7 @@ from rollstream.store.tasks.ledger import Ledger
 from rollstream.util.formatting import counted, one_line
 from rollstream.util.logs import redact
 from rollstream.wire import Group, decode_group
+from rollstream.wire.journal import Outcome
 
 Row = tuple[str, str]
 
@@ -28,7 +30,7 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
     speed = f"{pace.rate:,.0f} tokens/s ({pace.tokens:,} tokens in {pace.seconds:.1f} s)"
     rows.append(("Speed", speed if pace.tokens else "nothing was generated this time"))
     if ledger.offset:
-        rows += _example(decode_group((await history.groups_at([1]))[0]))
+        rows += _example(decode_group((await history.groups_at([await _best_early_offset(history)]))[0]))
     commands = [("ui", []), ("export", ["rollouts.parquet"])]
     if ledger.outcomes["dead"]:
         rows.append(("First dead", describe_briefly((await store.batches.dead())[0])))
@@ -58,9 +60,18 @@ def _totals(ledger: Ledger) -> list[Row]:
     return rows
 
 
+async def _best_early_offset(history: History) -> int:
+    """Return the offset of the group with the highest mean reward in the journal's first page, or else 1.
+
+    In a group that is mostly right, a rewarded reply is unlikely to be a lucky one.
+    """
+    outcomes = [r for r in await history.records(0) if isinstance(r, Outcome) and r.offset and r.summary.rewards]
+    return max(outcomes, key=lambda outcome: fmean(outcome.summary.rewards)).offset if outcomes else 1
+
+
 def _example(group: Group) -> list[Row]:
-    """Return rows that show a group's prompt and its best reply."""
-    best = max(group.experiences, key=lambda experience: experience.reward or 0)
+    """Return rows that show a group's prompt and its best reply, which among equals is one that finished."""
+    best = max(group.experiences, key=lambda experience: (experience.reward or 0, experience.finish_reason == "stop"))
     prompt = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
     answer = one_line(best.response) or f"({counted(len(best.response_ids), 'token')})"
     reward = "" if best.reward is None else f"  (reward {best.reward:g})"
