@@ -2,19 +2,19 @@
 
 import re
 
+from rollstream.rendering.formats.channels import HARMONY
+from rollstream.rendering.formats.registry import THOUGHT_MARKERS
 from rollstream.wire import Experience
 
-_MARKERS = {
-    "<think>": "</think>",
+_MARKERS = dict(THOUGHT_MARKERS) | {
+    # In gpt-oss's text, the header of the answer is no part of the content.
+    HARMONY.thought_markers[0]: "<|channel|>final<|message|>",
+    # The renderer finds these only in a template that has them, but a prompt may ask for them under any.
     "<thinking>": "</thinking>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
     "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
-"""Each model family's opening marker of a thought, with its closing one."""
+"""Each opening marker of a thought, with its closing one. With only text, the model's family is unknown."""
 
 _MARKER = re.compile(f"({'|'.join(map(re.escape, [*_MARKERS, *_MARKERS.values()]))})")
 
