@@ -80,7 +80,7 @@ def _pass_unittest(cases: list[Any]) -> bool:
     """Run `TestCase` classes and plain test functions. A skip is a failure if the program raised it."""
     import unittest
 
-    class Outcome(unittest.TestResult):
+    class GuardedResult(unittest.TestResult):
         def addSkip(self, test: unittest.TestCase, reason: str) -> None:
             if _raised_by_program(sys.exc_info()[2]):
                 self.failures.append((test, reason))
@@ -91,7 +91,7 @@ def _pass_unittest(cases: list[Any]) -> bool:
 
             asyncio.run(result)
 
-    suite, outcome = unittest.TestSuite(), Outcome()
+    suite, outcome = unittest.TestSuite(), GuardedResult()
     for case in cases:
         if isinstance(case, type):
             suite.addTest(unittest.defaultTestLoader.loadTestsFromTestCase(case))
