@@ -290,3 +290,10 @@ def test_a_task_file_in_a_public_layout_is_graded_with_no_options(tmp_path, layo
     (task,) = rs.read_tasks(path)
     solution = row.get("code") or row["canonical_solution"]
     assert [rs.rewards.code(reply, task, seconds=60) for reply in (solution, "pass", "")] == [1, 0, 0]
+
+
+def test_the_body_of_the_prompts_function_does_not_count_as_unparsed():
+    task, experience = rs.Task(prompt=STARTER, data=COMPLETION), rs.Experience(response_ids=[], logprobs=[])
+    for reply, unparsed in [("    return 2 * x", 0), ("I cannot do it.", 1)]:
+        rs.rewards.code(reply, task, experience, seconds=60)
+        assert experience.metrics["unparsed"] == unparsed

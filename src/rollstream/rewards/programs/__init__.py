@@ -32,7 +32,8 @@ def code(
     Args:
         response: The text with the program, in a fenced block or bare. Its thoughts are left out.
         task: The task, whose `data` holds a test or a list of tests.
-        experience: If given, its `content` is graded, and it gets the metrics `unparsed` (no block) and `timed_out`.
+        experience: If given, its `content` is graded, and it gets the metrics `timed_out` and `unparsed`: 1 if that has
+            no block and is no body for the prompt's function.
         field: The key of the tests in `task.data`. The default also finds the usual others, such as `test_list`.
         partial: Whether to return the share of the tests that pass.
         seconds: The time limit of each test. A program that exceeds it fails that test and the remaining ones.
@@ -57,7 +58,7 @@ def code(
         if timed_out or not (good or partial):
             break
     if experience is not None:
-        experience.metrics |= {"unparsed": float(not program.fenced), "timed_out": float(timed_out)}
+        experience.metrics |= {"unparsed": float(not program.delimited), "timed_out": float(timed_out)}
     return passed / len(tests) if partial else float(passed == len(tests))
 
 

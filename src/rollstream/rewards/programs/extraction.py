@@ -24,8 +24,8 @@ class Program(NamedTuple):
 
     parts: tuple[str, ...]
     """The parts in order, or () if the reply has no program."""
-    fenced: bool
-    """Whether the reply has a fenced block."""
+    delimited: bool
+    """Whether the reply has a fenced block, or is the body of the prompt's function."""
 
 
 def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Program:
@@ -42,7 +42,7 @@ def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Pro
         # A block that calls the function, and is whole without it, is an example of its use.
         bodies = [block for block in blocks if not names_read(*statements(block)) & {starter.name}] or blocks
         if bodies[-1].strip() and (completed := starter.completed(bodies[-1])):
-            return Program((completed,), bool(fenced))
+            return Program((completed,), True)
     chosen = (solutions or blocks)[-1]
     source = textwrap.dedent(chosen).lstrip(" ")
     if not (body := statements(source)):
