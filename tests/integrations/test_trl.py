@@ -1,6 +1,7 @@
 """Training from a run with the real TRL, unmodified, on a real engine."""
 
 import asyncio
+import re
 import runpy
 import sys
 from statistics import mean
@@ -31,8 +32,8 @@ def trained(toy_rig, tiny_model, tmp_path):
             trainer.train(resume_from_checkpoint=resume)
         return trainer.state
 
-    async def start(tasks):
-        started = await toy_rig(training={"groups_per_step": 4, "max_staleness": 0})
+    async def start(tasks, **settings):
+        started = await toy_rig(training={"groups_per_step": 4, "max_staleness": 0}, **settings)
         path = started.path
         await started.run.submit(tasks)
         await started.run.end_of_data()
@@ -88,6 +89,18 @@ async def test_settings_that_would_train_on_the_wrong_thing_are_refused(trained)
     ]:
         with pytest.raises(InputError, match=message):
             await train(**options)
+
+
+async def test_each_rule_of_sampling_that_trl_does_not_apply_is_warned_of_once(trained, tmp_path, caplog):
+    (tmp_path / "pick.py").write_text(
+        "async def pick(task, ctx):\n"
+        "    chat = ctx.chat(task.messages)\n"
+        "    await chat.generate(choices=['1', 'a'], ignore_eos=False)\n"
+        "    return chat.experience()\n"
+    )
+    _, train = await trained(toy_tasks(8), workflow="pick.py:pick", sampling={"min_p": 0.1})
+    assert (await train()).global_step == 2
+    assert re.findall("sampled under (.*?), and TRL", caplog.text) == ["a constraint", "min_p"]
 
 
 async def test_the_example_scripts_work_together(toy_rig, monkeypatch, capsys):

@@ -79,7 +79,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self, run: TrainedRun, how: Delivery, needs_rewards: bool) -> None:
         self._run, self._how, self._needs_rewards = run, how, needs_rewards
         self._step: Step | None = None
-        self._warned_of_constraints = False
+        self._warned_of: set[str] = set()
         self._trained = 0
         """The number of the last step that TRL has finished training on."""
 
@@ -149,12 +149,13 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             )
         if any(group.abandoned for group in groups):
             log.warning("step %d is replayed, and was sampled by weights that are now lost", self._step.number)
-        if not self._warned_of_constraints and any(e.constrained.any() for e in self._step.experiences):
-            self._warned_of_constraints = True
+        for rule in sorted({rule for e in self._step.experiences for rule in _reshaped_by(e)} - self._warned_of):
+            self._warned_of.add(rule)
             log.warning(
-                "step %d has tokens that were sampled under a constraint, and TRL trains on them as if they were not, "
+                "step %d has tokens that were sampled under %s, and TRL trains on them as if they were not, "
                 "which biases its gradient: see 'Training on a reshaped distribution' in docs/engines.md",
                 self._step.number,
+                rule,
             )
         padding = _padding_row(trainer.processing_class.eos_token_id)
         rows: list[dict[str, Any]] = []
@@ -175,6 +176,19 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             raise InputError(f"{task} was sampled at temperature {min(other)}, and GRPOConfig has {temperature}")
         if self._needs_rewards and all(experience.reward is None for experience in experiences):
             raise InputError(f"{task} has no reward: set `reward` in the run's config, or give for_trl `reward_funcs`")
+
+
+def _reshaped_by(experience: Experience) -> list[str]:
+    """Return the rules besides the temperature that changed an experience's logprobs, which TRL's loss ignores."""
+    sampling = experience.sampling
+    rules = {
+        "a constraint": experience.constrained.any(),
+        "repetition_penalty": sampling.repetition_penalty != 1,
+        "min_p": sampling.min_p,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p < 1,
+    }
+    return [rule for rule, applied in rules.items() if applied]
 
 
 def _row(group: Group, experience: Experience) -> dict[str, Any]:
