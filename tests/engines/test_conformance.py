@@ -150,7 +150,7 @@ async def free_reply(subject, wanted, **sampling):
 
 async def test_a_stop_string_that_spans_tokens_ends_generation(subject):
     request, free = await free_reply(subject, lambda free: min(free[:5]) > END and len(set(free[:5])) == 5)
-    stops = ("never", subject.text(free[6:11]), subject.text(free[2:5]))
+    stops = ("never", subject.text(free[6:11]), subject.text(free[2:5]), "nor this", "more than a server takes")
     await assert_stops_at_5(subject, ask(request.prompt, request.seed, 400, stop=stops), free)
     at_the_limit = await subject.engine.generate(ask(request.prompt, request.seed, 5, stop=stops))
     assert at_the_limit.finish_reason == "stop"

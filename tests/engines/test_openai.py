@@ -128,7 +128,6 @@ async def test_tokens_that_tie_for_the_likeliest_are_not_taken_for_raw_logprobs(
     ("choice", "sampling", "why"),
     [
         ({"logprobs": {"token_logprobs": [-9999.0, -1.0]}}, {}, "the logprob -9999"),
-        ({"text": "a END b"}, {"stop": ("END",)}, "ignores stop strings"),
         ({"token_ids": [9, 5]}, {}, "does not stop at one of the request's stop tokens"),
         ({"finish_reason": "stop"}, {"ignore_eos": True}, "though `ignore_eos` is set"),
         ({"token_ids": [4, 5, 6], "logprobs": {"token_logprobs": [0, 0, 0]}}, {}, "max_tokens is 2"),

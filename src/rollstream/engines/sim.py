@@ -6,7 +6,6 @@ import string
 import zlib
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -16,8 +15,8 @@ from rollstream.config.section import Section
 from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.common import read_args, stop_ids_of
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
-from rollstream.engines.tokenizer import completes_stop, open_tokenizer
-from rollstream.rendering.tokenizer import ByteTokenizer
+from rollstream.rendering.stops import completes_stop
+from rollstream.rendering.tokenizer import load_tokenizer
 from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
 
@@ -56,18 +55,6 @@ def expected(prompt: Ids, seed: int, length: int) -> tuple[Ids, Floats]:
     return ids[start : start + length], logprobs[start : start + length]
 
 
-class _Bytes:
-    """The byte tokenizer, behind the methods of a transformers tokenizer that `sim` calls."""
-
-    eos_token_id = ByteTokenizer.END
-
-    def encode(self, text: str, **_: bool) -> list[int]:
-        return list(text.encode())
-
-    def decode(self, ids: list[int], **_: bool) -> str:
-        return bytes(ids).decode(errors="replace")
-
-
 class SimEngine(Engine):
     """An `Engine` whose reply depends only on the request, and which records versions but loads no weights."""
 
@@ -81,14 +68,10 @@ class SimEngine(Engine):
 
     async def start(self) -> EngineInfo:
         name = self.config.tokenizer
-        self._tokenizer: Any = await asyncio.to_thread(open_tokenizer, self.config) if name else _Bytes()
-        self._letters = np.array([self._encode(letter)[-1] for letter in string.ascii_lowercase], np.int32)
-        end = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
-        self._replies = [np.array([*self._encode(reply), *end], np.int32) for reply in self._args.replies]
+        tokenizer = self._tokenizer = await asyncio.to_thread(load_tokenizer, name)
+        self._letters = np.array([tokenizer.encode(letter)[-1] for letter in string.ascii_lowercase], np.int32)
+        self._replies = [tokenizer.encode(reply + tokenizer.eos) for reply in self._args.replies]
         return EngineInfo(min(self.config.max_length or 32_768, _TABLE_SIZE), name, capabilities=self.capabilities)
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         reply, seconds = self._reply(request), self._args.seconds(request.seed)

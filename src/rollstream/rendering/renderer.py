@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from rollstream.config.engine import EngineConfig
-from rollstream.errors import InputError, PermanentError, describe
+from rollstream.errors import PermanentError
 from rollstream.rendering import round_trip
 from rollstream.rendering.conversation import Conversation, Prompt, checked
 from rollstream.rendering.formats import registry
@@ -235,10 +235,7 @@ def load_renderer(
     """
     name, revision = config.tokenizer_source
     source, jinja = source or (name, bool(config.args.get("trust_remote_code")), revision), read_template(config, base)
-    try:
-        tokenizer = load_tokenizer(*source, jinja)
-    except Exception as error:
-        raise InputError(f"the tokenizer of {source[0]} did not load: {describe(error)}") from error
+    tokenizer = load_tokenizer(*source, jinja)
     label = "the chat template " + (config.chat_template or f"of {source[0] or f'the {config.kind} engine'}")
     template = ChatTemplate(tokenizer, label, config.chat_template_kwargs, raw=config.chat_template == RAW)
     return Renderer(template, config.tool_format, base)

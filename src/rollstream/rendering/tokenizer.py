@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rollstream.errors import InputError, describe
 from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message
 
@@ -62,11 +63,14 @@ class HuggingFaceTokenizer:
         self, name: str, trust_remote_code: bool = False, revision: str | None = None, template: str | None = None
     ) -> None:
         """`template` is the source of a chat template that replaces the tokenizer's own."""
-        from transformers import AutoTokenizer
+        try:
+            from transformers import AutoTokenizer
 
-        inner = self._inner = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, revision=revision
-        )
+            inner = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+        except Exception as error:
+            raise InputError(f"the tokenizer of {name} did not load: {describe(error)}") from error
+        self.inner: Any = inner
+        """The transformers tokenizer, for libraries that take one."""
         own = inner.chat_template = template or inner.chat_template
         # Some tokenizers have several templates, such as one more for tools.
         self.template: str | None = "\n".join(own.values()) if isinstance(own, dict) else own or None
@@ -78,16 +82,16 @@ class HuggingFaceTokenizer:
     def render(
         self, messages: Sequence[Message], *, open_reply: bool, tools: Tools = None, kwargs: Mapping[str, Any] = {}
     ) -> str:
-        text: str = self._inner.apply_chat_template(
+        text: str = self.inner.apply_chat_template(
             list(messages), tools=tools, tokenize=False, add_generation_prompt=open_reply, **kwargs
         )
         return text
 
     def encode(self, text: str) -> Ids:
-        return np.array(self._inner.encode(text, add_special_tokens=False), np.int32)
+        return np.array(self.inner.encode(text, add_special_tokens=False), np.int32)
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
-        return str(self._inner.decode(ids.tolist(), skip_special_tokens=not special))
+        return str(self.inner.decode(ids.tolist(), skip_special_tokens=not special))
 
 
 def load_tokenizer(

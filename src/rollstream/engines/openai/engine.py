@@ -7,7 +7,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,9 @@ from rollstream.wire.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
+_MAX_STOP_STRINGS = 4
+"""The limit of OpenAI's API and of `vllm serve`. The caller cuts each reply at its first stop string, sent or not."""
+
 
 class OpenAIArgs(Section):
     """The `engine.args` of the `openai` engine."""
@@ -47,7 +49,7 @@ class OpenAIEngine(Engine):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._args = read_args(OpenAIArgs, config)
-        self._grammars = Grammars(partial(open_tokenizer, config))
+        self._grammars = Grammars(lambda: open_tokenizer(config).inner)
         self._name = self._args.served_name or config.model
         self._running: set[asyncio.Future[None]] = set()
         self._fatal_error: str | None = None
@@ -129,6 +131,8 @@ class OpenAIEngine(Engine):
     async def _complete(self, request: Request) -> Tokens:
         """Request a completion, and raise unless the response has the exact token ids and a logprob for each."""
         settings = vllm_settings(request)
+        if request.sampling.stop:
+            settings["stop"] = settings["stop"][:_MAX_STOP_STRINGS]
         if request.constraint:
             settings["structured_outputs"] = vllm_constraint(request.constraint)
         choice = await self._post_completion(request.prompt, return_token_ids=True, **settings)
@@ -142,9 +146,6 @@ class OpenAIEngine(Engine):
             raise InputError(f"{url} changed the prompt's token ids")
         if (reason := choice.get("finish_reason")) not in ("stop", "length"):
             raise RollstreamError(f"{url} ended the request with {reason!r}")
-        # A server leaves the stop string out of the text that it ends.
-        if any(stop in (choice.get("text") or "") for stop in request.sampling.stop):
-            raise InputError(f"{url} ignores stop strings")
         logprobs = np.array((choice.get("logprobs") or {}).get("token_logprobs") or [], np.float32)
         reply = Tokens(np.array(ids, np.int32), logprobs, reason, [(0, len(ids), self._weights.version)])
         if fault := reply_fault(request, reply):

@@ -114,13 +114,13 @@ class TransformersEngine(Engine):
         pack(self._packed)
         self._vocab_size = len(model.get_input_embeddings().weight)
         check_tokenizer_fits(self.config, self._tokenizer, self._vocab_size)
-        self._grammars = Grammars(lambda: self._tokenizer, self._vocab_size)
+        self._grammars = Grammars(lambda: self._tokenizer.inner, self._vocab_size)
         torch.set_num_threads(
             args.threads or (1 if model.num_parameters() < _MIN_PARAMETERS_FOR_THREADS else cpu_threads(self.config))
         )
         log.info("loaded %s on %s in %s, with %d threads", name, self._device, model.dtype, torch.get_num_threads())
         ends = model.generation_config.eos_token_id
-        self._end_ids = {self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self._end_ids = {self._tokenizer.inner.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._batcher = Batcher(model, args.max_batch)
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if longest and (self.config.max_length or 0) > longest:

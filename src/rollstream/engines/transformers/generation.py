@@ -1,7 +1,6 @@
 """One request in the transformers engine: how its next token is sampled, and where its reply ends."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,9 @@ from torch import Tensor
 from rollstream.engines.common import stop_ids_of
 from rollstream.engines.constraints import Matcher
 from rollstream.engines.protocol import Request
-from rollstream.engines.tokenizer import completes_stop
 from rollstream.errors import RollstreamError
+from rollstream.rendering.stops import completes_stop
+from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.wire import Sampling, Span
 from rollstream.wire.tokens import Tokens
 
@@ -19,7 +19,9 @@ from rollstream.wire.tokens import Tokens
 class Generation:
     """A request and what has been sampled for it."""
 
-    def __init__(self, request: Request, tokenizer: Any, end_ids: Collection[int], matcher: Matcher | None) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, end_ids: Collection[int], matcher: Matcher | None
+    ) -> None:
         """`end_ids` are the model's own end tokens, and `matcher` is that of the request's constraint."""
         self.request, self._tokenizer, self._matcher = request, tokenizer, matcher
         self._stop_ids = () if request.sampling.ignore_eos else {*end_ids, *stop_ids_of(request)}
