@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollstream.errors import InputError, PermanentError
-from rollstream.rendering.formats import registry
+from rollstream.rendering.formats import channels, registry
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.workflows.tool_schemas import schema_of
 
@@ -201,3 +201,15 @@ def test_a_users_format_reads_the_answer_after_the_thought(tmp_path):
         registry.named("mine.py:broken", registry.THINK, tmp_path).parse("x", TOOLS)
     with pytest.raises(InputError, match="did you mean 'hermes'"):
         registry.named("hermez", registry.THINK, tmp_path)
+
+
+def test_kimi_k3s_nested_tags_are_read():
+    def tag(name, body, attributes=""):
+        return f"<|open|>{name}{attributes}<|sep|>{body}<|close|>{name}<|sep|>"
+
+    arguments = tag("argument", "2", ' key="a" type="number"') + tag("argument", "3", ' key="b" type="string"')
+    calls = tag("tools", tag("call", arguments, ' tool="add" index="1"') * 2)
+    text = tag("think", "hm") + tag("response", "Adding.") + calls + "<|close|>message<|sep|>"
+    reply = channels.KIMI_K3.parse(text, [{"type": "function", "function": {"name": "add"}}])
+    assert (reply.reasoning, reply.content) == ("hm", "Adding.")
+    assert [(call.name, call.arguments) for call in reply.calls] == [("add", {"a": 2, "b": "3"})] * 2

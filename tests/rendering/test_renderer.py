@@ -192,3 +192,22 @@ def test_parallel_calls_in_a_history_are_refused_where_the_template_would_drop_o
     calls = [{"function": {"name": "add", "arguments": {"a": a}}} for a in (1, 2)]
     with pytest.raises(PermanentError, match="takes one tool call in a message, not 2"):
         renderer_of("gptoss").render([QUESTION, {"role": "assistant", "tool_calls": calls}, QUESTION], TOOLS)
+
+
+@pytest.mark.parametrize("result", ["", "{{ raise_exception('no') }}"])
+def test_a_template_that_lists_tools_and_loses_their_results_is_refused(tmp_path, result):
+    source = own_template("<tool_call>{{ c.function | tojson }}</tool_call>", result)
+    with pytest.raises(PermanentError, match="fails on a tool's result or leaves it out"):
+        ScriptedModel(tmp_path, source).renderer.render([QUESTION], TOOLS)
+
+
+async def test_a_template_that_names_only_the_tool_role_renders_results_its_own_way(tmp_path):
+    source = own_template("", "got {{ m.content }}").replace("{{ tools | tojson if tools }}", "")
+    call = '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>'
+    assert (await episode(ScriptedModel(tmp_path, source), call, "<|close|>")).startswith("<|open|>tool\ngot 5<")
+
+
+def test_thoughts_that_cannot_be_read_are_reported(tmp_path, caplog):
+    source = SHOUTING.replace("{% else %}", "{% else %}{% if m.thinking %}I think {{ m.thinking }}, so {% endif %}")
+    assert "thoughts" not in ScriptedModel(tmp_path, source).renderer.check(None)
+    assert "marks thoughts in a way that cannot be read" in caplog.text

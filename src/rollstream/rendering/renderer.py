@@ -155,7 +155,7 @@ class Renderer:
     def _render(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any]) -> str:
         if tools:
             calls = self._calls
-            messages, tools = self._support.adapt(messages, tools, calls.layout, native_results=calls.is_native)
+            messages, tools = self._support.adapt(messages, tools, calls.layout, native_results=calls.native_results)
         elif any("tool_calls" in message for message in messages):
             layout = self._plain if self._support.renders_calls else self._calls.layout
             messages, tools = self._support.adapt(messages, None, layout, native_results=True)
@@ -200,7 +200,7 @@ class Renderer:
     def _stand_in(self, reply: Message, text: str) -> Message:
         """Return a reply that ends in `text`, and that the template closes as it would close `reply`."""
         if "tool_calls" not in reply or not self._support.renders_calls:
-            return {"role": "assistant", "content": text}
+            return {"role": "assistant", "content": text, "reasoning_content": ""}
         *earlier, last = (ToolCall(call["id"], call["function"]["name"], {}) for call in reply["tool_calls"])
         return calling(*(earlier if self._support.parallel_calls else ()), replace(last, arguments={"text": text}))
 
@@ -223,6 +223,9 @@ class Renderer:
         elif conversation.force or (prefill and not opened and not prefill.lstrip().startswith(("<|", "to="))):
             opened = layout.answer_markers[0]
             added += opened
+        # A template may end its generation prompt with the opening of the answer, which must not come twice.
+        if (answering := layout.answer_markers[0]) and (added + prefill).startswith(answering):
+            text = text.removesuffix(answering)
         return Prompt(self.tokenizer.encode(text + added + prefill), opened, prefill)
 
 

@@ -38,16 +38,13 @@ class CallFormat:
     layout: ReplyFormat
     end: TurnEnd | None
     """How a reply with calls ends, or None if the template renders no calls."""
-    is_native: bool = True
-    """Whether the format is the template's own. If not, tools and results are given as plain text."""
+    native_results: bool = True
+    """Whether the template has a form for a tool's result. If not, results are given in a user's message."""
 
 
 def plain_format(template: ChatTemplate) -> ReplyFormat:
     """Return the format that separates a thought from an answer. It reads calls only in the common forms."""
-    for layout in registry.CHANNEL_FORMATS:
-        if layout.signature in template.source:
-            return layout
-    return registry.tagged(json_calls.HERMES, template.thought_markers or registry.THINK)
+    return template.channels or registry.tagged(json_calls.HERMES, template.thought_markers or registry.THINK)
 
 
 def answer_end(template: ChatTemplate, layout: ReplyFormat) -> TurnEnd:
@@ -79,13 +76,19 @@ def call_format(support: ToolSupport, chosen: ReplyFormat | None, after_answer: 
     """
     template = support.template
     markers = template.thought_markers or registry.THINK
+    if support.lists_tools and not support.renders_results:
+        raise PermanentError(
+            f"{template.name} lists tools, but fails on a tool's result or leaves it out: give another"
+            " `engine.chat_template`"
+        )
     if not support.renders_calls:
         mentioned = next((s for s in registry.SYNTAXES if s.signature and s.signature in template.source), None)
         if chosen or mentioned:
             return CallFormat(chosen or registry.tagged(mentioned or json_calls.HERMES, markers), None)
         if support.lists_tools:
             raise _unreadable(template, "lists tools, but does not show how the model calls them")
-        return CallFormat(plain_format(template), None, is_native=False)
+        # Many templates render any role, but a model was trained only on those that its template names.
+        return CallFormat(plain_format(template), None, bool(re.search("[\"']tool[\"']", template.source)))
     call = probe_call(template)
     reply = support.probe_reply(call).partition(PROBE_RESULT)[0]
     for strict, layout in [(chosen, chosen)] if chosen else _candidates(markers):

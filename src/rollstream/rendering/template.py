@@ -1,5 +1,6 @@
 """Runs a chat template, with each message's content in the form that the template reads, and checks its variables."""
 
+import logging
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,15 @@ from typing import Any
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, PermanentError, describe
+from rollstream.rendering.formats.protocol import ReplyFormat
 from rollstream.rendering.formats.registry import CHANNEL_FORMATS, THINK, THOUGHT_MARKERS
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.rendering.tool_calls import Tools
 from rollstream.util.loading import suggest
 from rollstream.util.text import read_lines
 from rollstream.wire import Message
+
+log = logging.getLogger(__name__)
 
 RAW = "raw"
 """The `engine.chat_template` that gives a base model the messages' plain text."""
@@ -67,8 +71,9 @@ class ChatTemplate:
         """Render `QUESTION` and the messages that follow it, and return the text from where the reply starts."""
         prompt = self.probe([QUESTION], tools).partition(QUESTION["content"])[2]
         text = self.probe([QUESTION, *messages], tools, open_reply=open_reply).partition(QUESTION["content"])[2]
-        # A marker of a thought that the generation prompt ends with is the start of the reply.
-        markers = "|".join(map(re.escape, self.thought_markers or THINK))
+        # The marker of a thought or an answer that the generation prompt ends with is the start of the reply.
+        openings = [*(self.thought_markers or THINK), *(self.channels.answer_markers[:1] if self.channels else ())]
+        markers = "|".join(map(re.escape, openings))
         header = re.sub(rf"(?:(?:{markers})\s*)+\Z", "", prompt)
         same = next((index for index, pair in enumerate(zip(header, text, strict=False)) if len(set(pair)) > 1), None)
         return text[len(header) if same is None else same :]
@@ -77,17 +82,24 @@ class ChatTemplate:
         return variable in self._variables
 
     @cached_property
+    def channels(self) -> ReplyFormat | None:
+        """The template's format, if its thought, answer and calls are separate messages."""
+        return next((layout for layout in CHANNEL_FORMATS if layout.signature in self.source), None)
+
+    @cached_property
     def thought_markers(self) -> tuple[str, str] | None:
         """The text that opens a thought and the text that closes one, or None if the template knows no thoughts."""
-        for layout in CHANNEL_FORMATS:
-            if layout.signature in self.source:
-                return layout.thought_markers
+        if self.channels:
+            return self.channels.thought_markers
         for markers in THOUGHT_MARKERS:
             if any(marker in self.source for marker in markers):
                 return markers
         # The markers of a family that is not listed are the tags that its template puts around a message's reasoning.
         text = self.probe([QUESTION, ANSWER], open_reply=False)
-        found = re.search(rf"({_TAG})\s*{ANSWER['reasoning_content']}\s*({_TAG})", text)
+        thought, answer = ANSWER["reasoning_content"], ANSWER["content"]
+        found = re.search(rf"({_TAG})\s*{thought}\s*({_TAG})(?:\s*(?:{_TAG}))*\s*{answer}", text)
+        if not found and thought in text:
+            log.warning("%s marks thoughts in a way that cannot be read, so a reply's content has them too", self.name)
         return (found[1], found[2]) if found else None
 
     def _run(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any], open_reply: bool) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollstream.rendering.formats.arguments import typed
+from rollstream.rendering.formats.arguments import Unquoted, typed
 from rollstream.rendering.formats.cursor import Cursor
 from rollstream.rendering.formats.json_calls import call_of, read_objects
 from rollstream.rendering.formats.protocol import ParsedReply
@@ -71,6 +71,18 @@ def _read_muse(recipient: re.Match[str], cursor: Cursor) -> list[ToolCall]:
     return ATEM.read(cursor)
 
 
+def _read_kimi_k3(recipient: re.Match[str], cursor: Cursor) -> list[ToolCall]:
+    calls = []
+    while head := cursor.take(r'<\|open\|>call tool="([^"]+)"(?: index="\d+")?<\|sep\|>'):
+        arguments = {}
+        while key := cursor.take(r'<\|open\|>argument key="([^"]+)" type="(\w+)"<\|sep\|>'):
+            text = cursor.until("<|close|>argument<|sep|>")
+            arguments[key[1]] = text if key[2] == "string" else Unquoted(text)
+        cursor.expect(r"<\|close\|>call<\|sep\|>")
+        calls.append(ToolCall("", head[1], arguments))
+    return calls
+
+
 HARMONY = ChannelFormat(
     "harmony",
     signature="<|channel|>final<|message|>",
@@ -104,4 +116,15 @@ INKLING = ChannelFormat(
     thought_header=r"<\|content_thinking\|>",
     call_header=r"<\|content_invoke_tool",
     read_calls=lambda recipient, cursor: read_objects(cursor),
+)
+KIMI_K3 = ChannelFormat(
+    "kimi_k3",
+    signature="<|end_of_msg|>",
+    thought_markers=("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+    answer_markers=("<|open|>response<|sep|>", "<|close|>response<|sep|><|close|>message<|sep|>"),
+    separator=r"<\|close\|>(?:think|response|tools|message)<\|sep\|>",
+    body_start=r"<\|open\|>(?:think|response|tools)<\|sep\|>",
+    thought_header=r"<\|open\|>think",
+    call_header=r"<\|open\|>tools",
+    read_calls=_read_kimi_k3,
 )

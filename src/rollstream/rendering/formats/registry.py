@@ -38,7 +38,7 @@ SYNTAXES = (
     literal_calls.OLMO3,
     literal_calls.PYTHONIC,
 )
-CHANNEL_FORMATS = (channels.HARMONY, channels.MUSE, channels.INKLING)
+CHANNEL_FORMATS = (channels.HARMONY, channels.MUSE, channels.INKLING, channels.KIMI_K3)
 NAMES = sorted([syntax.name for syntax in SYNTAXES] + [layout.name for layout in CHANNEL_FORMATS])
 
 # Users' own prompts ask for these forms under any template, so they are read beside the family's.
