@@ -22,7 +22,7 @@ from rollstream.producers.curriculum.mixing import RESUME_HINT, Mix, TaskSource,
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
-from rollstream.producers.submit import check_start, submit_batch, with_unique_ids
+from rollstream.producers.submit import submit_batch, with_unique_ids
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
@@ -40,13 +40,11 @@ _POLL_INTERVAL = 0.1
 _RECONCILE_INTERVAL = 1.0
 
 
-def check_tasks(config: Config) -> None:
-    """Check the selectors and the start of each task file, before any service starts."""
+def check_selectors(config: Config) -> None:
+    """Import and check the selectors, before any service starts."""
     for stage in config.plan:
         for taskset in stage.tasks:
             selector_class(taskset, config)
-    for source in config.sources:
-        check_start(TaskReader(source, config))
 
 
 async def run_feeder(config: Config, store: Store) -> None:

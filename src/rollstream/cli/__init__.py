@@ -11,6 +11,7 @@ from rollstream.util.logs import printable, redact
 # The commands are listed in the order that --help shows them. Each module has a `register(app)`.
 _MODULES = (
     "init",
+    "check",
     "run",
     "services",
     "join",

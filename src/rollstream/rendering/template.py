@@ -53,8 +53,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Tools = None, kwargs: Mapping[str, Any] = {}) -> str:
         """Render normalized messages and the generation prompt. Raises PermanentError if the template refuses."""
+        self.check_variables(kwargs)
         kwargs = {**self._kwargs, **kwargs}
-        self._check_variables(kwargs)
         try:
             return self._run(messages, tools, kwargs, open_reply=True)
         except Exception as error:
@@ -114,8 +114,9 @@ class ChatTemplate:
             message = {"thinking": message["reasoning_content"]} | message  # This is gpt-oss's name for it.
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else message
 
-    def _check_variables(self, kwargs: Mapping[str, Any]) -> None:
+    def check_variables(self, kwargs: Mapping[str, Any]) -> None:
         """Refuse a variable that the template never reads, since the setting would be lost without a word."""
+        kwargs = {**self._kwargs, **kwargs}
         for name, value in kwargs.items():
             if self.reads(name):
                 continue

@@ -1,17 +1,19 @@
 """Finds what is wrong with a run's inputs before any process is started for it."""
 
+from rollstream.check.quick import check_tasks, check_templates
 from rollstream.cluster.ray import code_bundle
 from rollstream.config import Config
 from rollstream.engines.registry import check_engine
 from rollstream.episodes.grader import Graders
 from rollstream.pipeline.operators.chain import Chain
-from rollstream.producers.feeder import check_tasks
+from rollstream.producers.feeder import check_selectors
 from rollstream.runners.executor import Executor
 from rollstream.stack.ray.node import probe
 
 
 def preflight(config: Config, *, listening: bool = False) -> None:
-    """Check the tasks, the user's code and the engines' settings. `listening` says that other hosts may join."""
+    """Check the tasks, the user's code, the engines and the templates. `listening` says that other hosts may join."""
+    check_selectors(config)
     check_tasks(config)
     if config.gateway:
         from rollstream.gateway.service import api_key_for
@@ -28,3 +30,4 @@ def preflight(config: Config, *, listening: bool = False) -> None:
     if config.ray == "local" and not listening:
         for engine in config.engines.values():
             check_engine(engine, config.base)
+    check_templates(config)

@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import rollstream as rs
+from rollstream.check.quick import check_tasks
 from rollstream.config import load_config
 from rollstream.errors import InputError
 from rollstream.producers import submit
-from rollstream.producers.feeder import check_tasks
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.util.text import PIECE, read_lines
 from rollstream.wire.limits import MAX_TASK_BYTES

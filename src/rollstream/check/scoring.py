@@ -1,0 +1,112 @@
+"""Scores made-up replies with one part of a reward, under the timeout and the confinement that it has in a run."""
+
+import math
+import time
+from copy import deepcopy
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollstream.config import Config
+from rollstream.engines.models import with_overrides
+from rollstream.episodes.grader import RewardPart, fill_messages
+from rollstream.errors import RollstreamError, describe
+from rollstream.pipeline.scoring.confine import confined
+from rollstream.wire import Experience, Sampling, Task
+
+MAX_CALL_SECONDS = 8.0
+"""The longest that a check waits for one call, however long the part's own timeout is."""
+
+_fields_read: set[str] = set()
+
+
+class _WatchedTask(Task):
+    """A task that notes which of its fields a reward reads, which tells a reward for style from a broken one."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _fields_read.add(name)
+        return super().__getattribute__(name)
+
+
+class _CallResult(msgspec.Struct):
+    """What one call of a reward came to, in a form that can leave a confined child."""
+
+    value: float = 0
+    error: str | None = None
+    fields_read: set[str] = set()
+
+
+class RewardCallError(RollstreamError):
+    """A reward raised, timed out or returned no finite number."""
+
+    def __init__(self, cause: str, reply: str, *, timed_out: bool) -> None:
+        super().__init__(cause)
+        self.reply, self.timed_out = reply, timed_out
+
+
+class OutOfTimeError(Exception):
+    """The check has no time left for another call of this part."""
+
+
+class ReplyScorer:
+    """Calls one part of a reward. It takes the part over, since it lowers its timeout."""
+
+    def __init__(self, config: Config, part: RewardPart) -> None:
+        self._part, self._sampling = part, Sampling(**config.sampling.model_dump())
+        self.timeout_was_cut = part.config.timeout > MAX_CALL_SECONDS
+        part.config = part.config.model_copy(update={"timeout": min(part.config.timeout, MAX_CALL_SECONDS)})
+        self.fields_read: set[str] = set()
+        """The fields of its tasks that the part has read so far."""
+        self.deadline = math.inf
+        """The monotonic time after which no call starts."""
+
+    async def score(self, task: Task, reply: str) -> float:
+        """Return the part's value for a reply, with its weight's sign. Raises RewardCallError or OutOfTimeError."""
+        config, started = self._part.config, time.monotonic()
+        if started > self.deadline:
+            raise OutOfTimeError
+        watched = _WatchedTask(**msgspec.structs.asdict(deepcopy(task)))
+        experience = self._experience(task, reply)
+        _fields_read.clear()
+        try:
+            if config.where == "scorer":
+                packed = confined(lambda: self._in_child(experience, watched), config.timeout, config.memory, _no_tick)
+                call = msgspec.msgpack.decode(packed, type=_CallResult)
+            else:
+                call = _CallResult(await self._part.score(experience, watched), fields_read=_fields_read)
+        except Exception as error:
+            call = _CallResult(error=describe(error))
+        self.fields_read |= call.fields_read
+        if call.error or not np.isfinite(call.value):
+            timed_out = time.monotonic() - started >= config.timeout
+            raise RewardCallError(call.error or f"it returned {call.value}", reply, timed_out=timed_out)
+        return call.value / abs(config.weight)
+
+    def _in_child(self, experience: Experience, task: Task) -> bytes:
+        try:
+            call = _CallResult(self._part.score_blocking(experience, task), fields_read=_fields_read)
+        except BaseException as error:
+            call = _CallResult(error=describe(error).encode(errors="replace").decode())
+        return msgspec.msgpack.encode(call)
+
+    def _experience(self, task: Task, reply: str) -> Experience:
+        """Make up an experience of this reply, with about as many tokens as a tokenizer would give it."""
+        length = 1 + len(reply) // 4
+        thought, closed, content = reply.partition("</think>")
+        experience = Experience(
+            prompt_ids=np.zeros(1, np.int32),
+            response_ids=np.zeros(length, np.int32),
+            logprobs=np.zeros(length, np.float32),
+            spans=[(0, length, 0)],
+            sampling=with_overrides(self._sampling, task.sampling),
+            response=reply,
+            reasoning=thought.removeprefix("<think>").strip() if closed else "",
+            parsed_content=content.strip() if closed else None,
+        )
+        fill_messages(experience, task)
+        return experience
+
+
+def _no_tick() -> None:
+    """Do nothing, since no other process waits to hear that a check is alive."""

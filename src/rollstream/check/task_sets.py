@@ -1,0 +1,94 @@
+"""Reads the start of each of a config's task sets, which is what every check draws its tasks from."""
+
+import random
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+from rollstream.config import Config
+from rollstream.config.tasks import SourceConfig
+from rollstream.producers.sources.reader import TaskReader
+from rollstream.producers.submit import check_start
+from rollstream.wire import Kind, Task, decode_task
+
+T = TypeVar("T")
+
+
+@dataclass
+class TaskSet:
+    """The tasks at the start of one source. A file of usual size is read whole."""
+
+    source: SourceConfig
+    kind: Kind
+    tasks: list[Task]
+    whole: bool
+    used: Mapping[str, str]
+    """The column that each role was read from."""
+    skipped: int
+
+    @property
+    def subject(self) -> str:
+        return f"{'eval' if self.kind == 'eval' else 'task'} set {self.source.name!r}"
+
+    @cached_property
+    def shuffled(self) -> list[Task]:
+        """The tasks in a fixed random order, so that a check that stops early has seen a fair sample of them."""
+        return random.Random(0).sample(self.tasks, len(self.tasks))
+
+    def some(self, count: int, examined: int | None = None) -> str:
+        """Return a phrase for `count` tasks out of those `examined`, which says if they are not the whole set."""
+        if examined is not None and examined < len(self.tasks):
+            return f"{count:,} of {examined:,} sampled tasks"
+        return f"{count:,} of {'' if self.whole else 'the first '}{len(self.tasks):,} tasks"
+
+
+def sources_of(config: Config) -> list[tuple[SourceConfig, Kind]]:
+    """List the config's task sets and eval sets."""
+    training: list[tuple[SourceConfig, Kind]] = [(s, "train") for stage in config.plan for s in stage.tasks]
+    return training + [(source, "eval") for source in (config.eval.tasks if config.eval else ())]
+
+
+def read_start(config: Config, source: SourceConfig, kind: Kind, keep: int | None = None) -> TaskSet:
+    """Read as much of a source as takes a moment, and keep up to `keep` tasks. Raises InputError for a bad row."""
+    reader = TaskReader(source, config)
+    payloads = check_start(reader)
+    tasks = [decode_task(payload) for payload in islice(payloads, min(reader.count, keep or reader.count))]
+    whole = next(payloads, None) is None
+    return TaskSet(source, kind, tasks, whole, reader.mapper.used, reader.skipped)
+
+
+def within(seconds: float, items: Iterable[T]) -> Iterator[T]:
+    """Yield items until the time is up, and always the first."""
+    deadline = time.monotonic() + seconds
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            return
+
+
+def workflow_of(config: Config, task: Task) -> str:
+    """Return a task's workflow as the config writes it: a built-in's name, or the path of the user's own."""
+    if isinstance(config.workflow, str):
+        return config.workflow
+    return config.workflow.get(task.workflow or next(iter(config.workflow), ""), "")
+
+
+def is_plain(config: Config, task: Task) -> bool:
+    """Return whether the task's messages are all that the model is shown, and the config's reward grades the reply."""
+    return workflow_of(config, task) in ("chat", "tools")
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """Return the text of a message, whose content may be a list of parts."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+
+
+def question_of(task: Task) -> str:
+    """Return the text of all of a task's messages but the system prompt."""
+    return "\n".join(text_of(message) for message in task.messages if message["role"] != "system")

@@ -1,0 +1,46 @@
+"""Implements `rollstream check`: runs the checks, and prints them for a person or as JSON."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import msgspec
+
+from rollstream.check.findings import Finding
+from rollstream.check.full import check
+from rollstream.cli import exits
+from rollstream.cli.display.findings import print_findings
+from rollstream.cli.display.notes import show_notes
+from rollstream.config import load_config
+from rollstream.errors import InputError
+
+_JSON_KEYS = {"error": "errors", "warning": "warnings", "not_checked": "not_checked", "ok": "passed"}
+
+
+def main(path: Path, overrides: Sequence[str], *, as_json: bool) -> int:
+    """Run the command, and return its exit status."""
+    show_notes()
+    # What the user's code prints must not get into the JSON.
+    with redirect_stdout(sys.stderr):
+        findings = _findings(path, overrides)
+    sound = all(finding.status != "error" for finding in findings)
+    if as_json:
+        lists = {key: [f for f in findings if f.status == status] for status, key in _JSON_KEYS.items()}
+        print(json.dumps({"sound": sound} | msgspec.to_builtins(lists)))
+    else:
+        print_findings(findings)
+    return exits.DONE if sound else exits.FAILED
+
+
+def _findings(path: Path, overrides: Sequence[str]) -> list[Finding]:
+    """Return the findings on a config. An invalid one is not sound, but a missing one is bad usage."""
+    try:
+        config = load_config(path, overrides)
+    except InputError as error:
+        if not path.is_file():
+            raise
+        return [Finding("error", "setup", "setup", str(error))]
+    return asyncio.run(check(config))
