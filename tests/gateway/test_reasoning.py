@@ -22,7 +22,9 @@ def engine(tokenizer_folder, reply, **settings):
 
 
 @pytest.mark.parametrize("send_reasoning", [False, True])
-async def test_an_agent_gets_the_thought_apart_and_its_episode_stays_whole(gateway, tokenizer, tmp_path, send_reasoning):
+async def test_an_agent_gets_the_thought_apart_and_its_episode_stays_whole(
+    gateway, tokenizer, tmp_path, send_reasoning
+):
     agent = await gateway(engine=engine(tmp_path, "Maybe 6.\n</think>\n\n5"))
     sample = await agent.open({"id": "one"})
     create = agent.client(sample).chat.completions.create
@@ -75,4 +77,8 @@ async def test_the_config_the_task_and_the_chat_each_override_the_one_before(rig
     experiences = [group.experiences[0] for group in await started.delivered()]
     starts = [tokenizer.decode(experience.prompt_ids).rpartition("assistant\n")[2] for experience in experiences]
     assert starts == [ANSWERING, THINKING, ANSWERING]
-    assert [(e.content, e.reasoning, e.response) for e in experiences] == [("5", "", "5"), ("", "5", "5"), ("5", "", "5")]
+    assert [(e.content, e.reasoning, e.response) for e in experiences] == [
+        ("5", "", "5"),
+        ("", "5", "5"),
+        ("5", "", "5"),
+    ]
