@@ -61,7 +61,9 @@ class Writer:
                 if not isinstance(value := row.get(name), str | None):
                     row[name] = _encode(value).decode()
             if self._chat and not all(map(_is_plain, row["messages"])):
-                raise InputError(f"task {row['task_id']!r} has tool calls or structured content: export to .jsonl")
+                raise InputError(
+                    f"task {row['task_id']!r} has tool calls, reasoning or content parts: export to .jsonl"
+                )
         self._buffered.append(pa.Table.from_pylist(rows, self._schema))
         if sum(table.nbytes for table in self._buffered) >= _ROW_GROUP_BYTES:
             self._flush()
