@@ -111,6 +111,10 @@ SHAPES = {
     "class": {"test_code": "class TestDouble:\n    def test_three(self): assert double(3) == 6"},
     "pytest": {"test": PYTEST},
     "unittest": {"unit_tests": UNITTEST},
+    "inherited": {
+        "test": "from unittest import TestCase, main\nclass Two(TestCase):\n    x = 2\n"
+        "    def test(self): assert double(self.x) == 2 * self.x\nclass Three(Two):\n    x = 3\nmain()"
+    },
     "main guard": {"test": "if __name__ == '__main__':\n    assert double(3) == 6"},
     "raise": {"test": "if double(3) != 6:\n    raise SystemExit(1)"},
     "test_list": {"test_list": ["assert double(three) == 6"], "test_setup_code": "three = 3"},
@@ -118,6 +122,9 @@ SHAPES = {
     "calls": {"test_cases": [{"input": [3], "output": 6}], "entry_point": "double"},
     "fn_name": {"input_output": '{"fn_name": "double", "inputs": [[2], [3]], "outputs": [[4], [6]]}'},
 }
+
+
+STEPS = "```python\nint(input())\n```\n```python\nprint(4)\n```"
 
 
 def grade(reply, row, prompt="Write double."):
@@ -138,7 +145,7 @@ def test_tests_are_run_in_the_shape_that_they_come_in(shape):
     ],
 )
 def test_lists_of_inputs_and_outputs(row):
-    replies = [f"```python\nprint(int(input()) {how} 2)\n```\nIt does:\n```python\nprint(4)\n```" for how in "*+"]
+    replies = [f"```python\nprint(int(input()) {how} 2)\n```\nIt does:\n{STEPS}" for how in "*+"]
     assert [grade(reply, row) for reply in replies] == [1, 0]
 
 
@@ -224,6 +231,17 @@ def test_a_program_cannot_pass_without_computing_the_answer(program, row):
             f"```python\n{RIGHT}\n```\n```python\nx = 2\nmax = double(x)\n```",
             {"tests": "assert max(double(x) for x in (1, 3)) == 6"},
         ),
+        (f"```python\n{RIGHT}\n```\nIt starts with:\n```python\ndef double(x):\n```", SHAPES["check"]),
+        (f"```\n{RIGHT}\n```\nUse it so:\n```python\nprint(double(2))\n```", SHAPES["check"]),
+        (f"{RIGHT}\n```\nThe prompt opened that block.", SHAPES["check"]),
+        (
+            "class Solution:\n    def double(self, x: Optional[int]): return 2 * x",
+            SHAPES["fn_name"] | {"starter_code": "class Solution:\n    def double(self, x: Optional[int]):\n        "},
+        ),
+        (
+            "from random import random\ndef roll(): return random()",
+            {"tests": "from unittest import mock\nwith mock.patch(__name__ + '.random', int): assert roll() == 0"},
+        ),
         ("def sum(a, b): return a + b", {"tests": "assert sum(1, 2) == 3"}),
         ("def wrap(x): return Node(x)", {"tests": "class Node(int): pass\nassert wrap(1) == Node(1)"}),
         ("import math\nroot = math.sqrt", {"tests": "try:\n    root(-1)\n    assert False\nexcept ValueError: pass"}),
@@ -246,6 +264,7 @@ COMPLETION = {"test": "def check(candidate):\n    assert half(candidate(3)) == 3
         ("y = [2, x]\n    return prod(y)", 1),
         ("```python\ny = [2, x]\nreturn prod(y)\n```\n```python\nprint(double(2))\n```", 1),
         ("```python\nfrom __future__ import annotations\ndef double(x): return prod([2, x])\n```", 1),
+        ("    return 2 * x\n```\nThe prompt opened that block.", 1),
         ("    pass", 0),
         ("def half(x): return 3\ndef double(x): return 0", 0),
     ],

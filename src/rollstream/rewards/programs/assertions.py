@@ -28,12 +28,15 @@ class CodeTest(NamedTuple):
 def prepare(source: str, setup: str = "", entry_point: str | None = None) -> CodeTest:
     """Prepare a test, which runs after `setup`. Raises ValueError if it is not Python, or checks nothing."""
     try:
-        body = [*parse(setup).body, *_without_runners(parse(source).body)]
+        body = [*parse(setup).body, *_without_runners(tree := parse(source).body, _runners(tree))]
     except SyntaxError as error:
         raise ValueError(f"is not Python: {error}") from None
     body += _call_of_check(body, entry_point)
     read = names_read(*body)
-    cases = [node for node in body if isinstance(node, Definition) and _is_case(node, read)]
+    cases: list[Definition] = []
+    for node in body:
+        if isinstance(node, Definition) and _is_case(node, read, {case.name for case in cases}):
+            cases.append(node)
     # `from __future__` is valid only at the top of a module, which the set-up may have taken.
     wanted = free_names(*(node for node in body if _imported(node) != ["__future__"]))
     wanted |= {alias.name for node in body if _imported(node) == ["solution"] for alias in getattr(node, "names", ())}
@@ -55,12 +58,18 @@ def prepare(source: str, setup: str = "", entry_point: str | None = None) -> Cod
     )
 
 
-def _without_runners(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+def _runners(body: list[ast.stmt]) -> set[str]:
+    """Return the names by which a test may start unittest or pytest."""
+    imported = [node for node in body if isinstance(node, ast.ImportFrom) and node.module in ("unittest", "pytest")]
+    return {"unittest.main", "pytest.main"} | ({"main"} & names_bound(*imported))
+
+
+def _without_runners(body: list[ast.stmt], runners: set[str]) -> Iterator[ast.stmt]:
     """Yield a test's statements as if it ran as a script, but for the calls that start unittest or pytest."""
     for node in body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
-            yield from _without_runners(node.body)
-        elif isinstance(node, Definition) or not {"unittest.main", "pytest.main"} & set(_called(node)):
+            yield from _without_runners(node.body, runners)
+        elif isinstance(node, Definition) or not runners & set(_called(node)):
             yield node
 
 
@@ -79,10 +88,11 @@ def _call_of_check(body: list[ast.stmt], entry_point: str | None) -> list[ast.st
         raise ValueError(f"has an `entry_point` that is not a name: {entry_point!r:.80}") from None
 
 
-def _is_case(node: Definition, read: set[str]) -> bool:
+def _is_case(node: Definition, read: set[str], earlier: set[str]) -> bool:
     if isinstance(node, ast.ClassDef):
         has_tests = any(isinstance(child, Function) and child.name.startswith("test") for child in node.body)
-        return bool(node.bases and has_tests) or node.name.startswith("Test")
+        inherits_tests = bool(names_read(*node.bases) & earlier)
+        return bool(node.bases and has_tests) or inherits_tests or node.name.startswith("Test")
     # A function with parameters that the test calls itself is a helper. Otherwise pytest supplies them.
     return node.name.startswith("test") and not (_required(node) and node.name in read)
 

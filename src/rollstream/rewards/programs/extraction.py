@@ -16,6 +16,8 @@ _BLOCK = re.compile(
 )
 _DEFINED = re.compile(r"(?m)^(?:(?:async +)?def +(\w++)|class +(\w++)|(\w++) *+=(?!=))")
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0|\bfileinput\b")
+_PRINTS = re.compile(r"\bprint\b|\bstdout\b")
+_PYTHON = ("py", "py3", "python", "python3")
 _MAX_BLOCKS = 32
 
 
@@ -31,17 +33,20 @@ class Program(NamedTuple):
 def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Program:
     """Return the last block that defines a name that the tests want, with what it needs from the other blocks.
 
-    With no names wanted, the tests give input, and the block is the last that reads any.
+    With no names wanted, the tests give input, and the block is the last that reads any and prints.
     """
     # A test's `max` is the builtin, unless the test calls nothing else. So `max = f(x)` is an example of use.
     wanted = {name for name in wanted if not hasattr(builtins, name)} or wanted
     fenced = _blocks(reply)
-    blocks = fenced or [reply.partition("\n```")[0].removeprefix("<answer>").partition("</answer>")[0]]
-    solutions = [block for block in blocks if (_defined(block) & wanted if wanted else _READS_INPUT.search(block))]
+    # The text before any fence is code too if the prompt opened its block.
+    bare = [reply.partition("\n```")[0].removeprefix("<answer>").partition("</answer>")[0]]
+    blocks = next((kind for kind in fenced if _solutions(kind, wanted)), fenced[0] if fenced else bare)
+    if not (solutions := _solutions(blocks, wanted)) and _solutions(bare, wanted) and statements(bare[0]):
+        blocks = solutions = bare
     if starter and not solutions:
         # A block that calls the function, and is whole without it, is an example of its use.
         bodies = [block for block in blocks if not names_read(*statements(block)) & {starter.name}] or blocks
-        if bodies[-1].strip() and (completed := starter.completed(bodies[-1])):
+        if completed := next(filter(None, map(starter.completed, filter(str.strip, [bodies[-1], *bare]))), None):
             return Program((completed,), True)
     chosen = (solutions or blocks)[-1]
     source = textwrap.dedent(chosen).lstrip(" ")
@@ -54,14 +59,29 @@ def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Pro
     return Program((*([starter.source] if starter else []), *before, source, *after), bool(fenced))
 
 
-def _blocks(reply: str) -> list[str]:
-    """Return the fenced blocks that name Python or, if there are none, those that name no language.
+def _blocks(reply: str) -> list[list[str]]:
+    """Return the fenced blocks that name Python, and then those that name no language. An empty kind is left out.
 
     Beside a Python block, one with no language is usually the program's output.
     """
     blocks = [(language.lower(), text) for language, text in _BLOCK.findall(reply) if text.strip()]
-    named = [text for language, text in blocks if language in ("py", "py3", "python", "python3")]
-    return (named or [text for language, text in blocks if not language])[-_MAX_BLOCKS:]
+    kinds = [[text for language, text in blocks if language in names] for names in (_PYTHON, ("",))]
+    return [kind[-_MAX_BLOCKS:] for kind in kinds if kind]
+
+
+def _solutions(blocks: list[str], wanted: Set[str]) -> list[str]:
+    """Return the blocks that may be the program. An explanation that quotes a part of it is no new version."""
+    if not wanted:
+        reading = list(filter(_READS_INPUT.search, blocks))
+        return list(filter(_PRINTS.search, reading)) or reading
+    defining = [block for block in blocks if _defined(block) & wanted]
+    return [block for i, block in enumerate(defining) if not any(_is_excerpt(block, whole) for whole in defining[:i])]
+
+
+def _is_excerpt(block: str, whole: str) -> bool:
+    """Return whether a block is a piece of another that stops in the middle of a definition."""
+    rest = textwrap.dedent(whole).partition(textwrap.dedent(block).strip())[2]
+    return bool(re.match(r"\s*\n[ \t]++\S", rest))
 
 
 def _defined(block: str) -> set[str]:

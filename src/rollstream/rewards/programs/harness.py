@@ -126,7 +126,8 @@ def _pass_test(test: dict[str, Any], program: dict[str, Any], shared: _TestBuilt
     """Run a test in a module of its own, so that the test and the program cannot replace each other's functions."""
     module = sys.modules["solution_tests"] = types.ModuleType("solution_tests")
     names = vars(module)
-    names["__builtins__"] = shared
+    # A test that was written to follow the program in one file patches the program's names under its own `__name__`.
+    names["__builtins__"], names["__name__"] = shared, "solution"
     shared.yield_to_program(test["wanted"])
     for statement in test["statements"]:
         exec(compile(statement, "test.py", "exec", __future__.annotations.compiler_flag), names)

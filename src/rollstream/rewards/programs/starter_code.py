@@ -3,10 +3,11 @@
 import ast
 import re
 import textwrap
+import typing
 from functools import lru_cache
 from typing import NamedTuple
 
-from rollstream.rewards.programs.source import Function, statements
+from rollstream.rewards.programs.source import Function, free_names, statements
 from rollstream.rewards.references import questions_of
 from rollstream.wire import Task
 
@@ -55,8 +56,10 @@ def _starter_code_in(text: str) -> StarterCode | None:
             if (body := statements(source)) and (function := _unfinished_function(body[-1])):
                 line = source.splitlines()[function.body[0].lineno - 1]
                 helpers = [node for node in body[:-1] if isinstance(node, ast.Import | ast.ImportFrom | Function)]
+                # LeetCode's signatures use `List` and `Optional`, which its judge imports.
+                needs_typing = free_names(*body) & set(typing.__all__)
                 return StarterCode(
-                    source,
+                    f"from typing import *\n{source}" if needs_typing else source,
                     getattr(body[-1], "name", ""),
                     line[: len(line) - len(line.lstrip())],
                     "\n".join(ast.unparse(node) for node in helpers if not _unfinished_function(node)),
