@@ -1,7 +1,9 @@
 """The `symbolic` reward, which uses math-verify. Simplifying can take for ever, so it belongs on a scorer."""
 
+import itertools
 import logging
 import re
+from typing import Any
 
 from rollstream.errors import InputError, PermanentError
 from rollstream.rewards.final_answer import FinalAnswer, final_answer
@@ -20,6 +22,12 @@ for _name in ("math_verify.parser", "math_verify.grader"):
     logging.getLogger(_name).addFilter(lambda record: not str(record.msg).startswith("Timeout is disabled"))
 
 _LATEX = re.compile(r"\$[^$]++\$|\\[(\[]")
+# math-verify drops these letters at the end of an expression as units, so that `2t` would equal 2, and not `t + t`.
+_LAST_VARIABLE = re.compile(
+    r"(\\(?:text\w*+|mbox|mathrm) ?\{[^{}]*+\})|(?<=[\d}\s])(ab|bc|[cdghlmost])(?=\s*+(?:[}$]|\\[)\]]))"
+)
+_NUMBER_WITH_WORDS = re.compile(r"\s*+-?[\d.,]++[\\,;~ ]*?\\(?:text|mbox)")
+_SMALL = 1e-3
 _NEGATED_LATEX = re.compile(r"(?i)(?:\bnot|n't) (?:\$[^$\d]++\$|\\\([^()\d]++\\\))\W*+$")
 
 
@@ -61,11 +69,21 @@ def symbolic(response: str, task: Task, experience: Experience | None = None) ->
 
 # math-verify's time limits are off: they need the main thread, and they turn a timeout into a wrong answer.
 def _parse(text: str) -> list[object]:
+    text = _LAST_VARIABLE.sub(lambda match: match[1] or f"{{{match[2]}}}", text)
     return list(math_verify.parse(text, parsing_timeout=None))
 
 
 def _verify(expected: list[object], given: list[object]) -> bool:
-    return bool(math_verify.verify(expected, given, timeout_seconds=None))
+    pairs = itertools.product(expected, given)
+    return any(math_verify.verify(*pair, timeout_seconds=None) and not _are_small_and_apart(*pair) for pair in pairs)
+
+
+def _are_small_and_apart(expected: Any, given: Any) -> bool:
+    """Return whether a small number and another differ by over 1%. math-verify rounds both, perhaps to 0."""
+    if expected == given or not all(getattr(value, "is_number", False) is True for value in (expected, given)):
+        return False
+    size, error = abs(expected.evalf()), abs(expected.evalf() - given.evalf())
+    return bool(size.is_Float and error.is_Float and 0 < size < _SMALL and error > size / 100)
 
 
 def _parse_expression(text: str) -> list[object]:
@@ -105,8 +123,8 @@ def _same_number(reference: str, answer: FinalAnswer) -> bool:
 
 
 def _may_answer(reference: str, answer: FinalAnswer) -> bool:
-    """Return False for an unsolved equation against a number, since math-verify reads `x^2 = 7` as 7."""
-    return not (is_unsolved(answer.text) and read_reference(reference))
+    r"""Return False where math-verify would mistake an answer for a number: `x^2 = 7`, `7 \text{ thousand}`."""
+    return not ((is_unsolved(answer.text) or _NUMBER_WITH_WORDS.match(answer.text)) and read_reference(reference))
 
 
 # The mark tells `Plugin` that this built-in is too slow to call on the event loop.

@@ -37,7 +37,7 @@ _MARKER = re.compile(r"(?im)####|^A:|(?:\b(?:the|my|final) )*\banswer(?: is|:)|<
 
 _ATOM = (
     r"(?:\\begin\{\wmatrix\}.*?\\end\{\wmatrix\}|\\\{.*?\\\}"
-    rf"|{DIGITS}(?:(?:{UNITS})\b)?|\\[a-zA-Z]++ ?|\\[{{}}]|(?<![^\W\d])[^\W\d_](?![^\W\d_]|'\w)"
+    rf"|{DIGITS}(?:(?:{UNITS})\b)?|\\(?!boxed|fbox)[a-zA-Z]++ ?|\\[{{}}]|(?<![^\W\d])[^\W\d_](?![^\W\d_]|'\w)"
     r"|[{}√π∞²³½⅓¼¾%°_|]|(?<=\d)[^\W\d_]++|(?<=[\d)])!(?!\s*$|\s++[A-Z])|(?<=\d):(?=\d))"
 )
 _VARIABLE = r"(?!x [-(]?\d|r ?\d)[b-z](?!['.]\w)"
@@ -55,9 +55,15 @@ def _expression(depth: int) -> str:
 
 
 _ITEM = re.compile(rf"{_BOX.pattern}|(?<![^\W_])(?P<plain>{_expression(2)})", re.DOTALL)
-_BULLET = re.compile(r"(?<=\n) ?[-*•] (?=\S)")
+# The text before a box is read by itself, so an item of a list may start at its end.
+_BULLET = re.compile(r"(?<=\n) ?[-*•] (?!\s)")
 _COMPOUND_HYPHEN = re.compile(r"(?<=\d)-(?=[a-z]{3,}+(?![(\d]))")  # As in "a 7-day week".
-_ITEM_NUMBER = re.compile(r"(?m)^ ?(\d{1,2})[.)] (?=\S)")
+_ITEM_NUMBER = re.compile(r"(?m)^ ?(\d{1,2})[.)] (?!\s)")
+_UNIT_POWER = re.compile(
+    r"(?<=\d)( ?(?:[cdkm]m|ft|in|yd|mi|inch(?:es)?|feet|[a-z]*?met(?:er|re)s?|units?|c?m/s)| m(?= ))"
+    r" ?\^(?:[23]|\{[23]\})(?!\d)"
+)
+_LAYOUT = re.compile(r"\\(?:begin|end)\{(?:align(?:ed)?|equation|gather(?:ed)?|split)\*?\}")
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")
 _SENTENCE_END = re.compile(r"[.;!?](?:\s|$)|\n")
 _RESULT_WORD = re.compile(r"(?i)(?:\b(?:is|are|be|was|equals?|gives|gets?)|[=:])(?: about| approximately| exactly)? ?$")
@@ -91,6 +97,8 @@ _BOUNDED = re.compile(
     r"|\b(?:is|be) (?:over|under|above|below)|\b(?:root|square|cube|factorial|log|half|reciprocal) of"
     r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|negative|minus) ?\(?|[<>≤≥^√/]) ?$"
 )
+_DEMAND = re.compile(r"(?i)\b(?:needs?|must|requires?|can|ha(?:s|ve) to)(?: (?!be\b)\w++){0,3}? at (?:least|most) $")
+"""A bound that is the answer to "how many does she need?" or "how many can she buy?"."""
 _QUALIFIED = re.compile(
     r"(?i)[ ,(]*+(?:[^\W\d]++ )?\(?(?:(?:is|would be|was) (?:wrong|incorrect|not (?:the|right|correct|it))"
     rf"|isn't (?:the|right|correct|it)|or (?:maybe |perhaps )?(?:more|less|fewer|so|not|something|{NUMBER_WORDS})"
@@ -98,6 +106,10 @@ _QUALIFIED = re.compile(
 )
 _VAGUE = re.compile(r"(?i)\d \(?or (?:more|less|fewer|so)\b|^ ?(?:not|at least|at most|more than|less than) -?\d")
 _REMAINDER = re.compile(r"(?i)[ ,(]*+(?:(?:with|and) )?(?:a )?(?:remainder(?: of)?|r) ?")
+_MIXED_UNITS = re.compile(
+    r" (?:(?:hours?|minutes?|years?|f[eo]{2}t|pounds?|dollars?),?(?: and)?) (?P<rest>\d++)"
+    r" (?:minutes?|seconds?|months?|inch(?:es)?|ounces?|cents?)\b"
+)
 
 
 class FinalAnswer(NamedTuple):
@@ -154,8 +166,8 @@ def _around(reply: str, position: int) -> tuple[str, str]:
 
 def _prose(text: str) -> str:
     text = _CALCULATOR_NOTE.sub("", text).replace("\u2019", "'").replace("and/or", "or")
-    text = _COMPOUND_HYPHEN.sub(" ", text)
-    text = _BULLET.sub("", numbers.unwrap_text(numbers.normalize(text)))
+    text = _LAYOUT.sub("", _COMPOUND_HYPHEN.sub(" ", text))
+    text = _UNIT_POWER.sub(r"\1", _BULLET.sub("", numbers.unwrap_text(numbers.normalize(text))))
     # "18. That is all" starts with an answer. Only consecutive numbers mark the items of a list.
     marks = set(map(int, _ITEM_NUMBER.findall(text)))
     return _ITEM_NUMBER.sub(lambda mark: "" if {int(mark[1]) - 1, int(mark[1]) + 1} & marks else mark[0], text)
@@ -163,10 +175,15 @@ def _prose(text: str) -> str:
 
 def _items(prose: str, offset: int = 0) -> list[_Item]:
     return [
-        _Item(text.strip(), match.start() + offset, match.end() + offset, match["plain"] is None)
+        _Item(_balanced(text.strip()), match.start() + offset, match.end() + offset, match["plain"] is None)
         for match in _ITEM.finditer(prose)
         if (text := match["box"] or match["bare"] or match["plain"]) and (not match["plain"] or re.search(r"\d", text))
     ]
+
+
+def _balanced(text: str) -> str:
+    """Remove a last brace that closes something around the text, such as a JSON object."""
+    return text.removesuffix("}").rstrip() if text.count("}") > text.count("{") else text
 
 
 def _in_box(reply: str, start: int) -> FinalAnswer | None:
@@ -246,9 +263,10 @@ def _in_context(prose: str, items: list[_Item], index: int, *, marked: bool) -> 
     has_remainder = items[index + 1 :] and _REMAINDER.fullmatch(_gap(prose, items, index + 1))
     withdrawn = (
         _NEGATED.search(re.sub(r"\b[a-zA-Z] ?= ?$", "", before))
-        or (not item.boxed and _BOUNDED.search(before))
+        or (not item.boxed and _BOUNDED.search(before) and not _DEMAND.search(before))
         or _QUALIFIED.match(prose, item.end)
         or (has_remainder and items[index + 1].text != "0")
+        or (not item.boxed and _is_in_mixed_units(prose, items, index))
     )
     first = last = index
     while first and _are_listed(prose, items, first, marked):
@@ -259,9 +277,17 @@ def _in_context(prose: str, items: list[_Item], index: int, *, marked: bool) -> 
     return FinalAnswer(item.text, marked, item.boxed, rivals, bool(withdrawn))
 
 
+def _is_in_mixed_units(prose: str, items: list[_Item], index: int) -> bool:
+    """Return whether an item is one part of a value such as "2 hours and 18 minutes"."""
+    values = [_MIXED_UNITS.match(prose, item.end) for item in items[max(0, index - 1) : index + 1]]
+    return any(value and value["rest"].strip("0") for value in values)
+
+
 def _are_listed(prose: str, items: list[_Item], index: int, marked: bool) -> bool:
     """Return whether an item and the one before it are offered side by side, as alternatives or in a list."""
     left, right, gap = items[index - 1], items[index], _gap(prose, items, index)
+    if left.boxed and right.boxed and re.fullmatch(r"\W*+or [a-zA-Z] ?= ?", gap):
+        return True
     names = [item.text.rpartition("=")[0].strip() for item in (left, right) if not item.boxed]
     # A step of the working is no rival. But `x = 7` may go on as `or x = 8`, or as `or 8`.
     goes_on = len(names) == 2 and (names[0] == names[1] or (len(names[0]) == 1 and not names[1] and "\n" not in gap))
@@ -276,7 +302,8 @@ def _are_listed(prose: str, items: list[_Item], index: int, marked: bool) -> boo
     if not set(words) <= _HEDGE_WORDS | _FILLER_WORDS or re.search(r"[=+*/^:&]", _MARKER.sub("", gap).strip(" \n:")):
         return False
     if _is_marked(prose, left) and _is_marked(prose, right):
-        return True
+        # A box after an equals sign is a step of the working, which a final answer may follow.
+        return bool(_HEDGE_WORDS.intersection(words)) or not prose[: left.start].rstrip().endswith("=")
     if _HEDGE_WORDS.intersection(words):
         # "And" and "to" also join the steps of a solution, as in "add 3 to \boxed{7}".
         return bool(_HEDGE_WORDS.intersection(words) - {"and", "to"}) or not (right.boxed or _MARKER.search(gap))

@@ -72,6 +72,7 @@ _UNIT = re.compile(
     rf"(?:(?:°[CF]?|¢|{UNITS}| (?![a-z](?!\w))(?=\w)| [ghlms])|$)"
     r"(?:[^\W\d_]++|(?<=[^\W\d]) ?\^(?:-?[123]|\{-?[123]\})|[ .'/-])*+"
 )
+_OPTION_LABEL = re.compile(r"^\([A-E]\) ?")
 _PERCENT = re.compile(r" ?(?:%|(?:percent(?:age)?|per cent|pct)\b)")
 _SCALE = re.compile(rf" ({'|'.join(_SCALES)})\b")
 _NO_UNIT = re.compile(
@@ -155,6 +156,8 @@ def _is_arithmetic(text: str) -> bool:
 
 def _read(text: str, *, is_reply: bool) -> Number | None:
     text, decimal_comma = text.strip().removesuffix(".").strip(), is_reply
+    if is_reply:
+        text = _OPTION_LABEL.sub("", text)
     if text[:1] + text[-1:] in ("()", "{}"):
         text = text[1:-1].strip()
         decimal_comma = False  # `(2,5)` is a pair.

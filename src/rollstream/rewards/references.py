@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from rollstream.errors import PermanentError
@@ -11,6 +12,7 @@ from rollstream.rewards.final_answer import final_answer
 from rollstream.rewards.thoughts import content_of
 from rollstream.wire import Task
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _SENTENCE = re.compile(r"(?<![\\\w{])[^\W\d]{2,} [^\W\d]{2,}\b|\b(?:is|are) ")
 
 
@@ -37,11 +39,19 @@ def reference_of(task: Task) -> str:
     return str(reference)
 
 
+def _parse_list(text: str) -> object:
+    """Parse a list in JSON, or as pandas or numpy prints it. numpy's has no commas, and Python would join its items."""
+    with suppress(ValueError):
+        return json.loads(text)
+    if re.fullmatch(rf"\[(?:(?:{_QUOTED})[\s,]*+)++\]", text):
+        return list(map(ast.literal_eval, re.findall(_QUOTED, text)))
+    return ast.literal_eval(text) if text.startswith("['") else None
+
+
 def _listed(reference: str) -> list[str | int | float]:
-    """Return the accepted answers of a reference that is a list of them, in JSON or as pandas writes it, or else []."""
-    read = ast.literal_eval if reference.startswith("['") else json.loads
+    """Return the accepted answers of a reference that is a list of them, or else []."""
     try:
-        items = read(reference) if reference.startswith("[") else []
+        items = _parse_list(reference) if reference.startswith("[") else []
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return []
     if not isinstance(items, list) or not all(type(item) in (str, int, float) for item in items):
