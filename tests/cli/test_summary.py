@@ -38,8 +38,8 @@ async def test_the_summarys_sample_is_a_rewarded_one_even_if_the_first_group_has
 
 
 async def test_progress_names_the_wait_for_the_tokenizer(rig, monkeypatch, capsys):
-    release, load = threading.Event(), client.load_tokenizer
-    monkeypatch.setattr(client, "load_tokenizer", lambda *spec: release.wait(120) and load(*spec))
+    release, load = threading.Event(), client.load_renderer
+    monkeypatch.setattr(client, "load_renderer", lambda *spec: release.wait(120) and load(*spec))
     started = await rig()
     batch = await started.run.submit(tasks(3))
 

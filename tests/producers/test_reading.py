@@ -6,10 +6,11 @@ import re
 
 import pytest
 
+from rollstream.check.quick import check_tasks
 from rollstream.cli.handlers.submit import submit
 from rollstream.client.connect import open_store
 from rollstream.errors import FormatError, InputError
-from rollstream.producers.feeder import check_tasks, run_feeder
+from rollstream.producers.feeder import run_feeder
 from rollstream.store.client import RedisClient
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util.aio import cancel

@@ -5,6 +5,7 @@ import pytest
 
 from rollstream.engines.host import EngineHost
 from rollstream.rendering.tokenizer import ByteTokenizer
+from rollstream.wire import Task
 from rollstream.workflows.tool_schemas import schema_of
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, CALL, assert_exact, call_then_answer, script, text_of, user_file
@@ -259,10 +260,12 @@ async def test_later_turns_go_to_the_same_engine(rig, tmp_path, monkeypatch):
 
 
 async def test_a_single_turn_task_is_tokenized_once_and_is_one_call_on_the_engine(rig, monkeypatch):
+    started = await rig()
+    await started.roll(tasks(1))  # The engine encodes some text of its own when it starts.
     calls, texts, submit, encode = [], [], EngineHost.submit, ByteTokenizer.encode
     monkeypatch.setattr(EngineHost, "submit", lambda *args: calls.append(len(args[2])) or submit(*args))
     monkeypatch.setattr(ByteTokenizer, "encode", lambda *args: texts.append(args[1]) or encode(*args))
-    await (await rig()).roll(tasks(1, n=8))
+    await started.roll([Task(prompt="Another prompt", n=8)])
     assert (calls, len(texts)) == ([8], 1)
 
 
