@@ -36,6 +36,7 @@ pytestmark = pytest.mark.slow
         (r"\boxed{[2, 5]}", "[2, 5]", 1),
         (r"\boxed{2}", "[2, 5]", 0),
         ("5", "2,5", 0),
+        ("${-3, 3}$", r"\pm 3", 1),
         (r"\boxed{2}", "2t", 0),
         (r"\boxed{2t + 1}", r"So it is $\boxed{1 + 2t}$.", 1),
         (r"\boxed{c + b + a}", "a + b + c", 1),

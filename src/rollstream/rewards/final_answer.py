@@ -64,6 +64,7 @@ _UNIT_POWER = re.compile(
     r" ?\^(?:[23]|\{[23]\})(?!\d)"
 )
 _LAYOUT = re.compile(r"\\(?:begin|end)\{(?:align(?:ed)?|equation|gather(?:ed)?|split)\*?\}")
+_JSON_END = re.compile(r'(?<=":)( ?-?[\d.]++) ?\}')
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")
 _SENTENCE_END = re.compile(r"[.;!?](?:\s|$)|\n")
 _RESULT_WORD = re.compile(r"(?i)(?:\b(?:is|are|be|was|equals?|gives|gets?)|[=:])(?: about| approximately| exactly)? ?$")
@@ -166,7 +167,7 @@ def _around(reply: str, position: int) -> tuple[str, str]:
 
 def _prose(text: str) -> str:
     text = _CALCULATOR_NOTE.sub("", text).replace("\u2019", "'").replace("and/or", "or")
-    text = _LAYOUT.sub("", _COMPOUND_HYPHEN.sub(" ", text))
+    text = _LAYOUT.sub("", _JSON_END.sub(r"\1", _COMPOUND_HYPHEN.sub(" ", text)))
     text = _UNIT_POWER.sub(r"\1", _BULLET.sub("", numbers.unwrap_text(numbers.normalize(text))))
     # "18. That is all" starts with an answer. Only consecutive numbers mark the items of a list.
     marks = set(map(int, _ITEM_NUMBER.findall(text)))
@@ -175,15 +176,10 @@ def _prose(text: str) -> str:
 
 def _items(prose: str, offset: int = 0) -> list[_Item]:
     return [
-        _Item(_balanced(text.strip()), match.start() + offset, match.end() + offset, match["plain"] is None)
+        _Item(text.strip(), match.start() + offset, match.end() + offset, match["plain"] is None)
         for match in _ITEM.finditer(prose)
         if (text := match["box"] or match["bare"] or match["plain"]) and (not match["plain"] or re.search(r"\d", text))
     ]
-
-
-def _balanced(text: str) -> str:
-    """Remove a last brace that closes something around the text, such as a JSON object."""
-    return text.removesuffix("}").rstrip() if text.count("}") > text.count("{") else text
 
 
 def _in_box(reply: str, start: int) -> FinalAnswer | None:
