@@ -198,3 +198,27 @@ async def test_a_message_that_the_template_moves_to_the_start_begins_a_new_exper
     first = await model.says([QUESTION], "hm</think>Hi.</s>")
     last = await model.says([*first.messages, {"role": "system", "content": "Be brief."}, QUESTION], "Bye.")
     assert last.parent is None and model.prompt.startswith("<s>Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "rendered"),
+    [
+        ("qwen3_8", f"Hm.\n</think>\n\nHi.{IM}", f"assistant\n<think>\nHm.\n</think>\n\nHi.{IM}"),
+        ("nemotron_3_nano", f"Hm.\n</think>\nHi.{IM}", f"assistant\n<think></think>\nHi.{IM}"),
+        ("olmo3_think", f"Hm.</think>Hi.{IM}", f"assistant\n<think>Hm.</think>Hi.{IM}"),
+        ("laguna", "Hi.\n</assistant>", "Hi.\n</assistant>\n<user>"),
+    ],
+)
+async def test_a_reply_that_is_rendered_again_has_each_marker_once(model_of, template, reply, rendered):
+    model = model_of(template)
+    first = await model.says([QUESTION], reply)
+    edited = await model.says([QUESTION | {"content": "Greet me."}, first.messages[-1], QUESTION], "Bye.")
+    assert edited.parent is None and rendered in model.prompt
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+async def test_a_prefill_that_opens_the_thought_does_not_open_it_twice(model_of, template):
+    model = model_of(template)
+    turn = await model.says([QUESTION, {"role": "assistant", "content": "<think>\nOkay"}], ", so.</think>Hi.", IM)
+    assert model.prompt.endswith("assistant\n<think>\nOkay")
+    assert (turn.parsed.reasoning, turn.parsed.content) == ("Okay, so.", "Hi.")

@@ -112,8 +112,7 @@ class Recorder:
             raise
         if constraint:
             completion.arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
-        completion, text, parsed = self._read(prompt, completion, sampling, tools, read_calls and not constraint)
-        reply = _message_of(text, parsed, renderer.thought_is_text)
+        completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls and not constraint)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
         return turn
@@ -138,8 +137,8 @@ class Recorder:
 
     def _read(
         self, prompt: Prompt, completion: Completion, sampling: Sampling, tools: Tools, read_calls: bool
-    ) -> tuple[Completion, str, ParsedReply]:
-        """Return a reply's tokens up to any stop string, its text before that string, and its parts."""
+    ) -> tuple[Completion, str, ParsedReply, Message]:
+        """Return a reply's tokens up to any stop string, its text before that string, its parts and its message."""
         renderer, stop = self.renderer, sampling.stop
         if stop:
             completion = cut_at_stop(renderer.tokenizer, completion, stop)
@@ -151,7 +150,9 @@ class Recorder:
         if rest := whole[len(text) :]:
             parsed.content, parsed.without_calls = _without(parsed.content, rest), _without(parsed.without_calls, rest)
             parsed.reasoning = parsed.reasoning if parsed.thought_closed else _without(parsed.reasoning, rest)
-        return completion, prompt.prefill + text, parsed
+        text = prompt.prefill + text
+        # An end token that is not special is in the text, and the template would put a second after the message.
+        return completion, text, parsed, _message_of(text.removesuffix(end_token), parsed, renderer.thought_is_text)
 
 
 def _without(text: str, end: str) -> str:

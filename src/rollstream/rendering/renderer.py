@@ -216,6 +216,8 @@ class Renderer:
         layout, prefill, added = self._plain, conversation.prefill, ""
         opening, closing = layout.thought_markers
         opened = opening if text.rstrip().endswith(opening) else ""
+        if opened and prefill.lstrip().startswith(opening):
+            text, opened = text.rstrip().removesuffix(opening), ""
         if opened and conversation.force:
             added, opened = f"\n{closing}\n\n" if text.endswith("\n") else closing, ""
         if conversation.force == "call":

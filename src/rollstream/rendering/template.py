@@ -56,7 +56,7 @@ class ChatTemplate:
         self.check_variables(kwargs)
         kwargs = {**self._kwargs, **kwargs}
         try:
-            return self._run(messages, tools, kwargs, open_reply=True)
+            return self._run(list(map(self._with_thought, messages)), tools, kwargs, open_reply=True)
         except Exception as error:
             raise PermanentError(f"{self.name} refuses these messages: {describe(error)}") from error
 
@@ -101,6 +101,25 @@ class ChatTemplate:
         if not found and thought in text:
             log.warning("%s marks thoughts in a way that cannot be read, so a reply's content has them too", self.name)
         return (found[1], found[2]) if found else None
+
+    @cached_property
+    def _renders_reasoning(self) -> bool:
+        return ANSWER["reasoning_content"] in self.probe([QUESTION, ANSWER], open_reply=False)
+
+    def _with_thought(self, message: Message) -> Message:
+        """Give the template a thought that is in a reply's content as it takes one: apart, or between both markers.
+
+        A reply lacks the opening marker if its prompt had that, and few templates look for a thought in the content.
+        """
+        if message["role"] != "assistant" or message.get("reasoning_content") or not self.thought_markers:
+            return message
+        opening, closing = self.thought_markers
+        thought, closed, answer = message["content"].partition(closing)
+        if not closed or opening in (thought := thought.lstrip().removeprefix(opening)):
+            return message
+        if self._renders_reasoning:
+            return message | {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}
+        return message if opening in message["content"] else message | {"content": opening + message["content"]}
 
     def _run(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any], open_reply: bool) -> str:
         if self.is_raw:
