@@ -1,12 +1,15 @@
 """Conversations of several turns, through a whole run."""
 
 import numpy as np
+import pydantic
 import pytest
 
 from rollstream.engines.host import EngineHost
 from rollstream.rendering.tokenizer import ByteTokenizer
+from rollstream.rendering.tool_calls import ToolCall
 from rollstream.wire import Task
 from rollstream.workflows.tool_schemas import schema_of
+from rollstream.workflows.tools import Toolbox
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, CALL, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually
@@ -108,19 +111,42 @@ async def test_the_chat_workflow_offers_a_tasks_tools_and_keeps_the_call(roll):
 
 
 @pytest.mark.parametrize(
-    "docstring",
+    ("arguments", "rest"),
     [
-        "Add.\n\nArgs:\n    a: The first.",
-        "Add.\n\nParameters\n----------\na : int\n    The first.",
-        "Add.\n\n:param a: The first.",
+        ("Args:\n    a: A number.\n    b (int): A number.", "Never call it twice."),
+        ("Args:\n    a: A number.\n    b: A number.", "Warning:\n    It is slow.\n\nReturns:\n    The sum."),
+        ("Parameters\n----------\na, b : int\n    A number.", "Returns\n-------\nint\n    The sum."),
+        (":param a: A number.\n:type a: int\n:param b: A number.", ":returns: The sum."),
     ],
 )
-def test_a_schema_has_the_docstrings_argument_descriptions(docstring):
-    def add(a: int): ...
+def test_a_schema_has_the_docstrings_argument_descriptions_and_all_its_other_text(arguments, rest):
+    def add(a: int, b: int): ...
 
-    add.__doc__ = docstring.replace("\n", "\n    ")
+    add.__doc__ = f"Add.\n\n{arguments}\n\n{rest}".replace("\n", "\n    ")
     function = schema_of(add)["function"]
-    assert (function["description"], function["parameters"]["properties"]["a"]["description"]) == ("Add.", "The first.")
+    assert [schema["description"] for schema in function["parameters"]["properties"].values()] == ["A number."] * 2
+    assert function["description"] == f"Add.\n\n{rest}"
+
+
+def test_a_docstring_that_describes_more_than_the_parameters_is_kept_whole():
+    def draw(size: int, **style):
+        """Draw.
+
+        Args:
+            size: The size.
+            **style: Such as `colour`.
+        """
+
+    assert "Such as `colour`." in schema_of(draw)["function"]["description"]
+
+
+async def test_a_parameters_default_may_be_a_pydantic_field():
+    def double(a: int = pydantic.Field(3, description="A number.")):
+        return 2 * a
+
+    schema = schema_of(double)["function"]["parameters"]["properties"]["a"]
+    assert schema == {"type": "integer", "default": 3, "description": "A number."}
+    assert await Toolbox([double]).run(ToolCall("1", "double", {})) == "6"
 
 
 @pytest.mark.parametrize(("task", "text"), [({}, "a b"), ({"sampling": {"stop": ["b"]}}, "a ")])

@@ -1,14 +1,25 @@
 """Describes a tool's parameters: as a JSON schema for the model, and as a pydantic model that checks its arguments."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
 
 from rollstream.errors import PermanentError
+
+# These are the lines that describe arguments in Google's, NumPy's and Sphinx's style. docstring_parser can write out
+# the rest of a docstring, but leaves out whatever it does not know, such as a note or a closing paragraph.
+_ARGUMENT_LINES = re.compile(
+    r"^(?:Args|Arguments|Parameters|Params): *\n(?:\n* .*\n)+\n*"
+    r"|^Parameters\n-+\n(?:\n*\S.*\n(?: .*\n)(?:\n* .*\n)*)+\n*"
+    r"|^:(?:param|type) .*\n(?: .*\n)*\n*",
+    re.MULTILINE,
+)
 
 
 def schema_of(tool: object) -> dict[str, Any]:
@@ -39,7 +50,7 @@ def _function_schema(function: Callable[..., Any], bound: bool) -> dict[str, Any
     for part in (parameters, *parameters["properties"].values()):
         part.pop("title", None)
     del parameters["additionalProperties"]
-    description, arguments = _read_docstring(inspect.getdoc(function) or "")
+    description, arguments = _read_docstring(inspect.getdoc(function) or "", parameters["properties"])
     for name, schema in parameters["properties"].items():
         if name in arguments:
             schema.setdefault("description", arguments[name])
@@ -47,24 +58,28 @@ def _function_schema(function: Callable[..., Any], bound: bool) -> dict[str, Any
     return {"type": "function", "function": described}
 
 
-def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    """Split a docstring in Google's, NumPy's or Sphinx's style into each argument's description and all the rest."""
-    parsed = docstring_parser.parse(text)
-    if not (arguments := {item.arg_name: item.description for item in parsed.params if item.description}):
-        return text, {}
-    parsed.meta = [item for item in parsed.meta if item not in parsed.params]
-    return docstring_parser.compose(parsed).strip(), arguments
+def _read_docstring(text: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Return a tool's description and that of each argument. The first repeats the others only if it must."""
+    items = [item for item in docstring_parser.parse(text).params if item.description]
+    arguments = {name.strip(): item.description or "" for item in items for name in item.arg_name.split(",")}
+    if not arguments or not all(name in names for name in arguments):
+        return text, arguments
+    return _ARGUMENT_LINES.sub("", text + "\n").strip(), arguments
+
+
+def _field_of(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    """Return a parameter's type and field. Its name is an alias, since pydantic reserves names such as `json`."""
+    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    if isinstance(parameter.default, FieldInfo):
+        return Annotated[kind, parameter.default], Field(alias=parameter.name)
+    return kind, Field(... if parameter.default is parameter.empty else parameter.default, alias=parameter.name)
 
 
 @lru_cache(maxsize=256)
 def _arguments_model(function: Callable[..., Any], bound: bool) -> Any:
     try:
-        # The parameters' names are aliases, since pydantic reserves field names such as `json` and `copy`.
         fields: dict[str, Any] = {
-            f"field{index}": (
-                Any if parameter.annotation is parameter.empty else parameter.annotation,
-                Field(... if parameter.default is parameter.empty else parameter.default, alias=parameter.name),
-            )
+            f"field{index}": _field_of(parameter)
             for index, parameter in enumerate(inspect.signature(function, eval_str=True).parameters.values())
             if index >= bound and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
