@@ -1,12 +1,15 @@
 """Prompts under real and made-up chat templates, and the settings that choose and vary them."""
 
+import enum
 import re
 
+import pydantic
 import pytest
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, PermanentError
 from rollstream.rendering.renderer import check_settings
+from rollstream.workflows.tool_schemas import schema_of
 from tests.support.templates import TEMPLATES, ScriptedModel, source_of
 
 pytestmark = pytest.mark.slow
@@ -211,3 +214,19 @@ def test_thoughts_that_cannot_be_read_are_reported(tmp_path, caplog):
     source = SHOUTING.replace("{% else %}", "{% else %}{% if m.thinking %}I think {{ m.thinking }}, so {% endif %}")
     assert "thoughts" not in ScriptedModel(tmp_path, source).renderer.check(None)
     assert "marks thoughts in a way that cannot be read" in caplog.text
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gemma4", "gptoss"])
+def test_the_model_sees_the_members_of_a_parameters_enum_and_model(renderer_of, template):
+    class Colour(enum.Enum):
+        RED = "crimson"
+
+    class Shape(pydantic.BaseModel):
+        corners: int
+        parts: list["Shape"]
+
+    def draw(shape: Shape, colour: Colour | None = None):
+        """Draw."""
+
+    prompt = renderer_of(template).render([QUESTION], [schema_of(draw)])
+    assert "corners" in prompt and "crimson" in prompt

@@ -28,6 +28,8 @@ _PARAMETERS = {
 PROBE_TOOLS = [
     {"type": "function", "function": {"name": placeholder("tool"), "description": "A tool.", "parameters": _PARAMETERS}}
 ]
+_DEFINING = _PARAMETERS | {"$defs": {"Defined": {"description": placeholder("defined")}}}
+_DEFINING_TOOLS = [{"type": "function", "function": {"name": "a", "description": "A tool.", "parameters": _DEFINING}}]
 PROBE_RESULT = placeholder("result")
 _SYSTEM: Message = {"role": "system", "content": placeholder("system")}
 _EXAMPLE = ToolCall("", "its_name", {"a_parameter": "its value"})
@@ -89,6 +91,8 @@ class ToolSupport:
     """Whether a call's arguments must be JSON text, not a dict."""
     parallel_calls: bool
     renders_results: bool
+    shows_definitions: bool
+    """Whether its list of tools has the `$defs` that a parameter refers to, as one of an enum or a model does."""
 
     @classmethod
     def of(cls, template: ChatTemplate) -> Self:
@@ -112,6 +116,7 @@ class ToolSupport:
             arguments_as_text=as_text,
             parallel_calls=not shown or placeholder("second") in render(call, second, as_text=as_text),
             renders_results=PROBE_RESULT in render(call, as_text=as_text),
+            shows_definitions=placeholder("defined") in template.probe([QUESTION], _DEFINING_TOOLS),
         )
 
     def probe_reply(self, *calls: ToolCall, tools: Tools = PROBE_TOOLS) -> str:
@@ -130,7 +135,7 @@ class ToolSupport:
             adapted = list(_results_as_user_messages(adapted))
         has_system = messages[0]["role"] == "system"
         if not tools or (self.lists_tools_beside_system if has_system else self.lists_tools):
-            return adapted, tools
+            return adapted, tools if not tools or self.shows_definitions else list(map(_with_plain_schema, tools))
         listing = "You can use these tools:\n" + "\n".join(json.dumps(t["function"], ensure_ascii=False) for t in tools)
         if example := layout.write(_EXAMPLE):
             listing += f"\nTo use one, write {example}"
@@ -158,6 +163,33 @@ class ToolSupport:
             )
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": message["content"] + "".join(filter(None, written))}
+
+
+def _with_plain_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool whose schema has each definition in place of its reference, and `nullable` for an optional."""
+    parameters = tool["function"].get("parameters")
+    if not isinstance(parameters, dict):
+        return tool
+    known = parameters.get("$defs")
+    definitions = {f"#/$defs/{name}": schema for name, schema in known.items()} if isinstance(known, dict) else {}
+
+    def plain(schema: Any, inside: tuple[str, ...]) -> Any:
+        if isinstance(schema, list):
+            return [plain(item, inside) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf")}
+        match schema:
+            case {"$ref": str(name)} if isinstance(definitions.get(name), dict) and name not in inside:
+                return plain(definitions[name] | rest, (*inside, name))
+            case {"anyOf": [dict(option), {"type": "null"}]}:
+                return plain(option | rest | {"nullable": True}, inside)
+        # gpt-oss's template fails on an enum whose default is not text.
+        bad_default = isinstance(schema.get("enum"), list) and not isinstance(schema.get("default"), str)
+        left_out = ("$defs", "default") if bad_default else ("$defs",)
+        return {key: plain(value, inside) for key, value in schema.items() if key not in left_out}
+
+    return tool | {"function": tool["function"] | {"parameters": plain(parameters, ())}}
 
 
 def _arguments_to_text(message: Message) -> Message:
