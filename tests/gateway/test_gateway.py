@@ -291,6 +291,8 @@ async def test_bad_requests_are_named_and_leave_the_sample_usable(gateway, serve
         (chat, {"messages": picture}, 400, "only text"),
         (chat, {"messages": [{"role": "user", "content": "\ud800 alone"}]}, 400, "surrogate"),
         (chat, {"messages": QUESTION, "n": 2}, 400, "n must be 1"),
+        (chat, {"messages": QUESTION, "functions": [{"name": "add"}]}, 400, "use `tools`"),
+        (chat, {"messages": QUESTION, "structured_outputs": {"choice": ["a"]}}, 400, "use `response_format`"),
         (reward, {"reward": 1}, 400, "has not replied"),
         (reward, {"reward": float("nan")}, 400, "malformed"),
         (reward, {"reward": 1, "info": {"big": 2**70}}, 400, "info"),

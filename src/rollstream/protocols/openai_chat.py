@@ -17,6 +17,14 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 Json = dict[str, Any]
 # DeepSeek's API and SGLang use the first name, and vLLM the second.
 _REASONING_KEYS = ("reasoning_content", "reasoning")
+# A request with one of these would get a prompt or a reply of another form than it asks for.
+_REFUSED_FIELDS = {
+    "functions": "`tools`",
+    "chat_template": "the config's `engine.chat_template`",
+    "documents": "`chat_template_kwargs`",
+} | dict.fromkeys(
+    ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "`response_format`"
+)
 
 
 class _Function(msgspec.Struct):
@@ -135,7 +143,12 @@ class HttpAnswer(msgspec.Struct):
 def read_request(body: bytes) -> ChatRequest:
     """Parse a request's body, and raise InputError if it is malformed or asks for something unsupported."""
     try:
-        return msgspec.json.decode(body, type=ChatRequest)
+        request = msgspec.json.decode(body, type=ChatRequest)
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        for name, instead in _REFUSED_FIELDS.items():
+            if name in fields and msgspec.json.decode(fields[name]):
+                raise ValueError(f"`{name}` is not supported: use {instead}")
+        return request
     except (ValueError, RecursionError) as error:
         raise InputError(f"bad chat completion request: {error}") from None
 
