@@ -230,3 +230,10 @@ def test_the_model_sees_the_members_of_a_parameters_enum_and_model(renderer_of, 
 
     prompt = renderer_of(template).render([QUESTION], [schema_of(draw)])
     assert "corners" in prompt and "crimson" in prompt
+
+
+def test_a_template_that_always_thinks_takes_only_the_switch_that_agrees(renderer_of):
+    renderer = renderer_of("qwen3_thinking_2507")
+    assert renderer.render([QUESTION], None, {"enable_thinking": True}).endswith("<think>\n")
+    with pytest.raises(PermanentError, match="no variable 'enable_thinking'"):
+        renderer.render([QUESTION], None, {"enable_thinking": False})

@@ -139,14 +139,19 @@ class ChatTemplate:
         for name, value in kwargs.items():
             if self.reads(name):
                 continue
-            # Thinking is off where the template has none, and portable agents set the switch of every family.
+            # A template with no switch may be in that state anyway, and portable agents set the switch of every family.
             if name in _THINKING_SWITCHES:
                 is_set = any(self.reads(other) and kwargs.get(other) == value for other in _THINKING_SWITCHES)
-                if is_set or not (value or self.thought_markers):
+                if is_set or (self._always_thinks if value else not self.thought_markers):
                     continue
             raise PermanentError(
                 f"{self.name} has no variable {name!r:.60} for chat_template_kwargs: {suggest(name, self._variables)}"
             )
+
+    @cached_property
+    def _always_thinks(self) -> bool:
+        opened = self.thought_markers and self.probe([QUESTION]).rstrip().endswith(self.thought_markers[0])
+        return bool(opened) and not any(map(self.reads, _THINKING_SWITCHES))
 
     @cached_property
     def _variables(self) -> set[str]:
