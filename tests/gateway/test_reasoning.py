@@ -82,3 +82,20 @@ async def test_the_config_the_task_and_the_chat_each_override_the_one_before(rig
         ("", "5", "5"),
         ("5", "", "5"),
     ]
+
+
+async def test_an_auxiliary_models_reply_lacks_a_thought_that_its_text_would_not_set_off(rig, tmp_path):
+    save_tokenizer(tmp_path / "tokenizer", source_of("gptoss"), eos="<|return|>")
+    user_file(
+        tmp_path,
+        """
+        async def solve(task, ctx):
+            chat = ctx.chat(task.messages)
+            await chat.generate()
+            return chat.experience(1, info={"verdict": await ctx.models["judge"].reply("Is it right?")})
+        """,
+    )
+    reply = "<|channel|>analysis<|message|>Maybe no.<|end|><|start|>assistant<|channel|>final<|message|>yes"
+    started = await rig(workflow="user.py:solve", models={"judge": engine(tmp_path, reply)})
+    await started.roll(tasks(1))
+    assert (await started.delivered())[0].experiences[0].info["verdict"] == "yes"

@@ -18,6 +18,7 @@ from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.protocol import Request
 from rollstream.errors import ContextFullError as ContextFullError  # Release 0.1.0 has it at this path.
 from rollstream.errors import PermanentError, describe
+from rollstream.rendering.conversation import Conversation, checked
 from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.store.registry import Registry
 from rollstream.util.aio import cancel
@@ -70,7 +71,8 @@ class Model:
             **sampling: Fields of `Sampling`. The others have that class's defaults, not the run's settings.
 
         Returns:
-            The reply's text.
+            The reply's text. A thought is left out if its markers are special tokens, since the text would not show
+            where it ends.
 
         Raises:
             ContextFullError: The messages fill the model's context.
@@ -94,10 +96,15 @@ class Model:
     async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> str:
         await self._client.ready()
         renderer = self._client.renderer
-        request = fit_request(self._client, renderer.tokenizer.encode(renderer.render(messages)), sampling, seed)
+        prompt = renderer.prompt(Conversation(checked(messages)))
+        request = fit_request(self._client, prompt.ids, sampling, seed)
         request.stop_ids = renderer.stop_ids()
         completion = cut_at_stop(renderer.tokenizer, await self._client.generate(request, Affinity()), sampling.stop)
-        return before_stop(renderer.tokenizer.decode(completion.ids), sampling.stop)
+        text = renderer.tokenizer.decode(completion.ids)
+        if not renderer.thought_is_text:
+            end_token = renderer.end_token(completion.ids, completion.finish_reason, None, sampling.stop)
+            text = renderer.parse(prompt, completion.ids, text, end_token).content
+        return before_stop(text, sampling.stop)
 
     async def _score(self, tokens: Ids) -> Floats:
         await self._client.ready()
