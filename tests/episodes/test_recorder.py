@@ -222,3 +222,14 @@ async def test_a_prefill_that_opens_the_thought_does_not_open_it_twice(model_of,
     turn = await model.says([QUESTION, {"role": "assistant", "content": "<think>\nOkay"}], ", so.</think>Hi.", IM)
     assert model.prompt.endswith("assistant\n<think>\nOkay")
     assert (turn.parsed.reasoning, turn.parsed.content) == ("Okay, so.", "Hi.")
+
+
+async def test_a_reply_keeps_its_space_after_a_prefill_where_decoding_drops_a_first_one(model_of):
+    from tokenizers import decoders
+
+    model = model_of("mistral")
+    # SentencePiece tokenizers, such as Mistral's, decode like this.
+    stripping = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
+    model.tokenizer.inner.backend_tokenizer.decoder = stripping
+    turn = await model.says([QUESTION, {"role": "assistant", "content": "Count: 1"}], " 2</s>")
+    assert turn.text == turn.parsed.content == "Count: 1 2"

@@ -5,7 +5,7 @@ followed by the ids of only the new messages. Otherwise a new sequence starts. S
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -143,6 +143,8 @@ class Recorder:
         if stop:
             completion = cut_at_stop(renderer.tokenizer, completion, stop)
         whole = renderer.tokenizer.decode(completion.ids)
+        if prompt.prefill:
+            prompt = replace(prompt, prefill=prompt.prefill + _dropped_space(renderer, prompt.ids, completion.ids))
         end_token = renderer.end_token(completion.ids, completion.finish_reason, tools, stop)
         # The stop string is parsed with the rest, since it may be the marker that closes a thought or a call.
         parsed = renderer.parse(prompt, completion.ids, whole, end_token, tools if read_calls else None)
@@ -153,6 +155,13 @@ class Recorder:
         text = prompt.prefill + text
         # An end token that is not special is in the text, and the template would put a second after the message.
         return completion, text, parsed, _message_of(text.removesuffix(end_token), parsed, renderer.thought_is_text)
+
+
+def _dropped_space(renderer: Renderer, before: Ids, reply: Ids) -> str:
+    """Return the space that a reply starts with, if decoding drops it at the start of a text, as SentencePiece does."""
+    last, first = before[-1:], reply[:1]
+    left, right, both = (renderer.tokenizer.decode(ids, special=True) for ids in (last, first, np.append(last, first)))
+    return " " if both == f"{left} {right}" else ""
 
 
 def _without(text: str, end: str) -> str:
