@@ -249,7 +249,8 @@ class Feeder:
         """Submit planned batches. With `again`, they may be in Redis already, even from before a change of config."""
         for batch in list(planned):
             try:
-                await submit_batch(self._store, batch.id, await self._load_tasks(batch, again), batch.kind)
+                tasks = await self._load_tasks(batch, again)
+                await submit_batch(self._store, batch.id, tasks, batch.kind, from_feeder=True)
             except (InputError, LookupError) as error:
                 if not again or isinstance(error, ChangedError):
                     raise

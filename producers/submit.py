@@ -40,12 +40,14 @@ def with_unique_ids(tasks: list[Task]) -> list[Task]:
     return tasks
 
 
-async def submit_batch(store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True) -> bool:
+async def submit_batch(
+    store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True, from_feeder: bool = False
+) -> bool:
     """Submit a batch, and return whether it was new. With `wait`, keep trying while Redis or the disk is full."""
     waited = False
     while True:
         try:
-            new = await store.batches.submit(batch_id, tasks, kind)
+            new = await store.batches.submit(batch_id, tasks, kind, from_feeder=from_feeder)
         except StoreFullError as error:
             if not wait:
                 raise

@@ -111,11 +111,11 @@ async def test_a_feeder_killed_at_random_points_submits_what_an_uninterrupted_on
     rng, kills = random.Random(choice["selector"]), 0
 
     def killable(write):
-        async def maybe_killed(writer, *args):
+        async def maybe_killed(writer, *args, **kwargs):
             by_feeder = writer._client is store.client
             if by_feeder and rng.random() < 0.6 / (1 + kills):
                 raise KilledError
-            result = await write(writer, *args)
+            result = await write(writer, *args, **kwargs)
             if by_feeder and rng.random() < 0.6 / (1 + kills):
                 raise KilledError
             return result

@@ -11,6 +11,7 @@ from rollstream.cli.display.tracking import track
 from rollstream.errors import RollstreamError
 from rollstream.stack.stack import Stack, open_stack
 from rollstream.wire.failure import Failure
+from tests.support.command import write_jsonl
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
 
@@ -103,6 +104,13 @@ async def test_new_work_for_a_run_with_none_left_is_tried(rig, workflow):
     started = await rig(workflow=workflow, **SMALL)
     assert (await started.roll(failing(4))).outcomes["dead"] == 4
     assert (await started.roll(tasks(3))).outcomes["delivered"] == 3
+
+
+async def test_the_feeder_does_not_end_the_pause_by_replacing_the_dead(rig, workflow, tmp_path):
+    path = write_jsonl(tmp_path / "bad.jsonl", [{"prompt": "?", "fail": "no box"}] * 50)
+    started = await rig(workflow=workflow, tasks=path, steps=1, training={"groups_per_step": 1}, **SMALL)
+    current = await halted(started)
+    assert (current["outcomes"]["dead"], current["queued"]) == (4, 1)
 
 
 async def test_a_start_of_the_stack_ends_the_pause(rig, tmp_path, monkeypatch):

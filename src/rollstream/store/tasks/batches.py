@@ -48,9 +48,18 @@ class Batches:
         self._client = client
 
     async def submit(
-        self, batch_id: str, tasks: Sequence[Task], kind: Kind = "train", closing: Closing | None = None
+        self,
+        batch_id: str,
+        tasks: Sequence[Task],
+        kind: Kind = "train",
+        closing: Closing | None = None,
+        *,
+        from_feeder: bool = False,
     ) -> bool:
-        """Queue a whole batch. Returns False if the same batch had been submitted already."""
+        """Queue a whole batch. Returns False if the same batch had been submitted already.
+
+        A batch `from_feeder` never resets the circuit breaker, since the feeder replaces dead tasks by itself.
+        """
         tasks = [task if task.id else msgspec.structs.replace(task, id=str(i)) for i, task in enumerate(tasks)]
         payloads = [encode_task(task) for task in tasks]
         for task, payload in zip(tasks, payloads, strict=True):
@@ -58,7 +67,7 @@ class Batches:
         check_batch(batch_id, kind, tasks, payloads)
         closing = None if closing == Closing() else closing
         digest = hashlib.blake2b(msgspec.msgpack.encode((kind, closing, payloads)), digest_size=12).hexdigest()
-        args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing}
+        args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing, "from_feeder": from_feeder}
         columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
         reply = await self._client.run("tasks/submit", args | columns, payloads)
         if reply == b"conflict":

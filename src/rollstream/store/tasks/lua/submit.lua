@@ -8,7 +8,7 @@ if batch and not batch.lost then return 'repeat' end
 local full = call('HGET', K.meta, 'full:disk')
 if full then return redis.error_reply('FULL ' .. full) end
 
-if args.kind == 'train' and get('pending:train') == 0 and tripped() then reset_breaker() end
+if args.kind == 'train' and not args.from_feeder and get('pending:train') == 0 and tripped() then reset_breaker() end
 
 local size, finished = #args.ids, {}
 local first = add('seq', size) - size + 1

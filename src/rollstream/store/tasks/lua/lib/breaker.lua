@@ -4,8 +4,8 @@
 --   Pacing then admits no training task.
 -- - Tasks in flight go on, and the first to succeed ends the pause for good. A task that fails at once overtakes those
 --   that generate, so a healthy run with some bad rows may trip it for a moment.
--- - Whatever may have mended the cause resets it: a retry of dead tasks, a start of the stack, or new work for a run
---   that had none left. A change of leader does not.
+-- - Whatever may have mended the cause resets it: a retry of dead tasks, a start of the stack, or a user's batch for
+--   a run that had no work left. A change of leader does not, nor does a batch from the feeder.
 
 local function any_succeeded()
   return get('outcome:delivered') > 0 or get('outcome:filtered') > 0 or get('outcome:stale') > 0
