@@ -48,12 +48,18 @@ async def test_each_kind_comes_with_bad_data_and_goes_with_sound_data(start):
     assert await warnings(started) == {}
 
 
+async def test_replies_in_which_the_reward_finds_no_answer_are_warned_of(rig):
+    started = await rig(reward="math", engine={"args": {"replies": ["No idea.", "Pass.", "Who knows?", "4"]}})
+    await started.roll(tasks(16, n=4, reference="4"))
+    assert list(await warnings(started)) == ["unparsed"]
+
+
 async def test_a_few_samples_prove_nothing_and_a_fixed_length_is_no_truncation(start):
     started = await start(sampling={"max_tokens": 2, "ignore_eos": True})
     await started.roll([*tasks(3, n=2, data={"reward": 0, "metrics": {"unclosed_thoughts": 1}})])
     assert await warnings(started) == {}
     await started.history.flush(timeout=60)
-    assert (await started.roll(tasks(20, n=2))).metrics["truncated"] == 1
+    assert (await started.roll(tasks(20, n=2, data={"reward": 0}))).metrics["truncated"] == 1
     assert await warnings(started) == {}
 
 

@@ -14,14 +14,14 @@ from rollstream.wire.journal import Outcome, Summary
 
 log = logging.getLogger(__name__)
 
-KINDS = ("dead", "truncated", "unclosed_thoughts", "malformed_tool_calls", "tool_errors", "same_reward")
+KINDS = ("dead", "truncated", "unparsed", "unclosed_thoughts", "malformed_tool_calls", "tool_errors", "same_reward")
 
 _WINDOW = 64
 """How many of the latest tasks are judged."""
 _MIN_SAMPLES = 8
 """The fewest samples, or dead tasks, that a warning rests on."""
-_MIN_TASKS_WITH_SAME_REWARD = 8
-"""The samples of one task often all get one reward in a sound run, so that warning needs several tasks."""
+_MIN_TASKS_WITH_SAME_REWARD = 32
+"""In a sound run, a task's samples often all get one reward, and so do the few short tasks that finish first."""
 _ALWAYS = 0.9
 """The error rate from which a tool counts as always failing. A model's bad arguments explain a lower one."""
 _TOOL_ERROR_RATE = "tool_error_rate/"
@@ -75,6 +75,13 @@ def _replies(summaries: Sequence[Summary]) -> Iterator[DataWarning]:
             "truncated",
             f"{share:.0%} of the samples of {tasks} were truncated: raise sampling.max_tokens, "
             "or engine.max_length or the workflow's max_turns if that is the limit",
+        )
+    share, tasks = _mean(summaries, "unparsed")
+    if share > 0.5:
+        yield DataWarning(
+            "unparsed",
+            f"{share:.0%} of the samples of {tasks} were unparsed, with no answer in a form that the reward looks for: "
+            "read some in `rollstream ui`, and ask for that form in the task set's `system` or `template`",
         )
     count, tasks = _mean(summaries, "unclosed_thoughts")
     if count > 0.5:
