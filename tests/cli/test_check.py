@@ -35,6 +35,13 @@ def test_json_has_errors_apart_from_warnings_and_none_of_what_a_reward_prints(ch
     assert [warning["kind"] for warning in report["warnings"]] == ["duplicates"]
 
 
+def test_what_a_reward_writes_below_python_goes_to_stderr(check, tmp_path, capfd):
+    (tmp_path / "loud.py").write_text("import os\ndef grade(response, task):\n    return os.write(1, b'loud')\n")
+    check("reward=loud.py:grade", "--json")
+    written = capfd.readouterr()
+    assert "loud" in written.err and "loud" not in written.out
+
+
 def test_an_invalid_config_is_not_sound_and_a_missing_one_is_bad_usage(check, tmp_path):
     result = check("sampling.max_token=5")
     assert result.exit_code == 1 and "did you mean 'max_tokens'" in result.stdout and "Not sound" in result.stdout

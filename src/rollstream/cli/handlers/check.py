@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import msgspec
@@ -23,8 +24,7 @@ _JSON_KEYS = {"error": "errors", "warning": "warnings", "not_checked": "not_chec
 def main(path: Path, overrides: Sequence[str], *, as_json: bool) -> int:
     """Run the command, and return its exit status."""
     show_notes()
-    # What the user's code prints must not get into the JSON.
-    with redirect_stdout(sys.stderr):
+    with _stdout_to_stderr():
         findings = _findings(path, overrides)
     sound = all(finding.status != "error" for finding in findings)
     if as_json:
@@ -33,6 +33,19 @@ def main(path: Path, overrides: Sequence[str], *, as_json: bool) -> int:
     else:
         print_findings(findings)
     return exits.DONE if sound else exits.FAILED
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep out of the JSON what the user's code prints, and what its C libraries and child processes do."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _findings(path: Path, overrides: Sequence[str]) -> list[Finding]:
