@@ -1,7 +1,10 @@
 """`check` catches each planted fault, with its row, an example and a remedy, and finds nothing in what is sound."""
 
 import json
+import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +19,7 @@ SHIPPED = [
     ROOT / "src/rollstream/cli/starter/run.yaml",
 ]
 OWN_WORKFLOW = {"workflow": "flow.py:solve", "files": {"flow.py": "async def solve(task, ctx): ..."}}
+TOOLS = {"workflow": "tools", "tools": ["kit.py:add"], "files": {"kit.py": "def add(a: int, b: int):\n    'Add.'"}}
 LAST_NUMBER = "(re.findall(r'\\d+', response) or [''])[-1]"
 
 
@@ -27,6 +31,14 @@ def programs(*rows):
     """Return the settings of a project whose tasks are programs to write."""
     text = "".join(json.dumps({"prompt": f"Write f{i}."} | row) + "\n" for i, row in enumerate(rows))
     return {"files": {"code.jsonl": text}, "tasks": "code.jsonl", "reward": "code"}
+
+
+def own(source):
+    """Return the settings of a project whose reward is `grade` in this source."""
+    return {"files": {"own.py": source}, "reward": "own.py:grade"}
+
+
+WORKED = every_row(lambda i: {"answer": f"She has {i}, and then she gets as many again from him.\n#### {2 * i}"})
 
 
 def problems(findings):
@@ -53,6 +65,65 @@ FAULTS = {
         {
             "files": {"test.csv": "question,answer\nWhat is 1 + 2?,3\nWhat is 3 + 3?,6\n"},
             "eval": {"tasks": {"path": "test.csv", "system": "Be brief."}},
+        },
+    ),
+    "an eval prompt that is trained on under a template": (
+        "warning eval_leak", 1, "row 3 of task set 'sums'",
+        {
+            "files": {"test.csv": "question,answer\nWhat is 1 + 2?,3\nWhat is 3 + 3?,6\n"},
+            "tasks": {"path": "sums.jsonl", "template": "Solve this. {prompt} Box the answer."},
+            "eval": {"tasks": "test.csv"},
+        },
+    ),
+    "a misspelt argument of the workflow": (
+        "error workflow_args", 0, "'max_turn'",
+        TOOLS | {"tasks": {"path": "sums.jsonl", "workflow_args": {"max_turn": 2}}},
+    ),
+    "a row's tool that has no function": (
+        "error workflow_args", 3, "no 'sub'", TOOLS | {"rows": {3: {"tools": [{"name": "sub", "description": "-"}]}}},
+    ),
+    "tools that no workflow runs": ("warning unused_tools", None, "workflow: tools", TOOLS | {"workflow": "chat"}),
+    "exact against worked solutions": ("error reference_unpaid", 0, "a copy", {"rows": WORKED, "reward": "exact"}),
+    "a reward that compares with the whole solution": (
+        "error reference_unpaid", 0, "a copy", {"rows": WORKED, "reward_code": "return response == task.reference"},
+    ),
+    "a reward whose tests never run": (
+        "error pays_for_empty", 0, "3 of 3",
+        programs(*({"test": "def check(): assert 0", "canonical_solution": f"f = {i}"} for i in range(3)))
+        | {"reward_code": "exec(task.data['test']); return 1", "reward": "own.py:grade"},
+    ),
+    "a reward that prefers no reply to the task's own program": (
+        "warning pays_for_empty", 0, "''",
+        programs(*({"test": "", "canonical_solution": f"f = {i}"} for i in range(3)))
+        | {"reward_code": "return task.data['test'] == response", "reward": "own.py:grade"},
+    ),
+    "a reward that pays for nothing, on tasks without references": (
+        "warning pays_for_empty", 0, "''",
+        {
+            "rows": every_row(lambda i: {"answer": None, "banned": ","}),
+            "reward_code": "return task.data['banned'] not in response",
+        },
+    ),
+    "a reference that a reward of your own lacks": (
+        "warning missing_references", 6, "1 of 12",
+        {"rows": {6: {"answer": None}}, "reward_code": f"return {LAST_NUMBER} == task.reference"},
+    ),
+    "a reward that takes the experience and raises": (
+        "warning reward_fails", 0, "KeyError: 'anser' (own.py, line 2)",
+        own("def grade(response, task, experience):\n    return experience.content == task.data['anser']"),
+    ),
+    "a reward that takes the experience and cannot be earned": (
+        "warning reference_unpaid", 0, "earns 0",
+        own("def grade(response, task, experience):\n    return experience.content == int(task.reference)"),
+    ),
+    "a reward that sets a signal in a thread": (
+        "error reward_fails", 0, "`where: scorer`", {"reward_code": "import signal; signal.signal(14, print)"},
+    ),
+    "references that are tests, for a reward that picks its grader by a column": (
+        "warning reference_unpaid", 4, "1 of 12",
+        {
+            "rows": every_row(lambda i: {"data_source": "sums"}) | {4: {"data_source": "code", "answer": "assert f()"}},
+            "reward_code": f"return task.data['data_source'] == 'sums' and {LAST_NUMBER} == task.reference",
         },
     ),
     "half a question": ("warning unused_columns", 4, "{table}", {"rows": {4: {"table": "x | y"}}}),
@@ -201,7 +272,12 @@ SOUND = {
             "reward_code": "return float(response == '{0}+{0}={1}'.format(task.data['terms'], task.reference))",
         },
     ),
-    "no references": ("not_checked", {"rows": every_row(lambda i: {"answer": None}), "reward_code": "return 1"}),
+    "no references": ("not_checked", {"rows": every_row(lambda i: {"answer": None}), "reward_code": "return 0"}),
+    "noise": ("not_checked", {"rows": WORKED, "reward_code": "import random; return random.random()"}),
+    "math against worked solutions": ("ok", {"rows": WORKED}),
+    "the share of a solution's words": (
+        "ok", {"rows": WORKED, "reward_code": "return len(set(response.split()) & set(task.reference.split()))"},
+    ),
     "a judge": ("not_checked", {"reward": "judge", "models": {"judge": {"kind": "sim"}}}),
     "a form": ("not_checked", {"reward": "format"}),
     "a workflow that gives the reward": ("not_checked", OWN_WORKFLOW | {"reward": None}),
@@ -246,6 +322,29 @@ async def test_a_reward_too_slow_to_finish_one_task_is_not_checked(findings_on, 
     assert [(f.status, "too slow" in f.message) for f in found if f.subject == "reward 'grade'"] == [
         ("not_checked", True)
     ]
+
+
+async def test_an_eval_that_asks_something_else_of_the_same_words_is_no_leak(findings_on):
+    files = {"a.csv": "question,answer\nHalve 4,2\nHalve 6,3", "b.csv": "question,answer\nSquare 4,16\nSquare 6,36"}
+    assert problems(await findings_on(files=files, tasks="a.csv", eval={"tasks": "b.csv"})) == []
+
+
+async def test_an_async_reward_that_blocks_does_not_hold_up_the_check(findings_on, monkeypatch):
+    monkeypatch.setattr("rollstream.check.scoring.MAX_CALL_SECONDS", 0.01)
+    release = threading.Event()
+    monkeypatch.setattr(threading, "release", release, raising=False)
+    found = await findings_on(**own("import threading\nasync def grade(response, task): threading.release.wait(60)"))
+    release.set()
+    assert [(finding.kind, "blocks" in finding.example) for finding in problems(found)] == [("reward_slow", True)]
+
+
+async def test_a_slow_reward_is_tried_in_the_first_form_that_it_pays_for(findings_on, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(time, "now", now, raising=False)
+    for module in ("rewards", "scoring", "task_sets", "trials"):
+        monkeypatch.setattr(f"rollstream.check.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
+    found = await findings_on(reward_code="import time; time.now[0] += 1; return response == '#### ' + task.reference")
+    assert [finding.status for finding in found if finding.subject == "reward 'grade'"] == ["ok"]
 
 
 async def test_a_sample_says_so_and_still_has_the_longest_prompt(findings_on, monkeypatch):

@@ -44,6 +44,12 @@ def test_a_set_that_is_all_refused_stops_a_new_run_but_not_one_that_has_begun(pr
     assert "12 of 12 tasks will die" in caplog.text
 
 
+def test_a_reward_that_no_task_gives_its_required_argument_stops_the_start(project):
+    files = {"own.py": "def grade(data_source, solution_str, ground_truth): ..."}
+    with pytest.raises(InputError, match="needs the argument 'ground_truth'"):
+        preflight(load_config(project(files=files, reward="own.py:grade")))
+
+
 def test_one_task_that_can_be_graded_or_that_was_not_read_lets_the_run_start(project, monkeypatch):
     monkeypatch.setattr("rollstream.check.quick._SECONDS", 0)
     config = load_config(project(rows=EXPRESSIONS | {11: {}}))

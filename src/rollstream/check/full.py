@@ -6,11 +6,13 @@ from importlib.util import find_spec
 from typing import TypeVar
 
 from rollstream.check.findings import Finding
+from rollstream.check.leaks import leaks
 from rollstream.check.prompts import check_prompts
 from rollstream.check.rewards import check_rewards
-from rollstream.check.rows import check_rows, leaks
+from rollstream.check.rows import check_rows
 from rollstream.check.task_sets import read_start, sources_of
 from rollstream.check.templates import tool_schemas
+from rollstream.check.workflows import check_workflows
 from rollstream.config import Config
 from rollstream.engines.registry import check_engine
 from rollstream.episodes.grader import Graders
@@ -42,7 +44,8 @@ async def check(config: Config) -> list[Finding]:
 
     graders = attempt(partial(Graders, config, ("inline", "pipeline", "scorer")))
     schemas = attempt(partial(tool_schemas, config))
-    for load in (Executor, Chain, check_selectors):
+    executor = attempt(partial(Executor, config))
+    for load in (Chain, check_selectors):
         attempt(partial(load, config))
     unchecked = list(_engines_elsewhere(config))
     for name, engine in config.engines.items():
@@ -63,6 +66,8 @@ async def check(config: Config) -> list[Finding]:
     if not config.sources:
         findings.append(Finding("not_checked", "read", "tasks", "the config has none: `tasks=FILE` checks a file"))
     findings += leaks(config, tasksets)
+    if executor:
+        findings += check_workflows(config, tasksets, schemas or [])
     # Rewards go first, since a scorer's call forks, which a process with the tokenizer's threads should not.
     if graders:
         rewards = await check_rewards(config, graders, tasksets, REWARD_SECONDS)

@@ -2,10 +2,12 @@
 
 import logging
 import time
+from collections.abc import Container
 
 from rollstream.check.findings import Finding
+from rollstream.check.leaks import leaks
 from rollstream.check.refusals import Graded, refused_tasks, with_graders
-from rollstream.check.rows import leaks, unused_columns
+from rollstream.check.rows import unused_columns
 from rollstream.check.task_sets import TaskSet, read_start, sources_of
 from rollstream.check.templates import check_templates_quickly
 from rollstream.config import Config
@@ -22,13 +24,13 @@ _ROWS = 5000
 """How many tasks at the start of each set are examined. More are read, to find bad rows."""
 
 
-def check_tasks(config: Config) -> None:
-    """Log what looks wrong with the tasks.
+def check_tasks(config: Config, places: Container[str] = ()) -> None:
+    """Log what looks wrong with the tasks. Rewards that run in `places` are imported, to learn their arguments.
 
     Raises InputError for a bad file or row, and if a run that has not begun could grade no task of one of its sets.
     """
     tasksets = [read_start(config, source, kind, _ROWS) for source, kind in sources_of(config)]
-    graders, begun = Graders(config, places=()), (config.dir / FILES["config"]).exists()
+    graders, begun = Graders(config, places), (config.dir / FILES["config"]).exists()
     findings = list(leaks(config, tasksets))
     for taskset in tasksets:
         examined = _examine(graders, taskset, _SECONDS / len(tasksets))

@@ -27,8 +27,11 @@ def with_graders(graders: Graders, tasks: Iterable[Task]) -> Iterator[Graded]:
 
 
 def refused_tasks(taskset: TaskSet, examined: Sequence[Graded]) -> Iterator[Finding]:
-    """Yield a finding for each cause for which some of the examined tasks are refused."""
+    """Yield a finding for each cause for which some of the examined tasks are refused, or one that none is."""
+    if not any(one.refusal for one in examined):
+        message = f"the reward accepts {taskset.some(len(examined), len(examined))}"
+        yield Finding("ok", "refused_tasks", taskset.subject, message)
     for task, reason, count in by_cause((one.task, one.refusal) for one in examined if one.refusal):
         message = f"{taskset.some(count, len(examined))} will die at once, since their reward cannot grade them"
-        remedy = "Mend or remove those rows, or change the reward."
+        remedy = "Mend or remove those rows, or change the reward or its `args`."
         yield Finding("error", "refused_tasks", taskset.subject, message).at(task, reason, remedy, count)

@@ -1,11 +1,11 @@
-"""Checks what task sets hold, with no tokenizer: duplicates, leaked eval prompts, and columns that were left out."""
+"""Checks what task sets hold, with no tokenizer: duplicates, empty prompts, and columns that were left out."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 from rollstream.check.findings import Finding, quoted
 from rollstream.check.replies import bare_answers
-from rollstream.check.task_sets import TaskSet, is_plain, question_of, text_of
+from rollstream.check.task_sets import TaskSet, identity_of, is_plain, question_of, text_of
 from rollstream.config import Config
 from rollstream.producers.sources.columns import column_of, parse_cell
 from rollstream.util.formatting import counted
@@ -39,20 +39,12 @@ def check_rows(config: Config, taskset: TaskSet) -> Iterator[Finding]:
     yield from _groups_without_advantage(config, taskset)
 
 
-def _identity(config: Config, task: Task) -> str:
-    """Return what makes a task the same as another. A user's workflow may build its prompt from any column."""
-    question = " ".join(question_of(task).split())
-    if is_plain(config, task):
-        return f"{question}{task.tools or ''}"
-    return repr((question, task.tools, task.reference, task.data, task.workflow_args))
-
-
 def _duplicates(config: Config, taskset: TaskSet) -> Iterator[Finding]:
     firsts: dict[tuple[str, str], Task] = {}
     repeats: list[tuple[Task, Task]] = []
     for task in taskset.tasks:
         system = "".join(text_of(message) for message in task.messages if message["role"] == "system")
-        if (first := firsts.setdefault((system, _identity(config, task)), task)) is not task:
+        if (first := firsts.setdefault((system, identity_of(config, task)), task)) is not task:
             repeats.append((first, task))
     if not repeats:
         yield Finding("ok", "duplicates", taskset.subject, "no prompt is repeated")
@@ -158,21 +150,3 @@ def _groups_without_advantage(config: Config, taskset: TaskSet) -> Iterator[Find
         return
     message = f"{cause}, so `{estimator.use}` has no different samples to compare, and every advantage is 0"
     yield Finding("warning", "no_advantage", taskset.subject, message, remedy=remedy)
-
-
-def leaks(config: Config, tasksets: Sequence[TaskSet]) -> Iterator[Finding]:
-    """Find the eval prompts that are also trained on."""
-    training = [taskset for taskset in tasksets if taskset.kind == "train"]
-    if not training or len(training) == len(tasksets):
-        return
-    trained = {_identity(config, task): task for taskset in training for task in reversed(taskset.tasks)}
-    for taskset in (taskset for taskset in tasksets if taskset.kind == "eval"):
-        if leaked := [(task, twin) for task in taskset.tasks if (twin := trained.get(_identity(config, task)))]:
-            task, twin = leaked[0]
-            message = f"{taskset.some(len(leaked))} are also trained on"
-            example = f"{quoted(question_of(task))} is also row {twin.row} of task set {twin.taskset!r}"
-            remedy = "Remove them from one of the two sets. Until then the eval rewards memorizing."
-            yield Finding("error", "eval_leak", taskset.subject, message).at(task, example, remedy, len(leaked))
-        else:
-            part = "" if all(taskset.whole for taskset in training) else ", as far as they were read"
-            yield Finding("ok", "eval_leak", taskset.subject, f"none of its prompts is in the training sets{part}")

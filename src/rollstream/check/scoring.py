@@ -1,8 +1,13 @@
 """Scores made-up replies with one part of a reward, under the timeout and the confinement that it has in a run."""
 
+import asyncio
+import inspect
 import math
 import time
+import traceback
 from copy import deepcopy
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,14 +15,17 @@ import numpy as np
 
 from rollstream.config import Config
 from rollstream.engines.models import with_overrides
-from rollstream.episodes.grader import RewardPart, fill_messages
+from rollstream.episodes.grader import BUILT_IN, RewardPart, fill_messages
 from rollstream.errors import RollstreamError, describe
 from rollstream.pipeline.scoring.confine import confined
+from rollstream.util.bridge import BackgroundBridge
 from rollstream.wire import Experience, Sampling, Task
 
 MAX_CALL_SECONDS = 8.0
 """The longest that a check waits for one call, however long the part's own timeout is."""
 
+_TELLING_FIELDS = {"reference", "data", "prompt", "messages", "id", "row"}
+"""The fields of a task from which a reward could know its answer."""
 _fields_read: set[str] = set()
 
 
@@ -57,9 +65,11 @@ class ReplyScorer:
         self.timeout_was_cut = part.config.timeout > MAX_CALL_SECONDS
         part.config = part.config.model_copy(update={"timeout": min(part.config.timeout, MAX_CALL_SECONDS)})
         self.fields_read: set[str] = set()
-        """The fields of its tasks that the part has read so far."""
+        """Those of the fields that could give away an answer which the part has read so far."""
         self.deadline = math.inf
         """The monotonic time after which no call starts."""
+        self.hurry_at = math.inf
+        """The monotonic time from which a trial should make only the calls that it needs."""
 
     async def score(self, task: Task, reply: str) -> float:
         """Return the part's value for a reply, with its weight's sign. Raises RewardCallError or OutOfTimeError."""
@@ -74,20 +84,39 @@ class ReplyScorer:
                 packed = confined(lambda: self._in_child(experience, watched), config.timeout, config.memory, _no_tick)
                 call = msgspec.msgpack.decode(packed, type=_CallResult)
             else:
-                call = _CallResult(await self._part.score(experience, watched), fields_read=_fields_read)
+                call = _CallResult(await self._in_process(experience, watched), fields_read=_fields_read)
         except Exception as error:
-            call = _CallResult(error=describe(error))
-        self.fields_read |= call.fields_read
+            call = _CallResult(error=self._describe(error))
+        self.fields_read |= call.fields_read & _TELLING_FIELDS
         if call.error or not np.isfinite(call.value):
             timed_out = time.monotonic() - started >= config.timeout
             raise RewardCallError(call.error or f"it returned {call.value}", reply, timed_out=timed_out)
         return call.value / abs(config.weight)
 
+    async def _in_process(self, experience: Experience, task: Task) -> float:
+        if not self._part.plugin.is_async:
+            return await self._part.score(experience, task)
+        # An async function that blocks would stop the timeout too, if that were on the same event loop.
+        call = _users_loop().call(self._part.score(experience, task))
+        if not (await asyncio.wait([call], timeout=MAX_CALL_SECONDS + 0.5))[0]:
+            call.cancel()
+            _users_loop.cache_clear()
+            raise RollstreamError("it blocks its event loop: await what it waits for, or make it a plain `def`")
+        return float(call.result())
+
+    def _describe(self, error: BaseException) -> str:
+        """Describe an error, with the last line of the user's reward's file that it passed through."""
+        code = getattr(inspect.unwrap(self._part.plugin.function), "__code__", None)
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if code and f.filename == code.co_filename]
+        if not frames or self._part.config.use in BUILT_IN:
+            return describe(error)
+        return f"{describe(error)} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+
     def _in_child(self, experience: Experience, task: Task) -> bytes:
         try:
             call = _CallResult(self._part.score_blocking(experience, task), fields_read=_fields_read)
         except BaseException as error:
-            call = _CallResult(error=describe(error).encode(errors="replace").decode())
+            call = _CallResult(error=self._describe(error).encode(errors="replace").decode())
         return msgspec.msgpack.encode(call)
 
     def _experience(self, task: Task, reply: str) -> Experience:
@@ -106,6 +135,12 @@ class ReplyScorer:
         )
         fill_messages(experience, task)
         return experience
+
+
+@cache
+def _users_loop() -> BackgroundBridge:
+    """Return the one event loop of all async rewards, whose clients may be bound to it."""
+    return BackgroundBridge()
 
 
 def _no_tick() -> None:

@@ -92,3 +92,11 @@ def text_of(message: Mapping[str, Any]) -> str:
 def question_of(task: Task) -> str:
     """Return the text of all of a task's messages but the system prompt."""
     return "\n".join(text_of(message) for message in task.messages if message["role"] != "system")
+
+
+def identity_of(config: Config, task: Task) -> str:
+    """Return what makes a task the same as another. A user's workflow may build its prompt from any column."""
+    question = " ".join(question_of(task).split())
+    if is_plain(config, task):
+        return f"{question}{task.tools or ''}"
+    return repr((question, task.tools, task.reference, task.data, task.workflow_args))

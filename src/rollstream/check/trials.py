@@ -1,20 +1,24 @@
 """Tries one part of a reward on a task's right answer, on an empty reply, and on other tasks' answers."""
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from rollstream.check.replies import bare_answers, ways_to_write
-from rollstream.check.scoring import ReplyScorer, RewardCallError
+from rollstream.check.scoring import OutOfTimeError, ReplyScorer, RewardCallError
 from rollstream.episodes.grader import BUILT_IN, RewardPart
 from rollstream.rewards.numbers import read_answer
+from rollstream.rewards.programs.suite import solution_of
 from rollstream.wire import Task
 
 _TASKS_SEARCHED = 100
 """How many tasks are searched for those with another answer."""
 _WHOLE_REFERENCE = "reference"
+_WORKING = 40
+"""How many characters a reference has besides its answer, from which it counts as a worked solution."""
 _EMPTY = {"code": "```python\npass\n```"}
 """The empty reply of each built-in that would not even run its tests on no text at all."""
 
@@ -36,6 +40,8 @@ class Trial:
     """Another task's answer, in the same form."""
     hedge: Scored | None = None
     """The right answer between two wrong ones, in the same form."""
+    reworded: Scored | None = None
+    """The right reply after one more sentence, if that reply is a whole worked solution."""
     error: RewardCallError | None = None
 
     def earns_as_much(self, scored: Scored | None) -> bool:
@@ -66,13 +72,24 @@ class Trials:
             if self._form:
                 await self._compare(trial, self._form)
             if not trial.tells_apart and (replies := self._replies(task)):
-                values = {form: await self._scorer.score(task, reply) for form, reply in replies.items()}
-                form = max(values, key=values.__getitem__)
-                await self._compare(trial, form, Scored(replies[form], values[form]))
-                self._form = form if trial.tells_apart and not self._built_in else self._form
+                await self._search(trial, replies, trial.empty.value)
         except RewardCallError as error:
             trial.error = error
         return trial
+
+    async def _search(self, trial: Trial, replies: Mapping[str, str], empty: float) -> None:
+        """Compare in the best-paid form. Once time is short, any form that earns more than no reply will do."""
+        values: dict[str, float] = {}
+        for form, reply in replies.items():
+            values[form] = await self._scorer.score(trial.task, reply)
+            if max(values.values()) > empty and time.monotonic() > self._scorer.hurry_at:
+                break
+        best = max(values, key=values.__getitem__)
+        await self._compare(trial, best, Scored(replies[best], values[best]))
+        if trial.tells_apart and not self._built_in:
+            self._form = best
+        elif len(values) < len(replies):
+            raise OutOfTimeError
 
     async def _compare(self, trial: Trial, form: str, right: Scored | None = None) -> None:
         """Score the right answer, wrong ones and a hedge, all in one form."""
@@ -86,8 +103,14 @@ class Trials:
             trial.wrong = await self._score(task, self._replies(other)[form])
             if trial.tells_apart:
                 break
+        if (
+            trial.tells_apart
+            and reply.strip() == str(task.reference).strip()
+            and len(reply) > len(self._answers(task)[0]) + _WORKING
+        ):
+            trial.reworded = await self._score(task, f"Let me see.\n{reply}")
         if trial.tells_apart and len(others) == 2 and not self._built_in:
-            first, middle, last = (bare_answers(source)[0] for source in (others[0], task, others[1]))
+            first, middle, last = (self._answers(source)[0] for source in (others[0], task, others[1]))
             # A reply with two programs or paragraphs in it is no list of guesses.
             if "\n" not in first + middle + last and form in (
                 hedges := ways_to_write(f"{first} or {middle} or {last}", task)
@@ -102,8 +125,9 @@ class Trials:
         if self._built_in:
             reply = self._part.reference_reply(task)
             return {_WHOLE_REFERENCE: reply} if reply else {}
-        answers = bare_answers(task)
-        return ways_to_write(answers[0], task) | {_WHOLE_REFERENCE: str(task.reference)} if answers else {}
+        if answers := bare_answers(task):
+            return ways_to_write(answers[0], task) | {_WHOLE_REFERENCE: str(task.reference)}
+        return {"program": program} if (program := solution_of(task)) else {}
 
     def _others(self, task: Task, form: str) -> Iterator[Task]:
         """Yield tasks whose answers differ from this task's, and from each other's."""

@@ -4,7 +4,6 @@ from rollstream.check.quick import check_tasks, check_templates
 from rollstream.cluster.ray import code_bundle
 from rollstream.config import Config
 from rollstream.engines.registry import check_engine
-from rollstream.episodes.grader import Graders
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_selectors
 from rollstream.runners.executor import Executor
@@ -14,7 +13,10 @@ from rollstream.stack.ray.node import probe
 def preflight(config: Config, *, listening: bool = False) -> None:
     """Check the tasks, the user's code, the engines and the templates. `listening` says that other hosts may join."""
     check_selectors(config)
-    check_tasks(config)
+    # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
+    is_local = config.ray == "local"
+    places = ("inline", "pipeline", "scorer") if config.scorers.count else ("inline", "pipeline")
+    check_tasks(config, places if is_local else ())
     if config.gateway:
         from rollstream.gateway.service import api_key_for
 
@@ -22,12 +24,10 @@ def preflight(config: Config, *, listening: bool = False) -> None:
     code_bundle.variables(config)
     if config.ray not in ("local", "auto"):
         probe(config.ray)
-    # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
-    if config.ray == "local":
+    if is_local:
         Executor(config)
-        Graders(config, ("pipeline", "scorer") if config.scorers.count else ("pipeline",))
         Chain(config)
-    if config.ray == "local" and not listening:
+    if is_local and not listening:
         for engine in config.engines.values():
             check_engine(engine, config.base)
     check_templates(config)
