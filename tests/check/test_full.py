@@ -177,7 +177,9 @@ FAULTS = {
         "error pays_for_wrong", 0, "earns 1", {"reward": {"use": "math", "args": {"tolerance": 100}}},
     ),
     "a weight of the wrong sign": ("error reference_unpaid", 0, "earns -1", {"reward": {"use": "math", "weight": -1}}),
-    "tests that any program passes": ("error pays_for_empty", 0, "pass", programs({"tests": "assert abs(-1) == 1"})),
+    "tests that any program passes": (
+        "error reward_fails", 0, "checks nothing", programs({"tests": "assert abs(-1) == 1"}),
+    ),
     "a solution that fails its tests": (
         "error reference_unpaid", 0, "return 1",
         programs({"tests": "assert f0() == 0", "answer": "def f0(): return 1"}),

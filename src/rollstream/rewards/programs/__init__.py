@@ -9,7 +9,8 @@ from rollstream.errors import PermanentError
 from rollstream.rewards.programs.assertions import CodeTest
 from rollstream.rewards.programs.extraction import program_in
 from rollstream.rewards.programs.process import BrokenTestError, passes
-from rollstream.rewards.programs.suite import suite_of
+from rollstream.rewards.programs.starter_code import StarterCode
+from rollstream.rewards.programs.suite import StdioTest, suite_of
 from rollstream.rewards.thoughts import content_of
 from rollstream.wire import Experience, Task
 
@@ -57,9 +58,25 @@ def code(
         # After a timeout the remaining tests count as failed, since an endless loop would take `seconds` for each.
         if timed_out or not (good or partial):
             break
+    if passed == len(tests) and _pass_without_program(tests, starter, seconds, megabytes):
+        raise PermanentError(
+            f"a test of task {task.id!r} checks nothing: it passes with no program too. It may define the function "
+            "itself, or ignore its own failures"
+        )
     if experience is not None:
         experience.metrics |= {"unparsed": float(not program.delimited), "timed_out": float(timed_out)}
     return passed / len(tests) if partial else float(passed == len(tests))
+
+
+def _pass_without_program(
+    tests: list[CodeTest | StdioTest], starter: StarterCode | None, seconds: float, megabytes: int
+) -> bool:
+    """Return whether the prompt's own code, or none, passes every test. Their source cannot always show that."""
+    stub = (starter.source if starter else "",)
+    try:
+        return all(isinstance(test, CodeTest) and passes(stub, test, seconds, megabytes) for test in tests)
+    except (subprocess.TimeoutExpired, BrokenTestError):
+        return False
 
 
 # The mark tells `Plugin` that this built-in is too slow to call on the event loop.
