@@ -157,6 +157,9 @@ def test_a_bad_call_stays_text_and_is_counted(text):
         (f"<think>Or <tool_call>{RUN}</tool_call> and", f"Or <tool_call>{RUN}</tool_call> and", "", False),
         ("<think>a</think>b<think>c", "a\n\nc", "b", False),
         ("<think>a</think>It ends with </think>.", "a", "It ends with </think>.", True),
+        ('text.split("</think>")[-1]', "", 'text.split("</think>")[-1]', None),
+        ("<think>a</think>re.sub(r'<think>.*</think>', '', s)", "a", "re.sub(r'<think>.*</think>', '', s)", True),
+        ('It\'s "4"</think>It\'s "5"', 'It\'s "4"', 'It\'s "5"', True),
     ],
 )
 def test_an_answer_or_a_thought_is_no_call(text, reasoning, content, closed):

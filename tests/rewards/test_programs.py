@@ -319,3 +319,9 @@ def test_the_body_of_the_prompts_function_does_not_count_as_unparsed():
     for reply, unparsed in [("    return 2 * x", 0), ("I cannot do it.", 1)]:
         rs.rewards.code(reply, task, experience, seconds=60)
         assert experience.metrics["unparsed"] == unparsed
+
+
+def test_a_program_may_quote_the_markers_of_a_thought():
+    task = rs.Task(data={"tests": "assert answer('<think>a</think>b') == 'b'"})
+    program = "```python\ndef answer(text):\n    return text.removeprefix('<think>').split('</think>')[-1]\n```"
+    assert [rs.rewards.code(reply, task, seconds=60) for reply in (program, f"<think>{program}")] == [1, 0]

@@ -4,6 +4,7 @@ import re
 
 from rollstream.rendering.formats.channels import HARMONY
 from rollstream.rendering.formats.registry import THOUGHT_MARKERS
+from rollstream.rendering.formats.tagged import is_quoted
 from rollstream.wire import Experience
 
 _MARKERS = dict(THOUGHT_MARKERS) | {
@@ -16,7 +17,7 @@ _MARKERS = dict(THOUGHT_MARKERS) | {
 }
 """Each opening marker of a thought, with its closing one. With only text, the model's family is unknown."""
 
-_MARKER = re.compile(f"({'|'.join(map(re.escape, [*_MARKERS, *_MARKERS.values()]))})")
+_MARKER = re.compile("|".join(map(re.escape, [*_MARKERS, *_MARKERS.values()])))
 
 
 def recorded(response: str, experience: Experience | None) -> Experience | None:
@@ -30,14 +31,13 @@ def content_of(response: str, experience: Experience | None = None) -> str:
     The experience's content is preferred, since only the renderer sees a thought that has no markers in the text.
     """
     experience = recorded(response, experience)
-    first, *rest = _MARKER.split(experience.content if experience else response)
-    kept, closing = [first], None
-    for marker, text in zip(rest[::2], rest[1::2], strict=True):
-        if closing is None and marker in _MARKERS:
-            closing = _MARKERS[marker]
-        elif closing is None:
-            kept = [text]  # The thought was opened by the chat template, so all text before this marker is in it.
-        elif marker == closing:
-            kept.append(text)
-            closing = None
-    return "\n".join(filter(None, kept))
+    text = experience.content if experience else response
+    kept, start, closing = list[str](), 0, None
+    for marker in _MARKER.finditer(text):
+        if closing is None and not is_quoted(marker):
+            closing = _MARKERS.get(marker[0])
+            # A lone closing marker ends a thought that the chat template opened, so all text before it is in that.
+            kept, start = [*kept, text[start : marker.start()]] if closing else [], marker.end()
+        elif marker[0] == closing:
+            start, closing = marker.end(), None
+    return "\n".join(filter(None, kept if closing else [*kept, text[start:]]))

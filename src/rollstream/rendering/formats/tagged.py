@@ -16,9 +16,19 @@ from rollstream.rendering.tool_calls import ToolCall, Tools
 _MAX_ATTEMPTS = 32
 # A tag that is named like a call and was not read as one is a malformed call, whichever family it belongs to.
 _CALL_TAG = re.compile(r"[<\[][^\s<>\[\]/]{0,12} ?(?:tool.?calls?|function.?calls?|python_tag|function=)", re.I)
+_STRING_LITERAL = re.compile(r"""(?<!\w)[rbf]{0,2}(["'`])(?:\\.|(?!\1).)*+\1""")
+_QUOTE_CONTEXT = 200
 
 CallReader = Callable[[str, Sequence[dict[str, Any]]], tuple[str, Iterable[tuple[str, Mapping[str, Any]]]]]
 """A user's tool format: from an answer and the tools to the text outside calls, and each call's name and arguments."""
+
+
+def is_quoted(marker: re.Match[str]) -> bool:
+    """Return whether a thought's marker is between quotes on its line, as in `text.split("</think>")`."""
+    text, at = marker.string, marker.start()
+    first = max(0, at - _QUOTE_CONTEXT)
+    literals = _STRING_LITERAL.finditer(text, max(first, text.rfind("\n", first, at)), at + _QUOTE_CONTEXT)
+    return any(literal.start() < at < literal.end() for literal in literals)
 
 
 class TaggedFormat:
@@ -42,6 +52,8 @@ class TaggedFormat:
         start = position = 0  # The text before `start` is in the reply already.
         while match := markers.search(text, position):
             position = match.end()
+            if match[0] in self.thought_markers and is_quoted(match):
+                continue
             if match[0] == closing and reply.thought_closed is None:
                 # The model left out the opening marker, so all that came before was its thought.
                 reply = ParsedReply("", text[:position], thought_closed=True)
