@@ -49,7 +49,7 @@ def calls_in(*args):
         (f"<tool_call>\n{TAGS}\n</tool_call>", "", [("run", {"code": "1", "times": 2})]),
         (f"<think>hm</think>\n<tool_call>{RUN}</tool_call>", "", [TWICE]),
         (f"<think>hm</think>\n{RUN}", "", [TWICE]),
-        ('{"name": "run", "arguments": {"times": 1' + "0" * 30 + "}}", "", [("run", {"times": 1e30})]),
+        ('{"name": "run", "arguments": {"times": 1' + "0" * 30 + "}}", "", [("run", {"times": str(10**30)})]),
         ('{"name": "run", "arguments": {"times": 1234567890123456789}}', "", [("run", {"times": 1234567890123456789})]),
         ('{"name": "run", "arguments": {"code": 3.10, "tags": [1]}}', "", [("run", {"code": "3.10", "tags": ["1"]})]),
         (

@@ -80,6 +80,13 @@ async def test_an_invalid_call_gives_the_model_an_error(roll, call, error):
     assert experience.messages[2]["content"].startswith(f"Error: {error}")
 
 
+async def test_an_integer_past_64_bits_reaches_a_tool_exactly(roll):
+    call = f'<tool_call>{{"name": "add", "arguments": {{"a": {10**30}, "b": 1}}}}</tool_call>'
+    config = {"workflow": "tools", "tools": ["user.py:add"], "sampling": {"max_tokens": 200}}
+    (experience,) = await roll(TOOLS, lambda prompt: "Done." if "<tool_response>" in prompt else call, **config)
+    assert experience.messages[2]["content"] == str(10**30 + 1)
+
+
 @pytest.mark.parametrize(("name", "rate"), [("divide", 1), ("add", 0)])
 async def test_a_tool_that_raises_is_counted_under_its_name(roll, name, rate):
     call = f'<tool_call>{{"name": "{name}", "arguments": {{"a": 1}}}}</tool_call><tool_call>{{"name"</tool_call>'

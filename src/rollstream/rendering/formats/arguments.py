@@ -38,7 +38,8 @@ def _value(value: Any, schema: Any, root: Any, depth: int = 0) -> Any:
     if isinstance(value, Unquoted):
         value = _read_unquoted(value, types)
     if isinstance(value, NumberText) and ("string" not in types or "number" in types):
-        return _number(value)
+        takes_floats = any(name in ("number", "float") for option in options for name in _list(option.get("type")))
+        return _number(value, takes_floats)
     if isinstance(value, list):
         items = {"anyOf": [option.get("items") for option in options]}
         return [_value(item, items, root, depth + 1) for item in value]
@@ -57,10 +58,13 @@ def _read_unquoted(text: str, types: set[str]) -> Any:
     return text
 
 
-def _number(text: str) -> int | float:
+def _number(text: str, takes_floats: bool) -> int | float | str:
     # MessagePack stores integers of up to 64 bits, and JSON has no infinity.
-    if len(text) <= 20 and text.lstrip("-").isdigit() and -(2**63) <= int(text) < 2**64:
-        return int(text)
+    if text.lstrip("-").isdigit():
+        if len(text) <= 20 and -(2**63) <= int(text) < 2**64:
+            return int(text)
+        if not takes_floats:
+            return _text(text)  # A float would round it. A function's `int` parameter gets the exact number.
     if not math.isfinite(number := float(text)):
         raise ValueError("a number is too large")
     return number
