@@ -8,6 +8,7 @@ import pytest
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, PermanentError
+from rollstream.rendering.conversation import Conversation
 from rollstream.rendering.renderer import check_settings
 from rollstream.workflows.tool_schemas import schema_of
 from tests.support.templates import TEMPLATES, ScriptedModel, source_of
@@ -208,6 +209,15 @@ async def test_a_template_that_names_only_the_tool_role_renders_results_its_own_
     source = own_template("", "got {{ m.content }}").replace("{{ tools | tojson if tools }}", "")
     call = '<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>'
     assert (await episode(ScriptedModel(tmp_path, source), call, "<|close|>")).startswith("<|open|>tool\ngot 5<")
+
+
+@pytest.mark.parametrize("name", ["inkling", "muse_spark"])
+def test_a_call_that_starts_as_an_answer_does_is_forced_only_by_name(renderer_of, name):
+    renderer = renderer_of(name)
+    assert "add" in renderer.prompt(Conversation([QUESTION], TOOLS, force="call", forced_tool="add")).prefill
+    with pytest.raises(PermanentError, match="forced only by its name"):
+        renderer.prompt(Conversation([QUESTION], TOOLS, force="call"))
+    assert "to=" in renderer_of("gptoss").prompt(Conversation([QUESTION], TOOLS, force="call")).prefill
 
 
 def test_thoughts_that_cannot_be_read_are_reported(tmp_path, caplog):

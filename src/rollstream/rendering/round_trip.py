@@ -137,6 +137,10 @@ def call_prefill(support: ToolSupport, layout: ReplyFormat, name: str | None) ->
     text = tokenizer.decode(np.array(shared, np.int32), special=True)
     # Tokenizers join an opening bracket to what follows it, so the model is left to write that itself.
     trimmed = text.rstrip("{< ")
+    opening = layout.answer_markers[0]
+    continued = (layout.parse(trimmed + opening[skipped:] + ".", PROBE_TOOLS) for skipped in range(len(opening)))
+    if not name and any(reply.content == "." and not reply.malformed_calls for reply in continued):
+        raise PermanentError(f"under {template.name} a call starts as an answer does, so it is forced only by its name")
     return text if name and trimmed.endswith(name) else trimmed
 
 
