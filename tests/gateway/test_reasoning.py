@@ -99,3 +99,14 @@ async def test_an_auxiliary_models_reply_lacks_a_thought_that_its_text_would_not
     started = await rig(workflow="user.py:solve", models={"judge": engine(tmp_path, reply)})
     await started.roll(tasks(1))
     assert (await started.delivered())[0].experiences[0].info["verdict"] == "yes"
+
+
+async def test_the_name_of_a_requests_message_reaches_the_template(gateway, tmp_path):
+    source = "{% for m in messages %}{{ m.name or m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", source)
+    agent = await gateway(engine=engine(tmp_path, "5"))
+    sample = await agent.open({"id": "one"})
+    await agent.client(sample).chat.completions.create(model="any", messages=[QUESTION[0] | {"name": "player2"}])
+    await agent.reward(sample, 1)
+    (experience,) = (await agent.groups())[0].experiences
+    assert tokenizer.decode(experience.prompt_ids).startswith("player2: 2+3?")

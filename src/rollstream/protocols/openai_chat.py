@@ -51,6 +51,7 @@ class _Message(msgspec.Struct):
     """vLLM's newer name for `reasoning_content`."""
     tool_calls: list[_MessageToolCall] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
 
 
 class _NamedToolChoice(msgspec.Struct):
@@ -166,6 +167,8 @@ def _message(given: _Message) -> Message:
         message["reasoning_content"] = reasoning
     if given.tool_call_id:
         message["tool_call_id"] = given.tool_call_id
+    if given.name and given.role != "assistant":
+        message["name"] = given.name
     if given.tool_calls:
         message["tool_calls"] = msgspec.to_builtins(given.tool_calls)
     return message
