@@ -39,6 +39,7 @@ async def test_each_kind_comes_with_bad_data_and_goes_with_sound_data(start):
         ("unclosed_thoughts", "1.0 thoughts per sample", {"data": {"metrics": {"unclosed_thoughts": 1}}}),
         ("malformed_tool_calls", "2.0 tool calls per sample", {"data": {"metrics": {"malformed_tool_calls": 2}}}),
         ("tool_errors", "'search' raised in 100%", {"data": {"metrics": {"tool_error_rate/search": 1}}}),
+        ("tool_errors", "named an unknown tool", {"data": {"metrics": {"invalid_tool_call_rate": 1}}}),
         ("dead", "64 of the last 64 tasks died, the latest of: ValueError: no box", {"data": {"fail": "no box"}}),
     ]:
         await started.roll(tasks(64, n=2, **fields))

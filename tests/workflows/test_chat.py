@@ -78,6 +78,7 @@ async def test_an_invalid_call_gives_the_model_an_error(roll, call, error):
 
     (experience,) = await roll(TOOLS, reply_to, workflow="tools", tools=["user.py:add", "user.py:divide"])
     assert experience.messages[2]["content"].startswith(f"Error: {error}")
+    assert experience.metrics["invalid_tool_call_rate"] == (error != "ZeroDivisionError")
 
 
 async def test_an_integer_past_64_bits_reaches_a_tool_exactly(roll):

@@ -100,6 +100,13 @@ def _replies(summaries: Sequence[Summary]) -> Iterator[DataWarning]:
 
 
 def _tools(summaries: Sequence[Summary]) -> Iterator[DataWarning]:
+    rate, tasks = _mean(summaries, "invalid_tool_call_rate")
+    if rate >= _ALWAYS:
+        yield DataWarning(
+            "tool_errors",
+            f"{rate:.0%} of the tool calls in {tasks} that had any named an unknown tool or had invalid arguments: "
+            "see in `rollstream ui` whether the prompt describes other tools than those offered",
+        )
     for metric in sorted({name for summary in summaries for name in summary.metrics}):
         if metric.startswith(_TOOL_ERROR_RATE):
             rate, tasks = _mean(summaries, metric)

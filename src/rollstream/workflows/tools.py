@@ -32,10 +32,13 @@ class Toolbox:
             name: tool if callable(tool) else functions.get(name, tool) for name, tool in zip(names, tools, strict=True)
         }
         self._runs, self._errors = Counter[str](), Counter[str]()
+        self._invalid_calls = 0
 
     def metrics(self) -> dict[str, float]:
-        """Return the share of each tool's runs that raised. A call with invalid arguments is no run."""
-        return {f"tool_error_rate/{name}": self._errors[name] / runs for name, runs in self._runs.items()}
+        """Return the share of each tool's runs that raised, and the share of all calls that could not be run."""
+        rates = {f"tool_error_rate/{name}": self._errors[name] / runs for name, runs in self._runs.items()}
+        calls = self._runs.total() + self._invalid_calls
+        return rates | {"invalid_tool_call_rate": self._invalid_calls / calls} if calls else {}
 
     async def run(self, call: ToolCall) -> str:
         """Run a call and return the text for the model. That may be an error, which the model is to learn from."""
@@ -72,6 +75,7 @@ class Toolbox:
         if isinstance(error, RollstreamError):
             raise error
         if isinstance(error, _InvalidCallError):
+            self._invalid_calls += 1
             return _as_text(f"Error: {error}")
         self._errors[call.name] += 1
         return _as_text(f"Error: {describe(error)}")
