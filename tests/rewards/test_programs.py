@@ -314,9 +314,9 @@ def test_a_task_file_in_a_public_layout_is_graded_with_no_options(tmp_path, layo
     assert [rs.rewards.code(reply, task, seconds=60) for reply in (solution, "pass", "")] == [1, 0, 0]
 
 
-def test_the_body_of_the_prompts_function_does_not_count_as_unparsed():
+def test_bare_code_does_not_count_as_unparsed():
     task, experience = rs.Task(prompt=STARTER, data=COMPLETION), rs.Experience(response_ids=[], logprobs=[])
-    for reply, unparsed in [("    return 2 * x", 0), ("I cannot do it.", 1)]:
+    for reply, unparsed in [("    return 2 * x", 0), ("def double(x): return x", 0), ("I cannot do it.", 1)]:
         rs.rewards.code(reply, task, experience, seconds=60)
         assert experience.metrics["unparsed"] == unparsed
 

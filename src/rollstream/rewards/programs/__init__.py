@@ -34,7 +34,7 @@ def code(
         response: The text with the program, in a fenced block or bare. Its thoughts are left out.
         task: The task, whose `data` holds a test or a list of tests.
         experience: If given, its `content` is graded, and it gets the metrics `timed_out` and `unparsed`: 1 if that has
-            no block and is no body for the prompt's function.
+            neither a block nor bare code that the tests could run.
         field: The key of the tests in `task.data`. The default also finds the usual others, such as `test_list`.
         partial: Whether to return the share of the tests that pass.
         seconds: The time limit of each test. A program that exceeds it fails that test and the remaining ones.
@@ -64,7 +64,7 @@ def code(
             "itself, or ignore its own failures"
         )
     if experience is not None:
-        experience.metrics |= {"unparsed": float(not program.delimited), "timed_out": float(timed_out)}
+        experience.metrics |= {"unparsed": float(not program.recognised), "timed_out": float(timed_out)}
     return passed / len(tests) if partial else float(passed == len(tests))
 
 

@@ -26,8 +26,8 @@ class Program(NamedTuple):
 
     parts: tuple[str, ...]
     """The parts in order, or () if the reply has no program."""
-    delimited: bool
-    """Whether the reply has a fenced block, or is the body of the prompt's function."""
+    recognised: bool
+    """Whether the reply has a fenced block, has what the tests want, or is the body of the prompt's function."""
 
 
 def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Program:
@@ -56,7 +56,7 @@ def program_in(reply: str, wanted: Set[str], starter: StarterCode | None) -> Pro
     needed = _needed(others, (names_read(*body) | wanted), names_bound(*body))
     # A definition that the tests want may build on the chosen block, so it runs after it.
     before, after = ([text for names, text in needed if bool(names & wanted) == last] for last in (False, True))
-    return Program((*([starter.source] if starter else []), *before, source, *after), bool(fenced))
+    return Program((*([starter.source] if starter else []), *before, source, *after), bool(fenced or solutions))
 
 
 def _blocks(reply: str) -> list[list[str]]:
