@@ -29,6 +29,8 @@ _LAST_VARIABLE = re.compile(
 _NUMBER_WITH_WORDS = re.compile(r"\s*+-?[\d.,]++[\\,;~ ]*?\\(?:text|mbox)")
 _SMALL = 1e-3
 _NEGATED_LATEX = re.compile(r"(?i)(?:\bnot|n't) (?:\$[^$\d]++\$|\\\([^()\d]++\\\))\W*+$")
+_FORMULA = r"(?:\$[^$]++\$|\\\((?:(?!\\\)).)++\\\))"
+_LAST_ALTERNATIVES = re.compile(rf"({_FORMULA}),? or (?:maybe |perhaps )?({_FORMULA})\W*+$")
 
 
 def symbolic(response: str, task: Task, experience: Experience | None = None) -> float:
@@ -98,6 +100,10 @@ def _expected(reference: str) -> list[object]:
 def _given(content: str, answer: FinalAnswer | None) -> list[object]:
     """Parse a reply's answer, or the set of it and its rivals."""
     if (answer and answer.withdrawn) or _NEGATED_LATEX.search(content[-300:]):
+        return []
+    # `final_answer` takes only a box or an expression with a digit for a rival, which `$e$` is not.
+    listed = _LAST_ALTERNATIVES.search(content[-300:])
+    if listed and not all(re.search(r"\d|\\boxed", formula) for formula in listed.groups()):
         return []
     if answer is None:
         return [] if "\\boxed" in content else _parse(content)
