@@ -28,7 +28,7 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
         found = await evaluations(config, store, history, wait=False)
         rows += [("" if index else "Eval", evaluation.line()) for index, evaluation in enumerate(found)]
     speed = f"{pace.rate:,.0f} tokens/s ({pace.tokens:,} tokens in {pace.seconds:.1f} s)"
-    rows.append(("Speed", speed if pace.tokens else "nothing was generated this time"))
+    rows.append(("Speed", speed if pace.tokens else "no tokens were delivered this time"))
     if ledger.offset:
         rows += _example(decode_group((await history.groups_at([await _best_early_offset(history)]))[0]))
     commands = [("ui", []), ("export", ["rollouts.parquet"])]
