@@ -50,8 +50,8 @@ async def test_each_kind_comes_with_bad_data_and_goes_with_sound_data(start):
 
 
 async def test_replies_in_which_the_reward_finds_no_answer_are_warned_of(rig):
-    started = await rig(reward="math", engine={"args": {"replies": ["No idea.", "Pass.", "Who knows?", "4"]}})
-    await started.roll(tasks(16, n=4, reference="4"))
+    started = await rig(reward="math", engine={"args": {"replies": ["No idea.", "Pass.", "Who knows?"]}})
+    await started.roll(tasks(16, n=4, reference="4", sampling={"max_tokens": 20}))
     assert list(await warnings(started)) == ["unparsed"]
 
 
