@@ -7,6 +7,7 @@ from typing import Any
 
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
+from rollstream.config.root import workflows_of
 from rollstream.engines.client import EngineClient
 from rollstream.engines.models import with_overrides
 from rollstream.episodes.grader import Graders
@@ -36,7 +37,7 @@ class Executor:
 
     def __init__(self, config: Config, store: Store | None = None, runner: ActorId | None = None) -> None:
         """Import the user's code, or raise InputError. Only a runner passes `store` and its own id."""
-        specs = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
+        specs = workflows_of(config)
         if not specs:
             raise InputError("the config lists no workflow")
         self._adapters = {

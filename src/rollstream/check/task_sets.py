@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from rollstream.config import Config
+from rollstream.config.root import workflow_named
 from rollstream.config.tasks import SourceConfig
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start
@@ -71,9 +72,7 @@ def within(seconds: float, items: Iterable[T]) -> Iterator[T]:
 
 def workflow_of(config: Config, task: Task) -> str:
     """Return a task's workflow as the config writes it: a built-in's name, or the path of the user's own."""
-    if isinstance(config.workflow, str):
-        return config.workflow
-    return config.workflow.get(task.workflow or next(iter(config.workflow), ""), "")
+    return workflow_named(config, task.workflow)
 
 
 def is_plain(config: Config, task: Task) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from rollstream.check.findings import Finding, Status
 from rollstream.config import Config
 from rollstream.config.engine import EngineConfig
+from rollstream.config.root import workflow_named, workflows_of
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError, PermanentError
 from rollstream.rendering.renderer import Renderer, check_settings, load_renderer
@@ -71,11 +72,9 @@ def configured_round_trips(config: Config, renderer: Renderer, schemas: Schemas)
 
 def _offers_tools(config: Config, source: SourceConfig | None) -> bool:
     """Return whether a set's tasks get the config's tools. Your own workflow may call them without offering them."""
-    if isinstance(config.workflow, str):
-        return config.workflow == "tools"
     if source and source.workflow:
-        return config.workflow.get(source.workflow) == "tools"
-    return set(config.workflow.values()) == {"tools"}
+        return workflow_named(config, source.workflow) == "tools"
+    return set(workflows_of(config).values()) == {"tools"}
 
 
 def check_templates_quickly(config: Config) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from rollstream.check.findings import Finding, by_cause
 from rollstream.check.task_sets import TaskSet, workflow_of
 from rollstream.check.templates import Schemas
 from rollstream.config import Config
+from rollstream.config.root import workflows_of
 from rollstream.runners.executor import BUILT_IN
 from rollstream.util.loading import load, suggest
 from rollstream.wire import Task
@@ -14,7 +15,7 @@ from rollstream.wire import Task
 
 def check_workflows(config: Config, tasksets: Sequence[TaskSet], schemas: Schemas) -> Iterator[Finding]:
     """Yield the findings on workflows that are known to load. `schemas` are the config's tools."""
-    specs = {config.workflow} if isinstance(config.workflow, str) else set(config.workflow.values())
+    specs = set(workflows_of(config).values())
     signatures, tools = {spec: _signature(config, spec) for spec in specs}, _names(schemas)
     if tools and specs == {"chat"}:
         message = "the config lists `tools`, but the `chat` workflow runs none"

@@ -151,3 +151,14 @@ class Config(Section):
         if self.steps and not self.tasks:
             raise ValueError("`steps` counts the steps made from `tasks`; with `stages`, give it in each stage")
         return self
+
+
+def workflows_of(config: Config) -> dict[str, str]:
+    """Return each workflow by name, the default first. A workflow is a built-in's name, or the path of a user's own."""
+    return {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
+
+
+def workflow_named(config: Config, name: str | None) -> str:
+    """Return the workflow of this name, the default for None, or nothing if the config does not list it."""
+    workflows = workflows_of(config)
+    return workflows.get(name or next(iter(workflows), ""), "")

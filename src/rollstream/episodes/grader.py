@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from rollstream.config import Config
 from rollstream.config.plugin import Plugin
 from rollstream.config.rewards import RewardConfig
+from rollstream.config.root import workflow_named
 from rollstream.config.section import Section, explain
 from rollstream.errors import InputError, PermanentError, describe
 from rollstream.util import user_code
@@ -199,7 +200,7 @@ class Graders:
     def __init__(self, config: Config, places: Container[str] = ("inline",)) -> None:
         """Import the parts whose `where` is in `places`, and check the config's arguments. Raises InputError."""
         self.named = {name: Grader(name, parts, config, places) for name, parts in config.reward.items()}
-        self._workflows = {config.workflow: config.workflow} if isinstance(config.workflow, str) else config.workflow
+        self._config = config
         for source in config.sources:
             try:
                 self._choose(source.reward, source.reward_args)
@@ -213,8 +214,7 @@ class Graders:
         built-in workflow makes that certain: a user's own may set the reward itself, or fill in the task.
         """
         grader = self._choose(task.reward, task.reward_args)
-        workflow = self._workflows.get(task.workflow or next(iter(self._workflows), ""))
-        if grader and workflow in _SELF_CONTAINED_WORKFLOWS:
+        if grader and workflow_named(self._config, task.workflow) in _SELF_CONTAINED_WORKFLOWS:
             for part in grader.parts:
                 part.check_task(task)
         return grader

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from rollstream.config import Config
+from rollstream.config.root import workflows_of
 from rollstream.engines.models import with_overrides
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.protocols.openai_chat import HttpAnswer
@@ -126,8 +127,7 @@ class Samples:
                     410, "group_ended", f"group {batch.removeprefix(NAMED_GROUP_PREFIX)!r} has ended as {outcome}"
                 )
             return
-        workflow = self._config.workflow
-        if "outside" not in ([workflow] if isinstance(workflow, str) else workflow.values()):
+        if "outside" not in workflows_of(self._config).values():
             raise InputError("this run has no tasks to lease: name a `group`, or set `workflow: outside` in its config")
         ledger = await self._store.ledger()
         if ledger.ended and not ledger.pending:
