@@ -45,7 +45,7 @@ class Executor:
         }
         self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
         self._outside_adapter = adapt("outside", outside)
-        self._tools = _load_tools(config)
+        self._tools = load_tools(config)
         if "tools" in specs.values() and not self._tools:
             raise InputError("the `tools` workflow needs functions under the config's `tools`")
         self._graders = Graders(config)
@@ -121,8 +121,8 @@ def _reply(experience: Experience) -> dict[str, str]:
     return {"role": "assistant", "content": experience.response}
 
 
-def _load_tools(config: Config) -> dict[str, Callable[..., Any]]:
-    """Import the config's tools, and return them by the names in their schemas."""
+def load_tools(config: Config) -> dict[str, Callable[..., Any]]:
+    """Import the config's tools, and return them by the names in their schemas. Raises InputError."""
     functions = [load("tool", spec, {}, config.base) for spec in config.tools]
     try:
         schemas = Toolbox(functions).schemas

@@ -10,7 +10,7 @@ from rollstream.check.leaks import leaks
 from rollstream.check.prompts import check_prompts
 from rollstream.check.rewards import check_rewards
 from rollstream.check.rows import check_rows
-from rollstream.check.task_sets import read_start, sources_of
+from rollstream.check.task_sets import read_start, sources_of, subject_of
 from rollstream.check.templates import tool_schemas
 from rollstream.check.workflows import check_workflows
 from rollstream.config import Config
@@ -59,8 +59,7 @@ async def check(config: Config) -> list[Finding]:
 
     tasksets = []
     for source, kind in sources_of(config):
-        subject = f"{'eval' if kind == 'eval' else 'task'} set {source.name!r}"
-        if taskset := attempt(partial(read_start, config, source, kind), "read", subject):
+        if taskset := attempt(partial(read_start, config, source, kind), "read", subject_of(source, kind)):
             tasksets.append(taskset)
             findings += check_rows(config, taskset)
     if not config.sources:

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from rollstream.check.findings import Finding, by_cause, quoted
 from rollstream.check.replies import bare_answers
-from rollstream.check.task_sets import TaskSet, is_plain, question_of, text_of, within, workflow_of
+from rollstream.check.task_sets import TaskSet, is_plain, question_of, within, workflow_of
 from rollstream.check.templates import NoTokenizerError, Schemas, configured_round_trips, renderer_of, round_trip
 from rollstream.config import Config
 from rollstream.errors import InputError, PermanentError
 from rollstream.rendering.renderer import Renderer
+from rollstream.rewards.references import text_of
 from rollstream.wire import Task
 
 _LONGEST = 100

@@ -3,9 +3,8 @@
 import json
 import re
 
-from rollstream.check.task_sets import text_of
 from rollstream.rewards.final_answer import final_answer
-from rollstream.rewards.references import accepted_answers
+from rollstream.rewards.references import accepted_answers, text_of
 from rollstream.wire import Task
 
 _FORMS = (

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rollstream.config import Config
 from rollstream.config.root import workflow_named
 from rollstream.config.tasks import SourceConfig
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start
+from rollstream.rewards.references import text_of
 from rollstream.wire import Kind, Task, decode_task
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class TaskSet:
 
     @property
     def subject(self) -> str:
-        return f"{'eval' if self.kind == 'eval' else 'task'} set {self.source.name!r}"
+        return subject_of(self.source, self.kind)
 
     @cached_property
     def shuffled(self) -> list[Task]:
@@ -44,6 +45,10 @@ class TaskSet:
         if examined is not None and examined < len(self.tasks):
             return f"{count:,} of {examined:,} sampled tasks"
         return f"{count:,} of {'' if self.whole else 'the first '}{len(self.tasks):,} tasks"
+
+
+def subject_of(source: SourceConfig, kind: Kind) -> str:
+    return f"{'eval' if kind == 'eval' else 'task'} set {source.name!r}"
 
 
 def sources_of(config: Config) -> list[tuple[SourceConfig, Kind]]:
@@ -78,14 +83,6 @@ def workflow_of(config: Config, task: Task) -> str:
 def is_plain(config: Config, task: Task) -> bool:
     """Return whether the task's messages are all that the model is shown, and the config's reward grades the reply."""
     return workflow_of(config, task) in ("chat", "tools")
-
-
-def text_of(message: Mapping[str, Any]) -> str:
-    """Return the text of a message, whose content may be a list of parts."""
-    content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
-    return "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
 
 
 def question_of(task: Task) -> str:

@@ -12,8 +12,8 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError, PermanentError
 from rollstream.rendering.renderer import Renderer, check_settings, load_renderer
 from rollstream.rendering.template import QUESTION
-from rollstream.util.loading import load
-from rollstream.workflows.tools import Toolbox
+from rollstream.runners.executor import load_tools
+from rollstream.workflows.tool_schemas import schema_of
 
 Schemas = list[dict[str, Any]]
 
@@ -24,10 +24,7 @@ class NoTokenizerError(InputError):
 
 def tool_schemas(config: Config) -> Schemas:
     """Import the config's tools, and return their schemas. Raises InputError."""
-    try:
-        return Toolbox([load("tool", spec, {}, config.base) for spec in config.tools]).schemas
-    except PermanentError as error:
-        raise InputError(f"tools: {error}") from None
+    return list(map(schema_of, load_tools(config).values()))
 
 
 def renderer_of(config: Config, engine: EngineConfig) -> Renderer:

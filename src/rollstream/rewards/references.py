@@ -10,7 +10,7 @@ from rollstream.errors import PermanentError
 from rollstream.rewards import numbers
 from rollstream.rewards.final_answer import final_answer
 from rollstream.rewards.thoughts import content_of
-from rollstream.wire import Task
+from rollstream.wire import Message, Task
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _SENTENCE = re.compile(r"(?<![\\\w{])[^\W\d]{2,} [^\W\d]{2,}\b|\b(?:is|are) ")
@@ -18,8 +18,12 @@ _SENTENCE = re.compile(r"(?<![\\\w{])[^\W\d]{2,} [^\W\d]{2,}\b|\b(?:is|are) ")
 
 def questions_of(task: Task) -> list[str]:
     """Return the text of each of the task's user messages."""
-    contents = [message.get("content") or "" for message in task.messages if message.get("role") == "user"]
-    return list(map(_text_of, contents))
+    return [text_of(message) for message in task.messages if message.get("role") == "user"]
+
+
+def text_of(message: Message) -> str:
+    """Return the text of a message, whose content may be a list of parts."""
+    return _text_of(message.get("content") or "")
 
 
 def _text_of(content: object) -> str:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -15,6 +16,12 @@ _QUERY_SECRET = re.compile(r"(?<=[?&])((?:\w+[_-])?(?:password|token|secret|key|
 def printable(text: str) -> str:
     """Escape control characters, so that a model's or a user's text cannot drive the terminal."""
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def for_stdout(text: str) -> str:
+    """Return text that can neither drive the terminal nor fail in the encoding of standard output."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def redact(text: str) -> str:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rollstream.check.findings import Finding
 from rollstream.util.formatting import counted
-from rollstream.util.logs import printable
+from rollstream.util.logs import for_stdout
 
 _LABELS = {
     "ok": ("ok", "green"),
@@ -40,9 +40,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Return text that can neither drive the terminal nor fail in its encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return Text.assemble((printable(text).encode(encoding, "backslashreplace").decode(encoding), style))
+    return Text.assemble((for_stdout(text), style))
 
 
 def _lines(finding: Finding, width: int) -> Iterator[Text]:
@@ -73,7 +71,7 @@ def _prompt_lines(prompt: str, width: int) -> Iterator[str]:
 
 def _verdict(findings: Sequence[Finding]) -> Text:
     errors, warnings, unchecked = (sum(f.status == s for f in findings) for s in ("error", "warning", "not_checked"))
-    counts = f" {counted(errors, 'error')}, {counted(warnings, 'warning')}" + f", {unchecked} not checked" * bool(
-        unchecked
-    )
+    counts = f" {counted(errors, 'error')}, {counted(warnings, 'warning')}"
+    if unchecked:
+        counts += f", {unchecked} not checked"
     return (_text("Not sound:", "bold red") if errors else _text("Sound:", "bold green")) + _text(f"{counts}.")

@@ -1,7 +1,6 @@
 """Implements `rollstream tasks`: shows the tasks that a file's rows become."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.util.formatting import counted
-from rollstream.util.logs import printable
+from rollstream.util.logs import for_stdout
 from rollstream.wire import Task
 
 _TASKS_SHOWN = 3
@@ -53,8 +52,7 @@ def _describe(reader: TaskReader) -> None:
         ", ".join([f"{reader.source.path}: {counted(reader.count, 'task')}", *notes]),
         f"Read with {', '.join(used)}",
     ]
-    text = printable("\n".join(lines if used else lines[:-1]))
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print(for_stdout("\n".join(lines if used else lines[:-1])))
 
 
 def _show(task: Task) -> list[str]:
