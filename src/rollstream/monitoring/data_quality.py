@@ -14,7 +14,26 @@ from rollstream.wire.journal import Outcome, Summary
 
 log = logging.getLogger(__name__)
 
-KINDS = ("dead", "truncated", "unparsed", "unclosed_thoughts", "malformed_tool_calls", "tool_errors", "same_reward")
+_REPLY_WARNINGS = {
+    "truncated": (
+        "{mean:.0%} of the samples of {tasks} were truncated: raise sampling.max_tokens, "
+        "or engine.max_length or the workflow's max_turns if that is the limit"
+    ),
+    "unparsed": (
+        "{mean:.0%} of the samples of {tasks} were unparsed, with no answer in a form that the reward looks for: "
+        "read some in `rollstream ui`, and ask for that form in the task set's `system` or `template`"
+    ),
+    "unclosed_thoughts": (
+        "{mean:.1f} thoughts per sample were never closed in {tasks} that had any, so those replies have no "
+        "answer: raise sampling.max_tokens, or turn thinking off in engine.chat_template_kwargs"
+    ),
+    "malformed_tool_calls": (
+        "{mean:.1f} tool calls per sample could not be parsed in {tasks} that had tools: "
+        "read some in `rollstream ui`, and see whether engine.tool_format fits the model"
+    ),
+}
+"""The message for each metric that is a warning of its own name once its mean is over 0.5."""
+KINDS = ("dead", *_REPLY_WARNINGS, "tool_errors", "same_reward")
 
 _WINDOW = 64
 """How many of the latest tasks are judged."""
@@ -69,34 +88,10 @@ def _deaths(outcomes: Sequence[Outcome]) -> Iterator[DataWarning]:
 
 
 def _replies(summaries: Sequence[Summary]) -> Iterator[DataWarning]:
-    share, tasks = _mean(summaries, "truncated")
-    if share > 0.5:
-        yield DataWarning(
-            "truncated",
-            f"{share:.0%} of the samples of {tasks} were truncated: raise sampling.max_tokens, "
-            "or engine.max_length or the workflow's max_turns if that is the limit",
-        )
-    share, tasks = _mean(summaries, "unparsed")
-    if share > 0.5:
-        yield DataWarning(
-            "unparsed",
-            f"{share:.0%} of the samples of {tasks} were unparsed, with no answer in a form that the reward looks for: "
-            "read some in `rollstream ui`, and ask for that form in the task set's `system` or `template`",
-        )
-    count, tasks = _mean(summaries, "unclosed_thoughts")
-    if count > 0.5:
-        yield DataWarning(
-            "unclosed_thoughts",
-            f"{count:.1f} thoughts per sample were never closed in {tasks} that had any, so those replies have no "
-            "answer: raise sampling.max_tokens, or turn thinking off in engine.chat_template_kwargs",
-        )
-    count, tasks = _mean(summaries, "malformed_tool_calls")
-    if count > 0.5:
-        yield DataWarning(
-            "malformed_tool_calls",
-            f"{count:.1f} tool calls per sample could not be parsed in {tasks} that had tools: "
-            "read some in `rollstream ui`, and see whether engine.tool_format fits the model",
-        )
+    for metric, message in _REPLY_WARNINGS.items():
+        mean, tasks = _mean(summaries, metric)
+        if mean > 0.5:
+            yield DataWarning(metric, message.format(mean=mean, tasks=tasks))
 
 
 def _tools(summaries: Sequence[Summary]) -> Iterator[DataWarning]:
