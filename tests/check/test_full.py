@@ -313,7 +313,7 @@ async def test_each_part_of_each_reward_is_reported_by_name_and_on_its_own_tasks
 
 
 async def test_a_call_that_outlasts_the_check_but_not_its_own_timeout_is_a_warning(findings_on, monkeypatch):
-    monkeypatch.setattr("rollstream.check.scoring.MAX_CALL_SECONDS", 0.05)
+    monkeypatch.setattr("rollstream.check.rewards.scoring.MAX_CALL_SECONDS", 0.05)
     found = await findings_on(reward_code="while True: pass", reward={"use": "own.py:grade", "where": "scorer"})
     assert [(finding.status, finding.kind) for finding in problems(found)] == [("warning", "reward_slow")]
 
@@ -332,7 +332,7 @@ async def test_an_eval_that_asks_something_else_of_the_same_words_is_no_leak(fin
 
 
 async def test_an_async_reward_that_blocks_does_not_hold_up_the_check(findings_on, monkeypatch):
-    monkeypatch.setattr("rollstream.check.scoring.MAX_CALL_SECONDS", 0.01)
+    monkeypatch.setattr("rollstream.check.rewards.scoring.MAX_CALL_SECONDS", 0.01)
     release = threading.Event()
     monkeypatch.setattr(threading, "release", release, raising=False)
     found = await findings_on(**own("import threading\nasync def grade(response, task): threading.release.wait(60)"))
@@ -343,7 +343,7 @@ async def test_an_async_reward_that_blocks_does_not_hold_up_the_check(findings_o
 async def test_a_slow_reward_is_tried_in_the_first_form_that_it_pays_for(findings_on, monkeypatch):
     now = [0]
     monkeypatch.setattr(time, "now", now, raising=False)
-    for module in ("rewards", "scoring", "task_sets", "trials"):
+    for module in ("rewards.parts", "rewards.scoring", "rewards.trials", "task_sets"):
         monkeypatch.setattr(f"rollstream.check.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     found = await findings_on(reward_code="import time; time.now[0] += 1; return response == '#### ' + task.reference")
     assert [finding.status for finding in found if finding.subject == "reward 'grade'"] == ["ok"]

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rollstream.check.findings import Finding
 from rollstream.check.leaks import leaks
 from rollstream.check.prompts import check_prompts
-from rollstream.check.rewards import check_rewards
+from rollstream.check.rewards.parts import check_rewards
 from rollstream.check.rows import check_rows
 from rollstream.check.task_sets import read_start, sources_of, subject_of
 from rollstream.check.templates import tool_schemas

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 
 from rollstream.check.findings import Finding, quoted
-from rollstream.check.replies import bare_answers
-from rollstream.check.task_sets import TaskSet, identity_of, is_plain, question_of
+from rollstream.check.task_sets import TaskSet, bare_answers, identity_of, is_plain, question_of
 from rollstream.config import Config
 from rollstream.wire import Task
 

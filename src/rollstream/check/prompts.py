@@ -10,8 +10,7 @@ from statistics import median_low
 from msgspec.structs import replace
 
 from rollstream.check.findings import Finding, by_cause, quoted
-from rollstream.check.replies import bare_answers
-from rollstream.check.task_sets import TaskSet, is_plain, question_of, within, workflow_of
+from rollstream.check.task_sets import TaskSet, bare_answers, is_plain, question_of, within, workflow_of
 from rollstream.check.templates import NoTokenizerError, Schemas, configured_round_trips, renderer_of, round_trip
 from rollstream.config import Config
 from rollstream.errors import InputError, PermanentError

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from rollstream.check.findings import Finding
 from rollstream.check.leaks import leaks
-from rollstream.check.refusals import Graded, refused_tasks, with_graders
+from rollstream.check.rewards.refusals import Graded, refused_tasks, with_graders
 from rollstream.check.rows import unused_columns
 from rollstream.check.task_sets import TaskSet, read_start, sources_of
 from rollstream.check.templates import check_templates_quickly

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rollstream.check.findings import Finding, quoted
-from rollstream.check.replies import bare_answers
-from rollstream.check.task_sets import TaskSet, identity_of, is_plain, question_of
+from rollstream.check.task_sets import TaskSet, bare_answers, identity_of, is_plain, question_of
 from rollstream.config import Config
 from rollstream.producers.sources.columns import column_of, parse_cell
 from rollstream.rewards.references import text_of

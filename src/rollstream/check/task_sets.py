@@ -1,6 +1,7 @@
 """Reads the start of each of a config's task sets, which is what every check draws its tasks from."""
 
 import random
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from rollstream.config.root import workflow_named
 from rollstream.config.tasks import SourceConfig
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start
-from rollstream.rewards.references import text_of
+from rollstream.rewards.final_answer import final_answer
+from rollstream.rewards.references import accepted_answers, text_of
 from rollstream.wire import Kind, Task, decode_task
 
 T = TypeVar("T")
@@ -88,6 +90,20 @@ def is_plain(config: Config, task: Task) -> bool:
 def question_of(task: Task) -> str:
     """Return the text of all of a task's messages but the system prompt."""
     return "\n".join(text_of(message) for message in task.messages if message["role"] != "system")
+
+
+def bare_answers(task: Task) -> list[str]:
+    """Return the answers that a task's reference accepts, each without any working that leads to it."""
+    reference = "" if task.reference is None else str(task.reference).strip()
+    return [bare for answer in accepted_answers(reference) if (bare := _without_working(answer))]
+
+
+def _without_working(answer: str) -> str:
+    if "####" in answer:
+        return answer.rpartition("####")[2].strip()
+    if re.search(r"\\boxed|<answer>", answer) and (final := final_answer(answer)):
+        return final.text
+    return answer
 
 
 def identity_of(config: Config, task: Task) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from rollstream.check.findings import Finding, Status, by_cause, quoted
-from rollstream.check.scoring import MAX_CALL_SECONDS, ReplyScorer
+from rollstream.check.rewards.scoring import MAX_CALL_SECONDS, ReplyScorer
+from rollstream.check.rewards.trials import Scored, Trial
 from rollstream.check.task_sets import TaskSet, is_plain, workflow_of
-from rollstream.check.trials import Scored, Trial
 from rollstream.config import Config
 from rollstream.episodes.grader import BUILT_IN, Grader, RewardPart
 from rollstream.util.formatting import counted

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from rollstream.check.replies import bare_answers, ways_to_write
-from rollstream.check.scoring import OutOfTimeError, ReplyScorer, RewardCallError
+from rollstream.check.rewards.replies import ways_to_write
+from rollstream.check.rewards.scoring import OutOfTimeError, ReplyScorer, RewardCallError
+from rollstream.check.task_sets import bare_answers
 from rollstream.episodes.grader import BUILT_IN, RewardPart
 from rollstream.rewards.numbers import read_answer
 from rollstream.rewards.programs.suite import solution_of

@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from rollstream.check.analysis import Analysis
 from rollstream.check.findings import Finding
-from rollstream.check.refusals import refused_tasks, with_graders
-from rollstream.check.scoring import OutOfTimeError, ReplyScorer
+from rollstream.check.rewards.analysis import Analysis
+from rollstream.check.rewards.refusals import refused_tasks, with_graders
+from rollstream.check.rewards.scoring import OutOfTimeError, ReplyScorer
+from rollstream.check.rewards.trials import Trial, Trials
 from rollstream.check.task_sets import TaskSet, is_plain, within
-from rollstream.check.trials import Trial, Trials
 from rollstream.config import Config
 from rollstream.episodes.grader import BUILT_IN, Grader, Graders, RewardPart
 from rollstream.wire import Task

@@ -3,8 +3,7 @@
 import json
 import re
 
-from rollstream.rewards.final_answer import final_answer
-from rollstream.rewards.references import accepted_answers, text_of
+from rollstream.rewards.references import text_of
 from rollstream.wire import Task
 
 _FORMS = (
@@ -21,20 +20,6 @@ _FORMS = (
 )
 _TAG = re.compile(r"</(\w{1,30})>")
 _MARKER = re.compile(r"\b[A-Z][A-Z ]{2,20}:")
-
-
-def bare_answers(task: Task) -> list[str]:
-    """Return the answers that a task's reference accepts, each without any working that leads to it."""
-    reference = "" if task.reference is None else str(task.reference).strip()
-    return [bare for answer in accepted_answers(reference) if (bare := _without_working(answer))]
-
-
-def _without_working(answer: str) -> str:
-    if "####" in answer:
-        return answer.rpartition("####")[2].strip()
-    if re.search(r"\\boxed|<answer>", answer) and (final := final_answer(answer)):
-        return final.text
-    return answer
 
 
 def ways_to_write(answer: str, task: Task) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""The checks of rewards: which tasks they refuse, and what they pay for made-up replies."""
