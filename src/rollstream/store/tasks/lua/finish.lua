@@ -1,14 +1,6 @@
 --include tasks/ledger
+--include weights/staleness
 -- Gives scored groups their outcomes. Only the first verdict on a result counts. Returns 1 for each that was the first.
-
--- Returns the reason if a group is too stale for the step that it would join, and false otherwise.
-local function too_old(task, verdict)
-  if not max_lag or verdict.outcome ~= 'delivered' then return false end
-  local weights = load(K.versions, text(verdict.summary.oldest_version or 0))
-  local step, weights_step = target_step(task, batch_of(task.batch)), weights and weights.step or 0
-  return step - weights_step > max_lag and
-    'made by the weights of step ' .. text(weights_step) .. ', too old for step ' .. text(step)
-end
 
 local accepted = {}
 for i, verdict in ipairs(args.verdicts) do
