@@ -1,9 +1,7 @@
 """The supervisor keeps processes running. It restarts any that dies, unless a restart would not help."""
 
-import json
 import queue
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -12,18 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.stack.supervision import processes
+from rollstream.stack.supervision.log_files import LogFiles
+from rollstream.stack.supervision.record import ProcessRecord
 from rollstream.store.capacity import lack_of_disk
-from rollstream.util.files import atomic
 
 MAX_CRASHES = 5
 POLL_INTERVAL = 0.25
 _HEALTHY_AFTER = 30.0
 """Seconds after its start from which a service's crash no longer counts towards `max_crashes`."""
-_RECORD_INTERVAL = 1.0
 
 
 @dataclass
@@ -62,19 +58,15 @@ class Supervisor:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._record_file = folder, folder / "processes.json"
+        self._folder, self._record, self._logs = folder, ProcessRecord(folder), LogFiles(folder)
         self.services: list[Service] = []
         self.failure: RollstreamError | None = None
         self._grace = 10.0
-        self._recorded: list[tuple[int, float]] = []
-        self._boot_time = psutil.boot_time()
-        self._record_due = 0.0
         self._added: queue.SimpleQueue[Service | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="rollstream-supervisor", daemon=True)
 
     def __enter__(self) -> "Supervisor":
-        with suppress(OSError, ValueError):
-            processes.kill_survivors(json.loads(self._record_file.read_bytes()).get(socket.gethostname(), []))
+        self._record.kill_survivors()
         self._thread.start()
         return self
 
@@ -98,7 +90,7 @@ class Supervisor:
 
     def log_tail(self, name: str) -> str:
         """Return the last lines of a service's log as one line, for an error message."""
-        return " | ".join(self._log_file(name).read_bytes()[-4000:].decode(errors="replace").strip().splitlines()[-3:])
+        return self._logs.tail(name)
 
     def _run(self) -> None:
         while True:
@@ -114,12 +106,11 @@ class Supervisor:
                     service.done, self.failure = True, self.failure or error
                 except OSError as error:
                     service.done, self.failure = True, RollstreamError(f"cannot run {service.name}: {describe(error)}")
-            if time.monotonic() >= self._record_due:
-                self._write_record()
+            self._record.refresh(self._sessions())
         for service in reversed(self.services):
             self._stop(service, self._grace)
         if self._grace:
-            self._record_file.unlink(missing_ok=True)
+            self._record.remove()
 
     def _poll(self, service: Service) -> None:
         """Handle a service's exit if it has exited, and start it if it is due to start."""
@@ -133,22 +124,12 @@ class Supervisor:
             error_file(self._folder, service.name).unlink(missing_ok=True)
             if service.before_start:
                 service.before_start()
-            service.process = processes.spawn(service.command, service.environment, self._log_file(service.name))
+            service.process = processes.spawn(service.command, service.environment, self._logs.path(service.name))
             service.started = time.monotonic()
-            self._write_record()
+            self._record.write(self._sessions())
 
-    def _write_record(self) -> None:
-        """Record the running processes, so that the next supervisor can kill them if this one is killed."""
-        self._record_due = time.monotonic() + _RECORD_INTERVAL
-        sessions = {service.process.pid for service in self.services if service.process}
-        # Setting the system's clock shifts start times. It shifts the boot time too, which is how that is detected.
-        boot_time, self._boot_time = self._boot_time, psutil.boot_time()
-        running = processes.identities_in(sessions, self._recorded if boot_time == self._boot_time else ())
-        if running != self._recorded:
-            with suppress(OSError):
-                with atomic(self._record_file) as file:
-                    file.write(json.dumps({socket.gethostname(): running}).encode())
-                self._recorded = running
+    def _sessions(self) -> set[int]:
+        return {service.process.pid for service in self.services if service.process}
 
     def _handle_exit(self, service: Service, status: int) -> None:
         """Mark a service as done or schedule its restart, or raise if it has failed for good."""
@@ -164,7 +145,7 @@ class Supervisor:
             if full := lack_of_disk(self._folder):
                 raise RollstreamError(f"{service.name} keeps failing, and {full}: make room, then start the run again")
             tail = self.log_tail(service.name)
-            raise RollstreamError(f"{service.name} keeps failing; {self._log_file(service.name)} ends: {tail}")
+            raise RollstreamError(f"{service.name} keeps failing; {self._logs.path(service.name)} ends: {tail}")
         service.restart_at = time.monotonic() + 0.1 * (2 ** min(service.crashes, 4) - 1)
 
     def _stop(self, service: Service, grace: float) -> None:
@@ -178,6 +159,3 @@ class Supervisor:
             processes.kill([*family, *processes.family(process.pid)])
             process.wait()
             service.process = None
-
-    def _log_file(self, name: str) -> Path:
-        return self._folder / "logs" / f"{name}.log"
