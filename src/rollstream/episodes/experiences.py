@@ -8,7 +8,8 @@ import numpy as np
 
 from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError
-from rollstream.wire import Experience, Sampling
+from rollstream.wire import Experience, Ids, Sampling
+from rollstream.wire.sharing.messages import isolate_messages
 
 Reward = float | Sequence[float] | None
 
@@ -34,7 +35,10 @@ def experiences(
     else:
         chains = [[turn] for turn in turns] if per_turn else _chains(turns)
         rewards = [reward] * len(chains)
-    built = [_experience(chain, chain_reward, info) for chain, chain_reward in zip(chains, rewards, strict=True)]
+    prompts = _prompts([chain[0] for chain in chains]) if len(turns) > 1 or turns[0].parent else [turns[0].bridge_ids]
+    built = [_experience(*parts, info) for parts in zip(prompts, chains, rewards, strict=True)]
+    if len(turns) > 1:
+        isolate_messages(built)
     built[-1].metrics = _parsing_metrics(turns) | {name: float(value) for name, value in metrics.items()}
     if reward is None:
         for experience in built[:-1]:
@@ -69,7 +73,27 @@ def _distribution(sampling: Sampling) -> tuple[float, ...]:
     return sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p, sampling.repetition_penalty
 
 
-def _experience(chain: list[Turn], reward: Any, info: Mapping[str, Any]) -> Experience:
+def _prompts(turns: list[Turn]) -> list[Ids]:
+    """Return the ids before each turn's reply. Those that start a later turn's are read-only views of that one's."""
+    after: dict[Turn, tuple[Ids, int]] = {}
+    """A prompt that contains a turn's reply, and the position in it at which that reply ends."""
+    prompts = []
+    for turn in reversed(turns):
+        ids = turn.bridge_ids
+        if turn.parent:
+            joined, start = after.get(turn.parent, (ids[:0], 0))
+            if not start or not np.array_equal(joined[start : start + len(ids)], ids):
+                joined, start = np.concatenate([*turn.parent.pieces(), ids]), 0
+                joined.flags.writeable = False
+                for earlier in turn.parent.path():
+                    start += len(earlier.bridge_ids) + len(earlier.completion.ids)
+                    after[earlier] = joined, start
+            ids = joined[: start + len(ids)]
+        prompts.append(ids)
+    return prompts[::-1]
+
+
+def _experience(prompt: Ids, chain: list[Turn], reward: Any, info: Mapping[str, Any]) -> Experience:
     """Join a chain of turns into one experience, in which the ids between the replies are masked."""
     if reward is not None and type(reward) is not float and not isinstance(reward, Real | np.bool_):
         raise PermanentError(f"a reward is a number, not {reward!r:.80}")
@@ -90,7 +114,7 @@ def _experience(chain: list[Turn], reward: Any, info: Mapping[str, Any]) -> Expe
                 arrays[name][start:end] = array
             spans += [(start + begin, start + stop, version) for begin, stop, version in turn.completion.spans]
     return Experience(
-        prompt_ids=np.concatenate(first.pieces()[:-1]) if first.parent else first.bridge_ids,
+        prompt_ids=prompt,
         response_ids=ids,
         logprobs=logprobs,
         mask=mask,

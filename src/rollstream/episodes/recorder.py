@@ -19,6 +19,7 @@ from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message, Sampling
 from rollstream.wire.experience import CONSTRAINED
+from rollstream.wire.sharing.arrays import common_length
 
 
 class PolicySampler(Protocol):
@@ -42,7 +43,7 @@ class Turn:
     parent: "Turn | None"
     """The turn whose token sequence this one extends."""
     messages: list[Message]
-    """The whole conversation, of which this turn's reply is the last message."""
+    """The whole conversation, of which this turn's reply is the last message. Turns share equal messages."""
     tools: Tools
     template_kwargs: Mapping[str, Any]
     bridge_ids: Ids
@@ -75,6 +76,8 @@ class Recorder:
         self._policy, self._template_kwargs = policy, template_kwargs
         self.renderer = policy.renderer
         self.turns: list[Turn] = []
+        self._nested: list[Turn] = []
+        """The latest turns with no parent, as long as each one's prompt is the start of the next one's."""
 
     async def reply(
         self,
@@ -96,6 +99,8 @@ class Recorder:
         renderer, messages = self.renderer, checked(messages)
         kwargs = {**self._template_kwargs, **template_kwargs} if template_kwargs else self._template_kwargs
         parent = self._find_parent(messages, tools, kwargs)
+        if self.turns:
+            _reuse_equal(messages, (parent or self.turns[-1]).messages)
         conversation = Conversation(messages, tools, kwargs)
         if messages[-1]["role"] == "assistant" and len(messages) > len(parent.messages if parent else ()):
             conversation.prefill = _pop_prefill(messages)
@@ -115,7 +120,21 @@ class Recorder:
         completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls and not constraint)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
+        if not parent:
+            self._share_prompts(turn)
         return turn
+
+    def _share_prompts(self, latest: Turn) -> None:
+        """Make earlier whole prompts views of this turn's, if it starts with them, as when a history is rewritten."""
+        nested, ids = self._nested, latest.bridge_ids
+        if nested and common_length(nested[-1].bridge_ids, ids) == len(nested[-1].bridge_ids):
+            ids = latest.bridge_ids = ids.view()
+            ids.flags.writeable = False
+            for turn in nested:
+                turn.bridge_ids = ids[: len(turn.bridge_ids)]
+        else:
+            nested.clear()
+        nested.append(latest)
 
     def _find_parent(self, messages: list[Message], tools: Tools, kwargs: Mapping[str, Any]) -> Turn | None:
         """Return the turn with the longest conversation that these messages start with, and the latest on a tie."""
@@ -155,6 +174,13 @@ class Recorder:
         text = prompt.prefill + text
         # An end token that is not special is in the text, and the template would put a second after the message.
         return completion, text, parsed, _message_of(text.removesuffix(end_token), parsed, renderer.thought_is_text)
+
+
+def _reuse_equal(messages: list[Message], earlier: list[Message]) -> None:
+    """Replace messages by the equal ones of an earlier turn, so that an episode holds each once."""
+    for index, (message, known) in enumerate(zip(messages, earlier, strict=False)):
+        if message == known:
+            messages[index] = known
 
 
 def _dropped_space(renderer: Renderer, before: Ids, reply: Ids) -> str:

@@ -20,7 +20,7 @@ class Format:
 
 
 REDIS_KEYS = Format(1)
-PAYLOAD = Format(2)
+PAYLOAD = Format(3)
 ARCHIVE = Format(1)
 CHECKPOINT = Format(1)
 READER_STATE = Format(1)

@@ -1,48 +1,36 @@
 """Encodes and decodes tasks and groups. A payload is a byte for its type, one for its format, and then MessagePack.
 
-An array is a MessagePack extension whose code names its type and whose data is its little-endian buffer, so decoding
-makes read-only numpy views and copies nothing. An experience stored with no prompt shares that of the group's first.
+Arrays are raw buffers, so decoding makes read-only numpy views of the payload. An experience stored with no prompt
+shares that of the group's first.
+
+A group that is large, or whose experiences overlap, has format 3: the sizes of three MessagePack parts, those parts,
+and then the data of its arrays. The parts are a table of the arrays, a tree of the messages (`wire/sharing/` has both)
+and the rest of the group. Any other group keeps format 2, which is faster to handle.
 """
 
+import io
+import struct
+from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec.msgpack import Decoder, Encoder, Ext
+from msgspec.msgpack import Decoder, Encoder
 
 from rollstream.errors import FormatError, InputError
 from rollstream.util import formats
 from rollstream.wire.experience import NO_IDS, Experience, Group
+from rollstream.wire.sharing import arrays
+from rollstream.wire.sharing.messages import MessageTree, give_messages, take_messages
 from rollstream.wire.task import Task
 
 T = TypeVar("T")
+Payload = bytes | bytearray | memoryview
 
-_TYPES = [np.dtype(name) for name in ("<i4", "<f4", "?", "<i8", "<f8", "<f2", "u1", "<i2", "i1")]
-_CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
-# This is added to the code of an array that is not flat. Such an array's data starts with its rank and shape as uint32.
-_SHAPED = 64
 _SAMPLING_SINCE_2 = ("stop", "min_p", "repetition_penalty")
-
-
-def _pack_array(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        if isinstance(value, np.generic):
-            return value.item()
-        raise TypeError(f"a {type(value).__name__} cannot be stored; use numbers, text, lists, dicts or numpy arrays")
-    code = _CODES.get(value.dtype)
-    if code is None:
-        raise TypeError(f"an array of {value.dtype} cannot be stored")
-    if value.ndim == 1:
-        return Ext(code, np.ascontiguousarray(value).data)
-    return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
-
-
-def _view_array(code: int, data: memoryview) -> Any:
-    if code < _SHAPED:
-        return np.frombuffer(data, _TYPES[code])
-    rank = int.from_bytes(data[:4], "little")
-    shape = np.frombuffer(data, "<u4", rank, 4)
-    return np.frombuffer(data[4 + 4 * rank :], _TYPES[code - _SHAPED]).reshape(shape)
+_PART_SIZES = struct.Struct("<QQQ")
+_ENCODING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError)
 
 
 def _require_array(_: type, value: Any) -> Any:
@@ -51,25 +39,19 @@ def _require_array(_: type, value: Any) -> Any:
     return value
 
 
-_encoder = Encoder(enc_hook=_pack_array)
-_tasks = Decoder(Task, ext_hook=_view_array)
-_groups = Decoder(Group, ext_hook=_view_array, dec_hook=_require_array)
+_encoder = Encoder(enc_hook=arrays.pack_inline)
+_tasks = Decoder(Task, ext_hook=arrays.view_inline)
+_groups = Decoder(Group, ext_hook=arrays.view_inline, dec_hook=_require_array)
+_tables = Decoder(list[arrays.StoredArray])
 
 
-def _encode(tag: bytes, value: object, what: str, version: int = formats.PAYLOAD.version) -> bytes:
-    try:
-        return b"%b%c%b" % (tag, version, _encoder.encode(value))
-    except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
-        raise InputError(f"{what}: {error}") from None
-
-
-def _decode(tag: bytes, decoder: "Decoder[T]", data: bytes | memoryview) -> T:
+def _decode(tag: bytes, data: Payload, decode: Callable[[memoryview], T]) -> T:
     if len(data) < 2 or data[:1] != tag:
         raise FormatError("this is not a rollstream payload of the expected kind")
     formats.PAYLOAD.check(data[1], "a payload")
     try:
-        return decoder.decode(memoryview(data)[2:])
-    except (msgspec.DecodeError, ValueError, IndexError) as error:
+        return decode(memoryview(data).toreadonly()[2:])
+    except (msgspec.DecodeError, struct.error, ValueError, IndexError, OverflowError) as error:
         raise FormatError(f"a payload is not well formed: {error}") from None
 
 
@@ -85,11 +67,14 @@ def _without_derived_messages(task: Task) -> Task:
 def encode_task(task: Task) -> bytes:
     # A task that format 1 can hold keeps that format, since a batch that is submitted again must have the same bytes.
     is_new = task.tools or task.chat_template_kwargs or any(name in task.sampling for name in _SAMPLING_SINCE_2)
-    return _encode(b"T", _without_derived_messages(task), f"task {task.id!r}", 2 if is_new else 1)
+    try:
+        return b"T%c%b" % (2 if is_new else 1, _encoder.encode(_without_derived_messages(task)))
+    except _ENCODING_ERRORS as error:
+        raise InputError(f"task {task.id!r}: {error}") from None
 
 
-def decode_task(data: bytes | memoryview) -> Task:
-    return _decode(b"T", _tasks, data)
+def decode_task(data: Payload) -> Task:
+    return _decode(b"T", data, _tasks.decode)
 
 
 def _make_floats(experience: Experience) -> None:
@@ -104,6 +89,7 @@ def _make_floats(experience: Experience) -> None:
 
 
 def encode_group(group: Group) -> bytes:
+    """Return a group's payload. Beyond a group's first megabyte of arrays, that is the only copy made of them."""
     stored: list[Experience] = []
     first = group.experiences[0].prompt_ids if group.experiences else NO_IDS
     for experience in group.experiences:
@@ -118,11 +104,49 @@ def encode_group(group: Group) -> bytes:
         except (TypeError, ValueError) as error:
             raise InputError(f"a reward or a metric of task {group.task_id!r} is not a number: {error}") from None
     compact = msgspec.structs.replace(group, task=_without_derived_messages(group.task), experiences=stored)
-    return _encode(b"G", compact, f"an experience of task {group.task_id!r}")
+    writer = arrays.ArrayWriter()
+    encode = Encoder(enc_hook=writer.pack).encode
+    try:
+        writer.share(stored)
+        tree = take_messages(stored, encode)
+        body = encode(compact)
+        if not tree and not writer.table:
+            return b"G\x02" + body
+        return _join_parts(body, encode(tree), writer)
+    except _ENCODING_ERRORS as error:
+        raise InputError(f"an experience of task {group.task_id!r}: {error}") from None
 
 
-def decode_group(data: bytes | memoryview) -> Group:
-    group = _decode(b"G", _groups, data)
+def _join_parts(body: bytes, tree: bytes, writer: arrays.ArrayWriter) -> bytes:
+    table = _encoder.encode(writer.table)
+    parts = (b"G\x03", _PART_SIZES.pack(len(table), len(tree), len(body)), table, tree, body)
+    start = _aligned(sum(map(len, parts)))
+    # A BytesIO lets its bytes be filled in place, and then gives them up without a copy.
+    payload = io.BytesIO(bytes(start + writer.size))
+    payload.writelines(parts)
+    with payload.getbuffer() as view:
+        writer.write(view[start:])
+    return payload.getvalue()
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % arrays.ALIGNMENT
+
+
+def _decode_parts(data: memoryview) -> Group:
+    ends = list(accumulate(_PART_SIZES.unpack_from(data), initial=_PART_SIZES.size))
+    table, tree, body = (data[start:end] for start, end in pairwise(ends))
+    # The arrays are aligned within the whole payload, which has two bytes before `data`.
+    reader = arrays.ArrayReader(_tables.decode(table), data[_aligned(2 + ends[-1]) - 2 :])
+    group = msgspec.msgpack.decode(body, type=Group, ext_hook=reader.view, dec_hook=_require_array)
+    if messages := msgspec.msgpack.decode(tree, type=MessageTree | None, ext_hook=reader.view):
+        give_messages(messages, group.experiences)
+    return group
+
+
+def decode_group(data: Payload) -> Group:
+    """Return the group in a payload. Its arrays are views, so a `bytearray` must not be changed afterwards."""
+    group = _decode(b"G", data, _decode_parts if data[1:2] == b"\x03" else _groups.decode)
     for experience in group.experiences:
         if not len(experience.prompt_ids):
             experience.prompt_ids = group.experiences[0].prompt_ids

@@ -1,6 +1,7 @@
 """Experiences and groups. Their arrays' lengths are checked whenever one is built or decoded."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -60,7 +61,10 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     parsed_content: str | None = None
     """The stored value of `content`, or None if that is all of `response`."""
     messages: list[Message] = []
-    """The whole conversation. It is delivered empty if that is only the task's messages and `response`."""
+    """The whole conversation. It is delivered empty if that is only the task's messages and `response`.
+
+    If a sample has more than 32 experiences, they share their messages, which are read-only: put a new one in the list.
+    """
     metrics: dict[str, float] = {}
     """Numbers to report, which are reduced into the metrics of its step, batch or eval."""
     info: dict[str, Any] = {}
@@ -73,6 +77,10 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
         if self.mask is not None:
             self.mask = np.asarray(self.mask, np.bool_)
         self.check()
+
+    def __deepcopy__(self, _: object) -> Self:
+        # Each experience is copied apart from the others, or their copies would share messages that can be changed.
+        return type(self)(**copy.deepcopy(msgspec.structs.asdict(self)))
 
     def check(self) -> None:
         """Raise InputError unless every per-token field fits the response. Building and storing both call this."""
