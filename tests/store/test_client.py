@@ -59,6 +59,18 @@ async def test_a_server_that_has_become_a_replica_is_connected_to_again(client):
     assert await client.call("CLIENT ID") != before
 
 
+async def test_a_connection_that_was_in_use_at_a_failover_is_not_used_again(client, own_redis):
+    client._timeout = 60
+    before = await client.call("CLIENT ID")
+    blocked = asyncio.create_task(client.call("BLPOP", "list", 0))
+    await eventually(lambda: own_redis.client().info("clients")["blocked_clients"])
+    with pytest.raises(UnavailableError, match="now a replica"):
+        await client.call("EVAL", "return redis.error_reply('READONLY now a replica')", 0)
+    own_redis.client().rpush("list", "item")
+    await blocked
+    assert await client.call("CLIENT ID") != before
+
+
 async def test_hundreds_of_commands_can_wait_at_once(client, own_redis):
     client._timeout = 60
     waiting = asyncio.gather(*(client.call("BLPOP", "list", 0) for _ in range(200)))

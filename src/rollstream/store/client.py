@@ -116,6 +116,7 @@ class RedisClient:
             raise exceptions.TimeoutError(f"no answer within {self._timeout:g} s") from None
         except exceptions.ReadOnlyError:
             # A failover has made this server a replica, and only a new connection can reach the new primary.
+            await self._redis.connection_pool.update_active_connections_for_reconnect()
             await self._redis.connection_pool.disconnect(inuse_connections=False)
             raise
 

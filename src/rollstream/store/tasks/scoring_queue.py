@@ -7,8 +7,8 @@ again if it goes missing.
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -87,12 +87,21 @@ class ScoringQueue:
         )
         self.queue = Queue(f"rollstream-{client.name}", self._redis, serializer=JSONSerializer)
 
+    @contextmanager
+    def _reconnecting(self) -> Iterator[None]:
+        """Close the idle connections after an error. A failover leaves them with a server that is now a replica."""
+        try:
+            yield
+        except redis.RedisError:
+            self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise
+
     def _inbox(self, asker: str) -> str:
         return self._client.key(Key.SCORES, asker)
 
     def send(self, asker: str, requests: Mapping[str, ScoreRequest], withdrawn: Sequence[str]) -> None:
         """Queue jobs by id, delete the `withdrawn` ones, and keep the asker's inbox from expiring."""
-        with self._redis.pipeline() as pipeline:
+        with self._reconnecting(), self._redis.pipeline() as pipeline:
             pipeline.multi()  # Otherwise RQ would begin the transaction, after our commands.
             pipeline.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(ScoreReport())})
             pipeline.expire(self._inbox(asker), _INBOX_TTL)
@@ -153,7 +162,8 @@ class ScoringQueue:
         queue = Queue(self.queue.name, **options)
         worker: Any = SimpleWorker([queue], **options)
         worker.death_penalty_class = _NoPenalty
-        worker.register_birth()
+        with self._reconnecting():
+            worker.register_birth()
         last_maintenance = 0.0
         while not stopping.is_set():
             if time.monotonic() - last_maintenance > _MAINTENANCE_INTERVAL:
