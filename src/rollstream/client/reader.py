@@ -3,6 +3,7 @@
 A step's groups are fixed when it is sealed, so a reader's position is a step's number, whatever its number of ranks.
 """
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +15,9 @@ import msgspec
 
 from rollstream.client.collate import length_of
 from rollstream.client.deadlock import DeadlockDetector
+from rollstream.client.rollback import HandedOut, is_archived
 from rollstream.client.step import Step
-from rollstream.errors import FencedError, InputError, UnavailableError
+from rollstream.errors import InputError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.store.log.history import History
@@ -61,7 +63,7 @@ class AsyncReader:
         self._cursor_id = CursorId(name, rank, world_size, secrets.token_hex(8))
         self._claimed = self._is_trainer = False
         self._step = self._offset = 0
-        self._last_sealed: Sealed | None = None
+        self._handed_out = HandedOut(store.log, history)
 
     async def _claim(self, state: _State | None = None) -> None:
         """Take over this rank's cursor, fencing its earlier reader: on first use, and again to move it to `state`."""
@@ -70,25 +72,17 @@ class AsyncReader:
             cursor_id = self._cursor_id._replace(token=secrets.token_hex(8)) if state else self._cursor_id
             step, offset = (state.step, state.offset) if state else (None, None)
             self._step, self._offset = await self._store.log.move(cursor_id, claim=True, step=step, offset=offset)
-            self._cursor_id, self._claimed, self._last_sealed = cursor_id, True, None
+            self._cursor_id, self._claimed = cursor_id, True
+            self._handed_out.reset()
 
     async def steps(self, timeout: float | None = None) -> AsyncIterator[Step]:
         """Yield this rank's share of each step. See `Reader.steps`."""
         await self._claim()
         while sealed := await self._await_step(self._step + 1, timeout):
             step = await self._read(sealed)
-            await self._check_last_step()
-            self._step, self._last_sealed = step.number, sealed
+            await self._handed_out.advance(sealed, f"step {sealed.step}")
+            self._step = step.number
             yield step
-
-    async def _check_last_step(self) -> None:
-        """Raise if Redis has lost the last step handed out, as after a failover to a replica that never got it."""
-        with suppress(UnavailableError):  # The step is in an archive that this process cannot see.
-            if self._last_sealed and await self._history.step(self._last_sealed.step) != self._last_sealed:
-                raise FencedError(
-                    f"Redis has gone back in time and lost step {self._last_sealed.step}, which this reader had "
-                    "handed out: go back to the trainer's last checkpoint and load the reader's state from it"
-                )
 
     async def _await_step(self, number: int, timeout: float | None) -> Sealed | None:
         """Wait until a step is sealed and return its record, or None at the end of the data."""
@@ -99,7 +93,7 @@ class AsyncReader:
         sealed = await self._history.step(number)
         while not sealed:
             ledger = await self._store.ledger()
-            await self._check_last_step()
+            await self._handed_out.check()
             if ledger.sealed < number:
                 if ledger.ended and not ledger.pending_train:
                     return None
@@ -156,7 +150,10 @@ class AsyncReader:
         """Yield this rank's share of the delivered groups. See `Reader.groups`."""
         await self._claim()
         while payloads := await self._await_groups(timeout):
-            cursor_id, after = self._cursor_id, self._offset
+            cursor_id, after, guard = self._cursor_id, self._offset, self._store.client.rollback_guard()
+            await self._handed_out.advance_to_head(f"groups up to number {after + len(payloads)}")
+            if guard.tripped:
+                continue
             page = {
                 offset: decode_group(payload)
                 for offset, payload in enumerate(payloads, after + 1)
@@ -180,6 +177,7 @@ class AsyncReader:
         payloads = await self._history.groups(self._offset, _PAGE_SIZE)
         while not payloads:
             ledger = await self._store.ledger()
+            await self._handed_out.check()
             if ledger.offset <= self._offset:
                 await self._store.log.move(self._cursor_id, offset=self._offset, awaited=ledger.sealed + 1)
                 if ledger.ended and not ledger.pending_train:
@@ -201,6 +199,8 @@ class AsyncReader:
             state.share = self._cursor_id.rank, self._cursor_id.world_size
         await self._store.log.move(self._cursor_id, offset=state.offset)
         await self._history.flush(timeout)
+        # The model must not be saved beside a state whose step now has other groups than it was trained on.
+        await self._handed_out.check()
         plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
         if self._cursor_id.name == ((await self._store.weights.pacing()).trainer or "trainer"):
             # If this process cannot see the run's folder, the archiver writes the checkpoint's file.
@@ -217,21 +217,29 @@ class AsyncReader:
             loaded = _State(formats.READER_STATE.version, 0) if state is None else msgspec.convert(state, _State)
         except msgspec.ValidationError as error:
             raise InputError(f"this is not what a reader's state_dict returned: {error}") from None
-        head = await self._store.log.head()
-        if not (0 <= loaded.step <= head.step and 0 <= loaded.offset <= head.offset):
-            raise InputError(
-                f"this state is at step {loaded.step}, group {loaded.offset}, and run {self._store.name!r} has only "
-                f"reached step {head.step}, group {head.offset}: it is from another run"
-            )
-        if loaded.sealed_at and await self._sealed_at(loaded.step) not in (None, loaded.sealed_at):
-            raise InputError(
-                f"this state is from another run: its step {loaded.step} is not that of {self._store.name!r}"
-            )
+        wait = Wait(self._store, "Redis to be restored from the run's folder", None)
+        while mismatch := await self._mismatch(loaded):
+            if not is_archived(self._folder, loaded.step, loaded.sealed_at, loaded.offset):
+                raise InputError(mismatch)
+            await wait.check()
+            await asyncio.sleep(0.1)
         if loaded.share not in (None, (self._cursor_id.rank, self._cursor_id.world_size)):
             raise InputError(
                 "with `groups()` each rank needs its own state, and this is that of rank {} of {}".format(*loaded.share)
             )
         await self._claim(loaded)
+
+    async def _mismatch(self, state: _State) -> str | None:
+        """Return why a state is not a position in the log as Redis has it, or None if it is one."""
+        head = await self._store.log.head()
+        if not (0 <= state.step <= head.step and 0 <= state.offset <= head.offset):
+            return (
+                f"this state is at step {state.step}, group {state.offset}, and run {self._store.name!r} has only "
+                f"reached step {head.step}, group {head.offset}: it is from another run"
+            )
+        if state.sealed_at and await self._sealed_at(state.step) not in (None, state.sealed_at):
+            return f"this state is from another run: its step {state.step} is not that of {self._store.name!r}"
+        return None
 
     async def _sealed_at(self, number: int) -> float | None:
         with suppress(UnavailableError):  # The step is in an archive that this process cannot see and may not need.
@@ -308,6 +316,7 @@ class Reader:
             timeout: The most seconds to wait for the archive.
 
         Raises:
+            FencedError: Redis has lost data that this reader handed out. Save nothing, and load the last checkpoint.
             InputError: The reader has not handed out `step`.
             WaitTimeoutError: The archive was not written in time.
         """

@@ -89,7 +89,10 @@ class History:
     async def flush(self, timeout: float) -> None:
         """Return once the archive holds all that has happened so far."""
         position, deadline = await self._log.request_archive(), time.monotonic() + timeout
+        asked_at = time.monotonic()
         while (await self._log.archived()).position < position:
+            if time.monotonic() > asked_at + 1:  # A failover may have lost the request, and records before it.
+                position, asked_at = min(position, await self._log.request_archive()), time.monotonic()
             if time.monotonic() > deadline:
                 raise WaitTimeoutError(f"the archive was not written within {timeout:g} s: is a pipeline running?")
             await asyncio.sleep(0.01)
