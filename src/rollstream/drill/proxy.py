@@ -6,21 +6,31 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+Endpoint = Path | int
+"""A Unix socket, or a TCP port on loopback."""
+
 
 class Proxy:
-    """A proxy between two Unix sockets. It runs on threads, so it works while its owner's event loop is blocked."""
+    """A proxy between two endpoints. It runs on threads, so it works while its owner's event loop is blocked."""
 
-    def __init__(self, path: Path, server: Path) -> None:
-        self._path, self._server = path, server
-        self.url = f"unix://{path}"
+    def __init__(self, address: Endpoint, server: Endpoint) -> None:
+        self.address = address
+        """Where the proxy listens. Port 0 becomes a free port once it does."""
+        self.server = server
+        """Where new connections go. Those that are open stay with their server."""
         self.dropping = False
         """Whether each reply is discarded and its connection closed."""
         self.dropped = 0
 
+    @property
+    def url(self) -> str:
+        return f"unix://{self.address}" if isinstance(self.address, Path) else f"redis://127.0.0.1:{self.address}"
+
     def __enter__(self) -> Self:
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(self._path))
+        self._listener, name = _socket_for(self.address)
+        self._listener.bind(name)
         self._listener.listen(256)
+        self.address = self.address or self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
         return self
 
@@ -34,8 +44,9 @@ class Proxy:
                 threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _serve(self, client: socket.socket) -> None:
-        with client, socket.socket(socket.AF_UNIX) as server, suppress(OSError):
-            server.connect(str(self._server))
+        server, name = _socket_for(self.server)
+        with client, server, suppress(OSError):
+            server.connect(name)
             commands = threading.Thread(target=self._forward, args=(client, server, False), daemon=True)
             commands.start()
             self._forward(server, client, True)
@@ -50,6 +61,15 @@ class Proxy:
                 sink.sendall(data)
         _shut_down(source)
         _shut_down(sink)
+
+
+def _socket_for(endpoint: Endpoint) -> tuple[socket.socket, str | tuple[str, int]]:
+    """Return a new socket of an endpoint's family, and the name to bind or connect it to."""
+    if isinstance(endpoint, Path):
+        return socket.socket(socket.AF_UNIX), str(endpoint)
+    made = socket.socket()
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return made, ("127.0.0.1", endpoint)
 
 
 def _shut_down(connection: socket.socket) -> None:
