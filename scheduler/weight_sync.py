@@ -69,7 +69,7 @@ class WeightSync:
 
     def __init__(self, config: Config, store: Store, epoch: int, unadopted: Callable[[], Collection[ActorId]]) -> None:
         self._config, self._store, self._epoch, self._unadopted = config, store, epoch, unadopted
-        self._transports = Transports(config.dir, config.name, store.id)
+        self._transports = Transports(config.dir, config.name, store.cluster_id)
         self._engines: dict[int, _EngineState] = {}
         self._refused: dict[int, str] = {}
         self._crashes: Counter[int] = Counter()

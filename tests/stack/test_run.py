@@ -15,67 +15,12 @@ import pyarrow.parquet
 import pytest
 
 import rollstream as rs
-from tests.support.command import COMMAND, in_background, read_jsonl, rollstream, write_config, write_jsonl
+from tests.support.command import COMMAND, read_jsonl, rollstream, write_config, write_jsonl
 from tests.support.processes import address, alive, listening
+from tests.support.staged_run import WORKFLOW, pass_stage, staged_config
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
-
-# Each stage of the run waits for a file, so the test knows that its kills come in mid-run.
-WORKFLOW = """
-import asyncio, pathlib
-
-async def solve(task, ctx):
-    while not (pathlib.Path(__file__).parent / f"stage{task.data['stage']}").exists():
-        await asyncio.sleep(0.02)
-    chat = ctx.chat(task.messages)
-    await chat.generate()
-    return chat.experience()
-"""
-
-
-def staged_config(folder, stages, **settings):
-    rows = [{"id": f"q{i}", "question": f"question {i}", "answer": "4", "stage": i // 8} for i in range(8 * stages)]
-    write_jsonl(folder / "tasks.jsonl", rows)
-    (folder / "flow.py").write_text(WORKFLOW)
-    return write_config(
-        folder,
-        tasks={"path": "tasks.jsonl", "n": 2, "batch_size": 5},
-        workflow="flow.py:solve",
-        reward="math",
-        engine={"kind": "sim", "args": {"replies": ["4", "5"]}},
-        scheduler={"leader_ttl": 2},
-        **settings,
-    )
-
-
-@pytest.fixture
-def launch(tmp_path):
-    commands = []
-
-    def launch_(*words):
-        commands.append(in_background(*words, log=tmp_path / "log"))
-        return commands[-1]
-
-    yield launch_
-    for command in commands:
-        command.kill()
-        command.wait()
-
-
-def pass_stage(config, stage):
-    """Let a stage through, and return the status once it is delivered and the next is running."""
-    (config.parent / f"stage{stage}").touch()
-
-    def arrived():
-        with suppress(rs.RollstreamError), rs.connect(config, timeout=1) as run:
-            status = run.status()
-            actors = [p for p in status["processes"] if p["role"] in ("runner", "engine") and p["state"] == "up"]
-            return (
-                status["outcomes"]["delivered"] == 8 * (stage + 1) and status["running"] and len(actors) > 1 and status
-            )
-
-    return until(arrived, 300)
 
 
 def test_whatever_is_killed_the_same_command_exports_every_task_once(tmp_path, launch):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Iterable
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rollstream.client.opening import Opening, open_blocking
@@ -13,7 +14,7 @@ from rollstream.config import Config, ConfigSource, load_config
 from rollstream.config.root import check_name
 from rollstream.errors import InputError
 from rollstream.store import Store
-from rollstream.store.recovery.resume import resume
+from rollstream.store.recovery.resume import check_folder, resume
 from rollstream.util.aio import race
 
 RETRY_TIMEOUT = 120.0
@@ -85,6 +86,10 @@ async def _open_by_config(config: Config, timeout: float) -> tuple[Config, Store
             if store := await race(
                 open_store(resolved.redis, config.name, max(0, left)), address_changed(resolved.redis)
             ):
+                async with AsyncExitStack() as exits:
+                    exits.push_async_callback(store.close)
+                    await check_folder(store, config)
+                    exits.pop_all()
                 return resolved, store
         elif left < 0:
             raise not_up(config)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from rollstream.cluster.identity import is_copy
 from rollstream.config.root import Config
 from rollstream.errors import FormatError, UnavailableError
 from rollstream.util import formats
@@ -43,8 +44,10 @@ def write_address(config: Config, address: Address) -> None:
 
 
 def read_address(config: Config) -> Address:
-    """Read the run's address file, or return an empty `Address` if there is none."""
+    """Read the run's address file, or return an empty `Address` if there is none or it is another folder's."""
     path = address_file(config)
+    if is_copy(config.dir):
+        return Address()
     try:
         address = msgspec.json.decode(path.read_bytes(), type=Address)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Locks a run's folder for one stack at a time, and provides the short private path that its sockets need.
+"""Locks a run's folder for one stack at a time.
 
 On one machine the kernel's file lock decides who owns the folder, and is never stale. Between machines it cannot be
 trusted: a network file system may keep a dead host's lock, or share no locks at all. There the owner's heartbeats,
@@ -12,8 +12,8 @@ import itertools
 import logging
 import os
 import secrets
+import shutil
 import socket
-import stat
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -23,14 +23,18 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+import psutil
 
+from rollstream.cluster.identity import HEARTBEAT_TIMEOUT, detach, is_copy, read_stamp, write_stamp
 from rollstream.errors import FencedError, InputError, RollstreamError
+from rollstream.stack.supervision.record import ProcessRecord
+from rollstream.util.files import atomic
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_INTERVAL = 1.0
-HEARTBEAT_TIMEOUT = 20.0
-"""Seconds without a heartbeat after which the folder may be taken over from another host."""
+_WRITTEN_IN_PLACE = ("redis", "logs")
+"""The folders whose files are appended to after a restart. Other files are only ever replaced."""
 
 
 class _Owner(msgspec.Struct):
@@ -48,15 +52,17 @@ class _Owner(msgspec.Struct):
 
 @dataclass
 class FolderLock:
-    """The ownership of a run's folder, which is lost if another host takes the folder over."""
+    """The ownership of a run's folder, which is lost if the folder is moved, or another host takes it over."""
 
     on_loss: Callable[[RollstreamError], None] = lambda _: None
-    """The callback for such a takeover. It is called from another thread."""
+    """The callback for such a loss. It is called from another thread."""
     lost: bool = False
 
 
 def in_use(folder: Path) -> bool:
     """Return whether a live stack, on any host, owns the folder."""
+    if is_copy(folder):
+        return False
     free: bool | None = True
     with suppress(OSError), _lock_file(folder).open() as file:
         if (free := _try_flock(file, fcntl.LOCK_SH)) is False:
@@ -74,25 +80,60 @@ async def locked(folder: Path) -> AsyncIterator[FolderLock]:
     with ExitStack() as exits:
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            await asyncio.to_thread(detach, folder)
+            # While it is open, the folder's inode number neither changes nor passes to another folder.
+            descriptor = os.open(folder, os.O_RDONLY)
+            exits.callback(os.close, descriptor)
             file = exits.enter_context(_lock_file(folder).open("a+"))
             if (free := await _acquire(file)) is False:
                 raise _in_use_error(folder, _read_owner(folder))
             # The lock is released explicitly, since a forked child may still have the file open.
             exits.callback(_try_flock, file, fcntl.LOCK_UN)
+            previous = _read_owner(folder)
             await _claim(folder, me, _other_owner(folder, free))
+            stamp = read_stamp(folder)
+            write_stamp(folder, stamp.copy_id if stamp else "", torn=bool(stamp and stamp.torn))
+            _end_earlier_release(folder, previous)
         except OSError as error:
             raise InputError(f"cannot use {folder} as the run's folder: {error.strerror}") from None
         heartbeats = threading.Thread(
-            target=_send_heartbeats, args=(folder, me, lock, stopping), name="rollstream-folder", daemon=True
+            target=_send_heartbeats,
+            args=(folder, descriptor, me, lock, stopping),
+            name="rollstream-folder",
+            daemon=True,
         )
         heartbeats.start()
         try:
+            await asyncio.to_thread(_break_hard_links, folder)
             yield lock
         finally:
             stopping.set()
             heartbeats.join()
             if not lock.lost:
                 (folder / "owner").unlink(missing_ok=True)
+
+
+def _end_earlier_release(folder: Path, owner: _Owner | None) -> None:
+    """Kill what a stack of release 0.1 has left, which kept the record of its processes in the run's folder.
+
+    Such a folder has no stamp and may be a copy, so nothing is killed while the recorded owner lives.
+    """
+    record = ProcessRecord(folder)
+    if owner and not psutil.pid_exists(owner.pid):
+        record.kill_survivors()
+    record.remove()
+
+
+def _break_hard_links(folder: Path) -> None:
+    """Give the folder its own copy of each file that it will write in place and shares with another, as by `cp -al`."""
+    try:
+        for name in _WRITTEN_IN_PLACE:
+            for path in list((folder / name).rglob("*")):
+                if path.is_file() and path.stat().st_nlink > 1:
+                    with path.open("rb") as shared, atomic(path) as own:
+                        shutil.copyfileobj(shared, own)
+    except OSError as error:
+        raise InputError(f"cannot separate {folder} from the folder that it is linked to: {error.strerror}") from None
 
 
 def _lock_file(folder: Path) -> Path:
@@ -138,16 +179,24 @@ async def _claim(folder: Path, me: _Owner, other: _Owner | None) -> None:
             raise _in_use_error(folder, current)
 
 
-def _send_heartbeats(folder: Path, me: _Owner, lock: FolderLock, stopping: threading.Event) -> None:
-    """Rewrite the file `owner` until `stopping` is set, or another host has taken the folder over."""
+def _send_heartbeats(folder: Path, descriptor: int, me: _Owner, lock: FolderLock, stopping: threading.Event) -> None:
+    """Rewrite the file `owner` until `stopping` is set, or the folder is lost. `descriptor` is the open folder."""
     for me.beat in itertools.count(1):
         if stopping.wait(HEARTBEAT_INTERVAL):
             return
         with suppress(OSError):
-            if (current := _read_owner(folder)) and current.token != me.token:
+            if loss := _loss(folder, descriptor, me):
                 lock.lost = True
-                return lock.on_loss(FencedError(f"{folder} was taken over by {current}"))
+                return lock.on_loss(FencedError(loss))
             _write_owner(folder, me)
+
+
+def _loss(folder: Path, descriptor: int, me: _Owner) -> str | None:
+    """Return why the folder at this path is no longer this stack's, or None if it still is."""
+    if not folder.exists() or not os.path.samestat(os.fstat(descriptor), folder.stat()):
+        return f"{folder} was moved or deleted while the run was up. To resume, set `dir` to where it is now"
+    current = _read_owner(folder)
+    return f"{folder} was taken over by {current}" if current and current.token != me.token else None
 
 
 def _read_owner(folder: Path) -> _Owner | None:
@@ -175,17 +224,3 @@ def _write_owner(folder: Path, owner: _Owner) -> None:
 
 def _in_use_error(folder: Path, owner: _Owner | None) -> InputError:
     return InputError(f"{folder} is in use by another rollstream ({owner or 'which is starting'})")
-
-
-def runtime_dir(folder: Path) -> Path:
-    """Return a private folder under /tmp for the run's sockets, whose paths are limited to about 100 bytes.
-
-    It is the same at each start, so that clients find a restarted server.
-    """
-    digest = hashlib.sha256(bytes(folder) + b"%d" % os.getuid()).hexdigest()[:12]
-    path = Path("/tmp", f"rs-{digest}")
-    path.mkdir(mode=0o700, exist_ok=True)
-    found = path.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise InputError(f"{path} must be a folder that only you can use; remove it and try again")
-    return path

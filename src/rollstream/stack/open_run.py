@@ -3,11 +3,9 @@
 import asyncio
 import os
 import shutil
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import not_up, read_address, resolve
@@ -16,11 +14,12 @@ from rollstream.errors import InputError, UnavailableError
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import in_use
 from rollstream.stack.stack import open_stack, until_failure
+from rollstream.stack.supervision.runtime import scratch_dir
 from rollstream.stack.supervision.supervisor import Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
-from rollstream.store.recovery.resume import view
+from rollstream.store.recovery.resume import check_folder, view
 from rollstream.util.aio import race
 
 _RETRY_TIMEOUT = 5.0
@@ -46,6 +45,7 @@ async def open_run(config: Config, *, write: bool = False) -> AsyncIterator[Open
         else:
             store = await (_open_copy(config, exits) if stopped else _open_live(config, write))
             exits.push_async_callback(store.close)
+            await check_folder(store, config)
         yield OpenRun(store, History(store.log, config.dir), stopped)
 
 
@@ -68,7 +68,7 @@ async def _open_copy(config: Config, exits: AsyncExitStack) -> Store:
     archive = Archive(config.dir)
     if not (config.dir / "redis").is_dir() and not archive.end().position:
         raise InputError(f"there is no run in {config.dir} yet: start it with `rollstream run`")
-    scratch = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp")))
+    scratch = exits.enter_context(scratch_dir(config.dir))
     with suppress(FileNotFoundError):
         shutil.copytree(config.dir / "redis", scratch / "redis")
     supervisor = exits.enter_context(Supervisor(scratch))

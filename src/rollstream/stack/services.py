@@ -44,7 +44,7 @@ async def _schedule(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.cluster.ray.factory import RayActors
     from rollstream.scheduler.service import Scheduler
 
-    actors = RayActors(config, store.id, build, store.notes.placement.set)
+    actors = RayActors(config, store.cluster_id, build, store.notes.placement.set)
     scheduler, kill_actors = Scheduler(config, store, actors), False
     try:
         # SIGTERM is a rolling restart, so the actors stay for the next leader. Ctrl-C is the end of the run.
@@ -87,7 +87,7 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
             await _join_ray(config, exits)
             from rollstream.cluster.ray.connection import RayDirectory
 
-            engines = RayDirectory(config.name, store.id)
+            engines = RayDirectory(config.name, store.cluster_id)
         await run_pipeline(config, store, engines, owns_process=True)
 
     async with AsyncExitStack() as exits:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -16,11 +15,12 @@ from rollstream.cluster.ray.environment import listening_environment
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.stack.embedded import server_command
-from rollstream.stack.folder import FolderLock, locked, runtime_dir
+from rollstream.stack.folder import FolderLock, locked
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
+from rollstream.stack.supervision.runtime import runtime_dir
 from rollstream.stack.supervision.supervisor import MAX_CRASHES, POLL_INTERVAL, Service, Supervisor
 from rollstream.store import Store
 from rollstream.store.log.history import History
@@ -154,15 +154,14 @@ async def until_failure(supervisor: Supervisor) -> NoReturn:
 
 
 @contextmanager
-def _cleaning_up(config: Config, runtime: Path, lock: FolderLock) -> Iterator[None]:
-    """Remove any stale address file. On exit, remove the runtime folder, and the address file if it is still ours."""
+def _cleaning_up(config: Config, lock: FolderLock) -> Iterator[None]:
+    """Remove any stale address file, and on exit this stack's, unless the folder has been lost."""
     address_file(config).unlink(missing_ok=True)
     try:
         yield
     finally:
         if not lock.lost:
             address_file(config).unlink(missing_ok=True)
-        shutil.rmtree(runtime, ignore_errors=True)
 
 
 @asynccontextmanager
@@ -170,9 +169,9 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
     """Lock the run's folder, start any embedded Redis, and open the store. On exit, stop every process started."""
     async with AsyncExitStack() as exits:
         lock = await exits.enter_async_context(locked(config.dir))
-        runtime = runtime_dir(config.dir)
-        exits.enter_context(_cleaning_up(config, runtime, lock))
-        supervisor = exits.enter_context(Supervisor(config.dir))
+        runtime = exits.enter_context(runtime_dir(config.dir))
+        exits.enter_context(_cleaning_up(config, lock))
+        supervisor = exits.enter_context(Supervisor(config.dir, runtime))
         lock.on_loss = supervisor.abort
         listening = prepare(config.dir, listen) if listen else None
         url, retry_timeout = config.redis, _EXTERNAL_RETRY_TIMEOUT

@@ -168,7 +168,7 @@ class Key(StrEnum):
 
     # Checkpoints: hashes of JSON values, each mirrored to a file in the run's folder.
     CHECKPOINT_CONFIG = auto()
-    """Hash: the config that the run was last started with, without secrets, and the `run_id`."""
+    """Hash: the config that the run was last started with, without secrets, the `run_id` and the `copy_id`."""
     CHECKPOINT_EXPLORER = auto()
     """Hash: the feeder's `FeederState`."""
     CHECKPOINT_STAGE = auto()

@@ -1,5 +1,6 @@
 """`Store`, the entry point to one run's state in Redis."""
 
+import json
 import secrets
 from typing import Self
 
@@ -8,6 +9,7 @@ from rollstream.errors import InputError
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
 from rollstream.store.control import Control, StatusNotes
+from rollstream.store.keys import Key
 from rollstream.store.log.streams import Log
 from rollstream.store.registry import Registry
 from rollstream.store.tasks.batches import Batches
@@ -26,6 +28,8 @@ class Store:
         self.name = name
         self.id = ""
         """The run's random id, which tells it from an earlier run of the same name. It is set by `open`."""
+        self.copy_id = ""
+        """What tells the run from the one whose folder it is a copy of, if it is one. It is set by `open`."""
         self.batches = Batches(self.client)
         self.leases = Leases(self.client)
         self.results = Results(self.client)
@@ -36,6 +40,11 @@ class Store:
         self.control = Control(self.client)
         self.notes = StatusNotes(self.client)
 
+    @property
+    def cluster_id(self) -> str:
+        """The run's id on Ray, where a copy must not find the actors of its original."""
+        return self.id + self.copy_id
+
     async def open(self, config: Config | None = None) -> Self:
         """Open the run. Given its config, create the run if it is new, and store its pacing settings."""
         args = {
@@ -45,7 +54,8 @@ class Store:
         }
         match await self.client.run("open", args):
             case [b"ok", run_id]:
-                self.id = run_id.decode()
+                copy_id = await self.client.call("HGET", self.client.key(Key.CHECKPOINT_CONFIG), "copy_id")
+                self.id, self.copy_id = run_id.decode(), json.loads(copy_id) if copy_id else ""
             case [b"newer", found]:
                 formats.REDIS_KEYS.check(found, f"run {self.name!r}")
             case [b"other_steps"]:

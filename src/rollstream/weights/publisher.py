@@ -170,7 +170,7 @@ class Publisher:
         if kind not in ("folder", "ray"):
             raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
         assert weights.content is not None
-        transports = Transports(self._folder, self._store.name, self._store.id)
+        transports = Transports(self._folder, self._store.name, self._store.cluster_id)
         on_ray = _joined_to_ray(self._config) if kind == "ray" and self._config else nullcontext()
         engine_args = self._config.engine.args if self._config else {}
         try:

@@ -43,7 +43,8 @@ def join(
     settings = config.logs if config else _log_settings(target, overrides or [])
     logs.configure("node", config.name if config else target, settings.format, settings.level)
 
-    until_interrupted(serve_as_node(partial(locate, config) if config else given, resources, own, timeout))
+    find = partial(locate, config) if config else given
+    until_interrupted(serve_as_node(find, resources, own, timeout, target=config.dir if config else target))
 
 
 def _log_settings(address: str, overrides: list[str]) -> "LogsConfig":

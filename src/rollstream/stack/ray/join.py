@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
@@ -16,6 +15,7 @@ from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, probe
+from rollstream.stack.supervision.runtime import scratch_dir, sweep_scratch
 from rollstream.stack.supervision.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -39,12 +39,21 @@ def locate(config: Config) -> Cluster:
 
 
 async def serve_as_node(
-    find: Callable[[], Cluster], resources: Mapping[str, float], host: str | None, timeout: float
+    find: Callable[[], Cluster],
+    resources: Mapping[str, float],
+    host: str | None,
+    timeout: float,
+    *,
+    target: Path | str = "",
 ) -> None:
-    """Run a node of the cluster that `find` returns, until there has been none to join for `timeout` seconds."""
+    """Run a node of the cluster that `find` returns, until there has been none to join for `timeout` seconds.
+
+    `target` is the run's folder or the cluster's address. What a killed node for the same target left is removed first.
+    """
+    sweep_scratch(target)
     while True:
-        address, joining = cluster = await _wait_for_cluster(find, timeout)
-        with _start_node(address, joining, resources, host) as (supervisor, ready):
+        address, _ = cluster = await _wait_for_cluster(find, timeout)
+        with _start_node(cluster, resources, host, target) as (supervisor, ready):
             if await _wait_for_node(supervisor, ready, address, partial(_is_unchanged, find, cluster)):
                 log.info("joined the Ray cluster at %s", address)
                 restarts = _restarts(supervisor)
@@ -62,7 +71,7 @@ async def temporary_node(address: str, timeout: float) -> AsyncIterator[None]:
         yield
         return
     await _wait_for_cluster(lambda: (address, {}), timeout)
-    with _start_node(address, {}, NO_ACTORS, None) as (supervisor, ready):
+    with _start_node((address, {}), NO_ACTORS, None, address) as (supervisor, ready):
         if not await _wait_for_node(supervisor, ready, address, lambda: True):
             raise UnavailableError(f"Ray at {address} went away while this node was joining it")
         yield
@@ -94,12 +103,11 @@ def _restarts(supervisor: Supervisor) -> int:
 
 @contextmanager
 def _start_node(
-    address: str, joining: Mapping[str, str], resources: Mapping[str, float], host: str | None
+    cluster: Cluster, resources: Mapping[str, float], host: str | None, target: Path | str
 ) -> Iterator[tuple[Supervisor, Path]]:
     """Start a supervised node, and yield its supervisor and the file that appears once it is ready."""
-    scratch = tempfile.TemporaryDirectory(prefix="rs-", dir="/tmp", ignore_cleanup_errors=True)
-    with scratch as name, Supervisor(runtime := Path(name)) as supervisor:
-        supervisor.add(node_service(runtime, address, joining, resources, host))
+    with scratch_dir(target) as runtime, Supervisor(runtime) as supervisor:
+        supervisor.add(node_service(runtime, *cluster, resources, host))
         yield supervisor, ray_head.address_file(runtime)
 
 

@@ -16,7 +16,7 @@ _INTERVAL = 1.0
 
 
 class ProcessRecord:
-    """The file `processes.json` in a supervisor's folder."""
+    """The file `processes.json` in a supervisor's private folder."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / "processes.json"
@@ -27,7 +27,8 @@ class ProcessRecord:
     def kill_survivors(self) -> None:
         """Kill the processes that an earlier, killed supervisor of the folder left running."""
         with suppress(OSError, ValueError):
-            processes.kill_survivors(json.loads(self._file.read_bytes()).get(socket.gethostname(), []))
+            recorded = json.loads(self._file.read_bytes()).get(socket.gethostname(), [])
+            processes.kill_survivors(recorded, self._file.parent)
 
     def refresh(self, sessions: Collection[int]) -> None:
         """Write the record if it is due, since services start processes of their own."""

@@ -57,8 +57,9 @@ class Supervisor:
     services, the last added first.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._record, self._logs = folder, ProcessRecord(folder), LogFiles(folder)
+    def __init__(self, folder: Path, runtime: Path | None = None) -> None:
+        """The services' logs go into `folder`, and the record of their processes into `runtime` if that is given."""
+        self._folder, self._record, self._logs = folder, ProcessRecord(runtime or folder), LogFiles(folder)
         self.services: list[Service] = []
         self.failure: RollstreamError | None = None
         self._grace = 10.0

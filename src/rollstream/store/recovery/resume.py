@@ -1,7 +1,9 @@
 """Opens a run with its config: checks that folder, Redis and config are of one run, and restores Redis if need be."""
 
 from contextlib import suppress
+from pathlib import Path
 
+from rollstream.cluster.identity import detach, is_copy, read_stamp, write_stamp
 from rollstream.config import Config
 from rollstream.errors import FormatError, InputError
 from rollstream.store.keys import Key
@@ -36,6 +38,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
             f"{config.dir} is the folder of another run than the {config.name!r} that this Redis has: "
             "set `dir` to that run's folder, or `redis` to this folder's Redis"
         )
+    await check_folder(store, config)
     if owns_folder and exists:
         await check_archive(store, archive)
     if before := (saved if position else mirrored):
@@ -50,17 +53,50 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     reading = reading_of(before or saved)
 
     has_folder = owns_folder or mirrored is not None
+    copy_id = _claim_folder(config.dir, owns_folder) if has_folder else (saved or {}).get("copy_id", "")
     if has_folder and saved and not mirrored:
         await checkpoint.mirror()
     if has_folder and (mirrored or archive.end().position):
         await restore_if_needed(store, config, archive)
     await store.open(config)
     await Checkpoint(client, config.dir if has_folder else None, "config").save(
-        public_copy(config) | {"run_id": store.id, "reading": reading}
+        public_copy(config) | {"run_id": store.id, "reading": reading, "copy_id": copy_id}
     )
+    store.copy_id = copy_id
     if owns_folder:
         for name in FILES:
             await Checkpoint(client, config.dir, name).load()
+
+
+def _claim_folder(folder: Path, owns_folder: bool) -> str:
+    """Make the folder's files its own, if they were copied or have no stamp yet, and return its `copy_id`."""
+    try:
+        detach(folder)
+        if not (stamp := read_stamp(folder)) and owns_folder:
+            write_stamp(folder)
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the run's folder: {error.strerror}") from None
+    return stamp.copy_id if stamp else ""
+
+
+async def check_folder(store: Store, config: Config) -> None:
+    """Raise InputError if the config's folder is a copy, and the run in its external Redis is still the original's.
+
+    A move to another disk makes a copy too. That one may go on, since its original is neither running nor there.
+    """
+    if config.redis == "embedded" or not (stamp := read_stamp(config.dir)):
+        return
+    saved = await Checkpoint(store.client, None, "config").read_hash()
+    if not saved or (stamp.copy_id == saved.get("copy_id", "") and not is_copy(config.dir)):
+        return
+    original = Path(saved["dir"])
+    theirs = read_stamp(original) if original != config.dir else None
+    is_there = theirs and theirs.copy_id == saved.get("copy_id", "") and not is_copy(original)
+    if is_there or await store.registry.processes():
+        raise InputError(
+            f"{config.dir} is a copy, and run {config.name!r} in this Redis belongs to {original}, which is still "
+            f"{'there' if is_there else 'running'}: give the copy a Redis of its own, as with `redis=embedded`"
+        )
 
 
 async def view(store: Store, config: Config) -> None:
