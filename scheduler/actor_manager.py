@@ -17,6 +17,8 @@ from rollstream.config import Config
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.store.registry import Process, Registry, ReplicaRecord
 from rollstream.util.aio import cancel, race
+from rollstream.util.formatting import one_line
+from rollstream.util.logs import redact
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class Replica(Generic[Api]):
 
     actor: Handle[Api]
     restarts: int
+    last_loss: str = ""
+    """Why the replica's previous actor was lost, if this leader saw that."""
     state: Literal["starting", "up", "draining"] = "starting"
     heartbeat: Heartbeat | None = None
     worked: bool = False
@@ -46,7 +50,7 @@ class Replica(Generic[Api]):
     def process(self) -> Process:
         """Describe the replica for `status`."""
         last = self.heartbeat or Heartbeat("", 0, {})
-        detail = last.detail | {"restarts": self.restarts}
+        detail = last.detail | {"restarts": self.restarts} | ({"last_loss": self.last_loss} if self.last_loss else {})
         return Process(self.id.role, str(self.id), last.host, last.pid, self.state, detail)
 
 
@@ -134,7 +138,7 @@ class ActorManager:
     async def _supervise(self, replica_id: ReplicaId) -> None:
         """Run one actor after another as this replica, until it is retired or has failed too often."""
         record, failures, has_run = self._records.get(replica_id, ReplicaRecord(1)), 0, False
-        record.retired = False
+        record.retired, last_loss = False, ""
         await self._save(replica_id, record)
         while not record.retired:
             actor_id = ActorId(replica_id, record.incarnation)
@@ -148,14 +152,14 @@ class ActorManager:
                 continue
             actor = actor or await self._factory.spawn(actor_id)
             has_run |= record.started  # It started under an earlier leader, so an error now is no failure to start.
-            replica = self.replicas[replica_id] = Replica(actor, record.restarts)
+            replica = self.replicas[replica_id] = Replica(actor, record.restarts, last_loss)
             began, error = time.monotonic(), None
             try:
                 await self._serve(replica, record)
             except FencedError:
                 raise
             except RollstreamError as caught:
-                error = caught
+                error, last_loss = caught, one_line(redact(str(caught)), 300)
                 log.warning("%s is lost: %s", actor_id, error)
             del self.replicas[replica_id]
             retired = replica_id not in self._wanted

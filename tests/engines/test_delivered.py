@@ -50,9 +50,9 @@ def engine_process(run):
 
 
 @contextmanager
-def own_stack(folder, engine):
+def own_stack(folder, engine, **sections):
     """Run a stack with its own Redis and Ray, and assert that it listens only on loopback and leaves no process."""
-    settings = {"engine": engine, "dir": "run", "sampling": {"max_tokens": 24}}
+    settings = {"engine": engine, "dir": "run", "sampling": {"max_tokens": 24}} | sections
     others = set(psutil.Process().children(recursive=True))
     with rs.start(write_config(folder, **settings)) as run:
         yield SimpleNamespace(run=run, groups=run.reader().groups(timeout=300))
@@ -91,6 +91,23 @@ def test_vllm_also_after_its_actor_is_killed(tiny_model, other_model, tmp_path):
         # A surviving child process would keep the GPU's memory from the replacement engine.
         until(lambda: not alive(cores), 60)
         assert_delivers(stack.run, stack.groups, reference(other_model), 3)
+
+
+@pytest.mark.vllm
+def test_vllm_is_replaced_when_its_core_is_stopped(tiny_model, tmp_path):
+    with own_stack(tmp_path, {"kind": "vllm", "model": str(tiny_model)}, scheduler={"retries": 0}) as stack:
+        processes = engine_process(stack.run).children(recursive=True)
+        (core,) = [process for process in processes if "EngineCore" in " ".join(process.cmdline())]
+        core.suspend()
+        try:
+            batch = stack.run.submit([rs.Task(prompt=PROMPTS[0], n=4)])
+            until(lambda: "engine-policy-0: it has made no progress" in stack.run.status()["waiting_for"])
+            until(lambda: "its core hung: it answered no probe and used no CPU" in stack.run.status()["waiting_for"])
+            until(lambda: not alive(processes), 60)
+        finally:
+            for left in alive([core]):
+                left.kill()
+        assert batch.wait(400).outcomes["delivered"] == 1 and stack.run.status()["engines"]["restarts"] == 1
 
 
 @pytest.mark.vllm

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from aiohttp import web
 
+from rollstream.config import load_config
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS, Capabilities
 from rollstream.engines.protocol import Constraint, Request
 from rollstream.engines.registry import make_engine
+from rollstream.engines.watchdog import Watchdog
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.wire import Sampling
 from tests.support.waiting import eventually
@@ -210,6 +212,25 @@ async def test_the_loss_of_the_server_is_the_engines_death_not_the_samples_fault
         await engine.generate(ask())
     with pytest.raises(RollstreamError, match="the server is lost"):
         engine.check()
+
+
+async def test_a_server_that_hangs_is_named_and_is_not_taken_for_dead(server, caplog):
+    engine, thawed = await server.start(), asyncio.Event()
+
+    async def hang(request):
+        await thawed.wait()
+        return await answering(GOOD)(request)
+
+    server.complete = hang
+    config = load_config({"engine": engine.config.model_dump(), "scheduler": {"heartbeat": 0.05, "timeout": 0.05}})
+    watchdog = Watchdog(engine, config, "policy", lambda: not thawed.is_set(), lambda: None)
+    await eventually(lambda: "has answered no request" in caplog.text)
+    watchdog.check()
+    assert f"{engine.config.url} has answered no request" in watchdog.report()["stalled"]
+    assert watchdog.report()["needs_restart"]
+    thawed.set()
+    await eventually(lambda: not watchdog.stalled)
+    await watchdog.close()
 
 
 async def test_weights_are_refused_where_the_server_cannot_take_them_safely(server, tmp_path):

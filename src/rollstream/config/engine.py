@@ -43,6 +43,11 @@ class EngineConfig(Section):
     """Share GPUs with the trainer: the engines sleep once a step is delivered, and wake when weights are published."""
     start_timeout: float = Field(1800, gt=0)
     """Seconds that an engine may take to load."""
+    step_timeout: float | None = Field(None, gt=0)
+    """Seconds that a busy engine may go without progress before it counts as [hung](engines.md#hangs).
+
+    By default it is `scheduler.timeout`, or `scheduler.heartbeat` if that is longer.
+    """
 
     @property
     def is_plugin(self) -> bool:

@@ -1,8 +1,8 @@
 """The actor that hosts an engine. Requests and answers travel in batches, so that many share one Ray call."""
 
 import asyncio
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from rollstream.config import Config
 from rollstream.engines.capabilities import Capabilities
 from rollstream.engines.protocol import Engine, EngineAnswer, EngineApi, EngineInfo, Request
 from rollstream.engines.registry import make_engine, resolve_kind
+from rollstream.engines.watchdog import Watchdog
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
 from rollstream.weights.transports.registry import Transports
@@ -54,9 +55,11 @@ class EngineHost(Supervised, EngineApi):
         self._engine: Engine | None = None
         self._starting: asyncio.Task[EngineInfo] | None = None
         self._callers: dict[str, _Caller] = {}
-        self._paused = False
-        self._gate = Gate(self._set_paused)
-        self._loader = WeightLoader(self._config, self._started_engine, self._gate)
+        self._watchdog: Watchdog | None = None
+        self._gate_closed = False
+        self._gate = Gate(self._on_gate)
+        self._loader = WeightLoader(self._config, self._started_watchdog, self._gate)
+        self._in_engine = 0
         self._served = 0
 
     async def start(self) -> None:
@@ -71,14 +74,18 @@ class EngineHost(Supervised, EngineApi):
         info = await self._engine.start()
         self._capabilities = Capabilities(resolve_kind(self._config, self._has_gpu), info)
         self._capabilities.check_config(self._run_config, self._model)
+        self._watchdog = Watchdog(
+            self._engine, self._run_config, self._model, lambda: self._in_engine > 0, self._notify_callers
+        )
         return info
 
     def report(self) -> dict[str, Any]:
-        if self._engine:
-            self._engine.check()
+        if checked := self._watchdog or self._engine:
+            checked.check()
         requests, loaded = sum(len(state.running) for state in self._callers.values()), self._loader.loaded
-        state = {"version": loaded.version, "paused": self._paused, "asleep": loaded.asleep}
-        return {"requests": requests, "served": self._served} | state
+        state = {"version": loaded.version, "paused": self._gate_closed, "asleep": loaded.asleep}
+        stall = self._watchdog.report() if self._watchdog else {}
+        return {"requests": requests, "served": self._served} | state | stall
 
     async def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
         state = self._callers.setdefault(caller, _Caller())
@@ -103,8 +110,8 @@ class EngineHost(Supervised, EngineApi):
 
     async def score(self, tokens: Ids) -> Floats:
         try:
-            async with self._gate:
-                return await self._started_engine().score(tokens)
+            async with self._admitted() as engine:
+                return await engine.score(tokens)
         except Exception as error:
             raise self._portable_error(error) from None
 
@@ -134,34 +141,56 @@ class EngineHost(Supervised, EngineApi):
         await self.forget(list(self._callers))
         if self._starting:
             self._starting.cancel()
+        if self._watchdog:
+            await self._watchdog.close()
         if self._engine:
             await self._engine.close()
 
-    def _set_paused(self, paused: bool) -> None:
+    @property
+    def _paused(self) -> bool:
+        return self._gate_closed or bool(self._watchdog and self._watchdog.stalled)
+
+    def _on_gate(self, closed: bool) -> None:
+        self._gate_closed = closed
+        self._notify_callers()
+
+    def _notify_callers(self) -> None:
         """Tell the callers whether the engine is paused, since their deadlines do not run while it is."""
-        self._paused = paused
         for state in self._callers.values():
             state.changed.set()
+
+    @asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[Engine]:
+        """Wait until a request may start, and count it as in the engine for the length of the block."""
+        assert self._engine is not None
+        async with self._gate:
+            self._in_engine += 1
+            try:
+                yield self._engine
+            finally:
+                self._in_engine -= 1
+        self._started_watchdog().progress()
 
     async def _generate(self, state: _Caller, number: int, request: Request) -> Tokens:
         """Run a request, queue the chunks of its reply as they come, and return the last one."""
         self._capabilities.check_request(request)
-        async with self._gate:
+        async with self._admitted() as engine:
             if not request.chunk_tokens or "chunks" not in self._capabilities:
-                return await self._started_engine().generate(request)
+                return await engine.generate(request)
             sent = 0
 
             def on_chunk(chunk: Tokens) -> None:
                 nonlocal sent
                 sent += len(chunk)
+                self._started_watchdog().progress()
                 state.answer(number, chunk)
 
-            reply = await self._started_engine().generate(request, on_chunk)
+            reply = await engine.generate(request, on_chunk)
             return reply[sent:]
 
-    def _started_engine(self) -> Engine:
-        assert self._engine is not None
-        return self._engine
+    def _started_watchdog(self) -> Watchdog:
+        assert self._watchdog is not None
+        return self._watchdog
 
     def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[Tokens]) -> None:
         del state.running[number]

@@ -15,6 +15,7 @@ from rollstream.config.section import Section
 from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.common import read_args, stop_ids_of
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.engines.watchdog import EngineCore
 from rollstream.rendering.stops import completes_stop
 from rollstream.rendering.tokenizer import load_tokenizer
 from rollstream.wire import Floats, Ids
@@ -55,7 +56,7 @@ def expected(prompt: Ids, seed: int, length: int) -> tuple[Ids, Floats]:
     return ids[start : start + length], logprobs[start : start + length]
 
 
-class SimEngine(Engine):
+class SimEngine(Engine, EngineCore):
     """An `Engine` whose reply depends only on the request, and which records versions but loads no weights."""
 
     # It has no distribution, so any setting that would reshape one is met.
@@ -113,3 +114,9 @@ class SimEngine(Engine):
 
     async def load(self, folder: Path, version: int) -> None:
         self.version = version
+
+    async def ping(self) -> None:
+        """Return at once, since the event loop is this engine's only loop."""
+
+    def cpu_seconds(self) -> float | None:
+        return None

@@ -27,6 +27,7 @@ def diagnose(run: StatusFields) -> Diagnosis:
         _storage_problem,
         _missing_service,
         _breaker_tripped,
+        _engine_stalled,
         _weights_not_ready,
         _starting_up,
         _nothing_queued,
@@ -76,6 +77,14 @@ def _missing_service(run: StatusFields) -> Diagnosis | None:
 
 def _breaker_tripped(run: StatusFields) -> Diagnosis | None:
     return Diagnosis("paused", Breaker(**run["breaker"]).explain()) if run["breaker"] else None
+
+
+def _engine_stalled(run: StatusFields) -> Diagnosis | None:
+    stalled = [p for p in run["processes"] if p["role"] == "engine" and p["detail"].get("stalled")]
+    if not stalled:
+        return None
+    name, detail = stalled[0]["name"], stalled[0]["detail"]
+    return Diagnosis("stalled" if detail["needs_restart"] else "running", f"{name}: {detail['stalled']}")
 
 
 def _weights_not_ready(run: StatusFields) -> Diagnosis | None:
@@ -135,7 +144,9 @@ def _unready_actors(run: StatusFields, *, require_all: bool) -> Diagnosis | None
             return Diagnosis("stalled", run["notes"]["placement"])
         who = f"the {role} is" if actors["count"] == 1 else f"the {role}s are"
         again = f" again, after {counted(actors['restarts'], 'restart')}" if actors["restarts"] else ""
-        return Diagnosis("starting", f"{who} {activity}{again}")
+        losses = (p["detail"].get("last_loss") for p in run["processes"] if p["role"] == role)
+        cause = next((f": {loss}" for loss in losses if loss), "")
+        return Diagnosis("starting", f"{who} {activity}{again}{cause}")
     return None
 
 

@@ -9,7 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rollstream.cluster.actors import Supervised
+import psutil
+
+from rollstream.cluster.actors import Heartbeat, Supervised
 from rollstream.cluster.handles import Directory
 from rollstream.cluster.ids import ActorId
 from rollstream.cluster.ray import code_bundle
@@ -53,6 +55,8 @@ class _ActorWrapper:
     async def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._watchdog = self._watchdog or asyncio.create_task(self._exit_when_orphaned())
         try:
+            if method == "heartbeat":
+                return await self._heartbeat(*args)
             return await getattr(self._target, method)(*args, **kwargs)
         except RollstreamError:
             raise
@@ -60,6 +64,19 @@ class _ActorWrapper:
             logging.getLogger(__name__).exception("%s failed", method)
             # The caller may lack the package that the error's class comes from.
             raise RollstreamError(describe(error)) from None
+
+    async def _heartbeat(self, wait: float) -> Heartbeat:
+        """Answer a heartbeat. An actor that fails one is about to be killed, so its descendants are killed first.
+
+        Ray would miss a grandchild with a session of its own, and that may be a hung process which holds a GPU.
+        """
+        try:
+            return await self._target.heartbeat(wait)
+        except Exception:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+            raise
 
     async def _exit_when_orphaned(self) -> None:
         """End this process once no scheduler has asked for a heartbeat in `scheduler.orphan_timeout` seconds."""

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
 from rollstream.engines.transformers.batch import Batcher
 from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.engines.transformers.generation import Generation
+from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.weights.checks import MODEL_BUILD_LOCK
 from rollstream.wire import Floats, Ids
@@ -72,7 +75,7 @@ class _Listener:
             self.sent = len(generation.reply)
 
 
-class TransformersEngine(Engine):
+class TransformersEngine(Engine, EngineCore):
     """An `Engine` that runs a transformers model in this process, with continuous batching."""
 
     _model: Any
@@ -95,6 +98,7 @@ class TransformersEngine(Engine):
         return info
 
     def _open_with_lock(self) -> EngineInfo:
+        self._thread_id = threading.get_ident()
         with MODEL_BUILD_LOCK:
             return self._open()
 
@@ -216,6 +220,15 @@ class TransformersEngine(Engine):
         if self._device != "cpu":
             gc.collect()
             torch.cuda.empty_cache()
+
+    async def ping(self) -> None:
+        await self._on_model_thread(lambda: None)
+
+    def cpu_seconds(self) -> float | None:
+        # macOS has no clock for another thread. A wait for a GPU spins, and so counts as work.
+        if self._fatal_error or not hasattr(time, "pthread_getcpuclockid"):
+            return None
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread_id))
 
     def check(self) -> None:
         if self._fatal_error:

@@ -4,11 +4,12 @@ import asyncio
 import dataclasses
 import itertools
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS
@@ -19,12 +20,13 @@ from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
 from rollstream.engines.vllm import setup
 from rollstream.engines.vllm.output import OutputTail
 from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
+from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Floats, Ids, Span
 from rollstream.wire.tokens import Tokens
 
 
-class VllmEngine(Engine):
+class VllmEngine(Engine, EngineCore):
     """An `Engine` backed by vLLM, which is imported only when the engine starts."""
 
     def __init__(self, config: EngineConfig) -> None:
@@ -168,6 +170,22 @@ class VllmEngine(Engine):
 
     async def wake(self) -> None:
         await self._llm.wake_up()
+
+    async def ping(self) -> None:
+        # `check_health` asks the core nothing. This call is answered by its loop, ahead of any queued request.
+        await self._llm.get_weight_version()
+
+    def cpu_seconds(self) -> float | None:
+        if not setup.is_one_node(self.config):
+            return None
+        total, states = 0.0, set()
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])  # A compiler that has exited counts in its parent's times.
+                states.add(process.status())
+        if psutil.STATUS_STOPPED in states:
+            return 0  # The other processes may spin while they wait for the stopped one.
+        return None if psutil.STATUS_DISK_SLEEP in states else total
 
     def check(self) -> None:
         if not self._fatal_error and self._llm and self._llm.errored:
