@@ -60,7 +60,7 @@ def write_stamp(folder: Path, copy_id: str = "", *, torn: bool = False) -> None:
     """Record that the folder's files are its own, as this machine sees the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     found = folder.stat()
-    if (stamp := Stamp(_machine(), found.st_dev, found.st_ino, copy_id, torn)) != read_stamp(folder):
+    if (stamp := Stamp(machine(), found.st_dev, found.st_ino, copy_id, torn)) != read_stamp(folder):
         with atomic(folder / "folder.json") as file:
             file.write(msgspec.json.encode(stamp))
 
@@ -69,7 +69,7 @@ def is_copy(folder: Path) -> bool:
     """Return whether the folder's files were written in another folder. That holds until it is `detach`ed."""
     if not (stamp := read_stamp(folder)):
         return False
-    found, same_machine = folder.stat(), stamp.machine == _machine()
+    found, same_machine = folder.stat(), stamp.machine == machine()
     if same_machine and stamp.device == found.st_dev:
         return stamp.inode != found.st_ino
     # A snapshot keeps inode numbers, so on one machine they prove nothing about a live run on another device.
@@ -105,7 +105,7 @@ def detach(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _machine() -> str:
+def machine() -> str:
     """Return a name for the running kernel, within which device numbers can be compared."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

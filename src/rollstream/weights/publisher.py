@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -19,6 +18,7 @@ from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.util.aio import race
 from rollstream.weights.sources import shards, tensors
+from rollstream.weights.transports.leftovers import new_tag
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire.weights import ModelSpec
 
@@ -114,7 +114,7 @@ class Publisher:
         if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < model_spec.engines]:
             raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {model_spec.engines - 1}")
         await self._log_refusals()
-        name, kind = f"step-{weights.step}-{secrets.token_hex(6)}", None
+        name, kind = f"step-{weights.step}-{new_tag()}", None
         if weights.content:
             kind = how.get("transport") or self._default_transport()
             await asyncio.to_thread(self._write, weights, name, kind, model_spec)

@@ -1,6 +1,7 @@
 """The `folder` transport: weights in the run's folder, on a disk that the trainer and the engines share."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Collection, Iterator
@@ -9,7 +10,11 @@ from pathlib import Path
 
 from rollstream.errors import UnavailableError
 from rollstream.util.files import sync
+from rollstream.weights.transports import leftovers
 from rollstream.weights.transports.protocol import ORPHAN_AGE
+
+_NAME = re.compile(r"\.?step-\d+-[0-9a-f]+")
+"""The name of a draft or a publication. Anything else in the folder is the user's."""
 
 
 class FolderTransport:
@@ -20,6 +25,7 @@ class FolderTransport:
 
     @contextmanager
     def sending(self, name: str) -> Iterator[Path]:
+        leftovers.remove(leftovers.abandoned(self._root.glob(".*")))
         draft = self._root / f".{name}"
         draft.mkdir(parents=True)
         try:
@@ -39,8 +45,13 @@ class FolderTransport:
             )
         yield folder
 
+    def abandoned(self) -> set[str]:
+        """Return the names of the drafts and publications whose writer, on this machine, has ended."""
+        return {path.name for path in leftovers.abandoned(self._root.glob("*"))}
+
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
         for path in self._root.glob("*"):
             with suppress(FileNotFoundError):
-                if path.name in drop or (path.name not in keep and path.stat().st_mtime < time.time() - ORPHAN_AGE):
+                is_orphan = _NAME.fullmatch(path.name) and path.name not in keep
+                if path.name in drop or (is_orphan and path.stat().st_mtime < time.time() - ORPHAN_AGE):
                     shutil.rmtree(path, ignore_errors=True)

@@ -4,7 +4,6 @@ A Ray object dies with the process that created it, so a detached actor creates 
 """
 
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -16,6 +15,7 @@ import numpy as np
 
 from rollstream.cluster.ray.connection import RayDirectory, actors_in, ray
 from rollstream.errors import UnavailableError, describe
+from rollstream.weights.transports.leftovers import temporary_folder
 from rollstream.weights.transports.protocol import ORPHAN_AGE
 
 _CHUNK_BYTES = 64 << 20
@@ -65,19 +65,19 @@ class RayTransport:
     def __init__(self, run: str, run_id: str) -> None:
         if not ray.is_initialized():
             raise UnavailableError("the `ray` transport needs the run's Ray: connect by config, or call ray.init first")
-        self._run_namespace = RayDirectory(run, run_id).namespace
+        self._run_id, self._run_namespace = run_id, RayDirectory(run, run_id).namespace
         # The owner needs its own namespace, since the run's is for its runners and engines.
         self._namespace = f"{self._run_namespace}-weights"
 
     @contextmanager
     def sending(self, name: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="rollstream-") as folder:
-            yield Path(folder)
+        with temporary_folder(self._run_id) as folder:
+            yield folder
             actor: Any = ray.remote(_ObjectOwner)
             owner = actor.options(
                 name=_OWNER_NAME, namespace=self._namespace, lifetime="detached", get_if_exists=True, num_cpus=0
             ).remote(self._run_namespace)
-            for path in Path(folder).iterdir():
+            for path in folder.iterdir():
                 with path.open("rb") as file:
                     while chunk := file.read(_CHUNK_BYTES):
                         _get(owner.add.remote(name, path.name, np.frombuffer(chunk, np.uint8)))
@@ -87,11 +87,11 @@ class RayTransport:
         owner = self._find_owner()
         if not (chunks := owner and _get(owner.chunks.remote(name))):
             raise UnavailableError("they are no longer in Ray's object store, which does not survive a restart of Ray")
-        with tempfile.TemporaryDirectory(prefix="rollstream-") as folder:
+        with temporary_folder(self._run_id) as folder:
             for file_name, reference in chunks:
-                with Path(folder, file_name).open("ab") as file:
+                with (folder / file_name).open("ab") as file:
                     file.write(_get(reference))
-            yield Path(folder)
+            yield folder
 
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
         if owner := self._find_owner():
