@@ -73,7 +73,7 @@ async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
     if config.ray != "local" and not is_loopback():
         from rollstream.stack.ray.join import temporary_node
 
-        await exits.enter_async_context(temporary_node(config.ray, _START_TIMEOUT))
+        await exits.enter_async_context(temporary_node(config.ray, _START_TIMEOUT, config.logs))
     await asyncio.to_thread(join, config.ray)
     return config
 

@@ -19,6 +19,7 @@ from rollstream.stack.folder import FolderLock, locked
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray import head as ray_head
+from rollstream.stack.ray.sessions import bounded_logs, remove_old_sessions
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
 from rollstream.stack.supervision.runtime import runtime_dir
 from rollstream.stack.supervision.supervisor import MAX_CRASHES, POLL_INTERVAL, Service, Supervisor
@@ -26,6 +27,7 @@ from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
 from rollstream.util.aio import cancel, race
+from rollstream.weights.cleanup import remove_unannounced
 
 _EMBEDDED_RETRY_TIMEOUT = 300.0  # The embedded server may have a long log to replay.
 _EXTERNAL_RETRY_TIMEOUT = 5.0
@@ -51,6 +53,7 @@ class Stack:
         for value in (control.fatal_error, control.runner_count, notes.placement, notes.feeder):
             await value.set(None)
         await self.store.batches.reset_breaker()
+        await remove_unannounced(self.store, self.config.dir)
         if self.config.plan:
             await self.store.batches.end_of_data(False)
         head = self._add_ray() if self.config.ray == "local" else None
@@ -104,7 +107,8 @@ class Stack:
         self.supervisor.add(service)
 
     def _add_ray(self) -> Service:
-        def forget_address() -> None:
+        def forget_last_start() -> None:
+            remove_old_sessions(self._runtime)
             ray_head.address_file(self._runtime).unlink(missing_ok=True)
             self._address.ray = None
             write_address(self.config, self._address)
@@ -115,7 +119,7 @@ class Stack:
         self._address.ray_environment = joining
         command = ray_head.head_command(self._runtime, host)
         environment = ray_head.head_environment(self._runtime, joining)
-        head = Service("ray", command, environment, before_start=forget_address, stop_signal=signal.SIGKILL)
+        head = Service("ray", command, environment, before_start=forget_last_start, stop_signal=signal.SIGKILL)
         return self.supervisor.add(head)
 
     async def _watch(self) -> None:
@@ -173,6 +177,7 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
         exits.enter_context(_cleaning_up(config, lock))
         supervisor = exits.enter_context(Supervisor(config.dir, runtime))
         lock.on_loss = supervisor.abort
+        exits.enter_context(bounded_logs(supervisor, config.dir, runtime, config.logs.max_bytes))
         listening = prepare(config.dir, listen) if listen else None
         url, retry_timeout = config.redis, _EXTERNAL_RETRY_TIMEOUT
         if url == "embedded":

@@ -44,7 +44,8 @@ def join(
     logs.configure("node", config.name if config else target, settings.format, settings.level)
 
     find = partial(locate, config) if config else given
-    until_interrupted(serve_as_node(find, resources, own, timeout, target=config.dir if config else target))
+    place = config.dir if config else target
+    until_interrupted(serve_as_node(find, resources, own, timeout, target=place, logs=settings))
 
 
 def _log_settings(address: str, overrides: list[str]) -> "LogsConfig":

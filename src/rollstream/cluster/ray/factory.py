@@ -21,7 +21,7 @@ from rollstream.cluster.ray.placer import Placement, Placer, ReportWait
 from rollstream.cluster.ray.signals import on_sigterm
 from rollstream.config import Config
 from rollstream.errors import RollstreamError, describe
-from rollstream.util import logs
+from rollstream.util import logs, rotation
 from rollstream.util.tuning import tune_memory
 
 Build = Callable[[Config, ActorId, Directory, bool], Supervised]
@@ -45,6 +45,9 @@ class _ActorWrapper:
         config = bundle.unpack(config)
         logs.configure(str(actor_id), config.name, config.logs.format, config.logs.level)
         _log_to(config.dir / "logs" / f"{actor_id.replica}.log")
+        # An actor rotates its own output, since it may be on a node where no supervisor does.
+        self._rotation = rotation.periodically(lambda: rotation.rotate_own_output(config.logs.max_bytes))
+        self._rotation.__enter__()
         tune_memory()
         self._target = build(config, actor_id, RayDirectory(config.name, run_id), has_gpu)
         self._orphan_timeout = config.scheduler.orphan_timeout

@@ -11,16 +11,19 @@ from pathlib import Path
 from rollstream.cluster.address import read_address
 from rollstream.cluster.ray.environment import MULTI_NODE
 from rollstream.config import Config
+from rollstream.config.logs import LogsConfig
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, probe
+from rollstream.stack.ray.sessions import bounded_logs
 from rollstream.stack.supervision.runtime import scratch_dir, sweep_scratch
 from rollstream.stack.supervision.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 _MAX_STARTS = 4
+_DEFAULT_LOGS = LogsConfig()
 
 Cluster = tuple[str, Mapping[str, str]]
 """A Ray cluster's address, and the environment variables needed to join it."""
@@ -45,6 +48,7 @@ async def serve_as_node(
     timeout: float,
     *,
     target: Path | str = "",
+    logs: LogsConfig = _DEFAULT_LOGS,
 ) -> None:
     """Run a node of the cluster that `find` returns, until there has been none to join for `timeout` seconds.
 
@@ -53,7 +57,7 @@ async def serve_as_node(
     sweep_scratch(target)
     while True:
         address, _ = cluster = await _wait_for_cluster(find, timeout)
-        with _start_node(cluster, resources, host, target) as (supervisor, ready):
+        with _start_node(cluster, resources, host, target, logs) as (supervisor, ready):
             if await _wait_for_node(supervisor, ready, address, partial(_is_unchanged, find, cluster)):
                 log.info("joined the Ray cluster at %s", address)
                 restarts = _restarts(supervisor)
@@ -65,13 +69,13 @@ async def serve_as_node(
 
 
 @asynccontextmanager
-async def temporary_node(address: str, timeout: float) -> AsyncIterator[None]:
+async def temporary_node(address: str, timeout: float, logs: LogsConfig) -> AsyncIterator[None]:
     """Run a node that takes no actors, unless this machine has a node already. Ray serves only processes on nodes."""
     if address == "auto" or await asyncio.to_thread(has_local_node, address):
         yield
         return
     await _wait_for_cluster(lambda: (address, {}), timeout)
-    with _start_node((address, {}), NO_ACTORS, None, address) as (supervisor, ready):
+    with _start_node((address, {}), NO_ACTORS, None, address, logs) as (supervisor, ready):
         if not await _wait_for_node(supervisor, ready, address, lambda: True):
             raise UnavailableError(f"Ray at {address} went away while this node was joining it")
         yield
@@ -103,10 +107,14 @@ def _restarts(supervisor: Supervisor) -> int:
 
 @contextmanager
 def _start_node(
-    cluster: Cluster, resources: Mapping[str, float], host: str | None, target: Path | str
+    cluster: Cluster, resources: Mapping[str, float], host: str | None, target: Path | str, logs: LogsConfig
 ) -> Iterator[tuple[Supervisor, Path]]:
     """Start a supervised node, and yield its supervisor and the file that appears once it is ready."""
-    with scratch_dir(target) as runtime, Supervisor(runtime) as supervisor:
+    with (
+        scratch_dir(target) as runtime,
+        Supervisor(runtime) as supervisor,
+        bounded_logs(supervisor, runtime, runtime, logs.max_bytes),
+    ):
         supervisor.add(node_service(runtime, *cluster, resources, host))
         yield supervisor, ray_head.address_file(runtime)
 

@@ -15,6 +15,7 @@ import psutil
 
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack.ray import head as ray_head
+from rollstream.stack.ray.sessions import remove_old_sessions
 from rollstream.stack.supervision.supervisor import Service, error_file
 
 NO_ACTORS = {"CPU": 0.0, "GPU": 0.0}
@@ -26,12 +27,13 @@ def node_service(
 ) -> Service:
     """Return the service that runs a node. `ray_head.address_file(runtime)` exists while the node is in the cluster."""
 
-    def remove_ready_files() -> None:
+    def forget_last_start() -> None:
+        remove_old_sessions(runtime)
         ray_head.address_file(runtime).unlink(missing_ok=True)
         _started_file(runtime).unlink(missing_ok=True)
 
     command = [sys.executable, "-P", "-m", __name__, str(runtime), address, json.dumps(dict(resources)), host or ""]
-    return Service("ray", command, ray_head.head_environment(runtime, joining), before_start=remove_ready_files)
+    return Service("ray", command, ray_head.head_environment(runtime, joining), before_start=forget_last_start)
 
 
 def probe(address: str) -> str:
