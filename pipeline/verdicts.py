@@ -36,6 +36,8 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
             group = outcome
         if group.experiences and not chain.only_advantages:
             summary.metrics = summarize(group).metrics | summary.metrics
+    else:
+        chain.check_eval(group)
     if verdict.outcome == "filtered":
         return verdict, b""
     if not config.pipeline.keep_text:

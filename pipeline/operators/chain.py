@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, get_type_hints
 
 import msgspec
+import numpy as np
 
 from rollstream.config import Config
 from rollstream.config.pipeline import Use
@@ -18,6 +19,8 @@ BUILT_IN = {name: f"rollstream.pipeline.operators.advantages:{name}" for name in
     name: f"rollstream.pipeline.operators.built_in:{name}"
     for name in ("zero_variance", "threshold", "invalid_reward", "mask_truncated", "shape", "pass_rate")
 }
+_LARGEST = float(np.finfo(np.float32).max)
+"""A trainer gets rewards and advantages as float32, in which anything larger is infinite."""
 
 
 @dataclass(slots=True)
@@ -83,14 +86,39 @@ class Chain:
         self.runs_inline = all(operator.plugin.runs_inline for operator in self._operators)
         """Whether the chain never waits and runs none of the user's code."""
         self.only_advantages = self.runs_inline and not settings.operators
+        self._drops_invalid = any(use.use == "invalid_reward" for use in uses)
 
     async def apply(self, group: Group) -> Group | str:
-        """Return the group to deliver, or the name of the operator that filtered it out."""
+        """Return the group to deliver, or the name of the operator that filtered it out.
+
+        Raises FailureError if a reward or an advantage is not finite in the end. An operator may still mend or drop it.
+        """
+        fault, cause = _not_finite(group), "its workflow or reward; `invalid_reward` drops such groups"
         for operator in self._operators:
             if (result := await operator(group)) is None:
                 return operator.name
-            group = result
+            group, cause = result, cause if fault else f"operator {operator.name!r}"
+            fault = _not_finite(group)
+        if fault:
+            raise FailureError(Failure(f"{fault}, from {cause}"))
         return group
+
+    def check_eval(self, group: Group) -> None:
+        """Raise FailureError if an eval's reward is not finite, unless the config asks to leave such rewards out."""
+        if not self._drops_invalid and (fault := _not_finite(group)):
+            raise FailureError(Failure(f"{fault}; with `invalid_reward`, an eval's score leaves such samples out"))
 
     def stats(self) -> dict[str, dict[str, float]]:
         return {operator.name: asdict(operator.stats) for operator in self._operators}
+
+
+def _not_finite(group: Group) -> str | None:
+    """Describe the first reward or advantage that a trainer would get as NaN or infinity, if there is one."""
+    for experience in group.experiences:
+        for name, value in (("reward", experience.reward), ("advantage", experience.advantage)):
+            try:
+                if value is not None and not abs(float(value)) <= _LARGEST:
+                    return f"sample {experience.sample} has the {name} {float(value):g}, which is not a finite float32"
+            except (TypeError, ValueError, OverflowError):
+                continue  # Encoding refuses what is no number at all.
+    return None

@@ -1,6 +1,7 @@
 """Advantages and the built-in operators."""
 
 import math
+import re
 import statistics
 
 import numpy as np
@@ -10,6 +11,7 @@ from rollstream.errors import InputError
 from rollstream.pipeline.operators import built_in
 from rollstream.pipeline.operators.advantages import dr_grpo, grpo, rloo
 from rollstream.pipeline.operators.chain import Chain
+from rollstream.pipeline.scoring.scorer import run_scorer
 from rollstream.wire import Experience, Group, Task
 from rollstream.wire.failure import FailureError
 from tests.support.command import SHARED, read_jsonl
@@ -141,3 +143,51 @@ async def test_the_zero_variance_filter_keeps_exactly_the_groups_whose_labels_di
 
     assert sorted(group.task_id for group in await started.delivered()) == sorted(differ)
     assert 0 < status.outcomes["filtered"] == 660 - len(differ) < 660
+
+
+NOT_FINITE = """
+    async def play(task, ctx):
+        chat = ctx.chat(task.messages)
+        await chat.generate()
+        experience = chat.experience({"workflow": float("nan"), "huge": 1e39}.get(task.id))
+        experience.advantage = float("inf") if task.id == "advantage" else None
+        return experience
+
+    def grade(response, task):
+        return float("-inf") if task.id in ("reward", "mended") else 1
+
+    def change(group):
+        if group.task_id in ("operator", "mended"):
+            group.experiences[-1].reward = 0 if group.task_id == "mended" else float("nan")
+        return group
+"""
+
+
+@pytest.mark.parametrize("where", ["inline", "pipeline", pytest.param("scorer", marks=pytest.mark.slow)])
+async def test_with_no_advantage_a_reward_that_is_not_finite_is_dead_whoever_set_it(rig, user_code, where):
+    user_code(NOT_FINITE)
+    pipeline = {"advantage": None, "operators": ["mine.py:change"]}
+    started = await rig(workflow="mine.py:play", reward={"use": "mine.py:grade", "where": where}, pipeline=pipeline)
+    if where == "scorer":
+        await started.start_service("scorer", run_scorer)
+    names = ("workflow", "huge", "advantage", "reward", "operator", "mended", "sound")
+    await started.roll([Task(id=name, prompt="?") for name in names])
+    await started.roll([Task(id="reward", prompt="?")], kind="eval")
+
+    assert sorted(group.task_id for group in await started.delivered()) == ["mended", "sound"]
+    reasons = {(dead.kind, dead.task_id): dead.reason for dead in await started.store.batches.dead()}
+    for case, pattern in {
+        ("train", "workflow"): "sample 0 has the reward nan.*its workflow or reward",
+        ("train", "huge"): r"reward 1e\+39, which is not a finite float32",
+        ("train", "advantage"): "the advantage inf",
+        ("train", "reward"): "reward -inf.*`invalid_reward` drops",
+        ("train", "operator"): "reward nan.*from operator 'change'",
+        ("eval", "reward"): "reward -inf",
+    }.items():
+        assert re.search(pattern, reasons[case])
+
+
+async def test_invalid_reward_lets_an_eval_leave_out_a_reward_that_is_not_finite(rig, user_code):
+    user_code(NOT_FINITE)
+    started = await rig(reward="mine.py:grade", pipeline={"operators": ["invalid_reward"]})
+    assert (await started.roll([Task(id="reward", prompt="?")], kind="eval")).outcomes["evaluated"] == 1
