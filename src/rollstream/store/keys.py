@@ -142,7 +142,7 @@ class Key(StrEnum):
     WEIGHTS_NEWS = auto()
     """Stream: one entry, replaced on each publication or `Serving` report, which wakes processes that wait for one."""
     PUBLISHING = auto()
-    """String: set while a trainer writes weights that it has yet to announce. It expires."""
+    """String, which expires: `writing` while a trainer writes weights, and `held` while they wait for evals."""
 
     # Agent sessions: the samples that agents play through the gateway.
     OUTSIDE = auto()

@@ -4,8 +4,8 @@ The script `tasks/grant` is the file `tasks/lua/grant.lua`. `K.name` in it is th
 KEYS. Three comments in a Lua file are directives:
 
 - `--include tasks/ledger` brings in `tasks/lua/lib/ledger.lua`, once.
-- `--refused when out of memory` lets Redis refuse the script when it is full. Other scripts still run then, since
-  finishing work is what frees memory.
+- `--refused when out of memory` lets Redis refuse the script's first write when it is full. Other scripts still run
+  then, since finishing work is what frees memory.
 - `--runs without the run` lets the script run while Redis lacks the run. Other scripts are refused then, so that
   nothing is written between a wipe and the restore.
 """
@@ -53,5 +53,7 @@ def script(name: str) -> Script:
     body = _INCLUDE.sub(expand, f"--include base\n{guard}return run(function()\n{own}end)\n")
     keys = tuple(sorted(set(map(Key, re.findall(r"\bK\.(\w+)", body)))))
     table = ", ".join(f"{key} = KEYS[{index}]" for index, key in enumerate(keys, 1))
-    source = f"#!lua{'' if _NEEDS_MEMORY in body else ' flags=allow-oom'}\nlocal K = {{{table}}}\n{body}"
+    # Redis would refuse a script that has a shebang without this flag before it could decide anything.
+    shebang = "" if _NEEDS_MEMORY in body else "#!lua flags=allow-oom\n"
+    source = f"{shebang}local K = {{{table}}}\n{body}"
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), keys)

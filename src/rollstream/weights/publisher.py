@@ -94,18 +94,21 @@ class Publisher:
 
     async def publish(self, weights: GatheredWeights, timeout: float | None, how: Delivery) -> int | Exception:
         """Send and announce the weights. Return their version or the error, for `broadcast_outcome` to share."""
+        if not weights.is_sender:
+            return 0
+        held = asyncio.Event()
         try:
-            return await race(self._send(weights, timeout, how), self._mark_writing()) if weights.is_sender else 0
+            return await race(self._send(weights, timeout, how, held), self._mark_writing(held))
         except Exception as error:
             return error
 
-    async def _mark_writing(self) -> int:
+    async def _mark_writing(self, held: asyncio.Event) -> int:
         """Tell readers until cancelled that a publication is on its way, so that they report no deadlock."""
         while True:
-            await self._store.weights.mark_writing(2)
+            await self._store.weights.mark_writing(2, held=held.is_set())
             await asyncio.sleep(0.5)
 
-    async def _send(self, weights: GatheredWeights, timeout: float | None, how: Delivery) -> int:
+    async def _send(self, weights: GatheredWeights, timeout: float | None, how: Delivery, held: asyncio.Event) -> int:
         if unknown := how.keys() - Delivery.__annotations__.keys():
             raise TypeError(f"publish_weights got an unexpected keyword argument {min(unknown)!r}")
         model_spec, engines = await self._model_spec(timeout), how.get("engines")
@@ -120,7 +123,9 @@ class Publisher:
             await asyncio.to_thread(self._write, weights, name, kind, model_spec)
         elif model_spec.kind != "sim":
             raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
+        held.set()
         await self._before_announce(timeout)
+        held.clear()
         in_flight, rolling = bool(how.get("in_flight")), bool(how.get("rolling"))
         version = await self._store.weights.publish(
             await self._paced_step(weights.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling

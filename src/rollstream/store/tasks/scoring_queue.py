@@ -24,6 +24,7 @@ from rq.timeouts import BaseDeathPenalty
 from rollstream.errors import FormatError
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
+from rollstream.store.relaying import RelayingRedis
 from rollstream.util import formats
 from rollstream.wire.failure import Failure
 
@@ -82,7 +83,7 @@ class ScoringQueue:
 
     def __init__(self, client: RedisClient) -> None:
         self._client = client
-        self._redis = redis.Redis.from_url(
+        self._redis = RelayingRedis.from_url(
             client.url, protocol=2, retry=Retry(NoBackoff(), 1), socket_timeout=15, socket_connect_timeout=3
         )
         self.queue = Queue(f"rollstream-{client.name}", self._redis, serializer=JSONSerializer)

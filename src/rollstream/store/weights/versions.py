@@ -98,11 +98,11 @@ class Weights:
         return msgspec.msgpack.decode(found, type=ModelSpec) if found else None
 
     async def set_model_spec(self, model_spec: ModelSpec) -> None:
-        await self._client.call("HSET", self._client.key(Key.WEIGHTS), "intake", msgspec.msgpack.encode(model_spec))
+        await self._client.run("weights/model_spec", {}, [msgspec.msgpack.encode(model_spec)])
 
-    async def mark_writing(self, seconds: float) -> None:
-        """Tell readers, for this long, that a publication is on its way."""
-        await self._client.call("SET", self._client.key(Key.PUBLISHING), 1, "PX", int(seconds * 1000))
+    async def mark_writing(self, seconds: float, *, held: bool = False) -> None:
+        """Tell readers, for this long, that a publication is on its way. `held` says that it waits for evals."""
+        await self._client.run("weights/writing", {"phase": "held" if held else "writing", "ms": int(seconds * 1000)})
 
     async def pacing(self) -> Pacing:
         packed = await self._client.call("HGET", self._client.key(Key.META), "pacing")

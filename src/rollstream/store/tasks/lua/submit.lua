@@ -1,8 +1,11 @@
 --refused when out of memory
+--include tasks/awaited
 --include tasks/ledger
 -- Queues a whole batch, whose tasks are the payloads. For a batch that a restore left incomplete, it queues only the
 -- tasks that have no outcome.
 local batch = load(K.batches, args.batch)
+local refused = refusal(batch and not batch.lost)
+if refused then return refused end
 if batch and batch.digest ~= args.digest then return 'conflict' end
 if batch and not batch.lost then return 'repeat' end
 local full = call('HGET', K.meta, 'full:disk')
