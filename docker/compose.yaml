@@ -15,11 +15,16 @@ x-environment: &environment
 
 x-check: &check {interval: 5s, timeout: 10s, retries: 6, start_period: 5m}
 
+x-logging: &logging
+  driver: json-file
+  options: {max-size: 32m, max-file: "2"}
+
 x-service: &service
   image: ${IMAGE:-rollstream:local}
   pull_policy: never
   init: true
   restart: unless-stopped
+  logging: *logging
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   environment: *environment
@@ -44,6 +49,7 @@ services:
   redis:
     image: ${REDIS_IMAGE:-redis:7.4}
     restart: unless-stopped
+    logging: *logging
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?}
     # The settings come through standard input, so that the password is on no command line.
@@ -76,10 +82,11 @@ services:
         BASE_IMAGE: ${BASE_IMAGE:-python:3.12-slim}
         EXTRAS: ${EXTRAS:-}
         WHEELS: ${WHEELS:-docker/wheels}
-    # With no CPUs, it is given no runner or engine.
+    # With no CPUs, it is given no runner or engine. A restart would keep the last session's logs.
     entrypoint: [bash, -c]
     command:
       - >-
+        rm -rf /tmp/ray; export RAY_ROTATION_MAX_BYTES=33554432 RAY_ROTATION_BACKUP_COUNT=1;
         exec ray start --head --block --port=6379 --node-ip-address=$$(hostname -i | grep -oE '[0-9]+(\.[0-9]+){3}')
         --num-cpus=0 --num-gpus=0 --object-store-memory=100000000
         --include-dashboard=false --include-log-monitor=false --no-monitor
