@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 
+from rollstream.cluster.identity import read_stamp
 from rollstream.config import Config
 from rollstream.monitoring.data_quality import WarningLog
 from rollstream.store import Store, capacity
@@ -115,6 +116,9 @@ class Archiver:
             if isinstance(record, Outcome) and record.outcome == "dead":
                 log.error("the task is dead: %s", record.reason, extra=about(record.batch, record.task_id))
         await self._warnings.update()
+        # If the run's folder has just been moved, the file went into a new one, and Redis must keep these records.
+        if not read_stamp(self._config.dir):
+            raise FileNotFoundError("the run's folder has been moved, or has lost its folder.json: start the run again")
         await self._log.mark_archived(start.position, segment.end, segment.records)
         self._written = segment.end
         return len(segment.records)

@@ -81,6 +81,22 @@ async def test_a_link_reaches_the_live_run_and_a_rename_stops_it_and_keeps_its_i
         assert not identity.read_stamp(tmp_path / "renamed").copy_id
 
 
+async def test_redis_keeps_what_was_archived_to_the_old_path_of_a_moved_folder(rig, tmp_path):
+    started = await rig()
+    await started.roll(tasks(1))
+    await started.history.flush(timeout=60)
+    archived = await started.store.log.archived()
+    started.config.dir.rename(tmp_path / "moved")
+    await started.roll(tasks(1))
+    await started.store.log.request_archive()
+
+    async def has_noticed():
+        assert await started.store.log.archived() == archived
+        return "has been moved" in str(await started.run.status())
+
+    await eventually(has_noticed)
+
+
 @pytest.mark.parametrize("seen_as", [{"machine": "other"}, {"machine": "other", "inode": 1}, {"device": 1}])
 async def test_another_machine_or_mount_tells_the_live_folder_from_its_copies(
     seen_as, make_config, tmp_path, monkeypatch
