@@ -15,17 +15,14 @@ from rollstream.store import Store
 from rollstream.store.registry import this_process
 from rollstream.util.aio import race
 
-_FREEZE_GRACE = 10.0
-"""Seconds beyond `pipeline.timeout` for which the event loop may be blocked before the process exits."""
-
 
 async def run_pipeline(
-    config: Config, store: Store, engines: Directory | None = None, *, owns_process: bool = False
+    config: Config, store: Store, engines: Directory | None = None, *, exit_if_blocked: float | None = None
 ) -> None:
     """Run a worker and an archiver until cancelled.
 
-    `engines` is where to find the auxiliary models, if there are any. `owns_process` says that the pipeline has the
-    process to itself, and so may exit if it freezes.
+    `engines` is where to find the auxiliary models, if there are any. `exit_if_blocked` is for a process that no
+    watchdog would replace: it exits once its event loop has been blocked for that many seconds.
     """
     process = this_process("pipeline")
     async with auxiliary_models(config, store.registry, engines) if engines else nullcontext() as models:
@@ -34,7 +31,7 @@ async def run_pipeline(
             worker.run(),
             Archiver(config, store).run(),
             store.registry.send_heartbeats(lambda: msgspec.structs.replace(process, detail=worker.report())),
-            *([_exit_if_frozen(config.pipeline.timeout + _FREEZE_GRACE)] if owns_process else []),
+            *([_exit_if_frozen(exit_if_blocked)] if exit_if_blocked else []),
         )
 
 

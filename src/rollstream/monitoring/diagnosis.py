@@ -24,6 +24,7 @@ def diagnose(run: StatusFields) -> Diagnosis:
     """Return the diagnosis of the first rule that applies to a run's status."""
     for rule in (
         _failed_or_stopped,
+        _silent_service,
         _storage_problem,
         _missing_service,
         _breaker_tripped,
@@ -47,6 +48,14 @@ def _failed_or_stopped(run: StatusFields) -> Diagnosis | None:
     if run["pending"]:
         return Diagnosis("stopped", f"the run is stopped with {counted(run['pending'], 'task')} pending")
     return Diagnosis("done", "all tasks are done") if run["ended"] else Diagnosis("stopped", "the run is stopped")
+
+
+def _silent_service(run: StatusFields) -> Diagnosis | None:
+    """Diagnose a service that does not answer its supervisor, which lists those that others need first."""
+    for process in run["processes"]:
+        if process["role"] == "supervisor" and (troubles := process["detail"].get("troubles")):
+            return Diagnosis("stalled", troubles[0])
+    return None
 
 
 def _storage_problem(run: StatusFields) -> Diagnosis | None:
@@ -115,6 +124,8 @@ def _nothing_queued(run: StatusFields) -> Diagnosis | None:
         return None
     if run["ended"]:
         return Diagnosis("done", "all tasks are done")
+    if run["notes"]["feeding"] and all(process["role"] != "feeder" for process in run["processes"]):
+        return Diagnosis("stalled", "no feeder is alive to submit the rest of the config's tasks")
     if run["notes"]["feeder"]:
         return Diagnosis("starting", f"no tasks are queued yet; the feeder says: {run['notes']['feeder']}")
     step = run["next_step"]

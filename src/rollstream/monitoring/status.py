@@ -71,6 +71,7 @@ async def status(store: Store, *, stopped: bool = False, batch: str | None = Non
         "notes": {
             "placement": await store.notes.placement.get(),
             "feeder": await store.notes.feeder.get(),
+            "feeding": bool(await store.notes.feeding.get()),
             "runners": await store.control.runner_count.get(),
         },
         "processes": _process_statuses(processes),

@@ -7,6 +7,7 @@ from typing import NoReturn
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.stack.folder import in_use
+from rollstream.stack.liveness import redis_report
 from rollstream.stack.open_run import OpenRun, open_run
 from rollstream.util.aio import race
 
@@ -21,11 +22,15 @@ async def follow(
 
     While the run cannot be opened or read, `on_error` is called with the reason.
     """
+
+    async def open_and_watch() -> None:
+        async with open_run(config) as run:
+            run.store.client.retry_timeout = _RETRY_TIMEOUT
+            await race(watch(run), _until_changed(config, run))
+
     while True:
         try:
-            async with open_run(config) as run:
-                run.store.client.retry_timeout = _RETRY_TIMEOUT
-                await race(watch(run), _until_changed(config, run))
+            await race(open_and_watch(), redis_report.until_silent(config))
         except RollstreamError as error:
             on_error(error)
             await asyncio.sleep(_POLL_INTERVAL)

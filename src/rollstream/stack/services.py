@@ -18,9 +18,12 @@ from rollstream.config import Config
 from rollstream.errors import RollstreamError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.actors import build
+from rollstream.stack.liveness import activity, limits, probe
+from rollstream.stack.liveness.service import answering, probe_socket
 from rollstream.stack.supervision.supervisor import error_file
 from rollstream.store import Store
 from rollstream.store.client import RedisClient
+from rollstream.store.registry import this_process
 from rollstream.store.server import hazards
 from rollstream.util import logs
 from rollstream.util.aio import race
@@ -28,6 +31,10 @@ from rollstream.util.tuning import tune_memory
 
 CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
 _START_TIMEOUT = 30.0
+_IS_SUPERVISED = CONFIG_VARIABLE in os.environ
+"""Whether a stack started this process. It then sends the feeder's heartbeats, with its count of restarts."""
+_IS_WATCHED = bool(os.environ.get(probe.VARIABLE)) and activity.is_visible()
+"""Whether a watchdog will replace this process if its event loop is blocked."""
 
 Stop = Awaitable[signal.Signals]
 """An awaitable that resolves to the signal that asks the service to stop."""
@@ -88,7 +95,9 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
             from rollstream.cluster.ray.connection import RayDirectory
 
             engines = RayDirectory(config.name, store.cluster_id)
-        await run_pipeline(config, store, engines, owns_process=True)
+        await run_pipeline(
+            config, store, engines, exit_if_blocked=None if _IS_WATCHED else limits.pipeline_blocking(config)
+        )
 
     async with AsyncExitStack() as exits:
         await race(run(), stop, health.keep_touching(store))
@@ -105,9 +114,14 @@ async def _feeder(config: Config, store: Store, stop: Stop) -> None:
 
     if not config.sources:
         return
-    ended = await race(run_feeder(config, store), stop, health.keep_touching(store))
+    process = this_process("feeder")
+    heartbeats = [] if _IS_SUPERVISED else [store.registry.send_heartbeats(lambda: process)]
+    await store.notes.feeding.set(True)
+    ended = await race(run_feeder(config, store), stop, health.keep_touching(store), *heartbeats)
     if isinstance(ended, signal.Signals):
         sys.exit(1)  # The feeder was stopped early, which the supervisor must not take for the end of the files.
+    await store.notes.feeding.set(None)
+    await store.registry.heartbeat([], [process.name])
 
 
 async def _gateway(config: Config, store: Store, stop: Stop) -> None:
@@ -142,6 +156,7 @@ async def serve(role: str, config: Config) -> None:
     config = config.model_copy(update={"redis": resolve(config).redis})
     if config.redis == "embedded":
         raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")
+    socket = probe_socket()
     if role == "scheduler":
         await inspect_redis(config, _START_TIMEOUT)
     store = await open_store(config.redis, config.name, _START_TIMEOUT, config)
@@ -156,7 +171,9 @@ async def serve(role: str, config: Config) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal, number)
     try:
-        await ROLES[role](config, store, stop)
+        # The feeder sets itself up on threads, and every other service on its event loop.
+        async with answering(socket, lambda: role == "feeder" or store.registry.is_sending_heartbeats):
+            await ROLES[role](config, store, stop)
     finally:
         await store.close()
 

@@ -17,6 +17,7 @@ from rollstream.errors import RollstreamError
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import FolderLock, locked
 from rollstream.stack.listening import Listening, prepare
+from rollstream.stack.liveness import limits, probe, redis_report
 from rollstream.stack.preflight import preflight
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.sessions import bounded_logs, remove_old_sessions
@@ -44,13 +45,15 @@ class Stack:
         self._listening = listening
         self.config, self.supervisor, self.store, self._runtime = config, supervisor, store, runtime
         self._address = Address(redis=store.client.url if config.redis == "embedded" else None)
+        self._report_socket = runtime / "supervisor.sock"
+        self._address.supervisor = str(self._report_socket)
 
     @asynccontextmanager
     async def services(self) -> AsyncIterator[None]:
         """Start Ray and the services. On exit, give the archiver a few seconds to write what has finished."""
         await self.store.registry.forget_processes()
         control, notes = self.store.control, self.store.notes
-        for value in (control.fatal_error, control.runner_count, notes.placement, notes.feeder):
+        for value in (control.fatal_error, control.runner_count, notes.placement, notes.feeder, notes.feeding):
             await value.set(None)
         await self.store.batches.reset_breaker()
         await remove_unannounced(self.store, self.config.dir)
@@ -101,9 +104,11 @@ class Stack:
     ) -> None:
         name = f"{role}-{index}" if index else role
         command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, name]
-        environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json()}
+        socket = self._runtime / f"{name}.sock"
+        environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json(), probe.VARIABLE: str(socket)}
         crashes = _MAX_PIPELINE_CRASHES if role == "pipeline" else MAX_CRASHES
         service = Service(name, command, environment, finishes, needs, stop_signal=stop_signal, max_crashes=crashes)
+        service.liveness = limits.of_service(self.config, role, socket)
         self.supervisor.add(service)
 
     def _add_ray(self) -> Service:
@@ -120,10 +125,17 @@ class Stack:
         command = ray_head.head_command(self._runtime, host)
         environment = ray_head.head_environment(self._runtime, joining)
         head = Service("ray", command, environment, before_start=forget_last_start, stop_signal=signal.SIGKILL)
+        # The head exits with an error whenever a part of Ray is killed, so only a failed start counts against it.
+        head.has_served = lambda: bool(self._address.ray)
+        head.liveness = ray_head.liveness(self._runtime, self.config.scheduler.heartbeat)
         return self.supervisor.add(head)
 
     async def _watch(self) -> None:
-        await race(self._announce_ray(), self._send_heartbeats())
+        report = redis_report.serve(self._report_socket, self._redis_trouble)
+        await race(self._announce_ray(), self._send_heartbeats(), report)
+
+    def _redis_trouble(self) -> str | None:
+        return next((service.trouble() for service in self.supervisor.services if service.name == "redis"), None)
 
     async def _announce_ray(self) -> None:
         """Copy the Ray head's address into the run's address file, each time that the head has started."""
@@ -138,6 +150,8 @@ class Stack:
         """Send heartbeats for the processes that send none themselves, and pass any failure on to waiting clients."""
         me = this_process("supervisor")
         while True:
+            troubles = [trouble for service in self.supervisor.services if (trouble := service.trouble())]
+            me.detail = {"troubles": troubles} if troubles else {}
             others = [
                 Process(service.name, service.name, me.host, process.pid, detail={"restarts": service.restarts})
                 for service in self.supervisor.services
@@ -184,7 +198,8 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
             url = listening.redis_url if listening else f"unix://{runtime}/redis.sock"
             retry_timeout = _EMBEDDED_RETRY_TIMEOUT
             command = server_command(config.dir / "redis", runtime / "redis.sock", listening=listening)
-            supervisor.add(Service("redis", command, os.environ))
+            liveness = limits.of_redis(config, runtime / "redis.sock")
+            supervisor.add(Service("redis", command, os.environ, liveness=liveness))
         else:
             await inspect_redis(config, retry_timeout)
         opening = open_store(url, config.name, retry_timeout, config, owns_folder=True)

@@ -45,3 +45,5 @@ class StatusNotes:
         """Why a runner or an engine has no node yet."""
         self.feeder = SharedValue(client, "feeder", str)
         """What the feeder is busy with or waiting for."""
+        self.feeding = SharedValue(client, "feeding", bool)
+        """Whether a feeder has started and not yet finished, so that one should be alive."""

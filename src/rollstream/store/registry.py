@@ -51,6 +51,8 @@ class Registry:
 
     def __init__(self, client: RedisClient) -> None:
         self._client = client
+        self.is_sending_heartbeats = False
+        """Whether this process has begun to send heartbeats, which each service does once it is set up."""
 
     async def _put(self, hash_: Key, values: Mapping[str, object], delete: Sequence[str] = (), **more: object) -> None:
         args = {"hash": hash_, "set": list(values), "delete": delete} | more
@@ -89,6 +91,7 @@ class Registry:
 
     async def heartbeat(self, processes: Sequence[Process], gone: Sequence[str] = ()) -> None:
         """Record a heartbeat for each of `processes`, and remove the processes named in `gone`."""
+        self.is_sending_heartbeats |= bool(processes)
         now = await self._now() if processes else 0
         for process in processes:
             process.seen = now

@@ -12,17 +12,25 @@ from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.monitoring.status import status
 from rollstream.stack.follow import follow
+from rollstream.stack.liveness.redis_report import RedisSilentError, until_silent
 from rollstream.stack.open_run import OpenRun, open_run
+from rollstream.util.aio import race
 from rollstream.util.logs import printable, redact
 
 _POLL_INTERVAL = 1.0
 
 
 async def once(config: Config, batch: str | None, as_json: bool) -> None:
-    async with open_run(config) as run:
-        if batch is not None and not await run.store.batches.get(batch):
-            raise InputError(f"there is no batch {batch!r}")
-        print(await _text(run, batch, as_json))
+    async def read() -> str:
+        async with open_run(config) as run:
+            if batch is not None and not await run.store.batches.get(batch):
+                raise InputError(f"there is no batch {batch!r}")
+            return await _text(run, batch, as_json)
+
+    try:
+        print(await race(read(), until_silent(config)))
+    except RedisSilentError as error:
+        print(_without_redis(config, str(error), as_json))
 
 
 async def watch(config: Config, batch: str | None, as_json: bool) -> None:
@@ -49,9 +57,18 @@ async def watch(config: Config, batch: str | None, as_json: bool) -> None:
 
         def show_error(error: RollstreamError) -> None:
             why = redact(str(error))
-            show(json.dumps({"name": config.name, "error": why}) if as_json else printable(f"{config.name}: {why}"))
+            if isinstance(error, RedisSilentError):
+                show(_without_redis(config, why, as_json))
+            else:
+                show(json.dumps({"name": config.name, "error": why}) if as_json else printable(f"{config.name}: {why}"))
 
         await follow(config, poll, show_error)
+
+
+def _without_redis(config: Config, why: str, as_json: bool) -> str:
+    """Return all that can be said of a run whose Redis is silent."""
+    fields = {"name": config.name, "state": "stalled", "waiting_for": why, "error": None, "stopped": False}
+    return json.dumps(fields) if as_json else printable(f"{config.name}: {why}")
 
 
 async def _text(run: OpenRun, batch: str | None, as_json: bool) -> str:

@@ -1,5 +1,6 @@
-"""The supervisor keeps processes running. It restarts any that dies, unless a restart would not help."""
+"""The supervisor keeps processes running. It restarts any that dies or freezes, unless a restart would not help."""
 
+import logging
 import queue
 import signal
 import subprocess
@@ -11,10 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollstream.errors import InputError, RollstreamError, describe
+from rollstream.stack.liveness.watchdog import Liveness, ProcessWatchdog
 from rollstream.stack.supervision import processes
 from rollstream.stack.supervision.log_files import LogFiles
 from rollstream.stack.supervision.record import ProcessRecord
 from rollstream.store.capacity import lack_of_disk
+
+log = logging.getLogger(__name__)
 
 MAX_CRASHES = 5
 POLL_INTERVAL = 0.25
@@ -37,6 +41,15 @@ class Service:
     stop_signal: int = signal.SIGTERM
     max_crashes: int = MAX_CRASHES
     """The number of crashes in a row, each soon after a start, at which the supervisor gives up."""
+    has_served: Callable[[], bool] | None = None
+    """Whether the process got far enough that its exit, however soon, does not count as a crash."""
+    liveness: Liveness | None = None
+    """How to tell that the service has frozen. Without it, the service is restarted only when it exits."""
+    watchdog: ProcessWatchdog | None = field(default=None, init=False)
+    froze: str | None = field(default=None, init=False)
+    """Why the last process was taken for frozen, until its replacement has started."""
+    judged_at: int | None = field(default=None, init=False)
+    """After an exit, the count of answers from `needs` that shows that it was not the cause."""
     process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
     done: bool = field(default=False, init=False)
     started: float = field(default=0, init=False)
@@ -44,10 +57,23 @@ class Service:
     crashes: int = field(default=0, init=False)
     restarts: int = field(default=0, init=False)
 
+    def trouble(self) -> str | None:
+        """Return a sentence for `status` while the service is silent, or is being replaced since it froze."""
+        who = {"redis": "Redis", "ray": "Ray"}.get(self.name) or f"the {self.name}"
+        if (watchdog := self.watchdog) and (silence := watchdog.silence):
+            why = f"has not answered for {silence.seconds:.0f} s: {silence.cause}"
+            return f"{who} {why}; if that lasts, it is replaced as frozen" if silence.counts else f"{who} {why}"
+        return (cause := self.froze) and f"{who} was frozen ({cause}), and its replacement is starting"
+
 
 def error_file(folder: Path, name: str) -> Path:
     """Return the file in which a service reports an error that no restart would mend."""
     return folder / "logs" / f"{name}.error"
+
+
+def _is_at_fault(status: int) -> bool:
+    """Return whether an exit status is a crash. A process that someone killed is not at fault."""
+    return status not in (0, -signal.SIGKILL, -signal.SIGTERM)
 
 
 class Supervisor:
@@ -114,20 +140,48 @@ class Supervisor:
             self._record.remove()
 
     def _poll(self, service: Service) -> None:
-        """Handle a service's exit if it has exited, and start it if it is due to start."""
-        if service.process and (status := service.process.poll()) is not None:
-            self._stop(service, grace=0)
-            self._handle_exit(service, status)
+        """Handle a service's exit or freeze, and start it if it is due to start."""
+        if service.process and (status := self._ending(service, service.process)) is not None:
+            # The dependents go first, or they would blame their own work for the loss.
             for other in self.services:
                 if other.needs is service:
                     self._stop(other, grace=0)
-        if not service.process and not service.done and time.monotonic() >= service.restart_at:
+            self._stop(service, grace=0)
+            self._handle_exit(service, status)
+        is_due = time.monotonic() >= service.restart_at and (not service.needs or service.needs.process)
+        if not service.process and not service.done and is_due:
             error_file(self._folder, service.name).unlink(missing_ok=True)
             if service.before_start:
                 service.before_start()
             service.process = processes.spawn(service.command, service.environment, self._logs.path(service.name))
-            service.started = time.monotonic()
+            service.started, service.judged_at = time.monotonic(), None
+            service.watchdog = ProcessWatchdog(service.process.pid, service.liveness) if service.liveness else None
             self._record.write(self._sessions())
+
+    def _ending(self, service: Service, process: "subprocess.Popen[bytes]") -> int | None:
+        """Return the exit status with which a service's process ends now, or None if it is left as it is."""
+        if (status := process.poll()) is not None:
+            return None if _is_at_fault(status) and self._may_have_lost_its_need(service) else status
+        if watchdog := service.watchdog:
+            watchdog.poll()
+            if watchdog.frozen and watchdog.silence:
+                service.froze, seconds = watchdog.silence.cause, watchdog.silence.seconds
+                log.warning("%s is frozen and is replaced: silent for %.0f s, %s", service.name, seconds, service.froze)
+                watchdog.ask_for_stacks()
+                return -signal.SIGKILL
+            if watchdog.started:
+                service.froze = None
+        return None
+
+    def _may_have_lost_its_need(self, service: Service) -> bool:
+        """Return whether the service that an exited one needs has yet to answer a probe sent after the exit.
+
+        If it never does, both are restarted, and the exit is not held against the dependent.
+        """
+        if not service.needs or not (needed := service.needs.watchdog):
+            return False
+        service.judged_at = service.judged_at or needed.answers + 2
+        return needed.answers < service.judged_at
 
     def _sessions(self) -> set[int]:
         return {service.process.pid for service in self.services if service.process}
@@ -139,8 +193,7 @@ class Supervisor:
             raise (InputError if status == InputError.exit_status else RollstreamError)(error_path.read_text("utf-8"))
         service.done = service.finishes and status == 0
         service.restarts += not service.done
-        # A process that someone killed is not at fault.
-        at_fault = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
+        at_fault = _is_at_fault(status) and not (service.has_served and service.has_served())
         service.crashes = service.crashes + 1 if at_fault and time.monotonic() - service.started < _HEALTHY_AFTER else 0
         if service.crashes >= service.max_crashes:
             if full := lack_of_disk(self._folder):
@@ -151,6 +204,9 @@ class Supervisor:
 
     def _stop(self, service: Service, grace: float) -> None:
         """Stop a service and all its descendants. With `grace`, it first gets its stop signal and that many seconds."""
+        if watchdog := service.watchdog:
+            service.watchdog = None
+            watchdog.close()
         if process := service.process:
             family = processes.family(process.pid)
             if grace:
