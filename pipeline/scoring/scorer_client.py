@@ -34,6 +34,8 @@ class _PendingJob:
     timeout: float
     answer: asyncio.Future[ScoreReport | None] = field(default_factory=asyncio.Future)
     """The scorer's final report, or None if the job was lost."""
+    sent: bool = False
+    """Whether the attempt to queue it is over. Until then it is not lost, or a slow send would be repeated for ever."""
     started: bool = False
     silent_audits: int = 0
     """The number of audits since the job was last seen in the queue or reported on."""
@@ -91,6 +93,8 @@ class ScorerClient:
                 await asyncio.to_thread(self._jobs.send, self._name, requests, withdrawn)
             except OUTAGE as error:  # The audit will find these jobs missing, and they will be sent again.
                 log.warning("cannot queue scoring jobs: %s", describe(error))
+            for job_id in requests.keys() & self.pending.keys():
+                self.pending[job_id].sent = True
 
     async def _receive(self) -> None:
         cursor = b"0-0"
@@ -114,7 +118,7 @@ class ScorerClient:
             except OUTAGE:
                 continue
             for job_id, job in self.pending.items():
-                job.silent_audits = 0 if job_id in queued else job.silent_audits + 1
+                job.silent_audits = 0 if job_id in queued or not job.sent else job.silent_audits + 1
                 job.running_audits += job.started
                 overdue = job.running_audits * _AUDIT_INTERVAL > job.timeout + _TIMEOUT_GRACE
                 if (job.silent_audits > _LOST_AFTER_AUDITS or overdue) and not job.answer.done():

@@ -9,13 +9,14 @@ import pytest
 import redis
 from rq import Callback
 
+from rollstream.pipeline.scoring import scorer_client
 from rollstream.pipeline.scoring.scorer import run_scorer
 from rollstream.pipeline.service import run_pipeline
 from rollstream.store.tasks.scoring_queue import ScoringQueue
 from rollstream.wire import Task
 from tests.support.command import in_background
 from tests.support.rig import tasks
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 
 pytestmark = pytest.mark.slow
 
@@ -192,3 +193,19 @@ async def test_scoring_goes_on_after_redis_restarts(scored, own_redis, tmp_path)
     await asyncio.to_thread(own_redis.start)
 
     assert (await batch.wait(timeout=120)).outcomes["delivered"] == 4
+
+
+async def test_a_job_that_takes_long_to_send_is_not_taken_for_lost(scored, monkeypatch, caplog):
+    send, queued, audits = ScoringQueue.send, ScoringQueue.queued, []
+
+    def send_slowly(self, asker, requests, withdrawn):
+        until(lambda: not requests or len(audits) > 2 * scorer_client._LOST_AFTER_AUDITS)
+        monkeypatch.undo()
+        send(self, asker, requests, withdrawn)
+
+    monkeypatch.setattr(scorer_client, "_AUDIT_INTERVAL", 0.01)
+    monkeypatch.setattr(ScoringQueue, "send", send_slowly)
+    monkeypatch.setattr(ScoringQueue, "queued", lambda self: audits.append(None) or queued(self))
+    started = await scored()
+    assert (await started.roll(tasks(1))).outcomes["delivered"] == 1
+    assert "was lost" not in caplog.text
