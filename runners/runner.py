@@ -11,15 +11,15 @@ from rollstream.cluster.actors import RunnerApi, Supervised
 from rollstream.cluster.handles import Directory
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
-from rollstream.engines.client import EngineClient
 from rollstream.runners.attempt import Attempt, permanent_failure
 from rollstream.runners.calls import CallHandler
+from rollstream.runners.engine_clients import EngineClients
 from rollstream.runners.executor import Executor
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
 from rollstream.util.aio import cancel, race
 from rollstream.wire.calls import Answer, Call
-from rollstream.wire.leases import Change, Commit, Lease
+from rollstream.wire.leases import Change, Commit, EngineCrash, Lease
 
 _COMMIT_BATCH_BYTES = 8 << 20
 _MAX_REPORTED_ATTEMPTS = 8
@@ -32,7 +32,7 @@ class Runner(Supervised, RunnerApi):
         super().__init__()
         self._config = config
         self._store = Store(config.redis, config.name, retry_timeout=None)
-        self._models = {model: EngineClient(str(actor_id), directory, config, model) for model in config.engines}
+        self._models = EngineClients(actor_id, directory, config)
         self._load_executor = partial(Executor, config, self._store, actor_id)
         self._starting: asyncio.Task[Executor] | None = None
         self._committer: asyncio.Task[None] | None = None
@@ -73,8 +73,9 @@ class Runner(Supervised, RunnerApi):
         if epoch < self._epoch:
             return
         for lease in leases:
+            models = self._models.for_lease(lease)
             try:
-                attempt = Attempt(lease, self._starting.result(), self._models, self._config.seed, self._on_sample_end)
+                attempt = Attempt(lease, self._starting.result(), models, self._config.seed, self._on_sample_end)
             except Exception as error:
                 self._outbox.append(permanent_failure(lease, error))
                 self._commit_due.set()
@@ -98,6 +99,9 @@ class Runner(Supervised, RunnerApi):
             "engines": {model: list(map(str, client.connected)) for model, client in self._models.items()},
             "oldest": [attempt.report() for attempt in islice(self._attempts.values(), _MAX_REPORTED_ATTEMPTS)],
         }
+
+    def engine_crashes(self) -> dict[str, EngineCrash]:
+        return {token: crash for token, crash in self._models.crashes().items() if token in self._attempts}
 
     async def close(self) -> None:
         self._queue.clear()

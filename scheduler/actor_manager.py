@@ -8,12 +8,13 @@ import logging
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NoReturn, Protocol
+from typing import Any, Generic, Literal, NoReturn, Protocol, cast
 
 from rollstream.cluster.actors import ActorApi, Heartbeat, RunnerApi
 from rollstream.cluster.handles import ActorLostError, Api, Factory, Handle
 from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.config import Config
+from rollstream.engines.protocol import EngineApi
 from rollstream.errors import FencedError, RollstreamError
 from rollstream.store.registry import Process, Registry, ReplicaRecord
 from rollstream.util.aio import cancel, race
@@ -40,6 +41,8 @@ class Replica(Generic[Api]):
     """Why the replica's previous actor was lost, if this leader saw that."""
     state: Literal["starting", "up", "draining"] = "starting"
     heartbeat: Heartbeat | None = None
+    self_test: bool = False
+    """Whether the engine must answer a test request before it is up, since its predecessors served nothing."""
     worked: bool = False
     """Whether the actor has been given a lease."""
 
@@ -66,8 +69,11 @@ class ReplicaListener(Protocol):
     def is_idle(self, replica: Replica[Any]) -> bool:
         """Return whether a draining replica has no work left."""
 
-    async def on_stopped(self, actor: ActorId, crashed: bool) -> None:
-        """Release what an actor held, now that it is dead."""
+    async def has_work(self) -> bool:
+        """Return whether any task is in flight, and so may have sent a request to an engine."""
+
+    async def on_stopped(self, actor: ActorId, loss: str | None) -> None:
+        """Release what an actor held, now that it is dead. `loss` is the cause, if it crashed."""
 
 
 class ActorManager:
@@ -148,11 +154,12 @@ class ActorManager:
                 # the old one, and would reach an engine that has not loaded its weights.
                 record = ReplicaRecord(record.incarnation + 1, record.restarts)
                 await self._save(replica_id, record)
-                await self._listener.on_stopped(actor_id, crashed=False)
+                await self._listener.on_stopped(actor_id, loss=None)
                 continue
             actor = actor or await self._factory.spawn(actor_id)
             has_run |= record.started  # It started under an earlier leader, so an error now is no failure to start.
             replica = self.replicas[replica_id] = Replica(actor, record.restarts, last_loss)
+            replica.self_test = failures > 0 and replica_id.role == "engine"
             began, error = time.monotonic(), None
             try:
                 await self._serve(replica, record)
@@ -166,7 +173,7 @@ class ActorManager:
             record = ReplicaRecord(record.incarnation + 1, record.restarts + bool(error), retired)
             await self._save(replica_id, record)
             await actor.kill()
-            await self._listener.on_stopped(actor_id, crashed=error is not None)
+            await self._listener.on_stopped(actor_id, last_loss if error else None)
 
             started = replica.state != "starting"
             has_run |= started
@@ -174,6 +181,8 @@ class ActorManager:
                 raise ReplicaError(f"{replica_id} could not start: {error}")
             # A crash under work may be a task's fault, which quarantine finds out, so it is not held against the actor.
             served = replica.worked or (replica.heartbeat and replica.heartbeat.detail.get("served"))
+            if started and replica.self_test and not served:
+                served = await self._listener.has_work()
             stable = started and (served or time.monotonic() - began > _STABLE_AFTER)
             failures = failures + 1 if error and not stable else 0
             if failures > self._config.scheduler.max_restarts:
@@ -200,6 +209,8 @@ class ActorManager:
         try:
             async with asyncio.timeout(section.start_timeout):
                 await replica.actor.remote.start()
+                if replica.self_test:
+                    await cast(EngineApi, replica.actor.remote).self_test()
                 replica.heartbeat = await replica.actor.remote.heartbeat(0)
         except TimeoutError:
             raise RollstreamError(f"it was not ready after {section.start_timeout:g} s (start_timeout)") from None

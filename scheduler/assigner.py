@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
+from rollstream.errors import RollstreamError
 from rollstream.scheduler import retries
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Change, Lease, LiveTask, Slice
@@ -68,6 +69,8 @@ class Assigner:
         self._ready_samples = 0
         self._suspects: list[Job] = []
         self._delayed: list[tuple[float, Job]] = []
+        self._engine_killers = 0
+        """How many slices have killed engines on their own since any sample last finished."""
         self.dead_letters: list[tuple[int, Failure]] = []
         """The (seq, cause) of tasks to dead-letter. The caller takes and clears them."""
         self.stops: list[tuple[ActorId, str]] = []
@@ -101,9 +104,22 @@ class Assigner:
                 self.progress(job, change.left)
             elif change.slice.attempt == job.state.attempt:
                 failed = change.slice.failures > job.state.failures
+                self._check_engines_work(job.state, change.slice)
                 self._remove_from_load(job)
                 job.state, job.remaining = change.slice, len(change.slice.todo)
                 self._queue(job, now, failed) if job.remaining and not job.task.closing else self._drop(job)
+
+    def _check_engines_work(self, before: Slice, after: Slice) -> None:
+        """Raise if so many tasks in a row kill engines that the fault must be the engines'."""
+        if len(after.todo) < len(before.todo):
+            self._engine_killers = 0
+        elif after.engine_loss and retries.dead_letter_cause(self._config, after) and after.crashes > before.crashes:
+            self._engine_killers += 1
+            if self._engine_killers > self._config.max_restarts:
+                raise RollstreamError(
+                    f"the engines die whatever they are sent: {self._engine_killers} tasks in a row killed one while "
+                    f"they ran alone, and no sample finished (scheduler.max_restarts); the last was {after.engine_loss}"
+                )
 
     def progress(self, job: Job, left: int) -> None:
         """Record that a leased job has `left` samples to go."""
@@ -140,12 +156,14 @@ class Assigner:
         return bool(self._suspects) or any(load.quarantine and load.jobs for load in self.loads.values())
 
     def demand(self) -> int:
-        """Return how many more samples to admit: the runners' free capacity, less what is ready to assign."""
+        """Return how many more samples to admit: the runners' free capacity, less what waits to be assigned."""
         while self._ready and self._ready[0].dropped:
             self._ready_samples -= heapq.heappop(self._ready).remaining
         loads = [load for load in self.loads.values() if load.accepting and not load.quarantine]
         free = sum(max(0, self._runner_capacity - load.samples) for load in loads)
-        return max(0, min(free, self._headroom()) - self._ready_samples)
+        # Suspects count too, or a fault that every task meets would move the whole queue into quarantine.
+        suspects = sum(job.remaining for job in self._suspects if not job.dropped)
+        return max(0, min(free - suspects, self._headroom()) - self._ready_samples)
 
     def next_due(self) -> float | None:
         """Return the time at which the next backoff ends, if any slice is backing off."""
@@ -193,9 +211,11 @@ class Assigner:
         # The token is random, since a counter could repeat after Redis rolls back.
         state.token, state.runner, state.attempt = secrets.token_hex(8), str(runner), state.attempt + 1
         self._add_to_load(job)
-        return runner, Lease(
+        lease = Lease(
             job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
         )
+        lease.isolated = bool(state.engine_loss)
+        return runner, lease
 
     def _queue(self, job: Job, now: float, failed: bool) -> None:
         """Put a job that has no lease in the right queue, or mark its task to be dead-lettered."""

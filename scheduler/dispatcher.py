@@ -1,22 +1,31 @@
 """The dispatcher sends runners their leases and their engines, and takes back the leases of a runner that is lost."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rollstream.cluster.actors import ActorApi, RunnerApi
-from rollstream.cluster.ids import ActorId
+from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.config import Config
 from rollstream.config.root import POLICY
+from rollstream.engines.isolation import isolated_name
 from rollstream.engines.protocol import EngineApi
 from rollstream.errors import RollstreamError
+from rollstream.scheduler import retries
 from rollstream.scheduler.actor_manager import Replica, ReplicaListener
 from rollstream.scheduler.assigner import Assigner
 from rollstream.scheduler.weight_sync import WeightSync
 from rollstream.store import Store
 from rollstream.util.aio import cancel, wait_for
-from rollstream.wire.leases import Lease
+from rollstream.util.formatting import counted, one_line
+from rollstream.util.logs import redact
+from rollstream.wire.leases import EngineCrash, Lease
+
+log = logging.getLogger(__name__)
+
+_POLL_INTERVAL = 0.5
 
 
 class Dispatcher(ReplicaListener):
@@ -33,6 +42,8 @@ class Dispatcher(ReplicaListener):
         """The actors that an earlier leader left alive and this one has yet to adopt."""
         self.weights = WeightSync(config, store, epoch, lambda: self.unadopted)
         self._engines_changed: dict[ActorId, asyncio.Event] = {}
+        self._losses: dict[ReplicaId, tuple[ActorId, str]] = {}
+        """The last actor that each engine lost, with the cause."""
         self._calls: set[asyncio.Task[None]] = set()
 
     def assign(self, runner: Replica[RunnerApi], leases: Sequence[Lease]) -> None:
@@ -56,16 +67,21 @@ class Dispatcher(ReplicaListener):
         load = self._assigner.loads.get(replica.actor.id)
         return not load or not (load.jobs or load.accepting)
 
-    async def on_stopped(self, actor: ActorId, crashed: bool) -> None:
+    async def has_work(self) -> bool:
+        ledger = await self._store.ledger()
+        return bool(ledger.running or ledger.scoring)
+
+    async def on_stopped(self, actor: ActorId, loss: str | None) -> None:
         if actor.replica.role == "engine":
+            self._losses[actor.replica] = actor, loss or ""
             self.weights.remove(actor)
         self.unadopted.discard(actor)
         for known in (self.engines, self.runners, self._engines_changed):
             known.pop(actor, None)
         self._announce_engines()
         for engine in self.engines.values():
-            self._send(engine, engine.actor.remote.forget([str(actor)]))
-        if revocations := self._assigner.remove_runner(actor, crashed=crashed):
+            self._send(engine, engine.actor.remote.forget([str(actor), isolated_name(str(actor))]))
+        if revocations := self._assigner.remove_runner(actor, crashed=loss is not None):
             await self._store.leases.revoke(self._epoch, revocations)
 
     async def stop(self) -> None:
@@ -101,7 +117,30 @@ class Dispatcher(ReplicaListener):
             if load.accepting != (accepting := ready and runner.state == "up"):
                 load.accepting = accepting
                 self._wake()
-            await wait_for(self._engines_changed[actor.id], 0.5)
+            await self._revoke_suspects(runner)
+            await wait_for(self._engines_changed[actor.id], _POLL_INTERVAL)
+
+    async def _revoke_suspects(self, runner: Replica[RunnerApi]) -> None:
+        """Take back the leases that a runner suspects of an engine's death, and count that crash against them."""
+        jobs = self._assigner.load_of(runner.actor.id).jobs
+        crashes = runner.heartbeat.engine_crashes if runner.heartbeat else {}
+        revocations = []
+        for token, crash in crashes.items():
+            if job := jobs.get(token):
+                state = retries.after_engine_crash(job.state, crash.isolated, self._describe_loss(crash))
+                revocations.append((job.seq, job.index, state))
+        if revocations:
+            log.warning("quarantining %s that ran when an engine died", counted(len(revocations), "slice"))
+            await self._store.leases.revoke(self._epoch, revocations)
+        if crashes:
+            self.stop_attempts(runner, list(crashes))
+
+    def _describe_loss(self, crash: EngineCrash) -> str:
+        """Name the engine and the cause, which for a hang only the scheduler knows."""
+        engine = ActorId.parse(crash.engine)
+        lost, cause = self._losses.get(engine.replica, (None, ""))
+        cause = (lost == engine and cause) or one_line(redact(crash.cause), 300)
+        return cause if cause.startswith(crash.engine) else f"{engine}: {cause or 'it is gone'}"
 
     def _engines_for(self, runner: Replica[RunnerApi]) -> dict[str, set[ActorId]]:
         """Return each model's engines that are up, and those that the runner calls already and await adoption."""

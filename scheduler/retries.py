@@ -7,6 +7,9 @@ of a whole runner, which any slice on it may have caused, so it uses up no retry
 2. Each crash there halves how many slices may run together, for every slice that was running.
 3. A slice that crashes the quarantine runner twice while it runs alone is dead-lettered.
 
+The death or hang of an engine is a crash too, for the slices that had a request in it. Their runner reports it, from
+the second under one request. In quarantine such a slice has an engine reserved for it, so "alone" holds there as well.
+
 So no task is dead-lettered for a crash that another task may have caused.
 """
 
@@ -37,6 +40,8 @@ def backoff(config: SchedulerConfig, failures: int) -> float:
 
 def dead_letter_cause(config: SchedulerConfig, state: Slice) -> Failure | None:
     """Return why the slice gets no further attempt, or None if it gets one."""
+    if state.solo_crashes >= 2 and state.engine_loss:
+        return Failure(f"it crashed or hung its engine twice while it ran alone; the last was {state.engine_loss}")
     if state.solo_crashes >= 2:
         return Failure("it crashed or froze its runner twice while it ran alone")
     if state.failure and state.failure.permanent:
@@ -60,4 +65,11 @@ def after_crash(state: Slice, running: int, in_quarantine: bool) -> Slice:
         # `company` is the most slices that may run in quarantine together with this one, so each crash there halves it.
         company=math.ceil(running / 2) if in_quarantine else state.company,
         solo_crashes=state.solo_crashes + (in_quarantine and running == 1),
+        engine_loss="",
     )
+
+
+def after_engine_crash(state: Slice, isolated: int, loss: str) -> Slice:
+    """Return the slice's state after its runner has reported an `EngineCrash`, which makes it a suspect at once."""
+    state = after_crash(state, isolated, in_quarantine=isolated > 0)
+    return msgspec.structs.replace(state, crashes=max(2, state.crashes), engine_loss=loss)

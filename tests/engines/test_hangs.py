@@ -80,14 +80,14 @@ async def test_a_hung_plugin_is_named_and_replaced_and_costs_no_retry(rig, tmp_p
     assert "engine-policy-0.1 is lost: it hung" in caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.system
 async def test_a_queue_that_is_longer_than_the_limit_is_no_hang(rig):
     engine = {"kind": "own.py:Serial", "args": {"seconds": 0.1}, "step_timeout": 0.5}
     started = await rig(engine=engine, scheduler=QUICK)
     assert (await started.roll(tasks(12))).outcomes["delivered"] == 12 and names(started) == ["engine-policy-0.1"]
 
 
-@pytest.mark.slow
+@pytest.mark.system
 async def test_an_engine_that_starts_loads_or_sleeps_for_longer_than_the_limit_is_not_hung(rig, monkeypatch):
     awake, pings = asyncio.Event(), []
 
@@ -130,7 +130,7 @@ async def test_a_core_that_has_hung_does_not_get_the_next_weights_refused(rig):
     assert names(started) == ["engine-policy-0.2"] and (await started.store.ledger()).version == 1
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs a thread's CPU clock")
 async def test_a_transformers_thread_is_replaced_if_it_waits_and_left_alone_if_it_computes(rig, tiny_model):
     started = await rig(engine={"kind": "transformers", "model": str(tiny_model)}, scheduler=QUICK | {"heartbeat": 1})

@@ -12,7 +12,7 @@ import msgspec
 
 from rollstream.cluster.ids import ActorId
 from rollstream.wire.calls import Answer, Call
-from rollstream.wire.leases import Lease
+from rollstream.wire.leases import EngineCrash, Lease
 
 _POLL_INTERVAL = 1.0
 
@@ -26,6 +26,8 @@ class Heartbeat(msgspec.Struct):
     """The actor's live state, as `status` shows it."""
     leaving: bool = False
     """Whether the actor asks to be drained and replaced."""
+    engine_crashes: dict[str, EngineCrash] = {}
+    """By token, a runner's attempts that are suspected of an engine's death, and wait to be stopped."""
 
 
 class ActorApi(Protocol):
@@ -72,10 +74,13 @@ class Supervised(ActorApi):
         self.last_heartbeat, known = time.monotonic(), self._answered
         while True:
             await asyncio.sleep(min(wait, _POLL_INTERVAL))
-            heartbeat = Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving)
+            heartbeat = Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving, self.engine_crashes())
             if (wait := wait - _POLL_INTERVAL) <= 0 or heartbeat != known:
                 self._answered = heartbeat
                 return heartbeat
+
+    def engine_crashes(self) -> dict[str, EngineCrash]:
+        return {}
 
     @abstractmethod
     def report(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 from rollstream.cluster.actors import Supervised
 from rollstream.config import Config
 from rollstream.engines.capabilities import Capabilities
-from rollstream.engines.protocol import Engine, EngineAnswer, EngineApi, EngineInfo, Request
+from rollstream.engines.isolation import Reservation, is_isolated
+from rollstream.engines.protocol import Engine, EngineAnswer, EngineApi, EngineInfo, Request, ServingState
 from rollstream.engines.registry import make_engine, resolve_kind
-from rollstream.engines.watchdog import Watchdog
+from rollstream.engines.watchdog import Watchdog, probe_request
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
 from rollstream.weights.transports.registry import Transports
@@ -32,6 +33,9 @@ class EngineDiedError(RollstreamError):
 class _Caller:
     """The requests that one calling process has running, and the answers that it has yet to collect."""
 
+    isolated: bool
+    in_engine: int = 0
+    """How many of its requests are past every gate."""
     running: dict[int, asyncio.Task[Tokens]] = field(default_factory=dict)
     answers: list[EngineAnswer] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -59,6 +63,7 @@ class EngineHost(Supervised, EngineApi):
         self._gate_closed = False
         self._gate = Gate(self._on_gate)
         self._loader = WeightLoader(self._config, self._started_watchdog, self._gate)
+        self._reservation = Reservation(3 * _LONG_POLL_SECONDS, self._notify_callers)
         self._in_engine = 0
         self._served = 0
 
@@ -84,33 +89,50 @@ class EngineHost(Supervised, EngineApi):
             checked.check()
         requests, loaded = sum(len(state.running) for state in self._callers.values()), self._loader.loaded
         state = {"version": loaded.version, "paused": self._gate_closed, "asleep": loaded.asleep}
+        reserved = {"reserved_for": self._reservation.owner} if self._reservation.owner else {}
         stall = self._watchdog.report() if self._watchdog else {}
-        return {"requests": requests, "served": self._served} | state | stall
+        return {"requests": requests, "served": self._served} | state | stall | reserved
 
     async def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
-        state = self._callers.setdefault(caller, _Caller())
+        state = self._caller(caller)
         for number, request in requests:
             task = state.running[number] = asyncio.create_task(self._generate(state, number, request))
             task.add_done_callback(partial(self._queue_answer, state, number))
         await _abort([state.running[number] for number in aborts if number in state.running])
 
-    async def collect(self, caller: str, paused: bool) -> tuple[list[EngineAnswer], bool]:
-        state = self._callers.setdefault(caller, _Caller())
-        if not state.answers and paused == self._paused:
+    async def collect(self, caller: str, known: ServingState) -> tuple[list[EngineAnswer], ServingState]:
+        state = self._caller(caller)
+        self._reservation.renew(caller)
+        if not state.answers and known == self._serving_state(state):
             state.changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONG_POLL_SECONDS):
                     await state.changed.wait()
         answers, state.answers = state.answers, []
-        return answers, self._paused
+        return answers, self._serving_state(state)
 
     async def forget(self, callers: Sequence[str]) -> None:
         gone = [self._callers.pop(caller) for caller in callers if caller in self._callers]
         await _abort([task for state in gone for task in state.running.values()])
+        for caller in callers:
+            self._reservation.release(caller)
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def reserve(self, caller: str) -> None:
+        await self._reservation.acquire(caller)
+        await self.self_test()
+
+    async def release(self, caller: str) -> None:
+        self._reservation.release(caller)
+
+    async def self_test(self) -> None:
+        with suppress(Exception):  # An engine may refuse the request, as long as it lives.
+            async with self._admitted(_Caller(isolated=True)) as engine:
+                await engine.generate(probe_request())
+        self.report()
+
+    async def score(self, caller: str, tokens: Ids) -> Floats:
         try:
-            async with self._admitted() as engine:
+            async with self._admitted(self._caller(caller)) as engine:
                 return await engine.score(tokens)
         except Exception as error:
             raise self._portable_error(error) from None
@@ -146,9 +168,16 @@ class EngineHost(Supervised, EngineApi):
         if self._engine:
             await self._engine.close()
 
-    @property
-    def _paused(self) -> bool:
-        return self._gate_closed or bool(self._watchdog and self._watchdog.stalled)
+    def _caller(self, name: str) -> _Caller:
+        if name not in self._callers:
+            self._callers[name] = _Caller(is_isolated(name))
+        return self._callers[name]
+
+    def _serving_state(self, state: _Caller) -> ServingState:
+        if not state.in_engine and (self._gate_closed or (self._reservation.owner and not state.isolated)):
+            return "held"
+        # Deadlines run while a reservation waits for the caller's requests, or one that never ends would block both.
+        return "paused" if self._gate_closed or (self._watchdog and self._watchdog.stalled) else "serving"
 
     def _on_gate(self, closed: bool) -> None:
         self._gate_closed = closed
@@ -160,21 +189,25 @@ class EngineHost(Supervised, EngineApi):
             state.changed.set()
 
     @asynccontextmanager
-    async def _admitted(self) -> AsyncIterator[Engine]:
+    async def _admitted(self, state: _Caller) -> AsyncIterator[Engine]:
         """Wait until a request may start, and count it as in the engine for the length of the block."""
         assert self._engine is not None
-        async with self._gate:
+        async with nullcontext() if state.isolated else self._reservation.gate, self._gate:
             self._in_engine += 1
+            state.in_engine += 1
             try:
                 yield self._engine
             finally:
                 self._in_engine -= 1
+                state.in_engine -= 1
+                if self._serving_state(state) == "held":
+                    state.changed.set()
         self._started_watchdog().progress()
 
     async def _generate(self, state: _Caller, number: int, request: Request) -> Tokens:
         """Run a request, queue the chunks of its reply as they come, and return the last one."""
         self._capabilities.check_request(request)
-        async with self._admitted() as engine:
+        async with self._admitted(state) as engine:
             if not request.chunk_tokens or "chunks" not in self._capabilities:
                 return await engine.generate(request)
             sent = 0

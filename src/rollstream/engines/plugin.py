@@ -9,7 +9,7 @@ import numpy as np
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.common import reply_fault
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
-from rollstream.errors import InputError, PermanentError
+from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.util.loading import load
 from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
@@ -103,7 +103,10 @@ class PluginEngine(Engine):
         await self._inner.wake()
 
     def check(self) -> None:
-        self._inner.check()
+        try:
+            self._inner.check()
+        except Exception as error:
+            raise RollstreamError(describe(error)) from error
 
     async def close(self) -> None:
         await self._inner.close()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -148,6 +148,13 @@ EngineAnswer = tuple[int, Tokens | RollstreamError]
 """A request's number, with the next chunk of its reply or with its error. The last chunk has a `finish_reason`."""
 
 
+ServingState = Literal["serving", "paused", "held"]
+"""What an engine does for one caller. Deadlines run only while it is `serving`.
+
+`held` means that the caller's requests wait and that none is in the engine, so that none can be the cause of its death.
+"""
+
+
 class EngineApi(ActorApi, Protocol):
     """The methods of an engine's actor: first those that runners call, then those of the scheduler's weight sync.
 
@@ -161,14 +168,23 @@ class EngineApi(ActorApi, Protocol):
     def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> Awaitable[None]:
         """Start numbered requests and abort earlier ones. Returns once the aborts have reached the engine."""
 
-    def collect(self, caller: str, paused: bool) -> Awaitable[tuple[list[EngineAnswer], bool]]:
-        """Wait for answers, or until the engine's state differs from `paused`. Returns the answers and that state."""
+    def collect(self, caller: str, known: ServingState) -> Awaitable[tuple[list[EngineAnswer], ServingState]]:
+        """Wait for answers, or until the engine's state differs from `known`. Returns the answers and that state."""
 
     def forget(self, callers: Sequence[str]) -> Awaitable[None]:
         """Abort the requests of callers that have died."""
 
-    def score(self, tokens: Ids) -> Awaitable[Floats]:
+    def score(self, caller: str, tokens: Ids) -> Awaitable[Floats]:
         """Return the logprob of each token but the first."""
+
+    def reserve(self, caller: str) -> Awaitable[None]:
+        """Hold all other callers' requests. Returns once none is running, and the engine has passed `self_test`."""
+
+    def release(self, caller: str) -> Awaitable[None]:
+        """End this caller's reservation."""
+
+    def self_test(self) -> Awaitable[None]:
+        """Run a request that no task has chosen, and raise if the engine dies of it."""
 
     def layout(self) -> Awaitable[tuple[str, Layout | None]]:
         """Return the engine's kind, and the tensors that a checkpoint for it must have."""

@@ -22,11 +22,13 @@ class Slice(msgspec.Struct, omit_defaults=True):
     failure: Failure | None = None
     """The latest of those failures."""
     crashes: int = 0
-    """The number of runners that died or froze while the slice ran on them."""
+    """The number of runners and engines whose death or freeze the slice is suspected of."""
     company: int = 0
     """The most slices that may run together on the quarantine runner if this is one of them, or 0 for no limit."""
     solo_crashes: int = 0
-    """The number of times that it crashed the quarantine runner while it ran there alone."""
+    """The number of times that it crashed the quarantine runner, or an engine, while it ran there alone."""
+    engine_loss: str = ""
+    """The engine that it was last running in at a crash, and why that was lost. Empty if that crash was a runner's."""
 
 
 class LiveTask(msgspec.Struct, omit_defaults=True):
@@ -59,6 +61,18 @@ class Lease(msgspec.Struct, array_like=True):
     kind: Kind
     task: bytes
     """The encoded task."""
+    isolated: bool = False
+    """Whether its requests may run only in an engine that is reserved for them."""
+
+
+class EngineCrash(msgspec.Struct, frozen=True):
+    """A runner's report that an attempt is suspected of an engine's death."""
+
+    engine: str
+    cause: str
+    """What the runner saw of the death, which may be nothing."""
+    isolated: int = 0
+    """How many isolated attempts had the engine to themselves, or 0 if this one was not isolated."""
 
 
 class Commit(msgspec.Struct, omit_defaults=True):

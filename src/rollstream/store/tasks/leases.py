@@ -89,6 +89,7 @@ class Leases:
         leases = [
             {"seq": seq, "index": index, "token": state.token}
             | {"crashes": state.crashes, "company": state.company, "solo_crashes": state.solo_crashes}
+            | {"engine_loss": state.engine_loss}
             for seq, index, state in slices
         ]
         await self._client.run_as_leader("tasks/revoke", {"epoch": epoch, "leases": leases})

@@ -6,6 +6,7 @@ for _, lease in ipairs(args.leases) do
   local task, slice = check_lease(lease)
   if task then
     slice.crashes, slice.company, slice.solo_crashes = lease.crashes, lease.company, lease.solo_crashes
+    slice.engine_loss = lease.engine_loss
     end_lease(lease.seq, task, slice)
     changes[#changes + 1] = {seq = lease.seq, index = lease.index, slice = slice}
   end
