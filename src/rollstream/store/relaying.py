@@ -57,6 +57,10 @@ class _RelayingPipeline(Pipeline):
 
     owner: RelayingRedis
 
+    def annotate_exception(self, exception: Exception, number: int, command: Sequence[Any]) -> None:
+        # redis-py would format each refused job's whole payload, which costs more than to send it.
+        super().annotate_exception(exception, number, command[:2])
+
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         commands = list(self.command_stack)
         try:
