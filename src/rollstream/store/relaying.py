@@ -59,7 +59,7 @@ class _RelayingPipeline(Pipeline):
 
     def annotate_exception(self, exception: Exception, number: int, command: Sequence[Any]) -> None:
         # redis-py would format each refused job's whole payload, which costs more than to send it.
-        super().annotate_exception(exception, number, command[:2])
+        super().annotate_exception(exception, number, command[:2])  # type: ignore[no-untyped-call]
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
         commands = list(self.command_stack)
