@@ -2,22 +2,26 @@
 
 A file is written before its records are trimmed from Redis. As the one service that is sure to see the run's folder,
 the archiver also restores a Redis that has lost the run, mirrors the checkpoints, and pauses admission while the disk
-or Redis is full.
+or Redis is full. It also deletes the blobs that nothing refers to.
 """
 
 import asyncio
 import logging
 import time
+from collections.abc import Iterator, Mapping, Sequence
 
 from rollstream.cluster.identity import read_stamp
 from rollstream.config import Config
 from rollstream.monitoring.data_quality import WarningLog
 from rollstream.store import Store, capacity
-from rollstream.store.log.archive import Archive
+from rollstream.store.blobs.blobs import BlobGoneError
+from rollstream.store.blobs.reference import Reference
+from rollstream.store.log.archive import Archive, Segment
 from rollstream.store.log.streams import Mark
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.restore import restore_if_needed
 from rollstream.store.recovery.resume import check_archive, resume
+from rollstream.util.aio import race
 from rollstream.util.logs import about
 from rollstream.wire.journal import Outcome, Record
 
@@ -31,6 +35,7 @@ _IDLE_POLL_INTERVAL = 2.0
 _IDLE_AFTER = 5.0
 """Seconds without a change in the unarchived bytes after which the archiver polls less often."""
 _RETRY_AFTER = 1.0
+_MEASURE_INTERVAL = 2.0
 
 
 class Archiver:
@@ -39,12 +44,13 @@ class Archiver:
     def __init__(self, config: Config, store: Store) -> None:
         self._config, self._store, self._log, self._archive = config, store, store.log, Archive(config.dir)
         self._interval = config.pipeline.archive_every
-        self._flush_bytes = min(_FILE_BYTES, config.pipeline.max_bytes // 2)
+        # Groups may have only a quarter of `max_bytes`, and a file is written before they fill that.
+        self._flush_bytes = min(_FILE_BYTES, config.pipeline.max_bytes // 8)
         self._written = Mark()
         self._warnings = WarningLog(store)
         self._write_error: str | None = None
         self._out_of_space = False
-        self._checked_at = self._swept_at = -float("inf")
+        self._checked_at = self._measured_at = self._swept_at = -float("inf")
 
     async def run(self) -> None:
         """Write a file on request, when enough bytes are waiting, when space is short, and every `archive_every`."""
@@ -72,11 +78,15 @@ class Archiver:
                 await asyncio.sleep(_RETRY_AFTER)
 
     async def _maintain(self) -> None:
-        """Do whichever periodic jobs are due: restore Redis, check capacity, sweep the archive, mirror checkpoints."""
+        """Do whichever periodic jobs are due: restore Redis, check capacity, clean up, mirror checkpoints."""
         if (now := time.monotonic()) - self._checked_at >= _POLL_INTERVAL:
             self._checked_at = now
             await restore_if_needed(self._store, self._config, self._archive)
             await self._check_capacity()
+        await self._store.blobs.collect()
+        if now - self._measured_at >= _MEASURE_INTERVAL:
+            self._measured_at = now
+            await capacity.measure_other_bytes(self._store.client, self._config)
         if now - self._swept_at >= self._interval:
             self._swept_at = now
             await asyncio.to_thread(self._archive.sweep)
@@ -110,7 +120,10 @@ class Archiver:
             whole = len(payloads) == len(kept) and not guard.tripped
             if not records or not whole or await self._log.archived() != start:
                 return 0
-            segment = await asyncio.to_thread(self._archive.write, start, records, payloads)
+            try:
+                segment = await self._write(start, records, payloads)
+            except BlobGoneError:  # Another archiver has written the file, or Redis has rolled back.
+                return 0
         # Dead tasks are logged here, since each passes through the journal, whichever service gave the verdict.
         for record in segment.records:
             if isinstance(record, Outcome) and record.outcome == "dead":
@@ -122,6 +135,31 @@ class Archiver:
         await self._log.mark_archived(start.position, segment.end, segment.records)
         self._written = segment.end
         return len(segment.records)
+
+    async def _write(self, start: Mark, records: Sequence[Record], payloads: Mapping[int, bytes]) -> Segment:
+        """Write a file in a thread, which fetches each blob through the event loop, a piece at a time."""
+        loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+        async def give_up_when_ended() -> None:
+            await ended.wait()
+            raise BlobGoneError
+
+        def pieces(reference: Reference) -> Iterator[bytes]:
+            source = self._store.blobs.pieces(reference)
+            while piece := asyncio.run_coroutine_threadsafe(
+                race(give_up_when_ended(), anext(source, None)), loop
+            ).result():
+                yield piece
+
+        groups = {
+            position: pieces(reference) if (reference := Reference.parse(payload)) else payload
+            for position, payload in payloads.items()
+        }
+        try:
+            return await asyncio.to_thread(self._archive.write, start, records, groups)
+        finally:
+            # A thread cannot be cancelled, and must not wait for Redis once the archiver has stopped.
+            ended.set()
 
     async def _next_records(self, after: int) -> list[Record]:
         """Return the journal records that follow position `after`, up to one file's worth."""

@@ -6,15 +6,18 @@ from rollstream.monitoring.reduce import summarize
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
 from rollstream.store.tasks.results import Result, Verdict
-from rollstream.wire import Group, decode_group, encode_group
+from rollstream.wire import Group, decode_group
+from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure, FailureError
+from rollstream.wire.journal import GroupLayout
+from rollstream.wire.limits import encode_within
 
-Decision = tuple[Verdict, bytes]
+Decision = tuple[Verdict, Payload]
 """A verdict with the encoded group to keep, which is empty if there is none."""
 
 
 def dead(result: Result, error: BaseException) -> Decision:
-    """Return the decision that dead-letters a result. The store keeps its samples, so a retry generates nothing."""
+    """Return the decision that dead-letters a result. The store keeps its samples for a retry, if it has room."""
     failure = Failure.of(error)
     return Verdict(result.id, result.seq, "dead", failure.message, failure.traceback), b""
 
@@ -44,7 +47,9 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
         for experience in group.experiences:
             experience.response, experience.messages = "", []
             experience.reasoning, experience.parsed_content = "", None
-    payload = encode_group(group)
+    payload = encode_within(group, config.pipeline.max_group_bytes)
+    if verdict.outcome == "delivered":
+        verdict.layout = GroupLayout.of(group)
     if group.kind == "train" and not chain.runs_inline:
         # Encoding checks no types, and a group in the log that cannot be read would stop every reader at it.
         try:

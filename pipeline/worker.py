@@ -2,12 +2,14 @@
 
 Any number of workers may share the stream. A result stays in it until its verdict, so a worker's death loses nothing.
 Groups that need no waiting are settled in batches. Each other group gets its own task, so that it delays none of them.
+Those tasks are bounded by count and by bytes, and the results beyond that wait in Redis.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,11 +19,15 @@ from rollstream.pipeline.raw import RawCopy
 from rollstream.pipeline.scoring.rewards import Scoring
 from rollstream.pipeline.verdicts import Decision, dead, decide
 from rollstream.store import Store
+from rollstream.store.blobs.blobs import BlobGoneError
+from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.tasks.results import Result
 from rollstream.util.aio import cancel, race
 from rollstream.wire.failure import Failure, FailureError
 
 _BATCH_SIZE = 64
+MAX_BYTES = 256 << 20
+"""The bytes of groups in memory at which a worker starts no more. It takes larger groups singly, beside those."""
 ABANDONED_AFTER = 2.0
 """Seconds after which a result whose claim has not been renewed may be taken over."""
 _MAX_CRASH_COUNT = 3
@@ -32,17 +38,34 @@ further only if a worker crashes while this is the one suspect being processed.
 """
 
 
+@dataclass
+class _Queue:
+    """Claimed results that wait in Redis for their turn, and the room that is left for those in memory."""
+
+    free_groups: int
+    free_bytes: int
+    waiting: deque[tuple[str, int, int]] = field(default_factory=deque)
+    """The id, crash count and size of each result."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.free_groups > 0 and self.free_bytes > 0
+
+    def use(self, groups: int, size: int) -> None:
+        self.free_groups -= groups
+        self.free_bytes -= size
+
+
 class Worker:
     """One consumer of the results stream, which scores groups, applies the operators and records the verdicts."""
 
     def __init__(self, config: Config, store: Store, name: str, models: object = None) -> None:
-        self._results, self._name, self._max_groups = store.results, name, config.pipeline.max_groups
+        self._results, self._name = store.results, name
         self._scoring, self._chain = Scoring(config, store, models), Chain(config, models)
         self._decide = partial(decide, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
         self._claimed: set[str] = set()
         self._working: dict[str, asyncio.Task[None]] = {}
-        self._backlog: deque[tuple[str, int]] = deque()
-        """The ids and crash counts of claimed results beyond `max_groups`. Their payloads stay in Redis."""
+        self._small, self._large = _Queue(config.pipeline.max_groups, MAX_BYTES), _Queue(1, MAX_BYTES)
         self._suspect_lock = asyncio.Lock()
         self._failure: asyncio.Future[None] = asyncio.Future()
 
@@ -51,7 +74,8 @@ class Worker:
         try:
             await race(self._take_new(), self._take_abandoned(), self._renew_claims(), self._failure, *scorers)
         finally:
-            self._backlog.clear()
+            self._small.waiting.clear()
+            self._large.waiting.clear()
             await cancel(*self._working.values())
 
     def report(self) -> dict[str, Any]:
@@ -62,28 +86,36 @@ class Worker:
     async def _take_new(self) -> None:
         """Read new results. Settle those that need no waiting as a batch, and schedule the others."""
         while True:
-            decisions = []
+            decisions, size = [], 0
             for result in await self._results.take(self._name, _BATCH_SIZE, wait=5):
-                try:
-                    group = result.group()
-                    if self._scoring.needed(group) or (group.kind == "train" and not self._chain.runs_inline):
-                        self._schedule(result.id, 0, result)
-                    else:
-                        decisions.append(await self._decide(result, group))
-                except Exception as error:
-                    decisions.append(dead(result, error))
+                if decision := await self._decide_or_schedule(result):
+                    decisions.append(decision)
+                    if (size := size + result.size) >= SCRIPT_BYTES:
+                        await self._results.finish(decisions)
+                        decisions, size = [], 0
             if decisions:
                 await self._results.finish(decisions)
+
+    async def _decide_or_schedule(self, result: Result) -> Decision | None:
+        try:
+            if result.loaded:
+                group = result.group()
+                if not self._scoring.needed(group) and (group.kind != "train" or self._chain.runs_inline):
+                    return await self._decide(result, group)
+        except Exception as error:
+            return dead(result, error)
+        self._schedule(result, 0)
+        return None
 
     async def _take_abandoned(self) -> None:
         """Take over and schedule the results whose claims nobody has renewed."""
         while True:
             found = await self._results.reclaim(self._name, ABANDONED_AFTER, _BATCH_SIZE)
             for result_id in found:
-                if result_id not in self._claimed:
+                if result_id not in self._claimed and (result := await self._results.get(result_id)):
                     if not (crash_count := await self._results.crash_count(result_id)):
                         await self._results.set_crash_count(self._name, result_id, 1)
-                    self._schedule(result_id, crash_count)
+                    self._schedule(result, crash_count)
             if not found:
                 await asyncio.sleep(ABANDONED_AFTER / 2)
 
@@ -96,27 +128,35 @@ class Worker:
                 if task := self._working.get(settled):  # Another worker settled it first.
                     task.cancel()
 
-    def _schedule(self, result_id: str, crash_count: int, result: Result | None = None) -> None:
-        """Process a result in a task of its own, or add it to the backlog if `max_groups` tasks are running."""
-        self._claimed.add(result_id)
-        if len(self._working) < self._max_groups:
-            task = self._working[result_id] = asyncio.create_task(self._process(result_id, crash_count, result))
-            task.add_done_callback(partial(self._on_done, result_id))
+    def _schedule(self, result: Result, crash_count: int) -> None:
+        """Process a result in a task of its own, now or once there is room for it."""
+        self._claimed.add(result.id)
+        queue = self._large if (size := result.size) > MAX_BYTES else self._small
+        if queue.has_room:
+            self._start(queue, result.id, crash_count, size, result)
         else:
-            self._backlog.append((result_id, crash_count))
+            queue.waiting.append((result.id, crash_count, size))
 
-    def _on_done(self, result_id: str, task: asyncio.Task[None]) -> None:
+    def _start(self, queue: _Queue, result_id: str, crash_count: int, size: int, result: Result | None = None) -> None:
+        queue.use(1, size)
+        task = self._working[result_id] = asyncio.create_task(self._process(result_id, crash_count, result))
+        task.add_done_callback(partial(self._on_done, queue, result_id, size))
+
+    def _on_done(self, queue: _Queue, result_id: str, size: int, task: asyncio.Task[None]) -> None:
         self._claimed.discard(result_id)
         self._working.pop(result_id, None)
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
             self._failure.set_exception(error)
-        if self._backlog:
-            self._schedule(*self._backlog.popleft())
+        queue.use(-1, -size)
+        while queue.waiting and queue.has_room:
+            self._start(queue, *queue.waiting.popleft())
 
     async def _process(self, result_id: str, crash_count: int, result: Result | None) -> None:
         if result := result or await self._results.get(result_id):
             try:
                 decision = await self._score_and_decide(result, crash_count)
+            except BlobGoneError:
+                return  # Another worker has settled the result, or Redis has rolled back to before its commit.
             except Exception as error:
                 decision = dead(result, error)
             await self._results.finish([decision])
@@ -126,8 +166,10 @@ class Worker:
             raise FailureError(
                 Failure(f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process")
             )
-        group = result.group()
-        values = await self._scoring.score_remotely(group)
+        # A group that is too large for the worker's memory ends the process here.
+        async with self._counting_crashes(result, crash_count):
+            group = (await self._results.load(result)).group()
+        values = await self._scoring.score_remotely(group, result.seq)
         async with self._counting_crashes(result, crash_count):
             await self._scoring.score_locally(group, values)
             return await self._decide(result, group)

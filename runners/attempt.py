@@ -7,15 +7,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.client import EngineClient
 from rollstream.episodes.seeds import derive
 from rollstream.runners.executor import Executor
 from rollstream.runners.sample import DeadlineTimer, Sample
 from rollstream.util.logs import about
-from rollstream.wire import Group, decode_task, encode_group
+from rollstream.wire import Group, decode_task
+from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Commit, Lease
+from rollstream.wire.limits import encode_within
 from rollstream.workflows.context import Context
 
 log = logging.getLogger(__name__)
@@ -29,14 +32,15 @@ class Attempt:
         lease: Lease,
         executor: Executor,
         models: Mapping[str, EngineClient],
-        seed: int,
+        config: Config,
         on_sample_end: Callable[["Attempt", Sample], None],
     ) -> None:
         """Prepare the lease's samples, without starting any. Raises if the task cannot be run at all."""
         self.lease, self._executor, self._on_sample_end = lease, executor, on_sample_end
         self.task = decode_task(lease.task)
         self._attempt_context = executor.attempt_context(self.task, models, lease)
-        self._seed, self._share_task = seed, executor.never_mutates(self.task)
+        self._max_group_bytes = config.pipeline.max_group_bytes
+        self._seed, self._share_task = config.seed, executor.never_mutates(self.task)
         timer = DeadlineTimer(lease.timeout, models[POLICY].idle_seconds)
         self._samples = [Sample(number, timer, self._sample_ended) for number in lease.samples]
         self._waiting = deque(self._samples)
@@ -86,7 +90,7 @@ class Attempt:
         if self._slotted:
             self._start_slotted()
 
-    def commit(self) -> tuple[Commit, bytes]:
+    def commit(self) -> tuple[Commit, Payload]:
         """Build the commit: the samples that finished, and the gravest failure of the others, which is logged."""
         commit, payload = self._build_commit()
         if failure := commit.failure:
@@ -94,7 +98,7 @@ class Attempt:
             log.warning("the attempt failed: %s", failure.message, extra=extra)
         return commit, payload
 
-    def _build_commit(self) -> tuple[Commit, bytes]:
+    def _build_commit(self) -> tuple[Commit, Payload]:
         # The samples refer back to this attempt. Dropping them frees their arrays now, not at a garbage collection.
         samples, self._samples = self._samples, []
         lease, done = self.lease, [sample for sample in samples if sample.experiences]
@@ -105,11 +109,12 @@ class Attempt:
         experiences = [experience for sample in done for experience in sample.experiences]
         try:
             task = decode_task(lease.task)  # The workflow may have changed its copy.
-            payload = encode_group(Group(batch_id=lease.batch, kind=lease.kind, task=task, experiences=experiences))
+            group = Group(batch_id=lease.batch, kind=lease.kind, task=task, experiences=experiences)
+            payload = encode_within(group, self._max_group_bytes)
         except Exception as error:
             return permanent_failure(lease, error)
         seconds = time.monotonic() - min(sample.started or 0 for sample in done)
-        return Commit(lease.seq, lease.index, lease.token, [s.number for s in done], failure, seconds), payload
+        return Commit(lease.seq, lease.index, lease.token, [s.number for s in done], failure, seconds, task.n), payload
 
     def report(self) -> dict[str, Any]:
         """Describe the attempt for its runner's heartbeat."""

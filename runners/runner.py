@@ -17,11 +17,12 @@ from rollstream.runners.engine_clients import EngineClients
 from rollstream.runners.executor import Executor
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
+from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.util.aio import cancel, race
 from rollstream.wire.calls import Answer, Call
+from rollstream.wire.codec import Payload
 from rollstream.wire.leases import Change, Commit, EngineCrash, Lease
 
-_COMMIT_BATCH_BYTES = 8 << 20
 _MAX_REPORTED_ATTEMPTS = 8
 
 
@@ -41,8 +42,10 @@ class Runner(Supervised, RunnerApi):
         self._free_slots = config.runners.slots
         self._attempts: dict[str, Attempt] = {}
         self._queue: deque[Attempt] = deque()
-        self._outbox: deque[tuple[Commit, bytes]] = deque()
-        """The commits that Redis has not confirmed."""
+        self._outbox: deque[tuple[Commit, Payload]] = deque()
+        """The commits that Redis has not confirmed, but for the large ones."""
+        self._uploads: dict[str, asyncio.Task[None]] = {}
+        """By token, the commits that are too large for a batch. Each is sent on its own, and so delays no other."""
         self._progressed: set[str] = set()
         """The tokens of the running attempts whose progress the scheduler has yet to hear of."""
         self._unreported = self._served = 0
@@ -66,7 +69,7 @@ class Runner(Supervised, RunnerApi):
     async def adopt(self, epoch: int) -> dict[str, int]:
         self._epoch = max(self._epoch, epoch)
         running = {token: attempt.left for token, attempt in self._attempts.items()}
-        return {commit.token: 0 for commit, _ in self._outbox} | running
+        return {commit.token: 0 for commit, _ in self._outbox} | dict.fromkeys(self._uploads, 0) | running
 
     async def assign(self, epoch: int, leases: Sequence[Lease]) -> None:
         assert self._starting is not None
@@ -75,7 +78,7 @@ class Runner(Supervised, RunnerApi):
         for lease in leases:
             models = self._models.for_lease(lease)
             try:
-                attempt = Attempt(lease, self._starting.result(), models, self._config.seed, self._on_sample_end)
+                attempt = Attempt(lease, self._starting.result(), models, self._config, self._on_sample_end)
             except Exception as error:
                 self._outbox.append(permanent_failure(lease, error))
                 self._commit_due.set()
@@ -90,8 +93,9 @@ class Runner(Supervised, RunnerApi):
                 attempt.stop()
 
     def report(self) -> dict[str, Any]:
-        if self._committer and self._committer.done():
-            self._committer.result()
+        for task in (self._committer, *self._uploads.values()):
+            if task and task.done():
+                task.result()
         return {
             "running": self._config.runners.slots - self._free_slots,
             "leases": len(self._attempts),
@@ -108,6 +112,7 @@ class Runner(Supervised, RunnerApi):
         if self._committer:
             await cancel(self._committer)
         await self.stop(self._epoch, list(self._attempts))
+        await cancel(*self._uploads.values())
         if self._committer and self._starting:
             await self._starting.result().close()
         for client in self._models.values():
@@ -131,7 +136,11 @@ class Runner(Supervised, RunnerApi):
         else:
             del self._attempts[token]
             self._progressed.discard(token)
-            self._outbox.append(attempt.commit())
+            commit, payload = attempt.commit()
+            if len(payload) > SCRIPT_BYTES:
+                self._uploads[token] = asyncio.create_task(self._upload(commit, payload))
+            else:
+                self._outbox.append((commit, payload))
         # A slice waits for its slowest sample, so the scheduler must also hear of slots that come free before that.
         if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
             self._commit_due.set()
@@ -146,7 +155,7 @@ class Runner(Supervised, RunnerApi):
             self._commit_due.clear()
             commits, size = [], 0
             for commit in self._outbox:
-                if size > _COMMIT_BATCH_BYTES:
+                if size >= SCRIPT_BYTES:
                     self._commit_due.set()
                     break
                 commits.append(commit)
@@ -154,11 +163,18 @@ class Runner(Supervised, RunnerApi):
             attempts = [self._attempts[token] for token in self._progressed]
             progress = [Change(attempt.lease.seq, attempt.lease.index, left=attempt.left) for attempt in attempts]
             self._progressed, self._unreported = set(), 0
-            if any(commit.failure for commit, _ in commits):
-                # The retry must not run beside what the engine still has of this attempt.
-                for client in self._models.values():
-                    await client.flush()
             if commits or progress:
-                await self._store.leases.commit(commits, progress)
+                await self._commit(commits, progress)
             for _ in commits:
                 self._outbox.popleft()
+
+    async def _upload(self, commit: Commit, payload: Payload) -> None:
+        await self._commit([(commit, payload)])
+        del self._uploads[commit.token]
+
+    async def _commit(self, commits: Sequence[tuple[Commit, Payload]], progress: Sequence[Change] = ()) -> None:
+        if any(commit.failure for commit, _ in commits):
+            # The retry must not run beside what the engine still has of this attempt.
+            for client in self._models.values():
+                await client.flush()
+        await self._store.leases.commit(commits, progress, int(self._config.pipeline.max_group_bytes))

@@ -43,9 +43,10 @@ class Scoring:
         unscored = [experience for experience in group.experiences if experience.reward is None]
         return bool(unscored) and (bool(self._graders.named) or any(map(_inherits_reward, unscored)))
 
-    async def score_remotely(self, group: Group) -> Values:
+    async def score_remotely(self, group: Group, seq: int) -> Values:
         """Run the parts that belong on scorers, and return their values. No user code runs in this process."""
-        return await self._score_parts(group, self._on_scorer, lambda part: part.config.where == "scorer")
+        on_scorer = partial(self._on_scorer, seq)
+        return await self._score_parts(group, on_scorer, lambda part: part.config.where == "scorer")
 
     async def score_locally(self, group: Group, values: Values) -> None:
         """Run the remaining parts in this process, and set the rewards from those and the scorers' `values`."""
@@ -103,9 +104,9 @@ class Scoring:
             await asyncio.sleep(self._backoff * 2**attempt)
             attempt += 1
 
-    async def _on_scorer(self, grader: Grader, part: RewardPart, single: Group) -> float:
+    async def _on_scorer(self, seq: int, grader: Grader, part: RewardPart, single: Group) -> float:
         assert self.scorers
-        report = await self.scorers.score(grader.name, part.name, encode_group(single), part.config.timeout)
+        report = await self.scorers.score(grader.name, part.name, encode_group(single), part.config.timeout, seq)
         assert report.value is not None
         single.experiences[0].metrics |= report.metrics
         return report.value

@@ -6,17 +6,20 @@ import time
 from contextlib import suppress
 
 import msgspec
+from redis import RedisError
 
 from rollstream.config import Config
 from rollstream.episodes.grader import Graders, RewardPart
 from rollstream.errors import InputError, describe
 from rollstream.pipeline.scoring.confine import confined
 from rollstream.store import Store
+from rollstream.store.blobs.blobs import BlobGoneError
 from rollstream.store.registry import Process, this_process
 from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
 from rollstream.util import formats, user_code
 from rollstream.util.aio import race
 from rollstream.wire import decode_group
+from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure
 
 log = logging.getLogger(__name__)
@@ -62,10 +65,10 @@ class Scorer:
         started = time.monotonic()
         try:
             report_alive()
-            part = self._part(request)
-            answer = confined(lambda: _score(part, request), part.config.timeout, part.config.memory, report_alive)
+            part, group = self._part(request), self._jobs.group_of(request, report_alive)
+            answer = confined(lambda: _score(part, group), part.config.timeout, part.config.memory, report_alive)
             report = msgspec.msgpack.decode(answer, type=ScoreReport)
-        except _JobAbortedError:
+        except (_JobAbortedError, BlobGoneError, RedisError):
             return
         except Exception as error:
             report = ScoreReport.of(Failure.of(error))
@@ -84,10 +87,10 @@ class Scorer:
         raise InputError(f"the config of {self._process.name} does not list it")
 
 
-def _score(part: RewardPart, request: ScoreRequest) -> bytes:
+def _score(part: RewardPart, payload: Payload) -> bytes:
     """Score a job's experience inside the child, and return the encoded report of its value or its failure."""
     try:
-        group = decode_group(request.group)
+        group = decode_group(payload)
         experience = group.experiences[0]
         value = part.score_blocking(experience, group.task)
         report = ScoreReport(

@@ -14,6 +14,7 @@ from rollstream.errors import describe
 from rollstream.store import Store
 from rollstream.store.tasks.scoring_queue import OUTAGE, ScoreReport, ScoreRequest, ScoringQueue
 from rollstream.util.aio import race
+from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure, FailureError
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class ScorerClient:
 
     def __init__(self, store: Store) -> None:
         self._jobs, self._name = ScoringQueue(store.client), secrets.token_hex(8)
+        self._blobs = store.blobs
         self.pending: dict[str, _PendingJob] = {}
         self._unsent: dict[str, ScoreRequest] = {}
         self._withdrawn: list[str] = []
@@ -60,22 +62,16 @@ class ScorerClient:
         finally:
             self._jobs.close()
 
-    async def score(self, reward: str, part: str, group: bytes, timeout: float) -> ScoreReport:
-        """Have a scorer call a reward part, resending the job if it is lost. Raises FailureError if the call fails."""
-        request, losses = ScoreRequest(self._name, reward, part, group), 0
+    async def score(self, reward: str, part: str, group: Payload, timeout: float, seq: int) -> ScoreReport:
+        """Have a scorer call a reward part, resending the job if it is lost. Raises FailureError if the call fails.
+
+        A large group is sent as a blob, which counts toward the task numbered `seq`.
+        """
+        losses = 0
         while losses < _MAX_LOSSES:
-            job_id, job = f"{self._name}-{secrets.token_hex(8)}", _PendingJob(timeout)
-            self.pending[job_id], self._unsent[job_id], report = job, request, None
-            self._send_due.set()
-            try:
-                report = await job.answer
-            finally:
-                del self.pending[job_id]
-                # A running job is not withdrawn: its scorer finishes it and removes it.
-                running = job.started and job.answer.cancelled()
-                if not (report or running or self._unsent.pop(job_id, None)):
-                    self._withdrawn.append(job_id)
-                    self._send_due.set()
+            job = _PendingJob(timeout)
+            async with self._blobs.staged(group, seq) as payload:
+                report = await self._ask(job, ScoreRequest(self._name, reward, part, bytes(payload)))
             if report and report.failure:
                 raise FailureError(report.failure)
             if report:
@@ -83,6 +79,22 @@ class ScorerClient:
             log.warning("a job for reward %r was lost, and is sent again", part)
             losses += job.started
         raise FailureError(Failure(f"{losses} scorers died or froze while they ran it", permanent=True))
+
+    async def _ask(self, job: _PendingJob, request: ScoreRequest) -> ScoreReport | None:
+        """Send a job once, and return its report, or None if it was lost."""
+        job_id = f"{self._name}-{secrets.token_hex(8)}"
+        self.pending[job_id], self._unsent[job_id], report = job, request, None
+        self._send_due.set()
+        try:
+            report = await job.answer
+        finally:
+            del self.pending[job_id]
+            # A running job is not withdrawn: its scorer finishes it and removes it.
+            running = job.started and job.answer.cancelled()
+            if not (report or running or self._unsent.pop(job_id, None)):
+                self._withdrawn.append(job_id)
+                self._send_due.set()
+        return report
 
     async def _send(self) -> None:
         while True:

@@ -43,6 +43,10 @@ class ContextFullError(PermanentError):
     """A prompt fills the model's `max_length`, so that no token of a reply would fit."""
 
 
+class RefusedError(PermanentError):
+    """Redis is up and refuses a command, as it does one that is past its limits on size."""
+
+
 def describe(error: BaseException) -> str:
     """Describe an error for a person: a RollstreamError by its message, and any other by its type and message."""
     if isinstance(error, RollstreamError):

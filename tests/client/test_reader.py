@@ -3,11 +3,13 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 
 from rollstream.client import deadlock
 from rollstream.client.run import AsyncRun
 from rollstream.errors import FencedError, FormatError, InputError, RollstreamError, UnavailableError, WaitTimeoutError
+from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
@@ -313,3 +315,25 @@ async def test_groups_resume_after_what_a_state_had_seen(fed, by_state):
     assert sorted(seen) == every(11)
     with pytest.raises(InputError, match="rank 0 of 2"):
         await rig.run.reader().load_state_dict(states[0])
+
+
+@pytest.mark.parametrize("has_layouts", [True, False])
+async def test_a_rank_fetches_only_its_share_and_knows_the_whole_step(fed, monkeypatch, has_layouts):
+    rig = await fed(6, groups_per_step=6)
+    whole = await anext(rig.run.reader("other").steps(timeout=60))
+    fetched, groups_at, step_at = [], History.groups_at, History.step
+
+    async def noting(self, offsets):
+        fetched.extend(offsets)
+        return await groups_at(self, offsets)
+
+    async def as_format_1(self, *args):
+        return msgspec.structs.replace(await step_at(self, *args), layouts=[])
+
+    monkeypatch.setattr(History, "groups_at", noting)
+    if not has_layouts:
+        monkeypatch.setattr(History, "step", as_format_1)
+    share = await anext(rig.run.reader(rank=1, world_size=3).steps(timeout=60))
+    assert ids(share) == ids(whole)[1::3] and len(fetched) == (2 if has_layouts else 6)
+    assert share.total_tokens == sum(one.action_mask.sum() for one in whole.experiences)
+    assert share._lengths == [[len(one.tokens) for one in whole.experiences[rank::3]] for rank in range(3)]

@@ -187,7 +187,7 @@ async def test_backpressure_shows_depth_and_age(rig):
     await started.run.submit(tasks(2))
     await says(
         started.store,
-        r"paused for backpressure: Redis holds \d+ bytes \(pipeline.max_bytes is 100 bytes\); "
+        r"paused for backpressure: Redis holds \d+ \w+ \(pipeline.max_bytes is 100 bytes\); "
         r"1 step not acknowledged, the oldest ready for \d+ s",
     )
 
@@ -197,7 +197,7 @@ async def test_an_archive_that_lags(rig, monkeypatch):
     started = await rig(pipeline={"max_bytes": 100})
     await started.roll(tasks(2))
     await started.run.submit(tasks(2))
-    await says(started.store, r"paused: the archive has yet to take \d+ bytes .*")
+    await says(started.store, r"paused: the archive has yet to take \d+ \w+ .*")
 
 
 async def test_weights_that_are_loading_and_then_the_version_that_each_runner_calls(rig, monkeypatch):

@@ -6,7 +6,7 @@ import signal
 import pytest
 from redis.exceptions import ResponseError
 
-from rollstream.errors import UnavailableError
+from rollstream.errors import RefusedError, UnavailableError
 from rollstream.store import scripts
 from rollstream.store.client import RedisClient
 from tests.support.waiting import eventually
@@ -77,3 +77,13 @@ async def test_hundreds_of_commands_can_wait_at_once(client, own_redis):
     await eventually(lambda: own_redis.client().info("clients")["blocked_clients"] == 200 or waiting.done())
     own_redis.client().rpush("list", *range(200))
     assert len({value for _, value in await waiting}) == 200
+
+
+@pytest.mark.parametrize("limit", ["proto-max-bulk-len", "client-query-buffer-limit"])
+async def test_a_command_past_a_limit_of_redis_is_refused_and_not_sent_for_ever(client, own_redis, limit, monkeypatch):
+    monkeypatch.setattr("rollstream.store.client._REFUSED_AFTER", 3)
+    own_redis.client().config_set(limit, "1mb")
+    client.retry_timeout = None
+    with pytest.raises(RefusedError, match=r"is up, and refuses a command of 8 MiB .* raise its proto-max-bulk-len"):
+        await client.call("SET", "key", bytes(8 << 20))
+    assert await client.call("ECHO", "mine") == b"mine"

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rollstream.client.collate import length_of
 from rollstream.client.deadlock import DeadlockDetector
 from rollstream.client.rollback import HandedOut, is_archived
 from rollstream.client.step import Step
@@ -25,8 +24,9 @@ from rollstream.store.log.streams import CursorId
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util import formats
 from rollstream.util.bridge import Bridge
-from rollstream.wire import Experience, Group, decode_group
-from rollstream.wire.journal import Sealed
+from rollstream.wire import Group, decode_group
+from rollstream.wire.codec import Payload
+from rollstream.wire.journal import GroupLayout, Sealed
 from rollstream.wire.weights import Version
 
 if TYPE_CHECKING:
@@ -113,23 +113,26 @@ class AsyncReader:
         return sealed
 
     async def _read(self, sealed: Sealed) -> Step:
-        """Fetch a step and return this rank's share.
+        """Fetch and return this rank's share of a step.
 
-        Every rank decodes the whole step, so that the ranks agree on its totals without communicating.
+        The step's record has each group's layout, so the ranks agree on its totals without communicating. Where it
+        lacks one, every rank fetches that group.
         """
         _, rank, world_size, _ = self._cursor_id
+        layouts = list(sealed.layouts) or [GroupLayout() for _ in sealed.offsets]
+        wanted = [index for index, layout in enumerate(layouts) if index % world_size == rank or not layout.lengths]
         own_groups: list[Group] = []
-        lengths: list[list[int]] = [[] for _ in range(world_size)]
-        tokens, used = 0, set[int]()
-        for first in range(0, len(sealed.offsets), _PAGE_SIZE):
-            payloads = await self._history.groups_at(sealed.offsets[first : first + _PAGE_SIZE])
-            for index, payload in enumerate(payloads, first):
-                group = decode_group(payload)
-                used |= _versions_in(group)
-                tokens += sum(map(_count_action_tokens, group.experiences))
-                lengths[index % world_size] += map(length_of, group.experiences)
+        for first in range(0, len(wanted), _PAGE_SIZE):
+            page = wanted[first : first + _PAGE_SIZE]
+            payloads = await self._history.groups_at([sealed.offsets[index] for index in page])
+            for index, group in zip(page, map(decode_group, payloads), strict=True):
+                if not layouts[index].lengths:
+                    layouts[index] = GroupLayout.of(group)
                 if index % world_size == rank:
                     own_groups.append(group)
+        lengths = [[n for layout in layouts[each::world_size] for n in layout.lengths] for each in range(world_size)]
+        tokens = sum(layout.action_tokens for layout in layouts)
+        used = {version for layout in layouts for version in layout.versions}
         versions = await self._mark_abandoned(own_groups, used)
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
         ack = partial(self._ack, self._cursor_id, sealed.step)
@@ -167,7 +170,7 @@ class AsyncReader:
             else:
                 self._offset = after + len(payloads)
 
-    async def _await_groups(self, timeout: float | None) -> list[bytes]:
+    async def _await_groups(self, timeout: float | None) -> list[Payload]:
         """Acknowledge the groups read so far and wait for the next page, which is empty at the end of the data."""
         what = "the next group"
         wait = Wait(self._store, what, timeout, for_training=True)
@@ -246,10 +249,6 @@ class AsyncReader:
             if number and (sealed := await self._history.step(number)):
                 return sealed.time
         return None
-
-
-def _count_action_tokens(experience: Experience) -> int:
-    return len(experience.response_ids) if experience.mask is None else int(experience.mask.sum())
 
 
 def _versions_in(group: Group) -> set[int]:

@@ -57,6 +57,8 @@ class PipelineConfig(Section):
     keep_text: bool = True
     """Deliver each reply's text and messages beside its token ids."""
     max_bytes: ByteSize = ByteSize(1 << 30)
-    """Bytes of groups in Redis, not yet archived and acknowledged, at which the admission of tasks pauses."""
+    """Bytes of the run in Redis, mostly of groups on their way to the trainer, at which admission pauses."""
+    max_group_bytes: ByteSize = Field(ByteSize(4 << 30), gt=1)
+    """The most bytes of one encoded group. The task of a larger one is dead."""
     archive_every: float = Field(10, gt=0)
     """Seconds after which finished groups are written to the archive, if they have not filled a file before."""

@@ -167,9 +167,13 @@ def _admission_paused(run: StatusFields) -> Diagnosis | None:
     Pacing keeps tasks queued most of the time in a healthy run, so by itself it explains nothing.
     """
     awaited = run["batch"]["tasks"] if "batch" in run else run["oldest"]
-    if not run["held"] or any(task["seconds"] is not None for task in awaited):
+    all_scoring = run["held"] == "pipeline" and not run["running"]
+    if not all_scoring and (not run["held"] or any(task["seconds"] is not None for task in awaited)):
         return None
-    usage = f"{size(run['bytes'])} (pipeline.max_bytes is {size(run['max_bytes'])})"
+    usage = f"{size(run['bytes'] + run['other_bytes'])} (pipeline.max_bytes is {size(run['max_bytes'])})"
+    if run["held"] == "pipeline":
+        waiting = counted(run["scoring"], "group")
+        return Diagnosis("paused", f"paused: Redis holds {usage}, and rewards or operators have {waiting} to finish")
     if run["held"] == "archive" or not run["trainer"]:
         return Diagnosis("paused", f"paused: the archive has yet to take {usage}")
     unacked = ""

@@ -54,7 +54,7 @@ class _Snapshot(Collector):
         yield gauge("oldest_step_seconds", "How long the oldest unacknowledged step has been ready.", step_age)
         yield gauge("weights_version", "The latest version of the weights.", run["version"])
         yield gauge("weights_step", "The trainer's step of the weights that every engine has.", run["weights_step"])
-        yield gauge("held_bytes", "Bytes of groups that Redis holds.", run["bytes"])
+        yield gauge("held_bytes", "Bytes of the run in Redis.", run["bytes"] + run["other_bytes"])
         yield gauge("held_bytes_limit", "The bytes at which admission pauses.", run["max_bytes"])
         yield gauge("unarchived_records", "Records that the archive lacks.", run["position"] - run["archived"])
         up = Counter(dict.fromkeys(("scheduler", "pipeline", *actor_stats), 0))

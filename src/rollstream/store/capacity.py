@@ -1,16 +1,21 @@
-"""Detects a full disk or a full Redis, and records it so that the run stops taking on work."""
+"""Measures the run's use of the disk and of Redis, and records it so that a full run stops taking on work."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from redis.exceptions import ResponseError
 
+from rollstream.config import Config
 from rollstream.errors import UnavailableError
 from rollstream.store.client import RedisClient
-from rollstream.store.keys import Key
+from rollstream.store.keys import Key, scoring_queue
 
 # This much disk stays free for the work in flight, and for an embedded Redis, which exits if it cannot write.
 _DISK_RESERVE = 256 << 20
+_COUNTED_BY_SCRIPTS = {Key.PARTS, Key.RESULTS, Key.DEAD_SAMPLES, Key.EXPERIENCES, Key.ASIDES, Key.BLOB}
+_SAMPLES = 64
+"""How many of a key's entries, or of the scoring jobs, are measured to estimate the size of all."""
 
 
 def lack_of_disk(folder: Path) -> str | None:
@@ -43,3 +48,16 @@ async def record_full(client: RedisClient, disk: str | None, memory: str | None)
     if changed := [message and message.decode() for message in known] != [disk, memory]:
         await client.run("capacity", {"disk": disk, "memory": memory})
     return changed
+
+
+async def measure_other_bytes(client: RedisClient, config: Config) -> None:
+    """Estimate and record the size of all that the run has in Redis but its groups, which the scripts count exactly."""
+    # Some hosted servers forbid MEMORY USAGE. There only the groups count.
+    with suppress(UnavailableError, ResponseError):
+        queue = f"rq:queue:{scoring_queue(client.name)}"
+        queued = await client.call("LLEN", queue) if config.needs_scorers else 0
+        jobs = [b"rq:job:" + job for job in await client.call("LRANGE", queue, 0, _SAMPLES - 1)] if queued else []
+        keys = [client.key(key) for key in Key if key not in _COUNTED_BY_SCRIPTS]
+        args = {"samples": _SAMPLES, "queued_jobs": queued, "jobs": len(jobs), "keys": len(keys)}
+        args["precision"] = config.pipeline.max_bytes // 1024
+        await client.run("measure", args, more_keys=[*map(bytes.decode, jobs), *keys])

@@ -12,10 +12,12 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from rollstream.errors import FencedError, InputError, StoreFullError, UnavailableError
+from rollstream.errors import FencedError, InputError, RefusedError, StoreFullError, UnavailableError
 from rollstream.store.keys import Key, prefix
 from rollstream.store.scripts import script
+from rollstream.util.formatting import size
 from rollstream.util.logs import redact
+from rollstream.wire.codec import Payload
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,11 @@ _COMMAND_TIMEOUT = 15
 _MAX_BLOCK_SECONDS = 5
 # These errors pass: a slow script, a full disk, a failover in progress, a wipe that the pipeline has yet to restore.
 _TRANSIENT_ERRORS = ("BUSY ", "MISCONF", "MASTERDOWN", "NOREPLICAS", "UNBLOCKED", "NORUN", "NOGROUP")
+_REFUSED_AFTER = 12
+"""How often in a row Redis must close the connection on a command, and answer a PING, for that to count as a refusal.
+
+Redis gives no reason, or one that is lost with the connection, when a command or its reply is past one of its limits.
+"""
 
 
 class RollbackGuard:
@@ -79,8 +86,11 @@ class RedisClient:
         return f"{self._prefix}{name}:{owner}" if owner else self._prefix + name
 
     async def call(self, *command: Any) -> Any:
-        """Send one command and return its reply, retrying as `retry_timeout` allows."""
-        since, delay, warn_after = time.monotonic(), 0.01, 0.0
+        """Send one command and return its reply, retrying as `retry_timeout` allows.
+
+        Raises RefusedError if Redis is up, and this command is past one of its limits.
+        """
+        since, delay, warn_after, closes = time.monotonic(), 0.01, 0.0, 0
         while True:
             full = False
             try:
@@ -90,10 +100,14 @@ class RedisClient:
             except exceptions.OutOfMemoryError:
                 full, cause = True, "Redis is out of memory and takes no new tasks until some finish"
             except (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, OSError) as error:
-                cause = str(error)
+                cause, closes = str(error), closes + 1 if await self._closed_while_up(command, error) else 0
+                if closes == _REFUSED_AFTER:
+                    raise self._refusal(command, "it closes the connection each time") from None
             except exceptions.ResponseError as error:
                 if full := (cause := str(error)).startswith("FULL "):
                     cause = f"{cause.removeprefix('FULL ')}, so the run takes no new tasks"
+                elif cause.startswith("Protocol error"):
+                    raise self._refusal(command, cause) from None
                 elif not cause.startswith(_TRANSIENT_ERRORS):
                     raise
             if full and self.retry_timeout is not None:
@@ -108,6 +122,26 @@ class RedisClient:
             await asyncio.sleep(delay)
             delay = min(delay * 2, 0.25)
 
+    async def _closed_while_up(self, command: Sequence[Any], error: Exception) -> bool:
+        """Return whether Redis closed the connection on a command, and yet answers another."""
+        closed = isinstance(error, exceptions.ConnectionError | ConnectionError) and "max number" not in str(error)
+        # A proxy may close a connection that waits in a blocking read, which is no refusal.
+        if not closed or "BLOCK" in command:
+            return False
+        try:
+            return bool(await self._execute(["PING"]))
+        except (exceptions.RedisError, OSError):
+            return False
+
+    def _refusal(self, command: Sequence[Any], cause: str) -> RefusedError:
+        sent = size(sum(len(word) for word in command if isinstance(word, str | Payload)))
+        return RefusedError(
+            redact(
+                f"Redis at {self.url} is up, and refuses a command of {sent} ({cause}): raise its proto-max-bulk-len, "
+                "client-query-buffer-limit or client-output-buffer-limit, or the limit of a proxy in front of it"
+            )
+        )
+
     async def _execute(self, command: Sequence[Any]) -> Any:
         try:
             async with asyncio.timeout(self._timeout):
@@ -120,7 +154,9 @@ class RedisClient:
             await self._redis.connection_pool.disconnect(inuse_connections=False)
             raise
 
-    async def run(self, name: str, args: object, payloads: Sequence[bytes] = (), more_keys: Sequence[str] = ()) -> Any:
+    async def run(
+        self, name: str, args: object, payloads: Sequence[Payload] = (), more_keys: Sequence[str] = ()
+    ) -> Any:
         """Run a Lua script, named as `scripts.py` describes, and return its reply."""
         lua = script(name)
         keys = (*map(self.key, lua.keys), *more_keys)

@@ -3,9 +3,10 @@
 Each key is `rs:{NAME}:` and then one of the names below. Python and Lua (`K.name`) can reach a key only through this
 list. The names and their contents are a stored format, `formats.REDIS_KEYS`. Records are MessagePack unless they are
 said to be JSON. A task's `seq` is its number within the run. A lane is one of the streams `tasks`, `evals` and
-`retries`. In stored names, `outside` means agent sessions.
+`retries`. In stored names, `outside` means agent sessions. Any payload of samples or of a group may be a
+`blobs.reference.Reference`.
 
-A run that has scorers also uses RQ's own keys, under `rq:`, for the queue `rollstream-NAME`.
+A run that has scorers also uses RQ's own keys, under `rq:`, for the queue that `scoring_queue` names.
 """
 
 from enum import StrEnum, auto
@@ -14,6 +15,11 @@ from enum import StrEnum, auto
 def prefix(run: str) -> str:
     """Return the start of every key of a run. The braces put them all in one hash slot."""
     return f"rs:{{{run}}}:"
+
+
+def scoring_queue(run: str) -> str:
+    """Return the name of a run's RQ queue."""
+    return f"rollstream-{run}"
 
 
 class Key(StrEnum):
@@ -30,8 +36,10 @@ class Key(StrEnum):
     Ledger: `seq`, `submitted`, `pending:KIND`, `scoring`, `lost`, `outcome:NAME`, `samples:NAME`, `tokens:NAME`,
     `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended` (1 at the end of the training data).
     Admission: `admitted:LANE` (the last `seq` admitted), `places` (the last score given out in `inflight`),
-    `bytes` (of the groups in `experiences` and `asides`), `full:disk` and `full:memory` (messages, while full),
-    `deaths` (the circuit breaker's record of the latest deaths of one cause).
+    `full:disk` and `full:memory` (messages, while full), `deaths` (the circuit breaker's record of the latest deaths of
+    one cause).
+    Memory (see `tasks/lua/lib/memory.lua`): `bytes` (of the groups in `experiences` and `asides`), `work_bytes`,
+    `unowned_bytes`, `dead_bytes`, `other_bytes`.
     Dynamic timeout: `slices` and `slice_ms`, the number and total time of the training slices that succeeded.
     Log: the latest `position`, `offset` and `sealed` step; the last step that the trainer has `acked` and `awaited`.
     Archive: `archived` (a position), `archived_offset`, `archived_step`, `unarchived_bytes`, `archive_wanted`
@@ -76,13 +84,14 @@ class Key(StrEnum):
     """Stream: training tasks that were queued again under a new `seq`. They are admitted first.
 
     They are dead tasks that were retried, and stale groups to generate again. An entry is as in `tasks`, and also has
-    `sizes` and `parts` if the task kept its samples.
+    `sizes` and `parts` if the task kept its samples. Its `head` then has their `bytes` and `blobs`, as in `live`.
     """
     LIVE = auto()
     """Hash: the `seq` of each admitted task to its `LiveTask`, which has its slices and their leases.
 
     The record has more fields that only Lua reads: `lane`, `number` (its batch's), `place` (its score in `inflight`),
-    `parts` (how many it has in `parts`) and `result` (its entry in `results`).
+    `parts` (how many it has in `parts`), `result` (its entry in `results`), `bytes` (of its payloads in either) and
+    `blobs` (the references among those).
     """
     INFLIGHT = auto()
     """Sorted set: the `seq` of each admitted training task that has no outcome, in the order of admission."""
@@ -104,7 +113,12 @@ class Key(StrEnum):
     DEAD_TASKS = auto()
     """Hash: `SEQ` to an encoded dead task, and `SEQ:n` to its number of samples.
 
-    If the task died after generation, `SEQ:parts` and `SEQ:sizes` hold its samples, as `results` did.
+    In format 1 it also had the fields `SEQ:parts` and `SEQ:sizes` of `dead_samples`.
+    """
+    DEAD_SAMPLES = auto()
+    """Hash: the samples of the tasks that died after generation.
+
+    `SEQ:parts` and `SEQ:sizes` are as in `results`, and `SEQ` is a record of their `bytes` and `blobs`, as in `live`.
     """
     FINISHED = auto()
     """Hash: after a restore, each incomplete batch's id to the ids of its tasks that already have an outcome."""
@@ -120,7 +134,7 @@ class Key(StrEnum):
     ASIDES = auto()
     """Stream: groups that are kept but not delivered, such as evals', by journal position, until they are archived."""
     UNSEALED = auto()
-    """Sorted set: `OFFSET:BYTES` of the delivered groups that belong to no step yet.
+    """Sorted set: `OFFSET:BYTES:LAYOUT` of the delivered groups that belong to no step yet. `LAYOUT` may be missing.
 
     The score is the group's step where a step is one batch, its place in the order of admission where steps wait for
     stragglers, and otherwise its offset.
@@ -130,7 +144,21 @@ class Key(StrEnum):
     READERS = auto()
     """Hash: a reader's name to its `ranks`, each with its owner's `token`, `step`, `offset` and `awaited` step."""
     ARCHIVE_REQUESTS = auto()
-    """Stream: the latest request to archive now, which wakes the archiver."""
+    """Stream: the latest request to archive now or to delete blobs, which wakes the archiver."""
+
+    # Blobs.
+    BLOB = auto()
+    """Hashes, as `blob:ID`: the byte at which each piece of a blob starts, to that piece."""
+    BLOBS = auto()
+    """Hash: a blob's id to the number of its bytes that have been written."""
+    BLOB_TOTALS = auto()
+    """Sorted set: the `seq` of each task that has blobs, by their total size."""
+    UNOWNED_BLOBS = auto()
+    """Sorted set: the ids of the blobs that no other key refers to, by the time at which they expire."""
+    EXPERIENCE_BLOBS = auto()
+    """Sorted set: the references in `experiences`, by offset."""
+    ASIDE_BLOBS = auto()
+    """Sorted set: the references in `asides`, by journal position."""
 
     # Weights.
     VERSIONS = auto()

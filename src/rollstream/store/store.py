@@ -6,6 +6,7 @@ from typing import Self
 
 from rollstream.config import Config
 from rollstream.errors import InputError
+from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
 from rollstream.store.control import Control, StatusNotes
@@ -33,6 +34,7 @@ class Store:
         self.batches = Batches(self.client)
         self.leases = Leases(self.client)
         self.results = Results(self.client)
+        self.blobs = Blobs(self.client)
         self.log = Log(self.client)
         self.calls = Calls(self.client)
         self.weights = Weights(self.client)

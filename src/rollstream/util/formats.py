@@ -19,12 +19,12 @@ class Format:
             )
 
 
-REDIS_KEYS = Format(1)
+REDIS_KEYS = Format(2)
 PAYLOAD = Format(3)
-ARCHIVE = Format(1)
+ARCHIVE = Format(2)
 CHECKPOINT = Format(1)
 READER_STATE = Format(1)
-SCORER_JOB = Format(1)
+SCORER_JOB = Format(2)
 GATEWAY_RECORD = Format(2)
 RAW_COPY = Format(1)
 ADDRESS_FILE = Format(1)

@@ -3,8 +3,10 @@
 from typing import Literal, get_args
 
 import msgspec
+import numpy as np
 
 from rollstream.errors import InputError
+from rollstream.wire.experience import Group
 from rollstream.wire.task import Kind
 
 OutcomeName = Literal["delivered", "evaluated", "filtered", "stale", "cancelled", "dead"]
@@ -30,6 +32,27 @@ class Summary(msgspec.Struct, omit_defaults=True):
     """The task's `taskset`."""
     row: int | None = None
     """The task's `row`."""
+
+
+class GroupLayout(msgspec.Struct, array_like=True):
+    """What a rank needs to know of another rank's group, so that all agree on a step without fetching all of it."""
+
+    lengths: list[int] = []
+    """The number of tokens in each experience, prompt included. It is empty if the layout was not recorded."""
+    action_tokens: int = 0
+    """The number of tokens to train on."""
+    versions: list[int] = []
+    """The versions of the weights that sampled a token."""
+
+    @staticmethod
+    def of(group: Group) -> "GroupLayout":
+        lengths, action_tokens, versions = [], 0, set[int]()
+        for one in group.experiences:
+            lengths.append(len(one.prompt_ids) + len(one.response_ids))
+            action_tokens += len(one.response_ids) if one.mask is None else int(np.count_nonzero(one.mask))
+            for _, _, version in one.spans:
+                versions.add(version)
+        return GroupLayout(lengths, action_tokens, sorted(versions))
 
 
 class Closing(msgspec.Struct, omit_defaults=True):
@@ -132,6 +155,8 @@ class Sealed(Entry, tag="sealed"):
     """The size in bytes of those groups."""
     batch: str | None = None
     """The id of the step's batch, if each step is one submitted batch."""
+    layouts: list[GroupLayout] = []
+    """The layout of each group. Format 1 has none, and those of groups from before a restore are empty."""
 
 
 class Published(Entry, tag="published"):

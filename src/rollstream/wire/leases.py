@@ -85,6 +85,8 @@ class Commit(msgspec.Struct, omit_defaults=True):
     failure: Failure | None = None
     seconds: float = 0
     """How long the attempt took, which feeds the dynamic timeout."""
+    n: int = 0
+    """The number of samples in the whole task."""
 
 
 class Change(msgspec.Struct, omit_defaults=True):

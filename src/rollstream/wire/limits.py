@@ -1,4 +1,4 @@
-"""The limits on tasks and batches: well above real use, and checked before anything is queued."""
+"""The limits on tasks, batches and groups: well above real use, and checked before anything is sent to Redis."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from rollstream.errors import FormatError, InputError
-from rollstream.wire.codec import decode_task
+from rollstream.wire.codec import decode_task, encode_group
+from rollstream.wire.experience import Group
 from rollstream.wire.task import Task
 
 MAX_TASK_BYTES = 16 << 20
@@ -67,3 +68,22 @@ def check_batch(batch_id: str, kind: str, tasks: Sequence[Task], payloads: Seque
         if task.id in seen:
             raise InputError(f"batch {batch_id!r} has two tasks with the id {task.id!r}")
         seen.add(task.id)
+
+
+def group_too_large(size: int, limit: int) -> InputError:
+    return InputError(f"the group takes at least {size:,} bytes, and pipeline.max_group_bytes is {limit:,}")
+
+
+def encode_within(group: Group, limit: int) -> bytes:
+    """Encode a group, or raise InputError if it takes more than `limit` bytes.
+
+    Its arrays are measured first, so that a group far past the limit is never copied. The experiences of a sample may
+    share their storage, so only the largest of each counts there.
+    """
+    largest: dict[int, int] = {}
+    for one in group.experiences:
+        arrays = sum([getattr(array, "nbytes", 0) for array in one.arrays.values()]) if one.arrays else 0
+        largest[one.sample] = max(largest.get(one.sample, 0), 8 * len(one.response_ids) + arrays)
+    if (size := sum(largest.values())) > limit or (size := len(payload := encode_group(group))) > limit:
+        raise group_too_large(size, limit)
+    return payload

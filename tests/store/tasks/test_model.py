@@ -78,12 +78,12 @@ class Machine(RuleBasedStateMachine):
             dumps[key] = {name: msgspec.msgpack.decode(value) for name, value in self.redis.hgetall(key).items()}
         return dumps
 
-    async def send_twice(self, name, args, payloads=()):
-        first = await self.send(name, args, payloads)
-        if name == "tasks/inspect":
+    async def send_twice(self, name, args, *rest, **named):
+        first = await self.send(name, args, *rest, **named)
+        if name in ("tasks/inspect", "blobs/expired"):
             return first
         before = self.snapshot()
-        second = await self.send(name, args, payloads)
+        second = await self.send(name, args, *rest, **named)
         assert self.snapshot() == before, f"{name} is not safe to repeat"
         return second if name == "tasks/admit" else first
 
@@ -133,12 +133,13 @@ class Machine(RuleBasedStateMachine):
             task.state = "scoring"
 
     @precondition(lambda self: self.leases)
-    @rule(pick=PICK, failed=st.sampled_from([0, 0, 0, 1, 2]))
-    def commit(self, pick, failed):
+    @rule(pick=PICK, failed=st.sampled_from([0, 0, 0, 1, 2]), blob=st.booleans())
+    def commit(self, pick, failed, blob):
         """Commit as the lease's holder, or as a zombie whose lease ended long ago."""
         for task, lease in self.leases[pick % len(self.leases) :][:3]:
             done, payload = lease.samples[failed:], secrets.token_bytes(4)
             commit = Commit(lease.seq, lease.index, lease.token, done, Failure("no") if failed else None)
+            commit.n = 1 << 30 if blob else 0  # A tiny share of its group makes any payload a blob.
             holds = self.holds(task, lease)
             assert self.do(self.store.leases.commit([(commit, payload)])) == [holds]
             if holds:
@@ -171,9 +172,10 @@ class Machine(RuleBasedStateMachine):
         task = next((task for task in self.having("scoring") if task.seq == result.seq), None)
         verdict = Verdict(result.id, result.seq, outcome, summary=Summary(samples=1))
         payload = b"group" if outcome == "delivered" else b""
+        if task:
+            assert [bytes(part) for part in self.do(self.store.results.load(result)).parts] == task.parts
         assert self.do(self.store.results.finish([(verdict, payload)])) == [task is not None]
         if task:
-            assert [bytes(part) for part in result.parts] == task.parts
             task.state, task.keeps_samples = outcome, outcome == "dead"
 
     @precondition(lambda self: self.having("dead"))
@@ -217,6 +219,13 @@ class Machine(RuleBasedStateMachine):
             map(states.__getitem__, ("queued", "running", "scoring"))
         )
 
+    @invariant()
+    def every_byte_is_counted(self):
+        self.do(self.store.blobs.collect())
+        held = self.having("running", "scoring") + [t for t in self.having("dead", "queued") if t.keeps_samples]
+        samples = sum(len(part) for task in held for part in task.parts)
+        assert self.do(self.store.ledger()).bytes == samples + len(b"group") * len(self.having("delivered"))
+
     def teardown(self):
         try:
             self.check_the_end()
@@ -243,6 +252,8 @@ class Machine(RuleBasedStateMachine):
         assert not self.redis.exists(
             *map(key, ("live", "parts", "inflight", "unsealed", "dead", "dead_tasks", "timers"))
         )
+        self.do(self.store.blobs.collect())
+        assert not [name for name in self.keys() if b"blob" in name or b"dead" in name]
         assert not any(self.redis.xlen(key(stream)) for stream in ("tasks", "retries", "results"))
 
 

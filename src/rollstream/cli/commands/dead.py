@@ -38,7 +38,7 @@ def retry(
     task: Annotated[str | None, typer.Option(help="Only the task with this id.")] = None,
     batch: BatchOption = None,
 ) -> None:
-    """Queue the dead tasks again. One that died after generation keeps its samples."""
+    """Queue the dead tasks again. One that kept its samples is only scored again."""
     import asyncio
 
     from rollstream.cli.handlers import dead

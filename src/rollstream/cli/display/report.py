@@ -41,7 +41,8 @@ def _totals(run: RunStatus) -> Iterator[Sequence[str]]:
     for name in ("placement", "feeder"):
         if run["notes"][name]:
             yield name.capitalize(), run["notes"][name]
-    yield "Redis", f"{size(run['bytes'])} of groups, of at most {size(run['max_bytes'])}"
+    usage = f"{size(run['bytes'])} of groups and {size(run['other_bytes'])} of other data"
+    yield "Redis", f"{usage}, of at most {size(run['max_bytes'])}"
     for label, load in (("Runners", "sample"), ("Engines", "request")):
         actors = run[label.lower()]
         health = f"{actors['healthy']} of {actors['count']} healthy"

@@ -10,10 +10,11 @@ import struct
 import time
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -131,16 +132,32 @@ class Archive:
                 if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                     path.unlink()
 
-    def write(self, start: Mark, records: Sequence[Record], payloads: Mapping[int, bytes]) -> Segment:
-        """Write and return the file that starts at `start`. If another archiver wrote it first, return that one."""
+    def write(self, start: Mark, records: Sequence[Record], payloads: Mapping[int, bytes | Iterable[bytes]]) -> Segment:
+        """Write and return the file that starts at `start`. If another archiver wrote it first, return that one.
+
+        A large group is given as its pieces, so that it is never in memory whole.
+        """
         index = msgspec.msgpack.encode(records)
         try:
             with atomic(self._path(start), overwrite=False) as file:
                 file.write(_HEADER.pack(_MAGIC, formats.ARCHIVE.version, len(index), zlib.crc32(index)) + index)
                 for record in records:
                     if isinstance(record, Outcome) and record.size:
-                        file.write(_CRC.pack(zlib.crc32(payloads[record.position])))
-                        file.write(payloads[record.position])
+                        _write_group(file, payloads[record.position])
         except FileExistsError:
             pass
         return self._open(start)
+
+
+def _write_group(file: BinaryIO, group: bytes | Iterable[bytes]) -> None:
+    if isinstance(group, bytes):
+        file.writelines((_CRC.pack(zlib.crc32(group)), group))
+        return
+    start, crc = file.tell(), 0
+    file.seek(_CRC.size, os.SEEK_CUR)
+    for piece in group:
+        crc = zlib.crc32(piece, crc)
+        file.write(piece)
+    file.seek(start)
+    file.write(_CRC.pack(crc))
+    file.seek(0, os.SEEK_END)

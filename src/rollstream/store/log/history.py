@@ -2,15 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rollstream.errors import UnavailableError, WaitTimeoutError
+from rollstream.store.blobs.blobs import BlobGoneError
+from rollstream.store.blobs.reference import size_of
 from rollstream.store.log.archive import Archive, Segment
 from rollstream.store.log.streams import Log
+from rollstream.wire.codec import Payload
 from rollstream.wire.journal import Outcome, Record, Sealed
 
 _PAGE = 256
+_PAGE_BYTES = 32 << 20
 
 
 class History:
@@ -49,9 +54,20 @@ class History:
             return steps[0]
         return next(r for r in self._segment("step", number).records if isinstance(r, Sealed) and r.step == number)
 
-    async def groups_at(self, offsets: Sequence[int]) -> list[bytes]:
+    async def _resolved(self, payloads: Mapping[int, bytes]) -> dict[int, Payload]:
+        """Replace references by their blobs, and leave out any group that has meanwhile left Redis."""
+        found = {}
+        for number, payload in payloads.items():
+            with suppress(BlobGoneError):
+                found[number] = await self._log.blobs.resolve(payload)
+        return found
+
+    async def groups_at(self, offsets: Sequence[int]) -> list[Payload]:
         """Return the encoded groups that were delivered at these offsets."""
-        found = await self._log.groups_at(offsets)
+        return await self._with_archived(offsets, await self._log.groups_at(offsets))
+
+    async def _with_archived(self, offsets: Sequence[int], in_redis: Mapping[int, bytes]) -> list[Payload]:
+        found = await self._resolved(in_redis)
         missing = set(offsets) - found.keys()
         while missing:
             segment = self._segment("offset", min(missing))
@@ -60,19 +76,30 @@ class History:
                 missing.remove(outcome.offset)
         return [found[offset] for offset in offsets]
 
-    async def groups(self, after: int, count: int, wait: float = 0) -> list[bytes]:
-        """Return up to `count` of the delivered groups that follow offset `after`."""
-        found = await self._log.groups(after, count)
-        if not found and (head := (await self._log.head()).offset) > after:
-            return await self.groups_at(range(after + 1, min(after + count, head) + 1))
-        found = found or await self._log.groups(after, count, wait)
-        if found and max(found) - after > len(found):
-            return await self.groups_at(range(after + 1, min(after + count, max(found)) + 1))
-        return list(found.values())
+    async def groups(self, after: int, count: int, wait: float = 0) -> list[Payload]:
+        """Return a page of the delivered groups that follow offset `after`: up to `count`, and fewer if they are large.
 
-    async def payloads(self, outcomes: Sequence[Outcome]) -> list[bytes]:
+        It is empty only if there are none yet.
+        """
+        found = await self._log.groups(after, count)
+        if not found:
+            # Read again even where the head has passed it: the group may have been delivered since the first read.
+            delivered = (await self._log.head()).offset > after
+            found = await self._log.groups(after, count, 0 if delivered else wait)
+            if not found and not delivered:
+                return []
+        if after + 1 not in found:
+            last = min(after + count, self._segment("offset", after + 1).end.offset)
+            return await self.groups_at(range(after + 1, last + 1))
+        page, size = dict[int, bytes](), 0
+        while size < _PAGE_BYTES and (offset := after + len(page) + 1) in found:
+            page[offset] = found[offset]
+            size += size_of(found[offset])
+        return await self._with_archived(list(page), page)
+
+    async def payloads(self, outcomes: Sequence[Outcome]) -> list[Payload]:
         """Return the encoded groups that were kept with these outcomes."""
-        found = await self._log.payloads(outcomes)
+        found = await self._resolved(await self._log.payloads(outcomes))
         while missing := [outcome for outcome in outcomes if outcome.position not in found]:
             segment = self._segment("position", missing[0].position)
             inside = [o for o in missing if segment.start.position < o.position <= segment.end.position]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from rollstream.errors import FencedError
+from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.client import RedisClient, number_of
 from rollstream.store.keys import Key
 from rollstream.wire.journal import Outcome, Record, Sealed
@@ -40,7 +41,7 @@ class Log:
     """The log's streams in Redis. `History` also reads what has been trimmed from them."""
 
     def __init__(self, client: RedisClient) -> None:
-        self._client = client
+        self._client, self.blobs = client, Blobs(client)
 
     async def head(self) -> Mark:
         """Return the mark at the end of the log."""
@@ -84,7 +85,10 @@ class Log:
         return [msgspec.msgpack.decode(fields[b"record"], type=Sealed) for _, fields in entries]
 
     async def groups(self, after: int, count: int, wait: float = 0) -> dict[int, bytes]:
-        """Return the delivered groups after offset `after`, by offset. Those that have left Redis are missing."""
+        """Return the delivered groups after offset `after`, by offset. Those that have left Redis are missing.
+
+        Here and in the next two methods, a large group is a reference to its blob.
+        """
         entries = await self._client.read(Key.EXPERIENCES, after, count=count, wait=wait)
         return {number_of(entry_id): fields[b"group"] for entry_id, fields in entries}
 

@@ -13,6 +13,7 @@ if args.pacing then
   if old and get('seq') > 0 and (old.groups_per_step == nil) ~= (args.pacing.groups_per_step == nil) then
     return {'other_steps'}
   end
-  call('HSET', K.meta, 'pacing', encode(args.pacing))
+  -- Each format so far reads the earlier ones as they are, so an upgrade only keeps older releases out.
+  call('HSET', K.meta, 'pacing', encode(args.pacing), 'format', args.format)
 end
 return {'ok', call('HGET', K.meta, 'id')}

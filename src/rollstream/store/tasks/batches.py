@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import msgspec
 
 from rollstream.errors import InputError
+from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.wire import Kind, Task, decode_task, encode_task
 from rollstream.wire.journal import Closing, Outcome
 from rollstream.wire.limits import check_batch, check_task
+
+_RETRIED_AT_ONCE = 1000
 
 
 class Tally(msgspec.Struct):
@@ -102,7 +105,11 @@ class Batches:
 
     async def retry(self, seqs: Sequence[int]) -> int:
         """Queue dead tasks again. Returns how many of them were dead."""
-        return int(await self._client.run("tasks/retry", {"seqs": seqs}))
+        retried = first = 0
+        while page := seqs[first : first + _RETRIED_AT_ONCE]:
+            count, seen = await self._client.run("tasks/retry", {"seqs": page, "bytes": SCRIPT_BYTES})
+            retried, first = retried + count, first + seen
+        return retried
 
     async def reset_breaker(self) -> None:
         """Admit tasks again, if the first ones have all died. `lua/lib/breaker.lua` has the rules."""

@@ -13,11 +13,16 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from rollstream.cluster.ids import ActorId
+from rollstream.errors import RefusedError
+from rollstream.store.blobs.blobs import Blobs
+from rollstream.store.blobs.reference import INLINE_BYTES, SCRIPT_BYTES
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.store.tasks.ledger import Breaker
+from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Change, Commit, Lease, LiveTask, Slice
+from rollstream.wire.limits import group_too_large
 
 _live = msgspec.msgpack.Decoder(LiveTask)
 _changes = msgspec.msgpack.Decoder(list[Change])
@@ -48,7 +53,7 @@ class Leases:
     """A run's leader lock, scheduler events and leases."""
 
     def __init__(self, client: RedisClient) -> None:
-        self._client = client
+        self._client, self._blobs = client, Blobs(client)
 
     async def lead(self, name: str, ttl: float, events_read: bytes | None = None) -> int:
         """Take or renew the leader lock, and trim the events already read. Returns the epoch, or 0 if another leads."""
@@ -72,7 +77,7 @@ class Leases:
 
     async def admit(self, epoch: int, seen: Mapping[str, int], samples: int, slice_size: int) -> Admission:
         """Admit queued tasks until they have `samples` samples, as far as pacing allows (`lua/lib/pacing.lua`)."""
-        args = {"epoch": epoch, "seen": seen, "samples": samples, "slice_size": slice_size}
+        args = {"epoch": epoch, "seen": seen, "samples": samples, "slice_size": slice_size, "bytes": SCRIPT_BYTES}
         found, packed = await self._client.run_as_leader("tasks/admit", args)
         admission = msgspec.msgpack.decode(packed, type=Admission)
         admission.tasks = [(seq, _live.decode(record), payload) for seq, record, payload in found]
@@ -103,11 +108,38 @@ class Leases:
         """Close a batch if its deadline or grace period has ended."""
         await self._client.run_as_leader("tasks/close", {"epoch": epoch, "batch": batch_id})
 
-    async def commit(self, commits: Sequence[tuple[Commit, bytes]], progress: Sequence[Change] = ()) -> list[bool]:
+    async def commit(
+        self,
+        commits: Sequence[tuple[Commit, Payload]],
+        progress: Sequence[Change] = (),
+        max_group_bytes: int | None = None,
+    ) -> list[bool]:
         """Commit attempts, each with its finished samples, and return which were accepted.
 
-        A commit is refused unless its lease is the current one. `progress` is passed on to the scheduler.
+        A commit is refused unless its lease is the current one. `progress` is passed on to the scheduler. Samples that
+        Redis refuses, or that take their group past `max_group_bytes`, are committed as a permanent failure.
         """
-        args = {"commits": [commit for commit, _ in commits], "progress": progress}
-        accepted = await self._client.run("tasks/commit", args, [payload for _, payload in commits])
-        return [bool(flag) for flag in accepted]
+        args = {"commits": [commit for commit, _ in commits], "progress": progress, "max_group_bytes": max_group_bytes}
+        payloads = [(payload, commit.seq, inline_bytes(commit)) for commit, payload in commits]
+        try:
+            replies = await self._blobs.run_with("tasks/commit", args, payloads)
+        except RefusedError as error:
+            failure = Failure.of(error)
+            failed = [_failed(commit, failure) if commit.done else commit for commit, _ in commits]
+            replies = await self._client.run("tasks/commit", args | {"commits": failed})
+        for (commit, _), size in zip(commits, replies, strict=True):
+            if max_group_bytes and size > 1:
+                await self.commit([(_failed(commit, Failure.of(group_too_large(size, max_group_bytes))), b"")])
+        return [bool(reply) for reply in replies]
+
+
+def inline_bytes(commit: Commit) -> int:
+    """Return the size past which a commit's payload is a blob.
+
+    One script joins all the payloads of a group, so each gets its samples' share of what may travel as one value.
+    """
+    return INLINE_BYTES * len(commit.done) // commit.n if commit.n else INLINE_BYTES
+
+
+def _failed(commit: Commit, failure: Failure) -> Commit:
+    return Commit(commit.seq, commit.index, commit.token, failure=failure)

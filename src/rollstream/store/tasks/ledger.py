@@ -66,14 +66,16 @@ class Ledger(msgspec.Struct, kw_only=True):
     archived: int
     """The journal position up to which the archive is complete."""
     bytes: int
-    """The size of the finished groups that are still in Redis, which `pipeline.max_bytes` bounds."""
+    """The size of all the groups in Redis: those in the pipeline, those delivered, and those of dead tasks."""
+    other_bytes: int = 0
+    """The size of the rest of the run in Redis, as last measured. `pipeline.max_bytes` bounds the sum of the two."""
     version: int
     weights_step: int
     """The trainer step of the oldest weights that any engine serves."""
     limit: int | None
     """The last step that may be admitted now."""
     held: str | None
-    """Why the next queued training task is not admitted: `staleness`, `backpressure`, `archive` or `dead`."""
+    """Why the next queued task is not admitted: `staleness`, `backpressure`, `pipeline`, `archive` or `dead`."""
     breaker: Breaker | None = None
     """The circuit breaker, if `held` is `dead`."""
     full: str | None = None
@@ -116,7 +118,8 @@ async def read_ledger(client: RedisClient) -> Ledger:
         position=get("position"),
         offset=get("offset"),
         archived=get("archived"),
-        bytes=get("bytes"),
+        bytes=sum(map(get, ("bytes", "work_bytes", "unowned_bytes", "dead_bytes"))),
+        other_bytes=get("other_bytes"),
         version=get("version"),
         weights_step=get("weights_step"),
         limit=view.get("limit"),

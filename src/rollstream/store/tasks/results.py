@@ -6,11 +6,14 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
-from rollstream.errors import FormatError
+from rollstream.errors import FormatError, RefusedError
+from rollstream.store.blobs.blobs import Blobs
+from rollstream.store.blobs.reference import INLINE_BYTES, Reference, size_of
 from rollstream.store.client import RedisClient, StreamEntry, block
 from rollstream.store.keys import Key
 from rollstream.wire import Group, decode_group
-from rollstream.wire.journal import OutcomeName, Summary
+from rollstream.wire.codec import Payload
+from rollstream.wire.journal import GroupLayout, OutcomeName, Summary
 
 _GROUP = "pipeline"
 
@@ -21,7 +24,18 @@ class Result:
 
     id: str
     seq: int
-    parts: list[memoryview]
+    parts: list[Payload]
+    """The payloads. Some may be references to blobs, until `Results.load` has replaced them."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of the payloads, with their blobs."""
+        return sum(map(size_of, self.parts))
+
+    @property
+    def loaded(self) -> bool:
+        """Whether none of the payloads is a reference."""
+        return not any(map(Reference.parse, self.parts))
 
     def group(self) -> Group:
         """Decode the payloads and merge them into one group."""
@@ -43,6 +57,7 @@ class Verdict(msgspec.Struct, omit_defaults=True):
     reason: str = ""
     traceback: str = ""
     summary: Summary | None = None
+    layout: GroupLayout | None = None
 
 
 class Results:
@@ -53,7 +68,7 @@ class Results:
     """
 
     def __init__(self, client: RedisClient) -> None:
-        self._client, self._key = client, client.key(Key.RESULTS)
+        self._client, self._key, self._blobs = client, client.key(Key.RESULTS), Blobs(client)
 
     async def take(self, worker: str, count: int, wait: float) -> list[Result]:
         """Claim up to `count` results that no worker has had yet, waiting up to `wait` seconds for one."""
@@ -82,6 +97,10 @@ class Results:
         entries = await self._client.call("XRANGE", self._key, result_id, result_id)
         return _result(entries[0]) if entries else None
 
+    async def load(self, result: Result) -> Result:
+        """Return a result with its blobs in place of their references. Raises BlobGoneError if it has had a verdict."""
+        return Result(result.id, result.seq, [await self._blobs.resolve(part) for part in result.parts])
+
     async def crash_count(self, result_id: str) -> int:
         """Return the count that `set_crash_count` has stored for a result, or 0."""
         pending = await self._client.call(b"XPENDING", self._key, _GROUP, result_id, result_id, 1)
@@ -96,13 +115,18 @@ class Results:
             b"XCLAIM", self._key, _GROUP, worker, 0, result_id, "RETRYCOUNT", crash_count + 1, "JUSTID"
         )
 
-    async def finish(self, verdicts: Sequence[tuple[Verdict, bytes]]) -> list[bool]:
+    async def finish(self, verdicts: Sequence[tuple[Verdict, Payload]]) -> list[bool]:
         """Give results their outcomes, each with the payload to keep, if any. Returns which verdicts were accepted.
 
-        Only the first verdict on a result is accepted.
+        Only the first verdict on a result is accepted. If Redis refuses the payloads, their groups are dead.
         """
         args = {"verdicts": [verdict for verdict, _ in verdicts]}
-        accepted = await self._client.run("tasks/finish", args, [payload for _, payload in verdicts])
+        payloads = [(payload, verdict.seq, INLINE_BYTES) for verdict, payload in verdicts]
+        try:
+            accepted = await self._blobs.run_with("tasks/finish", args, payloads)
+        except RefusedError as error:
+            dead = [Verdict(v.result, v.seq, "dead", str(error)) if payload else v for v, payload in verdicts]
+            accepted = await self._client.run("tasks/finish", {"verdicts": dead}, [b""] * len(dead))
         return [bool(flag) for flag in accepted]
 
 

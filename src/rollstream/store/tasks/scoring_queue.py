@@ -22,10 +22,13 @@ from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
 
 from rollstream.errors import FormatError
+from rollstream.store.blobs.blobs import BlobGoneError
+from rollstream.store.blobs.reference import Reference
 from rollstream.store.client import RedisClient
-from rollstream.store.keys import Key
+from rollstream.store.keys import Key, scoring_queue
 from rollstream.store.relaying import RelayingRedis
 from rollstream.util import formats
+from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure
 
 FUNCTION = "rollstream.score"
@@ -34,6 +37,7 @@ OUTAGE = (redis.RedisError, OSError)
 """The errors that the blocking calls raise when Redis cannot be reached or refuses them."""
 
 _INBOX_TTL = 30
+_PIECES_PER_REPORT = 32
 _MAINTENANCE_INTERVAL = 60
 _DEQUEUE_TIMEOUT: Any = 0.25  # RQ declares whole seconds, and passes on to Redis what it is given.
 
@@ -46,7 +50,7 @@ class ScoreRequest(msgspec.Struct):
     reward: str
     part: str
     group: bytes
-    """An encoded group: the task, with the one experience to score."""
+    """An encoded group: the task, with the one experience to score. From format 2, a large one is a reference."""
     format: int = formats.SCORER_JOB.version
 
 
@@ -86,7 +90,7 @@ class ScoringQueue:
         self._redis = RelayingRedis.from_url(
             client.url, protocol=2, retry=Retry(NoBackoff(), 1), socket_timeout=15, socket_connect_timeout=3
         )
-        self.queue = Queue(f"rollstream-{client.name}", self._redis, serializer=JSONSerializer)
+        self.queue = Queue(scoring_queue(client.name), self._redis, serializer=JSONSerializer)
 
     @contextmanager
     def _reconnecting(self) -> Iterator[None]:
@@ -140,6 +144,20 @@ class ScoringQueue:
     def report(self, asker: str, report: ScoreReport) -> bool:
         """Send a report to a pipeline worker. Returns False if that worker is gone."""
         return bool(self._redis.xadd(self._inbox(asker), {"report": msgspec.msgpack.encode(report)}, nomkstream=True))
+
+    def group_of(self, request: ScoreRequest, on_progress: Callable[[], None]) -> Payload:
+        """Return a job's encoded group. Raises BlobGoneError if the worker that asked has given the job up."""
+        if not (reference := Reference.parse(request.group)):
+            return request.group
+        data = bytearray()
+        for count, start in enumerate(reference.pieces, 1):
+            piece: Any = self._redis.hget(self._client.key(Key.BLOB, reference.id), str(start))
+            if piece is None:
+                raise BlobGoneError(reference.id)
+            data += piece
+            if count % _PIECES_PER_REPORT == 0:
+                on_progress()
+        return memoryview(data).toreadonly()
 
     def work(self, perform: Callable[[str, ScoreRequest], None], stopping: threading.Event) -> None:
         """Run an RQ worker that hands requests to `perform`, and runs nothing else that a job may name.

@@ -8,11 +8,11 @@ if not last or decode(fields_of(last).record).time ~= args.time then return end
 set('archived', args.position)
 set('archived_offset', args.offset)
 set('archived_step', args.step)
-local was_full = get('bytes') >= load(K.meta, 'pacing').max_bytes
 add('unarchived_bytes', -args.bytes)
 add('bytes', -args.aside_bytes)
 call('XTRIM', K.asides, 'MINID', entry_id(args.position + 1))
+release_range(K.aside_blobs, 0, args.position)
 -- A tail of the journal stays for processes that follow it and cannot see the run's folder.
 call('XTRIM', K.journal, 'MINID', entry_id(math.max(args.position - args.journal_tail, 0) + 1))
 release()
-if was_full then tell_scheduler({}) end
+tell_scheduler({})

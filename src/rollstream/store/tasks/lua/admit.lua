@@ -1,12 +1,13 @@
 --include tasks/pacing
 --include tasks/tasks
 -- Admits queued tasks until they have `args.samples` samples or pacing holds the next one back, and cuts each into
--- slices. Retried training tasks go first, and the rest oldest first. Pacing never holds back an eval.
+-- slices. Retried training tasks go first, and the rest oldest first. It stops early once it has moved
+-- `args.bytes` of retried tasks' samples.
 -- `args.seen` is how far the caller has read each lane. If that is behind, after a lost reply or for a new leader, the
 -- script admits nothing and returns the admitted tasks that the caller has not seen. That makes it safe to repeat.
 if deposed() then return {'deposed'} end
 
-local found, cursors, behind = {}, {}, false
+local found, cursors, behind, moved = {}, {}, false, 0
 local function report(seq, record, payload)
   found[#found + 1] = {seq, record, payload}
 end
@@ -43,6 +44,9 @@ local function admit(head)
     task.result = call('XADD', K.results, '*', 'seq', text(seq), 'sizes', head.fields.sizes, 'parts', head.fields.parts)
     task.scoring = true
     add('scoring', 1)
+    add('dead_bytes', -(task.bytes or 0))
+    add('work_bytes', task.bytes or 0)
+    moved = moved + #head.fields.parts
   else
     for sample = 0, task.n - 1 do
       if sample % args.slice_size == 0 then task.slices[#task.slices + 1] = {todo = {}} end
@@ -59,7 +63,8 @@ end
 local wanted = (behind or call('HEXISTS', K.meta, 'full:disk') == 1) and 0 or args.samples
 if wanted > 0 then
   local limit = admission_limit()
-  local heads = {tasks = head_of('tasks'), evals = head_of('evals'), retries = head_of('retries')}
+  local heads = {tasks = head_of('tasks'), retries = head_of('retries')}
+  heads.evals = not evals_held() and head_of('evals')
   local function allowed(head) return head and (not limit or next_step(head.task.number) <= limit) and head end
   while wanted > 0 do
     local head = allowed(heads.retries) or allowed(heads.tasks)
@@ -68,6 +73,10 @@ if wanted > 0 then
     admit(head)
     wanted = wanted - head.task.n
     heads[head.lane] = head_of(head.lane)
+    if moved >= args.bytes then
+      tell_scheduler({})
+      break
+    end
   end
 end
 

@@ -1,8 +1,10 @@
 --include tasks/ledger
+--include tasks/memory
 --include weights/staleness
 -- Gives scored groups their outcomes. Only the first verdict on a result counts. Returns 1 for each that was the first.
+if any_incomplete() then return INCOMPLETE end
 
-local accepted = {}
+local accepted, was_full = {}, is_full('bytes')
 for i, verdict in ipairs(args.verdicts) do
   local task = load(K.live, text(verdict.seq))
   accepted[i] = task and task.result == verdict.result and 1 or 0
@@ -24,6 +26,5 @@ end
 flush_ledger()
 -- The scheduler may have to act: a dropped group lets pacing admit another, and enough delivered ones start a batch's
 -- grace period.
-local paced = max_lag or get('bytes') >= pacing.max_bytes
-if paced or call('EXISTS', K.timers) == 1 then tell_scheduler({}) end
+if max_lag or was_full or call('EXISTS', K.timers) == 1 then tell_scheduler({}) end
 return accepted

@@ -1,7 +1,8 @@
 --include log/journal
 -- Forms steps out of delivered groups. Sealing a step fixes its groups for good.
 -- `inflight` holds the admitted training tasks that have no outcome, scored by their place in the order of admission.
--- `unsealed` holds the delivered groups that belong to no step yet, as "offset:bytes". Steps take the lowest scores.
+-- `unsealed` holds the delivered groups that belong to no step yet, as "offset:bytes:layout". Steps take the lowest
+-- scores.
 local pacing = load(K.meta, 'pacing')
 local per_step = pacing.groups_per_step
 -- The most steps by which a group's step may be ahead of the weights that generated it.
@@ -25,10 +26,11 @@ end
 
 -- Seals the first `count` unsealed groups as the next step.
 local function seal(count, batch_id)
-  local record = {step = add('sealed', 1), offsets = {}, size = 0, batch = batch_id}
+  local record = {step = add('sealed', 1), offsets = {}, layouts = {}, size = 0, batch = batch_id}
   local members = count > 0 and call('ZPOPMIN', K.unsealed, count) or {}
   for i = 1, #members, 2 do
-    local offset, size = string.match(members[i], '(%d+):(%d+)')
+    local offset, size, layout = string.match(members[i], '^(%d+):(%d+):?(.*)')
+    record.layouts[#record.layouts + 1] = layout ~= '' and decode(layout) or {}
     record.offsets[#record.offsets + 1], record.size = tonumber(offset), record.size + tonumber(size)
   end
   journal('sealed', record)

@@ -16,6 +16,10 @@ end
 -- is cut short if it is closing and this was its last running lease.
 local function end_lease(seq, task, slice, payload)
   slice.token = nil
+  if payload then
+    hold(task, payload)
+    add('work_bytes', size_of(payload))
+  end
   local whole, running = true, false
   for _, other in ipairs(task.slices) do
     whole, running = whole and #other.todo == 0, running or other.token ~= nil

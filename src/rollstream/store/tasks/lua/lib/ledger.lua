@@ -79,26 +79,45 @@ local function tally(batch, seq, outcome, summary)
   end
 end
 
+-- Keeps the samples of a group that died after generation, so that its retry generates nothing. Nothing but a retry
+-- frees them, so dead groups get only half of `max_bytes`. The task's record gives up its bytes and blobs.
+local function keep_samples(seq, task)
+  local bytes = task.bytes or 0
+  if get('dead_bytes') + bytes > pacing.max_bytes / 2 then return end
+  local result = fields_of(call('XRANGE', K.results, task.result, task.result)[1])
+  local name = text(seq)
+  call('HSET', K.dead_samples, name, encode({bytes = task.bytes, blobs = task.blobs}))
+  call('HSET', K.dead_samples, name .. ':sizes', result.sizes, name .. ':parts', result.parts)
+  add('work_bytes', -bytes)
+  add('dead_bytes', bytes)
+  task.bytes, task.blobs = nil, nil
+end
+
 -- Gives a task its outcome, and closes its batch or starts the batch's grace period if that is now due.
--- `verdict` has the outcome, and may have a reason, a traceback and a summary. `payload` is the group, if it is kept.
+-- `verdict` has the outcome, and may have a reason, a traceback, a summary and a layout.
+-- `payload` is the group, if it is kept.
 local function settle(seq, task, verdict, payload)
   local batch = count(task.batch, verdict.outcome, 1)
   local record = {
-    seq = seq, batch = task.batch, task_id = task.id, kind = task.kind, size = payload and #payload,
+    seq = seq, batch = task.batch, task_id = task.id, kind = task.kind, size = payload and size_of(payload),
     outcome = verdict.outcome, reason = verdict.reason, traceback = verdict.traceback, summary = verdict.summary,
   }
   if verdict.outcome == 'delivered' then
     local _, score = target_step(task, batch)
     record.offset = add('offset', 1)
     call('XADD', K.experiences, entry_id(record.offset), 'group', payload)
-    call('ZADD', K.unsealed, score, text(record.offset) .. ':' .. text(#payload))
+    local layout = verdict.layout and encode(verdict.layout) or ''
+    call('ZADD', K.unsealed, score, text(record.offset) .. ':' .. text(record.size) .. ':' .. layout)
   end
   local dead_task = verdict.outcome == 'dead' and submitted_task(task.lane, seq).task
   local position = dead_task and journal('outcome', record, 'task', dead_task) or journal('outcome', record)
   batch.last_position = position
   if payload then
-    add('bytes', #payload)
-    add('unarchived_bytes', #payload)
+    add('bytes', record.size)
+    add('unarchived_bytes', record.size)
+    if own_blob(payload) then
+      call('ZADD', record.offset and K.experience_blobs or K.aside_blobs, record.offset or position, payload)
+    end
     if not record.offset then call('XADD', K.asides, entry_id(position), 'group', payload) end
   end
   if dead_task then
@@ -106,11 +125,7 @@ local function settle(seq, task, verdict, payload)
     call('HSET', K.dead, text(seq), encode(record))
     call('HSET', K.dead_tasks, text(seq), dead_task)
     call('HSET', K.dead_tasks, text(seq) .. ':n', task.n)
-    -- A group that failed after generation keeps its samples, so that its retry generates nothing.
-    if task.result then
-      local result = fields_of(call('XRANGE', K.results, task.result, task.result)[1])
-      call('HSET', K.dead_tasks, text(seq) .. ':sizes', result.sizes, text(seq) .. ':parts', result.parts)
-    end
+    if task.result then keep_samples(seq, task) end
   end
   if verdict.summary then tally(batch, seq, verdict.outcome, verdict.summary) end
   remove_task(seq, task)

@@ -1,13 +1,17 @@
 --include log/steps
 --include tasks/breaker
+--include tasks/memory
 -- Pacing, which decides how far generation may run ahead of the trainer. A training task is admitted only if the step
 -- that it would join is at or below a limit, which is the lowest of these:
 -- - staleness: the step of the oldest weights being served, plus `max_lag`.
--- - backpressure: while Redis holds `max_bytes` of groups or is out of memory, the step that the trainer awaits. That
---   step is let through because the trainer would otherwise wait for ever, and never free any memory.
+-- - backpressure, pipeline: while the run has `max_bytes` in Redis or Redis is out of memory, the step that the trainer
+--   awaits. That step is let through because the trainer would otherwise wait for ever, and never free any memory.
 -- - archive: 0, while the disk is full or the groups not yet archived alone come to `max_bytes`.
 -- - dead: 0, while the circuit breaker is tripped.
 -- A task that ends undelivered stops counting towards its step, so another is admitted in its place.
+
+-- Returns who has yet to free most of the memory, if the trainer holds none of it.
+local function backlog() return get('work_bytes') > get('unarchived_bytes') and 'pipeline' or 'archive' end
 
 -- Returns the last step whose groups may be admitted now (nil for any), and the name of the limit that applies.
 local function admission_limit()
@@ -15,15 +19,19 @@ local function admission_limit()
   local limit, reason
   if max_lag then limit, reason = get('weights_step') + max_lag, 'staleness' end
   if call('HEXISTS', K.meta, 'full:disk') == 1 then return 0, 'archive' end
-  -- If only queued tasks fill Redis, admitting them is what frees memory.
-  local out_of_memory = get('bytes') > 0 and call('HEXISTS', K.meta, 'full:memory') == 1
-  if out_of_memory or get('bytes') >= pacing.max_bytes then
-    -- The step that the trainer awaits is never held back, unless it is the archive that lags.
-    local awaited = get('unarchived_bytes') < pacing.max_bytes and math.max(get('acked') + 1, get('awaited')) or 0
-    if not limit or awaited < limit then limit, reason = awaited, awaited > 0 and 'backpressure' or 'archive' end
+  if is_full('bytes') then
+    if not pacing.trainer then return 0, backlog() end
+    if reaches(get('unarchived_bytes'), pacing.max_bytes) then return 0, 'archive' end
+    local awaited = math.max(get('acked') + 1, get('awaited'))
+    if not limit or awaited < limit then
+      limit, reason = awaited, get('work_bytes') > get('bytes') and 'pipeline' or 'backpressure'
+    end
   end
   return limit, reason
 end
+
+-- Returns why no eval may be admitted now, or false. Evals never wait for the trainer, which may be waiting for them.
+local function evals_held() return is_full('unarchived_bytes') and backlog() end
 
 -- Returns the step that the next training task would be admitted for, given its batch's number.
 local function next_step(batch_number)

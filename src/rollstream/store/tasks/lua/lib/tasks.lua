@@ -1,3 +1,4 @@
+--include blobs/blobs
 -- The task queues. A lane is one of three streams, in which a task stays under its number (`seq`) from its submission
 -- to its outcome. An entry has the encoded task in `task`, and the fields that scripts need in `head`.
 local lanes = {tasks = K.tasks, evals = K.evals, retries = K.retries}
@@ -15,6 +16,15 @@ local function requeue(head, payload, ...)
 end
 
 local function part_name(seq, index) return text(seq) .. ':' .. index end
+
+-- Enters a payload of samples in a task's record, whose `bytes` and `blobs` say what its end must free.
+local function hold(task, payload)
+  task.bytes = (task.bytes or 0) + size_of(payload)
+  if own_blob(payload) then
+    task.blobs = task.blobs or {}
+    table.insert(task.blobs, payload)
+  end
+end
 
 -- Removes and returns the payloads of the samples that a task has committed so far.
 local function take_parts(seq, count)
@@ -45,6 +55,9 @@ local function remove_task(seq, task)
   call('HDEL', K.live, text(seq))
   call('ZREM', K.inflight, text(seq))
   take_parts(seq, task.parts)
+  -- A retried task's samples count as a dead group's until the task is admitted.
+  add(task.admitted and 'work_bytes' or 'dead_bytes', -(task.bytes or 0))
+  release_blobs(task.blobs or {})
   if task.result then
     call('XACK', K.results, 'pipeline', task.result)
     call('XDEL', K.results, task.result)
