@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, occupancy, targets, throughput
+from benchmarks import footprint, large_groups, occupancy, targets, throughput
 from benchmarks.harness import Figures
 
 OURS = {
@@ -29,6 +29,7 @@ OURS = {
         footprint.start_up,
         footprint.idle,
         footprint.million,
+        large_groups.large_group,
     )
 }
 _PYTHON = [sys.executable, "-m"]

@@ -27,6 +27,8 @@ _TARGETS = [
     # The halves are 500,000 tasks apart, so this much is 32 bytes a task.
     ("MiB that the services grew", -inf, 15, "million.processes_late_mib", sub, "million.processes_early_mib"),
     ("MiB that Redis grew", -inf, 15, "million.redis_late_mib", sub, "million.redis_early_mib"),
+    ("a process's memory / a group of 1 GB", 0, 3, "large_group.*_peak"),
+    ("ms of the longest command meanwhile", 0, 100, "large_group.longest_command_ms"),
     ("wire size without text / raw arrays", 0, 1.05, "wire.ratio"),
     ("s to import", 0, 0.5, "start_up.import_s"),
     ("s for --help", 0, 0.5, "start_up.help_s"),

@@ -44,3 +44,12 @@ async def timed(task: rs.Task, ctx: rs.Context) -> rs.Experience:
     chat = ctx.chat(task.messages)
     await chat.generate()
     return chat.experience(float(ctx.sample % 2), info={"answered": time.time()})
+
+
+async def sized(task: rs.Task, ctx: rs.Context) -> rs.Experience:
+    """Return an experience with its share of the task's `bytes`, of random data, as a per-token array."""
+    experience = reference_sample(ctx.sample)
+    width = task.data["bytes"] // task.n // RESPONSE // 8
+    random = np.random.default_rng(ctx.sample)
+    experience.arrays["routes"] = await asyncio.to_thread(random.integers, 0, 2**62, (RESPONSE, width))
+    return experience
