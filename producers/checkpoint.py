@@ -1,10 +1,12 @@
 """The feeder's checkpoint, stored under the name `explorer`: all that a new feeder needs in order to resume."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import msgspec
 
+from rollstream.errors import DamagedError
 from rollstream.producers.curriculum.mixing import SetState
 from rollstream.wire import Kind
 
@@ -61,3 +63,11 @@ class FeederState(msgspec.Struct):
 
     A restore that recovers exactly this many marks the end of the data again.
     """
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any] | None, folder: Path) -> Self:
+        """Return the state in the checkpoint of the run in `folder`, or a new feeder's if there is none."""
+        try:
+            return msgspec.convert(saved or {}, cls)
+        except msgspec.ValidationError as error:
+            raise DamagedError(f"the explorer checkpoint in {folder} is damaged: {error}") from None

@@ -15,17 +15,18 @@ import msgspec
 
 from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
-from rollstream.errors import FormatError, InputError, RollstreamError
+from rollstream.errors import InputError, RollstreamError
 from rollstream.producers import evals
 from rollstream.producers.checkpoint import FeederState, PlannedBatch
 from rollstream.producers.curriculum.mixing import RESUME_HINT, Mix, TaskSource, selector_class
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
-from rollstream.producers.submit import submit_batch, with_unique_ids
+from rollstream.producers.submit import planned_tasks, submit_batch
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.recovery.losses import training_batch_id
 from rollstream.store.recovery.reading import stored_reading
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
@@ -112,10 +113,7 @@ class Feeder:
 
     async def _resume(self) -> None:
         """Load the checkpoint, open the current stage, and submit the open batches again."""
-        try:
-            self._state = state = msgspec.convert(await self._checkpoint.load() or {}, FeederState)
-        except msgspec.ValidationError as error:
-            raise FormatError(f"the explorer checkpoint in {self._config.dir} is damaged: {error}") from None
+        self._state = state = FeederState.of(await self._checkpoint.load(), self._config.dir)
         state.position, state.ended_at = min(state.position, (await self._store.log.head()).position), None
         self._reading = await stored_reading(self._config, self._store.client)
         for source in self._config.eval.tasks if self._config.eval else ():
@@ -212,7 +210,7 @@ class Feeder:
         planned: list[PlannedBatch] = []
         while min(capacity, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
             self._state.latest_iteration += 1
-            planned.append(PlannedBatch.of(f"train-{self._state.latest_iteration}", picks))
+            planned.append(PlannedBatch.of(training_batch_id(self._state.latest_iteration), picks))
             size = sum(map(len, picks.values()))
             capacity, tasks = capacity - size, tasks - size
         self._stage_submitted = mix.exhausted
@@ -250,7 +248,7 @@ class Feeder:
         for batch in list(planned):
             try:
                 tasks = await self._load_tasks(batch, again)
-                await submit_batch(self._store, batch.id, tasks, batch.kind, from_feeder=True)
+                await submit_batch(self._store, batch.id, tasks, batch.kind, plan=batch)
             except (InputError, LookupError) as error:
                 if not again or isinstance(error, ChangedError):
                     raise
@@ -265,15 +263,8 @@ class Feeder:
 
     async def _load_tasks(self, batch: PlannedBatch, in_thread: bool) -> list[Task]:
         """Return a batch's tasks. `in_thread` is for rows that may not be cached yet, whose reading would block."""
-
-        def fetch() -> list[Task]:
-            tasks: list[Task] = [self._caches[batch.kind, name][row] for name, row in batch.rows()]
-            if batch.kind == "train" and self._mix and len(self._mix.sources) > 1:
-                for task in tasks:
-                    task.id = f"{task.taskset}/{task.id}"
-            return with_unique_ids(tasks)
-
-        return await asyncio.to_thread(fetch) if in_thread else fetch()
+        sets = {name: cache for (kind, name), cache in self._caches.items() if kind == batch.kind}
+        return await asyncio.to_thread(planned_tasks, batch, sets) if in_thread else planned_tasks(batch, sets)
 
     async def _reconcile(self, ledger: Ledger) -> bool:
         """Forget the open batches that are finished and archived, and submit again those that Redis has lost.

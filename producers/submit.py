@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from itertools import chain, islice
 
 from rollstream.errors import InputError, StoreFullError
+from rollstream.producers.checkpoint import PlannedBatch
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.store import Store
 from rollstream.wire import Kind, Task, decode_task
@@ -40,14 +41,28 @@ def with_unique_ids(tasks: list[Task]) -> list[Task]:
     return tasks
 
 
+def planned_tasks(batch: PlannedBatch, sets: Mapping[str, Sequence[Task]]) -> list[Task]:
+    """Return the tasks of one of the feeder's batches. `sets` are the task sets of its stage, or the eval sets."""
+    tasks = [sets[name][row] for name, row in batch.rows()]
+    if batch.kind == "train" and len(sets) > 1:
+        for task in tasks:
+            task.id = f"{task.taskset}/{task.id}"
+    return with_unique_ids(tasks)
+
+
 async def submit_batch(
-    store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True, from_feeder: bool = False
+    store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True, plan: PlannedBatch | None = None
 ) -> bool:
-    """Submit a batch, and return whether it was new. With `wait`, keep trying while Redis or the disk is full."""
+    """Submit a batch, and return whether it was new. With `wait`, keep trying while Redis or the disk is full.
+
+    The feeder's batches come with their `plan`.
+    """
     waited = False
     while True:
         try:
-            new = await store.batches.submit(batch_id, tasks, kind, from_feeder=from_feeder)
+            new = await store.batches.submit(
+                batch_id, tasks, kind, from_feeder=bool(plan), rows=plan.sets if plan else None
+            )
         except StoreFullError as error:
             if not wait:
                 raise

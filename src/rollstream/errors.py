@@ -19,6 +19,18 @@ class FormatError(RollstreamError):
     """Stored data is damaged, or comes from a newer release."""
 
 
+class DamagedError(FormatError):
+    """A file in the run's folder is damaged or missing. The message adds the remedy to `what`."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what: str = what
+        """What is damaged, without the remedy."""
+
+    def __str__(self) -> str:
+        return f"{self.what}. `rollstream verify CONFIG` lists all damage, and with `--repair` mends the stopped run"
+
+
 class UnavailableError(RollstreamError, ConnectionError):
     """Redis, Ray or the run's folder cannot be reached."""
 

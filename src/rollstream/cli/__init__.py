@@ -20,6 +20,7 @@ _MODULES = (
     "status",
     "ui",
     "export",
+    "verify",
     "eval",
     "debug",
     "dead",

@@ -10,7 +10,7 @@ from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.tasks.batches import BatchRecord
 from rollstream.util.bridge import Bridge
-from rollstream.wire.journal import Outcome, Retried
+from rollstream.wire.journal import Lost, Outcome, Retried
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,11 @@ class AsyncBatch:
                 await self._record()  # This raises if Redis has lost the batch meanwhile.
             for entry in entries:
                 position = entry.position
-                if isinstance(entry, Outcome | Retried) and entry.batch == self.id:
-                    left += 1 if isinstance(entry, Retried) else -1
-                    if isinstance(entry, Outcome):
-                        yield entry
+                if isinstance(entry, Outcome) and entry.batch == self.id:
+                    left -= 1
+                    yield entry
+                elif isinstance(entry, Retried | Lost) and entry.batch == self.id:
+                    left += isinstance(entry, Retried) or entry.again
             if left:
                 await wait.check()
 
@@ -132,7 +133,7 @@ class Batch:
         return self._bridge.iterate(self._inner.outcomes(timeout))
 
     def cancel(self, reason: str = "cancelled") -> None:
-        """Close the batch, and cancel its queued and running tasks. Groups that the pipeline already has go on.
+        """Close the batch, and cancel its queued, running and lost tasks. Groups that the pipeline has go on.
 
         Args:
             reason: The `reason` of the cancelled tasks' outcomes, and the batch's `closed` if it was still open.

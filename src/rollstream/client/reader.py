@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from rollstream.client.deadlock import DeadlockDetector
+from rollstream.client.lost import at_end, past_lost, without_lost
 from rollstream.client.rollback import HandedOut, is_archived
 from rollstream.client.step import Step
 from rollstream.errors import InputError, UnavailableError
@@ -79,7 +80,9 @@ class AsyncReader:
         """Yield this rank's share of each step. See `Reader.steps`."""
         await self._claim()
         while sealed := await self._await_step(self._step + 1, timeout):
-            step = await self._read(sealed)
+            rest, lost = await without_lost(self._store, sealed)
+            step = await self._read(rest)
+            step.lost = lost
             await self._handed_out.advance(sealed, f"step {sealed.step}")
             self._step = step.number
             yield step
@@ -95,7 +98,7 @@ class AsyncReader:
             ledger = await self._store.ledger()
             await self._handed_out.check()
             if ledger.sealed < number:
-                if ledger.ended and not ledger.pending_train:
+                if await at_end(self._store, ledger):
                     return None
                 await wait.check()
                 if self._is_trainer:
@@ -177,18 +180,19 @@ class AsyncReader:
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, None)
         acked_step, _ = await self._store.log.move(self._cursor_id, offset=self._offset)
         self._step = max(self._step, acked_step)
-        payloads = await self._history.groups(self._offset, _PAGE_SIZE)
+        self._offset, count = await past_lost(self._store, self._offset, _PAGE_SIZE)
+        payloads = await self._history.groups(self._offset, count)
         while not payloads:
             ledger = await self._store.ledger()
             await self._handed_out.check()
             if ledger.offset <= self._offset:
                 await self._store.log.move(self._cursor_id, offset=self._offset, awaited=ledger.sealed + 1)
-                if ledger.ended and not ledger.pending_train:
+                if await at_end(self._store, ledger):
                     break
                 await wait.check()
                 if self._is_trainer:
                     await deadlock.check(ledger)
-            payloads = await self._history.groups(self._offset, _PAGE_SIZE, wait.read_timeout)
+            payloads = await self._history.groups(self._offset, count, wait.read_timeout)
         return payloads
 
     async def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
@@ -273,7 +277,8 @@ class Reader:
 
         Raises:
             WaitTimeoutError: The time ran out. Call `steps` again to go on.
-            RollstreamError: The next step cannot come until this trainer publishes weights.
+            RollstreamError: The next step cannot come until this trainer publishes weights, or tasks are missing.
+            FormatError: The step's file in the archive is damaged. `rollstream verify --repair` is the way on.
         """
         for step in self._bridge.iterate(self._inner.steps(timeout)):
             step.ack = partial(lambda ack: self._bridge.run(ack()), step.ack)
@@ -289,7 +294,7 @@ class Reader:
 
         Raises:
             WaitTimeoutError: The time ran out. Call `groups` again to go on.
-            RollstreamError: The next group cannot come until this trainer publishes weights.
+            RollstreamError: The next group cannot come until this trainer publishes weights, or tasks are missing.
         """
         return self._bridge.iterate(self._inner.groups(timeout))
 

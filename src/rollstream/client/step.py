@@ -81,6 +81,8 @@ class Step:
     _lengths: list[list[int]] = field(default_factory=lambda: [[]], repr=False)
     """The lengths of each rank's experiences, from which all ranks work out the same number of micro-batches."""
     _rank: int = field(default=0, repr=False)
+    lost: list[tuple[str, str]] = field(default_factory=list)
+    """The batch and task id of each group, over all ranks, that the step had and that a repair found lost."""
 
     @property
     def experiences(self) -> list[Experience]:

@@ -47,6 +47,9 @@ def _failed_or_stopped(run: StatusFields) -> Diagnosis | None:
         return None
     if run["pending"]:
         return Diagnosis("stopped", f"the run is stopped with {counted(run['pending'], 'task')} pending")
+    if run["lost"]:
+        missing = f"{counted(run['lost'], 'task')} missing"
+        return Diagnosis("stopped", f"the run is stopped with {missing}: resume it, or see `rollstream verify CONFIG`")
     return Diagnosis("done", "all tasks are done") if run["ended"] else Diagnosis("stopped", "the run is stopped")
 
 

@@ -1,26 +1,29 @@
 """Opens a run's store for a command, whether the run is up or stopped."""
 
 import asyncio
-import os
+import logging
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import not_up, read_address, resolve
 from rollstream.config import Config
-from rollstream.errors import InputError, UnavailableError
-from rollstream.stack.embedded import server_command
+from rollstream.errors import DamagedError, InputError, UnavailableError
 from rollstream.stack.folder import in_use
-from rollstream.stack.stack import open_stack, until_failure
+from rollstream.stack.stack import open_stack
 from rollstream.stack.supervision.runtime import scratch_dir
-from rollstream.stack.supervision.supervisor import Service, Supervisor
+from rollstream.stack.supervision.supervisor import Supervisor
+from rollstream.stack.verify.aside import Aside
+from rollstream.stack.verify.server import start_server
 from rollstream.store import Store
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
-from rollstream.store.recovery.resume import check_folder, view
-from rollstream.util.aio import race
+from rollstream.store.recovery.resume import check_folder, require_run, view
+from rollstream.util.logs import printable
+
+log = logging.getLogger(__name__)
 
 _RETRY_TIMEOUT = 5.0
 
@@ -33,6 +36,8 @@ class OpenRun:
     history: History
     stopped: bool
     """Whether the run is stopped, so that its embedded server was started only for this command."""
+    redis_damage: Sequence[str] = ()
+    """What was wrong with that server's files, of which it has loaded the rest."""
 
 
 @asynccontextmanager
@@ -40,13 +45,16 @@ async def open_run(config: Config, *, write: bool = False) -> AsyncIterator[Open
     """Open a run. A stopped run's embedded server is started temporarily, on a copy of its data unless `write`."""
     async with AsyncExitStack() as exits:
         stopped = config.redis == "embedded" and not in_use(config.dir)
+        redis_damage: list[str] = []
         if stopped and write:
             store = (await exits.enter_async_context(open_stack(config))).store
+        elif stopped:
+            store, redis_damage = await _open_copy(config, exits)
         else:
-            store = await (_open_copy(config, exits) if stopped else _open_live(config, write))
+            store = await _open_live(config, write)
             exits.push_async_callback(store.close)
             await check_folder(store, config)
-        yield OpenRun(store, History(store.log, config.dir), stopped)
+        yield OpenRun(store, History(store.log, config.dir), stopped, redis_damage)
 
 
 async def _open_live(config: Config, write: bool) -> Store:
@@ -63,17 +71,21 @@ async def _open_live(config: Config, write: bool) -> Store:
     raise UnavailableError(f"{config.dir} is in use, but its Redis has not come up")
 
 
-async def _open_copy(config: Config, exits: AsyncExitStack) -> Store:
-    """Start a server on a temporary copy of a stopped run's data, and connect to it."""
-    archive = Archive(config.dir)
-    if not (config.dir / "redis").is_dir() and not archive.end().position:
-        raise InputError(f"there is no run in {config.dir} yet: start it with `rollstream run`")
+async def _open_copy(config: Config, exits: AsyncExitStack) -> tuple[Store, list[str]]:
+    """Start a server on a temporary copy of a stopped run's data. Returns its store, and the damage to that data.
+
+    A damaged run opens as far as it can. Its status is then `failed`, with the damage and the remedy.
+    """
+    require_run(config)
     scratch = exits.enter_context(scratch_dir(config.dir))
     with suppress(FileNotFoundError):
         shutil.copytree(config.dir / "redis", scratch / "redis")
-    supervisor = exits.enter_context(Supervisor(scratch))
-    supervisor.add(Service("redis", server_command(scratch / "redis", scratch / "redis.sock"), os.environ))
-    store = Store(f"unix://{scratch}/redis.sock", config.name, retry_timeout=300)
-    exits.push_async_callback(store.close)
-    await race(view(store, config), until_failure(supervisor))
-    return store
+    data, socket = scratch / "redis", scratch / "redis.sock"
+    store, found = await start_server(config.name, data, socket, lambda: Supervisor(scratch), Aside(scratch), exits)
+    in_redis = str(DamagedError(f"in {config.dir}, {found[0]}")) if found else None
+    if found and not Archive(config.dir).starts() and not await store.client.counter("format"):
+        await store.open(config)  # Nothing is left of the run, which is as if it were new.
+    if damage := await view(store, config) or in_redis:
+        log.warning("%s", printable(damage))
+        await store.control.fatal_error.set(damage)
+    return store, found

@@ -7,7 +7,6 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import Address, address_file, write_address
@@ -23,7 +22,8 @@ from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.sessions import bounded_logs, remove_old_sessions
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
 from rollstream.stack.supervision.runtime import runtime_dir
-from rollstream.stack.supervision.supervisor import MAX_CRASHES, POLL_INTERVAL, Service, Supervisor
+from rollstream.stack.supervision.supervisor import MAX_CRASHES, Service, Supervisor, until_failure
+from rollstream.stack.verify.aof import naming_damage
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
@@ -164,13 +164,6 @@ class Stack:
             await asyncio.sleep(HEARTBEAT_INTERVAL)
 
 
-async def until_failure(supervisor: Supervisor) -> NoReturn:
-    """Wait until the supervisor gives up on a service, and raise its error."""
-    while True:
-        supervisor.check()
-        await asyncio.sleep(POLL_INTERVAL)
-
-
 @contextmanager
 def _cleaning_up(config: Config, lock: FolderLock) -> Iterator[None]:
     """Remove any stale address file, and on exit this stack's, unless the folder has been lost."""
@@ -203,7 +196,8 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
         else:
             await inspect_redis(config, retry_timeout)
         opening = open_store(url, config.name, retry_timeout, config, owns_folder=True)
-        store = await race(opening, until_failure(supervisor))
+        with naming_damage(config.dir / "redis", supervisor):
+            store = await race(opening, until_failure(supervisor))
         exits.push_async_callback(store.close)
         yield Stack(config, supervisor, runtime, store, listening)
 

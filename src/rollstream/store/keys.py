@@ -122,6 +122,10 @@ class Key(StrEnum):
     """
     FINISHED = auto()
     """Hash: after a restore, each incomplete batch's id to the ids of its tasks that already have an outcome."""
+    MISSING = auto()
+    """Hash: after a repair, a batch's id to the ids of the tasks whose groups it lost, until it is sent again."""
+    LOST_GROUPS = auto()
+    """Hash: the offset of each delivered group that a repair found lost, to its `Lost` record."""
 
     # The log.
     JOURNAL = auto()

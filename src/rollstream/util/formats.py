@@ -22,7 +22,7 @@ class Format:
 REDIS_KEYS = Format(2)
 PAYLOAD = Format(3)
 ARCHIVE = Format(2)
-CHECKPOINT = Format(1)
+CHECKPOINT = Format(2)
 READER_STATE = Format(1)
 SCORER_JOB = Format(2)
 GATEWAY_RECORD = Format(2)

@@ -101,6 +101,8 @@ class Submitted(Entry, tag="submitted"):
     first_seq: int
     """The sequence number of its first task. The others follow consecutively."""
     closing: Closing = msgspec.field(default_factory=Closing)
+    rows: list[tuple[str, str]] = []
+    """For a batch of the feeder, its `PlannedBatch.sets`, from which a repair reads its tasks again."""
 
 
 class Outcome(Entry, tag="outcome"):
@@ -128,6 +130,8 @@ class Outcome(Entry, tag="outcome"):
     """The group's rewards and metrics. It is empty for a dead or cancelled task."""
     payload: bytes = b""
     """A dead task as it was submitted, so that it can be retried after a restore. Only the archive fills it in."""
+    removed: bool = False
+    """Whether the group was damaged, and a repair has taken it out of its file. Only the archive fills it in."""
 
 
 class Retried(Entry, tag="retried"):
@@ -136,6 +140,20 @@ class Retried(Entry, tag="retried"):
     seq: int
     batch: str
     task_id: str
+
+
+class Lost(Entry, tag="lost"):
+    """The record that a repair found no sound copy of an archived group."""
+
+    outcome_position: int
+    """The position of the group's outcome."""
+    batch: str
+    task_id: str
+    offset: int = 0
+    again: bool = False
+    """Whether this undoes the `delivered` outcome, so that the task runs when its batch is submitted again."""
+    summary: Summary = msgspec.field(default_factory=Summary)
+    """What that outcome added to the run's totals."""
 
 
 class Closed(Entry, tag="closed"):
@@ -182,4 +200,4 @@ class Refused(Entry, tag="refused"):
     reason: str
 
 
-Record = Submitted | Outcome | Retried | Closed | Sealed | Published | Refused
+Record = Submitted | Outcome | Retried | Lost | Closed | Sealed | Published | Refused

@@ -1,4 +1,4 @@
-"""`rollstream export`: writes a run's experiences to a Parquet or JSONL file."""
+"""The arguments and help of `rollstream export`, which `handlers/export.py` implements."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,25 +17,15 @@ def export(
     best: Annotated[int | None, typer.Option(min=1, metavar="K", help="Only the best K samples of a group.")] = None,
     unique: Annotated[bool, typer.Option("--unique", help="Drop samples that repeat an earlier one.")] = False,
     evals: Annotated[bool, typer.Option("--evals", help="Write the evals' samples, not the training data.")] = False,
+    skip_damaged: Annotated[
+        bool, typer.Option("--skip-damaged", help="Leave out the groups that cannot be read, and count them.")
+    ] = False,
 ) -> None:
     """Write the delivered experiences to a file, one per row."""
-    import asyncio
-
+    from rollstream.cli.handlers.export import main
     from rollstream.client.export.rows import Selection
-    from rollstream.client.export.rows import export as write
-    from rollstream.errors import InputError
-    from rollstream.stack.open_run import open_run
 
-    loaded = read_config(config, overrides)
-    if any(out.resolve() == Path(source.path).resolve() for source in loaded.sources):
-        raise InputError(f"{out} is one of the run's task files: export to another name")
-
-    async def read() -> int:
-        async with open_run(loaded) as run:
-            end = (await run.store.log.head()).position
-            return await write(run.history, end, out, Selection(chat, evals, min_reward, best, unique))
-
-    print(f"Wrote {asyncio.run(read()):,} {'chats' if chat else 'experiences'} to {out}")
+    main(read_config(config, overrides), out, Selection(chat, evals, min_reward, best, unique), skip_damaged)
 
 
 def register(app: typer.Typer) -> None:

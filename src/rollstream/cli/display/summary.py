@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from statistics import fmean
 
 from rollstream.cli.display.pace import Pace
@@ -10,6 +11,7 @@ from rollstream.client.evals import evaluations
 from rollstream.config import Config
 from rollstream.monitoring.data_quality import data_warnings
 from rollstream.store import Store
+from rollstream.store.log.archive import LostGroupError
 from rollstream.store.log.history import History
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.util.formatting import counted, one_line
@@ -29,8 +31,9 @@ async def summary(store: Store, history: History, pace: Pace, config: Config, ar
         rows += [("" if index else "Eval", evaluation.line()) for index, evaluation in enumerate(found)]
     speed = f"{pace.rate:,.0f} tokens/s ({pace.tokens:,} tokens in {pace.seconds:.1f} s)"
     rows.append(("Speed", speed if pace.tokens else "no tokens were delivered this time"))
-    if ledger.offset:
-        rows += _example(decode_group((await history.groups_at([await _best_early_offset(history)]))[0]))
+    with suppress(LostGroupError):
+        if ledger.offset:
+            rows += _example(decode_group((await history.groups_at([await _best_early_offset(history)]))[0]))
     commands = [("ui", []), ("export", ["rollouts.parquet"])]
     if ledger.outcomes["dead"]:
         rows.append(("First dead", describe_briefly((await store.batches.dead())[0])))

@@ -11,10 +11,12 @@ from rollstream.cli.display.pace import Pace
 from rollstream.cli.display.summary import summary
 from rollstream.cli.display.tracking import track
 from rollstream.config import Config
-from rollstream.errors import InputError
+from rollstream.errors import InputError, RollstreamError
 from rollstream.producers.evals import outstanding
 from rollstream.stack.stack import Stack, running
+from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
+from rollstream.store.recovery.losses import describe_missing
 from rollstream.util.aio import race
 from rollstream.util.logs import printable
 
@@ -67,5 +69,9 @@ async def _work(
         outstanding_evals = None if stay_up else partial(outstanding, stack.config, stack.store, final=True)
         await race(stack.failed(), track(stack.store, pace, outstanding_evals))
         ledger = await stack.store.ledger()
+        # Files may have been lost since the start, and the run is not done without them.
+        await asyncio.to_thread(Archive(config.dir).check_all_files)
         print(printable(await summary(stack.store, History(stack.store.log, config.dir), pace, config, arguments)))
+        if missing := await describe_missing(stack.store):
+            raise RollstreamError(missing)
     return exits.SOME_DEAD if ledger.outcomes["dead"] else exits.DONE

@@ -9,16 +9,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rollstream.client.export.groups import Omissions, read_groups
 from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.store.log.history import History
 from rollstream.util.files import atomic
-from rollstream.wire import Experience, Group, Message, decode_group
-from rollstream.wire.journal import Outcome
+from rollstream.wire import Experience, Group, Message
 
 Row = dict[str, Any]
 
-_PAGE_BYTES = 4 << 20
 _encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
 
 
@@ -38,15 +37,18 @@ class Selection:
     """Whether to drop a sample whose tokens, or with `chat` whose text, equal those of one already written."""
 
 
-async def export(history: History, end: int, path: Path, selection: Selection) -> int:
-    """Write what the run had produced by journal position `end`, and return the number of rows."""
+async def export(history: History, end: int, path: Path, selection: Selection, omitted: Omissions | None = None) -> int:
+    """Write what the run had produced by journal position `end`, and return the number of rows.
+
+    `omitted` says whether to skip damaged groups, and counts what is left out.
+    """
     if (suffix := path.suffix.lower()) not in (".jsonl", ".parquet"):
         raise InputError(f"{path}: the name must end in .jsonl or .parquet")
-    count = 0
+    count, omitted = 0, omitted or Omissions()
     try:
         with atomic(path) as file:
             if suffix == ".jsonl":
-                async for rows in _rows(history, end, selection):
+                async for rows in _rows(history, end, selection, omitted):
                     count += len(rows)
                     file.writelines(_encode(row) + b"\n" for row in rows)
                 return count
@@ -54,10 +56,10 @@ async def export(history: History, end: int, path: Path, selection: Selection) -
 
             # Parquet needs its schema before any row, and even the last group may add a column, so read twice.
             columns = SourceColumns()
-            async for groups in _groups(history, end, selection):
+            async for groups in _groups(history, end, selection, omitted):
                 columns.add([_source_columns(group, selection) for group in groups])
             with Writer(file, _OWN_COLUMNS[selection.chat], columns) as writer:
-                async for rows in _rows(history, end, selection):
+                async for rows in _rows(history, end, selection, omitted):
                     count += len(rows)
                     writer.write(rows)
     except OSError as error:
@@ -67,23 +69,14 @@ async def export(history: History, end: int, path: Path, selection: Selection) -
     return count
 
 
-async def _groups(history: History, end: int, selection: Selection) -> AsyncIterator[list[Group]]:
-    """Yield the groups to export, a page of bounded size at a time."""
-    wanted, page, size = "evaluated" if selection.evals else "delivered", list[Outcome](), 0
-    async for records in history.replay():
-        for record in records:
-            if isinstance(record, Outcome) and record.outcome == wanted and record.size and record.position <= end:
-                page.append(record)
-                if (size := size + record.size) >= _PAGE_BYTES or len(page) >= 1024:
-                    yield [decode_group(payload) for payload in await history.payloads(page)]
-                    page, size = [], 0
-    yield [decode_group(payload) for payload in await history.payloads(page)]
+def _groups(history: History, end: int, selection: Selection, omitted: Omissions) -> AsyncIterator[list[Group]]:
+    return read_groups(history, end, "evaluated" if selection.evals else "delivered", omitted)
 
 
-async def _rows(history: History, end: int, selection: Selection) -> AsyncIterator[list[Row]]:
+async def _rows(history: History, end: int, selection: Selection, omitted: Omissions) -> AsyncIterator[list[Row]]:
     seen: set[bytes] = set()
     to_rows = _chat_rows if selection.chat else _token_rows
-    async for groups in _groups(history, end, selection):
+    async for groups in _groups(history, end, selection, omitted):
         yield [
             {"batch_id": group.batch_id, "task_id": group.task_id, "taskset": group.task.taskset}
             | row

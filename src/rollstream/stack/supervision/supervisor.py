@@ -1,5 +1,6 @@
 """The supervisor keeps processes running. It restarts any that dies or freezes, unless a restart would not help."""
 
+import asyncio
 import logging
 import queue
 import signal
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.stack.liveness.watchdog import Liveness, ProcessWatchdog
@@ -216,3 +218,10 @@ class Supervisor:
             processes.kill([*family, *processes.family(process.pid)])
             process.wait()
             service.process = None
+
+
+async def until_failure(supervisor: Supervisor) -> NoReturn:
+    """Wait until the supervisor gives up on a service, and raise its error."""
+    while True:
+        supervisor.check()
+        await asyncio.sleep(POLL_INTERVAL)

@@ -2,6 +2,9 @@
 
 A file is named for the mark at which it starts, so a lookup needs no index and two archivers that race write the same
 name: the first wins. Its layout is the header, the records as MessagePack, then each kept group behind its CRC-32.
+
+The header and records of each file have a copy in the folder `journal`. Damage to one file thus costs only groups,
+which can be generated again, and never the knowledge of which tasks and steps they were.
 """
 
 import os
@@ -14,38 +17,77 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from rollstream.errors import FormatError
+from rollstream.errors import DamagedError, FormatError
 from rollstream.store.log.streams import Mark
 from rollstream.util import formats
 from rollstream.util.files import atomic
+from rollstream.wire.codec import Payload
 from rollstream.wire.journal import Outcome, Record, Sealed
 
 _MAGIC = b"RSAR"
 _HEADER = struct.Struct("<4sHII")  # magic, format, the records' length, their CRC-32
 _CRC = struct.Struct("<I")
-_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.seg")
+_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.(?:seg|rec)")
 _ABANDONED_AFTER = 300
+_CHUNK_BYTES = 4 << 20
 
 _records: msgspec.msgpack.Decoder[list[Record]] = msgspec.msgpack.Decoder(list[Record])
 
 
-class Segment:
-    """One archive file. Its records are read when it is opened, and its groups on demand."""
+class LostGroupError(FormatError):
+    """A group was asked for that a repair has taken out of the archive."""
 
-    def __init__(self, path: Path, start: Mark) -> None:
-        self.path, self.start = path, start
-        with path.open("rb") as file:
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-                raise FormatError(f"{path} is not an archive file")
-            _, found, length, crc = _HEADER.unpack(header)
-            formats.ARCHIVE.check(found, path)
-            self.records = _records.decode(self._checked(file.read(length), crc))
-        self._groups_start = _HEADER.size + length
+
+def encode_records(records: Sequence[Record]) -> bytes:
+    """Return the header and records with which an archive file starts."""
+    index = msgspec.msgpack.encode(records)
+    return _HEADER.pack(_MAGIC, formats.ARCHIVE.version, len(index), zlib.crc32(index)) + index
+
+
+def read_records(path: Path) -> tuple[list[Record], int]:
+    """Return the records of an archive file or of its copy, and the byte at which they end."""
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise DamagedError(f"the archive lacks the file {path}") from None
+    with file:
+        header = file.read(_HEADER.size)
+        magic, found, length, crc = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+        if magic != _MAGIC or not found:
+            raise DamagedError(f"{path} is damaged: its header is not that of an archive file")
+        formats.ARCHIVE.check(found, path)
+        if _HEADER.size + length > os.fstat(file.fileno()).st_size:
+            raise DamagedError(f"{path} is damaged: it ends within its records")
+        index = file.read(length)
+    if not index or zlib.crc32(index) != crc:
+        raise DamagedError(f"{path} is damaged: its records do not match their checksum")
+    return _records.decode(index), _HEADER.size + length
+
+
+def describe_group(outcome: Outcome) -> str:
+    return f"the group of task {outcome.task_id!r} of batch {outcome.batch!r}"
+
+
+class Segment:
+    """One archive file. Its records are read at once, from their copy if need be, and its groups on demand."""
+
+    def __init__(self, path: Path, copy: Path, start: Mark) -> None:
+        self.path, self.copy, self.start = path, copy, start
+        self.damage: str | None = None
+        """Why the file's own records could not be read, if these came from the copy."""
+        try:
+            self.records, self._groups_start = read_records(path)
+        except FormatError as error:
+            try:
+                self.records, self._groups_start = read_records(copy)
+            except DamagedError:
+                raise error from None
+            # A format that the copy does not share is a damaged header, and no sign of a newer release.
+            self.damage = error.what if isinstance(error, DamagedError) else f"{path} is damaged in its header"
 
     @cached_property
     def end(self) -> Mark:
@@ -55,70 +97,155 @@ class Segment:
 
     @cached_property
     def kept(self) -> list[Outcome]:
-        """The outcomes whose group is stored in this file."""
+        """The outcomes whose group was stored in this file."""
         return [record for record in self.records if isinstance(record, Outcome) and record.size]
+
+    @cached_property
+    def stored(self) -> list[Outcome]:
+        """The outcomes whose group no repair has taken out."""
+        return [outcome for outcome in self.kept if not outcome.removed]
+
+    @cached_property
+    def size(self) -> int:
+        """The size in bytes of the file when it is whole."""
+        return self._groups_start + sum(_CRC.size + outcome.size for outcome in self.stored)
 
     @cached_property
     def _file_offsets(self) -> dict[int, int]:
         """The byte at which each group starts in the file, by its outcome's journal position."""
         starts, start = {}, self._groups_start
-        for outcome in self.kept:
+        for outcome in self.stored:
             starts[outcome.position], start = start, start + _CRC.size + outcome.size
         return starts
 
     def payloads(self, outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, bytes]]:
         """Yield each of these outcomes with its encoded group."""
-        with self.path.open("rb") as file:
+        with self._open() as file:
             for outcome in outcomes:
-                file.seek(self._file_offsets[outcome.position])
-                crc = int.from_bytes(file.read(_CRC.size), "little")
-                yield outcome, self._checked(file.read(outcome.size), crc)
+                self._seek(file, outcome)
+                crc, data = file.read(_CRC.size), file.read(outcome.size)
+                self._check(outcome, crc, len(data), zlib.crc32(data))
+                yield outcome, data
 
-    def _checked(self, data: bytes, crc: int) -> bytes:
-        if not data or zlib.crc32(data) != crc:
-            raise FormatError(f"{self.path} is damaged: a checksum does not match")
-        return data
+    def chunks(self, outcome: Outcome) -> Iterator[bytes]:
+        """Yield a group's bytes in chunks. Raises at the end if it is damaged."""
+        with self._open() as file:
+            self._seek(file, outcome)
+            crc, length, found = file.read(_CRC.size), 0, 0
+            while chunk := file.read(min(_CHUNK_BYTES, outcome.size - length)):
+                length, found = length + len(chunk), zlib.crc32(chunk, found)
+                yield chunk
+        self._check(outcome, crc, length, found)
+
+    def check_size(self) -> None:
+        """Raise DamagedError if the file is missing or cut short. This reads none of it."""
+        with self._open() as file:
+            if (found := os.fstat(file.fileno()).st_size) < self.size:
+                raise DamagedError(f"{self.path} is cut short: it has {found:,} of its {self.size:,} bytes")
+
+    def write_copy(self) -> None:
+        """Write the copy of the file's header and records."""
+        with self._open() as file, atomic(self.copy) as copy:
+            copy.write(file.read(self._groups_start))
+
+    def _open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except FileNotFoundError:
+            raise DamagedError(f"the archive lacks the file {self.path}") from None
+
+    def _seek(self, file: BinaryIO, outcome: Outcome) -> None:
+        if outcome.position not in self._file_offsets:
+            raise LostGroupError(
+                f"{describe_group(outcome)} was damaged, and `rollstream verify --repair` set it aside"
+            )
+        file.seek(self._file_offsets[outcome.position])
+
+    def _check(self, outcome: Outcome, crc: bytes, length: int, found: int) -> None:
+        if length < outcome.size:
+            raise DamagedError(f"{self.path} is cut short, and lacks {describe_group(outcome)}")
+        if crc != _CRC.pack(found):
+            raise DamagedError(f"{self.path} is damaged: {describe_group(outcome)} does not match its checksum")
+
+
+class Gap(NamedTuple):
+    """A part of the log whose records are in no readable file. `end` is None if no file follows."""
+
+    start: Mark
+    end: Mark | None
+    what: str
 
 
 class Archive:
     """The archive in one run's folder."""
 
     def __init__(self, run_dir: Path) -> None:
-        self.folder = run_dir / "archive"
+        self.folder, self._copies = run_dir / "archive", run_dir / "journal"
         self._starts: list[Mark] = []
-        self._open = lru_cache(maxsize=8)(lambda start: Segment(self._path(start), start))
+        self._open = lru_cache(maxsize=8)(lambda start: Segment(*self.paths(start), start))
 
     def _path(self, start: Mark) -> Path:
         return self.folder / f"{start.position:012d}-{start.offset:012d}-{start.step:09d}.seg"
 
-    def _list(self) -> list[Mark]:
-        names = os.listdir(self.folder) if self.folder.is_dir() else []
-        self._starts = sorted(Mark(*map(int, match.groups())) for name in names if (match := _NAME.fullmatch(name)))
+    def paths(self, start: Mark) -> tuple[Path, Path]:
+        """Return the paths of the file that starts at this mark, and of the copy of its records."""
+        path = self._path(start)
+        return path, self._copies / f"{path.stem}.rec"
+
+    def starts(self) -> list[Mark]:
+        """List the marks at which the files start, including those of which only the copy is left."""
+        self._starts = sorted(_starts_in(self._copies) | _starts_in(self.folder))
         return self._starts
 
     def end(self) -> Mark:
         """Return the mark at which the last file ends."""
-        return self._open(self._starts[-1]).end if self._list() else Mark()
+        return self._open(self._starts[-1]).end if self.starts() else Mark()
+
+    def survey(self) -> Iterator[Segment | Gap]:
+        """Yield every file in order, and a `Gap` wherever the records cannot be read."""
+        starts, end = self.starts(), Mark()
+        for index, start in enumerate(starts):
+            if start != end:
+                yield Gap(end, start, f"the archive lacks the file {self._path(end)}")
+            try:
+                segment = self._open(start)
+            except DamagedError as error:
+                following = starts[index + 1] if index + 1 < len(starts) else None
+                yield Gap(start, following, error.what)
+                end = following or end
+            else:
+                yield segment
+                end = segment.end
 
     def segments(self) -> Iterator[Segment]:
-        """Yield every file in order. Raises FormatError if one is missing."""
-        end = Mark()
-        for start in self._list():
-            if start != end:
-                raise FormatError(f"the archive lacks the file {self._path(end)}")
-            segment = self._open(start)
-            yield segment
-            end = segment.end
+        """Yield every file in order. Raises DamagedError at a gap."""
+        for part in self.survey():
+            if isinstance(part, Gap):
+                raise DamagedError(part.what)
+            yield part
+
+    def check_files(self) -> None:
+        """Raise DamagedError if a file is missing, or the last one is cut short. This reads only that one's records."""
+        # A copy is written after its file, so listing the copies first is safe while an archiver runs.
+        if missing := _starts_in(self._copies) - _starts_in(self.folder):
+            raise DamagedError(f"the archive lacks the file {self._path(min(missing))}")
+        if starts := self.starts():
+            self._open(starts[-1]).check_size()
+
+    def check_all_files(self) -> None:
+        """Raise DamagedError if any file is missing or cut short. This reads all records, and no groups."""
+        for segment in self.segments():
+            segment.check_size()
 
     def at(self, start: Mark) -> Segment | None:
         """Return the file that starts at this mark, if there is one."""
-        return self._open(start) if self._path(start).exists() else None
+        return self._open(start) if any(path.exists() for path in self.paths(start)) else None
 
     def find(self, field: str, number: int) -> Segment | None:
         """Return the file that contains `number`, which is a `position`, an `offset` or a `step`, as `field` says."""
         axis = Mark._fields.index(field)
         for relist in (False, True):
-            starts = self._list() if relist else self._starts
+            starts = self.starts() if relist else self._starts
             if index := bisect_left(starts, number, key=lambda start: start[axis]):
                 segment = self._open(starts[index - 1])
                 if number <= segment.end[axis]:
@@ -126,11 +253,22 @@ class Archive:
         return None
 
     def sweep(self) -> None:
-        """Remove the temporary files of writers that were killed, here and beside the checkpoints."""
-        for path in (*self.folder.glob(".*.tmp"), *self.folder.parent.glob(".*.tmp")):
-            with suppress(OSError):
-                if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
-                    path.unlink()
+        """Remove the temporary files of writers that were killed, and write any copy that a file lacks."""
+        for folder in (self.folder, self._copies, self.folder.parent):
+            for path in folder.glob(".*.tmp"):
+                with suppress(OSError):
+                    if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                        path.unlink()
+        for start in _starts_in(self.folder) - _starts_in(self._copies):
+            with suppress(OSError, FormatError):
+                self._with_copy(start)
+
+    def _with_copy(self, start: Mark) -> Segment:
+        """Return the file that starts at this mark, once its records have their copy."""
+        segment = self._open(start)
+        if not segment.copy.exists():
+            segment.write_copy()
+        return segment
 
     def write(self, start: Mark, records: Sequence[Record], payloads: Mapping[int, bytes | Iterable[bytes]]) -> Segment:
         """Write and return the file that starts at `start`. If another archiver wrote it first, return that one.
@@ -143,13 +281,14 @@ class Archive:
                 file.write(_HEADER.pack(_MAGIC, formats.ARCHIVE.version, len(index), zlib.crc32(index)) + index)
                 for record in records:
                     if isinstance(record, Outcome) and record.size:
-                        _write_group(file, payloads[record.position])
+                        write_group(file, payloads[record.position])
         except FileExistsError:
             pass
-        return self._open(start)
+        return self._with_copy(start)
 
 
-def _write_group(file: BinaryIO, group: bytes | Iterable[bytes]) -> None:
+def write_group(file: BinaryIO, group: bytes | Iterable[Payload]) -> None:
+    """Append a group to a file, behind its checksum."""
     if isinstance(group, bytes):
         file.writelines((_CRC.pack(zlib.crc32(group)), group))
         return
@@ -161,3 +300,8 @@ def _write_group(file: BinaryIO, group: bytes | Iterable[bytes]) -> None:
     file.seek(start)
     file.write(_CRC.pack(crc))
     file.seek(0, os.SEEK_END)
+
+
+def _starts_in(folder: Path) -> set[Mark]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return {Mark(*map(int, match.groups())) for name in names if (match := _NAME.fullmatch(name))}

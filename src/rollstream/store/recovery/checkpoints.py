@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from rollstream.errors import FormatError
+from rollstream.errors import DamagedError
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.util import formats
@@ -30,6 +31,34 @@ FILES: dict[Name, str] = {
 def as_fields(state: Mapping[str, Any]) -> dict[str, str]:
     """Encode a checkpoint's state as hash fields: each value as JSON, plus the format version."""
     return {key: json.dumps(value) for key, value in {**state, "format": formats.CHECKPOINT.version}.items()}
+
+
+def read_file(path: Path, name: Name) -> dict[str, Any] | None:
+    """Return the state in a checkpoint's file, or None if there is no file. Raises DamagedError if it is damaged."""
+    try:
+        text = path.read_text("utf-8-sig")
+        state = {"url": text.strip()} if name == "server" else json.loads(text)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        state = None
+    if not isinstance(state, dict) or not (name == "server" or "format" in state):
+        raise DamagedError(f"{path} is damaged: it does not hold a checkpoint")
+    # Format 1 has no checksum.
+    if ("crc32" in state or state.get("format") == 2) and state.pop("crc32", None) != _checksum(state):
+        raise DamagedError(f"{path} is damaged: it does not match its checksum")
+    return _without_format(state, name)
+
+
+def _checksum(state: Mapping[str, Any]) -> int:
+    """Return the CRC-32 of a file's values, which does not depend on how they are laid out."""
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+def _without_format(state: dict[str, Any], name: Name) -> dict[str, Any]:
+    """Return the state without its format version. Raises FormatError if that is too new."""
+    formats.CHECKPOINT.check(state.pop("format", 1), f"the {name} checkpoint")
+    return state
 
 
 class Checkpoint:
@@ -61,32 +90,18 @@ class Checkpoint:
 
     async def read_hash(self) -> dict[str, Any] | None:
         fields = await self._client.call("HGETALL", self._client.key(Key(f"checkpoint_{self._name}")))
-        return (
-            self._check_format({key.decode(): json.loads(value) for key, value in fields.items()}) if fields else None
-        )
+        state = {key.decode(): json.loads(value) for key, value in fields.items()}
+        return _without_format(state, self._name) if state else None
 
     def read_mirror(self) -> dict[str, Any] | None:
-        """Return the file's state, or None if there is no file. Raises FormatError if it is damaged."""
-        if not self._path or not self._path.exists():
-            return None
-        try:
-            text = self._path.read_text("utf-8")
-            state = {"url": text.strip()} if self._name == "server" else json.loads(text)
-        except ValueError:
-            state = None
-        if not isinstance(state, dict):
-            raise FormatError(f"{self._path} is damaged, and Redis has no copy to mend it from")
-        return self._check_format(state)
-
-    def _check_format(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Return the state without its format version. Raises FormatError if that is too new."""
-        formats.CHECKPOINT.check(state.pop("format", 1), f"the {self._name} checkpoint")
-        return state
+        """Return the file's state, or None if there is no file. Raises DamagedError if it is damaged."""
+        return read_file(self._path, self._name) if self._path else None
 
     def _write_mirror(self, state: Mapping[str, Any]) -> None:
         if not self._path:
             return
         whole = {**state, "format": formats.CHECKPOINT.version}
+        whole["crc32"] = _checksum(json.loads(json.dumps(whole)))
         text = state["url"] if self._name == "server" else json.dumps(whole, indent=2, sort_keys=True)
         data = f"{text}\n".encode()
         with suppress(OSError):

@@ -7,25 +7,29 @@ again, one file at a time, and `restore_end` puts back what was unfinished and l
 - The folder is read through before Redis is touched, so a missing or damaged file changes nothing.
 - Any number of processes may restore at once, and any may die halfway. Each script checks how far the restore has come,
   and does nothing if its part is done.
-- A task with no archived outcome is counted as lost, not pending, until its batch is submitted again.
+- A task with no archived outcome is counted as lost, not pending, until its batch is submitted again. So is one whose
+  group a repair found lost.
 """
 
 import asyncio
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from rollstream.config import Config
+from rollstream.errors import DamagedError
 from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive, Segment
-from rollstream.store.recovery.checkpoints import FILES, Checkpoint, as_fields
+from rollstream.store.recovery.checkpoints import FILES, Checkpoint, Name, as_fields
+from rollstream.store.recovery.losses import check_feeder
 from rollstream.store.store import Store, pacing_of
 from rollstream.util import formats
 from rollstream.wire import decode_task
-from rollstream.wire.journal import Closed, Outcome, Record, Retried, Sealed, Submitted
+from rollstream.wire.journal import Closed, Lost, Outcome, Record, Retried, Sealed, Submitted
 
 log = logging.getLogger(__name__)
 
@@ -39,27 +43,61 @@ async def matches_journal(store: Store, segment: Segment) -> bool:
     return bool(found) and found[0].time == last.time
 
 
-async def restore_if_needed(store: Store, config: Config, archive: Archive) -> bool:
-    """Restore Redis if it has lost the run or rolled back, and return whether it had. The check is cheap."""
-    saved_config = Checkpoint(store.client, config.dir, "config")
+async def restore_if_needed(store: Store, config: Config, archive: Archive, *, despite_damage: bool = False) -> bool:
+    """Restore Redis if it has lost the run or rolled back, and return whether it had. The check is cheap.
+
+    With `despite_damage`, a damaged checkpoint counts as none, and the archive ends where its records are unreadable.
+    """
+    folder = _Folder(store, config, archive, despite_damage)
     while True:
         life, found, run_id, position, restoring = await store.client.call(
             "HMGET", store.client.key(Key.META), "life", "format", "id", "position", "restoring"
         )
         run_id = run_id.decode() if run_id else store.id
         # A run with no history may have been made anew by a service that cannot see the folder.
-        own_id = run_id if found and position else (saved_config.read_mirror() or {}).get("run_id", run_id)
-        if found and own_id == run_id:
-            # The file is found before the journal is read, so another archiver's progress never passes for a rollback.
-            ahead = archive.at(await store.log.archived())
-            if not ahead or await matches_journal(store, ahead):
-                return False
-        await _restore(store, config, archive, own_id or secrets.token_hex(6), None if restoring else life or b"")
+        own_id = run_id if found and position else folder.checkpoint("config").get("run_id", run_id)
+        if found and own_id == run_id and not await folder.is_ahead_of_redis():
+            return False
+        await _restore(store, config, folder, own_id or secrets.token_hex(6), None if restoring else life or b"")
         if await store.client.counter("format"):
+            # A feeder that cannot see the folder has no file there at first, and saves its checkpoint again.
+            if not despite_damage and folder.checkpoint("explorer"):
+                await check_feeder(store, config)
             return True
 
 
-async def _restore(store: Store, config: Config, archive: Archive, run_id: str, life: bytes | None) -> None:
+class _Folder:
+    """The run's folder, as a restore reads it."""
+
+    def __init__(self, store: Store, config: Config, archive: Archive, despite_damage: bool) -> None:
+        self._store, self._path, self._archive, self._despite_damage = store, config.dir, archive, despite_damage
+        self._tolerated = [DamagedError] if despite_damage else []
+
+    def checkpoint(self, name: Name) -> dict[str, Any]:
+        with suppress(*self._tolerated):
+            return Checkpoint(self._store.client, self._path, name).read_mirror() or {}
+        return {}
+
+    def segments(self) -> Iterator[Segment]:
+        with suppress(*self._tolerated):
+            for segment in self._archive.segments():
+                if not self._despite_damage:
+                    segment.check_size()
+                yield segment
+
+    async def is_ahead_of_redis(self) -> bool:
+        """Return whether the archive has records that the journal in Redis lacks."""
+        mark = await self._store.log.archived()
+        with suppress(*self._tolerated):
+            # A file is found before the journal is read, so another archiver's progress never passes for a rollback.
+            while segment := self._archive.at(mark):
+                if not await matches_journal(self._store, segment):
+                    return True
+                mark = segment.end
+        return False
+
+
+async def _restore(store: Store, config: Config, folder: _Folder, run_id: str, life: bytes | None) -> None:
     """Run the three restore scripts.
 
     `life` is the token of the previous restore, as the caller read it from Redis. None joins a restore that is under
@@ -67,8 +105,8 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
     """
     client, unfinished = store.client, _UnfinishedWork()
     # The folder is read through first, so that Redis is untouched where a file is missing or damaged.
-    mirrors = {name: state for name in FILES if (state := Checkpoint(client, config.dir, name).read_mirror())}
-    segments = await asyncio.to_thread(unfinished.read, archive.segments())
+    mirrors = {name: state for name in FILES if (state := folder.checkpoint(name))}
+    segments = await asyncio.to_thread(unfinished.read, folder.segments())
 
     if life is not None:
         begin = {"life": life.decode(), "new_life": secrets.token_hex(8), "id": run_id, "pacing": pacing_of(config)}
@@ -76,7 +114,7 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
     leftovers = [key for key in await client.keys() if key != client.key(Key.META)]
     replay = "recovery/restore_replay"
     await client.run(replay, {"after": 0, "records": [], "leftovers": len(leftovers)}, more_keys=leftovers)
-    for _, segment in zip(range(segments), archive.segments(), strict=False):
+    for _, segment in zip(range(segments), folder.segments(), strict=False):
         records = [_for_lua(record) for record in segment.records]
         await client.run(replay, {"after": segment.start.position, "records": records, "leftovers": 0})
 
@@ -93,7 +131,7 @@ async def _restore(store: Store, config: Config, archive: Archive, run_id: str, 
         "config's files are fed again; batches that came through the API must be submitted again under the same ids",
         config.name,
         config.dir,
-        archive.end().step,
+        await client.counter("sealed"),
     )
 
 
@@ -114,6 +152,8 @@ class _UnfinishedWork:
         self._unsealed: dict[int, Outcome] = {}
         self._dead: dict[int, Outcome] = {}
         self._retried: dict[tuple[str, str], Outcome] = {}
+        self._missing: dict[str, set[str]] = {}
+        """For each batch, the tasks whose groups were lost, and which have had no outcome since."""
 
     def read(self, segments: Iterable[Segment]) -> int:
         """Apply every record of these files, and return the number of files."""
@@ -130,6 +170,7 @@ class _UnfinishedWork:
             self._sizes[record.batch], self._finished[record.batch] = record.size, set()
         elif isinstance(record, Outcome):
             self._retried.pop((record.batch, record.task_id), None)
+            self._missing.get(record.batch, set()).discard(record.task_id)
             self._finished.get(record.batch, set()).add(record.task_id)
             if record.offset:
                 self._unsealed[record.offset] = record
@@ -137,6 +178,10 @@ class _UnfinishedWork:
                 self._dead[record.seq] = record
         elif isinstance(record, Retried):
             self._retried[record.batch, record.task_id] = self._dead.pop(record.seq)
+        elif isinstance(record, Lost):
+            self._unsealed.pop(record.offset, None)
+            if record.again:
+                self._missing.setdefault(record.batch, set()).add(record.task_id)
         elif isinstance(record, Closed):
             self._closed.add(record.batch)
         elif isinstance(record, Sealed):
@@ -160,6 +205,7 @@ class _UnfinishedWork:
             "dead": heads(self._dead.values()),
             "retried": heads(self._retried.values()),
             "open": {batch: sorted(tasks) for batch, tasks in self._finished.items()},
+            "missing": {batch: sorted(tasks) for batch, tasks in self._missing.items() if tasks},
         }
         last = msgspec.msgpack.encode(self._last and _for_lua(self._last))
         return args, [last, *(outcome.payload for outcome in (*self._dead.values(), *self._retried.values()))]

@@ -2,27 +2,30 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rollstream.cluster.identity import detach, is_copy, read_stamp, write_stamp
 from rollstream.config import Config
-from rollstream.errors import FormatError, InputError
+from rollstream.errors import DamagedError, FormatError, InputError
 from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive
-from rollstream.store.recovery.checkpoints import FILES, Checkpoint
+from rollstream.store.recovery.checkpoints import FILES, Checkpoint, read_file
 from rollstream.store.recovery.config_changes import differences, public_copy
+from rollstream.store.recovery.losses import check_feeder
 from rollstream.store.recovery.reading import reading_of
 from rollstream.store.recovery.restore import matches_journal, restore_if_needed
 from rollstream.store.store import Store
 
 
-async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
+async def resume(store: Store, config: Config, *, owns_folder: bool, despite_damage: bool = False) -> None:
     """Open the run, after refusing a folder, a Redis or a config that does not belong to it.
 
-    Services that write the archive pass `owns_folder`. The others may run where the folder cannot be seen.
+    Services that write the archive pass `owns_folder`. The others may run where the folder cannot be seen. Only a
+    repair passes `despite_damage`.
     """
     archive, client = Archive(config.dir), store.client
     checkpoint = Checkpoint(client, config.dir, "config")
-    exists, run_id, position = await client.call("HMGET", client.key(Key.META), "format", "id", "position")
+    exists, position = await client.call("HMGET", client.key(Key.META), "format", "position")
     saved = await checkpoint.read_hash() if exists else None
     try:
         mirrored = checkpoint.read_mirror()
@@ -31,14 +34,9 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
             raise
         mirrored = None
 
-    if mirrored and mirrored.get("name") != config.name:
-        raise InputError(f"{config.dir} is the folder of run {mirrored.get('name')!r}: give {config.name!r} its own")
-    if mirrored and exists and position and mirrored.get("run_id") != run_id.decode():
-        raise InputError(
-            f"{config.dir} is the folder of another run than the {config.name!r} that this Redis has: "
-            "set `dir` to that run's folder, or `redis` to this folder's Redis"
-        )
-    await check_folder(store, config)
+    await check_identity(store, config)
+    if owns_folder and not despite_damage:
+        archive.check_files()
     if owns_folder and exists:
         await check_archive(store, archive)
     if before := (saved if position else mirrored):
@@ -57,7 +55,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     if has_folder and saved and not mirrored:
         await checkpoint.mirror()
     if has_folder and (mirrored or archive.end().position):
-        await restore_if_needed(store, config, archive)
+        await restore_if_needed(store, config, archive, despite_damage=despite_damage)
     await store.open(config)
     await Checkpoint(client, config.dir if has_folder else None, "config").save(
         public_copy(config) | {"run_id": store.id, "reading": reading, "copy_id": copy_id}
@@ -66,6 +64,39 @@ async def resume(store: Store, config: Config, *, owns_folder: bool) -> None:
     if owns_folder:
         for name in FILES:
             await Checkpoint(client, config.dir, name).load()
+        if not despite_damage:
+            await check_feeder(store, config)
+
+
+def require_run(config: Config) -> None:
+    """Raise InputError unless the config's folder has a run, and that run has the config's name."""
+    _own_checkpoint(config)
+    if (
+        not any((config.dir / name).exists() for name in ("redis", FILES["config"]))
+        and not Archive(config.dir).starts()
+    ):
+        raise InputError(f"there is no run in {config.dir} yet: start it with `rollstream run`")
+
+
+def _own_checkpoint(config: Config) -> dict[str, Any] | None:
+    """Return the folder's `config` checkpoint if it can be read. Raises InputError if it is another run's."""
+    mirrored = None
+    with suppress(FormatError):
+        mirrored = read_file(config.dir / FILES["config"], "config")
+    if mirrored and mirrored.get("name") != config.name:
+        raise InputError(f"{config.dir} is the folder of run {mirrored.get('name')!r}: give {config.name!r} its own")
+    return mirrored
+
+
+async def check_identity(store: Store, config: Config) -> None:
+    """Raise InputError if the config's folder and its Redis belong to different runs."""
+    exists, run_id, position = await store.client.call("HMGET", store.client.key(Key.META), "format", "id", "position")
+    if (mirrored := _own_checkpoint(config)) and exists and position and mirrored.get("run_id") != run_id.decode():
+        raise InputError(
+            f"{config.dir} is the folder of another run than the {config.name!r} that this Redis has: "
+            "set `dir` to that run's folder, or `redis` to this folder's Redis"
+        )
+    await check_folder(store, config)
 
 
 def _claim_folder(folder: Path, owns_folder: bool) -> str:
@@ -99,15 +130,27 @@ async def check_folder(store: Store, config: Config) -> None:
         )
 
 
-async def view(store: Store, config: Config) -> None:
-    """Open a private copy of the run's Redis, as a resume would find it. Nothing is written to the folder."""
+async def view(store: Store, config: Config) -> str | None:
+    """Open a private copy of the run's Redis, with all that the folder has. Nothing is written to the folder.
+
+    Returns the error with which a resume would refuse the folder as damaged, if it would.
+    """
     archive = Archive(config.dir)
-    with suppress(FormatError):
-        if (Checkpoint(store.client, config.dir, "config").read_mirror() or {}).get("name", config.name) != config.name:
-            raise InputError(f"{config.dir} is the folder of another run than {config.name!r}")
-    if archive.end().position:
-        await restore_if_needed(store, config, archive)
+    if archive.starts():
+        await restore_if_needed(store, config, archive, despite_damage=True)
     await store.open()
+    try:
+        archive.check_files()
+        if archive.end().position > (await store.log.head()).position:  # The restore has stopped at a gap.
+            archive.check_all_files()
+        await check_archive(store, archive)
+        for name in FILES:
+            if not await (checkpoint := Checkpoint(store.client, config.dir, name)).read_hash():
+                checkpoint.read_mirror()
+        await check_feeder(store, config)
+    except (DamagedError, InputError) as error:
+        return str(error)
+    return None
 
 
 async def check_archive(store: Store, archive: Archive) -> None:
@@ -118,5 +161,6 @@ async def check_archive(store: Store, archive: Archive) -> None:
     if not segment or segment.end != mark or not await matches_journal(store, segment):
         raise InputError(
             f"run {store.name!r} has archived {mark.offset:,} groups, and {archive.folder} does not hold them: "
-            "set `dir` to the run's folder, or start a new run with another `name`"
+            "set `dir` to the run's folder, or start a new run with another `name`. If files are lost, run "
+            "`rollstream verify CONFIG --repair`"
         )

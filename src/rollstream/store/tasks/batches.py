@@ -44,6 +44,19 @@ class BatchRecord(msgspec.Struct):
     metrics: dict[str, Tally] = {}
 
 
+def digest_of(tasks: Sequence[Task], kind: Kind) -> str:
+    """Return the `Submitted.digest` of a batch of these tasks that has no `Closing`."""
+    return _digest(kind, None, [encode_task(task) for task in _with_ids(tasks)])
+
+
+def _digest(kind: Kind, closing: Closing | None, payloads: list[bytes]) -> str:
+    return hashlib.blake2b(msgspec.msgpack.encode((kind, closing, payloads)), digest_size=12).hexdigest()
+
+
+def _with_ids(tasks: Sequence[Task]) -> list[Task]:
+    return [task if task.id else msgspec.structs.replace(task, id=str(i)) for i, task in enumerate(tasks)]
+
+
 class Batches:
     """A run's batches and dead tasks."""
 
@@ -58,20 +71,22 @@ class Batches:
         closing: Closing | None = None,
         *,
         from_feeder: bool = False,
+        rows: Sequence[tuple[str, str]] | None = None,
     ) -> bool:
         """Queue a whole batch. Returns False if the same batch had been submitted already.
 
-        A batch `from_feeder` never resets the circuit breaker, since the feeder replaces dead tasks by itself.
+        A batch `from_feeder` never resets the circuit breaker, since the feeder replaces dead tasks by itself. `rows`
+        go into the journal, as `Submitted.rows`.
         """
-        tasks = [task if task.id else msgspec.structs.replace(task, id=str(i)) for i, task in enumerate(tasks)]
+        tasks = _with_ids(tasks)
         payloads = [encode_task(task) for task in tasks]
         for task, payload in zip(tasks, payloads, strict=True):
             check_task(task, payload)
         check_batch(batch_id, kind, tasks, payloads)
         closing = None if closing == Closing() else closing
-        digest = hashlib.blake2b(msgspec.msgpack.encode((kind, closing, payloads)), digest_size=12).hexdigest()
+        digest = _digest(kind, closing, payloads)
         args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing, "from_feeder": from_feeder}
-        columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
+        columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks], "rows": rows}
         reply = await self._client.run("tasks/submit", args | columns, payloads)
         if reply == b"conflict":
             raise InputError(f"batch {batch_id!r} was submitted before with other content; give this one a new id")
@@ -87,6 +102,7 @@ class Batches:
 
     async def cancel(self, batch_id: str, reason: str, rest: str = "cancel") -> None:
         """Close a batch now. `rest` is what becomes of its unfinished tasks, as in `Closing`."""
+        await self._client.run("recovery/write_off", {"batch": batch_id, "reason": reason})
         if await self._client.run("tasks/close", {"batch": batch_id, "reason": reason, "rest": rest}) == [b"unknown"]:
             raise InputError(f"there is no batch {batch_id!r}")
 

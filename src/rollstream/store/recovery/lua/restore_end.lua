@@ -2,7 +2,7 @@
 -- Ends a restore: puts back the work that was unfinished at the archive's end, and lets other scripts run again.
 -- The payloads are the last journal record, then the tasks of `args.dead`, then those of `args.retried`.
 if get('restoring') ~= 1 or get('position') ~= args.position then return end
---include tasks/ledger
+--include recovery/losses
 --include recovery/checkpoints
 for _, mark in ipairs({{'archived', 'position'}, {'archived_offset', 'offset'}, {'archived_step', 'sealed'}}) do
   set(mark[1], get(mark[2]))
@@ -41,6 +41,8 @@ for id, finished in pairs(args.open) do
     close(id, 'complete')
   end
 end
+
+for id, task_ids in pairs(args.missing) do mark_missing(id, task_ids) end
 
 for name, fields in pairs(args.checkpoints) do checkpoint(name, fields) end
 if pacing.trainer then

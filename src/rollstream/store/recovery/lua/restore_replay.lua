@@ -3,7 +3,7 @@
 -- Several processes may share the work: a range of records is applied only if it starts at the current position.
 -- The last `args.leftovers` keys are what Redis still had of the run, and are deleted first.
 if get('restoring') ~= 1 or get('position') ~= args.after then return end
---include tasks/ledger
+--include recovery/losses
 --include weights/versions
 for i = #KEYS - args.leftovers + 1, #KEYS do call('DEL', KEYS[i]) end
 
@@ -25,6 +25,8 @@ function replay.outcome(record)
 end
 
 function replay.retried(record) count(record.batch, 'dead', -1) end
+
+replay.lost = count_loss
 
 function replay.closed(record)
   local batch = batch_of(record.batch)

@@ -1,8 +1,8 @@
 --refused when out of memory
 --include tasks/awaited
 --include tasks/ledger
--- Queues a whole batch, whose tasks are the payloads. For a batch that a restore left incomplete, it queues only the
--- tasks that have no outcome.
+-- Queues a whole batch, whose tasks are the payloads. For a batch that a restore or a repair left incomplete, it queues
+-- only the tasks that were lost.
 local batch = load(K.batches, args.batch)
 local refused = refusal(batch and not batch.lost)
 if refused then return refused end
@@ -13,16 +13,20 @@ if full then return redis.error_reply('FULL ' .. full) end
 
 if args.kind == 'train' and not args.from_feeder and get('pending:train') == 0 and tripped() then reset_breaker() end
 
-local size, finished = #args.ids, {}
+local size, skipped, missing = #args.ids, {}, {}
 local first = add('seq', size) - size + 1
 if batch then
-  for _, id in ipairs(load(K.finished, args.batch)) do finished[id] = true end
+  local finished = load(K.finished, args.batch)
+  for _, id in ipairs(finished or args.ids) do skipped[id] = true end
+  for _, id in ipairs(load(K.missing, args.batch) or {}) do missing[id] = true end
   call('HDEL', K.finished, args.batch)
+  call('HDEL', K.missing, args.batch)
   count_lost(batch, -batch.lost)
-  batch.first_seq, batch.lost = first, nil
+  batch.first_seq, batch.lost = finished and first or batch.first_seq, nil
 else
   local submission = {
     batch = args.batch, kind = args.kind, size = size, digest = args.digest, first_seq = first, closing = args.closing,
+    rows = args.rows,
   }
   batch = new_batch(args.batch, submission)
   batch.position = journal('submitted', submission)
@@ -30,8 +34,10 @@ end
 if args.kind == 'train' then set('ended', 0) end
 local lane = args.kind == 'eval' and K.evals or K.tasks
 for i, id in ipairs(args.ids) do
-  if not finished[id] then
-    local head = {batch = args.batch, id = id, kind = args.kind, n = args.ns[i], number = batch.number}
+  local head = {batch = args.batch, id = id, kind = args.kind, n = args.ns[i], number = batch.number}
+  if missing[id] then
+    requeue(head, ARGV[i + 1])
+  elseif not skipped[id] then
     call('XADD', lane, entry_id(first + i - 1), 'head', encode(head), 'task', ARGV[i + 1])
   end
 end

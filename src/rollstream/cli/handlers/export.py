@@ -1,0 +1,48 @@
+"""Implements `rollstream export`: writes a run's experiences to a file, and says what it has left out."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from rollstream.client.export.groups import Omissions
+from rollstream.client.export.rows import Selection, export
+from rollstream.config import Config
+from rollstream.errors import DamagedError, FormatError, InputError
+from rollstream.stack.open_run import open_run
+from rollstream.store.log.archive import Archive
+from rollstream.util.formatting import counted
+from rollstream.util.logs import for_stdout
+
+
+def main(config: Config, out: Path, selection: Selection, skip_damaged: bool) -> None:
+    if any(out.resolve() == Path(source.path).resolve() for source in config.sources):
+        raise InputError(f"{out} is one of the run's task files: export to another name")
+    omitted = Omissions(Archive(config.dir), skip_damaged)
+    try:
+        count = asyncio.run(_export(config, out, selection, omitted))
+    except DamagedError as error:
+        raise FormatError(f"{error}. To export the rest now, add `--skip-damaged`") from None
+    print(f"Wrote {count:,} {'chats' if selection.chat else 'experiences'} to {out}")
+    for line in _omissions(omitted):
+        print(for_stdout(line))
+
+
+async def _export(config: Config, out: Path, selection: Selection, omitted: Omissions) -> int:
+    async with open_run(config) as run:
+        # Where Redis was restored only up to a gap, the archive reaches further.
+        archive, end = Archive(config.dir), (await run.store.log.head()).position
+        end = max([end, *(start.position for start in archive.starts())])
+        with suppress(DamagedError):
+            end = max(end, archive.end().position)
+        return await export(run.history, end, out, selection, omitted)
+
+
+def _omissions(omitted: Omissions) -> Iterator[str]:
+    if omitted.skip_damaged:
+        yield f"Skipped {counted(len(omitted.damaged), 'damaged group')}"
+    for gap in sorted(omitted.gaps, key=lambda gap: gap.start):
+        groups = counted(gap.end.offset - gap.start.offset, "more delivered group") if gap.end else "all that follows"
+        yield f"Skipped {groups}: {gap.what}"
+    if omitted.lost:
+        yield f"Left out {counted(len(omitted.lost), 'lost group')}, set aside by a repair and not generated again"

@@ -1,0 +1,91 @@
+"""Repairs the archive's groups: each damaged one is taken from Redis again, or else journalled as lost."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from rollstream.config import Config
+from rollstream.pipeline.archiver import Archiver
+from rollstream.stack.verify import archive_files
+from rollstream.stack.verify.aside import Aside
+from rollstream.store import Store
+from rollstream.store.log.archive import Archive, Segment
+from rollstream.store.log.history import History
+from rollstream.store.log.streams import Mark
+from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.recovery.losses import record_lost
+from rollstream.util.formatting import counted
+from rollstream.wire.codec import Payload
+from rollstream.wire.journal import Lost, Outcome, Sealed
+
+
+async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], aside: Aside) -> list[str]:
+    """Write the files that start at these marks again, and return sentences on what became of their groups."""
+    archive, history = Archive(config.dir), History(store.log, config.dir)
+    known, step_of = await _read_journal(history)
+    in_redis: set[int] = set()
+    lost: list[Outcome] = []
+    for segment in filter(None, map(archive.at, starts)):
+        for outcome in segment.stored:
+            if outcome.position not in known and not archive_files.is_whole(segment, outcome):
+                if await store.log.payloads([outcome]):
+                    in_redis.add(outcome.position)
+                else:
+                    lost.append(outcome)
+
+    last_step, last_offset = await _trained(store)
+    delivered = [outcome for outcome in lost if outcome.offset]
+    again = {
+        o.position for o in delivered if o.offset > last_offset and step_of.get(o.offset, last_step + 1) > last_step
+    }
+    await record_lost(store, [(outcome, outcome.position in again) for outcome in lost])
+    # The losses are archived before any file is replaced, so that no restore counts a removed group as delivered.
+    archiver = Archiver(config, store)
+    while await store.log.archived() < await store.log.head():
+        await archiver.write_one()
+
+    removed = known | {outcome.position for outcome in lost}
+    for segment in filter(None, map(archive.at, starts)):
+        await archive_files.rewrite(segment, removed, partial(_chunks, history, segment, in_redis), aside)
+
+    actions = [f"Wrote {counted(len(starts), 'archive file')} again."]
+    if in_redis:
+        actions.append(f"Took {counted(len(in_redis), 'damaged group')} from Redis, unchanged.")
+    if trained := [outcome for outcome in delivered if outcome.position not in again]:
+        actions.append(f"Lost, and not generated again, since the trainer has trained on them: {_names(trained)}.")
+    if undelivered := [outcome for outcome in lost if not outcome.offset]:
+        actions.append(f"Lost the samples, but not the scores, of groups that no trainer reads: {_names(undelivered)}.")
+    if steps := sorted({step_of[outcome.offset] for outcome in delivered if outcome.offset in step_of}):
+        span = (
+            f"Step {steps[0]} lacks" if len(steps) == 1 else f"{len(steps):,} of steps {steps[0]} to {steps[-1]} lack"
+        )
+        actions.append(f"{span} groups from now on. A reader is warned, and `step.lost` names their tasks.")
+    return actions
+
+
+async def _read_journal(history: History) -> tuple[set[int], dict[int, int]]:
+    """Return the positions of the groups that are journalled as lost already, and the step of each sealed offset."""
+    known, step_of = set[int](), dict[int, int]()
+    async for records in history.replay():
+        for record in records:
+            if isinstance(record, Lost):
+                known.add(record.outcome_position)
+            elif isinstance(record, Sealed):
+                step_of |= dict.fromkeys(record.offsets, record.step)
+    return known, step_of
+
+
+async def _trained(store: Store) -> tuple[int, int]:
+    """Return the step and offset that a restarted trainer goes on from: its saved state, or else its last ack."""
+    if saved := await Checkpoint(store.client, None, "trainer").read_hash():
+        return saved["latest_iteration"], saved["sample_strategy_state"].get("offset", 0)
+    return (await store.ledger()).acked, 0
+
+
+async def _chunks(history: History, segment: Segment, in_redis: set[int], outcome: Outcome) -> Iterable[Payload]:
+    if outcome.position in in_redis:
+        return await history.payloads([outcome])
+    return segment.chunks(outcome)
+
+
+def _names(outcomes: Sequence[Outcome]) -> str:
+    return ", ".join(f"task {outcome.task_id!r} of batch {outcome.batch!r}" for outcome in outcomes)
