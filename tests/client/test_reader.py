@@ -11,7 +11,9 @@ from rollstream.client.run import AsyncRun
 from rollstream.errors import FencedError, FormatError, InputError, RollstreamError, UnavailableError, WaitTimeoutError
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.wire import Task
 from tests.support.rig import tasks
+from tests.support.scripted import user_file
 from tests.support.waiting import eventually
 
 # The tasks listed in the file `held` do not finish until they are taken out of it.
@@ -214,6 +216,63 @@ async def test_after_a_restore_replayed_groups_are_flagged_and_the_bound_holds_a
     flags = {(int(group.experiences[0].versions[0]), group.abandoned) for step in rest for group in step.groups}
     assert all(abandoned == (version in (4, 5, 6)) for version, abandoned in flags)
     assert {abandoned for _, abandoned in flags} == {True, False}
+
+
+@pytest.mark.parametrize(("bound", "stragglers"), [(0, "wait"), (0, "drop"), (None, "wait")])
+async def test_a_group_in_flight_across_a_restore_is_judged_by_its_oldest_step(rig, tmp_path, bound, stragglers):
+    """The group's versions are those of steps 3, 0 and 3, so neither its lowest nor its highest is the oldest."""
+    module = user_file(
+        tmp_path,
+        """
+        import asyncio
+        turns = asyncio.Queue()
+
+        async def solve(task, ctx):
+            chat = ctx.chat(task.messages)
+            await chat.generate()
+            while task.id == "long" and await turns.get():
+                chat.add("user", "More.")
+                await chat.generate()
+                turns.task_done()
+            return chat.experience(1.0)
+        """,
+    )
+    training = {"groups_per_step": 1, "max_staleness": bound, "stragglers": stragglers}
+    started = await rig(workflow="user.py:solve", training=training)
+    reader = started.run.reader()
+    await started.run.submit(tasks(3))
+    await train(started, reader, 3, publish=True)
+    batch = await started.run.submit([Task(id="long", prompt="?")])
+    for step in (None, 0, 3):
+        if step is not None:
+            await started.run.publish_weights(None, step=step)
+        module.turns.put_nowait(True)
+        await module.turns.join()
+    for _ in range(2):  # The second is for an episode that is generated again.
+        module.turns.put_nowait(False)
+    outcomes = (await batch.wait(120)).outcomes
+
+    if stragglers == "drop":
+        assert outcomes["stale"] == 1
+    else:
+        (step,) = await train(started, reader, 1)
+        versions = {version for _, _, version in step.groups[0].experiences[0].spans}
+        assert (step.staleness, versions) == ((3, {3, 4, 5}) if bound is None else (0, {5}))
+
+
+async def test_experiences_with_no_spans_are_not_generated_again_for_ever(rig, tmp_path):
+    user_file(
+        tmp_path,
+        """
+        import rollstream as rs
+
+        async def solve(task, ctx):
+            return rs.Experience(prompt_ids=[1], response_ids=[2], logprobs=[0], reward=1)
+        """,
+    )
+    started = await rig(workflow="user.py:solve", training={"groups_per_step": 1, "max_staleness": 0})
+    await started.run.submit(tasks(3))
+    assert len(await train(started, started.run.reader(), 3, publish=True)) == 3
 
 
 async def test_a_trainer_that_counts_from_100_on_a_new_run_does_not_lift_the_bound(fed, caplog):

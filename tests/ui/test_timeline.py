@@ -3,7 +3,7 @@
 import pytest
 
 from rollstream.ui.timeline import Timeline
-from rollstream.wire.journal import Closed, Outcome, Published, Sealed, Summary
+from rollstream.wire.journal import Closed, GroupLayout, Outcome, Published, Sealed, Summary
 
 
 def outcome(number, time, name="delivered", kind="train", **summary):
@@ -50,6 +50,18 @@ def test_each_series_takes_only_its_own_groups():
     )
     wanted = {"reward": 0.5, "eval_reward": 0.25, "length": 15, "dropped_length": 90, "staleness": 2}
     assert timeline.points()[0].items() >= wanted.items()
+
+
+def test_staleness_is_that_of_the_oldest_step_which_after_a_restore_is_not_the_lowest_versions():
+    timeline = Timeline()
+    timeline.add(
+        [
+            *(Published(position=0, time=0, version=v, step=step, name="") for v, step in enumerate((5, 2, 4), 1)),
+            outcome(1, 0, oldest_version=1, newest_version=3),
+            Sealed(position=2, time=0, step=6, offsets=[1], layouts=[GroupLayout([9], 3, [1, 2, 3])]),
+        ],
+    )
+    assert timeline.points()[0]["staleness"] == 3
 
 
 def test_a_stall_shows_as_no_throughput_and_a_night_is_cut_short():

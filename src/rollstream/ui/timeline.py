@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from rollstream.wire.journal import Outcome, Published, Record, Retried, Sealed
@@ -82,8 +83,13 @@ class Timeline:
 
     def _staleness(self, step: Sealed) -> dict[str, int]:
         """Return the sum and the count of the staleness, in steps, of a sealed step's groups."""
-        versions = [self._unsealed.pop(offset) for offset in step.offsets if offset in self._unsealed]
-        lags = [max(0, step.step - 1 - self._steps[version]) for version in versions if version in self._steps]
+        lags = []
+        for offset, layout in zip_longest(step.offsets, step.layouts):
+            lowest = self._unsealed.pop(offset, None)
+            # After a trainer's restore the lowest version may not be the oldest, but an old record has nothing else.
+            versions = layout.versions if layout and layout.lengths else [lowest]
+            if steps := [self._steps[version] for version in versions if version in self._steps]:
+                lags.append(max(0, step.step - 1 - min(steps)))
         return {"staleness": sum(lags), "staleness_of": len(lags)}
 
 

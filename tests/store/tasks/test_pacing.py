@@ -13,7 +13,7 @@ from rollstream.store.log.streams import CursorId
 from rollstream.store.tasks.results import Verdict
 from rollstream.wire import Task
 from rollstream.wire.failure import Failure
-from rollstream.wire.journal import Summary
+from rollstream.wire.journal import GroupLayout, Summary
 from rollstream.wire.leases import Commit, Lease
 from rollstream.wire.weights import Serving
 
@@ -53,14 +53,14 @@ class World:
     async def start(self):
         if self.admitted:
             seq, task, _ = self.admitted.pop(0)
-            self.running.append((seq, task.kind, self.serving))
+            self.running.append((seq, task.kind, {self.serving}))
             return True
 
     async def finish(self):
         if not self.running:
             return False
         # The newest task usually finishes first, so that some tasks straggle for a long time.
-        seq, kind, version = self.running.pop(-1 if self.rng.random() < 0.7 else 0)
+        seq, kind, versions = self.running.pop(-1 if self.rng.random() < 0.7 else 0)
         leases = self.store.leases
         if self.rng.random() < self.dead:
             await leases.dead_letter(self.epoch, [(seq, Failure("gave up"))])
@@ -71,9 +71,10 @@ class World:
         await leases.commit([(Commit(seq, 0, "token", [0]), GROUP)])
         (result,) = await self.store.results.take("worker", 1, 0)
         outcome = "evaluated" if kind == "eval" else "filtered" if self.rng.random() < self.filtered else "delivered"
-        verdict = Verdict(result.id, seq, outcome, summary=Summary(samples=1, oldest_version=version))
+        summary = Summary(samples=1, oldest_version=min(versions), newest_version=max(versions))
+        verdict = Verdict(result.id, seq, outcome, summary=summary, layout=GroupLayout([2], 1, sorted(versions)))
         await self.store.results.finish([(verdict, b"" if outcome == "filtered" else GROUP)])
-        self.version_of.setdefault((await self.store.log.head()).offset, version)
+        self.version_of.setdefault((await self.store.log.head()).offset, min(versions, key=self.step_of.get))
         return True
 
     async def archive(self):
@@ -104,6 +105,8 @@ class World:
     async def load(self):
         if self.loading:
             self.serving = self.loading.pop(0)
+            for _, _, versions in self.running:  # Some episodes take a turn on the new weights.
+                versions.update([self.serving] if self.rng.random() < 0.5 else [])
             await self.store.weights.report(
                 self.epoch, Serving(), step=self.step_of[self.serving], loaded=[self.serving]
             )
