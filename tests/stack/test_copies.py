@@ -14,6 +14,7 @@ import pytest
 
 import rollstream as rs
 from rollstream.client.connect import open_store
+from rollstream.client.export.rows import Selection, export
 from rollstream.cluster import identity
 from rollstream.cluster.address import Address, read_address, write_address
 from rollstream.errors import InputError, UnavailableError
@@ -22,7 +23,7 @@ from rollstream.stack.folder import in_use, locked
 from rollstream.stack.open_run import open_run
 from rollstream.stack.stack import open_stack
 from rollstream.store.registry import this_process
-from tests.support.command import read_jsonl, rollstream
+from tests.support.command import read_jsonl, rollstream, write_jsonl
 from tests.support.processes import alive
 from tests.support.rig import tasks
 from tests.support.staged_run import pass_stage, staged_config
@@ -157,6 +158,44 @@ async def test_a_copy_may_not_use_the_originals_external_redis_until_the_origina
     async with await rs.connect_async(copy) as run:
         assert (await run.status())["submitted"] == 1
     await store.close()
+
+
+@pytest.mark.system
+async def test_a_copy_whose_files_are_from_different_moments_delivers_every_task_once(rig, make_config, tmp_path):
+    path = write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": f"question {i}"} for i in range(16)])
+
+    async def feed(stack, limit):
+        source = {"path": str(path), "limit": limit, "batch_size": 2}
+        started = await rig(redis=stack.store.client.url, dir=stack.config.dir, tasks=source)
+        await started.services["feeder"]
+        await export(started.history, 1 << 60, out := tmp_path / "out.jsonl", Selection())
+        await started.stop()
+        started.services.clear()
+        return sorted(int(row["task_id"]) for row in read_jsonl(out) if row["sample"] == 0)
+
+    config = make_config(redis="embedded", tasks={"path": str(path), "batch_size": 2})
+    async with open_stack(config) as original:
+        await feed(original, 4)
+        early = copy_of(config, tmp_path / "early").dir
+        await feed(original, 8)
+        await feed(original, 12)
+        for case, older in enumerate(
+            ["redis", "archive", "redis archive", "explorer_meta.json", "a gap", "no manifest"]
+        ):
+            copy = copy_of(config, tmp_path / f"copy{case}")
+            if older == "a gap":
+                sorted(copy.dir.glob("archive/*.seg"))[-2].unlink()
+            elif older == "no manifest":
+                next(copy.dir.glob("redis/*/*.manifest")).unlink()
+            else:
+                for name in older.split():
+                    subprocess.run(["rm", "-r", copy.dir / name], check=True)
+                    subprocess.run(["cp", "-r", early / name, copy.dir], check=True)
+            async with open_run(copy) as viewed:
+                assert not await viewed.store.control.fatal_error.get(), older
+            async with open_stack(copy) as resumed:
+                assert await feed(resumed, 16) == list(range(16)), older
+            assert not identity.is_torn(copy.dir)
 
 
 @pytest.mark.system

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import not_up, read_address, resolve
+from rollstream.cluster.identity import is_torn
 from rollstream.config import Config
 from rollstream.errors import DamagedError, InputError, UnavailableError
 from rollstream.stack.folder import in_use
@@ -85,7 +86,13 @@ async def _open_copy(config: Config, exits: AsyncExitStack) -> tuple[Store, list
     in_redis = str(DamagedError(f"in {config.dir}, {found[0]}")) if found else None
     if found and not Archive(config.dir).starts() and not await store.client.counter("format"):
         await store.open(config)  # Nothing is left of the run, which is as if it were new.
-    if damage := await view(store, config) or in_redis:
+    damage = await view(store, config) or in_redis
+    if damage and is_torn(config.dir):
+        log.warning("%s was copied while its run was up, so only its archive is shown until it is resumed", config.dir)
+        await store.client.call("FLUSHALL")
+        await store.open(config)
+        await view(store, config)
+    elif damage:
         log.warning("%s", printable(damage))
         await store.control.fatal_error.set(damage)
     return store, found

@@ -23,6 +23,7 @@ from rollstream.stack.ray.sessions import bounded_logs, remove_old_sessions
 from rollstream.stack.services import CONFIG_VARIABLE, inspect_redis
 from rollstream.stack.supervision.runtime import runtime_dir
 from rollstream.stack.supervision.supervisor import MAX_CRASHES, Service, Supervisor, until_failure
+from rollstream.stack.torn_copy import mend_if_torn
 from rollstream.stack.verify.aof import naming_damage
 from rollstream.store import Store
 from rollstream.store.log.history import History
@@ -178,6 +179,7 @@ def _cleaning_up(config: Config, lock: FolderLock) -> Iterator[None]:
 @asynccontextmanager
 async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
     """Lock the run's folder, start any embedded Redis, and open the store. On exit, stop every process started."""
+    await mend_if_torn(config)
     async with AsyncExitStack() as exits:
         lock = await exits.enter_async_context(locked(config.dir))
         runtime = exits.enter_context(runtime_dir(config.dir))

@@ -32,7 +32,7 @@ from rollstream.store.log.streams import Mark
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.losses import MissingTasks
 from rollstream.store.recovery.restore import restore_if_needed
-from rollstream.store.recovery.resume import check_identity, require_run, resume
+from rollstream.store.recovery.resume import check_folder, check_identity, require_run, resume
 from rollstream.util.files import atomic
 from rollstream.util.formatting import counted
 from rollstream.wire.journal import Submitted
@@ -102,6 +102,7 @@ class _Repair:
         else:
             store = Store(config.redis, config.name, _EXTERNAL_RETRY_TIMEOUT)
             exits.push_async_callback(store.close)
+            await check_folder(store, config)  # The run that is up may be the one of which this folder is a copy.
             if await store.client.counter("format") and (alive := await store.registry.processes()):
                 names = ", ".join(process.name for process in alive)
                 raise InputError(f"run {config.name!r} is up ({names}): stop it, wait a few seconds, and repair again")
