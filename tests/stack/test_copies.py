@@ -22,6 +22,7 @@ from rollstream.stack import folder, listening
 from rollstream.stack.folder import in_use, locked
 from rollstream.stack.open_run import open_run
 from rollstream.stack.stack import open_stack
+from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.store.registry import this_process
 from tests.support.command import read_jsonl, rollstream, write_jsonl
 from tests.support.processes import alive
@@ -48,6 +49,7 @@ async def test_a_copy_has_its_own_redis_and_secrets_beside_the_live_original(how
         write_address(config, Address(redis=original.store.client.url))
         secrets = listening.prepare(config.dir, "127.0.0.1")
         await original.store.batches.submit("before", tasks(1))
+        await Checkpoint(original.store.client, config.dir, "server").save({"url": "http://127.0.0.1:1"})
         server, copy = original.supervisor.services[0].process, copy_of(config, tmp_path / "copy", how)
 
         with pytest.raises(UnavailableError, match="is not up"):
@@ -59,6 +61,7 @@ async def test_a_copy_has_its_own_redis_and_secrets_beside_the_live_original(how
             assert (await second.store.ledger()).submitted == 3
             assert second.store.id == original.store.id and second.store.cluster_id != original.store.cluster_id
             assert listening.prepare(copy.dir, "127.0.0.1").password != secrets.password
+            assert not await Checkpoint(second.store.client, copy.dir, "server").load()
 
         assert server.poll() is None and in_use(config.dir) and not original.supervisor.failure
         async with await rs.connect_async(config) as run:

@@ -57,6 +57,10 @@ async def resume(store: Store, config: Config, *, owns_folder: bool, despite_dam
     if has_folder and (mirrored or archive.end().position):
         await restore_if_needed(store, config, archive, despite_damage=despite_damage)
     await store.open(config)
+    if saved and saved.get("copy_id", "") != copy_id:
+        # The gateway's URL is the original's, and would send the copy's agents there.
+        await client.call("DEL", client.key(Key.CHECKPOINT_SERVER))
+        (config.dir / FILES["server"]).unlink(missing_ok=True)
     await Checkpoint(client, config.dir if has_folder else None, "config").save(
         public_copy(config) | {"run_id": store.id, "reading": reading, "copy_id": copy_id}
     )
