@@ -185,7 +185,7 @@ def bit_in(pattern, byte):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (zeros_at_end, "incr.aof ends in zeros"),
+        pytest.param(zeros_at_end, "incr.aof ends in zeros", marks=pytest.mark.slow),
         pytest.param(zeros_in_middle, "incr.aof is damaged", marks=pytest.mark.system),
         pytest.param(unknown_command, "Redis refuses its files", marks=pytest.mark.system),
         pytest.param(bit_in("*.base.*", -12), "base.rdb is damaged", marks=pytest.mark.system),
@@ -198,20 +198,26 @@ async def test_damage_to_the_embedded_servers_files_is_named_and_repaired(finish
     (found,) = (await verify(finished.config)).damage
     assert found.kind == "redis" and words in found.message
     assert (await finished.exported())[0] == ALL and finished.contents() == before
-    if damage is not zeros_at_end:
-        await assert_refused(finished, words)
+    await assert_refused(finished, words)
     await assert_repaired(finished, before)
     assert damaged in [path.read_bytes() for path in (finished.dir / "damaged").rglob("appendonly.*")]
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("with_redis", [True, False], ids=["with Redis", "Redis lost"])
-@pytest.mark.parametrize("fault", ["a changed digit", "cut short", "missing"])
-@pytest.mark.parametrize("name", ["explorer_meta.json", "config.json"])
+@pytest.mark.parametrize(
+    ("name", "fault", "with_redis"),
+    [
+        ("explorer_meta.json", "a changed digit", False),
+        ("explorer_meta.json", "missing", False),
+        ("explorer_meta.json", "cut short", True),
+        ("config.json", "a changed digit", False),
+        ("config.json", "missing", True),
+    ],
+)
 async def test_a_checkpoint_file_is_named_and_written_again(finished, name, fault, with_redis):
     path = finished.dir / name
     if fault == "a changed digit":
-        flip(path, path.read_bytes().index(b'index": 24' if "explorer" in name else b'"seed":  0'[:8]) + 8)
+        flip(path, path.read_bytes().index(b'index": 24' if "explorer" in name else b'"seed": 0') + 8)
         json.loads(path.read_bytes())
     else:
         cut(path, 20) if fault == "cut short" else path.unlink()

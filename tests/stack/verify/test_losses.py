@@ -1,11 +1,13 @@
 """What trainers and producers see of groups that are lost for good, and which tasks are generated again."""
 
 import asyncio
+import json
 import logging
 import shutil
 
 import pytest
 
+from rollstream.cli.handlers.status import once
 from rollstream.errors import DamagedError, InputError, RollstreamError
 from rollstream.monitoring.status import status
 from rollstream.stack.open_run import open_run
@@ -200,6 +202,19 @@ async def test_a_task_file_that_has_changed_is_not_taken_for_the_lost_tasks(fini
     assert [damage.kind for damage in (await verify(finished.config)).damage] == ["feeder"]
     path.write_text(rows)
     assert (await repair(finished.config)).actions == ["Queued 1 lost task again: start the run to generate them."]
+
+
+async def test_status_does_not_call_a_live_run_done_once_it_has_lost_a_file(rig, capsys):
+    started = await rig()
+    await started.roll(tasks(1))
+    await started.run.end_of_data()
+    await started.history.flush(60)
+    for state in ("done", "failed"):
+        await once(started.config, None, as_json=True)
+        assert json.loads(capsys.readouterr().out)["state"] == state
+        shutil.rmtree(started.config.dir / "archive", ignore_errors=True)
+    await started.stop()
+    started.services.clear()
 
 
 async def test_a_run_on_an_external_redis_is_checked_while_it_is_up_and_repaired_once_it_is_not(rig):

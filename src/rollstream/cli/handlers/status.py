@@ -9,11 +9,12 @@ from rich.text import Text
 
 from rollstream.cli.display.report import report
 from rollstream.config import Config
-from rollstream.errors import InputError, RollstreamError
+from rollstream.errors import DamagedError, InputError, RollstreamError
 from rollstream.monitoring.status import status
 from rollstream.stack.follow import follow
 from rollstream.stack.liveness.redis_report import RedisSilentError, until_silent
 from rollstream.stack.open_run import OpenRun, open_run
+from rollstream.store.log.archive import Archive
 from rollstream.util.aio import race
 from rollstream.util.logs import printable, redact
 
@@ -25,7 +26,7 @@ async def once(config: Config, batch: str | None, as_json: bool) -> None:
         async with open_run(config) as run:
             if batch is not None and not await run.store.batches.get(batch):
                 raise InputError(f"there is no batch {batch!r}")
-            return await _text(run, batch, as_json)
+            return await _text(config, run, batch, as_json)
 
     try:
         print(await race(read(), until_silent(config)))
@@ -52,7 +53,7 @@ async def watch(config: Config, batch: str | None, as_json: bool) -> None:
 
         async def poll(run: OpenRun) -> None:
             while True:
-                show(await _text(run, batch, as_json))
+                show(await _text(config, run, batch, as_json))
                 await asyncio.sleep(_POLL_INTERVAL)
 
         def show_error(error: RollstreamError) -> None:
@@ -71,6 +72,11 @@ def _without_redis(config: Config, why: str, as_json: bool) -> str:
     return json.dumps(fields) if as_json else printable(f"{config.name}: {why}")
 
 
-async def _text(run: OpenRun, batch: str | None, as_json: bool) -> str:
+async def _text(config: Config, run: OpenRun, batch: str | None, as_json: bool) -> str:
     current = await status(run.store, stopped=run.stopped, batch=batch)
+    if current["state"] == "done":
+        try:
+            Archive(config.dir).check_files()
+        except DamagedError as error:
+            current |= {"state": "failed", "waiting_for": str(error), "error": str(error)}
     return json.dumps(current) if as_json else report(current)

@@ -10,6 +10,7 @@ import msgspec
 
 from rollstream.cli import exits
 from rollstream.config import Config
+from rollstream.errors import RollstreamError
 from rollstream.stack.verify.inspection import verify
 from rollstream.stack.verify.repair import repair
 from rollstream.stack.verify.report import Damage, VerifyReport
@@ -28,7 +29,12 @@ def main(config: Config, arguments: Sequence[str], *, repairing: bool, as_json: 
     # Opening a damaged run warns of what the report says in full.
     for name in ("rollstream.store.recovery", "rollstream.stack.open_run"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    report = asyncio.run(repair(config) if repairing else verify(config))
+    try:
+        report = asyncio.run(repair(config) if repairing else verify(config))
+    except OSError as error:
+        if isinstance(error, RollstreamError):
+            raise
+        raise RollstreamError(f"cannot go on, and can be run again once this is mended: {error}") from None
     if as_json:
         print(json.dumps({"sound": report.sound} | msgspec.to_builtins(report)))
     else:

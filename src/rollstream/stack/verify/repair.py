@@ -45,13 +45,8 @@ async def repair(config: Config) -> VerifyReport:
     require_run(config)
     if in_use(config.dir):
         raise InputError(f"run {config.name!r} is up: stop it before a repair. Without `--repair`, verify works now")
-    try:
-        async with locked(config.dir):
-            return await _Repair(config).run()
-    except OSError as error:
-        if isinstance(error, RollstreamError):
-            raise
-        raise RollstreamError(f"the repair stopped, and can be run again: {error}") from None
+    async with locked(config.dir):
+        return await _Repair(config).run()
 
 
 class _Repair:
