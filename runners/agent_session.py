@@ -72,10 +72,15 @@ class _Episode:
                 changed.set()
 
         self._ctx.published["waiting_for"] = "an agent to open it at the gateway"
+        unopened = self._ctx._attempt.unopened
         try:
             while (poll := await self._session.poll(seen)).state != "finished":
                 if guard.tripped:
                     return None
+                if poll.state == "offered":
+                    unopened.add(self._ctx.sample)
+                else:
+                    unopened.discard(self._ctx.sample)
                 if poll.state == "open" and not self.opened:
                     await self._attach(poll)
                 for number, request in poll.requests:
@@ -88,6 +93,7 @@ class _Episode:
                     call.result()
             return poll
         finally:
+            unopened.discard(self._ctx.sample)
             await cancel(*answering)
 
     async def _attach(self, poll: SessionPoll) -> None:

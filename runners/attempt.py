@@ -54,6 +54,11 @@ class Attempt:
         if lease.attempt > 1:
             log.info("trying again, with %d samples to do", self.left, extra=self._log_extra)
 
+    @property
+    def unopened(self) -> bool:
+        """Whether every running sample only waits for an outside agent to open it."""
+        return 0 < len(self._contexts) == len(self._attempt_context.unopened)
+
     def start_next(self) -> bool:
         """Give a slot to one more sample, and return whether one was waiting."""
         while self._waiting:

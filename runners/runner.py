@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from rollstream.cluster.actors import RunnerApi, Supervised
+from rollstream.cluster.actors import Heartbeat, RunnerApi, Supervised
 from rollstream.cluster.handles import Directory
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
@@ -21,7 +21,7 @@ from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.util.aio import cancel, race
 from rollstream.wire.calls import Answer, Call
 from rollstream.wire.codec import Payload
-from rollstream.wire.leases import Change, Commit, EngineCrash, Lease
+from rollstream.wire.leases import Change, Commit, Lease, Pool, pool_slots
 
 _MAX_REPORTED_ATTEMPTS = 8
 
@@ -39,9 +39,10 @@ class Runner(Supervised, RunnerApi):
         self._committer: asyncio.Task[None] | None = None
         self._call_handler: CallHandler | None = None
         self._epoch = 0
-        self._free_slots = config.runners.slots
+        self._slots = pool_slots(config.runners.slots)
+        self._free_slots = dict(self._slots)
         self._attempts: dict[str, Attempt] = {}
-        self._queue: deque[Attempt] = deque()
+        self._queues = {pool: deque[Attempt]() for pool in self._slots}
         self._outbox: deque[tuple[Commit, Payload]] = deque()
         """The commits that Redis has not confirmed, but for the large ones."""
         self._uploads: dict[str, asyncio.Task[None]] = {}
@@ -84,8 +85,9 @@ class Runner(Supervised, RunnerApi):
                 self._commit_due.set()
             else:
                 self._attempts[lease.token] = attempt
-                self._queue.append(attempt)
-        self._fill_slots()
+                self._queues[lease.pool].append(attempt)
+        for pool in self._slots:
+            self._fill_slots(pool)
 
     async def stop(self, epoch: int, tokens: Sequence[str]) -> None:
         if epoch >= self._epoch:
@@ -97,18 +99,22 @@ class Runner(Supervised, RunnerApi):
             if task and task.done():
                 task.result()
         return {
-            "running": self._config.runners.slots - self._free_slots,
+            "running": sum(self._slots.values()) - sum(self._free_slots.values()),
             "leases": len(self._attempts),
             "served": self._served,
             "engines": {model: list(map(str, client.connected)) for model, client in self._models.items()},
             "oldest": [attempt.report() for attempt in islice(self._attempts.values(), _MAX_REPORTED_ATTEMPTS)],
         }
 
-    def engine_crashes(self) -> dict[str, EngineCrash]:
-        return {token: crash for token, crash in self._models.crashes().items() if token in self._attempts}
+    def describe(self) -> Heartbeat:
+        heartbeat, attempts = super().describe(), self._attempts
+        heartbeat.engine_crashes = {token: each for token, each in self._models.crashes().items() if token in attempts}
+        heartbeat.unopened = [token for token, attempt in attempts.items() if attempt.unopened]
+        return heartbeat
 
     async def close(self) -> None:
-        self._queue.clear()
+        for queue in self._queues.values():
+            queue.clear()
         if self._committer:
             await cancel(self._committer)
         await self.stop(self._epoch, list(self._attempts))
@@ -119,12 +125,12 @@ class Runner(Supervised, RunnerApi):
             client.close()
         await self._store.close()
 
-    def _fill_slots(self) -> None:
-        while self._free_slots and self._queue:
-            if self._queue[0].start_next():
-                self._free_slots -= 1
+    def _fill_slots(self, pool: Pool) -> None:
+        while self._free_slots[pool] and (queue := self._queues[pool]):
+            if queue[0].start_next():
+                self._free_slots[pool] -= 1
             else:
-                self._queue.popleft()
+                queue.popleft()
 
     def _on_sample_end(self, attempt: Attempt, sample: Sample) -> None:
         token = attempt.lease.token
@@ -145,8 +151,8 @@ class Runner(Supervised, RunnerApi):
         if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
             self._commit_due.set()
         if sample.started:
-            self._free_slots += 1
-            self._fill_slots()
+            self._free_slots[attempt.lease.pool] += 1
+            self._fill_slots(attempt.lease.pool)
 
     async def _commit_forever(self) -> None:
         """Send the outbox and any progress to Redis, in batches."""

@@ -6,14 +6,16 @@ Redis, which every new leader rebuilds. It forgets a lease only when Redis repor
 
 import heapq
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.scheduler import retries
 from rollstream.wire.failure import Failure
-from rollstream.wire.leases import Change, Lease, LiveTask, Slice
+from rollstream.wire.leases import Change, Lease, LiveTask, Pool, Slice, pool_slots
 
 Revocation = tuple[int, int, Slice]
 """A lease to revoke: its task's `seq`, its slice's index, and the slice's state."""
@@ -44,29 +46,49 @@ class RunnerLoad:
     """The jobs leased to one runner, by token and in the order of their leases, and their unfinished samples."""
 
     jobs: dict[str, Job] = field(default_factory=dict)
-    samples: int = 0
+    samples: Counter[Pool] = field(default_factory=Counter)
     accepting: bool = False
     quarantine: bool = False
+
+
+@dataclass(slots=True)
+class _ReadyQueue:
+    """The jobs of one pool that can be leased now, as a heap, and their samples."""
+
+    jobs: list[Job] = field(default_factory=list)
+    samples: int = 0
+
+    def push(self, job: Job) -> None:
+        heapq.heappush(self.jobs, job)
+        self.samples += job.remaining
+
+    def pop(self) -> Job:
+        self.samples -= self.jobs[0].remaining
+        return heapq.heappop(self.jobs)
+
+    def first(self) -> Job | None:
+        while self.jobs and self.jobs[0].dropped:
+            self.pop()
+        return self.jobs[0] if self.jobs else None
 
 
 class Assigner:
     """The queues of slices and the load of each runner.
 
     A slice without a lease waits in one of three queues: ready, delayed (backing off after a failure), or suspects
-    (waiting for the quarantine runner).
+    (waiting for the quarantine runner). Each pool of slots has its own ready queue and its own limits.
     """
 
     def __init__(self, config: Config) -> None:
-        self._config, self._slots = config.scheduler, config.runners.slots
+        self._config, self._slots = config.scheduler, pool_slots(config.runners.slots)
         # A runner holds twice what it runs, so that no slot waits for a round trip even if all come free at once.
-        self._runner_capacity = 2 * self._slots
+        self._runner_capacity = {pool: 2 * slots for pool, slots in self._slots.items()}
         self._max_in_flight = config.scheduler.max_in_flight or 1 << 62
-        self.slice_size = min(config.scheduler.slice_size or self._slots, self._max_in_flight)
+        self.slice_size = min(config.scheduler.slice_size or config.runners.slots, self._max_in_flight)
         self.timeout = config.scheduler.timeout
         self.loads: dict[ActorId, RunnerLoad] = {}
         self._jobs: dict[int, dict[int, Job]] = {}
-        self._ready: list[Job] = []
-        self._ready_samples = 0
+        self._ready = {pool: _ReadyQueue() for pool in self._slots}
         self._suspects: list[Job] = []
         self._delayed: list[tuple[float, Job]] = []
         self._engine_killers = 0
@@ -124,7 +146,7 @@ class Assigner:
     def progress(self, job: Job, left: int) -> None:
         """Record that a leased job has `left` samples to go."""
         if load := self.loads.get(job.runner):
-            load.samples += left - job.remaining
+            load.samples[job.task.pool] += left - job.remaining
         job.remaining = left
 
     def refused(self, lease: Lease) -> None:
@@ -135,16 +157,16 @@ class Assigner:
     def remove_runner(self, runner: ActorId, *, crashed: bool) -> list[Revocation]:
         """Forget a runner that is gone, and return its leases to revoke.
 
-        If it crashed, the crash counts against the slices that it had started: the first ones, up to its slots.
+        If it crashed, the crash counts against the slices that it had started: each pool's first, up to its slots.
         """
         load = self.loads.pop(runner, RunnerLoad())
-        jobs, started, ahead = list(load.jobs.values()), 0, 0
-        while crashed and started < len(jobs) and ahead < self._slots:
-            started, ahead = started + 1, ahead + jobs[started].remaining
-        return [
-            (job.seq, job.index, retries.after_crash(job.state, started, load.quarantine) if i < started else job.state)
-            for i, job in enumerate(jobs)
-        ]
+        started, ahead = set(), Counter[Pool]()
+        for token, job in load.jobs.items():
+            if crashed and ahead[job.task.pool] < self._slots[job.task.pool]:
+                started.add(token)
+                ahead[job.task.pool] += job.remaining
+        blame = partial(retries.after_crash, running=len(started), in_quarantine=load.quarantine)
+        return [(job.seq, job.index, blame(job.state) if t in started else job.state) for t, job in load.jobs.items()]
 
     def revocations_for(self, leases: list[Lease]) -> list[Revocation]:
         """Return a revocation for each of these leases that has not ended."""
@@ -155,15 +177,18 @@ class Assigner:
     def needs_quarantine(self) -> bool:
         return bool(self._suspects) or any(load.quarantine and load.jobs for load in self.loads.values())
 
-    def demand(self) -> int:
-        """Return how many more samples to admit: the runners' free capacity, less what waits to be assigned."""
-        while self._ready and self._ready[0].dropped:
-            self._ready_samples -= heapq.heappop(self._ready).remaining
+    def demand(self, pool: Pool = "workflows") -> int:
+        """Return how many more samples to admit to a pool: its free capacity, less what waits to be assigned."""
+        self._ready[pool].first()
         loads = [load for load in self.loads.values() if load.accepting and not load.quarantine]
-        free = sum(max(0, self._runner_capacity - load.samples) for load in loads)
+        free = sum(max(0, self._runner_capacity[pool] - load.samples[pool]) for load in loads)
         # Suspects count too, or a fault that every task meets would move the whole queue into quarantine.
-        suspects = sum(job.remaining for job in self._suspects if not job.dropped)
-        return max(0, min(free - suspects, self._headroom()) - self._ready_samples)
+        suspects = sum(job.remaining for job in self._suspects if not job.dropped and job.task.pool == pool)
+        return max(0, min(free - suspects, self._headroom(pool)) - self._ready[pool].samples)
+
+    def agent_demand(self) -> dict[Pool, int]:
+        """Return the demand of each pool that is for outside agents."""
+        return {pool: self.demand(pool) for pool in self._slots if pool != "workflows"}
 
     def next_due(self) -> float | None:
         """Return the time at which the next backoff ends, if any slice is backing off."""
@@ -173,19 +198,17 @@ class Assigner:
         """Lease what can run now: oldest first, to the least loaded runner other than the one that last had it."""
         while self._delayed and self._delayed[0][0] <= now:
             self._queue(heapq.heappop(self._delayed)[1], now, failed=False)
-        grants = self._assign_suspects()
-        runners = {runner: load for runner, load in self.loads.items() if load.accepting and not load.quarantine}
-        headroom = self._headroom()
-        while self._ready and any(load.samples < self._runner_capacity for load in runners.values()):
-            job = self._ready[0]
-            if job.remaining > headroom and headroom < self._max_in_flight and not job.dropped:
+        return self._assign_suspects() + [grant for pool in self._ready for grant in self._assign_ready(pool)]
+
+    def _assign_ready(self, pool: Pool) -> list[tuple[ActorId, Lease]]:
+        grants, ready, headroom = [], self._ready[pool], self._headroom(pool)
+        runners = {r: load.samples for r, load in self.loads.items() if load.accepting and not load.quarantine}
+        while (job := ready.first()) and any(held[pool] < self._runner_capacity[pool] for held in runners.values()):
+            if job.remaining > headroom and headroom < self._max_in_flight:
                 break
-            heapq.heappop(self._ready)
-            self._ready_samples -= job.remaining
-            if not job.dropped:
-                headroom -= job.remaining
-                last = job.runner if job.state.runner else None
-                grants.append(self._lease(job, min(runners, key=lambda r: (r == last, runners[r].samples))))
+            headroom -= ready.pop().remaining
+            last = job.runner if job.state.runner else None
+            grants.append(self._lease(job, min(runners, key=lambda r: (r == last, runners[r][pool]))))
         return grants
 
     def _assign_suspects(self) -> list[tuple[ActorId, Lease]]:
@@ -193,18 +216,20 @@ class Assigner:
         grants = []
         self._suspects = sorted(job for job in self._suspects if not job.dropped)
         for runner, load in self.loads.items():
-            while self._suspects and load.quarantine and load.accepting and load.samples < self._slots:
+            while self._suspects and load.quarantine and load.accepting:
+                if load.samples[pool := self._suspects[0].task.pool] >= self._slots[pool]:
+                    break
                 together = [*load.jobs.values(), self._suspects[0]]
                 if any(0 < job.state.company < len(together) for job in together):
                     break
-                if together[-1].remaining > self._headroom() and self._headroom() < self._max_in_flight:
+                if together[-1].remaining > (headroom := self._headroom(pool)) and headroom < self._max_in_flight:
                     break
                 grants.append(self._lease(self._suspects.pop(0), runner))
         return grants
 
-    def _headroom(self) -> int:
-        """Return how many more samples `scheduler.max_in_flight` allows to be leased."""
-        return self._max_in_flight - sum(load.samples for load in self.loads.values())
+    def _headroom(self, pool: Pool) -> int:
+        """Return how many more samples of a pool `scheduler.max_in_flight` allows to be leased."""
+        return self._max_in_flight - sum(load.samples[pool] for load in self.loads.values())
 
     def _lease(self, job: Job, runner: ActorId) -> tuple[ActorId, Lease]:
         state, task = job.state, job.task
@@ -214,7 +239,7 @@ class Assigner:
         lease = Lease(
             job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
         )
-        lease.isolated = bool(state.engine_loss)
+        lease.isolated, lease.pool = bool(state.engine_loss), task.pool
         return runner, lease
 
     def _queue(self, job: Job, now: float, failed: bool) -> None:
@@ -228,17 +253,16 @@ class Assigner:
         elif retries.is_suspect(job.state):
             self._suspects.append(job)
         else:
-            heapq.heappush(self._ready, job)
-            self._ready_samples += job.remaining
+            self._ready[job.task.pool].push(job)
 
     def _add_to_load(self, job: Job) -> None:
         load = self.load_of(job.runner)
         load.jobs[job.state.token] = job
-        load.samples += job.remaining
+        load.samples[job.task.pool] += job.remaining
 
     def _remove_from_load(self, job: Job) -> None:
         if job.state.token and (load := self.loads.get(job.runner)) and load.jobs.pop(job.state.token, None):
-            load.samples -= job.remaining
+            load.samples[job.task.pool] -= job.remaining
 
     def _drop(self, job: Job) -> None:
         self._remove_from_load(job)

@@ -118,6 +118,8 @@ class Dispatcher(ReplicaListener):
                 load.accepting = accepting
                 self._wake()
             await self._revoke_suspects(runner)
+            if runner.state == "draining" or runner.id.quarantine:
+                await self._revoke_unopened(runner)
             await wait_for(self._engines_changed[actor.id], _POLL_INTERVAL)
 
     async def _revoke_suspects(self, runner: Replica[RunnerApi]) -> None:
@@ -134,6 +136,14 @@ class Dispatcher(ReplicaListener):
             await self._store.leases.revoke(self._epoch, revocations)
         if crashes:
             self.stop_attempts(runner, list(crashes))
+
+    async def _revoke_unopened(self, runner: Replica[RunnerApi]) -> None:
+        """Take back the leases that only wait for an agent, which would hold up a drain or quarantine for ever."""
+        jobs = self._assigner.load_of(runner.actor.id).jobs
+        tokens = runner.heartbeat.unopened if runner.heartbeat else []
+        if unopened := [job for token in tokens if (job := jobs.get(token))]:
+            await self._store.leases.revoke(self._epoch, [(j.seq, j.index, retries.cleared(j.state)) for j in unopened])
+            self.stop_attempts(runner, tokens)
 
     def _describe_loss(self, crash: EngineCrash) -> str:
         """Name the engine and the cause, which for a hang only the scheduler knows."""

@@ -8,6 +8,7 @@ from collections import defaultdict
 from rollstream.cluster.handles import Factory
 from rollstream.cluster.ids import QUARANTINE, ActorId, ReplicaId, replicas_of
 from rollstream.config import Config
+from rollstream.config.root import workflow_named, workflows_of
 from rollstream.scheduler import retries
 from rollstream.scheduler.actor_manager import ActorManager
 from rollstream.scheduler.assigner import Assigner
@@ -38,6 +39,7 @@ class Leader:
         self._seen: dict[str, int] = {}
         self._runner_count = config.runners.count
         self._paused = False
+        self._outside = [name for name in ("", *workflows_of(config)) if workflow_named(config, name) == "outside"]
         self._guard = store.client.rollback_guard()
         self.events_read = b"0-0"
 
@@ -89,7 +91,9 @@ class Leader:
     async def _admit(self) -> Admission:
         """Admit as many tasks as the assigner has capacity for, and update its timeout."""
         assigner = self.assigner
-        admission = await self._store.leases.admit(self._epoch, self._seen, assigner.demand(), assigner.slice_size)
+        admission = await self._store.leases.admit(
+            self._epoch, self._seen, assigner.demand(), assigner.slice_size, assigner.agent_demand(), self._outside
+        )
         self._seen, now = admission.seen, time.monotonic()
         if self._paused != bool(admission.breaker):
             self._paused = not self._paused

@@ -69,6 +69,11 @@ def after_crash(state: Slice, running: int, in_quarantine: bool) -> Slice:
     )
 
 
+def cleared(state: Slice) -> Slice:
+    """Return the slice's state without its crashes, once it is known to be only waiting for an agent."""
+    return msgspec.structs.replace(state, crashes=0, company=0, solo_crashes=0, engine_loss="")
+
+
 def after_engine_crash(state: Slice, isolated: int, loss: str) -> Slice:
     """Return the slice's state after its runner has reported an `EngineCrash`, which makes it a suspect at once."""
     state = after_crash(state, isolated, in_quarantine=isolated > 0)

@@ -78,7 +78,7 @@ def test_a_change_from_an_earlier_attempt_is_ignored():
     made = assigner(A)
     add(made, 1, token="second", runner=str(A), attempt=2)
     made.apply(Change(1, 0, Slice([0], attempt=1)), 0)
-    assert made.assign(0) == [] and made.loads[A].samples == 1
+    assert made.assign(0) == [] and made.loads[A].samples.total() == 1
 
 
 def test_only_slices_that_had_started_on_a_crashed_runner_are_suspected():

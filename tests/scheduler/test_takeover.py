@@ -95,5 +95,7 @@ async def test_an_error_in_the_loop_that_grants_leases_ends_the_scheduler_and_co
 
     assert (await batch.wait(60)).outcomes["delivered"] == 3
     assert all(stage.events(task) == ["start", "end"] for task in ("t0", "t1", "t2"))
-    await eventually(lambda: not any(load.jobs or load.samples for load in scheduler.leader.assigner.loads.values()))
+    await eventually(
+        lambda: not any(load.jobs or load.samples.total() for load in scheduler.leader.assigner.loads.values())
+    )
     assert not any(record.restarts for record in (await rig.store.registry.replicas()).values())

@@ -28,6 +28,8 @@ class Heartbeat(msgspec.Struct):
     """Whether the actor asks to be drained and replaced."""
     engine_crashes: dict[str, EngineCrash] = {}
     """By token, a runner's attempts that are suspected of an engine's death, and wait to be stopped."""
+    unopened: list[str] = []
+    """The tokens of a runner's attempts whose running samples all wait for an agent to open them."""
 
 
 class ActorApi(Protocol):
@@ -74,13 +76,13 @@ class Supervised(ActorApi):
         self.last_heartbeat, known = time.monotonic(), self._answered
         while True:
             await asyncio.sleep(min(wait, _POLL_INTERVAL))
-            heartbeat = Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving, self.engine_crashes())
+            heartbeat = self.describe()
             if (wait := wait - _POLL_INTERVAL) <= 0 or heartbeat != known:
                 self._answered = heartbeat
                 return heartbeat
 
-    def engine_crashes(self) -> dict[str, EngineCrash]:
-        return {}
+    def describe(self) -> Heartbeat:
+        return Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving)
 
     @abstractmethod
     def report(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ class RunnersConfig(Section):
     count: int = Field(2, ge=1)
     """How many runner processes."""
     slots: int = Field(256, ge=1)
-    """The most samples that run at once on each runner."""
+    """The most samples that run at once on each runner, besides those of [outside agents](gateway.md#slots)."""
     resources: dict[str, NonNegativeFloat] = {}
     """Ray resources that each runner reserves on its node: `CPU`, `GPU`, `memory` in bytes, or your own."""
     place: Literal["engines", "spread", "cpu_nodes"] = "engines"

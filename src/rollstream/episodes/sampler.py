@@ -45,6 +45,8 @@ class AttemptContext:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """The task's variables for the chat template."""
     affinity: Affinity = field(default_factory=Affinity)
+    unopened: set[int] = field(default_factory=set)
+    """The samples that are on offer to outside agents, and that none has opened."""
     first_prompt: tuple[Conversation, Prompt] | None = None
     """The cache of `Sampler.first_prompt`: its last argument and result."""
 

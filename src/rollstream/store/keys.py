@@ -35,7 +35,8 @@ class Key(StrEnum):
     Leadership: `leader` (the last holder of the lock), `epoch`.
     Ledger: `seq`, `submitted`, `pending:KIND`, `scoring`, `lost`, `outcome:NAME`, `samples:NAME`, `tokens:NAME`,
     `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended` (1 at the end of the training data).
-    Admission: `admitted:LANE` (the last `seq` admitted), `places` (the last score given out in `inflight`),
+    Admission: `admitted:LANE` (the last `seq` admitted or skipped), `skipped:LANE:POOL` (see `lib/pools.lua`),
+    `admitted:late` (how many skipped tasks have been admitted), `places` (the last score given out in `inflight`),
     `full:disk` and `full:memory` (messages, while full), `deaths` (the circuit breaker's record of the latest deaths of
     one cause).
     Memory (see `tasks/lua/lib/memory.lua`): `bytes` (of the groups in `experiences` and `asides`), `work_bytes`,
@@ -75,8 +76,8 @@ class Key(StrEnum):
     TASKS = auto()
     """Stream: training tasks by `seq`, from their submission to their outcome.
 
-    An entry has the encoded `task`, and a `head` with the fields that Lua needs: batch, id, kind, n and the batch's
-    number.
+    An entry has the encoded `task`, and a `head` with the fields that Lua needs: batch, id, kind, n, the batch's
+    number, and its workflow if it names one. Format 1 has no workflow there.
     """
     EVALS = auto()
     """Stream: eval tasks, including retried ones, with entries as in `tasks` and `retries`."""
@@ -90,8 +91,8 @@ class Key(StrEnum):
     """Hash: the `seq` of each admitted task to its `LiveTask`, which has its slices and their leases.
 
     The record has more fields that only Lua reads: `lane`, `number` (its batch's), `place` (its score in `inflight`),
-    `parts` (how many it has in `parts`), `result` (its entry in `results`), `bytes` (of its payloads in either) and
-    `blobs` (the references among those).
+    `parts` (how many it has in `parts`), `result` (its entry in `results`), `bytes` (of its payloads in either),
+    `blobs` (the references among those), `workflow`, and `late` (its number in `admitted:late`, if it was skipped).
     """
     INFLIGHT = auto()
     """Sorted set: the `seq` of each admitted training task that has no outcome, in the order of admission."""
@@ -111,7 +112,7 @@ class Key(StrEnum):
     DEAD = auto()
     """Hash: a dead task's `seq` to its `Outcome`."""
     DEAD_TASKS = auto()
-    """Hash: `SEQ` to an encoded dead task, and `SEQ:n` to its number of samples.
+    """Hash: `SEQ` to an encoded dead task, `SEQ:n` to its number of samples, and `SEQ:workflow` to any that it names.
 
     In format 1 it also had the fields `SEQ:parts` and `SEQ:sizes` of `dead_samples`.
     """

@@ -1,9 +1,24 @@
 """The messages and records about work in progress that the scheduler, the runners and the store exchange."""
 
+from typing import Literal
+
 import msgspec
 
 from rollstream.wire.failure import Failure
 from rollstream.wire.task import Kind
+
+Pool = Literal["workflows", "offered", "named"]
+"""The slots of a runner that a task's samples take. `workflows` has the `runners.slots` of the config.
+
+A sample of the `outside` workflow may wait long for its agent, so it takes a slot that no workflow needs: in `named` if
+an agent named its group, and otherwise in `offered`.
+"""
+_MIN_AGENT_SLOTS = 256
+
+
+def pool_slots(slots: int) -> dict[Pool, int]:
+    """Return the size of each of a runner's pools, given `runners.slots`."""
+    return {"workflows": slots, "offered": max(slots, _MIN_AGENT_SLOTS), "named": max(slots, _MIN_AGENT_SLOTS)}
 
 
 class Slice(msgspec.Struct, omit_defaults=True):
@@ -45,6 +60,7 @@ class LiveTask(msgspec.Struct, omit_defaults=True):
     """Whether generation has ended and the pipeline has its group."""
     closing: bool = False
     """Whether its batch has closed and wants a partial group of the samples that have finished."""
+    pool: Pool = "workflows"
 
 
 class Lease(msgspec.Struct, array_like=True):
@@ -63,6 +79,7 @@ class Lease(msgspec.Struct, array_like=True):
     """The encoded task."""
     isolated: bool = False
     """Whether its requests may run only in an engine that is reserved for them."""
+    pool: Pool = "workflows"
 
 
 class EngineCrash(msgspec.Struct, frozen=True):

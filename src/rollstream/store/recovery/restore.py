@@ -197,7 +197,8 @@ class _UnfinishedWork:
         """Return the arguments and payloads of `restore_end`."""
 
         def heads(outcomes: Iterable[Outcome]) -> list[dict[str, Any]]:
-            return [{"outcome": _for_lua(outcome), "n": decode_task(outcome.payload).n} for outcome in outcomes]
+            pairs = ((outcome, decode_task(outcome.payload)) for outcome in outcomes)
+            return [{"outcome": _for_lua(outcome), "n": task.n, "workflow": task.workflow} for outcome, task in pairs]
 
         args = {
             "position": self._last.position if self._last else 0,

@@ -8,7 +8,7 @@ a process that was given up for dead from doing harm:
   Accepting it clears the token, so a sample has one result however often it is attempted or its commit is sent.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
@@ -17,11 +17,12 @@ from rollstream.errors import RefusedError
 from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.blobs.reference import INLINE_BYTES, SCRIPT_BYTES
 from rollstream.store.client import RedisClient
+from rollstream.store.episodes.agent_sessions import NAMED_GROUP_PREFIX
 from rollstream.store.keys import Key
 from rollstream.store.tasks.ledger import Breaker
 from rollstream.wire.codec import Payload
 from rollstream.wire.failure import Failure
-from rollstream.wire.leases import Change, Commit, Lease, LiveTask, Slice
+from rollstream.wire.leases import Change, Commit, Lease, LiveTask, Pool, Slice
 from rollstream.wire.limits import group_too_large
 
 _live = msgspec.msgpack.Decoder(LiveTask)
@@ -75,9 +76,23 @@ class Leases:
         changes = [change for _, fields in entries for change in _changes.decode(fields[b"changes"])]
         return (entries[-1][0] if entries else after), changes
 
-    async def admit(self, epoch: int, seen: Mapping[str, int], samples: int, slice_size: int) -> Admission:
-        """Admit queued tasks until they have `samples` samples, as far as pacing allows (`lua/lib/pacing.lua`)."""
+    async def admit(
+        self,
+        epoch: int,
+        seen: Mapping[str, int],
+        samples: int,
+        slice_size: int,
+        agent_samples: Mapping[Pool, int] = {},
+        outside: Collection[str] = (),
+    ) -> Admission:
+        """Admit queued tasks until they have `samples` samples, as far as pacing allows (`lua/lib/pacing.lua`).
+
+        `outside` has the config's names for that workflow, and "" if it is the default. Its tasks count against
+        `agent_samples` instead (`lua/lib/pools.lua`).
+        """
         args = {"epoch": epoch, "seen": seen, "samples": samples, "slice_size": slice_size, "bytes": SCRIPT_BYTES}
+        args |= {"agent_samples": agent_samples, "outside": dict.fromkeys(outside, True)}
+        args |= {"named_prefix": NAMED_GROUP_PREFIX}
         found, packed = await self._client.run_as_leader("tasks/admit", args)
         admission = msgspec.msgpack.decode(packed, type=Admission)
         admission.tasks = [(seq, _live.decode(record), payload) for seq, record, payload in found]

@@ -21,10 +21,11 @@ for i, dead in ipairs(args.dead) do
   local name = text(dead.outcome.seq)
   call('HSET', K.dead, name, encode(dead.outcome))
   call('HSET', K.dead_tasks, name, ARGV[i + 2], name .. ':n', dead.n)
+  if dead.workflow then call('HSET', K.dead_tasks, name .. ':workflow', dead.workflow) end
 end
 for i, dead in ipairs(args.retried) do
   local outcome = dead.outcome
-  local head = {batch = outcome.batch, id = outcome.task_id, kind = outcome.kind, n = dead.n}
+  local head = {batch = outcome.batch, id = outcome.task_id, kind = outcome.kind, n = dead.n, workflow = dead.workflow}
   head.number = batch_of(outcome.batch).number
   requeue(head, ARGV[#args.dead + i + 2])
 end

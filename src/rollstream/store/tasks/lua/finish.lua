@@ -15,6 +15,7 @@ for i, verdict in ipairs(args.verdicts) do
       -- group was dead and has been retried with its old samples. `stragglers: wait` drops nothing, so the group is
       -- generated again.
       local head = {batch = task.batch, id = task.id, kind = task.kind, n = task.n, number = task.number}
+      head.workflow = task.workflow
       requeue(head, submitted_task(task.lane, verdict.seq).task)
       remove_task(verdict.seq, task)
     else

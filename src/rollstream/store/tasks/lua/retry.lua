@@ -19,14 +19,15 @@ for _, seq in ipairs(args.seqs) do
   local name = text(seq)
   local dead = load(K.dead, name)
   if dead then
-    local payload, n = unpack(call('HMGET', K.dead_tasks, name, name .. ':n'))
+    local payload, n, workflow = unpack(call('HMGET', K.dead_tasks, name, name .. ':n', name .. ':workflow'))
     local sizes, parts, held = take_samples(name)
     local batch = count(dead.batch, 'dead', -1)
     local head = {batch = dead.batch, id = dead.task_id, kind = dead.kind, n = tonumber(n), number = batch.number}
+    head.workflow = workflow or nil
     head.bytes, head.blobs, moved = held.bytes, held.blobs, moved + #payload + #(parts or '')
     if parts then requeue(head, payload, 'sizes', sizes, 'parts', parts) else requeue(head, payload) end
     call('HDEL', K.dead, name)
-    call('HDEL', K.dead_tasks, name, name .. ':n')
+    call('HDEL', K.dead_tasks, name, name .. ':n', name .. ':workflow')
     journal('retried', {seq = seq, batch = dead.batch, task_id = dead.task_id})
     retried = retried + 1
   end

@@ -125,6 +125,7 @@ local function settle(seq, task, verdict, payload)
     call('HSET', K.dead, text(seq), encode(record))
     call('HSET', K.dead_tasks, text(seq), dead_task)
     call('HSET', K.dead_tasks, text(seq) .. ':n', task.n)
+    if task.workflow then call('HSET', K.dead_tasks, text(seq) .. ':workflow', task.workflow) end
     if task.result then keep_samples(seq, task) end
   end
   if verdict.summary then tally(batch, seq, verdict.outcome, verdict.summary) end
