@@ -1,4 +1,4 @@
-"""The drill's checker can fail: on altered event logs, and on a store whose lease fencing has been removed."""
+"""The drill's checker can fail: on altered event logs, and on a store without its lease fence or its bound."""
 
 import asyncio
 import tempfile
@@ -8,13 +8,17 @@ import msgspec
 import pytest
 
 from rollstream.drill import event_log, workload
-from rollstream.drill.checker import Findings, check
+from rollstream.drill.checker import Coverage, Findings, check, coverage
+from rollstream.drill.event_log import Announced, Publishing, Resumed, Saved
 from rollstream.drill.faults import KINDS, plan
+from rollstream.drill.leftovers import leftovers
 from rollstream.drill.proxy import Proxy
 from rollstream.drill.report import rows
 from rollstream.errors import InputError
 from rollstream.store import scripts
+from rollstream.store.keys import Key
 from rollstream.store.tasks.leases import Leases
+from rollstream.workflows.chat import Chat
 from tests.support.waiting import eventually
 
 SETTINGS = workload.SETTINGS | {"engine": {"kind": "sim"}, "reward": f"{workload.__name__}:grade"}
@@ -25,13 +29,20 @@ async def digests(started, tasks):
     return [event_log.digest(group) for group in await started.delivered()]
 
 
+def step(number, *groups):
+    return event_log.Taken(number, list(groups), 0)
+
+
+def sampled_by(group, *versions):
+    """Return a group whose last sample has tokens of these versions, and whose others have the first version's."""
+    *others, last = (msgspec.structs.replace(sample, versions=versions[:1]) for sample in group[1])
+    return group[0], [*others, msgspec.structs.replace(last, versions=versions)]
+
+
 async def test_each_kind_of_harm_is_reported_and_a_replay_is_none(rig, tmp_path):
     tasks = workload.make_batch(range(3), tmp_path, indirect=False)
     a, b, c = sorted(await digests(await rig(**SETTINGS), tasks))
-    saved, resumed = event_log.Saved({}), event_log.Resumed()
-
-    def step(number, *groups):
-        return event_log.Taken(number, list(groups), 0)
+    saved, resumed = Saved({}), Resumed()
 
     def altered(**change):
         return c[0], [msgspec.structs.replace(c[1][0], **change), *c[1][1:]]
@@ -43,6 +54,101 @@ async def test_each_kind_of_harm_is_reported_and_a_replay_is_none(rig, tmp_path)
     for wrong in (altered(checksum=1), altered(reward=2.0), altered(seed=1), (c[0], c[1][1:]), (c[0], b[1])):
         assert check(tasks, [step(1, a, b, wrong)]) == Findings(corrupt={"2"})
     assert check(tasks[:2], [step(1, a, b, c)]) == Findings(corrupt={"2"})
+    older = [step(1, a), saved, step(2, b), saved, Resumed(discarded=1)]
+    assert check(tasks, [*older, step(2, b), resumed, step(2, b), step(3, c)]) == Findings()
+    assert check(tasks, [*older, step(3, c)]) == Findings(lost={"1"})
+
+
+async def test_staleness_is_judged_by_the_step_at_which_each_version_was_published(rig, tmp_path):
+    tasks = workload.make_batch(range(1), tmp_path, indirect=False)
+    (group,) = await digests(await rig(**SETTINGS), tasks)
+    stale, corrupt = Findings(stale={"0"}), Findings(corrupt={"0"})
+
+    def judged(events, number, *versions):
+        return check(tasks, [*events, step(number, sampled_by(group, *versions))], max_staleness=2)
+
+    assert (judged([], 3, 0), judged([], 4, 0)) == (Findings(), stale)
+    # After a restore, the later version has the older weights.
+    restored = [Publishing(8), Announced(1), Resumed(), Publishing(4), Announced(2)]
+    assert (judged(restored, 11, 1), judged(restored, 12, 1)) == (Findings(), stale)
+    assert (judged(restored, 7, 1, 2), judged(restored, 8, 1, 2)) == (Findings(), stale)
+    assert judged(restored, 9, 3) == judged(restored, 9, -1) == corrupt
+    # The reader was killed before it learned of version 1.
+    killed = [Publishing(8), Resumed(), Publishing(4), Announced(2)]
+    assert (judged(killed, 11, 1), judged(killed, 12, 1)) == (Findings(), stale)
+    assert judged([Publishing(4), Announced(2)], 5, 1) == corrupt
+
+    undone = [step(4, sampled_by(group, 0)), Resumed(), Publishing(0), Announced(1), step(1, sampled_by(group, 1))]
+    assert check(tasks, undone, max_staleness=2) == stale
+    assert coverage(tasks, undone) == Coverage(publications=1, restores=1, large_groups=0, staleness_max=3)
+
+
+async def test_a_large_group_is_checked_to_its_last_byte(rig, tmp_path):
+    tasks, started = workload.make_batch(range(1), tmp_path, indirect=False, megabytes=3), await rig(**SETTINGS)
+    intact = [step(1, *await digests(started, tasks))]
+    assert check(tasks, intact) == Findings() and coverage(tasks, intact).large_groups == 1
+
+    (group,) = await started.delivered()
+    assert sum(experience.arrays["noise"].nbytes for experience in group.experiences) > 2_990_000
+    group.experiences[-1].arrays["noise"] = changed = group.experiences[-1].arrays["noise"].copy()
+    changed.view("u1")[-1, -1] ^= 1
+    assert check(tasks, [step(1, event_log.digest(group))]) == Findings(corrupt={"0"})
+
+
+async def test_what_stays_in_redis_after_the_last_acknowledgement_is_named(rig, tmp_path):
+    started = await rig(**SETTINGS, training={"groups_per_step": 1})
+    client = started.store.client
+    await started.roll(workload.make_batch(range(1), tmp_path, indirect=False, megabytes=3))
+    await started.history.flush(60)
+    assert {"blobs", "experiences", "steps", "bytes"} <= {name.split()[0] for name in await leftovers(client)}
+
+    async def is_empty():
+        return not await leftovers(client)
+
+    await (await anext(started.run.reader().steps())).ack()
+    await eventually(is_empty)
+    await client.call("HSET", client.key(Key.BLOB, "stray"), 0, b"piece")
+    await client.call("HSET", client.key(Key.PARTS), "1:1", b"samples")
+    await client.call("HINCRBY", client.key(Key.META), "work_bytes", -7)
+    assert await leftovers(client) == ["blob:stray", "parts", "work_bytes = -7"]
+
+
+@pytest.mark.parametrize(
+    ("planted", "expected"),
+    [({}, Findings()), ({"max_staleness": 1}, Findings(stale={"1"})), ({"stragglers": "drop"}, Findings(lost={"1"}))],
+)
+async def test_a_run_that_passes_the_bound_or_drops_a_group_to_keep_it_fails(
+    rig, tmp_path, monkeypatch, planted, expected
+):
+    """The trainer goes back to step 0 while the task of step 2 is running, which then gets the old weights."""
+    started = await rig(**SETTINGS, training={"groups_per_step": 1, "max_staleness": 0} | planted)
+    tasks, run = workload.make_batch(range(2), tmp_path, indirect=False), started.run
+    readings, generate, gate = [], Chat._generate, asyncio.Barrier(workload.SAMPLES + 1)
+
+    async def publish(number):
+        readings.extend([Publishing(number), Announced((await run.publish_weights(None, step=number)).version)])
+
+    async def no_task_runs():
+        ledger = await started.store.ledger()
+        return not ledger.running + ledger.scoring
+
+    async def generate_after_the_gate(*arguments):
+        await gate.wait()
+        return await generate(*arguments)
+
+    await started.roll(tasks[:1])
+    await publish(1)
+    monkeypatch.setattr(Chat, "_generate", generate_after_the_gate)
+    await run.submit(tasks[1:])
+    await eventually(lambda: gate.n_waiting == workload.SAMPLES)
+    monkeypatch.undo()
+    await publish(0)
+    await gate.wait()
+    await eventually(no_task_runs)
+    await publish(1)
+    await run.end_of_data()
+    readings += [step(taken.number, *map(event_log.digest, taken.groups)) async for taken in run.reader().steps(60)]
+    assert check(tasks, readings, max_staleness=0) == expected
 
 
 @pytest.mark.parametrize("fenced", [True, False])
@@ -60,15 +166,15 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
         Proxy(Path(sockets, "proxy"), Path(redis_url.removeprefix("unix://"))) as proxy,
     ):
 
-        async def commit_and_lose_the_reply(self, commits, progress=()):
+        async def commit_and_lose_the_reply(self, commits, *more):
             if commits and not proxy.dropped:
                 await commit(self, [], [])  # This loads the script, so that the reply that is lost is the commit's own.
                 proxy.dropping, before = True, self._client.outages
-                sending = asyncio.create_task(commit(self, commits, progress))
+                sending = asyncio.create_task(commit(self, commits, *more))
                 await eventually(lambda: self._client.outages > before)
                 proxy.dropping = False
                 return await sending
-            return await commit(self, commits, progress)
+            return await commit(self, commits, *more)
 
         monkeypatch.setattr(Leases, "commit", commit_and_lose_the_reply)
         # Slices run one at a time, so that the task is still open when the first commit is sent again.
@@ -77,7 +183,7 @@ async def test_without_the_fence_a_lost_reply_makes_duplicates(rig, redis_url, t
             **SETTINGS | single | {"redis": proxy.url, "engine": {"kind": "sim", "args": {"latency": 0.1}}}
         )
         tasks = workload.make_batch(range(1), tmp_path, indirect=False)
-        found = check(tasks, [event_log.Taken(1, await digests(started, tasks), 0)])
+        found = check(tasks, [step(1, *await digests(started, tasks))])
         await started.stop()
         started.services.clear()
 
@@ -100,11 +206,11 @@ def test_harm_and_work_redone_are_attributed_to_their_fault():
     redis.tasks, redis.injected_at, redis.recovered_at = range(10), 10.0, 11.0
     runner.tasks, runner.pid, runner.injected_at, runner.recovered_at = range(10, 20), 7, 20.0, 23.0
     starts = [event_log.Start("3", 0, 7, 19.0), event_log.Start("3", 1, 8, 19.0), event_log.Start("3", 0, 8, 21.5)]
-    total, kinds = rows(faults, Findings(lost={"4"}), starts)
+    total, kinds = rows(faults, Findings(lost={"4"}, stale={"12"}), starts)
 
-    assert msgspec.structs.astuple(kinds["kill-redis"]) == (1, 1, 0, 0, 0, 1.0, 1.0, None)
-    assert msgspec.structs.astuple(kinds["kill-runner"]) == (1, 0, 0, 0, 1, 3.0, 3.0, 1.5)
-    assert msgspec.structs.astuple(total) == (2, 1, 0, 0, 1, 2.0, 3.0, 1.5)
+    assert msgspec.structs.astuple(kinds["kill-redis"]) == (1, 1, 0, 0, 0, 0, 1.0, 1.0, None)
+    assert msgspec.structs.astuple(kinds["kill-runner"]) == (1, 0, 0, 0, 1, 1, 3.0, 3.0, 1.5)
+    assert msgspec.structs.astuple(total) == (2, 1, 0, 0, 1, 1, 2.0, 3.0, 1.5)
 
 
 def test_a_line_cut_short_by_a_kill_spoils_no_other(tmp_path):

@@ -5,20 +5,34 @@ import json
 import pytest
 
 from rollstream.drill.faults import KINDS
+from rollstream.drill.workload import MAX_STALENESS
 from tests.support.command import rollstream
 
+# Each of these waits for a process, or all of Ray, to be found and started again.
+SLOWEST = ["freeze-pipeline", "freeze-scorer", "freeze-gateway", "freeze-redis", "kill-ray", "freeze-ray"]
+OTHERS = [kind.name for kind in KINDS if kind.name not in SLOWEST]
 
-@pytest.mark.slow
-def test_nothing_is_lost_duplicated_or_corrupt_under_every_kind_of_fault(tmp_path):
-    short = ("--faults", len(KINDS), "--tasks", 100 * len(KINDS), "--overlap", 4)
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        pytest.param(OTHERS, marks=pytest.mark.slow, id="most"),
+        pytest.param(SLOWEST, marks=pytest.mark.system, id="slowest"),
+    ],
+)
+def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fault(tmp_path, kinds):
+    short = ("--faults", len(kinds), "--tasks", 50 * len(kinds), "--overlap", 4, *(f"--only={kind}" for kind in kinds))
     found = json.loads(rollstream("drill", *short, "--keep", tmp_path / "drill", "--json").stdout)
 
-    assert found["passed"] and found["tasks"] == 100 * len(KINDS)
-    assert list(found["kinds"]) == [kind.name for kind in KINDS]
+    assert found["passed"] and found["tasks"] == 50 * len(kinds)
+    assert list(found["kinds"]) == kinds
     for row in found["kinds"].values():
-        assert (row["faults"], row["lost"], row["duplicated"], row["corrupt"]) == (1, 0, 0, 0)
+        assert (row["faults"], row["lost"], row["duplicated"], row["corrupt"], row["stale"]) == (1, 0, 0, 0, 0)
         assert row["recovery_max"] is not None
     assert found["crashes"] == {}
+    covered = found["coverage"]
+    assert covered["publications"] > 10 * len(kinds) and covered["large_groups"] == len(kinds)
+    assert covered["restores"] >= ("restore-reader" in kinds) and 0 < covered["staleness_max"] <= MAX_STALENESS
 
 
 def test_too_few_tasks_are_refused_before_anything_starts():

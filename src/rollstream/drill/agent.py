@@ -10,11 +10,12 @@ import aiohttp
 from rollstream.errors import RollstreamError
 
 
-async def run_one_sample(session: aiohttp.ClientSession, url: str) -> None:
-    """Open a sample at the gateway, request one reply, and finish the sample."""
-    sample = await _post(session, f"{url}/samples", {})
-    await _post(session, f"{sample['base_url']}/chat/completions", {"messages": sample["task"]["messages"]})
-    await _post(session, sample["reward_url"], {})
+async def play_samples(session: aiohttp.ClientSession, url: str) -> None:
+    """Open a sample at the gateway, request one reply and finish the sample, over and over."""
+    while True:
+        sample = await _post(session, f"{url}/samples", {})
+        await _post(session, f"{sample['base_url']}/chat/completions", {"messages": sample["task"]["messages"]})
+        await _post(session, sample["reward_url"], {})
 
 
 async def _post(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> dict[str, Any]:

@@ -12,10 +12,12 @@ from typing import TypeVar
 import aiohttp
 import psutil
 
-from rollstream.drill import event_log
-from rollstream.drill.checker import check
+from rollstream.drill import event_log, workload
+from rollstream.drill.checker import check, coverage
 from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
+from rollstream.drill.leftovers import leftovers
 from rollstream.drill.load import Load
+from rollstream.drill.reader import restore_request
 from rollstream.drill.report import DrillReport, rows
 from rollstream.drill.testbed import Testbed, open_testbed
 from rollstream.errors import InputError, RollstreamError
@@ -56,17 +58,19 @@ async def run_drill(
             await race(_Drill(testbed, load, on_recovery).run(planned, overlap), testbed.stack.failed())
         except RollstreamError as caught:
             error = str(caught)
-        kills = Counter(f.kind.role.name for f in planned if f.injected_at and f.kind.action == "kill")
+        kills = Counter(f.kind.role.name for f in planned if f.victim_died)
         crashes = testbed.exits() - kills
-    findings = check(load.submitted, event_log.readings(folder).read_new())
-    total, kinds = rows(planned, findings, event_log.starts(folder).read_new())
+    readings = event_log.readings(folder).read_new()
+    total, kinds = rows(planned, check(load.submitted, readings), event_log.starts(folder).read_new())
     return DrillReport(
-        passed=not (error or total.lost or total.duplicated or total.corrupt),
+        passed=not (error or total.lost or total.duplicated or total.corrupt or total.stale),
         error=error,
         seed=seed,
         tasks=len(load.submitted),
         seconds=round(time.monotonic() - began, 1),
         heartbeat=heartbeat,
+        max_staleness=workload.MAX_STALENESS,
+        coverage=coverage(load.submitted, readings),
         crashes=dict(crashes),
         total=total,
         kinds=kinds,
@@ -79,12 +83,14 @@ class _Drill:
     def __init__(self, testbed: Testbed, load: Load, on_recovery: Callable[[Fault], None]) -> None:
         self._testbed, self._load, self._on_recovery = testbed, load, on_recovery
         self._role_locks = {role.name: asyncio.Lock() for role in ROLES}
+        self._last_injected = 0.0
 
     async def run(self, faults: Sequence[Fault], overlap: int) -> None:
-        """Run the faults, up to `overlap` at once but one per role, and then wait for the reader to finish."""
+        """Run the faults, up to `overlap` at once but one per role, and then wait for the run to finish."""
         for role in ROLES:
-            await _until(f"the {role.name}s to start", partial(self._testbed.targets, role))
-        self._load.gateway = (await Checkpoint(self._testbed.stack.store.client, None, "server").load() or {})["url"]
+            await self._until(f"the {role.name}s to start", partial(self._testbed.targets, role))
+        server = await Checkpoint(self._testbed.stack.store.client, None, "server").load() or {}
+        self._load.start_agents(server["url"])
         waiting = iter(faults)
 
         async def worker() -> None:
@@ -96,22 +102,36 @@ class _Drill:
         workers = [asyncio.create_task(worker()) for _ in range(overlap)]
         try:
             await asyncio.gather(*workers)
-            await _until("the reader to have every task", partial(self._load.is_read, set(self._load.unread)))
+            await self._until("the reader to have every task", partial(self._load.is_read, set(self._load.unread)))
         finally:
             await cancel(*workers)
             await self._load.stop()
         await self._testbed.run.end_of_data()
-        await _until("the reader to reach the end", self._reader_is_done)
+        await self._until("the reader to reach the end", self._reader_is_done)
+        await self._await_empty_redis()
+
+    async def _await_empty_redis(self) -> None:
+        """Wait until Redis holds no work and no group. A killed writer's blobs stay until they have expired."""
+        store = self._testbed.stack.store
+
+        async def is_empty() -> bool:
+            return not await leftovers(store.client)
+
+        await store.log.request_archive()
+        try:
+            await self._until("Redis to be emptied", is_empty)
+        except RollstreamError as error:
+            raise RollstreamError(f"{error}, and it still has {', '.join(await leftovers(store.client))}") from None
 
     async def _run_fault(self, fault: Fault) -> None:
         """Submit half of a fault's tasks, inject the fault, submit the rest, and time the recovery."""
         role, load = fault.kind.role, self._load
         batches = fault.tasks[:: load.batch_size]
-        submit = partial(load.submit, always_indirect=role.name in ("scorer", "gateway"))
-        await _until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
+        submit = partial(load.submit, fault)
+        await self._until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
         before, gap = len(batches) // 2, _LOAD_SECONDS / len(batches)
         await submit(batches[: before - 1], gap)
-        targets = await _until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
+        targets = await self._until(f"the {role.name}s to be replaced", lambda: self._testbed.targets(role))
         await submit(batches[before - 1 : before], 0.1)
 
         awaited = load.unread | {str(number) for number in range(batches[before], batches[before] + load.batch_size)}
@@ -121,7 +141,7 @@ class _Drill:
         rest = asyncio.create_task(submit(batches[before:], gap))
         after = asyncio.create_task(self._end_fault(fault, victim))
         try:
-            await _until(f"recovery from {fault.kind.name}", lambda: load.is_read(awaited))
+            await self._until(f"recovery from {fault.kind.name}", lambda: load.is_read(awaited))
             fault.recovered_at = max(load.read_at[task] for task in awaited)
             await rest
             await after
@@ -130,23 +150,26 @@ class _Drill:
             self._release(fault, victim)
 
     def _inject(self, fault: Fault, victim: psutil.Process) -> None:
+        self._last_injected = time.monotonic()
         if fault.kind.action == "drop":
             self._testbed.proxy.dropping = True
+        elif fault.kind.action == "restore":
+            restore_request(self._testbed.folder).touch()
         else:
             with suppress(psutil.NoSuchProcess):
                 victim.kill() if fault.kind.action == "kill" else victim.suspend()
 
     def _release(self, fault: Fault, victim: psutil.Process) -> None:
-        """Stop dropping replies, or resume a frozen process."""
+        """Stop dropping replies, or resume a process that is still stopped."""
         if fault.kind.action == "drop":
             self._testbed.proxy.dropping = False
-        elif fault.kind.action == "freeze":
+        elif fault.kind.action in ("freeze", "pause"):
             with suppress(psutil.NoSuchProcess):
                 victim.resume()
 
     async def _end_fault(self, fault: Fault, victim: psutil.Process) -> None:
         """Wait until the victim has been replaced, or the fault has lasted long enough, and then release it."""
-        role = fault.kind.role
+        role, action = fault.kind.role, fault.kind.action
 
         async def another_leads() -> bool:
             return any(state == "up" and other != victim for other, state in await self._testbed.processes(role))
@@ -156,25 +179,34 @@ class _Drill:
                 return not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
             return True
 
+        async def has_gone_back() -> bool:
+            return not restore_request(self._testbed.folder).exists()
+
         if role.name == "scheduler":
-            await _until("the standby to lead", another_leads)
+            await self._until("the standby to lead", another_leads)
             fault.taken_over_at = time.time()
-        elif role.replaced:
-            await _until(f"the frozen {role.name}, process {victim.pid}, to be killed", is_gone)
-        elif fault.kind.action != "kill":
-            freeze_seconds = self._testbed.stack.config.scheduler.heartbeat + 1
-            await asyncio.sleep(_DROP_SECONDS if fault.kind.action == "drop" else freeze_seconds)
+        if action == "kill" or (action == "freeze" and role.replaced):
+            await self._until(f"the frozen {role.name}, process {victim.pid}, to be killed", is_gone)
+        elif action == "freeze":
+            await asyncio.sleep(self._testbed.stack.config.scheduler.heartbeat + 1)
+        elif action == "drop":
+            await asyncio.sleep(_DROP_SECONDS)
+        elif action == "restore":
+            await self._until("the reader to go back", has_gone_back)
         self._release(fault, victim)
+        fault.victim_died = action in ("kill", "freeze", "pause") and await is_gone()
 
     async def _reader_is_done(self) -> bool:
         return self._testbed.reader.done
 
+    async def _until(self, what: str, condition: Callable[[], Awaitable[T]]) -> T:
+        """Poll `condition` until it returns something true, and return that. `what` names it in the timeout error.
 
-async def _until(what: str, condition: Callable[[], Awaitable[T]]) -> T:
-    """Poll `condition` until it returns something true, and return that. `what` names it in the timeout error."""
-    deadline = time.monotonic() + _TIMEOUT
-    while not (value := await condition()):
-        if time.monotonic() > deadline:
-            raise RollstreamError(f"waited {_TIMEOUT:g} s for {what}")
-        await asyncio.sleep(0.1)
-    return value
+        The time runs from the latest fault, since one that overlaps may hold up the recovery from another.
+        """
+        began = time.monotonic()
+        while not (value := await condition()):
+            if time.monotonic() > max(began, self._last_injected) + _TIMEOUT:
+                raise RollstreamError(f"waited {_TIMEOUT:g} s for {what}")
+            await asyncio.sleep(0.1)
+        return value

@@ -2,12 +2,14 @@
 
 import os
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from numpy.typing import NDArray
 
-from rollstream.wire import Floats, Group, Ids
+from rollstream.wire import Experience, Group
 
 T = TypeVar("T")
 
@@ -28,6 +30,8 @@ class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
     seed: int
     checksum: int
     reward: float | None
+    versions: tuple[int, ...]
+    """The versions of the weights that sampled its tokens."""
 
 
 class Taken(msgspec.Struct, tag=True):
@@ -45,23 +49,41 @@ class Saved(msgspec.Struct, tag=True):
 
 
 class Resumed(msgspec.Struct, tag=True):
-    """An event: the reader has started, and so has lost the steps that it received after its last checkpoint."""
+    """An event: the reader goes back to a checkpoint, and so loses the steps that it has received since."""
+
+    discarded: int = 0
+    """How many of its latest checkpoints it has thrown away, to load an older one."""
 
 
-Reading = Taken | Saved | Resumed
+class Publishing(msgspec.Struct, tag=True):
+    """An event: the reader is about to publish the weights of a step. If it is killed, they may be published or not."""
+
+    step: int
+
+
+class Announced(msgspec.Struct, tag=True):
+    """An event: the publication that the reader last began has been given a version."""
+
+    version: int
+
+
+Reading = Taken | Saved | Resumed | Publishing | Announced
 """An event in the reader's log."""
 
 
-def checksum(prompt: Ids, response: Ids, logprobs: Floats) -> int:
-    return zlib.crc32(prompt.tobytes() + response.tobytes() + logprobs.tobytes())
+def checksum(arrays: Iterable[NDArray[Any]]) -> int:
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
 
 def digest(group: Group) -> tuple[str, list[SampleDigest]]:
     """Return a group's task id and the digest of each of its samples."""
-    return group.task_id, [
-        SampleDigest(e.sample, e.seed, checksum(e.prompt_ids, e.response_ids[e.action_mask], e.logprobs), e.reward)
-        for e in group.experiences
-    ]
+    return group.task_id, list(map(_sample_digest, group.experiences))
+
+
+def _sample_digest(sample: Experience) -> SampleDigest:
+    arrays = sample.prompt_ids, sample.response_ids[sample.action_mask], sample.logprobs, *sample.arrays.values()
+    versions = tuple(sorted(set(sample.versions[sample.action_mask].tolist())))
+    return SampleDigest(sample.sample, sample.seed, checksum(arrays), sample.reward, versions)
 
 
 class EventLog(Generic[T]):

@@ -18,30 +18,34 @@ class Target:
 
     name: str
     count: int = 1
-    replaced: bool = False
-    """Whether another process takes over from a frozen one.
-
-    If so, the victim stays frozen until that has happened. Otherwise it is resumed after a while.
-    """
+    replaced: bool = True
+    """Whether the run replaces a frozen process. If so, the drill never resumes one."""
 
 
 ROLES = (
-    Target("runner", count=2, replaced=True),
-    Target("engine", count=2, replaced=True),
-    Target("scheduler", count=2, replaced=True),
+    Target("runner", count=2),
+    Target("engine", count=2),
+    Target("scheduler", count=2),
     Target("pipeline"),
     Target("scorer", count=2),
     Target("gateway"),
     Target("redis"),
-    Target("reader"),
+    Target("reader", replaced=False),
+    # Ray's processes are its head, its GCS server and its raylet.
+    Target("ray", count=3),
 )
+_ROLE = {role.name: role for role in ROLES}
 
 
 @dataclass(frozen=True)
 class FaultKind:
-    """An action against a role: to kill or freeze one of its processes, or to drop Redis's replies."""
+    """An action against a role.
 
-    action: Literal["kill", "freeze", "drop"]
+    `kill` and `freeze` hit one of its processes. `pause` stops the leading scheduler until it is deposed, `drop`
+    discards Redis's replies, and `restore` sends the reader back to an older checkpoint.
+    """
+
+    action: Literal["kill", "freeze", "pause", "drop", "restore"]
     role: Target
 
     @property
@@ -51,7 +55,9 @@ class FaultKind:
 
 KINDS = (
     *(kind for role in ROLES for kind in (FaultKind("kill", role), FaultKind("freeze", role))),
-    FaultKind("drop", Target("redis")),
+    FaultKind("pause", _ROLE["scheduler"]),
+    FaultKind("drop", _ROLE["redis"]),
+    FaultKind("restore", _ROLE["reader"]),
 )
 
 
@@ -63,13 +69,14 @@ class Fault:
     tasks: range
     """The numbers of the tasks that are submitted around the fault."""
     choice: int
-    """A random number that picks the victim among the role's processes."""
+    """A random number that picks the victim among the role's processes, and the fault's large group."""
     pid: int | None = None
     injected_at: float | None = None
     recovered_at: float | None = None
     """The time by which the reader had every task submitted before the fault, and the first batch after it."""
     taken_over_at: float | None = None
     """The time at which the standby scheduler was seen to lead."""
+    victim_died: bool = False
 
 
 def plan(count: int, batches: int, batch_size: int, seed: int, only: Sequence[str] = ()) -> list[Fault]:

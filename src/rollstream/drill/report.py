@@ -7,18 +7,19 @@ from statistics import median
 
 import msgspec
 
-from rollstream.drill.checker import Findings
+from rollstream.drill.checker import Coverage, Findings
 from rollstream.drill.event_log import Start
 from rollstream.drill.faults import KINDS, Fault
 
 
 class FaultRow(msgspec.Struct):
-    """The figures for one kind of fault, or for all. `lost`, `duplicated` and `corrupt` count tasks."""
+    """The figures for one kind of fault, or for all. `lost`, `duplicated`, `corrupt` and `stale` count tasks."""
 
     faults: int
     lost: int
     duplicated: int
     corrupt: int
+    stale: int
     redone: int
     """The number of samples that were started again."""
     recovery_median: float | None
@@ -38,6 +39,8 @@ class DrillReport(msgspec.Struct):
     tasks: int
     seconds: float
     heartbeat: float
+    max_staleness: int
+    coverage: Coverage
     crashes: dict[str, int]
     """The number of times that each role's services exited without having been killed."""
     total: FaultRow
@@ -55,8 +58,8 @@ def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -
     def fault_index(task: str) -> int:
         return bisect_right(firsts, int(task)) - 1 if task.isdecimal() else 0
 
-    lost, duplicated, corrupt = (
-        Counter(map(fault_index, ids)) for ids in (findings.lost, findings.duplicated, findings.corrupt)
+    lost, duplicated, corrupt, stale = (
+        Counter(map(fault_index, ids)) for ids in (findings.lost, findings.duplicated, findings.corrupt, findings.stale)
     )
     hit = {fault.pid: index for index, fault in enumerate(faults) if fault.kind.role.name == "runner"}
     takeovers = [[f.taken_over_at - f.injected_at] if f.taken_over_at and f.injected_at else [] for f in faults]
@@ -82,6 +85,7 @@ def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -
             sum(lost[index] for index in chosen),
             sum(duplicated[index] for index in chosen),
             sum(corrupt[index] for index in chosen),
+            sum(stale[index] for index in chosen),
             sum(redone[index] for index in chosen),
             round(median(recoveries), 2) if recoveries else None,
             max(recoveries, default=None),
@@ -93,24 +97,29 @@ def rows(faults: Sequence[Fault], findings: Findings, starts: Sequence[Start]) -
 
 
 def table(report: DrillReport) -> str:
-    heads = ("faults", "lost", "duplicated", "corrupt", "redone", "recovery s", "at worst", "takeover s")
+    heads = ("faults", "lost", "duplicated", "corrupt", "stale", "redone", "recovery s", "at worst", "takeover s")
     lines = [f"{'':<17}" + "".join(f"{head:>{len(head) + 2}}" for head in heads)]
     for name, row in (*report.kinds.items(), ("all", report.total)):
         cells = ["-" if v is None else f"{v:.1f}" if isinstance(v, float) else v for v in msgspec.structs.astuple(row)]
         lines.append(f"{name:<17}" + "".join(f"{c:>{len(head) + 2}}" for c, head in zip(cells, heads, strict=True)))
-    total = report.total
+    total, covered = report.total, report.coverage
+    untried = [kind.name for kind in KINDS if kind.name not in report.kinds or not report.kinds[kind.name].faults]
     return "\n".join(
         [
             *lines,
             "",
+            f"stale: delivered past the bound of {report.max_staleness} steps.",
             "redone: samples started again. recovery: until the reader had all earlier tasks and a new batch (median).",
             "takeover: until a runner's work ran elsewhere or the standby led, at worst.",
             f"A freeze's times include the drill's heartbeat of {report.heartbeat:g} s.",
             "",
+            f"{covered.publications:,} publications, {covered.restores} restores of the reader and "
+            f"{covered.large_groups} large groups. The highest staleness was {covered.staleness_max}.",
+            *([f"Faults that did not occur: {', '.join(untried)}."] if untried else []),
             *(f"The {role} crashed {count} times by itself: see its log." for role, count in report.crashes.items()),
             *([f"The drill ended early: {report.error}."] if report.error else []),
-            f"{'PASSED' if report.passed else 'FAILED'}: {total.lost} lost, {total.duplicated} duplicated and "
-            f"{total.corrupt} corrupt of {report.tasks:,} tasks, over {total.faults} faults in {report.seconds:.0f} s "
-            f"(seed {report.seed})",
+            f"{'PASSED' if report.passed else 'FAILED'}: {total.lost} lost, {total.duplicated} duplicated, "
+            f"{total.corrupt} corrupt and {total.stale} too stale of {report.tasks:,} tasks, "
+            f"over {total.faults} faults in {report.seconds:.0f} s (seed {report.seed})",
         ]
     )

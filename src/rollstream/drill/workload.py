@@ -1,5 +1,6 @@
 """The drill's tasks, workflow and reward. A task's correct result follows from the task and its samples' seeds."""
 
+import asyncio
 import os
 import time
 import zlib
@@ -7,12 +8,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollstream.drill import event_log
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
 
 SAMPLES = 4
 TOKENS = 32
+MAX_STALENESS = 4
+LARGE_MEGABYTES = (3, 3, 4, 6, 10, 20)
+"""The sizes from which a large group's is drawn."""
+_STRAGGLER_SECONDS = 0.6
 
 SETTINGS: dict[str, Any] = {
     "engine": {"kind": "sim", "count": 2, "args": {"latency": 0.3, "spread": 0.3}},
@@ -29,23 +37,43 @@ SETTINGS: dict[str, Any] = {
 _starts = cache(lambda folder: event_log.starts(Path(folder)))
 
 
-def make_batch(numbers: range, folder: Path, *, indirect: bool) -> list[Task]:
+def make_batch(
+    numbers: range, folder: Path, *, indirect: bool, stragglers: bool = False, megabytes: int = 0
+) -> list[Task]:
     """Build a batch of tasks with these numbers.
 
-    With `indirect`, an agent runs the first task through the gateway, and a scorer grades the last.
+    With `indirect`, an agent runs the first task through the gateway, and a scorer grades the last. With
+    `stragglers`, each task's last sample starts late, and so may get other weights than the rest. `megabytes` makes the
+    last task's group that large.
     """
     tasks = [Task(id=str(n), prompt=f"drill question {n}", n=SAMPLES, data={"folder": str(folder)}) for n in numbers]
     if indirect:
         tasks[0].workflow, tasks[-1].reward = "outside", "by_scorer"
+    if stragglers:
+        for task in tasks:
+            task.data["delay"] = _STRAGGLER_SECONDS
+    if megabytes and tasks[-1].workflow != "outside":
+        tasks[-1].data["megabytes"] = megabytes
     return tasks
 
 
 async def answer(task: Task, ctx: Context) -> Experience:
     """Run the drill's workflow: log the start of the sample, and generate one reply."""
     _starts(task.data["folder"]).add(event_log.Start(task.id, ctx.sample, os.getpid(), time.time()))
+    if ctx.sample == SAMPLES - 1 and (delay := task.data.get("delay")):
+        await asyncio.sleep(delay)
     chat = ctx.chat(task.messages)
     await chat.generate()
-    return chat.experience()
+    experience = chat.experience()
+    experience.arrays = expected_arrays(task, ctx.seed)
+    return experience
+
+
+def expected_arrays(task: Task, seed: int) -> dict[str, NDArray[Any]]:
+    """Return a sample's further arrays. A large group's have random numbers, so that a misplaced piece shows."""
+    if not (width := task.data.get("megabytes", 0) * 10**6 // (SAMPLES * TOKENS * 4)):
+        return {}
+    return {"noise": np.random.default_rng(seed).random((TOKENS, width), np.float32)}
 
 
 async def grade(response: str, task: Task) -> float:

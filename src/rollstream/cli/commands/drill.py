@@ -11,12 +11,12 @@ from rollstream.cli.arguments import Json
 from rollstream.drill.faults import HEARTBEAT, KINDS, Fault
 from rollstream.errors import InputError
 
-_ROUND = len(KINDS)
+_FAULTS_HELP = f"How many faults. They come in rounds of all {len(KINDS)} kinds."
 
 
 def drill(
-    faults: Annotated[int, typer.Option(min=1, help="How many faults. They come in rounds of every kind.")] = _ROUND,
-    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 200 * _ROUND,
+    faults: Annotated[int, typer.Option(min=1, help=_FAULTS_HELP)] = 17,
+    tasks: Annotated[int, typer.Option(min=1, help="How many tasks, of four samples each.")] = 3400,
     seed: Annotated[int, typer.Option(help="Sets the order of the faults, and which processes they hit.")] = 0,
     overlap: Annotated[int, typer.Option(min=1, help="How many faults may be under way at once.")] = 1,
     heartbeat: Annotated[float, typer.Option(min=1, help="Seconds of silence that count as a freeze.")] = HEARTBEAT,
@@ -24,7 +24,7 @@ def drill(
     keep: Annotated[Path | None, typer.Option(help="A new folder to keep the run and its logs in.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Kill and freeze every part of a private stack under load, and check that nothing is lost. About two minutes."""
+    """Kill and freeze every part of a private stack under load, and check that nothing is lost. A few minutes."""
     import asyncio
     import shutil
     import tempfile
