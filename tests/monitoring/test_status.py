@@ -60,6 +60,14 @@ async def test_a_run_without_services(open_store):
     assert (await says(store, "engine-policy-0 could not start"))["state"] == "failed"
 
 
+async def test_a_feeder_that_has_gone_silent_before_the_end_is_named(open_store):
+    store = await open_store()
+    await store.notes.feeding.set(True)
+    assert (await says(store, "no feeder is alive to submit .*"))["state"] == "stalled"
+    await store.registry.heartbeat([this_process("feeder")])
+    await says(store, "no tasks are queued")
+
+
 async def test_a_stack_that_is_starting_says_so_though_no_task_is_queued(open_store):
     store = await open_store()
     await store.registry.heartbeat([this_process("supervisor")])

@@ -5,11 +5,11 @@ Checking a file's age costs next to nothing, whereas a check that started Python
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from rollstream.store import Store
-
 VARIABLE = "ROLLSTREAM_HEALTH_FILE"
+INTERVAL = 2.0
 
 
 def touch() -> None:
@@ -17,10 +17,11 @@ def touch() -> None:
         Path(path).touch()
 
 
-async def keep_touching(store: Store) -> None:
-    """Touch the health file for as long as the event loop runs and Redis answers. This never returns."""
+async def keep_touching(check: Callable[[], Awaitable[object]] | None = None) -> None:
+    """Touch the health file for as long as the event loop runs and `check` returns. This never returns."""
     while os.environ.get(VARIABLE):
-        await store.client.call("PING")
+        if check:
+            await check()
         touch()
-        await asyncio.sleep(2)
+        await asyncio.sleep(INTERVAL)
     await asyncio.Future()

@@ -40,11 +40,15 @@ Stop = Awaitable[signal.Signals]
 """An awaitable that resolves to the signal that asks the service to stop."""
 
 
+async def _keep_healthy(store: Store) -> None:
+    await health.keep_touching(lambda: store.client.call("PING"))
+
+
 async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
     async with AsyncExitStack() as exits:
         joined = await race(_join_ray(config, exits), asyncio.shield(stop))
         if isinstance(joined, Config):
-            await race(_schedule(joined, store, stop), health.keep_touching(store))
+            await race(_schedule(joined, store, stop), _keep_healthy(store))
 
 
 async def _schedule(config: Config, store: Store, stop: Stop) -> None:
@@ -80,7 +84,8 @@ async def _join_ray(config: Config, exits: AsyncExitStack) -> Config:
     if config.ray != "local" and not is_loopback():
         from rollstream.stack.ray.join import temporary_node
 
-        await exits.enter_async_context(temporary_node(config.ray, _START_TIMEOUT, config.logs))
+        node = temporary_node(config.ray, _START_TIMEOUT, config.logs, config.scheduler.heartbeat)
+        await exits.enter_async_context(node)
     await asyncio.to_thread(join, config.ray)
     return config
 
@@ -100,13 +105,13 @@ async def _pipeline(config: Config, store: Store, stop: Stop) -> None:
         )
 
     async with AsyncExitStack() as exits:
-        await race(run(), stop, health.keep_touching(store))
+        await race(run(), stop, _keep_healthy(store))
 
 
 async def _scorer(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.pipeline.scoring.scorer import run_scorer
 
-    await race(run_scorer(config, store), stop, health.keep_touching(store))
+    await race(run_scorer(config, store), stop, _keep_healthy(store))
 
 
 async def _feeder(config: Config, store: Store, stop: Stop) -> None:
@@ -117,7 +122,7 @@ async def _feeder(config: Config, store: Store, stop: Stop) -> None:
     process = this_process("feeder")
     heartbeats = [] if _IS_SUPERVISED else [store.registry.send_heartbeats(lambda: process)]
     await store.notes.feeding.set(True)
-    ended = await race(run_feeder(config, store), stop, health.keep_touching(store), *heartbeats)
+    ended = await race(run_feeder(config, store), stop, _keep_healthy(store), *heartbeats)
     if isinstance(ended, signal.Signals):
         sys.exit(1)  # The feeder was stopped early, which the supervisor must not take for the end of the files.
     await store.notes.feeding.set(None)
@@ -127,7 +132,7 @@ async def _feeder(config: Config, store: Store, stop: Stop) -> None:
 async def _gateway(config: Config, store: Store, stop: Stop) -> None:
     from rollstream.gateway.service import run_gateway
 
-    await race(run_gateway(config, store), stop, health.keep_touching(store))
+    await race(run_gateway(config, store), stop, _keep_healthy(store))
 
 
 ROLES: dict[str, Callable[[Config, Store, Stop], Awaitable[None]]] = {

@@ -15,7 +15,7 @@ from rollstream.cluster.address import read_address
 from rollstream.config import load_config
 from rollstream.monitoring.status import status
 from rollstream.stack.stack import running
-from tests.support.command import in_background, read_jsonl, rollstream
+from tests.support.command import in_background, read_jsonl, rollstream, write_config
 from tests.support.processes import alive
 from tests.support.staged_run import pass_stage, staged_config
 from tests.support.waiting import eventually, until
@@ -121,3 +121,15 @@ async def test_ray_is_replaced_when_a_part_freezes_or_is_killed_and_that_is_neve
         await part("gcs_server", 4)
         (tmp_path / "stage0").touch()
         await until_status(lambda run: run["outcomes"]["delivered"] == 8)
+
+
+async def test_status_names_a_frozen_redis(tmp_path, ray_address):
+    path = write_config(tmp_path, ray=ray_address, scheduler={"heartbeat": 600})
+    async with running(load_config(path)) as stack:
+        server = psutil.Process(stack.supervisor.services[0].process.pid)
+        server.suspend()
+        try:
+            said = (await asyncio.to_thread(rollstream, "status", path)).stdout
+        finally:
+            server.resume()
+    assert said.startswith("run: Redis has not answered for") and "stopped by a signal" in said

@@ -31,6 +31,7 @@ def join(
 
     from rollstream.cli.interrupt import until_interrupted
     from rollstream.stack.listening import own_address
+    from rollstream.stack.liveness.limits import DEFAULT_HEARTBEAT
     from rollstream.stack.ray.join import Cluster, locate, serve_as_node
     from rollstream.util import logs
 
@@ -45,7 +46,8 @@ def join(
 
     find = partial(locate, config) if config else given
     place = config.dir if config else target
-    until_interrupted(serve_as_node(find, resources, own, timeout, target=place, logs=settings))
+    heartbeat = config.scheduler.heartbeat if config else DEFAULT_HEARTBEAT
+    until_interrupted(serve_as_node(find, resources, own, timeout, target=place, logs=settings, heartbeat=heartbeat))
 
 
 def _log_settings(address: str, overrides: list[str]) -> "LogsConfig":

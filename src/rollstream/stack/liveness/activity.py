@@ -11,6 +11,8 @@ from typing import NamedTuple
 PROC = Path("/proc")
 # A thread that waits for a FUSE file system, such as a mounted bucket, is not in state D as with any other.
 _FUSE_WAIT = "request_wait_answer"
+_GONE = (OSError, IndexError)
+"""The errors of reading about a thread that ends meanwhile, whose files may be empty."""
 
 
 class ThreadTimes(NamedTuple):
@@ -58,10 +60,10 @@ def observe(pids: Iterable[int]) -> Activity:
     """Take a snapshot of these processes. It has no threads where they cannot be seen."""
     threads, pages = {}, 0
     for pid in pids:
-        with suppress(OSError):
+        with suppress(*_GONE):
             pages += int((PROC / str(pid) / "statm").read_bytes().split()[1])
             for task in (PROC / str(pid) / "task").iterdir():
-                with suppress(OSError):
+                with suppress(*_GONE):
                     threads[int(task.name)] = _read_thread(task)
     return Activity(time.monotonic(), threads, pages * os.sysconf("SC_PAGE_SIZE"))
 

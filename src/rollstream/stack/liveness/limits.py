@@ -37,7 +37,8 @@ def of_service(config: Config, role: str, socket: Path) -> Liveness:
 
 
 def of_redis(config: Config, socket: Path) -> Liveness:
-    return of_process(config.scheduler.heartbeat, socket)
+    # A child rewrites the server's log, which grows without bound while that child is stopped.
+    return of_process(config.scheduler.heartbeat, socket, parts=("redis-server", "valkey-server"))
 
 
 def pipeline_blocking(config: Config) -> float:

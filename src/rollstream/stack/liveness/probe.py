@@ -4,6 +4,7 @@ A process answers from its event loop, and without asking Redis, so an outage of
 """
 
 import asyncio
+import errno
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -49,6 +50,13 @@ class Prober:
         if self._connection:
             self._connection.close()
         self._connection = None
+
+
+def is_taken(path: Path) -> bool:
+    """Return whether a living process, even a frozen one, listens at `path`."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        return client.connect_ex(str(path)) in (0, errno.EAGAIN)
 
 
 def listen(path: Path) -> socket.socket:

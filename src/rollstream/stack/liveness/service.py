@@ -15,7 +15,8 @@ from rollstream.util.aio import cancel
 def probe_socket() -> Path | None:
     """Return where this process is to answer probes, if anywhere, and keep that from the processes that it starts."""
     path = os.environ.pop(probe.VARIABLE, None)
-    return Path(path) if path else None
+    # A command that someone runs in a service's container has the variable too.
+    return Path(path) if path and not probe.is_taken(Path(path)) else None
 
 
 @asynccontextmanager

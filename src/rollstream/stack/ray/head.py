@@ -7,8 +7,7 @@ import site
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,10 +15,10 @@ import psutil
 
 from rollstream.cluster.ray.environment import ACTOR_HOME, QUIET, loopback_environment, private_home
 from rollstream.stack.liveness import limits, probe
+from rollstream.stack.liveness.ray_node import NodeServers
 from rollstream.stack.liveness.watchdog import Liveness
 from rollstream.util.files import atomic
 
-_CALL_TIMEOUT_MS = 60_000
 _WORKER_SETTINGS = {
     # By default Ray starts an idle Python process for each CPU.
     "RAY_enable_worker_prestart": "0",
@@ -83,19 +82,13 @@ def object_store_memory() -> int:
     return max(minimum, min(psutil.virtual_memory().total // 4, psutil.disk_usage(shared).free // 2))
 
 
-def announce_and_watch(runtime: Path, address: str, check: Callable[[], Awaitable[object]] | None = None) -> NoReturn:
+def announce_and_watch(runtime: Path, address: str, *, is_head: bool) -> NoReturn:
     """Write the address file to show that the node is ready, and exit once its GCS server or raylet has died.
 
-    Until then it answers liveness probes, each once `check` has returned.
+    Until then it answers liveness probes.
     """
     essential = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
-
-    async def answer() -> bytes:
-        if check:
-            await check()
-        return probe.READY
-
-    answering = probe.answer_probes(probe.listen(_probe_socket(runtime)), answer)
+    answering = probe.answer_probes(probe.listen(_probe_socket(runtime)), NodeServers(address, is_head=is_head).answer)
     threading.Thread(target=asyncio.run, args=[answering], daemon=True).start()
     with atomic(address_file(runtime)) as file:
         file.write(address.encode())
@@ -122,20 +115,7 @@ def main(runtime: Path, host: str | None = None) -> None:
         _node_ip_address=host,
     )
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    context = ray.get_runtime_context()
-    node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
-    raylet = ray._raylet.RayletClient(node["NodeManagerAddress"], node["NodeManagerPort"])  # type: ignore[attr-defined]
-
-    async def call_gcs_and_raylet() -> None:
-        # Both calls are served by the main thread of their server, whose other threads would answer a mere ping.
-        while True:
-            with suppress(ray.exceptions.RayError):
-                await asyncio.to_thread(ray.nodes)
-                await raylet.async_get_worker_pids(timeout_ms=_CALL_TIMEOUT_MS)
-                return
-            await asyncio.sleep(0.25)
-
-    announce_and_watch(runtime, context.gcs_address, call_gcs_and_raylet)
+    announce_and_watch(runtime, ray.get_runtime_context().gcs_address, is_head=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from rollstream.config import Config
 from rollstream.config.logs import LogsConfig
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import health
+from rollstream.stack.liveness.limits import DEFAULT_HEARTBEAT
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, probe
 from rollstream.stack.ray.sessions import bounded_logs
@@ -49,15 +50,17 @@ async def serve_as_node(
     *,
     target: Path | str = "",
     logs: LogsConfig = _DEFAULT_LOGS,
+    heartbeat: float = DEFAULT_HEARTBEAT,
 ) -> None:
     """Run a node of the cluster that `find` returns, until there has been none to join for `timeout` seconds.
 
     `target` is the run's folder or the cluster's address. What a killed node for the same target left is removed first.
+    `heartbeat` is the seconds of silence after which the node has frozen and is replaced.
     """
     sweep_scratch(target)
     while True:
         address, _ = cluster = await _wait_for_cluster(find, timeout)
-        with _start_node(cluster, resources, host, target, logs) as (supervisor, ready):
+        with _start_node(cluster, resources, host, target, logs, heartbeat) as (supervisor, ready):
             if await _wait_for_node(supervisor, ready, address, partial(_is_unchanged, find, cluster)):
                 log.info("joined the Ray cluster at %s", address)
                 restarts = _restarts(supervisor)
@@ -69,13 +72,13 @@ async def serve_as_node(
 
 
 @asynccontextmanager
-async def temporary_node(address: str, timeout: float, logs: LogsConfig) -> AsyncIterator[None]:
+async def temporary_node(address: str, timeout: float, logs: LogsConfig, heartbeat: float) -> AsyncIterator[None]:
     """Run a node that takes no actors, unless this machine has a node already. Ray serves only processes on nodes."""
     if address == "auto" or await asyncio.to_thread(has_local_node, address):
         yield
         return
     await _wait_for_cluster(lambda: (address, {}), timeout)
-    with _start_node((address, {}), NO_ACTORS, None, address, logs) as (supervisor, ready):
+    with _start_node((address, {}), NO_ACTORS, None, address, logs, heartbeat) as (supervisor, ready):
         if not await _wait_for_node(supervisor, ready, address, lambda: True):
             raise UnavailableError(f"Ray at {address} went away while this node was joining it")
         yield
@@ -107,7 +110,12 @@ def _restarts(supervisor: Supervisor) -> int:
 
 @contextmanager
 def _start_node(
-    cluster: Cluster, resources: Mapping[str, float], host: str | None, target: Path | str, logs: LogsConfig
+    cluster: Cluster,
+    resources: Mapping[str, float],
+    host: str | None,
+    target: Path | str,
+    logs: LogsConfig,
+    heartbeat: float,
 ) -> Iterator[tuple[Supervisor, Path]]:
     """Start a supervised node, and yield its supervisor and the file that appears once it is ready."""
     with (
@@ -115,7 +123,9 @@ def _start_node(
         Supervisor(runtime) as supervisor,
         bounded_logs(supervisor, runtime, runtime, logs.max_bytes),
     ):
-        supervisor.add(node_service(runtime, *cluster, resources, host))
+        node = node_service(runtime, *cluster, resources, host)
+        node.liveness = ray_head.liveness(runtime, heartbeat)
+        supervisor.add(node)
         yield supervisor, ray_head.address_file(runtime)
 
 

@@ -87,7 +87,7 @@ def main(runtime: Path, address: str, resources: dict[str, float], host: str) ->
         # `ray start --block` does not end when its raylet exits because the head has declared it dead.
         while not _started_file(runtime).exists():
             time.sleep(0.1)
-        ray_head.announce_and_watch(runtime, address)
+        ray_head.announce_and_watch(runtime, address, is_head=False)
 
     threading.Thread(target=watch, daemon=True).start()
     counts = {"--num-cpus": resources.pop("CPU", None), "--num-gpus": resources.pop("GPU", None)}

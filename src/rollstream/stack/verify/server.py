@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollstream.errors import RollstreamError
 from rollstream.stack.embedded import server_command
+from rollstream.stack.liveness import limits
 from rollstream.stack.supervision.supervisor import Service, Supervisor, until_failure
 from rollstream.stack.verify import aof
 from rollstream.stack.verify.aside import Aside
@@ -29,7 +30,8 @@ async def start_server(
             # Entering the supervisor ends any server that a killed stack has left on these files.
             supervisor = attempt.enter_context(new_supervisor())
             if not (damage := await asyncio.to_thread(aof.find_damage, data)):
-                supervisor.add(Service("redis", server_command(data, socket), os.environ, max_crashes=1))
+                command, liveness = server_command(data, socket), limits.of_process(limits.DEFAULT_HEARTBEAT, socket)
+                supervisor.add(Service("redis", command, os.environ, max_crashes=1, liveness=liveness))
                 store = Store(f"unix://{socket}", name, retry_timeout=_RETRY_TIMEOUT)
                 attempt.push_async_callback(store.close)
                 try:
