@@ -11,9 +11,12 @@ x-environment: &environment
   ROLLSTREAM_GATEWAY_KEY: ${ROLLSTREAM_GATEWAY_KEY:?choose a key for the gateway, such as the output of openssl rand -hex 32}
   ROLLSTREAM_OVERRIDES: redis=redis://:$${REDIS_PASSWORD}@redis:6379 ray=ray-head:6379 dir=/data ${OVERRIDES:-}
   ROLLSTREAM_HEALTH_FILE: /tmp/healthy
+  ROLLSTREAM_PROBE_SOCKET: /tmp/probe.sock
   HF_TOKEN:
 
-x-check: &check {interval: 5s, timeout: 10s, retries: 6, start_period: 5m}
+# Docker restarts no container that is only unhealthy. So a check that fails goes on to watch the service, and kills it if
+# it has frozen. The timeout allows for that.
+x-check: &check {interval: 5s, timeout: 30m, retries: 2, start_period: 5m}
 
 x-logging: &logging
   driver: json-file
@@ -34,7 +37,7 @@ x-service: &service
     redis: {condition: service_healthy}
   healthcheck:
     <<: *check
-    test: find /tmp/healthy -newermt '15 seconds ago' | grep -q .
+    test: find /tmp/healthy -newermt '15 seconds ago' | grep -q . || python -P -m rollstream.stack.liveness.container run.yaml
 
 x-on-ray: &on-ray
   <<: *service
@@ -48,6 +51,7 @@ x-on-ray: &on-ray
 services:
   redis:
     image: ${REDIS_IMAGE:-redis:7.4}
+    init: true
     restart: unless-stopped
     logging: *logging
     environment:
@@ -59,6 +63,7 @@ services:
         chown redis /data && exec setpriv --reuid redis --regid redis --clear-groups redis-server - <<SETTINGS
         requirepass "$$(printf %s "$$REDISCLI_AUTH" | sed 's/[\\"]/\\&/g')"
         dir /data
+        pidfile /tmp/redis.pid
         save ""
         appendonly yes
         appendfsync always
@@ -71,7 +76,17 @@ services:
     healthcheck:
       <<: *check
       interval: 2s
-      test: redis-cli ping | grep -q PONG
+      retries: 6
+      # The image has no Python. A second of silence counts unless a thread is running, or waiting for a CPU or the disk.
+      test: |
+        timeout 5 redis-cli ping | grep -q PONG && exit
+        pid=$$(cat /tmp/redis.pid) left=${REDIS_FROZEN_AFTER:-20}
+        redis-cli ping &
+        while sleep 1 && grep -qs '^State:.[^Z]' /proc/$$!/status; do
+          grep -qs '^State:.[DR]' /proc/$$!/status /proc/$$pid/task/*/status || left=$$((left - 1))
+          [ $$left -gt 0 ] || { kill -CONT 1; kill -KILL $$pid; break; }
+        done
+        exit 1
 
   ray-head:
     <<: *service
@@ -87,15 +102,12 @@ services:
     command:
       - >-
         rm -rf /tmp/ray; export RAY_ROTATION_MAX_BYTES=33554432 RAY_ROTATION_BACKUP_COUNT=1;
+        python -P -m rollstream.stack.liveness.ray_node ray-head:6379 &
         exec ray start --head --block --port=6379 --node-ip-address=$$(hostname -i | grep -oE '[0-9]+(\.[0-9]+){3}')
         --num-cpus=0 --num-gpus=0 --object-store-memory=100000000
         --include-dashboard=false --include-log-monitor=false --no-monitor
     shm_size: 256mb
     depends_on: {}
-    healthcheck:
-      <<: *check
-      interval: 2s
-      test: [CMD, bash, -c, "test -e /tmp/ray/ray_current_cluster && : </dev/tcp/ray-head/6379"]
 
   ray-worker:
     <<: *on-ray
@@ -144,9 +156,6 @@ services:
     <<: *service
     command: [ui, run.yaml, --host=0.0.0.0, --allow-host=dashboard]
     ports: ["127.0.0.1:${UI_PORT:-8750}:8750"]
-    healthcheck:
-      <<: *check
-      test: [CMD, bash, -c, "exec 3<>/dev/tcp/127.0.0.1/8750 && printf 'GET /health HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n' >&3 && head -1 <&3 | grep -q 200"]
 
 networks:
   scoring: {internal: true}

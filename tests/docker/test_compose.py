@@ -1,10 +1,12 @@
-"""The Compose stack as shipped, with two Ray workers, through the loss of each."""
+"""The Compose stack as shipped, with two Ray workers, through the loss of each and a freeze of every kind."""
 
 import json
 import os
 import secrets
+import signal
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -18,6 +20,7 @@ from tests.support.containers import (
     TIMEOUT,
     assert_each_once_and_intact,
     docker,
+    free_port,
     image,
     need_engine,
     new_secrets,
@@ -78,13 +81,16 @@ def compose(tmp_path, monkeypatch):
         runners={"count": 2, "slots": 4},
         reward={"use": "grade.py:grade", "where": "scorer"},
         training={"groups_per_step": 8},
+        scheduler={"heartbeat": 8},
     )
     # By default Ray would take a minute to declare a silent node dead.
     fast_health_checks = {"RAY_health_check_timeout_ms": "4000", "RAY_health_check_failure_threshold": "3"}
     more = {"ray-worker": {"scale": 2}, "ray-head": {"environment": fast_health_checks}}
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"services": more}))
-    ports = dict.fromkeys(("REDIS_PORT", "GATEWAY_PORT", "UI_PORT"), "0")
+    # A port that Docker chose would change when Redis is restarted.
+    ports = {"REDIS_PORT": str(free_port()), "GATEWAY_PORT": "0", "UI_PORT": "0"}
     given = {"COMPOSE_PROJECT_NAME": name, "IMAGE": image(), "PROJECT": str(readable(project))}
+    given["REDIS_FROZEN_AFTER"] = "8"
     for variable, value in (new_secrets() | ports | given).items():
         monkeypatch.setenv(variable, value)
     stack = DockerCompose(DOCKER, ["compose.yaml", str(tmp_path / "test.yaml")])
@@ -109,7 +115,35 @@ def fetch(compose, service, port, path, key=""):
         return reply.read().decode()
 
 
-def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_off(compose):
+def freeze(container, name=None):
+    """Stop a container's processes of this name, or all of them, and return how often it has been restarted."""
+    for line in docker("top", container, "-o", "pid,comm").stdout.splitlines()[1:]:
+        pid, command = line.split(maxsplit=1)
+        if name in (None, command.strip()):
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGSTOP)
+    return restarts(container)
+
+
+def restarts(container):
+    return int(docker("inspect", "--format={{.RestartCount}}", container).stdout)
+
+
+def freeze_everything(compose, worker, scheduler):
+    """Freeze a worker's raylet and then a container of every other kind, and wait until each has been replaced."""
+    freeze(worker, "raylet")
+    until(lambda: "its raylet is stopped" in docker("logs", worker).stderr, TIMEOUT)
+    services = ("redis", "ray-head", "pipeline", "scorer", "gateway", "feeder", "dashboard")
+    containers = {name: compose.get_container(name).ID for name in services} | {"scheduler": scheduler}
+    before = {
+        container: freeze(container, "gcs_server" if name == "ray-head" else None)
+        for name, container in containers.items()
+    }
+    until(lambda: all(restarts(container) > count for container, count in before.items()), TIMEOUT)
+    assert "its gcs_server is stopped" in docker("logs", containers["ray-head"]).stderr
+
+
+def test_nothing_is_lost_or_doubled_when_containers_die_freeze_or_are_cut_off(compose):
     network, password = f"{os.environ['COMPOSE_PROJECT_NAME']}_default", os.environ["REDIS_PASSWORD"]
     url = f"redis://:{password}@127.0.0.1:{compose.get_service_port('redis', 6379)}"
     wanted = [f"file{index}" for index in range(8)]
@@ -145,6 +179,9 @@ def test_nothing_is_lost_or_doubled_when_one_worker_dies_and_the_other_is_cut_of
         during_work("led", lambda: docker("kill", leader))
         assert standby in hosts(run, "scheduler").values()
         until(lambda: docker("logs", other).stderr.count("joined the Ray cluster") == 2, TIMEOUT)
+
+        freeze_everything(compose, other, standby)
+        during_work("thawed", lambda: None)
 
         run.end_of_data()
         groups = [group for step in run.reader().steps(timeout=TIMEOUT) for group in step.groups]

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections.abc import Awaitable
 
+from rollstream.stack.liveness.service import answering, probe_socket
 from rollstream.util.aio import race
 
 
@@ -14,6 +15,7 @@ def until_interrupted(work: Awaitable[object]) -> None:
         interrupted = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
-        await race(work, interrupted.wait())
+        async with answering(probe_socket()):
+            await race(work, interrupted.wait())
 
     asyncio.run(main())

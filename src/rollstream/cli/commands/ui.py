@@ -18,9 +18,11 @@ def ui(
 ) -> None:
     """Serve a read-only dashboard, and Prometheus metrics at /metrics. Works on a stopped run too."""
     from rollstream.cli.interrupt import until_interrupted
+    from rollstream.stack import health
     from rollstream.stack.follow import follow
     from rollstream.ui.server import serving
     from rollstream.ui.view import View
+    from rollstream.util.aio import race
 
     settings = read_config(config, overrides)
 
@@ -28,7 +30,7 @@ def ui(
         view = View(settings)
         async with serving(view, host, port, allow_host or ()) as url:
             print(f"The dashboard of {settings.name} is at {url}", flush=True)
-            await follow(settings, view.watch, view.set_unavailable)
+            await race(follow(settings, view.watch, view.set_unavailable), health.keep_touching())
 
     until_interrupted(serve())
 
