@@ -53,7 +53,7 @@ class SchedulerConfig(Section):
     max_in_flight: int | None = Field(None, ge=1)
     """The most samples leased at once, over all runners."""
     heartbeat: float = Field(20, gt=0)
-    """Seconds that a runner's or an engine's heartbeat may be late before it counts as frozen and is replaced."""
+    """Seconds that a runner, an engine, a service, Redis or Ray may be silent before it is replaced as frozen."""
     leader_ttl: float = Field(5, gt=0)
     """Seconds of silence from the leading scheduler after which a standby takes over."""
     max_restarts: int = Field(5, ge=0)
