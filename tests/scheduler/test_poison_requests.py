@@ -90,6 +90,8 @@ async def test_the_task_whose_request_kills_engines_is_the_only_one_dead(rig, fr
     batch = await started.run.submit(with_poison(24, n=2))
     assert_only_the_poison_is_dead([outcome async for outcome in batch.outcomes(120)], cause)
     assert all(len(group.experiences) == 2 for group in await started.delivered())
+    # Two deaths make a suspect, a few at most halve its company, and two are its own.
+    assert sum(record.restarts for record in (await started.store.registry.replicas()).values()) <= 7
 
 
 async def test_a_workflow_cannot_turn_the_death_of_its_judge_into_a_reward(rig, fragile, tmp_path):
