@@ -58,7 +58,9 @@ def _lines(report: VerifyReport) -> Iterator[Line]:
     if report.missing:
         yield "", "Submit these batches again, whole, or give their tasks up with `run.batch(ID).cancel()`."
     yield from (("Not checked", what) for what in report.not_checked)
-    read = f"read {counted(report.files, 'archive file')} with {counted(report.groups, 'group')} ({size(report.bytes)})"
+    read = (
+        f"checked {counted(report.files, 'archive file')} with {counted(report.groups, 'group')} ({size(report.bytes)})"
+    )
     if not report.sound:
         yield "Not sound", f"{counted(len(report.damage), 'problem')}; {read}"
     else:

@@ -56,7 +56,9 @@ async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], as
         actions.append(f"Lost the samples, but not the scores, of groups that no trainer reads: {_names(undelivered)}.")
     if steps := sorted({step_of[outcome.offset] for outcome in delivered if outcome.offset in step_of}):
         span = (
-            f"Step {steps[0]} lacks" if len(steps) == 1 else f"{len(steps):,} of steps {steps[0]} to {steps[-1]} lack"
+            f"Step {steps[0]} lacks"
+            if len(steps) == 1
+            else f"{len(steps):,} steps, from {steps[0]} to {steps[-1]}, lack"
         )
         actions.append(f"{span} groups from now on. A reader is warned, and `step.lost` names their tasks.")
     return actions

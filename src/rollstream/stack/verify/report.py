@@ -44,7 +44,7 @@ class VerifyReport(msgspec.Struct):
     """The tasks that only their producer can bring back. The files can be sound without them."""
     not_checked: list[str] = []
     files: int = 0
-    """The number of archive files that were read. `groups` and `bytes` are what they hold."""
+    """The number of archive files that were checked. `groups` and `bytes` are what they hold."""
     groups: int = 0
     bytes: int = 0
 
