@@ -14,7 +14,6 @@ import pytest
 
 import rollstream as rs
 from rollstream.client.connect import open_store
-from rollstream.client.export.rows import Selection, export
 from rollstream.cluster import identity
 from rollstream.cluster.address import Address, read_address, write_address
 from rollstream.errors import InputError, UnavailableError
@@ -171,10 +170,10 @@ async def test_a_copy_whose_files_are_from_different_moments_delivers_every_task
         source = {"path": str(path), "limit": limit, "batch_size": 2}
         started = await rig(redis=stack.store.client.url, dir=stack.config.dir, tasks=source)
         await started.services["feeder"]
-        await export(started.history, 1 << 60, out := tmp_path / "out.jsonl", Selection())
+        delivered = sorted(int(group.task.id) for group in await started.delivered())
         await started.stop()
         started.services.clear()
-        return sorted(int(row["task_id"]) for row in read_jsonl(out) if row["sample"] == 0)
+        return delivered
 
     config = make_config(redis="embedded", tasks={"path": str(path), "batch_size": 2})
     async with open_stack(config) as original:
@@ -183,7 +182,7 @@ async def test_a_copy_whose_files_are_from_different_moments_delivers_every_task
         await feed(original, 8)
         await feed(original, 12)
         for case, older in enumerate(
-            ["redis", "archive", "redis archive", "explorer_meta.json", "a gap", "no manifest"]
+            ["redis", "archive", "archive journal", "explorer_meta.json", "a gap", "no manifest"]
         ):
             copy = copy_of(config, tmp_path / f"copy{case}")
             if older == "a gap":

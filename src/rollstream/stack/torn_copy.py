@@ -21,7 +21,8 @@ async def mend_if_torn(config: Config) -> None:
         require_run(config)
     except InputError:
         return  # The original had stored nothing yet, or it is another run, which opening the store reports.
-    report = await repair(config)
+    # Going back leaves every step whole. Tasks that came through the API exist only in Redis, so such a run keeps that.
+    report = await repair(config, go_back=bool(config.plan))
     if report.repaired:
         log.warning("%s", printable(" ".join([f"{config.dir} was copied while its run was up.", *report.actions])))
     if report.sound and (stamp := read_stamp(config.dir)):

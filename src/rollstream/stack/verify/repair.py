@@ -40,19 +40,23 @@ from rollstream.wire.journal import Submitted
 _EXTERNAL_RETRY_TIMEOUT = 5.0
 
 
-async def repair(config: Config) -> VerifyReport:
-    """Repair the run, which must be stopped, and return what was done and what is still damaged."""
+async def repair(config: Config, *, go_back: bool = False) -> VerifyReport:
+    """Repair the run, which must be stopped, and return what was done and what is still damaged.
+
+    With `go_back`, the run goes back to before a missing archive file even if its records are known.
+    """
     require_run(config)
     if in_use(config.dir):
         raise InputError(f"run {config.name!r} is up: stop it before a repair. Without `--repair`, verify works now")
     async with locked(config.dir):
-        return await _Repair(config).run()
+        return await _Repair(config, go_back).run()
 
 
 class _Repair:
     """One repair of a locked folder."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, go_back: bool) -> None:
+        self._go_back = go_back
         self._config, self._aside, self._report = config, Aside(config.dir), VerifyReport()
 
     async def run(self) -> VerifyReport:
@@ -108,11 +112,15 @@ class _Repair:
         """Take from Redis the records that no file has. Returns the first gap that it lacks too."""
         archive = Archive(self._config.dir)
         gaps = await asyncio.to_thread(_gaps, archive)
+        if self._go_back:
+            missing = [start for start in archive.starts() if not archive.paths(start)[0].exists()]
+            gaps += [Gap(start, None, f"the archive lacks the file {archive.paths(start)[0]}") for start in missing]
+            gaps.sort(key=lambda gap: gap.start)
         for gap in filter(None, (*gaps, await checks.lost_tail(store, archive))):
             self._report.repaired.append(archive_files.describe_gap(gap))
             start, end = gap.start.position, (gap.end or await store.log.archived()).position
             records = await store.log.records(start, end - start, whole=True) if end > start else []
-            if not records or [records[0].position, records[-1].position] != [start + 1, end]:
+            if self._go_back or not records or [records[0].position, records[-1].position] != [start + 1, end]:
                 return gap
             # With its copy in place, the file counts as one whose groups are damaged.
             self._aside.move(copy := archive.paths(gap.start)[1])
@@ -131,7 +139,7 @@ class _Repair:
             for path in archive.paths(start):
                 self._aside.move(path)
         self._report.actions.append(
-            f"Took the run back to step {archive.end().step}, since nothing has the records that came next. Batches "
+            f"Took the run back to step {archive.end().step}, since the archive lacks what came next. Batches "
             "that a script or `rollstream submit` sent after that must be sent again."
             + (f" The later files name {', '.join(map(repr, batches))}." if batches else "")
         )
