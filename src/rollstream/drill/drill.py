@@ -21,6 +21,7 @@ from rollstream.drill.reader import restore_request
 from rollstream.drill.report import DrillReport, rows
 from rollstream.drill.testbed import Testbed, open_testbed
 from rollstream.errors import InputError, RollstreamError
+from rollstream.store.keys import Key
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util.aio import cancel, race
 
@@ -172,7 +173,10 @@ class _Drill:
         role, action = fault.kind.role, fault.kind.action
 
         async def another_leads() -> bool:
-            return any(state == "up" and other != victim for other, state in await self._testbed.processes(role))
+            # The lock tells sooner than a heartbeat, which leaves time to wake a paused leader before it is killed.
+            client = self._testbed.stack.store.client
+            holder = await client.call("GET", client.key(Key.LEADER))
+            return bool(holder) and not holder.endswith(b":%d" % victim.pid)
 
         async def is_gone() -> bool:
             with suppress(psutil.NoSuchProcess):

@@ -40,7 +40,7 @@ class Testbed:
     reader: Service
     ray: Service
 
-    async def processes(self, role: Target) -> list[tuple[psutil.Process, str]]:
+    async def _processes(self, role: Target) -> list[tuple[psutil.Process, str]]:
         """List a role's live processes with their states.
 
         Only this process's descendants count, whatever Redis lists.
@@ -78,7 +78,7 @@ class Testbed:
 
     async def targets(self, role: Target) -> list[psutil.Process]:
         """List the processes that are up in a role, or none while any of the role's processes is still missing."""
-        healthy = [(process, state) for process, state in await self.processes(role) if state in ("up", "standby")]
+        healthy = [(process, state) for process, state in await self._processes(role) if state in ("up", "standby")]
         working = [process for process, state in healthy if state == "up"]
         complete = len(healthy) >= role.count and (role.name != "scheduler" or len(working) == 1)
         return working if complete else []
