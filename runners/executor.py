@@ -21,6 +21,7 @@ from rollstream.store.episodes.agent_sessions import NAMED_GROUP_PREFIX, AgentSe
 from rollstream.util.aio import race
 from rollstream.util.loading import load, suggest
 from rollstream.wire import Experience, Sampling, Task
+from rollstream.wire.experience import peek_messages
 from rollstream.wire.leases import Lease
 from rollstream.workflows.context import Context
 from rollstream.workflows.tools import Toolbox
@@ -103,7 +104,7 @@ class Executor:
             if grader and experience.reward is None and "reward_from" not in experience.info:
                 await grader.grade(experience, task, ctx.models if grader.needs_models else None)
             # Messages that are only the prompt and the response are not stored, since they follow from those.
-            if (messages := experience.messages) and messages == [*prompt, _reply(experience)]:
+            if (messages := peek_messages(experience)) and messages == [*prompt, _reply(experience)]:
                 experience.messages = []
         return experiences
 

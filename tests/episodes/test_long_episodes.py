@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rollstream.wire.experience import peek_messages
 from tests.support.rig import tasks
 from tests.support.scripted import assert_exact, script, user_file
 
@@ -40,34 +41,48 @@ async def test_turns_share_their_ids_and_messages_from_the_runner_to_the_reader(
 
     assert_exact(group.experiences, served)
     sent = sorted(module.returned, key=lambda turns: turns[0].sample)
-    assert [turn.messages for turn in group.experiences if turn.turn] == [t.messages for s in sent for t in s[1:]]
+    assert [t.messages for t in group.experiences if t.turn] == [peek_messages(t) for s in sent for t in s[1:]]
     one_sequence = group.experiences[-1].tokens.nbytes
     assert (await started.store.ledger()).bytes < 2 * 2.5 * one_sequence
     for turns in sent:
         assert bytes_held(turns) < 1.1 * one_sequence
-        assert len({id(message) for turn in turns for message in turn.messages}) <= 3 * len(turns)
+        assert len({id(message) for turn in turns for message in peek_messages(turn)}) <= 3 * len(turns)
         with pytest.raises(ValueError, match="read-only"):
             turns[-1].prompt_ids[0] = 0
-        with pytest.raises(TypeError, match="read-only"):
-            turns[-1].messages[0]["content"] = "changed"
     assert np.shares_memory(group.experiences[-1].prompt_ids, group.experiences[-10].prompt_ids)
 
 
-async def test_a_workflow_may_change_the_messages_of_one_turn_of_a_short_episode(rig, tmp_path):
-    user_file(
-        tmp_path,
-        """
-        async def play(task, ctx):
-            chat = ctx.chat(task.messages)
-            for _ in range(3):
-                await chat.generate()
-                chat.add("user", "More.")
-            turns = chat.experiences(1.0, per_turn=True)
-            turns[1].messages[0]["content"] = "changed"
-            return turns[1:]
-        """,
-    )
-    started = await rig(workflow="user.py:play")
-    await started.roll(tasks(1))
+EDITS = """
+async def play(task, ctx, turns):
+    chat = ctx.chat(task.messages)
+    for turn in range(turns):
+        await chat.generate()
+        chat.add("user", f"{turn:100}")
+    found = chat.experiences(per_turn=True)
+    found[1].messages[0]["content"] = "by the workflow"
+    if turns == 3:
+        found[1].prompt_ids[0] = -1
+    return found
+
+def reward(response, task, experience):
+    experience.messages[0]["content"] = "by the reward"
+    return 1.0
+
+def operator(group):
+    group.experiences[0].messages = [{"role": "user", "content": "by the operator"}]
+    group.experiences[2].messages[1]["content"] = "by the operator"
+    return group
+"""
+
+
+@pytest.mark.parametrize(("turns", "where"), [(3, "inline"), (40, "inline"), (40, "pipeline")])
+async def test_each_stage_may_change_the_messages_of_one_turn(rig, tmp_path, turns, where):
+    user_file(tmp_path, EDITS)
+    reward, pipeline = {"use": "user.py:reward", "where": where}, {"operators": ["user.py:operator"]}
+    started = await rig(workflow="user.py:play", reward=reward, pipeline=pipeline)
+    await started.roll(tasks(1, workflow_args={"turns": turns}))
     (group,) = await started.delivered()
-    assert [turn.messages[0]["content"] for turn in group.experiences] == ["changed", "question 0"]
+    firsts = [turn.messages[0]["content"] for turn in group.experiences]
+    assert firsts == ["by the operator", "by the workflow", *["question 0"] * (turns - 3), "by the reward"]
+    assert [turn.turn for turn in group.experiences[1:] if turn.messages[1]["content"] == "by the operator"] == [2]
+    assert [turn.turn for turn in group.experiences if turn.prompt_ids[0] == -1] == [1] * (turns == 3)

@@ -8,11 +8,13 @@ import tracemalloc
 import msgspec
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollstream.errors import FormatError
 from rollstream.wire import Experience, Group, Task, decode_group, encode_group
+from rollstream.wire.experience import peek_messages
 from rollstream.wire.sharing import arrays
 
 TURN = 300
@@ -168,29 +170,31 @@ def test_a_large_group_is_copied_once_by_encoding_and_never_by_decoding(where):
     assert plain(back) == plain(given)
 
 
-def test_a_change_to_one_experiences_messages_reaches_no_other():
-    first, *others = decode_group(encode_group(group(per_turn(32)))).experiences
-    first.messages[0]["tool_calls"][0]["function"]["arguments"]["a"].append(2)
-    first.messages[1]["content"] = "changed"
-    assert all(other.messages[:2] == conversation(1) for other in others)
+@pytest.mark.parametrize("turns", [32, 33])
+@pytest.mark.parametrize("pass_on", [lambda read: read, copy.deepcopy, lambda read: pickle.loads(pickle.dumps(read))])
+def test_messages_are_plain_and_a_change_to_one_experiences_reaches_no_other(turns, pass_on):
+    read, expected = pass_on(decode_group(encode_group(group(per_turn(turns))))), group(per_turn(turns))
+    for first in (read.experiences[0], expected.experiences[0]):
+        first.messages[0]["tool_calls"][0]["function"]["arguments"]["a"].append(2)
+        copy.copy(first).messages[1]["content"] = "changed"
+        first.messages.append({"role": "user", "content": "added"})
+    copy.copy(read.experiences[1]).messages[0].clear()
+    expected.experiences[1].messages[0].clear()
+    for found in (decode_group(encode_group(read)), read):
+        assert [turn.messages for turn in found.experiences] == [turn.messages for turn in expected.experiences]
+    last = read.experiences[-1].messages
+    # The safe dumper refuses any subclass of list or dict.
+    assert json.loads(json.dumps(last)) == conversation(turns) == yaml.safe_load(yaml.safe_dump(last))
 
 
-def test_the_messages_of_a_long_episode_are_shared_and_refuse_changes_but_their_copies_do_not():
-    back = decode_group(encode_group(group(per_turn(33) + per_turn(2, sample=1))))
-    for read in (back, pickle.loads(pickle.dumps(back))):
-        first, second, *_, short = read.experiences
-        assert first.messages[1] is second.messages[1] and json.loads(json.dumps(first.messages)) == conversation(1)
-        with pytest.raises(TypeError, match=r"read-only.*deepcopy"):
-            first.messages[1]["content"] = "changed"
-        with pytest.raises(TypeError, match="read-only"):
-            first.messages[0]["tool_calls"].clear()
-        short.messages[1]["content"] = "changed"
-        first.messages[1] = first.messages[1] | {"content": "changed"}
-        assert second.messages == conversation(2)
-
-    first, second, *_ = copy.deepcopy(back).experiences
-    first.messages[0]["tool_calls"].clear()
-    assert second.messages == conversation(2)
+def test_a_long_episodes_messages_are_copied_only_for_the_experiences_whose_messages_are_read():
+    back = decode_group(encode_group(group(per_turn(33))))
+    first, second, *_, last = back.experiences
+    encode_group(back)
+    last.messages[1]["content"] = "changed"
+    assert peek_messages(first)[1] is peek_messages(second)[1]
+    with pytest.raises(TypeError, match=r"experience\.messages"):
+        msgspec.structs.asdict(first)["messages"][0]["tool_calls"].clear()
 
 
 def test_a_damaged_payload_is_refused_or_read_and_never_raises_another_error():

@@ -9,7 +9,7 @@ import numpy as np
 from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError
 from rollstream.wire import Experience, Ids, Sampling
-from rollstream.wire.sharing.messages import isolate_messages
+from rollstream.wire.sharing.messages import MOST_WITH_COPIES, isolate_messages
 
 Reward = float | Sequence[float] | None
 
@@ -36,6 +36,8 @@ def experiences(
         chains = [[turn] for turn in turns] if per_turn else _chains(turns)
         rewards = [reward] * len(chains)
     prompts = _prompts([chain[0] for chain in chains]) if len(turns) > 1 or turns[0].parent else [turns[0].bridge_ids]
+    if len(prompts) <= MOST_WITH_COPIES:
+        prompts = [ids if ids.flags.writeable else ids.copy() for ids in prompts]
     built = [_experience(*parts, info) for parts in zip(prompts, chains, rewards, strict=True)]
     if len(turns) > 1:
         isolate_messages(built)

@@ -21,6 +21,7 @@ from rollstream.errors import InputError, PermanentError, describe
 from rollstream.util import user_code
 from rollstream.util.loading import load, suggest
 from rollstream.wire import Experience, Task
+from rollstream.wire.experience import peek_messages
 
 log = logging.getLogger(__name__)
 
@@ -230,4 +231,5 @@ class Graders:
 
 def fill_messages(experience: Experience, task: Task) -> None:
     """Fill in an experience's messages if they were not stored, because they follow from its task and response."""
-    experience.messages = experience.messages or [*task.messages, {"role": "assistant", "content": experience.response}]
+    if not peek_messages(experience):
+        experience.messages = [*task.messages, {"role": "assistant", "content": experience.response}]

@@ -1,6 +1,7 @@
 """Experiences and groups. Their arrays' lengths are checked whenever one is built or decoded."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.errors import InputError
+from rollstream.wire.sharing.read_only import SharedDict, editable
 from rollstream.wire.task import Kind, Message, Sampling, Task
 
 Ids = NDArray[np.int32]
@@ -61,10 +63,7 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     parsed_content: str | None = None
     """The stored value of `content`, or None if that is all of `response`."""
     messages: list[Message] = []
-    """The whole conversation. It is delivered empty if that is only the task's messages and `response`.
-
-    If a sample has more than 32 experiences, they share their messages, which are read-only: put a new one in the list.
-    """
+    """The whole conversation. It is delivered empty if that is only the task's messages and `response`."""
     metrics: dict[str, float] = {}
     """Numbers to report, which are reduced into the metrics of its step, batch or eval."""
     info: dict[str, Any] = {}
@@ -127,6 +126,24 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
         for start, end, version in self.spans:
             versions[start:end] = version
         return versions
+
+
+_MESSAGES = vars(Experience)["messages"]
+peek_messages: Callable[[Experience], list[Message]] = _MESSAGES.__get__
+"""Return an experience's messages without copying shared ones, for code that only reads them."""
+
+
+def _own_messages(experience: Experience) -> list[Message]:
+    """Return an experience's messages, after replacing shared ones by copies that may be changed."""
+    messages = peek_messages(experience)
+    if type(messages) is list and messages and type(messages[0]) is SharedDict:
+        # The list stays the same one, so a shallow copy of the experience sees later changes too.
+        messages[:] = map(editable, messages)
+    return messages
+
+
+# msgspec reads a field's slot directly, so encoding, pickling and `replace` copy no message.
+Experience.messages = property(_own_messages, _MESSAGES.__set__)  # type: ignore[assignment]
 
 
 class Group(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):

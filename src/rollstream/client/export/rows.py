@@ -15,6 +15,7 @@ from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.store.log.history import History
 from rollstream.util.files import atomic
 from rollstream.wire import Experience, Group, Message
+from rollstream.wire.experience import peek_messages
 
 Row = dict[str, Any]
 
@@ -137,14 +138,14 @@ def _token_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
 
 
 def _messages(group: Group, turn: Experience) -> list[Message]:
-    return turn.messages or [*group.task.messages, {"role": "assistant", "content": turn.response}]
+    return peek_messages(turn) or [*group.task.messages, {"role": "assistant", "content": turn.response}]
 
 
 def _chat_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
     """Yield a row for each conversation of a sample, leaving out those that a later turn continues."""
     chats = [_messages(group, turn) for turn in sample]
     for index, (turn, chat) in enumerate(zip(sample, chats, strict=True)):
-        if not (turn.messages or turn.response) and len(turn.response_ids) > 8:
+        if not (peek_messages(turn) or turn.response) and len(turn.response_ids) > 8:
             raise InputError(f"task {group.task_id!r} was stored without text: chats need `pipeline.keep_text`")
         if not any(later[: len(chat)] == chat for later in chats[index + 1 :]):
             head = {"sample": turn.sample, "turn": turn.turn, "messages": chat}

@@ -1,20 +1,21 @@
 """Stores the conversations of a group's experiences as one tree, and each distinct message once.
 
 In memory, an experience has its own copy of each message, to change as it likes. But copies grow with the square of an
-episode's length, so the experiences of a sample that has many share their messages, which are then read-only.
+episode's length, so the experiences of a sample that has many share read-only ones until their `messages` are read.
 """
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
-from rollstream.wire.experience import Experience
+from rollstream.wire.experience import Experience, peek_messages
+from rollstream.wire.sharing.read_only import editable, read_only
 from rollstream.wire.task import Message
 
 MOST_WITH_COPIES = 32
-"""The most experiences that a sample can have with a copy of its messages in each."""
+"""The most experiences that a sample can have with a copy of its messages in each from the start."""
 _LEAST_HISTORY_BYTES = 1024
 
 
@@ -30,7 +31,7 @@ class MessageTree(msgspec.Struct, array_like=True):
 
 def take_messages(experiences: Sequence[Experience], encode: Callable[[Any], bytes]) -> MessageTree | None:
     """Move the experiences' messages into a tree, or return None if they have too little to share."""
-    conversations = [experience.messages for experience in experiences if experience.messages]
+    conversations = list(filter(None, map(peek_messages, experiences)))
     if len(conversations) < 2 or len(encode([*max(conversations, key=len)][:-1])) < _LEAST_HISTORY_BYTES:
         return None
     by_content: dict[bytes, int] = {}
@@ -39,7 +40,7 @@ def take_messages(experiences: Sequence[Experience], encode: Callable[[Any], byt
     ends = []
     for experience in experiences:
         node = 0
-        for message in experience.messages:
+        for message in peek_messages(experience):
             if (index := by_id.get(id(message))) is None:
                 index = by_id[id(message)] = by_content.setdefault(encode(message), len(by_content))
             node = nodes.setdefault((node, index), len(nodes) + 1)
@@ -69,60 +70,11 @@ def isolate_messages(experiences: Sequence[Experience]) -> None:
     shared: dict[int, tuple[Message, Message]] = {}
     """Each message's read-only copy by its `id`. The message is kept so that no other gets that id."""
 
-    def read_only(message: Message) -> Message:
+    def share(message: Message) -> Message:
         if not (found := shared.get(id(message))):
-            found = shared[id(message)] = _copy(message, SharedDict, SharedList), message
+            found = shared[id(message)] = read_only(message), message
         return found[0]
 
     for experience in experiences:
-        replace = read_only if counts[experience.sample] > MOST_WITH_COPIES else _copy
-        experience.messages = list(map(replace, experience.messages))
-
-
-def _copy(value: Any, as_dict: type = dict, as_list: type = list) -> Any:
-    """Copy the dicts and lists in a value. Text is immutable, and stays shared."""
-    if isinstance(value, dict):
-        return as_dict({key: v if type(v) is str else _copy(v, as_dict, as_list) for key, v in value.items()})
-    if isinstance(value, list):
-        return as_list([_copy(item, as_dict, as_list) for item in value])
-    return value
-
-
-def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise TypeError(
-        f"this message is read-only, since the experiences of a sample that has more than {MOST_WITH_COPIES} share"
-        " their messages: put a new one in the list, or first set `experience.messages = copy.deepcopy(...)` of them"
-    )
-
-
-class SharedDict(dict[str, Any]):
-    """A message, or a dict in one, that cannot be changed. Its copies can."""
-
-    __slots__ = ()
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedDict, (dict(self),)
-
-    def __copy__(self) -> dict[str, Any]:
-        return dict(self)
-
-    def __deepcopy__(self, _: object) -> Any:
-        return _copy(self)
-
-
-class SharedList(list[Any]):
-    """A list in a message that cannot be changed. Its copies can."""
-
-    __slots__ = ()
-    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
-    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedList, (list(self),)
-
-    def __copy__(self) -> list[Any]:
-        return list(self)
-
-    def __deepcopy__(self, _: object) -> Any:
-        return _copy(self)
+        replace = share if counts[experience.sample] > MOST_WITH_COPIES else editable
+        experience.messages = list(map(replace, peek_messages(experience)))
