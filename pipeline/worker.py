@@ -23,6 +23,7 @@ from rollstream.store.blobs.blobs import BlobGoneError
 from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.tasks.results import Result
 from rollstream.util.aio import cancel, race
+from rollstream.wire.codec import copied_bytes
 from rollstream.wire.failure import Failure, FailureError
 
 _BATCH_SIZE = 64
@@ -66,6 +67,7 @@ class Worker:
         self._claimed: set[str] = set()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._small, self._large = _Queue(config.pipeline.max_groups, MAX_BYTES), _Queue(1, MAX_BYTES)
+        self._copied, self._copies_freed = 0, asyncio.Event()
         self._suspect_lock = asyncio.Lock()
         self._failure: asyncio.Future[None] = asyncio.Future()
 
@@ -166,13 +168,29 @@ class Worker:
             raise FailureError(
                 Failure(f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process")
             )
-        # A group that is too large for the worker's memory ends the process here.
+        # A group that is too large for the worker's memory ends the process while it is loaded or decoded.
         async with self._counting_crashes(result, crash_count):
-            group = (await self._results.load(result)).group()
-        values = await self._scoring.score_remotely(group, result.seq)
-        async with self._counting_crashes(result, crash_count):
-            await self._scoring.score_locally(group, values)
-            return await self._decide(result, group)
+            result = await self._results.load(result)
+        async with self._room_for_copies(sum(map(copied_bytes, result.parts))):
+            async with self._counting_crashes(result, crash_count):
+                group = result.group()
+            values = await self._scoring.score_remotely(group, result.seq)
+            async with self._counting_crashes(result, crash_count):
+                await self._scoring.score_locally(group, values)
+                return await self._decide(result, group)
+
+    @asynccontextmanager
+    async def _room_for_copies(self, size: int) -> AsyncIterator[None]:
+        """Wait until the arrays that decoding has copied for other groups are below `MAX_BYTES`, and count these."""
+        while size and self._copied >= MAX_BYTES:
+            self._copies_freed.clear()
+            await self._copies_freed.wait()
+        self._copied += size
+        try:
+            yield
+        finally:
+            self._copied -= size
+            self._copies_freed.set()
 
     @asynccontextmanager
     async def _counting_crashes(self, result: Result, crash_count: int) -> AsyncIterator[None]:

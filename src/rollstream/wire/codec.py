@@ -144,6 +144,16 @@ def _decode_parts(data: memoryview) -> Group:
     return group
 
 
+def copied_bytes(data: Payload) -> int:
+    """Return how many bytes of arrays `decode_group` would copy. For branching prompts that is far more than `data`."""
+
+    def in_table(parts: memoryview) -> int:
+        size = _PART_SIZES.unpack_from(parts)[0]
+        return arrays.copied_bytes(_tables.decode(parts[_PART_SIZES.size :][:size]))
+
+    return _decode(b"G", data, in_table) if data[1:2] == b"\x03" else 0
+
+
 def decode_group(data: Payload) -> Group:
     """Return the group in a payload. Its arrays are views, so a `bytearray` must not be changed afterwards."""
     group = _decode(b"G", data, _decode_parts if data[1:2] == b"\x03" else _groups.decode)

@@ -20,6 +20,10 @@ async def solve(task, ctx):
     chat = ctx.chat(task.messages)
     await chat.generate()
     return chat.experience(reward=1.0, info={"extra": np.zeros(task.data.get("bytes", 100_000), np.uint8)})
+async def branching(task, ctx):
+    import rollstream as rs
+    prompts = [np.append(np.arange(end), -1) for end in range(100, 5000, 100)]
+    return [rs.Experience(prompt_ids=ids, response_ids=[7], logprobs=[0], reward=1) for ids in prompts]
 async def slow(group):
     with open(here / "entered", "a") as file:
         print(group.task_id, file=file)
@@ -40,7 +44,7 @@ def start(rig, tmp_path):
     def start(operator, max_bytes=LIMIT, **given):
         pipeline = {"max_bytes": max_bytes, "operators": [f"mine.py:{operator}"]}
         small = {"runners": {"count": 1, "slots": 2}, "scheduler": {"pause_after_dead": None}}
-        return rig(workflow="mine.py:solve", pipeline=pipeline, **small | given)
+        return rig(pipeline=pipeline, **{"workflow": "mine.py:solve"} | small | given)
 
     return start
 
@@ -122,6 +126,18 @@ async def test_queued_tasks_count_and_a_queue_past_the_limit_still_drains(start,
     assert len([group async for group in rig.run.reader().groups(timeout=60)]) == 12
 
 
+async def entered_once_claimed(rig, tmp_path, claimed, at_least):
+    """Return the tasks that have reached the operator, once the worker has had the chance to start all."""
+
+    async def all_claimed():
+        pending = await rig.store.client.call("XPENDING", rig.store.client.key("results"), "pipeline")
+        return pending["pending"] == claimed and len(lines(tmp_path / "entered")) >= at_least
+
+    await eventually(all_claimed)
+    await asyncio.gather(*(rig.store.ledger() for _ in range(20)))
+    return lines(tmp_path / "entered")
+
+
 async def test_a_worker_bounds_its_groups_by_bytes_and_takes_a_larger_one_beside_them(start, tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "MAX_BYTES", 2.5 * GROUP)
     rig = await start("slow", max_bytes=1 << 30)
@@ -130,13 +146,17 @@ async def test_a_worker_bounds_its_groups_by_bytes_and_takes_a_larger_one_beside
         task.data = {"bytes": 3 * GROUP}
     submitted = await rig.run.submit(batch)
 
-    async def all_claimed():
-        pending = await rig.store.client.call("XPENDING", rig.store.client.key("results"), "pipeline")
-        return pending["pending"] == 8 and len(lines(tmp_path / "entered")) >= 4
-
-    await eventually(all_claimed)
-    await asyncio.gather(*(rig.store.ledger() for _ in range(20)))
-    entered = lines(tmp_path / "entered")
+    entered = await entered_once_claimed(rig, tmp_path, claimed=8, at_least=4)
     assert len(entered) == 4 and len({"q0", "q1"} & set(entered)) == 1
     (tmp_path / "go").touch()
     assert (await submitted.wait(timeout=60)).outcomes["delivered"] == 8
+
+
+async def test_a_worker_bounds_the_arrays_that_decoding_copies(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "MAX_BYTES", 7 * GROUP)
+    rig = await start("slow", max_bytes=1 << 30, workflow="mine.py:branching")
+    submitted = await rig.run.submit(tasks(6))
+    assert len(await entered_once_claimed(rig, tmp_path, claimed=6, at_least=2)) == 2
+    assert (await rig.store.ledger()).bytes < 2 * GROUP
+    (tmp_path / "go").touch()
+    assert (await submitted.wait(timeout=60)).outcomes["delivered"] == 6

@@ -184,6 +184,17 @@ class ArrayReader:
         return array[start:stop]
 
 
+def copied_bytes(table: Sequence[StoredArray]) -> int:
+    """Return the size of the entries that reading has to copy, which are those that branch off another."""
+    return sum(
+        (entry.shape[0] + entry.prefix.stop - entry.prefix.start)
+        * math.prod(entry.shape[1:])
+        * _TYPES[entry.code].itemsize
+        for entry in table
+        if entry.prefix
+    )
+
+
 def _view(entry: StoredArray, data: memoryview) -> Array:
     return np.frombuffer(data, _TYPES[entry.code], math.prod(entry.shape), entry.offset).reshape(entry.shape)
 
