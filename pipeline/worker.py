@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from rollstream.config import Config
+from rollstream.pipeline.budget import ByteBudget
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
 from rollstream.pipeline.scoring.rewards import Scoring
@@ -67,7 +68,8 @@ class Worker:
         self._claimed: set[str] = set()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._small, self._large = _Queue(config.pipeline.max_groups, MAX_BYTES), _Queue(1, MAX_BYTES)
-        self._copied, self._copies_freed = 0, asyncio.Event()
+        self._copies = ByteBudget(MAX_BYTES)
+        """The arrays that decoding has copied, which may be many times the size of their groups."""
         self._suspect_lock = asyncio.Lock()
         self._failure: asyncio.Future[None] = asyncio.Future()
 
@@ -171,26 +173,15 @@ class Worker:
         # A group that is too large for the worker's memory ends the process while it is loaded or decoded.
         async with self._counting_crashes(result, crash_count):
             result = await self._results.load(result)
-        async with self._room_for_copies(sum(map(copied_bytes, result.parts))):
+        if copied := sum(map(copied_bytes, result.parts)):
+            await self._copies.wait_for_room()
+        with self._copies.holding(copied):
             async with self._counting_crashes(result, crash_count):
                 group = result.group()
-            values = await self._scoring.score_remotely(group, result.seq)
+            values = await self._scoring.score_remotely(group, result)
             async with self._counting_crashes(result, crash_count):
                 await self._scoring.score_locally(group, values)
                 return await self._decide(result, group)
-
-    @asynccontextmanager
-    async def _room_for_copies(self, size: int) -> AsyncIterator[None]:
-        """Wait until the arrays that decoding has copied for other groups are below `MAX_BYTES`, and count these."""
-        while size and self._copied >= MAX_BYTES:
-            self._copies_freed.clear()
-            await self._copies_freed.wait()
-        self._copied += size
-        try:
-            yield
-        finally:
-            self._copied -= size
-            self._copies_freed.set()
 
     @asynccontextmanager
     async def _counting_crashes(self, result: Result, crash_count: int) -> AsyncIterator[None]:

@@ -11,7 +11,9 @@ import msgspec
 from rollstream.config import Config
 from rollstream.episodes.grader import Grader, Graders, RewardPart, fill_messages
 from rollstream.monitoring.reduce import by_sample
+from rollstream.pipeline.budget import ByteBudget
 from rollstream.store import Store
+from rollstream.store.tasks.results import Result
 from rollstream.util.aio import cancel
 from rollstream.wire import Experience, Group, encode_group
 from rollstream.wire.failure import Failure, FailureError
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 _MAX_CONCURRENT_CALLS = 256
 """The most reward calls that run in this process at once, since each may take a thread."""
+_LEAST_JOB_BYTES = 4 << 20
+"""The bytes of scoring jobs that even a small group may have under way."""
 
 Values = dict[tuple[int, str], float]
 """The weighted value of each part so far, by the experience's index and the part's name."""
@@ -43,9 +47,10 @@ class Scoring:
         unscored = [experience for experience in group.experiences if experience.reward is None]
         return bool(unscored) and (bool(self._graders.named) or any(map(_inherits_reward, unscored)))
 
-    async def score_remotely(self, group: Group, seq: int) -> Values:
+    async def score_remotely(self, group: Group, result: Result) -> Values:
         """Run the parts that belong on scorers, and return their values. No user code runs in this process."""
-        on_scorer = partial(self._on_scorer, seq)
+        # Each job repeats what its experience shares with the others, so all at once may be a hundred times the group.
+        on_scorer = partial(self._on_scorer, result.seq, ByteBudget(max(2 * result.size, _LEAST_JOB_BYTES)))
         return await self._score_parts(group, on_scorer, lambda part: part.config.where == "scorer")
 
     async def score_locally(self, group: Group, values: Values) -> None:
@@ -104,9 +109,12 @@ class Scoring:
             await asyncio.sleep(self._backoff * 2**attempt)
             attempt += 1
 
-    async def _on_scorer(self, seq: int, grader: Grader, part: RewardPart, single: Group) -> float:
+    async def _on_scorer(self, seq: int, jobs: ByteBudget, grader: Grader, part: RewardPart, single: Group) -> float:
         assert self.scorers
-        report = await self.scorers.score(grader.name, part.name, encode_group(single), part.config.timeout, seq)
+        await jobs.wait_for_room()
+        payload = encode_group(single)
+        with jobs.holding(len(payload)):
+            report = await self.scorers.score(grader.name, part.name, payload, part.config.timeout, seq)
         assert report.value is not None
         single.experiences[0].metrics |= report.metrics
         return report.value

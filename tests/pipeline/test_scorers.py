@@ -9,7 +9,7 @@ import pytest
 import redis
 from rq import Callback
 
-from rollstream.pipeline.scoring import scorer_client
+from rollstream.pipeline.scoring import rewards, scorer_client
 from rollstream.pipeline.scoring.scorer import run_scorer
 from rollstream.pipeline.service import run_pipeline
 from rollstream.store.tasks.scoring_queue import ScoringQueue
@@ -209,3 +209,23 @@ async def test_a_job_that_takes_long_to_send_is_not_taken_for_lost(scored, monke
     started = await scored()
     assert (await started.roll(tasks(1))).outcomes["delivered"] == 1
     assert "was lost" not in caplog.text
+
+
+async def test_a_group_has_only_so_many_bytes_of_jobs_under_way(scored, monkeypatch):
+    monkeypatch.setattr(rewards, "_LEAST_JOB_BYTES", 0)
+    score, under_way, counts = scorer_client.ScorerClient.score, [], []
+
+    async def counting(*arguments):
+        under_way.append(None)
+        counts.append(len(under_way))
+        try:
+            return await score(*arguments)
+        finally:
+            under_way.pop()
+
+    monkeypatch.setattr(scorer_client.ScorerClient, "score", counting)
+    started = await scored(scheduler={"slice_size": 12})
+    await started.roll([Task(id="long", prompt="?", n=12, data={"text": "x" * 100_000})])
+    (group,) = await started.delivered()
+    assert [experience.reward for experience in group.experiences] == [2 + sample for sample in range(12)]
+    assert len(counts) == 12 and 2 <= max(counts) <= 3
