@@ -1,10 +1,14 @@
 """Decides a scored group's verdict: delivered, evaluated, filtered or dead."""
 
+import asyncio
+from functools import partial
+
 from rollstream.config import Config
 from rollstream.errors import FormatError
 from rollstream.monitoring.reduce import summarize
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
+from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.tasks.results import Result, Verdict
 from rollstream.wire import Group, decode_group
 from rollstream.wire.codec import Payload
@@ -47,7 +51,9 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
         for experience in group.experiences:
             experience.response, experience.messages = "", []
             experience.reasoning, experience.parsed_content = "", None
-    payload = encode_within(group, config.pipeline.max_group_bytes)
+    encode = partial(encode_within, group, config.pipeline.max_group_bytes)
+    # Copying gigabytes on the event loop would stop the small groups, and let other workers take over its claims.
+    payload = await asyncio.to_thread(encode) if result.size > SCRIPT_BYTES else encode()
     if verdict.outcome == "delivered":
         verdict.layout = GroupLayout.of(group)
     if group.kind == "train" and not chain.runs_inline:

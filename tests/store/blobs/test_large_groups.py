@@ -1,10 +1,12 @@
 """Groups too large for one command, from a workflow to a reader, and through what may go wrong on the way."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
 
+from rollstream.pipeline import verdicts
 from rollstream.store.blobs import blobs
 from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.blobs.reference import INLINE_BYTES, Reference
@@ -94,6 +96,24 @@ async def test_small_groups_are_delivered_while_a_large_one_is_on_its_way(start,
     assert (await rig.roll([sized(str(index), 100) for index in range(20)])).outcomes["delivered"] == 20
     go.set()
     assert (await large.wait(timeout=60)).outcomes["delivered"] == 1
+
+
+async def test_a_worker_goes_on_while_it_encodes_a_large_group(start, monkeypatch):
+    entered, go, encode, waits = threading.Event(), threading.Event(), verdicts.encode_within, []
+
+    def slow_for_the_large(group, limit):
+        if group.task_id == "large":
+            entered.set()
+            waits.append(go.wait(timeout=30))
+        return encode(group, limit)
+
+    monkeypatch.setattr(verdicts, "encode_within", slow_for_the_large)
+    rig = await start()
+    large = await rig.run.submit([sized("large", 6 * MB, n=1)])
+    await eventually(entered.is_set)
+    assert (await rig.roll([sized("small", 100)])).outcomes["delivered"] == 1
+    go.set()
+    assert (await large.wait(timeout=60)).outcomes["delivered"] == 1 and waits == [True]
 
 
 async def _holds(rig, size):
