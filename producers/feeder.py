@@ -8,7 +8,7 @@ Redis that died. The checkpoint is written once for each refill of the window, n
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 import msgspec
@@ -30,7 +30,7 @@ from rollstream.store.recovery.losses import training_batch_id
 from rollstream.store.recovery.reading import stored_reading
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
-from rollstream.wire.journal import Outcome
+from rollstream.wire.journal import Outcome, Record
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +166,8 @@ class Feeder:
 
     async def _save(self) -> None:
         if self._mix:
-            self._state.taskset_states = [source.checkpoint() for source in self._mix.sources.values()]
+            sources = self._mix.sources.values()
+            self._state.taskset_states = await asyncio.to_thread(lambda: [source.checkpoint() for source in sources])
         await self._checkpoint.save(msgspec.to_builtins(self._state))
 
     async def _plan_evals(self, ledger: Ledger) -> list[PlannedBatch]:
@@ -235,13 +236,18 @@ class Feeder:
 
     async def _give_feedback(self, mix: Mix) -> None:
         """Pass the rewards of the training tasks that have finished since the last call to their selectors."""
-        async for records in self._history.replay(self._state.position):
+
+        def give(records: Iterable[Record]) -> None:
             for record in records:
                 if isinstance(record, Outcome) and record.kind == "train" and (summary := record.summary).rewards:
                     source = mix.sources.get(summary.taskset or "")
                     if source and source.learns and summary.row is not None and record.batch.startswith("train-"):
                         source.feedback(summary.row, summary.rewards)
                 self._state.position = record.position
+
+        async for records in self._history.replay(self._state.position):
+            # A selector that was slow on the event loop would have the feeder replaced as frozen, at every start.
+            await asyncio.to_thread(give, records)
 
     async def _submit(self, planned: Sequence[PlannedBatch], *, again: bool = False) -> None:
         """Submit planned batches. With `again`, they may be in Redis already, even from before a change of config."""

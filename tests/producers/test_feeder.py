@@ -17,7 +17,7 @@ from tests.support.command import write_jsonl
 from tests.support.waiting import eventually
 
 CODE = """
-import asyncio, os
+import asyncio, os, threading
 
 async def flaky(task, ctx):
     while task.data.get("gate") and not os.path.exists(task.data["gate"]):
@@ -36,6 +36,15 @@ class Backwards:
         self.size, self.repeat = len(tasks), repeat
     def pick(self, epoch, index, count):
         return [0] * count if self.repeat else range(self.size - 1 - index, self.size - 1 - index - count, -1)
+
+class OnThreads(Backwards):
+    calls = 0
+    def feedback(self, row, rewards):
+        assert threading.current_thread() is not threading.main_thread()
+        self.calls += 1
+    def state_dict(self):
+        assert threading.current_thread() is not threading.main_thread()
+        return self.calls
 """
 
 
@@ -316,6 +325,12 @@ async def test_a_file_rewritten_under_the_run_is_read_again_and_checked(start, r
         await feeder_done(started)
         assert await submitted_ids(started) == [f"t{i}" for i in range(40)]
         assert [g.task_id for g in await started.delivered() if g.task.data["filler"][0] == "y"] == ["t30"]
+
+
+async def test_a_selector_learns_off_the_event_loop_where_slowness_would_pass_for_a_freeze(start, rows, tmp_path):
+    tasks = {"path": rows(8), "batch_size": 1, "selector": "code.py:OnThreads"}
+    await feeder_done(await start(tasks=tasks, reward="code.py:by_rate"))
+    assert json.loads((tmp_path / "run/explorer_meta.json").read_text())["taskset_states"][0]["learned"] > 0
 
 
 async def test_a_selector_that_repeats_a_row_is_named(start, rows):
