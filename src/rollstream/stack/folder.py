@@ -118,7 +118,7 @@ def _end_earlier_release(folder: Path, owner: _Owner | None) -> None:
 
     Such a folder has no stamp and may be a copy, so nothing is killed while the recorded owner lives.
     """
-    record = ProcessRecord(folder)
+    record = ProcessRecord(folder, private=False)
     if owner and not psutil.pid_exists(owner.pid):
         record.kill_survivors()
     record.remove()

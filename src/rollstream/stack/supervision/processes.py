@@ -68,17 +68,21 @@ def identities_in(sessions: Collection[int], known: Iterable[tuple[int, float]] 
     return found
 
 
-def kill_survivors(identities: Collection[Sequence[float]], folder: Path) -> None:
-    """Kill the processes that a killed supervisor left running, given the identities that it recorded in `folder`.
+def kill_survivors(identities: Collection[Sequence[float]], private_folder: Path | None) -> None:
+    """Kill the processes that a killed supervisor left running, given the identities that it recorded.
 
-    One that started after the last record is known by its session together with the folder in its command line.
+    One that started after the last record is known by its session, together with the supervisor's `private_folder` in
+    its command line.
     """
     for pid, started in identities:
         with suppress(OSError, psutil.Error):
             session = os.getsid(int(pid))
             if identity(int(pid))[1] == started:
                 kill(family(session))
-    for pid, _ in identities_in({int(pid) for pid, _ in identities}):
+    if not private_folder:
+        return
+    # An id that still names a process has passed to another, and so has the session with that id.
+    for pid, _ in identities_in({int(pid) for pid, _ in identities if not psutil.pid_exists(int(pid))}):
         with suppress(OSError, psutil.Error):
-            if any(f"{folder.absolute()}/" in word for word in psutil.Process(pid).cmdline()):
+            if any(f"{private_folder.absolute()}/" in word for word in psutil.Process(pid).cmdline()):
                 kill(family(os.getsid(pid)))

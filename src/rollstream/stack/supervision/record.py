@@ -18,8 +18,9 @@ _INTERVAL = 1.0
 class ProcessRecord:
     """The file `processes.json` in a supervisor's private folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / "processes.json"
+    def __init__(self, folder: Path, *, private: bool = True) -> None:
+        """`private` is false for a run's folder, which the command lines of users' processes may name too."""
+        self._file, self._private_folder = folder / "processes.json", folder if private else None
         self._recorded: list[tuple[int, float]] = []
         self._boot_time = psutil.boot_time()
         self._due = 0.0
@@ -28,7 +29,7 @@ class ProcessRecord:
         """Kill the processes that an earlier, killed supervisor of the folder left running."""
         with suppress(OSError, ValueError):
             recorded = json.loads(self._file.read_bytes()).get(socket.gethostname(), [])
-            processes.kill_survivors(recorded, self._file.parent)
+            processes.kill_survivors(recorded, self._private_folder)
 
     def refresh(self, sessions: Collection[int]) -> None:
         """Write the record if it is due, since services start processes of their own."""

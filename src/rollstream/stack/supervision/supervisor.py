@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.stack.liveness.watchdog import Liveness, ProcessWatchdog
 from rollstream.stack.supervision import processes
@@ -76,6 +78,11 @@ def error_file(folder: Path, name: str) -> Path:
 def _is_at_fault(status: int) -> bool:
     """Return whether an exit status is a crash. A process that someone killed is not at fault."""
     return status not in (0, -signal.SIGKILL, -signal.SIGTERM)
+
+
+def _has_lost_its_id(process: "subprocess.Popen[bytes]") -> bool:
+    """Return whether a process has exited and its id names another, whose session is then not ours."""
+    return process.returncode is not None and psutil.pid_exists(process.pid)
 
 
 class Supervisor:
@@ -186,7 +193,7 @@ class Supervisor:
         return needed.answers < service.judged_at
 
     def _sessions(self) -> set[int]:
-        return {service.process.pid for service in self.services if service.process}
+        return {s.process.pid for s in self.services if s.process and not _has_lost_its_id(s.process)}
 
     def _handle_exit(self, service: Service, status: int) -> None:
         """Mark a service as done or schedule its restart, or raise if it has failed for good."""
@@ -209,7 +216,7 @@ class Supervisor:
         if watchdog := service.watchdog:
             service.watchdog = None
             watchdog.close()
-        if process := service.process:
+        if (process := service.process) and not _has_lost_its_id(process):
             family = processes.family(process.pid)
             if grace:
                 process.send_signal(service.stop_signal)
@@ -217,7 +224,7 @@ class Supervisor:
                     process.wait(grace)
             processes.kill([*family, *processes.family(process.pid)])
             process.wait()
-            service.process = None
+        service.process = None
 
 
 async def until_failure(supervisor: Supervisor) -> NoReturn:
