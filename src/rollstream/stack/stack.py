@@ -193,7 +193,7 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
             url = listening.redis_url if listening else f"unix://{runtime}/redis.sock"
             retry_timeout = _EMBEDDED_RETRY_TIMEOUT
             command = server_command(config.dir / "redis", runtime / "redis.sock", listening=listening)
-            liveness = limits.of_redis(config, runtime / "redis.sock")
+            liveness = limits.of_redis(config, runtime / "redis.sock", listening.password if listening else None)
             supervisor.add(Service("redis", command, os.environ, liveness=liveness))
         else:
             await inspect_redis(config, retry_timeout)

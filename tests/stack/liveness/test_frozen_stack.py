@@ -14,7 +14,7 @@ import pytest
 from rollstream.cluster.address import read_address
 from rollstream.config import load_config
 from rollstream.monitoring.status import status
-from rollstream.stack.stack import running
+from rollstream.stack.stack import Stack, running
 from tests.support.command import in_background, read_jsonl, rollstream, write_config
 from tests.support.processes import alive
 from tests.support.staged_run import pass_stage, staged_config
@@ -123,8 +123,10 @@ async def test_ray_is_replaced_when_a_part_freezes_or_is_killed_and_that_is_neve
         await until_status(lambda run: run["outcomes"]["delivered"] == 8)
 
 
-async def test_status_names_a_frozen_redis(tmp_path, ray_address):
-    path = write_config(tmp_path, ray=ray_address, scheduler={"heartbeat": 600})
+async def test_status_names_a_frozen_redis(tmp_path, monkeypatch):
+    for starter in ("_add", "_add_ray"):  # Redis is the only process that this needs.
+        monkeypatch.setattr(Stack, starter, lambda *_, **__: None)
+    path = write_config(tmp_path, scheduler={"heartbeat": 600})
     async with running(load_config(path)) as stack:
         server = psutil.Process(stack.supervisor.services[0].process.pid)
         server.suspend()

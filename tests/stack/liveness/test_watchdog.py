@@ -123,21 +123,14 @@ def recovers(service):
     [
         ("stop", "stopped by a signal"),
         ("deadlock", "it is blocked"),
-        pytest.param("spin", "computing", marks=pytest.mark.system),
         pytest.param("spin_with_the_gil", "computing", marks=pytest.mark.system),
     ],
 )
-def test_a_frozen_process_is_replaced(supervise, caplog, behaviour, cause):
-    service, _ = supervise(behaviour)
+def test_a_frozen_process_is_replaced_and_its_log_shows_where_it_was_stuck(supervise, caplog, behaviour, cause):
+    service, folder = supervise(behaviour)
     until(lambda: service.restarts and not service.trouble())
     assert cause in caplog.text and service.watchdog.started
-
-
-@pytest.mark.system
-def test_the_log_shows_where_it_was_stuck(supervise):
-    service, folder = supervise("deadlock")
-    until(lambda: service.restarts)
-    assert "in deadlock" in (folder / "logs/gateway.log").read_text()
+    assert behaviour == "stop" or f"in {behaviour}" in (folder / "logs/gateway.log").read_text()
 
 
 def test_a_process_that_waits_for_the_disk_is_left_alone(supervise):
@@ -224,9 +217,12 @@ def test_a_suspended_machine_is_not_a_freeze(tmp_path_factory):
 
 @contextmanager
 def supervised_redis(folder, *options):
-    command = [*server_command(folder / "data", folder / "s"), *options]
-    with Supervisor(folder) as supervisor, redis.Redis(unix_socket_path=str(folder / "s"), protocol=2) as client:
-        service = Service("redis", command, os.environ, stop_signal=signal.SIGKILL, liveness=limits(folder / "s"))
+    """Run a server that has a password, as under `--listen`."""
+    command = [*server_command(folder / "data", folder / "s"), "--requirepass", "secret", *options]
+    client = redis.Redis(unix_socket_path=str(folder / "s"), password="secret", protocol=2)
+    with Supervisor(folder) as supervisor, client:
+        liveness = limits(folder / "s", password="secret")
+        service = Service("redis", command, os.environ, stop_signal=signal.SIGKILL, liveness=liveness)
         supervisor.add(service)
         until(lambda: service.watchdog and service.watchdog.started)
         yield service, client

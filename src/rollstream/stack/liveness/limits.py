@@ -1,6 +1,7 @@
 """How long each kind of process may be silent. All limits follow from `scheduler.heartbeat`."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from rollstream.config import Config
@@ -36,9 +37,10 @@ def of_service(config: Config, role: str, socket: Path) -> Liveness:
     return of_process(config.scheduler.heartbeat, socket, blocking=blocking, starting=starting)
 
 
-def of_redis(config: Config, socket: Path) -> Liveness:
+def of_redis(config: Config, socket: Path, password: str | None) -> Liveness:
     # A child rewrites the server's log, which grows without bound while that child is stopped.
-    return of_process(config.scheduler.heartbeat, socket, parts=("redis-server", "valkey-server"))
+    liveness = of_process(config.scheduler.heartbeat, socket, parts=("redis-server", "valkey-server"))
+    return replace(liveness, password=password)
 
 
 def pipeline_blocking(config: Config) -> float:

@@ -22,8 +22,10 @@ _SCRIPT_RUNNING = b"-BUSY"
 class Prober:
     """Probes one process without ever blocking. At most one probe is outstanding."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, password: str | None = None) -> None:
         self._path = path
+        # Redis refuses a client that lacks the password even while a script runs, which would pass for an answer.
+        self._probe = f"AUTH {password}\r\nPING\r\n".encode() if password else b"PING\r\n"
         self._connection: socket.socket | None = None
 
     def poll(self) -> bytes | None:
@@ -37,14 +39,14 @@ class Prober:
                 self._connection.setblocking(False)
                 if self._connection.connect_ex(str(self._path)):
                     raise ConnectionRefusedError
-            self._connection.send(b"PING\r\n")
+            self._connection.send(self._probe)
         except BlockingIOError:
             return None
         except OSError:
             self.close()
             return None
         # Redis says BUSY to every client for as long as a script runs, which may be for ever.
-        return None if not answer or answer.startswith(_SCRIPT_RUNNING) else answer
+        return None if not answer or _SCRIPT_RUNNING in answer else answer
 
     def close(self) -> None:
         if self._connection:

@@ -14,7 +14,7 @@ import signal
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,8 @@ class Liveness:
     """The limit for being asleep or computing until the process has started."""
     parts: Collection[str] = ()
     """The names of descendants without which the process is of no use."""
+    password: str | None = field(default=None, repr=False)
+    """The password of a Redis that has one."""
 
 
 class Silence(NamedTuple):
@@ -64,7 +66,7 @@ class ProcessWatchdog:
 
     def __init__(self, pid: int, liveness: Liveness, *, started: bool = False) -> None:
         self._root, self._liveness = psutil.Process(pid), liveness
-        self._prober = Prober(liveness.socket) if liveness.socket else None
+        self._prober = Prober(liveness.socket, liveness.password) if liveness.socket else None
         self._interval = min(1.0, liveness.stopped / 8)
         self._parts: list[psutil.Process] = []
         self._polled = self._parts_due = time.monotonic()
