@@ -117,6 +117,20 @@ async def test_another_machine_or_mount_tells_the_live_folder_from_its_copies(
             assert read_address(copy).ray is None and not in_use(copy.dir)
 
 
+async def test_another_machine_does_not_take_a_live_folder_for_a_copy_when_heartbeats_are_late(
+    make_config, monkeypatch
+):
+    monkeypatch.setattr(identity, "_HEARTBEAT_WAIT", 0)
+    monkeypatch.setattr(folder, "HEARTBEAT_INTERVAL", 0.5)
+    config = make_config()
+    async with locked(config.dir):
+        stamp = config.dir / "folder.json"
+        stamp.write_text(json.dumps(json.loads(stamp.read_text()) | {"machine": "other", "inode": 1}))
+        write_address(config, Address(ray="here:1"))
+        await asyncio.to_thread(identity.detach, config.dir)
+        assert read_address(config).ray == "here:1" and not identity.read_stamp(config.dir).copy_id
+
+
 @pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a second file system")
 async def test_a_copy_on_another_disk_is_taken_without_waiting_out_the_owner(make_config, monkeypatch):
     monkeypatch.setattr(identity, "_HEARTBEAT_WAIT", 0.05)

@@ -88,6 +88,7 @@ def detach(folder: Path) -> None:
     """If the folder is a copy, make it a stopped run of its own: remove what refers to the original, and stamp it."""
     if not is_copy(folder):
         return
+    _wait_out_other_machine(folder)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         # Without this lock, the slower of two stacks that start together could remove the other's files.
@@ -111,6 +112,14 @@ def machine() -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return socket.gethostname()
+
+
+def _wait_out_other_machine(folder: Path) -> None:
+    """Give a stack on another machine as long to show that the folder is its own as it gets before a takeover."""
+    if (stamp := read_stamp(folder)) and stamp.machine != machine():
+        deadline = time.monotonic() + HEARTBEAT_TIMEOUT
+        while time.monotonic() < deadline and (folder / "owner").exists() and is_copy(folder):
+            time.sleep(0.1)
 
 
 def _gets_heartbeats(owner: Path, key: tuple[int, int, bytes]) -> bool:
