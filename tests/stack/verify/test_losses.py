@@ -82,6 +82,21 @@ async def test_a_trainer_is_told_of_lost_groups_and_trains_on_each_task_once(tmp
     assert [task for _, task in omitted.lost] == [trained]
 
 
+@pytest.mark.system
+async def test_a_group_that_a_trainer_has_passed_without_saving_a_state_is_not_generated_again(tmp_path):
+    run = StoredRun.new(tmp_path)
+    async with run.up() as rig:
+        await rig.roll(tasks(2), batch_id="first")
+        groups = rig.run.reader("trainer").groups(timeout=120)
+        passed = [(await anext(groups)).task_id for _ in range(2)]
+        await rig.roll(tasks(3)[2:], batch_id="second")
+        assert (await anext(groups)).task_id == "q2"
+    damage_groups(run, passed[0], "q2")
+    report = await repair(run.config)
+    assert report.missing == [MissingTasks("second", 1, ["q2"])]
+    assert f"has trained on them: task '{passed[0]}'" in " ".join(report.actions)
+
+
 @pytest.mark.parametrize("way_on", ["submit", pytest.param("cancel", marks=pytest.mark.system)])
 async def test_tasks_from_a_script_are_named_and_nothing_ends_without_them(tmp_path, way_on):
     run = StoredRun.new(tmp_path)

@@ -25,17 +25,20 @@ async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], as
     in_redis: set[int] = set()
     lost: list[Outcome] = []
     for segment in filter(None, map(archive.at, starts)):
-        for outcome in segment.stored:
+        for outcome in segment.kept:
             if outcome.position not in known and not archive_files.is_whole(segment, outcome):
-                if await store.log.payloads([outcome]):
+                if not outcome.removed and await store.log.payloads([outcome]):
                     in_redis.add(outcome.position)
                 else:
                     lost.append(outcome)
 
-    last_step, last_offset = await _trained(store)
+    last_step, last_offsets = await _trained(store)
     delivered = [outcome for outcome in lost if outcome.offset]
     again = {
-        o.position for o in delivered if o.offset > last_offset and step_of.get(o.offset, last_step + 1) > last_step
+        outcome.position
+        for outcome in delivered
+        if outcome.offset > last_offsets[(outcome.offset - 1) % len(last_offsets)]
+        and step_of.get(outcome.offset, last_step + 1) > last_step
     }
     await record_lost(store, [(outcome, outcome.position in again) for outcome in lost])
     # The losses are archived before any file is replaced, so that no restore counts a removed group as delivered.
@@ -76,11 +79,12 @@ async def _read_journal(history: History) -> tuple[set[int], dict[int, int]]:
     return known, step_of
 
 
-async def _trained(store: Store) -> tuple[int, int]:
-    """Return the step and offset that a restarted trainer goes on from: its saved state, or else its last ack."""
+async def _trained(store: Store) -> tuple[int, list[int]]:
+    """Return the step, and each rank's offset, that a restarted trainer goes on from: its saved state or its cursor."""
     if saved := await Checkpoint(store.client, None, "trainer").read_hash():
-        return saved["latest_iteration"], saved["sample_strategy_state"].get("offset", 0)
-    return (await store.ledger()).acked, 0
+        return saved["latest_iteration"], [saved["sample_strategy_state"].get("offset", 0)]
+    cursors = await store.log.cursors((await store.weights.pacing()).trainer or "trainer") or [(0, 0)]
+    return min(step for step, _ in cursors), [offset for _, offset in cursors]
 
 
 async def _chunks(history: History, segment: Segment, in_redis: set[int], outcome: Outcome) -> Iterable[Payload]:

@@ -141,8 +141,15 @@ class Log:
 
     async def awaited(self, reader: str) -> list[int]:
         """Return the last step that each rank of a reader has asked for."""
+        return [rank.get("awaited", 0) for rank in await self._ranks(reader)]
+
+    async def cursors(self, reader: str) -> list[tuple[int, int]]:
+        """Return the step and the offset that each rank of a reader has acknowledged."""
+        return [(rank["step"], rank["offset"]) for rank in await self._ranks(reader)]
+
+    async def _ranks(self, reader: str) -> list[dict[str, int]]:
         found = await self._client.call("HGET", self._client.key(Key.READERS), reader)
-        return [rank.get("awaited", 0) for rank in msgspec.msgpack.decode(found)["ranks"]] if found else []
+        return list(msgspec.msgpack.decode(found)["ranks"]) if found else []
 
     async def move(
         self,
