@@ -10,6 +10,7 @@ from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.tasks.batches import BatchRecord
 from rollstream.util.bridge import Bridge
+from rollstream.util.formatting import counted
 from rollstream.wire.journal import Lost, Outcome, Retried
 
 
@@ -41,9 +42,10 @@ class AsyncBatch:
 
     async def _record(self) -> BatchRecord:
         if not (record := await self._store.batches.get(self.id)):
-            raise InputError(f"there is no batch {self.id!r}; if Redis has lost its data since, submit it again")
+            raise InputError(f"there is no batch {self.id!r}; if the run has lost it since, submit it again")
         if record.lost:
-            raise InputError(f"Redis lost {record.lost} unfinished tasks of batch {self.id!r}: submit it again, whole")
+            lost = counted(record.lost, "task")
+            raise InputError(f"the run has lost {lost} of batch {self.id!r}: submit it again, whole, or cancel it")
         return record
 
     def _wait(self, record: BatchRecord, timeout: float | None) -> Wait:
@@ -92,8 +94,8 @@ class AsyncBatch:
 class Batch:
     """Tasks that were submitted together. `Run.submit` and `Run.batch` return one.
 
-    Its methods raise InputError if the run has no such batch. If Redis has lost some of its tasks, all but `cancel` do
-    so until the batch is submitted again.
+    Its methods raise InputError if the run has no such batch. If the run has lost some of its tasks, all but `cancel`
+    do so until the batch is submitted again.
     """
 
     def __init__(self, inner: AsyncBatch, bridge: Bridge) -> None:

@@ -65,7 +65,8 @@ def _storage_problem(run: StatusFields) -> Diagnosis | None:
     if run["full"]:
         return Diagnosis("paused", f"paused: {run['full']}; nothing is lost, and the run goes on once there is room")
     if run["lost"] and not run["pending"]:
-        return Diagnosis("stalled", f"Redis lost {counted(run['lost'], 'unfinished task')}: submit their batches again")
+        remedy = "submit the same batches again; `rollstream verify CONFIG` lists them"
+        return Diagnosis("stalled", f"the run has lost {counted(run['lost'], 'task')}: {remedy}")
     return None
 
 

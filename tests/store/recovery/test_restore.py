@@ -114,9 +114,9 @@ async def test_a_producer_is_told_to_submit_again_and_only_the_unfinished_tasks_
 
     run_status = await started.run.status()  # Waits for the restore.
     assert (run_status["submitted"], run_status["pending"], run_status["lost"]) == (4, 0, 2)
-    assert run_status["waiting_for"] == "Redis lost 2 unfinished tasks: submit their batches again"
+    assert run_status["waiting_for"].startswith("the run has lost 2 tasks: submit the same batches again")
     assert run_status["state"] == "stalled"
-    with pytest.raises(InputError, match="lost 2 unfinished tasks of batch 'a': submit it again"):
+    with pytest.raises(InputError, match="lost 2 tasks of batch 'a': submit it again"):
         await batch.wait(60)
     with pytest.raises(FencedError, match="restored from the archive"):
         [group async for group in reader]

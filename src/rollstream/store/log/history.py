@@ -30,7 +30,7 @@ class History:
             where = f"is not in {self._archive.folder}" if self._archive else "its folder is unknown here"
             raise UnavailableError(
                 f"{field} {number} has left Redis for the run's archive, and {where}: "
-                "run this where the run's folder can be seen"
+                "run this where the run's folder can be seen, or check that folder with `rollstream verify CONFIG`"
             )
         return segment
 
