@@ -56,5 +56,6 @@ def test_a_live_run_is_checked_and_not_repaired_and_tasks_from_a_script_are_name
     finally:
         up.send_signal(signal.SIGINT)
         up.wait()
-    assert "Missing      batch 'mine'" in rollstream("verify", run.path, "--repair").stdout
+    assert "Missing      batch 'mine'" in rollstream("verify", run.path, "--repair", expect=1).stdout
+    assert "The run lacks 1 task" in rollstream("export", run.path, tmp_path / "out.jsonl").stdout
     assert "the run has lost 1 task, of 'mine'" in rollstream("run", run.path, expect=1).stderr

@@ -5,12 +5,12 @@ import hashlib
 import shutil
 from contextlib import asynccontextmanager
 
+from rollstream.cli.handlers.export import export_run
 from rollstream.client.connect import open_store
 from rollstream.client.export.groups import Omissions
-from rollstream.client.export.rows import Selection, export
+from rollstream.client.export.rows import Selection
 from rollstream.config import load_config
 from rollstream.stack.embedded import server_command
-from rollstream.stack.open_run import open_run
 from rollstream.store.log.archive import Archive
 from tests.support.command import read_jsonl, write_config, write_jsonl
 from tests.support.rig import Rig
@@ -63,8 +63,7 @@ class StoredRun:
     async def exported(self, skip_damaged=False):
         """Return the sorted ids of the tasks in an export, and what it left out."""
         omitted, out = Omissions(Archive(self.dir), skip_damaged), self.folder / "out.jsonl"
-        async with open_run(self.config) as run:
-            await export(run.history, 1 << 60, out, Selection(), omitted)
+        await export_run(self.config, out, Selection(), omitted)
         return sorted(row["task_id"] for row in read_jsonl(out) if row["sample"] == 0), omitted
 
     def files_with_groups(self):

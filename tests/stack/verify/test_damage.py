@@ -119,11 +119,15 @@ async def test_damage_to_the_archive_is_named_skipped_and_repaired(finished, dam
     await assert_repaired(finished, before)
 
 
-async def assert_refused(run, match):
-    """Check that the run neither starts nor claims to be done, and that both name the remedy."""
+async def assert_failed(run):
     async with open_run(run.config) as opened:
         current = await status(opened.store, stopped=True)
     assert current["state"] == "failed" and REMEDY in current["waiting_for"]
+
+
+async def assert_refused(run, match):
+    """Check that the run neither starts nor claims to be done, and that both name the remedy."""
+    await assert_failed(run)
     with pytest.raises((DamagedError, InputError), match=f"{match}.*{REMEDY}"):
         async with open_stack(run.config):
             pass
@@ -146,14 +150,33 @@ async def test_files_that_have_no_copy_of_their_records_are_fed_again(finished, 
     shutil.rmtree(finished.dir / "journal")
     if not with_redis:
         lose_redis(finished)
-    if where == "middle":
+    if where == "middle" or with_redis:
         exported, omitted = await finished.exported(skip_damaged=True)
-        assert exported == sorted(set(ALL) - set(ids(segments[1].stored))) and len(omitted.gaps) == 1
+        gone = segments[1 if where == "middle" else -1]
+        assert exported == sorted(set(ALL) - set(ids(gone.stored))) and len(omitted.gaps) == 1
         with pytest.raises(DamagedError, match="lacks the file"):
             await finished.exported()
-    if where == "end" or not with_redis:
+    if where == "middle" and with_redis:
+        await assert_failed(finished)
+    else:
         await assert_refused(finished, "archive")
     assert not (await verify(finished.config)).sound
+    await assert_repaired(finished, finished.contents())
+
+
+@pytest.mark.system
+async def test_a_loss_is_found_again_once_the_record_of_its_repair_is_lost(finished):
+    earlier = Archive(finished.dir).starts()
+    _, tasks = bit_in_group(finished)
+    await repair(finished.config)
+    for start in set(Archive(finished.dir).starts()) - set(earlier):
+        for path in Archive(finished.dir).paths(start):
+            path.unlink()
+    lose_redis(finished)
+
+    await assert_failed(finished)
+    (found,) = (await verify(finished.config)).damage
+    assert [group.task for group in found.groups] == tasks
     await assert_repaired(finished, finished.contents())
 
 
@@ -198,7 +221,8 @@ async def test_damage_to_the_embedded_servers_files_is_named_and_repaired(finish
     (found,) = (await verify(finished.config)).damage
     assert found.kind == "redis" and words in found.message
     assert (await finished.exported())[0] == ALL and finished.contents() == before
-    await assert_refused(finished, words)
+    # A start gives up only after several seconds of restarts, so it is tried once for each source of its message.
+    await (assert_refused(finished, words) if damage in (zeros_at_end, unknown_command) else assert_failed(finished))
     await assert_repaired(finished, before)
     assert damaged in [path.read_bytes() for path in (finished.dir / "damaged").rglob("appendonly.*")]
 

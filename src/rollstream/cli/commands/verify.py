@@ -12,7 +12,7 @@ Repair = Annotated[
 
 
 def verify(config: ConfigFile, overrides: Overrides = None, repair: Repair = False, as_json: Json = False) -> None:
-    """Check the archive, the checkpoints and the embedded Redis's files. Exits with 1 if any is damaged."""
+    """Check the archive, the checkpoints and the embedded Redis's files. Exits with 1 for damage or missing tasks."""
     from rollstream.cli.handlers.verify import main
 
     arguments = [str(config), *(overrides or ())]

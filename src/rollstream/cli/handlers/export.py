@@ -10,7 +10,9 @@ from rollstream.client.export.rows import Selection, export
 from rollstream.config import Config
 from rollstream.errors import DamagedError, FormatError, InputError
 from rollstream.stack.open_run import open_run
+from rollstream.stack.verify.checks import lost_tail
 from rollstream.store.log.archive import Archive
+from rollstream.store.recovery.checkpoints import FILES
 from rollstream.util.formatting import counted
 from rollstream.util.logs import for_stdout
 
@@ -20,22 +22,28 @@ def main(config: Config, out: Path, selection: Selection, skip_damaged: bool) ->
         raise InputError(f"{out} is one of the run's task files: export to another name")
     omitted = Omissions(Archive(config.dir), skip_damaged)
     try:
-        count = asyncio.run(_export(config, out, selection, omitted))
+        count, missing = asyncio.run(export_run(config, out, selection, omitted))
     except DamagedError as error:
         raise FormatError(f"{error}. To export the rest now, add `--skip-damaged`") from None
     print(f"Wrote {count:,} {'chats' if selection.chat else 'experiences'} to {out}")
     for line in _omissions(omitted):
         print(for_stdout(line))
+    if missing:
+        print(f"The run lacks {counted(missing, 'task')}: see `rollstream verify CONFIG`")
 
 
-async def _export(config: Config, out: Path, selection: Selection, omitted: Omissions) -> int:
+async def export_run(config: Config, out: Path, selection: Selection, omitted: Omissions) -> tuple[int, int]:
+    """Write the file. Returns its number of rows, and the number of tasks that the run has lost."""
     async with open_run(config) as run:
         # Where Redis was restored only up to a gap, the archive reaches further.
         archive, end = Archive(config.dir), (await run.store.log.head()).position
         end = max([end, *(start.position for start in archive.starts())])
         with suppress(DamagedError):
             end = max(end, archive.end().position)
-        return await export(run.history, end, out, selection, omitted)
+        # A host that cannot see the run's folder exports from Redis alone.
+        if (config.dir / FILES["config"]).exists():
+            omitted.lost_tail = await lost_tail(run.store, archive)
+        return await export(run.history, end, out, selection, omitted), (await run.store.ledger()).lost
 
 
 def _omissions(omitted: Omissions) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 
 from rich.console import Console
 from rich.live import Live
@@ -26,7 +27,7 @@ async def once(config: Config, batch: str | None, as_json: bool) -> None:
         async with open_run(config) as run:
             if batch is not None and not await run.store.batches.get(batch):
                 raise InputError(f"there is no batch {batch!r}")
-            return await _text(config, run, batch, as_json)
+            return await _text(run, batch, as_json, Archive(config.dir).check_all_files)
 
     try:
         print(await race(read(), until_silent(config)))
@@ -53,7 +54,7 @@ async def watch(config: Config, batch: str | None, as_json: bool) -> None:
 
         async def poll(run: OpenRun) -> None:
             while True:
-                show(await _text(config, run, batch, as_json))
+                show(await _text(run, batch, as_json, Archive(config.dir).check_files))
                 await asyncio.sleep(_POLL_INTERVAL)
 
         def show_error(error: RollstreamError) -> None:
@@ -72,11 +73,12 @@ def _without_redis(config: Config, why: str, as_json: bool) -> str:
     return json.dumps(fields) if as_json else printable(f"{config.name}: {why}")
 
 
-async def _text(config: Config, run: OpenRun, batch: str | None, as_json: bool) -> str:
+async def _text(run: OpenRun, batch: str | None, as_json: bool, check_archive: Callable[[], None]) -> str:
+    """Return the status. A live run is done only if `check_archive` passes. Opening a stopped one has checked it."""
     current = await status(run.store, stopped=run.stopped, batch=batch)
-    if current["state"] == "done":
+    if current["state"] == "done" and not run.stopped:
         try:
-            Archive(config.dir).check_files()
+            await asyncio.to_thread(check_archive)
         except DamagedError as error:
             current |= {"state": "failed", "waiting_for": str(error), "error": str(error)}
     return json.dumps(current) if as_json else report(current)

@@ -26,8 +26,8 @@ Line = tuple[str, str]
 
 def main(config: Config, arguments: Sequence[str], *, repairing: bool, as_json: bool) -> int:
     """Run the command, and return its exit status. `arguments` are the user's config path and overrides."""
-    # Opening a damaged run warns of what the report says in full.
-    for name in ("rollstream.store.recovery", "rollstream.stack.open_run"):
+    # Opening a damaged run warns of what the report says in full, and archiving warns of the rewards.
+    for name in ("rollstream.store.recovery", "rollstream.stack.open_run", "rollstream.monitoring.data_quality"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         report = asyncio.run(repair(config) if repairing else verify(config))
@@ -46,7 +46,7 @@ def main(config: Config, arguments: Sequence[str], *, repairing: bool, as_json: 
                     redact(f"{'Next':<13}stop the run, then: rollstream verify {shlex.join(arguments)} --repair")
                 )
             )
-    return exits.DONE if report.sound else exits.FAILED
+    return exits.DONE if report.sound and not report.missing else exits.FAILED
 
 
 def _lines(report: VerifyReport) -> Iterator[Line]:
@@ -63,6 +63,9 @@ def _lines(report: VerifyReport) -> Iterator[Line]:
     )
     if not report.sound:
         yield "Not sound", f"{counted(len(report.damage), 'problem')}; {read}"
+    elif report.missing:
+        tasks = counted(sum(one.count for one in report.missing), "task")
+        yield "Incomplete", f"the files are sound, but the run lacks {tasks}; {read}"
     else:
         yield "Repaired" if report.repaired or report.actions else "Sound", read
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from rollstream.errors import DamagedError
 from rollstream.store.log.archive import Archive, Gap, LostGroupError
@@ -20,6 +21,8 @@ class Omissions:
     archive: Archive | None = None
     """The run's archive, in which the export looks past any gap."""
     skip_damaged: bool = False
+    lost_tail: Gap | None = None
+    """The part of the log that Redis counts as archived, and that lies past the archive's last file."""
     damaged: set[int] = field(default_factory=set)
     """The journal positions of the damaged groups that were skipped."""
     gaps: set[Gap] = field(default_factory=set)
@@ -44,7 +47,7 @@ async def read_groups(history: History, end: int, outcome: str, omitted: Omissio
 async def _records(history: History, omitted: Omissions) -> AsyncIterator[list[Record]]:
     """Yield the archive's records, and then the later ones."""
     after = 0
-    for part in omitted.archive.survey() if omitted.archive else ():
+    for part in chain(omitted.archive.survey() if omitted.archive else (), filter(None, [omitted.lost_tail])):
         if not isinstance(part, Gap):
             yield part.records
         elif omitted.skip_damaged:

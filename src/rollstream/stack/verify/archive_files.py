@@ -8,7 +8,16 @@ import msgspec
 from rollstream.errors import DamagedError, FormatError
 from rollstream.stack.verify.aside import Aside
 from rollstream.stack.verify.report import Damage, DamagedGroup, VerifyReport
-from rollstream.store.log.archive import Archive, Gap, Segment, encode_records, read_records, write_group
+from rollstream.store.log.archive import (
+    Archive,
+    Gap,
+    LostGroupError,
+    Segment,
+    UnrecordedLosses,
+    encode_records,
+    read_records,
+    write_group,
+)
 from rollstream.util.files import atomic
 from rollstream.util.formatting import counted
 from rollstream.wire.codec import Payload
@@ -17,14 +26,19 @@ from rollstream.wire.journal import Outcome, Record
 
 def scan(archive: Archive, report: VerifyReport) -> Iterator[tuple[Segment | Gap, list[Damage]]]:
     """Read the whole archive and count it in the report. Yields each file or gap that has damage, with that damage."""
+    unrecorded = UnrecordedLosses()
     for part in archive.survey():
         if isinstance(part, Gap):
             yield part, [describe_gap(part)]
+            unrecorded = UnrecordedLosses()  # The gap may have held their records.
             continue
+        unrecorded.add(part)
         report.files, report.groups = report.files + 1, report.groups + len(part.stored)
         report.bytes += part.size
         if found := [damage for damage in (_file_damage(part), _copy_damage(part)) if damage]:
             yield part, found
+    for what, segment, outcomes in unrecorded.by_file():
+        yield segment, [Damage("groups", what, [DamagedGroup.of(outcome) for outcome in outcomes])]
 
 
 def describe_gap(gap: Gap) -> Damage:
@@ -81,7 +95,7 @@ def _copy_damage(segment: Segment) -> Damage | None:
 def is_whole(segment: Segment, outcome: Outcome) -> bool:
     try:
         deque(segment.chunks(outcome), maxlen=0)
-    except DamagedError:
+    except (DamagedError, LostGroupError):
         return False
     return True
 

@@ -199,8 +199,8 @@ def _gaps(archive: Archive) -> list[Gap]:
 
 def _damaged_files(archive: Archive, report: VerifyReport) -> list[Mark]:
     """Add the damage of each archive file to what the report lists as repaired, and return where those files start."""
-    starts = []
+    starts = set()
     for part, found in archive_files.scan(archive, report):
         report.repaired += found
-        starts.append(part.start)
-    return starts
+        starts.add(part.start)
+    return sorted(starts)

@@ -16,6 +16,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -26,7 +27,7 @@ from rollstream.store.log.streams import Mark
 from rollstream.util import formats
 from rollstream.util.files import atomic
 from rollstream.wire.codec import Payload
-from rollstream.wire.journal import Outcome, Record, Sealed
+from rollstream.wire.journal import Lost, Outcome, Record, Sealed
 
 _MAGIC = b"RSAR"
 _HEADER = struct.Struct("<4sHII")  # magic, format, the records' length, their CRC-32
@@ -176,6 +177,27 @@ class Gap(NamedTuple):
     what: str
 
 
+class UnrecordedLosses:
+    """Finds the groups that a repair took out of a file, and whose `Lost` records have gone with a later file."""
+
+    def __init__(self) -> None:
+        self._removed: dict[int, tuple[Segment, Outcome]] = {}
+
+    def add(self, segment: Segment) -> None:
+        """Take account of the next file."""
+        for record in segment.records:
+            if isinstance(record, Outcome) and record.removed:
+                self._removed[record.position] = segment, record
+            elif isinstance(record, Lost):
+                self._removed.pop(record.outcome_position, None)
+
+    def by_file(self) -> Iterator[tuple[str, Segment, list[Outcome]]]:
+        """Yield a sentence on each file that lacks such groups, the file, and their outcomes."""
+        for segment, pairs in groupby(self._removed.values(), key=lambda pair: pair[0]):
+            what = f"{segment.path} lacks groups that a repair set aside, and the archive has lost its record of that"
+            yield what, segment, [outcome for _, outcome in pairs]
+
+
 class Archive:
     """The archive in one run's folder."""
 
@@ -234,8 +256,12 @@ class Archive:
 
     def check_all_files(self) -> None:
         """Raise DamagedError if any file is missing or cut short. This reads all records, and no groups."""
+        unrecorded = UnrecordedLosses()
         for segment in self.segments():
             segment.check_size()
+            unrecorded.add(segment)
+        for what, _, _ in unrecorded.by_file():
+            raise DamagedError(what)
 
     def at(self, start: Mark) -> Segment | None:
         """Return the file that starts at this mark, if there is one."""

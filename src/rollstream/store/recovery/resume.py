@@ -145,7 +145,9 @@ async def view(store: Store, config: Config) -> str | None:
     await store.open()
     try:
         archive.check_files()
-        if archive.end().position > (await store.log.head()).position:  # The restore has stopped at a gap.
+        # Reading all records is slow, so it is left for a run that would be called done, or whose restore met a gap.
+        ledger = await store.ledger()
+        if (ledger.ended and not ledger.pending) or archive.end().position > ledger.position:
             archive.check_all_files()
         await check_archive(store, archive)
         for name in FILES:
