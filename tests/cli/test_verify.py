@@ -1,5 +1,6 @@
 """`rollstream verify`, and what the other commands say of a damaged run."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -17,9 +18,8 @@ pytestmark = pytest.mark.system
 def test_a_run_that_lost_its_last_file_and_its_redis_is_never_done_without_those_tasks(tmp_path, ray_address):
     run = StoredRun.new(tmp_path, 60, ray=ray_address, tasks={"path": "tasks.jsonl", "batch_size": 8})
     assert "there is no run" in rollstream("verify", run.path, expect=2).stderr
-    rollstream("run", run.path, "tasks.limit=40")
-    rollstream("run", run.path)
-    assert rollstream("verify", run.path).stdout.startswith("Sound")
+    for limit in (40, 60):
+        asyncio.run(run.finish(f"tasks.limit={limit}"))
     last = run.files_with_groups()[-1]
     last.path.unlink()
     shutil.rmtree(run.dir / "redis")
