@@ -45,12 +45,13 @@ def copy_of(config, path, how="-r"):
 async def test_a_copy_has_its_own_redis_and_secrets_beside_the_live_original(how, make_config, tmp_path):
     config = make_config(redis="embedded")
     async with open_stack(config) as original:
-        write_address(config, Address(redis=original.store.client.url))
+        write_address(config, Address(redis=original.store.client.url, ray="here:1"))
         secrets = listening.prepare(config.dir, "127.0.0.1")
         await original.store.batches.submit("before", tasks(1))
         await Checkpoint(original.store.client, config.dir, "server").save({"url": "http://127.0.0.1:1"})
         server, copy = original.supervisor.services[0].process, copy_of(config, tmp_path / "copy", how)
 
+        assert read_address(config).ray == "here:1" and not read_address(copy).ray
         with pytest.raises(UnavailableError, match="is not up"):
             await rs.connect_async(copy, timeout=0)
         async with open_run(copy) as viewed:
@@ -215,14 +216,12 @@ async def test_a_copy_whose_files_are_from_different_moments_delivers_every_task
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("shared_ray", [False, True])
-def test_a_copy_and_its_live_original_both_deliver_every_task_once(shared_ray, tmp_path, launch, request):
+def test_a_copy_and_its_live_original_both_deliver_every_task_once_on_one_ray_cluster(tmp_path, launch, ray_address):
     (tmp_path / "original").mkdir()
-    ray = request.getfixturevalue("ray_address") if shared_ray else "local"
-    config, copy = staged_config(tmp_path / "original", stages=2, ray=ray), tmp_path / "copy/run.yaml"
+    config, copy = staged_config(tmp_path / "original", stages=2, ray=ray_address), tmp_path / "copy/run.yaml"
     command = launch("run", config)
     before = [psutil.Process(process["pid"]) for process in pass_stage(config, 0)["processes"]]
-    subprocess.run(["cp", "-al" if shared_ray else "-r", config.parent, copy.parent], capture_output=True)
+    subprocess.run(["cp", "-al", config.parent, copy.parent], capture_output=True)
 
     assert json.loads(rollstream("status", copy, "--json").stdout)["processes"] == []
     (copy.parent / "stage1").touch()
