@@ -12,8 +12,8 @@ from functools import partial
 
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
-from rollstream.errors import RollstreamError
 from rollstream.scheduler import retries
+from rollstream.scheduler.engine_kills import EngineKills
 from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Change, Lease, LiveTask, Pool, Slice, pool_slots
 
@@ -91,8 +91,7 @@ class Assigner:
         self._ready = {pool: _ReadyQueue() for pool in self._slots}
         self._suspects: list[Job] = []
         self._delayed: list[tuple[float, Job]] = []
-        self._engine_killers = 0
-        """How many slices have killed engines on their own since any sample last finished."""
+        self._engine_kills = EngineKills(config.scheduler, self._tasks)
         self.dead_letters: list[tuple[int, Failure]] = []
         """The (seq, cause) of tasks to dead-letter. The caller takes and clears them."""
         self.stops: list[tuple[ActorId, str]] = []
@@ -126,22 +125,10 @@ class Assigner:
                 self.progress(job, change.left)
             elif change.slice.attempt == job.state.attempt:
                 failed = change.slice.failures > job.state.failures
-                self._check_engines_work(job.state, change.slice)
+                self._engine_kills.record(job.task, job.state, change.slice)
                 self._remove_from_load(job)
                 job.state, job.remaining = change.slice, len(change.slice.todo)
                 self._queue(job, now, failed) if job.remaining and not job.task.closing else self._drop(job)
-
-    def _check_engines_work(self, before: Slice, after: Slice) -> None:
-        """Raise if so many tasks in a row kill engines that the fault must be the engines'."""
-        if len(after.todo) < len(before.todo):
-            self._engine_killers = 0
-        elif after.engine_loss and retries.dead_letter_cause(self._config, after) and after.crashes > before.crashes:
-            self._engine_killers += 1
-            if self._engine_killers > self._config.max_restarts:
-                raise RollstreamError(
-                    f"the engines die whatever they are sent: {self._engine_killers} tasks in a row killed one while "
-                    f"they ran alone, and no sample finished (scheduler.max_restarts); the last was {after.engine_loss}"
-                )
 
     def progress(self, job: Job, left: int) -> None:
         """Record that a leased job has `left` samples to go."""
@@ -263,6 +250,9 @@ class Assigner:
     def _remove_from_load(self, job: Job) -> None:
         if job.state.token and (load := self.loads.get(job.runner)) and load.jobs.pop(job.state.token, None):
             load.samples[job.task.pool] -= job.remaining
+
+    def _tasks(self) -> list[LiveTask]:
+        return [job.task for jobs in self._jobs.values() for job in jobs.values()]
 
     def _drop(self, job: Job) -> None:
         self._remove_from_load(job)

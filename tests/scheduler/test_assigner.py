@@ -5,6 +5,7 @@ import pytest
 
 from rollstream.cluster.ids import QUARANTINE, ActorId, ReplicaId
 from rollstream.config import load_config
+from rollstream.errors import RollstreamError
 from rollstream.scheduler import retries
 from rollstream.scheduler.assigner import Assigner
 from rollstream.wire.failure import Failure
@@ -126,3 +127,21 @@ def test_cancelled_slices_that_were_waiting_do_not_hold_admission_back():
     for seq in (1, 2):
         made.apply(Change(seq), 0)
     assert made.demand() == 8
+
+
+def test_poison_tasks_in_a_row_stop_the_run_only_if_a_later_task_kills_engines_too():
+    made = assigner(A, Q, max_restarts=1)
+
+    def kill_engines_until_dead(*seqs):
+        for seq in seqs:
+            add(made, seq, crashes=2, company=1, solo_crashes=1, engine_loss="gone")
+        for _ in seqs:
+            ((_, lease),) = made.assign(0)
+            state = retries.after_engine_crash(made.loads[Q].jobs[lease.token].state, 1, "gone")
+            made.apply(Change(lease.seq, 0, msgspec.structs.replace(state, token="")), 0)
+
+    kill_engines_until_dead(1, 2, 3)
+    kill_engines_until_dead(1, 2, 3)  # They are retried.
+    assert [seq for seq, _ in made.dead_letters] == [1, 2, 3, 1, 2, 3]
+    with pytest.raises(RollstreamError, match="the engines die whatever they are sent"):
+        kill_engines_until_dead(4)

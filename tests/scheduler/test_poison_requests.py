@@ -2,16 +2,19 @@
 
 import asyncio
 
+import msgspec
 import pytest
 
 import rollstream as rs
 from rollstream.cluster import actors
 from rollstream.engines.models import auxiliary_models
+from rollstream.engines.watchdog import probe_request
 from rollstream.errors import PermanentError, RollstreamError
 from rollstream.wire import Task
 from tests.support.command import write_config
 from tests.support.rig import tasks
 from tests.support.scripted import user_file
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +97,14 @@ async def test_the_task_whose_request_kills_engines_is_the_only_one_dead(rig, fr
     assert sum(record.restarts for record in (await started.store.registry.replicas()).values()) <= 7
 
 
+@pytest.mark.system
+async def test_more_poison_tasks_in_a_row_than_max_restarts_do_not_stop_the_run(rig, fragile):
+    started = await rig(engine=fragile(), scheduler=STRICT | {"max_restarts": 1})
+    batch = await started.run.submit([*tasks(2), *(Task(id=f"bad{index}", prompt="poison") for index in range(3))])
+    assert (await batch.wait(120)).outcomes["dead"] == 3
+    assert (await started.roll(tasks(1))).outcomes["delivered"] == 1 and len(await started.delivered()) == 3
+
+
 async def test_a_workflow_cannot_turn_the_death_of_its_judge_into_a_reward(rig, fragile, tmp_path):
     user_file(tmp_path, FORGIVING)
     started = await rig(models={"judge": fragile()}, workflow="user.py:judged", scheduler=STRICT)
@@ -128,7 +139,38 @@ async def test_an_engine_that_dies_of_every_task_stops_the_run_after_a_few(rig, 
     with pytest.raises(RollstreamError, match=r"the engines die whatever they are sent.*device-side assert"):
         await asyncio.wait_for(scheduler, 120)
     ledger = await started.store.ledger()
-    assert ledger.outcomes["dead"] <= 2 and ledger.queued > 150
+    assert ledger.outcomes["dead"] <= 4 and ledger.queued > 150
+
+
+async def test_a_reservation_waits_for_running_requests_and_holds_new_ones_until_it_is_released(rig):
+    running = await rig()
+    await running.roll(tasks(1))
+    host = running.live("engine")[0].target
+    seeds, started, may_end, generate = [], asyncio.Event(), asyncio.Event(), host._engine.generate
+
+    async def recording(request):
+        started.set()
+        if request.seed == 1:
+            await may_end.wait()
+        seeds.append(request.seed)
+        return await generate(request)
+
+    def submit(caller, seed):
+        return host.submit(caller, [(seed, msgspec.structs.replace(probe_request(), seed=seed))], [])
+
+    host._engine.generate = recording
+    await submit("other", 1)
+    await started.wait()
+    reserving = asyncio.create_task(host.reserve("suspect/isolated"))
+    await submit("other", 3)
+    await asyncio.wait([reserving], timeout=0.05)
+    may_end.set()
+    await reserving
+    await submit("suspect/isolated", 2)
+    await host.collect("suspect/isolated", "serving")
+    await host.release("suspect/isolated")
+    await eventually(lambda: len(seeds) == 4, 60)
+    assert seeds == [1, probe_request().seed, 2, 3]
 
 
 async def test_the_reservation_of_a_caller_that_vanished_lapses(rig, monkeypatch):
