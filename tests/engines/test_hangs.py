@@ -10,7 +10,11 @@ import psutil
 import pytest
 
 import rollstream as rs
+from rollstream.config import load_config
 from rollstream.engines.sim import SimEngine
+from rollstream.engines.vllm.engine import VllmEngine
+from rollstream.engines.watchdog import Watchdog
+from rollstream.errors import RollstreamError
 from tests.support.command import write_config
 from tests.support.processes import alive
 from tests.support.rig import tasks
@@ -80,11 +84,41 @@ async def test_a_hung_plugin_is_named_and_replaced_and_costs_no_retry(rig, tmp_p
     assert "engine-policy-0.1 is lost: it hung" in caplog.text
 
 
+async def test_weights_that_are_loaded_in_flight_do_not_hide_a_hang(tmp_path):
+    class Stuck(rs.Engine):
+        start = generate = lambda *_: asyncio.Future()
+        load = lambda *_: asyncio.sleep(0)  # noqa: E731
+
+    config = load_config({"engine": {"kind": "sim", "step_timeout": 0.2}})
+    watchdog = Watchdog(Stuck(config.engine), config, "policy", lambda: True, lambda: None)
+    with pytest.raises(RollstreamError, match="it hung"):
+        for version in range(200):
+            await asyncio.sleep(0.06)
+            await watchdog.load(tmp_path, version)
+            watchdog.check()
+    await watchdog.close()
+
+
 @pytest.mark.system
 async def test_a_queue_that_is_longer_than_the_limit_is_no_hang(rig):
     engine = {"kind": "own.py:Serial", "args": {"seconds": 0.1}, "step_timeout": 0.5}
     started = await rig(engine=engine, scheduler=QUICK)
     assert (await started.roll(tasks(12))).outcomes["delivered"] == 12 and names(started) == ["engine-policy-0.1"]
+
+
+@pytest.mark.slow
+async def test_a_short_timeout_for_samples_does_not_make_a_long_step_a_hang(rig):
+    started = await rig(engine={"kind": "own.py:Serial", "args": {"seconds": 1}}, scheduler=QUICK | {"timeout": 0.4})
+    await started.roll(tasks(1))
+    assert names(started) == ["engine-policy-0.1"]
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_a_vllm_core_that_uses_no_cpu_may_be_waiting_for_its_gpu(monkeypatch, on_cpu):
+    monkeypatch.setattr("rollstream.engines.vllm.setup.is_cpu_build", lambda: on_cpu)
+    monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [])
+    engine = VllmEngine(load_config({"engine": {"kind": "vllm", "model": "any"}}).engine)
+    assert engine.cpu_seconds() == (0 if on_cpu else None)
 
 
 @pytest.mark.system

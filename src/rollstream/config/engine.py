@@ -46,7 +46,7 @@ class EngineConfig(Section):
     step_timeout: float | None = Field(None, gt=0)
     """Seconds that a busy engine may go without progress before it counts as [hung](engines.md#hangs).
 
-    By default it is `scheduler.timeout`, or `scheduler.heartbeat` if that is longer.
+    By default it is 600, or `scheduler.timeout` if that is longer.
     """
 
     @property

@@ -5,7 +5,7 @@ for a moment. So a long queue is never a hang. An engine without progress is fir
 callers' deadlines. It is *hung*, and so dead, once one of these limits has passed:
 
 - `scheduler.heartbeat`, if its core is known to have used no CPU for that long.
-- `engine.step_timeout` otherwise, since a long prefill looks the same as a thread that spins on a stuck GPU.
+- `engine.step_timeout` otherwise, since a long step on a GPU looks the same as a GPU that is stuck.
 
 An engine is not watched while it starts, loads weights or sleeps.
 """
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _IDLE_CPU_SHARE = 0.01
 """The share of one CPU below which a core counts as using none, since its I/O threads may still wake now and then."""
+_MIN_DEFAULT_STEP_LIMIT = 600.0
+"""A short `scheduler.timeout` says nothing of an engine's longest step, such as a first one that compiles kernels."""
 
 
 class EngineCore(ABC):
@@ -61,7 +63,7 @@ class Watchdog:
         self._server = settings.url if settings.kind == "openai" else None
         """The server that does the work, if it is not ours to replace."""
         self._idle_limit = scheduler.heartbeat
-        self._step_limit = settings.step_timeout or max(scheduler.timeout, scheduler.heartbeat)
+        self._step_limit = settings.step_timeout or max(_MIN_DEFAULT_STEP_LIMIT, scheduler.timeout)
         self._interval = max(0.01, min(2.0, min(scheduler.heartbeat, scheduler.timeout, self._step_limit) / 8))
         self._progressed = self._suspended = False
         self._probe: asyncio.Task[None] | None = None
@@ -121,7 +123,9 @@ class Watchdog:
             await self._core.ping()
         self._suspended = True
         try:
-            self.progress()
+            # A load is no progress for a request, or frequent updates in flight would hide a hang for ever.
+            if self._core or not self._has_work():
+                self.progress()
             await self._end_probe()
             yield
         finally:
@@ -133,7 +137,6 @@ class Watchdog:
             progressed, self._progressed = self._progressed, False
             # An idle engine is probed only where that costs nothing.
             if not progressed and not self._suspended and (self._core or self._has_work()):
-                self._probe = asyncio.create_task(self._send_probe())
                 self._hung = await self._await_progress()
                 await self._end_probe()
         log.error("%s", self._hung)
@@ -145,17 +148,22 @@ class Watchdog:
 
     async def _end_probe(self) -> None:
         if self._probe:
-            await cancel(self._probe)
+            probe, self._probe = self._probe, None
+            await cancel(probe)
 
     async def _await_progress(self) -> str:
-        """Return "" once the engine makes progress, or else the reason why it counts as hung."""
+        """Probe the engine. Returns "" once it makes progress, or else the reason why it counts as hung."""
         idle, cpu = 0.0, None
         while True:
+            if not self._probe and not self._suspended:
+                self._probe = asyncio.create_task(self._send_probe())
             # The time is counted in short sleeps, so that a pause of the whole machine is not blamed on the engine.
             await asyncio.sleep(self._interval)
             used = await asyncio.to_thread(self._core.cpu_seconds) if self._core and not self._progressed else None
             if self._progressed:
                 return ""
+            if self._suspended:
+                continue
             self._waited, idle = self._waited + self._interval, idle + self._interval
             if used is None or cpu is None or used - cpu > _IDLE_CPU_SHARE * self._idle_limit:
                 idle, cpu = 0, used

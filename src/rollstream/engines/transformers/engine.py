@@ -225,8 +225,8 @@ class TransformersEngine(Engine, EngineCore):
         await self._on_model_thread(lambda: None)
 
     def cpu_seconds(self) -> float | None:
-        # macOS has no clock for another thread. A wait for a GPU spins, and so counts as work.
-        if self._fatal_error or not hasattr(time, "pthread_getcpuclockid"):
+        # A wait for a GPU may use no CPU, and macOS has no clock for another thread.
+        if self._fatal_error or self._device != "cpu" or not hasattr(time, "pthread_getcpuclockid"):
             return None
         return time.clock_gettime(time.pthread_getcpuclockid(self._thread_id))
 

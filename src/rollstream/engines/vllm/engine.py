@@ -185,7 +185,8 @@ class VllmEngine(Engine, EngineCore):
                 states.add(process.status())
         if psutil.STATUS_STOPPED in states:
             return 0  # The other processes may spin while they wait for the stopped one.
-        return None if psutil.STATUS_DISK_SLEEP in states else total
+        # vLLM waits for a GPU on blocking events, so a long step there uses no CPU.
+        return total if self._on_cpu and psutil.STATUS_DISK_SLEEP not in states else None
 
     def check(self) -> None:
         if not self._fatal_error and self._llm and self._llm.errored:
