@@ -1,9 +1,12 @@
 """Samples of the `outside` workflow that no agent opens."""
 
+import msgspec
 import pytest
 
 from rollstream.cluster import actors
+from rollstream.store.tasks.blockers import read_blockers
 from rollstream.wire import Task, leases
+from rollstream.wire.codec import encode_task
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
 
@@ -67,6 +70,22 @@ async def test_the_admission_of_a_skipped_task_is_safe_to_repeat(open_store):
     assert admitted == [("chat", "workflows")]
     assert (await admit(seen, 1))[1] == (await admit(seen, 1))[1] == [("q0", "offered")]
     assert (await admit({}, 1))[1] == [("q0", "offered"), ("chat", "workflows")]
+
+
+async def test_a_skipped_task_is_not_listed_as_in_flight(open_store):
+    store = await open_store()
+    await store.batches.submit("b", [*tasks(1), Task(id="chat", prompt="?", workflow="chat")])
+    await store.leases.admit(await store.leases.lead("test", 60), {}, 8, 8, {"offered": 0}, [""])
+    assert [task.id for task in (await read_blockers(store.client, 5)).oldest] == ["chat"]
+
+
+async def test_a_task_that_format_1_queued_without_its_workflow_keeps_the_ordinary_slots(open_store):
+    store = await open_store()
+    head = msgspec.msgpack.encode({"batch": "b", "id": "old", "kind": "eval", "n": 1})
+    task = encode_task(Task(id="old", prompt="?", workflow="chat"))
+    await store.client.call("XADD", store.client.key("evals"), "1-0", "head", head, "task", task)
+    admission = await store.leases.admit(await store.leases.lead("test", 60), {}, 8, 8, {"offered": 8}, [""])
+    assert [task.pool for _, task, _ in admission.tasks] == ["workflows"]
 
 
 async def test_skipped_tasks_obey_the_staleness_bound_and_status_says_so(gateway):

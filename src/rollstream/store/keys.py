@@ -77,7 +77,7 @@ class Key(StrEnum):
     """Stream: training tasks by `seq`, from their submission to their outcome.
 
     An entry has the encoded `task`, and a `head` with the fields that Lua needs: batch, id, kind, n, the batch's
-    number, and its workflow if it names one. Format 1 has no workflow there.
+    number, and its workflow, empty for the default. Format 1 has no workflow there.
     """
     EVALS = auto()
     """Stream: eval tasks, including retried ones, with entries as in `tasks` and `retries`."""
@@ -112,7 +112,7 @@ class Key(StrEnum):
     DEAD = auto()
     """Hash: a dead task's `seq` to its `Outcome`."""
     DEAD_TASKS = auto()
-    """Hash: `SEQ` to an encoded dead task, `SEQ:n` to its number of samples, and `SEQ:workflow` to any that it names.
+    """Hash: `SEQ` to an encoded dead task, `SEQ:n` to its number of samples, and `SEQ:workflow` to its workflow.
 
     In format 1 it also had the fields `SEQ:parts` and `SEQ:sizes` of `dead_samples`.
     """

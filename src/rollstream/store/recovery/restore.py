@@ -198,7 +198,7 @@ class _UnfinishedWork:
 
         def heads(outcomes: Iterable[Outcome]) -> list[dict[str, Any]]:
             pairs = ((outcome, decode_task(outcome.payload)) for outcome in outcomes)
-            return [{"outcome": _for_lua(outcome), "n": task.n, "workflow": task.workflow} for outcome, task in pairs]
+            return [{"outcome": _for_lua(end), "n": task.n, "workflow": task.workflow or ""} for end, task in pairs]
 
         args = {
             "position": self._last.position if self._last else 0,

@@ -87,7 +87,7 @@ class Batches:
         digest = _digest(kind, closing, payloads)
         args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing, "from_feeder": from_feeder}
         columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks], "rows": rows}
-        columns["workflows"] = [task.workflow or False for task in tasks]  # A nil would end a Lua array.
+        columns["workflows"] = [task.workflow or "" for task in tasks]
         reply = await self._client.run("tasks/submit", args | columns, payloads)
         if reply == b"conflict":
             raise InputError(f"batch {batch_id!r} was submitted before with other content; give this one a new id")

@@ -33,6 +33,6 @@ async def read_blockers(client: RedisClient, count: int, batch: str | None = Non
     *lists, packed = await client.run("tasks/blockers", {"count": count, "batch": batch})
     oldest, step_tasks, batch_tasks = ([_live.decode(record) for record in records] for records in lists)
     blockers = msgspec.msgpack.decode(packed, type=Blockers)
-    blockers.oldest = sorted(oldest, key=lambda task: task.admitted)[:count]
+    blockers.oldest = sorted((task for task in oldest if task.admitted), key=lambda task: task.admitted)[:count]
     blockers.step_tasks, blockers.batch_tasks = step_tasks[:count], batch_tasks[:count]
     return blockers

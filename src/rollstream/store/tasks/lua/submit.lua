@@ -35,7 +35,7 @@ if args.kind == 'train' then set('ended', 0) end
 local lane = args.kind == 'eval' and K.evals or K.tasks
 for i, id in ipairs(args.ids) do
   local head = {batch = args.batch, id = id, kind = args.kind, n = args.ns[i], number = batch.number}
-  head.workflow = args.workflows[i] or nil
+  head.workflow = args.workflows[i]
   if missing[id] then
     requeue(head, ARGV[i + 1])
   elseif not skipped[id] then

@@ -7,9 +7,10 @@ local agent_pools = {'offered', 'named'}
 local function skipped_field(lane, pool) return 'skipped:' .. lane .. ':' .. pool end
 
 -- Returns the agents' pool of a task, or nil. `args.outside` has the config's names for `outside`, '' for the default.
+-- Format 1 did not store `workflow`, so its tasks keep the ordinary slots, whose limit may matter to them.
 local function pool_of(task)
   if task.workflow == 'outside' and task.batch:sub(1, #args.named_prefix) == args.named_prefix then return 'named' end
-  return args.outside[task.workflow or ''] and 'offered' or nil
+  return args.outside[task.workflow] and 'offered' or nil
 end
 
 -- Returns the first task of a lane from `seq` on, if any.
