@@ -242,7 +242,8 @@ class AsyncReader:
         if not (0 <= state.step <= head.step and 0 <= state.offset <= head.offset):
             return (
                 f"this state is at step {state.step}, group {state.offset}, and run {self._store.name!r} has only "
-                f"reached step {head.step}, group {head.offset}: it is from another run"
+                f"reached step {head.step}, group {head.offset}: it is from another run, "
+                "or a repair has taken this one back. Load an earlier checkpoint"
             )
         if state.sealed_at and await self._sealed_at(state.step) not in (None, state.sealed_at):
             return f"this state is from another run: its step {state.step} is not that of {self._store.name!r}"
