@@ -22,12 +22,12 @@ class Address(msgspec.Struct):
 
     redis: str | None = None
     ray: str | None = None
-    supervisor: str | None = None
-    """The Unix socket at which the supervisor says why its Redis is silent."""
     ray_environment: dict[str, str] = {}
     """The variables that a process must set, before it imports Ray, to join the cluster."""
     host: str = msgspec.field(default_factory=socket.gethostname)
     format: int = formats.ADDRESS_FILE.version
+    supervisor: str | None = None
+    """The Unix socket at which the supervisor says why its Redis is silent. Format 1 has none."""
 
     @property
     def is_out_of_reach(self) -> bool:
