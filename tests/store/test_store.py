@@ -1,6 +1,7 @@
 """Submitting batches, opening a run, outages, and damage to the archive."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -75,7 +76,7 @@ async def test_a_call_is_retried_through_a_restart_that_empties_the_script_cache
     assert await during and (await store.ledger()).submitted == 3
 
 
-@pytest.mark.parametrize(("place", "message"), [(-1, "damaged"), (20, "damaged"), (4, "format"), (0, "not an archive")])
+@pytest.mark.parametrize(("place", "message"), [(-1, "damaged"), (20, "damaged"), (4, "format"), (0, "not that of an")])
 async def test_a_changed_byte_in_the_archive_is_never_delivered(rig, place, message):
     started = await rig()
     await started.roll(tasks(1))
@@ -84,5 +85,7 @@ async def test_a_changed_byte_in_the_archive_is_never_delivered(rig, place, mess
     content = bytearray(path.read_bytes())
     content[place] ^= 0x40
     path.write_bytes(content)
+    # The copy of the file's records would stand in for damaged ones.
+    shutil.rmtree(started.config.dir / "journal")
     with pytest.raises(FormatError, match=message):
         await started.delivered()

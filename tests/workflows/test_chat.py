@@ -323,9 +323,8 @@ async def test_auxiliary_models_reply_and_score_without_being_recorded(rig, tmp_
 
     assert "Why?" in text_of(experience.response_ids[~experience.action_mask])
     (host,) = started.live("engine-user")
-    assert np.array_equal(
-        experience.arrays["teacher"], await host.target.score(experience.tokens[experience.prompt_length - 1 :])
-    )
+    scored = await host.target.score("test", experience.tokens[experience.prompt_length - 1 :])
+    assert np.array_equal(experience.arrays["teacher"], scored)
 
 
 async def test_a_tools_exit_is_not_swallowed_by_a_workflow_that_catches_exceptions(roll):
