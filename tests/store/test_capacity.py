@@ -55,6 +55,25 @@ async def test_out_of_memory_the_feeder_waits_and_every_task_arrives(rig, own_re
 
 
 @pytest.mark.slow
+async def test_redis_counts_as_full_while_it_refuses_a_batch_that_does_not_fit(rig, own_redis):
+    started = await rig(redis=own_redis.url, training={"groups_per_step": 1})
+    await started.roll(tasks(1))
+    with own_redis.client() as client:
+        client.config_set("maxmemory", client.info("memory")["used_memory"] + (8 << 20))
+
+    # The batch takes Redis past its limit only while Redis is reading it.
+    async with connect_async(started.config) as run:
+        with pytest.raises(StoreFullError):
+            await run.submit([Task(prompt="?", data={"filler": "x" * (1 << 20)}) for _ in range(10)])
+    assert "Redis is out of memory" in await eventually(lambda: is_full(started))
+
+    async def has_room():
+        return not await is_full(started)
+
+    await eventually(has_room)
+
+
+@pytest.mark.slow
 async def test_an_archive_that_cannot_be_written_pauses_admission_until_it_can(rig):
     started = await rig(sampling={"max_tokens": 4000}, training={"groups_per_step": 4, "max_staleness": 0})
     batch = await started.run.submit(tasks(8, n=8))

@@ -27,13 +27,15 @@ def lack_of_disk(folder: Path) -> str | None:
 
 
 async def lack_of_memory(client: RedisClient) -> str | None:
-    """Return a message if Redis has reached its `maxmemory`, and None otherwise."""
+    """Return a message if Redis has reached its `maxmemory` or has no room for a batch, and None otherwise."""
     try:
         info = await client.call("INFO", "memory")
     except (UnavailableError, ResponseError):
         return None  # Some hosted servers forbid INFO. They still refuse new tasks when they are full.
     limit = info.get("maxmemory", 0)
-    if not limit or info["used_memory"] - info.get("mem_not_counted_for_evict", 0) < limit:
+    used = info["used_memory"] - info.get("mem_not_counted_for_evict", 0)
+    # A batch counts toward the limit while Redis reads it, so Redis may refuse it for ever and never look full.
+    if not limit or (used < limit and not await client.call("EXISTS", client.key(Key.REFUSED))):
         return None
     return f"Redis is out of memory (maxmemory is {limit / 2**20:.3g} MiB)"
 

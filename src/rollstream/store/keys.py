@@ -73,6 +73,8 @@ class Key(StrEnum):
     """List: the ids of the training batches that are not yet sealed, in a run where a step is one batch."""
     TIMERS = auto()
     """Sorted set: the ids of the open batches that have a deadline or a grace period, by the time at which it ends."""
+    REFUSED = auto()
+    """String, which expires: Redis has just refused a batch for lack of memory."""
     TASKS = auto()
     """Stream: training tasks by `seq`, from their submission to their outcome.
 

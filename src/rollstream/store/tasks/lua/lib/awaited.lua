@@ -2,6 +2,8 @@
 -- Decides which batches a Redis at `maxmemory` still takes: those without which the trainer could never go on, and so
 -- never free any memory.
 
+local REFUSAL_MS = 5000 -- How long a refusal is remembered, which is longer than the archiver's checks are apart.
+
 local function is_awaited()
   -- A publication may be waiting for an eval, which the feeder submits only after its earlier batches.
   if args.from_feeder and (args.kind == 'eval' or call('GET', K.publishing) == 'held') then return true end
@@ -14,6 +16,9 @@ end
 local function refusal(repeated)
   local reply = redis.pcall('HSET', K.meta, 'format', get('format'))
   if type(reply) ~= 'table' then return end
-  if not string.find(reply.err, 'OOM', 1, true) or not (repeated or is_awaited()) then return reply end
+  if not string.find(reply.err, 'OOM', 1, true) then return reply end
   call('HDEL', K.meta, 'no such field')
+  if repeated or is_awaited() then return end
+  call('SET', K.refused, 1, 'PX', REFUSAL_MS)
+  return reply
 end
