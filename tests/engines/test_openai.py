@@ -222,12 +222,13 @@ async def test_a_server_that_hangs_is_named_and_is_not_taken_for_dead(server, ca
         return await answering(GOOD)(request)
 
     server.complete = hang
-    config = load_config({"engine": engine.config.model_dump(), "scheduler": {"heartbeat": 0.05, "timeout": 0.05}})
+    settings = engine.config.model_dump() | {"step_timeout": 0.05}
+    config = load_config({"engine": settings, "scheduler": {"heartbeat": 0.05}})
     watchdog = Watchdog(engine, config, "policy", lambda: not thawed.is_set(), lambda: None)
     await eventually(lambda: "has answered no request" in caplog.text)
     watchdog.check()
     assert f"{engine.config.url} has answered no request" in watchdog.report()["stalled"]
-    assert watchdog.report()["needs_restart"]
+    await eventually(lambda: watchdog.report()["needs_restart"])
     thawed.set()
     await eventually(lambda: not watchdog.stalled)
     await watchdog.close()
