@@ -8,20 +8,11 @@ from rollstream.drill.faults import KINDS
 from rollstream.drill.workload import MAX_STALENESS
 from tests.support.command import rollstream
 
-# Each of these waits for a process, or all of Ray, to be found and started again.
-SLOWEST = ["freeze-pipeline", "freeze-scorer", "freeze-gateway", "freeze-redis", "kill-ray", "freeze-ray"]
-OTHERS = [kind.name for kind in KINDS if kind.name not in SLOWEST]
 
-
-@pytest.mark.parametrize(
-    "kinds",
-    [
-        pytest.param(OTHERS, marks=pytest.mark.slow, id="most"),
-        pytest.param(SLOWEST, marks=pytest.mark.system, id="slowest"),
-    ],
-)
-def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fault(tmp_path, kinds):
-    short = ("--faults", len(kinds), "--tasks", 50 * len(kinds), "--overlap", 4, *(f"--only={kind}" for kind in kinds))
+@pytest.mark.system
+def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fault(tmp_path):
+    kinds = [kind.name for kind in KINDS]
+    short = ("--faults", len(kinds), "--tasks", 50 * len(kinds), "--overlap", 4)
     found = json.loads(rollstream("drill", *short, "--keep", tmp_path / "drill", "--json").stdout)
 
     assert found["passed"] and found["tasks"] == 50 * len(kinds)
@@ -32,7 +23,7 @@ def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fau
     assert found["crashes"] == {}
     covered = found["coverage"]
     assert covered["publications"] > 10 * len(kinds) and covered["large_groups"] == len(kinds)
-    assert covered["restores"] >= ("restore-reader" in kinds) and 0 < covered["staleness_max"] <= MAX_STALENESS
+    assert covered["restores"] >= 1 and 0 < covered["staleness_max"] <= MAX_STALENESS
 
 
 def test_too_few_tasks_are_refused_before_anything_starts():
