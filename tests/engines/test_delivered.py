@@ -121,6 +121,10 @@ def test_openai_against_vllm_serve(vllm_url, tiny_model, other_model, tmp_path):
 @pytest.mark.model
 @pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_the_command_with_a_pretrained_model(kind, tmp_path):
+    from transformers import AutoTokenizer
+
+    # These fill the cache, since vLLM cannot download from a mirror of the Hub that does not list a repository's files.
+    model, _ = reference(SMOL), AutoTokenizer.from_pretrained(SMOL)
     questions = ["What is 2 + 3?", "Name the capital of France."]
     sets = [
         {"name": f"t{number}", "path": f"{number}.jsonl", "n": 2, "sampling": {"temperature": temperature}}
@@ -131,7 +135,7 @@ def test_the_command_with_a_pretrained_model(kind, tmp_path):
     config = write_config(tmp_path, engine={"kind": kind, "model": SMOL}, tasks=sets, sampling={"max_tokens": 16})
     rollstream("run", config)
     rollstream("export", config, tmp_path / "out.jsonl")
-    rows, model = read_jsonl(tmp_path / "out.jsonl"), reference(SMOL)
+    rows = read_jsonl(tmp_path / "out.jsonl")
     assert len(rows) == 4
     for row in rows:
         temperature = TEMPERATURES[int(row["task_id"][-1])]
