@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from rollstream.episodes.journal.journal import CURRENT_SCOPE
 from rollstream.errors import InputError, PermanentError, describe
 from rollstream.util import user_code
 from rollstream.util.user_code import UserThread
@@ -36,9 +37,18 @@ def adapt(spec: str, code: Any) -> Adapter:
     def call(task: Task, ctx: Context, args: dict[str, Any]) -> Awaitable[Any]:
         if args or needs_args:
             _check_args(code, (task, ctx), args)
-        return user_code.call(partial(code, task, ctx, **args), on_cancel=ctx._bridge.close)
+        return _run_workflow(partial(code, task, ctx, **args), ctx)
 
     return call
+
+
+async def _run_workflow(workflow: Callable[[], Any], ctx: Context, thread: UserThread | None = None) -> Any:
+    """Run a workflow in its journal's scope. A class's set-up is outside it, since not every attempt has one."""
+    outer = CURRENT_SCOPE.set(ctx._sampler.root)
+    try:
+        return await user_code.call(workflow, thread=thread, on_cancel=ctx._bridge.close)
+    finally:
+        CURRENT_SCOPE.reset(outer)
 
 
 class InstancePool:
@@ -67,9 +77,7 @@ class InstancePool:
                 await _call_if_defined(instance, "setup", thread)
             else:
                 await _call_if_defined(instance, "reset", thread)
-            result = await user_code.call(
-                partial(instance.run, task, ctx, **args), thread=thread, on_cancel=ctx._bridge.close
-            )
+            result = await _run_workflow(partial(instance.run, task, ctx, **args), ctx, thread)
         except BaseException:
             await _dispose(instance, thread)
             raise

@@ -1,7 +1,7 @@
 """The `outside` workflow, whose sample an agent plays through the gateway.
 
 The gateway only puts the agent's calls and its reward in Redis. This workflow answers the calls there, under an
-ordinary lease and deadline. Every turn is recorded before its agent sees it, so another runner can resume the episode.
+ordinary lease and deadline. Each turn is in the sample's journal before its agent sees it, so another runner can go on.
 """
 
 import asyncio
@@ -11,6 +11,8 @@ import msgspec
 
 from rollstream.episodes.completions import complete
 from rollstream.episodes.experiences import experiences
+from rollstream.episodes.journal.entries import Returned
+from rollstream.episodes.journal.journal import CURRENT_SCOPE, Scope
 from rollstream.episodes.recorder import Recorder, Turn
 from rollstream.episodes.turn_records import decode_turns, encode_refusal, encode_turn
 from rollstream.errors import InputError, RollstreamError, describe
@@ -29,6 +31,8 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
     if not lease or not store:
         raise InputError("the `outside` workflow waits for an agent at the gateway: start it with `rollstream up`")
     session, poll = AgentSession(store.client, lease, ctx.sample), None
+    # A session that has its reward outlasts a failed attempt, and so must its turns.
+    ctx._journal.keep = True
     # The deadline starts only when an agent opens the sample, since a task that no agent has asked for is not late. A
     # named group is the exception: its agents are here already, and must open all its samples in time.
     if not lease.batch.startswith(NAMED_GROUP_PREFIX):
@@ -42,18 +46,33 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
         if ctx.time_left > 0:
             raise
         with suppress(TimeoutError):
-            await asyncio.wait_for(session.expire(), 2)
+            ctx._journal.keep = not await asyncio.wait_for(session.expire(), 2)
         raise RollstreamError("its agent posted no reward" if episode.opened else "no agent opened it") from None
     verdict = msgspec.json.decode(poll.verdict, type=AgentVerdict)
     if verdict.error is not None:
-        await session.expire()
+        ctx._journal.keep = not await session.expire()
         raise RollstreamError(f"its agent gave up: {verdict.error}")
-    turns = list(decode_turns(await session.turns(poll.calls)).values())
+    turns = list((await _answered_turns(session, await session.poll(0), ctx)).values())
     return experiences(turns, verdict.reward, verdict.per_turn, verdict.metrics, verdict.info)
 
 
+def _key(number: int) -> bytes:
+    """Return the journal's key for an agent's call."""
+    return b"call %d" % number
+
+
+async def _answered_turns(session: AgentSession, poll: SessionPoll, ctx: Context) -> dict[int, Turn]:
+    """Return the turns whose replies the agent can have seen, by call. `poll` has every request that is unanswered."""
+    answered = sorted(set(range(1, poll.calls + 1)) - {number for number, _ in poll.requests})
+    found = {number: record.value for number in answered if (record := ctx._journal.claim(_key(number)))}
+    records = await session.old_turns([number for number in answered if not found.get(number)])
+    if lost := [number for number in answered if not found.get(number) and number not in records]:
+        raise RollstreamError(f"the journal lacks call {lost[0]} of its agent")
+    return decode_turns({number: found.get(number) or records[number] for number in answered})
+
+
 class _Episode:
-    """A runner's in-memory state of one agent session. It is rebuilt from Redis after an outage."""
+    """A runner's in-memory state of one agent session. It is rebuilt after an outage of Redis."""
 
     def __init__(self, session: AgentSession, ctx: Context) -> None:
         self._session, self._ctx, self.opened = session, ctx, False
@@ -101,13 +120,16 @@ class _Episode:
         self.opened = True
         self._ctx._deadline.restart()
         self._ctx.published["waiting_for"] = "its agent's calls and reward at the gateway"
-        turns = decode_turns(await self._session.turns(poll.calls))
+        turns = await _answered_turns(self._session, poll, self._ctx)
         self._recorder.turns = list(turns.values())
         self._call_numbers |= {turn: number for number, turn in turns.items()}
-        self._ctx._sampler.calls = max(turns, default=0)
+        self._ctx._sampler.started |= bool(turns)
 
     async def _answer(self, number: int, request: bytes) -> None:
-        """Generate the reply to one call, and store it together with its turn."""
+        """Generate the reply to one call, or the rest of it, and answer the call once the journal has its turn."""
+        journal, key = self._ctx._journal, _key(number)
+        journal.claim(key)
+        CURRENT_SCOPE.set(Scope(journal, key))
         try:
             sampling = self._ctx._attempt.sampling
             answer, turn = await complete(openai_chat.read_request(request), self._recorder, sampling)
@@ -117,5 +139,7 @@ class _Episode:
             self._call_numbers[turn] = number
             record = encode_turn(turn, self._call_numbers[turn.parent])
         else:
-            record = encode_refusal(overflow=answer.body["error"]["code"] == "context_length_exceeded")
-        await self._session.answer(number, msgspec.json.encode(answer), record, sampled=bool(turn))
+            record = encode_refusal([self._call_numbers[each] for each in self._recorder.turns if each.overflow])
+        journal.add(Returned(key, b"", record))
+        await journal.flush()
+        await self._session.answer(number, msgspec.json.encode(answer), sampled=bool(turn))

@@ -5,22 +5,21 @@ from weakref import WeakValueDictionary
 from rollstream.cluster.handles import Directory
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
-from rollstream.engines.client import AttemptRequests, EngineClient, IdleClock
+from rollstream.engines.client import AttemptRequests, EngineClient
 from rollstream.wire.leases import EngineCrash, Lease
 
 
 class EngineClients(dict[str, EngineClient]):
-    """The clients by model. They share their clocks, so a sample loses no time while any model is out of service."""
+    """The clients by model."""
 
     def __init__(self, runner: ActorId, directory: Directory, config: Config) -> None:
-        self._clock, self._isolated_clock = IdleClock(), IdleClock()
-        clocks = self._clock, self._isolated_clock if runner.replica.quarantine else None
-        super().__init__({name: EngineClient(str(runner), directory, config, name, clocks) for name in config.engines})
+        caller, isolates = str(runner), runner.replica.quarantine
+        super().__init__({name: EngineClient(caller, directory, config, name, isolates) for name in config.engines})
         self._requests: WeakValueDictionary[str, AttemptRequests] = WeakValueDictionary()
 
     def for_lease(self, lease: Lease) -> dict[str, EngineClient]:
         """Return the clients for one attempt."""
-        requests = AttemptRequests(lease.isolated, self._isolated_clock if lease.isolated else self._clock)
+        requests = AttemptRequests(lease.isolated)
         self._requests[lease.token] = requests
         return {model: client.for_attempt(requests) for model, client in self.items()}
 

@@ -11,11 +11,12 @@ from rollstream.config.root import workflows_of
 from rollstream.engines.client import EngineClient
 from rollstream.engines.models import with_overrides
 from rollstream.episodes.grader import Graders
+from rollstream.episodes.journal.steps import require_scope
 from rollstream.episodes.sampler import AttemptContext
 from rollstream.errors import InputError, PermanentError
 from rollstream.runners.adapters import Adapter, InstancePool, adapt
 from rollstream.runners.agent_session import outside
-from rollstream.runners.cleanup import CleanupTracker, load_hook
+from rollstream.runners.cleanup import CleanupTracker, load_hooks
 from rollstream.store import Store
 from rollstream.store.episodes.agent_sessions import NAMED_GROUP_PREFIX, AgentSessions
 from rollstream.util.aio import race
@@ -52,10 +53,12 @@ class Executor:
         self._graders = Graders(config)
         self._sampling = Sampling(**config.sampling.model_dump())
         self._sessions = AgentSessions(store.client) if store else None
-        self.cleanup = hook = load_hook(config)
+        self.hooks = hooks = load_hooks(config)
         self._cleanups = (
-            CleanupTracker(hook, config.scheduler.timeout, store, runner) if hook and store and runner else None
+            CleanupTracker(hooks, config.scheduler.timeout, store, runner) if any(hooks) and store and runner else None
         )
+        if runner:
+            require_scope()
         self.concurrency = config.concurrency
 
     def attempt_context(
@@ -84,9 +87,10 @@ class Executor:
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
         """Run one sample: its workflow, then any inline reward, then any clean-up hook."""
         try:
+            await ctx._journal.open()
             if not self._cleanups:
                 return await self._run(task, ctx)
-            async with self._cleanups.track(ctx.attempt_id):
+            async with self._cleanups.track(ctx):
                 return await self._run(task, ctx)
         finally:
             ctx._bridge.close()  # A thread that the workflow left behind must not go on generating.
@@ -106,6 +110,9 @@ class Executor:
             # Messages that are only the prompt and the response are not stored, since they follow from those.
             if (messages := peek_messages(experience)) and messages == [*prompt, _reply(experience)]:
                 experience.messages = []
+        if ctx._journal.interrupted:
+            counts = {f"{name}:sum": float(count) for name, count in (await ctx._journal.finish()).items() if count}
+            experiences[-1].metrics = experiences[-1].metrics | counts
         return experiences
 
     def _choose(self, task: Task, lease: Lease | None) -> tuple[str, Adapter]:

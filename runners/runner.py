@@ -1,6 +1,7 @@
 """The runner fills its slots from the leases that it is given, and keeps each result until Redis has it."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -15,15 +16,20 @@ from rollstream.runners.attempt import Attempt, permanent_failure
 from rollstream.runners.calls import CallHandler
 from rollstream.runners.engine_clients import EngineClients
 from rollstream.runners.executor import Executor
+from rollstream.runners.journal_writer import JournalWriter
+from rollstream.runners.outbox import Outbox
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
-from rollstream.store.blobs.reference import SCRIPT_BYTES
-from rollstream.util.aio import cancel, race
+from rollstream.util.aio import cancel, race, wait_for
 from rollstream.wire.calls import Answer, Call
 from rollstream.wire.codec import Payload
 from rollstream.wire.leases import Change, Commit, Lease, Pool, pool_slots
 
 _MAX_REPORTED_ATTEMPTS = 8
+SAVE_AFTER = 2.0
+"""Seconds for which a sample runs before anything of it is saved, so that a short one costs no extra write."""
+SAVE_EVERY = 0.5
+_SAVE_EVERY_DRAINING = 0.1
 
 
 class Runner(Supervised, RunnerApi):
@@ -43,21 +49,22 @@ class Runner(Supervised, RunnerApi):
         self._free_slots = dict(self._slots)
         self._attempts: dict[str, Attempt] = {}
         self._queues = {pool: deque[Attempt]() for pool in self._slots}
-        self._outbox: deque[tuple[Commit, Payload]] = deque()
-        """The commits that Redis has not confirmed, but for the large ones."""
-        self._uploads: dict[str, asyncio.Task[None]] = {}
-        """By token, the commits that are too large for a batch. Each is sent on its own, and so delays no other."""
+        self._outbox = Outbox(self._commit, self._take_progress)
+        self._journals = JournalWriter(self._store.journals)
+        self._committing: set[str] = set()
+        """The tokens of the attempts that have an early commit in the outbox."""
         self._progressed: set[str] = set()
         """The tokens of the running attempts whose progress the scheduler has yet to hear of."""
         self._unreported = self._served = 0
-        self._commit_due = asyncio.Event()
+        self._draining, self._save_now = False, asyncio.Event()
 
     async def start(self) -> None:
         self._starting = self._starting or asyncio.create_task(asyncio.to_thread(self._load_executor))
         executor = await asyncio.shield(self._starting)
         self._call_handler = self._call_handler or CallHandler(self._config)
         if not self._committer:
-            self._committer = asyncio.create_task(race(self._commit_forever(), executor.run_background_tasks()))
+            loops = self._outbox.run(), self._journals.run(), self._save_forever(), executor.run_background_tasks()
+            self._committer = asyncio.create_task(race(*loops))
 
     async def answer(self, call: Call) -> Answer:
         await self.start()
@@ -70,7 +77,7 @@ class Runner(Supervised, RunnerApi):
     async def adopt(self, epoch: int) -> dict[str, int]:
         self._epoch = max(self._epoch, epoch)
         running = {token: attempt.left for token, attempt in self._attempts.items()}
-        return {commit.token: 0 for commit, _ in self._outbox} | dict.fromkeys(self._uploads, 0) | running
+        return dict.fromkeys(self._outbox.tokens(), 0) | running
 
     async def assign(self, epoch: int, leases: Sequence[Lease]) -> None:
         assert self._starting is not None
@@ -79,10 +86,10 @@ class Runner(Supervised, RunnerApi):
         for lease in leases:
             models = self._models.for_lease(lease)
             try:
-                attempt = Attempt(lease, self._starting.result(), models, self._config, self._on_sample_end)
+                executor = self._starting.result()
+                attempt = Attempt(lease, executor, models, self._config, self._journals, self._on_sample_end)
             except Exception as error:
-                self._outbox.append(permanent_failure(lease, error))
-                self._commit_due.set()
+                self._outbox.put(*permanent_failure(lease, error))
             else:
                 self._attempts[lease.token] = attempt
                 self._queues[lease.pool].append(attempt)
@@ -94,10 +101,14 @@ class Runner(Supervised, RunnerApi):
             for attempt in [self._attempts[token] for token in tokens if token in self._attempts]:
                 attempt.stop()
 
+    async def drain(self) -> None:
+        self._draining = True
+        self._save_now.set()
+
     def report(self) -> dict[str, Any]:
-        for task in (self._committer, *self._uploads.values()):
-            if task and task.done():
-                task.result()
+        if self._committer and self._committer.done():
+            self._committer.result()
+        self._outbox.check()
         return {
             "running": sum(self._slots.values()) - sum(self._free_slots.values()),
             "leases": len(self._attempts),
@@ -118,7 +129,6 @@ class Runner(Supervised, RunnerApi):
         if self._committer:
             await cancel(self._committer)
         await self.stop(self._epoch, list(self._attempts))
-        await cancel(*self._uploads.values())
         if self._committer and self._starting:
             await self._starting.result().close()
         for client in self._models.values():
@@ -133,54 +143,56 @@ class Runner(Supervised, RunnerApi):
                 queue.popleft()
 
     def _on_sample_end(self, attempt: Attempt, sample: Sample) -> None:
-        token = attempt.lease.token
         self.leaving |= sample.stuck
         self._served += 1
         self._unreported += 1
         if attempt.left:
-            self._progressed.add(token)
-        else:
-            del self._attempts[token]
-            self._progressed.discard(token)
-            commit, payload = attempt.commit()
-            if len(payload) > SCRIPT_BYTES:
-                self._uploads[token] = asyncio.create_task(self._upload(commit, payload))
-            else:
-                self._outbox.append((commit, payload))
+            self._progressed.add(attempt.lease.token)
+        elif attempt.lease.token not in self._committing:
+            self._end_attempt(attempt)
         # A slice waits for its slowest sample, so the scheduler must also hear of slots that come free before that.
-        if not attempt.left or self._unreported * 8 >= self._config.runners.slots:
-            self._commit_due.set()
+        if self._unreported * 8 >= self._config.runners.slots:
+            self._outbox.report_progress()
         if sample.started:
             self._free_slots[attempt.lease.pool] += 1
             self._fill_slots(attempt.lease.pool)
 
-    async def _commit_forever(self) -> None:
-        """Send the outbox and any progress to Redis, in batches."""
+    def _end_attempt(self, attempt: Attempt) -> None:
+        del self._attempts[attempt.lease.token]
+        self._progressed.discard(attempt.lease.token)
+        self._outbox.put(*attempt.commit())
+
+    async def _save_forever(self) -> None:
+        """Save the running attempts every so often: write their journals, and commit the samples that have finished."""
         while True:
-            await self._commit_due.wait()
-            self._commit_due.clear()
-            commits, size = [], 0
-            for commit in self._outbox:
-                if size >= SCRIPT_BYTES:
-                    self._commit_due.set()
-                    break
-                commits.append(commit)
-                size += len(commit[1])
-            attempts = [self._attempts[token] for token in self._progressed]
-            progress = [Change(attempt.lease.seq, attempt.lease.index, left=attempt.left) for attempt in attempts]
-            self._progressed, self._unreported = set(), 0
-            if commits or progress:
-                await self._commit(commits, progress)
-            for _ in commits:
-                self._outbox.popleft()
+            await wait_for(self._save_now, _SAVE_EVERY_DRAINING if self._draining else SAVE_EVERY)
+            started_before = time.monotonic() - (0 if self._draining else SAVE_AFTER)
+            for token, attempt in list(self._attempts.items()):
+                attempt.write_journals(started_before)
+                if attempt.check_advanced():
+                    self._progressed.add(token)
+                    self._outbox.report_progress()
+                if token not in self._committing and (early := attempt.commit_early(started_before)):
+                    self._committing.add(token)
+                    self._outbox.put(*early, partial(self._on_early_commit, attempt, early[0]))
 
-    async def _upload(self, commit: Commit, payload: Payload) -> None:
-        await self._commit([(commit, payload)])
-        del self._uploads[commit.token]
+    def _on_early_commit(self, attempt: Attempt, commit: Commit, accepted: bool) -> None:
+        self._committing.remove(attempt.lease.token)
+        if not attempt.left:
+            self._end_attempt(attempt)
+        elif commit.failure or not accepted:
+            attempt.stop()
 
-    async def _commit(self, commits: Sequence[tuple[Commit, Payload]], progress: Sequence[Change] = ()) -> None:
-        if any(commit.failure for commit, _ in commits):
-            # The retry must not run beside what the engine still has of this attempt.
+    def _take_progress(self) -> list[Change]:
+        attempts = [self._attempts[token] for token in self._progressed]
+        self._progressed, self._unreported = set(), 0
+        return [Change(each.lease.seq, each.lease.index, left=each.left, advanced=each.advanced) for each in attempts]
+
+    async def _commit(self, commits: Sequence[tuple[Commit, Payload]], progress: Sequence[Change]) -> list[bool]:
+        if any(commit.failure or commit.resumed for commit, _ in commits):
+            # The next attempt must find no journal that this one has cleared, and not run beside what the engine still
+            # has of this one.
+            await self._journals.flush()
             for client in self._models.values():
                 await client.flush()
-        await self._store.leases.commit(commits, progress, int(self._config.pipeline.max_group_bytes))
+        return await self._store.leases.commit(commits, progress, int(self._config.pipeline.max_group_bytes))

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable
 
+from rollstream.engines.clock import SampleClock
 from rollstream.episodes.sampler import Deadline
 from rollstream.errors import RollstreamError
 from rollstream.wire import Experience
@@ -15,26 +15,22 @@ GRACE = 5.0
 
 
 class DeadlineTimer:
-    """The deadlines of one attempt's samples.
+    """The deadlines of one attempt's samples, each by that sample's own clock.
 
-    All have the same timeout, so a new deadline is never the earliest, and one timer serves them all. The clock leaves
-    out `idle_seconds`, the total time for which the engines have been paused or absent.
+    All have the same timeout, so a new deadline is never the earliest, and one timer serves them all.
     """
 
-    def __init__(self, timeout: float, idle_seconds: Callable[[], float]) -> None:
-        self.timeout, self._idle_seconds = timeout, idle_seconds
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
         self.loop = asyncio.get_running_loop()
         self._deadlines: dict[Sample, float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    def _now(self) -> float:
-        return time.monotonic() - self._idle_seconds()
-
     def time_left(self, sample: "Sample") -> float:
-        return max(0, self._deadlines.get(sample, math.inf) - self._now())
+        return max(0, self._deadlines.get(sample, math.inf) - sample.clock.now())
 
     def set(self, sample: "Sample") -> None:
-        self._deadlines[sample] = self._now() + self.timeout
+        self._deadlines[sample] = sample.clock.now() + self.timeout
         self._timer = self._timer or self.loop.call_later(self.timeout, self._expire_due)
 
     def clear(self, sample: "Sample") -> None:
@@ -44,11 +40,11 @@ class DeadlineTimer:
             self._timer = None
 
     def _expire_due(self) -> None:
-        self._timer, now = None, self._now()
-        for sample in [sample for sample, deadline in self._deadlines.items() if deadline <= now]:
-            sample.expire()
+        self._timer = None
+        for sample in [sample for sample in self._deadlines if not self.time_left(sample)]:
+            sample.fail(Failure(f"timed out after {self.timeout:g} s"))
         if self._deadlines:
-            self._timer = self.loop.call_later(max(min(self._deadlines.values()) - now, 0.05), self._expire_due)
+            self._timer = self.loop.call_later(max(min(map(self.time_left, self._deadlines)), 0.05), self._expire_due)
 
 
 class Sample(Deadline):
@@ -56,6 +52,7 @@ class Sample(Deadline):
 
     def __init__(self, number: int, timer: DeadlineTimer, on_end: Callable[["Sample"], None]) -> None:
         self.number, self._timer, self._on_end = number, timer, on_end
+        self.clock = SampleClock()
         self.experiences: list[Experience] = []
         self.failure: Failure | None = None
         self.started: float | None = None
@@ -81,9 +78,10 @@ class Sample(Deadline):
         if not self._stopping and not self.done:
             self._timer.set(self)
 
-    def expire(self) -> None:
-        self.failure = Failure(f"timed out after {self._timer.timeout:g} s")
-        self.stop()
+    def fail(self, failure: Failure) -> None:
+        if not self.done and not self._stopping:
+            self.failure = failure
+            self.stop()
 
     def stop(self) -> None:
         """Cancel the workflow, and give it `GRACE` seconds to end."""

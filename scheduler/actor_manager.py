@@ -66,7 +66,7 @@ class ReplicaListener(Protocol):
     async def serve(self, replica: Replica[Any]) -> None:
         """Run for as long as the replica is up or draining. An error here counts as the loss of its actor."""
 
-    def is_idle(self, replica: Replica[Any]) -> bool:
+    async def is_idle(self, replica: Replica[Any]) -> bool:
         """Return whether a draining replica has no work left."""
 
     async def has_work(self) -> bool:
@@ -226,7 +226,7 @@ class ActorManager:
             await asyncio.sleep(self._poll_interval)
             if self._must_drain(replica):
                 replica.state = "draining"
-            if replica.state == "draining" and self._listener.is_idle(replica):
+            if replica.state == "draining" and await self._listener.is_idle(replica):
                 return
 
     def _must_drain(self, replica: Replica[ActorApi]) -> bool:

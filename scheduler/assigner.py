@@ -123,6 +123,8 @@ class Assigner:
         elif (job := jobs.get(change.index)) and job.state.token:
             if not change.slice:
                 self.progress(job, change.left)
+                if change.advanced:
+                    job.state = retries.cleared(job.state)
             elif change.slice.attempt == job.state.attempt:
                 failed = change.slice.failures > job.state.failures
                 self._engine_kills.record(job.task, job.state, change.slice)
@@ -227,6 +229,7 @@ class Assigner:
             job.seq, job.index, state.token, state.attempt, state.todo, self.timeout, task.batch, task.kind, job.payload
         )
         lease.isolated, lease.pool = bool(state.engine_loss), task.pool
+        lease.last = state.failures >= self._config.retries
         return runner, lease
 
     def _queue(self, job: Job, now: float, failed: bool) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from rollstream.scheduler.actor_manager import Replica, ReplicaListener
 from rollstream.scheduler.assigner import Assigner
 from rollstream.scheduler.weight_sync import WeightSync
 from rollstream.store import Store
+from rollstream.store.tasks.cleanups import Cleanups
 from rollstream.util.aio import cancel, wait_for
 from rollstream.util.formatting import counted, one_line
 from rollstream.util.logs import redact
@@ -44,6 +45,7 @@ class Dispatcher(ReplicaListener):
         self._engines_changed: dict[ActorId, asyncio.Event] = {}
         self._losses: dict[ReplicaId, tuple[ActorId, str]] = {}
         """The last actor that each engine lost, with the cause."""
+        self._draining: set[ActorId] = set()
         self._calls: set[asyncio.Task[None]] = set()
 
     def assign(self, runner: Replica[RunnerApi], leases: Sequence[Lease]) -> None:
@@ -54,6 +56,13 @@ class Dispatcher(ReplicaListener):
     def stop_attempts(self, runner: Replica[RunnerApi], tokens: Sequence[str]) -> None:
         self._send(runner, runner.actor.remote.stop(self._epoch, tokens))
 
+    def announce_drain(self, wanted: Collection[ReplicaId]) -> None:
+        """Tell each runner that is no longer wanted to save its work, without waiting for its next heartbeat."""
+        for actor, runner in self.runners.items():
+            if actor not in self._draining and runner.id not in wanted and not runner.id.quarantine:
+                self._draining.add(actor)
+                self._send(runner, runner.actor.remote.drain())
+
     async def on_started(self, replica: Replica[Any]) -> None:
         if replica.id.role == "runner":
             await self._adopt(replica)
@@ -63,9 +72,11 @@ class Dispatcher(ReplicaListener):
     async def serve(self, replica: Replica[Any]) -> None:
         await (self._serve_runner(replica) if replica.id.role == "runner" else self._serve_engine(replica))
 
-    def is_idle(self, replica: Replica[Any]) -> bool:
-        load = self._assigner.loads.get(replica.actor.id)
-        return not load or not (load.jobs or load.accepting)
+    async def is_idle(self, replica: Replica[Any]) -> bool:
+        if (load := self._assigner.loads.get(replica.actor.id)) and (load.jobs or load.accepting):
+            return False
+        cleanups = Cleanups(self._store.client)
+        return not self._config.episode_cleanup or replica.actor.id not in await cleanups.episode_owners()
 
     async def has_work(self) -> bool:
         ledger = await self._store.ledger()
@@ -76,6 +87,7 @@ class Dispatcher(ReplicaListener):
             self._losses[actor.replica] = actor, loss or ""
             self.weights.remove(actor)
         self.unadopted.discard(actor)
+        self._draining.discard(actor)
         for known in (self.engines, self.runners, self._engines_changed):
             known.pop(actor, None)
         self._announce_engines()

@@ -48,7 +48,6 @@ class Leader:
         try:
             self.events_read = await self._store.leases.latest_event()
             await self._admit()
-            await self._read_runner_count()
             self.dispatcher.unadopted = alive = await self.actors.take_over(self._wanted())
             for runner in self.assigner.loads.keys() - alive:
                 await self._store.leases.revoke(self._epoch, self.assigner.remove_runner(runner, crashed=False))
@@ -56,7 +55,7 @@ class Leader:
             await race(
                 self._schedule_forever(),
                 self._apply_events(),
-                self._poll_scale_and_report(),
+                self._report_forever(),
                 self.actors.run(),
                 self.dispatcher.weights.run(),
                 calls,
@@ -81,7 +80,8 @@ class Leader:
             admission = await self._admit()
             await self._stop_and_dead_letter()
             await self._grant(self.assigner.assign(time.monotonic()))
-            self.actors.want(self._wanted())
+            self.actors.want(wanted := self._wanted())
+            self.dispatcher.announce_drain(wanted)
             if admission.closes_next and (admission.closes_in or 0) <= 0:
                 await self._store.leases.close_if_due(self._epoch, admission.closes_next)
             due = self.assigner.next_due()
@@ -89,12 +89,13 @@ class Leader:
             await wait_for(self._wake, min(wait for wait in waits if wait is not None))
 
     async def _admit(self) -> Admission:
-        """Admit as many tasks as the assigner has capacity for, and update its timeout."""
+        """Admit as many tasks as the assigner has capacity for, and take in the timeout and `rollstream scale`."""
         assigner = self.assigner
         admission = await self._store.leases.admit(
             self._epoch, self._seen, assigner.demand(), assigner.slice_size, assigner.agent_demand(), self._outside
         )
         self._seen, now = admission.seen, time.monotonic()
+        self._runner_count = self._config.runners.count if admission.runners is None else admission.runners
         if self._paused != bool(admission.breaker):
             self._paused = not self._paused
             log.warning("admission %s", f"is {admission.breaker.explain()}" if admission.breaker else "resumes")
@@ -136,13 +137,8 @@ class Leader:
         quarantine = [QUARANTINE] if self._runner_count and self.assigner.needs_quarantine else []
         return replicas_of(self._config, self._runner_count) + quarantine
 
-    async def _read_runner_count(self) -> None:
-        count = await self._store.control.runner_count.get()
-        self._runner_count = self._config.runners.count if count is None else count
-
-    async def _poll_scale_and_report(self) -> None:
-        """Follow `rollstream scale`, and write the replicas' heartbeats to Redis for `status`."""
+    async def _report_forever(self) -> None:
+        """Write the replicas' heartbeats to Redis, for `status`."""
         while True:
-            await self._read_runner_count()
             await self._store.registry.heartbeat([replica.process() for replica in self.actors.replicas.values()])
             await asyncio.sleep(HEARTBEAT_INTERVAL)

@@ -10,6 +10,9 @@ of a whole runner, which any slice on it may have caused, so it uses up no retry
 The death or hang of an engine is a crash too, for the slices that had a request in it. Their runner reports it, from
 the second under one request. In quarantine such a slice has an engine reserved for it, so "alone" holds there as well.
 
+A long episode meets many crashes by chance. So a slice's count starts again once every sample that it has running is
+further than in any earlier attempt, which one that causes the crash does not achieve for long.
+
 So no task is dead-lettered for a crash that another task may have caused.
 """
 
@@ -70,7 +73,7 @@ def after_crash(state: Slice, running: int, in_quarantine: bool) -> Slice:
 
 
 def cleared(state: Slice) -> Slice:
-    """Return the slice's state without its crashes, once it is known to be only waiting for an agent."""
+    """Return the slice's state without its crashes, once it has advanced or is only waiting for an agent."""
     return msgspec.structs.replace(state, crashes=0, company=0, solo_crashes=0, engine_loss="")
 
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from rollstream.engines.protocol import EngineInfo as EngineInfo
     from rollstream.engines.protocol import Media as Media
     from rollstream.engines.protocol import Request as Request
+    from rollstream.episodes.journal.steps import recorded as recorded
     from rollstream.errors import RollstreamError as RollstreamError
     from rollstream.monitoring.scores import Evaluation as Evaluation
     from rollstream.monitoring.scores import Score as Score
@@ -104,6 +105,7 @@ _EXPORTS = {
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",
     "read_tasks": "rollstream.producers.sources.reader",
+    "recorded": "rollstream.episodes.journal.steps",
     "start": "rollstream.stack.start",
     "start_async": "rollstream.stack.start",
 }

@@ -13,15 +13,19 @@ import pytest
 from rollstream.cluster.ids import ActorId
 from rollstream.cluster.local import LocalActors
 from rollstream.cluster.ray import code_bundle
+from rollstream.engines.chunks import PartialReply
 from rollstream.engines.client import Affinity, EngineClient
+from rollstream.engines.clock import SampleClock
 from rollstream.engines.host import EngineHost
 from rollstream.engines.protocol import Constraint, Media, Request
 from rollstream.engines.registry import make_engine
-from rollstream.engines.sim import expected
+from rollstream.engines.sim import SimEngine, expected
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.stack.actors import build
 from rollstream.stack.preflight import preflight
+from rollstream.util.seeds import derive
 from rollstream.wire import Sampling
+from rollstream.wire.tokens import Tokens
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
 
@@ -212,30 +216,35 @@ async def test_the_config_sets_the_tokenizer_and_the_length_of_any_engine(own, t
 
 async def test_a_long_reply_arrives_in_chunks_and_a_short_one_whole(make_config):
     async with client_of(make_config()) as (client, _):
-        for length, offsets in [(10, [0, 4]), (4, [])]:
-            seen = {}
-            reply = await client.generate(
-                Request(PROMPT, Sampling(length), 7, chunk_tokens=4), Affinity(), seen.__setitem__
-            )
-            ids, logprobs = expected(PROMPT, 7, length)
-            assert (reply.ids.tolist(), reply.logprobs.tolist()) == (ids.tolist(), logprobs.tolist())
-            assert (reply.spans, reply.finish_reason) == ([(0, length, 0)], "length")
-            assert {at: chunk.ids.tolist() for at, chunk in seen.items()} == {at: [*ids[at : at + 4]] for at in offsets}
+        for length, seconds, sizes in [(10, 0, [4, 4, 2]), (4, 0, [4]), (10, 60, [10])]:
+            seen, request = [], Request(PROMPT, Sampling(length), 7, chunk_tokens=4, chunk_seconds=seconds)
+            reply = await client.complete(PartialReply(request, (), seen.append), Affinity(), SampleClock())
+            assert list(map(len, seen)) == sizes
+            assert reply.ids.tolist() == Tokens.join(seen).ids.tolist() == expected(PROMPT, 7, length)[0].tolist()
 
 
-async def test_a_reply_whose_engine_dies_between_chunks_starts_again_and_is_whole(make_config):
+@pytest.mark.parametrize("constraint", [None, Constraint(regex=".*")])
+async def test_a_reply_whose_engine_dies_goes_on_from_its_last_chunk_unless_it_is_constrained(
+    make_config, monkeypatch, constraint
+):
+    monkeypatch.setattr(SimEngine, "capabilities", SimEngine.capabilities | {"constraint"})
     async with client_of(make_config(engine={"count": 2}), engines=2) as (client, actors):
-        offsets, affinity = [], Affinity(ActorId.parse("engine-policy-0.1"))
-        dying = actors.actors[affinity.engine]
+        affinity = Affinity(ActorId.parse("engine-policy-0.1"))
+        dying, other = actors.actors.values()
+        other.target._engine.version = 1
 
         async def stall(request, on_chunk):
             on_chunk(dying.target._engine._reply(request)[:4])
             await asyncio.Future()
 
         dying.target._engine.generate = stall
-        request = Request(PROMPT, Sampling(10), 7, chunk_tokens=4)
-        running = asyncio.ensure_future(client.generate(request, affinity, lambda at, _: offsets.append(at)))
-        await eventually(lambda: offsets)
+        partial_reply = PartialReply(Request(PROMPT, Sampling(10), 7, (), constraint, chunk_tokens=4))
+        running = asyncio.ensure_future(client.complete(partial_reply, affinity, SampleClock()))
+        await eventually(lambda: partial_reply.length)
         await dying.kill()
-        assert (await running).ids.tolist() == expected(PROMPT, 7, 10)[0].tolist()
-        assert offsets == [0, 0, 4]
+        reply = await running
+
+    start = expected(PROMPT, 7, 10 if constraint else 4)[0]
+    rest = expected(np.concatenate([PROMPT, start]), derive(7, 4), 10 - len(start))[0]
+    assert reply.ids.tolist() == [*start, *rest] and reply.finish_reason == "length"
+    assert reply.spans == ([(0, 10, 1)] if constraint else [(0, 4, 0), (4, 10, 1)])

@@ -28,7 +28,7 @@ def script(monkeypatch, reply_to):
     """
     served = []
 
-    async def generate(engine, request):
+    async def generate(engine, request, on_chunk=None):
         reply = reply_to(text_of(request.prompt))
         reply = await reply if inspect.isawaitable(reply) else reply
         ids = np.array([*reply.encode(), 3], np.int32)[: request.sampling.max_tokens]

@@ -55,7 +55,9 @@ class ScriptedModel:
     async def sample(self, prompt, sampling, stop_ids, constraint):
         self.prompt, self.stops = self.text(prompt), {self.text([token]) for token in stop_ids}
         ids = np.concatenate([self.tokenizer.encode(piece) for piece in self._pieces])
-        return Tokens(ids, np.full(len(ids), -1, np.float32), self._reason, [(0, len(ids), 0)])
+        return Tokens(ids, np.full(len(ids), -1, np.float32), self._reason, [(0, len(ids), 0)]), len(
+            self.recorder.turns
+        )
 
     async def says(self, messages, *pieces, tools=None, reason="stop", stop=(), **options):
         self._pieces, self._reason = pieces, reason

@@ -60,6 +60,9 @@ class RunnerApi(ActorApi, Protocol):
     def stop(self, epoch: int, tokens: Sequence[str]) -> Awaitable[None]:
         """End these attempts now. Each commits what has finished, which Redis takes only if its lease is current."""
 
+    def drain(self) -> Awaitable[None]:
+        """Save all running work now, and from now on without the usual delay, since the runner may be killed soon."""
+
     def answer(self, call: Call) -> Awaitable[Answer]:
         """Run one of the functions that the config lists under `runners.calls`."""
 

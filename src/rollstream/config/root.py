@@ -75,6 +75,8 @@ class Config(Section):
     """Functions, each `package.module:name` or `file.py:name`, that the `tools` workflow offers the model."""
     cleanup: str | None = None
     """A function of an attempt's id, named like a tool. It runs after every attempt, also one whose runner died."""
+    episode_cleanup: str | None = None
+    """A function of an [episode's id](episodes.md#sandboxes), named like a tool. It runs once the episode is over."""
     concurrency: int | None = Field(None, ge=1)
     """The most samples of one task that run at once on a runner: 1 is one after another. By default, all."""
     gateway: GatewayConfig | None = None

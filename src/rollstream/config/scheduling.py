@@ -21,7 +21,7 @@ class RunnersConfig(Section):
     start_timeout: float = Field(300, gt=0)
     """Seconds that a runner may take to start."""
     drain_timeout: float = Field(25, ge=0)
-    """Seconds that `run` and `up` wait for running work after SIGTERM. What is left runs again on resuming."""
+    """Seconds that `run` and `up` wait for running work after SIGTERM. What is left is resumed at the next start."""
     calls: dict[str, str] = {}
     """Functions that `run.call_runners` may run on every runner: names to `file.py:name` or `package.module:name`."""
 

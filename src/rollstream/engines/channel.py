@@ -5,17 +5,15 @@ import itertools
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import asynccontextmanager
-from functools import partial
+from dataclasses import dataclass
 
 from rollstream.cluster.handles import ActorLostError, Handle
+from rollstream.engines.chunks import PartialReply
+from rollstream.engines.clock import WAITING, SampleClock, Stopwatch
 from rollstream.engines.host import EngineDiedError
 from rollstream.engines.protocol import Completion, EngineApi, Request, ServingState
 from rollstream.errors import describe
 from rollstream.wire import Floats, Ids
-from rollstream.wire.tokens import Tokens
-
-OnProgress = Callable[[int, Tokens], None]
-"""A function of the offset of a chunk in its reply, and that chunk."""
 
 # A channel with more than `_BATCHING_ABOVE` pending requests waits `_BATCHING_DELAY` seconds between calls. Both
 # values come from the `long_tail` benchmark.
@@ -23,19 +21,29 @@ _BATCHING_ABOVE = 256
 _BATCHING_DELAY = 0.008
 
 
+@dataclass(slots=True, eq=False)
+class _Pending:
+    """A request that has been sent, and has not ended."""
+
+    reply: PartialReply
+    clock: SampleClock
+    ended: asyncio.Future[None]
+
+
 class EngineChannel:
     """The connection to one engine. Requests made in one iteration of the event loop are sent in one call."""
 
-    def __init__(self, actor: Handle[EngineApi], caller: str, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when the channel closes, and when its engine pauses or resumes."""
-        self.actor, self._caller, self._on_change = actor, caller, on_change
+    def __init__(self, actor: Handle[EngineApi], caller: str, on_close: Callable[[], None]) -> None:
+        """`on_close` is called when the channel closes."""
+        self.actor, self._caller, self._on_close = actor, caller, on_close
         self.open = True
         self.state: ServingState = "serving"
         self.loss = ""
         """The error that closed the channel, if one did."""
-        self.pending: dict[int, asyncio.Future[Completion]] = {}
-        self._chunks: dict[int, Callable[[Tokens], None]] = {}
-        """What takes the chunks, all but the last, of each pending request that asked for chunks."""
+        self.pending: dict[int, _Pending] = {}
+        self._queued: set[int] = set()
+        self._pauses = Stopwatch()
+        self._paused_seconds = self._pauses.seconds
         self.sent = asyncio.Event()
         """Set while every request and abort so far has reached the engine, and once the channel is closed."""
         self.sent.set()
@@ -51,34 +59,34 @@ class EngineChannel:
     def paused(self) -> bool:
         return self.state != "serving"
 
-    async def generate(self, request: Request, on_progress: OnProgress | None = None) -> Completion:
+    async def generate(self, reply: PartialReply, clock: SampleClock) -> Completion:
+        """Sample the rest of a reply, and return all of it. Its chunks are added to it as they arrive."""
         number = next(self._numbers)
-        answer: asyncio.Future[Tokens] = asyncio.get_running_loop().create_future()
-        self.pending[number] = answer
-        chunks: list[Tokens] = []
-        if request.chunk_tokens:
-            self._chunks[number] = partial(_take_chunk, chunks, on_progress)
-        self._requests.append((number, request))
+        pending = self.pending[number] = _Pending(reply, clock, asyncio.get_running_loop().create_future())
+        self._requests.append((number, reply.remaining()))
         self._schedule_send()
+        clock.set(pending, self._paused_seconds)
         try:
-            last = await answer
+            await pending.ended
         except asyncio.CancelledError:
             self._aborts.append(number)
             self._schedule_send()
             raise
         finally:
             del self.pending[number]
-            self._chunks.pop(number, None)
-        return Tokens.join([*chunks, last]) if chunks else last
+            clock.clear(pending)
+        return reply.joined()
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, clock: SampleClock) -> Floats:
+        clock.set(call := object(), self._paused_seconds)
         try:
-            logprobs = await self.actor.remote.score(self._caller, tokens)
+            return await self.actor.remote.score(self._caller, tokens)
         except (ActorLostError, EngineDiedError) as error:
             self.loss = str(error)
             self.close()
             raise EngineDiedError(str(error)) from None
-        return logprobs
+        finally:
+            clock.clear(call)
 
     def close(self) -> None:
         """Stop calling the engine, and fail the pending requests with EngineDiedError."""
@@ -86,11 +94,15 @@ class EngineChannel:
             self.open = False
             for loop in self._loops:
                 loop.cancel()
-            for answer in self.pending.values():
-                if not answer.done():
-                    answer.set_exception(EngineDiedError(f"{self.actor.id} is gone"))
+            for pending in self.pending.values():
+                if not pending.ended.done():
+                    pending.ended.set_exception(EngineDiedError(f"{self.actor.id} is gone"))
             self.sent.set()
-            self._on_change()
+            self._time_pauses()
+            self._on_close()
+
+    def _time_pauses(self) -> None:
+        self._pauses.set(self.open and self.paused)
 
     def _start_loop(self, loop: Coroutine[None, None, None]) -> None:
         self._loops.append(asyncio.create_task(loop))
@@ -118,21 +130,26 @@ class EngineChannel:
 
     async def _receive(self) -> None:
         while True:
-            answers, state = await self.actor.remote.collect(self._caller, self.state)
+            answers, state, queued = await self.actor.remote.collect(self._caller, self.state)
             if state != self.state:
                 self.state = state
-                self._on_change()
+                self._time_pauses()
+            if queued is not None:
+                for number in (queued ^ self._queued) & self.pending.keys():
+                    changed = self.pending[number]
+                    changed.clock.set(changed, WAITING if number in queued else self._paused_seconds)
+                self._queued = queued
             for number, result in answers:
                 if isinstance(result, EngineDiedError):
                     raise result
-                if not (answer := self.pending.get(number)) or answer.done():
+                if not (pending := self.pending.get(number)) or pending.ended.done():
                     continue
                 if isinstance(result, Exception):
-                    answer.set_exception(result)
-                elif result.finish_reason:
-                    answer.set_result(result)
+                    pending.ended.set_exception(result)
                 else:
-                    self._chunks[number](result)
+                    pending.reply.add(result)
+                    if result.finish_reason:
+                        pending.ended.set_result(None)
             await self._let_batch_fill()
 
     async def _let_batch_fill(self) -> None:
@@ -144,18 +161,11 @@ class EngineChannel:
             await asyncio.sleep(_BATCHING_DELAY)
 
 
-def _take_chunk(chunks: list[Tokens], on_progress: OnProgress | None, chunk: Tokens) -> None:
-    if on_progress:
-        # The loop calls it, so that an exception in it does not close the channel that other requests share.
-        asyncio.get_running_loop().call_soon(on_progress, sum(map(len, chunks)), chunk)
-    chunks.append(chunk)
-
-
 class IsolatedChannel(EngineChannel):
     """A channel that reserves its engine while it has requests, so that no other caller's run beside them."""
 
-    def __init__(self, actor: Handle[EngineApi], caller: str, on_change: Callable[[], None]) -> None:
-        super().__init__(actor, caller, on_change)
+    def __init__(self, actor: Handle[EngineApi], caller: str, on_close: Callable[[], None]) -> None:
+        super().__init__(actor, caller, on_close)
         self.holders: Counter[Hashable] = Counter()
         """The number of requests of each attempt that holds the reservation or waits for it."""
         self.holders_at_death = 0
@@ -168,20 +178,21 @@ class IsolatedChannel(EngineChannel):
         return super().paused or (bool(self.holders) and not self._reserved.is_set())
 
     @asynccontextmanager
-    async def reserved(self, holder: Hashable) -> AsyncIterator[None]:
+    async def reserved(self, holder: Hashable, clock: SampleClock) -> AsyncIterator[None]:
         """Wait until the engine runs this channel's requests alone, and keep it so for the length of the block."""
         self.holders[holder] += 1
         self._holders_changed.set()
-        self._on_change()
+        self._time_pauses()
         try:
-            await self._reserved.wait()
+            with clock.waiting():
+                await self._reserved.wait()
             if not self.open:
                 raise EngineDiedError(f"{self.actor.id} is gone")
             yield
         finally:
             self.holders -= Counter([holder])
             self._holders_changed.set()
-            self._on_change()
+            self._time_pauses()
 
     def close(self) -> None:
         if self.open:
@@ -197,7 +208,7 @@ class IsolatedChannel(EngineChannel):
             await self._until(lambda: bool(self.holders))
             await self.actor.remote.reserve(self._caller)
             self._reserved.set()
-            self._on_change()
+            self._time_pauses()
             await self._until(lambda: not self.holders)
             self._reserved.clear()
             await self.sent.wait()

@@ -1,22 +1,23 @@
-"""The client through which a process calls the engines of one model. If an engine dies, its requests go to another.
+"""The client through which a process calls one model's engines. If an engine dies, its replies go on in another.
 
 A request that was in two engines when they died is a suspect, and is sent again only in isolation. A runner's attempt
 reports that as its `crash`, and the scheduler quarantines its slice. Any other process isolates the request itself.
+A long reply is likelier to meet deaths by chance, so one whose reply had grown in that engine counts for half.
 """
 
 import asyncio
 import copy
-import time
-from collections.abc import Awaitable, Callable, Collection, Hashable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Self, TypeVar
 
 from rollstream.cluster.handles import ActorLostError, Directory, Handle
 from rollstream.cluster.ids import ActorId
 from rollstream.config import Config
-from rollstream.engines.channel import EngineChannel, IsolatedChannel, OnProgress
+from rollstream.engines.channel import EngineChannel, IsolatedChannel
+from rollstream.engines.chunks import PartialReply
+from rollstream.engines.clock import SampleClock
 from rollstream.engines.host import EngineDiedError
 from rollstream.engines.isolation import is_isolated, isolated_name
 from rollstream.engines.protocol import Completion, EngineApi, EngineInfo, Request
@@ -27,7 +28,7 @@ from rollstream.wire.leases import EngineCrash
 
 A = TypeVar("A")
 R = TypeVar("R")
-_Method = Callable[[EngineChannel, A], Awaitable[R]]
+_Method = Callable[[EngineChannel, A, SampleClock], Awaitable[R]]
 
 _DEATHS_TO_SUSPECT = 2
 _SOLO_DEATHS_TO_REFUSE = 2
@@ -40,43 +41,23 @@ class Affinity:
     engine: ActorId | None = None
 
 
-class IdleClock:
-    """The total time for which any of several causes kept requests from running. Deadlines exclude that time."""
-
-    def __init__(self) -> None:
-        self._causes: set[Hashable] = set()
-        self._total, self._since = 0.0, 0.0
-
-    def seconds(self) -> float:
-        return self._total + (time.monotonic() - self._since if self._causes else 0)
-
-    def set(self, cause: Hashable, idle: bool) -> None:
-        self._total, self._since = self.seconds(), time.monotonic()
-        self._causes.add(cause) if idle else self._causes.discard(cause)
-
-
 class AttemptRequests:
     """What the requests of one attempt share, whichever model they go to."""
 
-    def __init__(self, isolated: bool, clock: IdleClock) -> None:
-        self.isolated, self._clock = isolated, clock
+    def __init__(self, isolated: bool) -> None:
+        self.isolated = isolated
         self.crash: EngineCrash | None = None
         """The death that the attempt is suspected of. From then on its requests wait until it is stopped."""
-        self._stopped_at = 0.0
 
     def suspect(self, crash: EngineCrash) -> None:
-        if not self.crash:
-            self.crash, self._stopped_at = crash, time.monotonic() - self._clock.seconds()
-
-    def idle_seconds(self) -> float:
-        return time.monotonic() - self._stopped_at if self.crash else self._clock.seconds()
+        self.crash = self.crash or crash
 
 
 class _ChannelPool:
     """One caller's channels to the engines of one model."""
 
-    def __init__(self, caller: str, clock: IdleClock) -> None:
-        self._caller, self._clock = caller, clock
+    def __init__(self, caller: str) -> None:
+        self._caller = caller
         self.channels: dict[ActorId, EngineChannel] = {}
         self.available = asyncio.Event()
         self.refresh()
@@ -90,20 +71,19 @@ class _ChannelPool:
     def open_channels(self) -> list[EngineChannel]:
         return [channel for channel in self.channels.values() if channel.open]
 
-    async def choose(self, affinity: Affinity) -> EngineChannel:
+    async def choose(self, affinity: Affinity, clock: SampleClock) -> EngineChannel:
         """Return the channel to the affinity's engine, or else to the least loaded one. Waits until there is one."""
         channel = self.channels.get(affinity.engine) if affinity.engine else None
         if not channel or not channel.open:
             while not (channels := self.open_channels()):
-                await self.available.wait()
+                with clock.waiting():
+                    await self.available.wait()
             channel = min(channels, key=_preference)
             affinity.engine = channel.actor.id
         return channel
 
     def refresh(self) -> None:
-        channels = self.open_channels()
-        self.available.set() if channels else self.available.clear()
-        self._clock.set(self, not channels or any(channel.paused for channel in channels))
+        self.available.set() if self.open_channels() else self.available.clear()
 
 
 def _preference(channel: EngineChannel) -> tuple[bool, int]:
@@ -116,24 +96,18 @@ def _preference(channel: EngineChannel) -> tuple[bool, int]:
 class EngineClient:
     """Balances requests over the engines of one model, and provides that model's renderer."""
 
-    def __init__(
-        self,
-        caller: str,
-        directory: Directory,
-        config: Config,
-        model: str,
-        clocks: tuple[IdleClock, IdleClock | None] | None = None,
-    ) -> None:
+    def __init__(self, caller: str, directory: Directory, config: Config, model: str, isolates: bool = True) -> None:
         """`caller` is a name that is unique to this process, and `model` is a key of `config.engines`.
 
-        `clocks` are a runner's: one for ordinary requests, and one for isolated requests if it ever sends those.
+        `isolates` says whether the process ever sends isolated requests.
         """
         self._settings, self._base, self._directory = config.engines[model], config.base, directory
-        clock, isolated_clock = clocks or (IdleClock(), IdleClock())
-        self._pools = [_ChannelPool(caller, clock)]
+        self.name = f"{model}:{self._settings.model}"
+        """The model's name in the config, with the folder or repository that it stands for."""
+        self._pools = [_ChannelPool(caller)]
         """The channels for ordinary requests, and then those for isolated ones."""
-        if isolated_clock:
-            self._pools.append(_ChannelPool(isolated_name(caller), isolated_clock))
+        if isolates:
+            self._pools.append(_ChannelPool(isolated_name(caller)))
         self._updating, self._isolating = asyncio.Lock(), asyncio.Lock()
         self._loaded: tuple[EngineInfo, Renderer] | None = None
         self._attempt: AttemptRequests | None = None
@@ -185,46 +159,44 @@ class EngineClient:
         while not self._loaded:
             await self._pools[0].available.wait()
 
-    def generate(
-        self, request: Request, affinity: Affinity, on_progress: OnProgress | None = None
-    ) -> Awaitable[Completion]:
-        """Sample a whole reply.
+    def generate(self, request: Request, affinity: Affinity) -> Awaitable[Completion]:
+        """Sample a whole reply."""
+        return self.complete(PartialReply(request), affinity, SampleClock())
 
-        With `request.chunk_tokens`, `on_progress` gets each chunk but the last as it arrives. If the engine dies, the
-        reply starts again on another, at offset 0.
-        """
-        method = partial(EngineChannel.generate, on_progress=on_progress) if on_progress else EngineChannel.generate
-        return self._route(method, request, affinity)
+    def complete(self, reply: PartialReply, affinity: Affinity, clock: SampleClock) -> Awaitable[Completion]:
+        """Sample the rest of a reply, and return all of it. If the engine dies, it goes on from its last chunk."""
+        return self._route(EngineChannel.generate, reply, affinity, clock)
 
-    def score(self, tokens: Ids, affinity: Affinity) -> Awaitable[Floats]:
-        return self._route(EngineChannel.score, tokens, affinity)
+    def score(self, tokens: Ids, affinity: Affinity, clock: SampleClock | None = None) -> Awaitable[Floats]:
+        return self._route(EngineChannel.score, tokens, affinity, clock or SampleClock())
 
-    async def _route(self, method: _Method[A, R], argument: A, affinity: Affinity) -> R:
+    async def _route(self, method: _Method[A, R], argument: A, affinity: Affinity, clock: SampleClock) -> R:
         """Call `method` on an engine, and again on another if that one dies, until the request is a suspect."""
-        attempt, deaths = self._attempt, 0
+        attempt, deaths = self._attempt, 0.0
         if attempt and attempt.isolated:
-            return await self._route_isolated(method, argument, affinity)
+            return await self._route_isolated(method, argument, affinity, clock)
         while deaths < _DEATHS_TO_SUSPECT:
-            channel = await self._choose(self._pools[0], affinity)
+            channel = await self._choose(self._pools[0], affinity, clock)
             try:
-                return await method(channel, argument)
+                return await method(channel, argument, clock)
             except EngineDiedError:
-                deaths += channel.state != "held"
-                if attempt and deaths == _DEATHS_TO_SUSPECT:
+                if channel.state != "held":
+                    deaths += 0.5 if isinstance(argument, PartialReply) and argument.length > argument.resumed else 1
+                if attempt and deaths >= _DEATHS_TO_SUSPECT:
                     attempt.suspect(EngineCrash(str(channel.actor.id), channel.loss))
         if attempt:
-            await _until_stopped()
+            await _until_stopped(clock)
         async with self._isolating:
-            return await self._route_isolated(method, argument, affinity)
+            return await self._route_isolated(method, argument, affinity, clock)
 
-    async def _route_isolated(self, method: _Method[A, R], argument: A, affinity: Affinity) -> R:
+    async def _route_isolated(self, method: _Method[A, R], argument: A, affinity: Affinity, clock: SampleClock) -> R:
         attempt, deaths = self._attempt, 0
         while deaths < _SOLO_DEATHS_TO_REFUSE:
-            channel = await self._choose(self._pools[1], affinity)
+            channel = await self._choose(self._pools[1], affinity, clock)
             assert isinstance(channel, IsolatedChannel)
             try:
-                async with channel.reserved(attempt):
-                    return await method(channel, argument)
+                async with channel.reserved(attempt, clock):
+                    return await method(channel, argument, clock)
             except EngineDiedError:
                 if channel.state != "held" and attempt:
                     attempt.suspect(EngineCrash(str(channel.actor.id), channel.loss, channel.holders_at_death))
@@ -232,21 +204,16 @@ class EngineClient:
         loss = channel.loss or f"{channel.actor.id} is gone"
         raise PermanentError(f"a request crashed or hung its engine twice while it ran alone: {loss}")
 
-    async def _choose(self, pool: _ChannelPool, affinity: Affinity) -> EngineChannel:
-        channel = await pool.choose(affinity)
+    async def _choose(self, pool: _ChannelPool, affinity: Affinity, clock: SampleClock) -> EngineChannel:
+        channel = await pool.choose(affinity, clock)
         if self._attempt and self._attempt.crash:
-            await _until_stopped()
+            await _until_stopped(clock)
         return channel
 
     async def flush(self) -> None:
         """Wait until every abort so far has reached its engine."""
         for channel in self._channels():
             await channel.sent.wait()
-
-    def idle_seconds(self) -> float:
-        """Return the total time for which the attempt's engines could not serve it. Deadlines exclude that time."""
-        assert self._attempt, "only an attempt has deadlines"
-        return self._attempt.idle_seconds()
 
     def close(self) -> None:
         for channel in self._channels():
@@ -256,6 +223,7 @@ class EngineClient:
         return [channel for pool in self._pools for channel in pool.channels.values()]
 
 
-async def _until_stopped() -> None:
+async def _until_stopped(clock: SampleClock) -> None:
     """Wait for the scheduler to stop the attempt. An exception might be caught by the workflow, and become a reward."""
-    await asyncio.Future()
+    with clock.waiting():
+        await asyncio.Future()

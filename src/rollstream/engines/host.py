@@ -1,6 +1,7 @@
 """The actor that hosts an engine. Requests and answers travel in batches, so that many share one Ray call."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -11,10 +12,11 @@ from rollstream.cluster.actors import Supervised
 from rollstream.config import Config
 from rollstream.engines.capabilities import Capabilities
 from rollstream.engines.isolation import Reservation, is_isolated
-from rollstream.engines.protocol import Engine, EngineAnswer, EngineApi, EngineInfo, Request, ServingState
+from rollstream.engines.protocol import Collected, Engine, EngineAnswer, EngineApi, EngineInfo, Request, ServingState
 from rollstream.engines.registry import make_engine, resolve_kind
 from rollstream.engines.watchdog import Watchdog, probe_request
 from rollstream.errors import PermanentError, RollstreamError, describe
+from rollstream.util.aio import wait_for
 from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids
@@ -23,6 +25,8 @@ from rollstream.wire.tokens import Tokens
 from rollstream.wire.weights import Layout
 
 _LONG_POLL_SECONDS = 10.0
+_REPORT_SECONDS = 0.2
+"""How often a caller hears of chunks and of queued requests. No one waits for those, so they share a call."""
 
 
 class EngineDiedError(RollstreamError):
@@ -37,13 +41,16 @@ class _Caller:
     in_engine: int = 0
     """How many of its requests are past every gate."""
     running: dict[int, asyncio.Task[Tokens]] = field(default_factory=dict)
+    admitted: dict[int, Request] = field(default_factory=dict)
+    """The running requests that are past every gate."""
     answers: list[EngineAnswer] = field(default_factory=list)
+    ended: bool = False
+    """Whether any of the answers ends its request."""
+    queued: set[int] = field(default_factory=set)
+    """The queued requests that the caller was last told of."""
+    report_due: float = 0
     changed: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when an answer is ready, or the engine pauses or resumes."""
-
-    def answer(self, number: int, result: Tokens | RollstreamError) -> None:
-        self.answers.append((number, result))
-        self.changed.set()
+    """Set when a request ends, when the first starts, and when the engine pauses or resumes."""
 
 
 class EngineHost(Supervised, EngineApi):
@@ -95,21 +102,35 @@ class EngineHost(Supervised, EngineApi):
 
     async def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
         state = self._caller(caller)
+        if requests and not state.running:
+            state.report_due = time.monotonic() + _REPORT_SECONDS
+            state.changed.set()
         for number, request in requests:
             task = state.running[number] = asyncio.create_task(self._generate(state, number, request))
             task.add_done_callback(partial(self._queue_answer, state, number))
         await _abort([state.running[number] for number in aborts if number in state.running])
 
-    async def collect(self, caller: str, known: ServingState) -> tuple[list[EngineAnswer], ServingState]:
-        state = self._caller(caller)
+    async def collect(self, caller: str, known: ServingState) -> Collected:
+        state, deadline, queued = self._caller(caller), time.monotonic() + _LONG_POLL_SECONDS, None
         self._reservation.renew(caller)
-        if not state.answers and known == self._serving_state(state):
-            state.changed.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LONG_POLL_SECONDS):
-                    await state.changed.wait()
-        answers, state.answers = state.answers, []
-        return answers, self._serving_state(state)
+        while (now := time.monotonic()) < deadline:
+            if now >= state.report_due:
+                state.report_due, queued = now + _REPORT_SECONDS, self._queue_change(state)
+                if state.answers or queued is not None:
+                    break
+            if state.ended or known != self._serving_state(state):
+                break
+            await wait_for(state.changed, (state.report_due if state.running else deadline) - now)
+        answers, state.answers, state.ended = state.answers, [], False
+        return Collected(answers, self._serving_state(state), queued)
+
+    def _queue_change(self, state: _Caller) -> set[int] | None:
+        """Return the caller's requests that wait at a gate or in the engine's queue, unless it knows those already."""
+        queued = state.running.keys() - state.admitted.keys()
+        if engine := self._engine:
+            queued.update(number for number, request in state.admitted.items() if engine.is_queued(request))
+        known, state.queued = state.queued & state.running.keys(), queued
+        return None if queued == known else queued
 
     async def forget(self, callers: Sequence[str]) -> None:
         gone = [self._callers.pop(caller) for caller in callers if caller in self._callers]
@@ -208,6 +229,7 @@ class EngineHost(Supervised, EngineApi):
         """Run a request, queue the chunks of its reply as they come, and return the last one."""
         self._capabilities.check_request(request)
         async with self._admitted(state) as engine:
+            state.admitted[number] = request
             if not request.chunk_tokens or "chunks" not in self._capabilities:
                 return await engine.generate(request)
             sent = 0
@@ -216,10 +238,10 @@ class EngineHost(Supervised, EngineApi):
                 nonlocal sent
                 sent += len(chunk)
                 self._started_watchdog().progress()
-                state.answer(number, chunk)
+                state.answers.append((number, chunk))
 
             reply = await engine.generate(request, on_chunk)
-            return reply[sent:]
+            return reply[sent:] if sent else reply
 
     def _started_watchdog(self) -> Watchdog:
         assert self._watchdog is not None
@@ -227,10 +249,13 @@ class EngineHost(Supervised, EngineApi):
 
     def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[Tokens]) -> None:
         del state.running[number]
+        state.admitted.pop(number, None)
         if not task.cancelled():
             error = task.exception()
             self._served += error is None
-            state.answer(number, self._portable_error(error) if error else task.result())
+            state.answers.append((number, self._portable_error(error) if error else task.result()))
+            state.ended = True
+            state.changed.set()
 
     def _portable_error(self, error: BaseException) -> RollstreamError:
         """Convert an error to one that a caller can load without the engine's packages.

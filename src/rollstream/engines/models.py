@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from rollstream.cluster.handles import Directory
 from rollstream.config import Config
 from rollstream.config.engine import SamplingConfig
 from rollstream.engines.client import Affinity, EngineClient
-from rollstream.engines.protocol import Request
+from rollstream.engines.protocol import Completion, Request
 from rollstream.errors import ContextFullError as ContextFullError  # Release 0.1.0 has it at this path.
 from rollstream.errors import PermanentError, describe
 from rollstream.rendering.conversation import Conversation, checked
@@ -53,14 +53,27 @@ def fit_request(client: EngineClient, prompt: Ids, sampling: Sampling, seed: int
     return Request(prompt, sampling, seed)
 
 
+class ModelCaller:
+    """Sends a `Model`'s calls to its engines. A sample has a subclass, which answers from its journal where it can."""
+
+    def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Awaitable[Completion]:
+        """Sample a reply. Unless the request is `seeded`, its seed is the caller's to choose."""
+        if not seeded:
+            request.seed = secrets.randbits(62)
+        return client.generate(request, Affinity())
+
+    def score(self, client: EngineClient, tokens: Ids) -> Awaitable[Floats]:
+        return client.score(tokens, Affinity())
+
+
 class Model:
     """One of the run's models, for replies and logprobs that are not recorded for training.
 
     Await its methods in async code, and call them without `await` in blocking code.
     """
 
-    def __init__(self, client: EngineClient, bridge: Bridge, seeds: Iterator[int] | None = None) -> None:
-        self._client, self._bridge, self._seeds = client, bridge, seeds
+    def __init__(self, client: EngineClient, bridge: Bridge, caller: ModelCaller) -> None:
+        self._client, self._bridge, self._caller = client, bridge, caller
 
     def reply(self, messages: str | Sequence[Message], *, seed: int | None = None, **sampling: Any) -> Any:
         """Sample one reply.
@@ -77,8 +90,6 @@ class Model:
         Raises:
             ContextFullError: The messages fill the model's context.
         """
-        if seed is None:
-            seed = next(self._seeds) if self._seeds else secrets.randbits(62)
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self._bridge.call(self._reply(messages, with_overrides(Sampling(), sampling), seed))
 
@@ -93,13 +104,14 @@ class Model:
         """
         return self._bridge.call(self._score(np.asarray(tokens, np.int32)))
 
-    async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int) -> str:
+    async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int | None) -> str:
         await self._client.ready()
         renderer = self._client.renderer
         prompt = renderer.prompt(Conversation(checked(messages)))
-        request = fit_request(self._client, prompt.ids, sampling, seed)
+        request = fit_request(self._client, prompt.ids, sampling, seed or 0)
         request.stop_ids = renderer.stop_ids()
-        completion = cut_at_stop(renderer.tokenizer, await self._client.generate(request, Affinity()), sampling.stop)
+        completion = await self._caller.generate(self._client, request, seeded=seed is not None)
+        completion = cut_at_stop(renderer.tokenizer, completion, sampling.stop)
         text = renderer.tokenizer.decode(completion.ids)
         if not renderer.thought_is_text:
             end_token = renderer.end_token(completion.ids, completion.finish_reason, None, sampling.stop)
@@ -111,7 +123,7 @@ class Model:
         limit = self._client.info.max_length
         if tokens.ndim != 1 or not 2 <= len(tokens) <= limit:
             raise PermanentError(f"score takes a flat list of 2 to {limit} token ids, not shape {tokens.shape}")
-        return await self._client.score(tokens, Affinity())
+        return await self._caller.score(self._client, tokens)
 
 
 class Models:
@@ -122,14 +134,14 @@ class Models:
     """
 
     def __init__(
-        self, clients: Mapping[str, EngineClient], bridge: Bridge | None = None, seeds: Iterator[int] | None = None
+        self, clients: Mapping[str, EngineClient], bridge: Bridge | None = None, caller: ModelCaller | None = None
     ) -> None:
-        self._clients, self._bridge, self._seeds = clients, bridge or Bridge(), seeds
+        self._clients, self._bridge, self._caller = clients, bridge or Bridge(), caller or ModelCaller()
 
     def __getitem__(self, name: str) -> Model:
         if name not in self._clients:
             raise PermanentError(f"the config's `models` has no {name!r}: {suggest(name, self._clients)}")
-        return Model(self._clients[name], self._bridge, self._seeds)
+        return Model(self._clients[name], self._bridge, self._caller)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._clients)

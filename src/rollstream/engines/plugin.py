@@ -27,8 +27,9 @@ def load_engine_class(kind: str, base: Path) -> type[Engine]:
     for name in _COROUTINES:
         if not inspect.iscoroutinefunction(getattr(found, name)):
             raise InputError(f"the engine {kind!r}: {name} must be an `async def` that returns its result")
-    if inspect.iscoroutinefunction(found.check):
-        raise InputError(f"the engine {kind!r}: check must be a plain `def`")
+    for name in ("check", "is_queued"):
+        if inspect.iscoroutinefunction(getattr(found, name)):
+            raise InputError(f"the engine {kind!r}: {name} must be a plain `def`")
     return found
 
 
@@ -57,6 +58,8 @@ class PluginEngine(Engine):
 
         def forward(chunk: Tokens) -> None:
             chunks.append(self._checked(request, chunk, since, whole=False))
+            if sum(map(len, chunks)) >= request.sampling.max_tokens:
+                raise PermanentError(f"the engine {self.config.kind!r} sent the end of a reply as a chunk")
             on_chunk(chunks[-1])
 
         reply = self._checked(request, await self._inner.generate(request, forward), since)
@@ -81,6 +84,9 @@ class PluginEngine(Engine):
         if fault:
             raise PermanentError(f"the engine {self.config.kind!r} returned {fault}")
         return tokens
+
+    def is_queued(self, request: Request) -> bool:
+        return self._inner.is_queued(request)
 
     async def score(self, tokens: Ids) -> Floats:
         logprobs = np.asarray(await self._inner.score(tokens), np.float32)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -72,6 +72,10 @@ class Request(msgspec.Struct, array_like=True):
     """The prompt's media, in the order of their placeholders."""
     chunk_tokens: int = 0
     """The number of tokens after which the caller wants the next chunk of the reply, or 0 for no chunks."""
+    chunk_seconds: float = 0
+    """The time between chunks that the caller prefers. An engine may hold a chunk back, and let it grow, until then."""
+    offset: int = 0
+    """How many of the prompt's last tokens are the start of this reply, which was interrupted. It may be ignored."""
 
 
 OnChunk = Callable[[Tokens], None]
@@ -106,6 +110,14 @@ class Engine(ABC):
         Raises:
             PermanentError: The request is at fault, and would fail again.
         """
+
+    def is_queued(self, request: Request) -> bool:
+        """Return whether a request still waits for the engine to start on it. Its sample's clock stops meanwhile.
+
+        Args:
+            request: The very object that a running call of `generate` was given.
+        """
+        return False
 
     async def score(self, tokens: Ids) -> Floats:
         """Return the logprob, at temperature 1, of each token but the first, given the tokens before it.
@@ -155,6 +167,15 @@ ServingState = Literal["serving", "paused", "held"]
 """
 
 
+class Collected(NamedTuple):
+    """An engine's news for one caller."""
+
+    answers: list[EngineAnswer]
+    state: ServingState
+    queued: set[int] | None
+    """The numbers of the caller's requests that wait in a queue, or None if they are those that it was last told."""
+
+
 class EngineApi(ActorApi, Protocol):
     """The methods of an engine's actor: first those that runners call, then those of the scheduler's weight sync.
 
@@ -168,8 +189,8 @@ class EngineApi(ActorApi, Protocol):
     def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> Awaitable[None]:
         """Start numbered requests and abort earlier ones. Returns once the aborts have reached the engine."""
 
-    def collect(self, caller: str, known: ServingState) -> Awaitable[tuple[list[EngineAnswer], ServingState]]:
-        """Wait for answers, or until the engine's state differs from `known`. Returns the answers and that state."""
+    def collect(self, caller: str, known: ServingState) -> Awaitable[Collected]:
+        """Wait for answers, for a change in the queue, or until the engine's state differs from `known`."""
 
     def forget(self, callers: Sequence[str]) -> Awaitable[None]:
         """Abort the requests of callers that have died."""

@@ -1,6 +1,7 @@
 """An engine with no model and a set latency, for tests, drills and benchmarks."""
 
 import asyncio
+import math
 import random
 import string
 import zlib
@@ -76,21 +77,31 @@ class SimEngine(Engine, EngineCore):
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         reply, seconds = self._reply(request), self._args.seconds(request.seed)
-        if on_chunk:
-            starts = range(0, len(reply), request.chunk_tokens)
-            seconds /= len(starts)
-            for start in starts[:-1]:
-                await asyncio.sleep(seconds)
-                on_chunk(reply[start : start + request.chunk_tokens])
+        if request.offset:
+            seconds *= len(reply) / (request.offset + len(reply))
+        if on_chunk and seconds >= request.chunk_seconds:
+            per_token = seconds / len(reply)
+            size = max(request.chunk_tokens, math.ceil(request.chunk_seconds / per_token) if per_token else 0)
+            for end in range(size, len(reply), size):
+                await asyncio.sleep(size * per_token)
+                seconds -= size * per_token
+                on_chunk(reply[end - size : end])
         if seconds:
             await asyncio.sleep(seconds)
         return reply
+
+    def _scripted(self, request: Request) -> Ids:
+        """Return the one of `replies` that the seed picks, or the rest of the one that an interrupted reply began."""
+        replies = self._replies
+        if offset := request.offset:
+            replies = [each[offset:] for each in replies if np.array_equal(each[:offset], request.prompt[-offset:])]
+        return replies[request.seed % len(replies)]
 
     def _reply(self, request: Request) -> Tokens:
         ids, logprobs = expected(request.prompt, request.seed, request.sampling.max_tokens)
         ended = False
         if self._replies:
-            reply = self._replies[request.seed % len(self._replies)]
+            reply = self._scripted(request)
             ids, ended = reply[: len(ids)], len(reply) <= len(ids)
         elif self.config.tokenizer:
             ids = self._letters[ids - ord("a")]

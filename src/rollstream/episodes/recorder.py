@@ -33,7 +33,8 @@ class PolicySampler(Protocol):
 
     async def sample(
         self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
-    ) -> Completion: ...
+    ) -> tuple[Completion, int]:
+        """Return a reply, and the seed that it was sampled with."""
 
 
 @dataclass(eq=False, slots=True)
@@ -107,17 +108,19 @@ class Recorder:
         if force_call or constraint:
             conversation.force = "call" if force_call else "answer"
             conversation.forced_tool = force_call if isinstance(force_call, str) else None
+        extended = parent
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
         try:
-            completion = await self._policy.sample(ids, sampling, renderer.stop_ids(tools), constraint)
+            completion, seed = await self._policy.sample(ids, sampling, renderer.stop_ids(tools), constraint)
         except ContextFullError:
             if self.turns:
-                (parent or self.turns[-1]).overflow = True
+                (extended or self.turns[-1]).overflow = True
             raise
         if constraint:
             completion.arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
-        completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls and not constraint)
+        read_calls = read_calls and not constraint
+        completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, seed)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
         if not parent:
@@ -155,7 +158,7 @@ class Recorder:
         return None, self.renderer.prompt(conversation, known)
 
     def _read(
-        self, prompt: Prompt, completion: Completion, sampling: Sampling, tools: Tools, read_calls: bool
+        self, prompt: Prompt, completion: Completion, sampling: Sampling, tools: Tools, read_calls: bool, seed: int
     ) -> tuple[Completion, str, ParsedReply, Message]:
         """Return a reply's tokens up to any stop string, its text before that string, its parts and its message."""
         renderer, stop = self.renderer, sampling.stop
@@ -166,7 +169,7 @@ class Recorder:
             prompt = replace(prompt, prefill=prompt.prefill + _dropped_space(renderer, prompt.ids, completion.ids))
         end_token = renderer.end_token(completion.ids, completion.finish_reason, tools, stop)
         # The stop string is parsed with the rest, since it may be the marker that closes a thought or a call.
-        parsed = renderer.parse(prompt, completion.ids, whole, end_token, tools if read_calls else None)
+        parsed = renderer.parse(prompt, completion.ids, whole, end_token, tools if read_calls else None, seed)
         text = before_stop(whole, stop) if stop else whole
         if rest := whole[len(text) :]:
             parsed.content, parsed.without_calls = _without(parsed.content, rest), _without(parsed.without_calls, rest)

@@ -1,20 +1,33 @@
-"""Samples the policy for one episode, within the settings and the deadline of its attempt."""
+"""Makes one sample's model calls, through its journal and within the settings and the deadline of its attempt."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from rollstream.config.root import POLICY
+from rollstream.engines.chunks import CHUNK_SECONDS, PartialReply
 from rollstream.engines.client import Affinity, EngineClient
-from rollstream.engines.models import fit_request
-from rollstream.engines.protocol import Completion, Constraint
-from rollstream.episodes.seeds import derive
+from rollstream.engines.models import ModelCaller, fit_request
+from rollstream.engines.protocol import Completion, Constraint, Request
+from rollstream.episodes.journal.entries import Chunk, Returned
+from rollstream.episodes.journal.journal import CURRENT_SCOPE, Journal, Scope
+from rollstream.errors import PermanentError
 from rollstream.rendering.conversation import Conversation, Prompt
 from rollstream.rendering.renderer import Renderer
 from rollstream.store.episodes.agent_sessions import AgentSessions
-from rollstream.wire import Ids, Sampling
+from rollstream.util.seeds import derive
+from rollstream.wire import Floats, Ids, Sampling
 from rollstream.wire.leases import Lease
+from rollstream.wire.tokens import Tokens
+
+_CHUNK_TOKENS = 4
+"""The fewest tokens in a chunk. Chunks go by time, but for a user's engine that ignores `chunk_seconds`."""
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class Deadline:
@@ -51,14 +64,26 @@ class AttemptContext:
     """The cache of `Sampler.first_prompt`: its last argument and result."""
 
 
-class Sampler:
-    """The `PolicySampler` of one sample, which derives a seed for each call from the sample's own."""
+class Sampler(ModelCaller):
+    """One sample's `PolicySampler`, and the caller behind its `ctx.models`.
 
-    __slots__ = ("attempt", "calls", "renderer", "seed")
+    A call's seed follows from the sample's seed and the call's key, so it does not depend on the order of chats that
+    run at once. The sample's first turn has the sample's own seed.
+    """
 
-    def __init__(self, attempt: AttemptContext, seed: int) -> None:
-        self.attempt, self.seed, self.calls = attempt, seed, 0
+    __slots__ = ("attempt", "journal", "renderer", "root", "seed", "started")
+
+    def __init__(self, attempt: AttemptContext, seed: int, journal: Journal) -> None:
+        self.attempt, self.seed, self.journal = attempt, seed, journal
         self.renderer: Renderer = attempt.models[POLICY].renderer
+        self.root = Scope(journal)
+        self.started = False
+        """Whether the sample has had its first turn."""
+
+    def scope(self) -> Scope:
+        """Return the scope of the running code. That is the workflow's own on a thread that has none."""
+        current = CURRENT_SCOPE.get()
+        return current if current and current.journal is self.journal else self.root
 
     def first_prompt(self, conversation: Conversation) -> Prompt:
         """Render and encode a first prompt. The last one is cached, since a task's samples mostly share it."""
@@ -69,9 +94,77 @@ class Sampler:
 
     async def sample(
         self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
-    ) -> Completion:
-        client = self.attempt.models[POLICY]
-        request = fit_request(client, prompt, sampling, derive(self.seed, self.calls) if self.calls else self.seed)
+    ) -> tuple[Completion, int]:
+        client, scope = self.attempt.models[POLICY], self.scope()
+        if scope.is_step:
+            raise PermanentError(
+                "a recorded step cannot generate in a chat, since a rerun that skips the step would lack those turns: "
+                'generate outside the step, or use ctx.models["policy"] for a reply that is not trained on'
+            )
+        request = fit_request(client, prompt, sampling, self.seed)
         request.stop_ids, request.constraint = stop_ids, constraint
-        self.calls += 1
-        return await client.generate(request, self.attempt.affinity)
+        key = _key(scope, client, prompt, "turn", request.sampling, stop_ids, constraint)
+        if self.started or self.journal.has_seed(self.seed):
+            request.seed = derive(self.seed, key.hex())
+        self.started = True
+        return await self._reply(
+            client, request, scope, key, self.attempt.affinity, self.journal.versions
+        ), request.seed
+
+    async def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Completion:
+        scope, seed = self.scope(), str(request.seed) if seeded else None
+        key = _key(scope, client, request.prompt, "reply", request.sampling, request.stop_ids, seed)
+        if not seeded:
+            request.seed = derive(self.seed, key.hex())
+        return await self._reply(client, request, scope, key, Affinity(), set())
+
+    async def score(self, client: EngineClient, tokens: Ids) -> Floats:
+        journal, scope = self.journal, self.scope()
+        key = _key(scope, client, tokens, "score")
+        if (record := journal.claim(key)) and record.value is not None:
+            return np.frombuffer(record.value, "<f4").copy()
+        await journal.finish_replay()
+        logprobs = await client.score(tokens, Affinity(), journal.clock)
+        journal.add(Returned(key, scope.key, logprobs.astype("<f4").tobytes()))
+        return logprobs
+
+    async def _reply(
+        self, client: EngineClient, request: Request, scope: Scope, key: bytes, affinity: Affinity, versions: set[int]
+    ) -> Completion:
+        """Return a reply: what the journal has of it, and the rest from an engine. Its versions go into `versions`."""
+        journal = self.journal
+        chunks: Sequence[Tokens] = ()
+        if record := journal.claim(key):
+            request.seed, chunks = record.seed, record.chunks
+            versions.update(version for chunk in chunks for _, _, version in chunk.spans)
+            if chunks[-1].finish_reason:
+                return _copy(Tokens.join(chunks))
+        elif journal.replaying:
+            await journal.finish_replay()
+
+        def on_chunk(chunk: Tokens) -> None:
+            journal.add(Chunk(key, scope.key, request.seed, _copy(chunk)))
+            for span in chunk.spans:
+                versions.add(span[2])
+
+        # A constrained reply cannot go on from a chunk. It is streamed all the same, so that its wait in a queue shows.
+        request.chunk_tokens = request.sampling.max_tokens if request.constraint else _CHUNK_TOKENS
+        request.chunk_seconds = CHUNK_SECONDS
+        reply = PartialReply(request, chunks, on_chunk)
+        replayed = reply.length
+        completion = await client.complete(reply, affinity, journal.clock)
+        journal.resumed += reply.resumed - replayed
+        return completion
+
+
+def _key(scope: Scope, client: EngineClient, tokens: Ids, *settings: object) -> bytes:
+    """Return the key of a model call, given all besides its tokens that decides the answer."""
+    digest = hashlib.blake2b(_encode((scope.key, client.name, settings)), digest_size=16)
+    digest.update(tokens.tobytes())
+    return scope.next_key(digest.digest())
+
+
+def _copy(tokens: Tokens) -> Tokens:
+    """Return a copy of tokens, since a workflow may change what it is given."""
+    arrays = {name: array.copy() for name, array in tokens.arrays.items()}
+    return Tokens(tokens.ids.copy(), tokens.logprobs.copy(), tokens.finish_reason, tokens.spans.copy(), arrays)

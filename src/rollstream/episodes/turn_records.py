@@ -1,4 +1,7 @@
-"""The records in which Redis keeps the calls of an agent session, so that any runner can rebuild its turns."""
+"""An outside agent's calls as results in its sample's journal, from which any runner rebuilds the turns.
+
+A workflow makes its calls again on a rerun, and an agent does not. So these records have a turn's prompt too.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +18,13 @@ from rollstream.wire import Message, Sampling, Span
 
 
 class _CallRecord(msgspec.Struct):
-    """One call as Redis keeps it. A call that got no reply has no `messages`."""
+    """One call. A call that got no reply has no `messages`."""
 
     format: int
     overflow: bool = msgspec.field(default=False, name="filled")
-    """Whether the call got no reply because the context was full."""
+    """Up to format 2: whether the call got no reply because the context was full."""
+    overflowed: list[int] = []
+    """For a call that got no reply, the calls so far after whose turns no further reply would fit."""
     parent: int = 0
     messages: list[Message] = []
     """The messages that follow the parent's."""
@@ -43,21 +48,25 @@ def encode_turn(turn: Turn, parent: int) -> bytes:
     return msgspec.json.encode(_record_of(turn, parent))
 
 
-def encode_refusal(*, overflow: bool) -> bytes:
-    """Encode a call that got no reply. `overflow` says whether the reason was a full context."""
-    return msgspec.json.encode(_CallRecord(formats.GATEWAY_RECORD.version, overflow=overflow))
+def encode_refusal(overflowed: list[int]) -> bytes:
+    """Encode a call that got no reply, with the numbers of the calls whose turns have `overflow` set."""
+    return msgspec.json.encode(_CallRecord(formats.GATEWAY_RECORD.version, overflowed=overflowed))
 
 
 def decode_turns(records: Mapping[int, bytes]) -> dict[int, Turn]:
     """Return the turn of each call that got a reply, by number. `records` must be in the order of the calls."""
     turns: dict[int, Turn] = {}
+    overflowed: set[int] = set()
     for number, data in records.items():
         record = msgspec.json.decode(data, type=_CallRecord)
         formats.GATEWAY_RECORD.check(record.format, "a recorded call")
         if record.messages:
             turns[number] = _turn_of(record, turns[record.parent] if record.parent else None)
         elif record.overflow and turns:
-            turns[max(turns)].overflow = True
+            overflowed.add(max(turns))
+        overflowed.update(record.overflowed)
+    for number in overflowed & turns.keys():
+        turns[number].overflow = True
     return turns
 
 

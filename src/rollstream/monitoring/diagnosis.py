@@ -174,7 +174,10 @@ def _admission_paused(run: StatusFields) -> Diagnosis | None:
     all_scoring = run["held"] == "pipeline" and not run["running"]
     if not all_scoring and (not run["held"] or any(task["seconds"] is not None for task in awaited)):
         return None
-    usage = f"{size(run['bytes'] + run['other_bytes'])} (pipeline.max_bytes is {size(run['max_bytes'])})"
+    held = run["bytes"] + run["journal_bytes"] + run["other_bytes"]
+    usage = f"{size(held)} (pipeline.max_bytes is {size(run['max_bytes'])})"
+    if run["held"] == "journals":
+        return Diagnosis("paused", f"paused: Redis holds {usage}, most of it in the journals of running samples")
     if run["held"] == "pipeline":
         waiting = counted(run["scoring"], "group")
         return Diagnosis("paused", f"paused: Redis holds {usage}, and rewards or operators have {waiting} to finish")

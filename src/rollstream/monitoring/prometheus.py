@@ -11,6 +11,13 @@ from rollstream.monitoring.data_quality import KINDS
 from rollstream.monitoring.diagnosis import STATES
 from rollstream.monitoring.status import RunStatus
 
+_RECOVERY = {
+    "tokens_resumed": "Tokens that were not generated again after a crash.",
+    "tokens_redone": "Journalled tokens that a resumed sample could not use.",
+    "episodes_diverged": "Samples whose rerun departed from their journal.",
+    "episodes_restarted": "Times that a sample started over, because its recorded steps could not be resumed.",
+}
+
 
 def exposition(run: RunStatus) -> bytes:
     """Render a run's status in Prometheus's text format."""
@@ -29,6 +36,7 @@ class _Snapshot(Collector):
         run, gauge, counter = self._run, self._gauge, self._counter
         actor_stats = {"runner": run["runners"], "engine": run["engines"]}
         pending = {state: run[state] for state in ("queued", "running", "scoring")}
+        held = run["bytes"] + run["journal_bytes"] + run["other_bytes"]
         waits = [task["seconds"] or 0 for task in run["oldest"]]
 
         yield gauge("state", "1 for the state that the run is in.", {s: s == run["state"] for s in STATES}, "state")
@@ -44,6 +52,8 @@ class _Snapshot(Collector):
         yield counter("tasks_finished", "Tasks with a final outcome.", final, "outcome")
         yield counter("samples", "Samples of the tasks that have an outcome.", run["samples"], "outcome")
         yield counter("response_tokens", "Response tokens of those samples.", run["tokens"], "outcome")
+        for name, text in _RECOVERY.items():
+            yield counter(name, text, run["recovery"][name])
         yield gauge("reward_mean", "Mean reward of the training samples so far.", run["mean_reward"])
         yield gauge("oldest_task_seconds", "How long the oldest admitted task has taken.", max(waits, default=0))
         yield counter("steps_ready", "Steps whose groups are complete.", run["sealed"])
@@ -54,7 +64,8 @@ class _Snapshot(Collector):
         yield gauge("oldest_step_seconds", "How long the oldest unacknowledged step has been ready.", step_age)
         yield gauge("weights_version", "The latest version of the weights.", run["version"])
         yield gauge("weights_step", "The trainer's step of the weights that every engine has.", run["weights_step"])
-        yield gauge("held_bytes", "Bytes of the run in Redis.", run["bytes"] + run["other_bytes"])
+        yield gauge("held_bytes", "Bytes of the run in Redis.", held)
+        yield gauge("journal_bytes", "Those of them in the journals of running samples.", run["journal_bytes"])
         yield gauge("held_bytes_limit", "The bytes at which admission pauses.", run["max_bytes"])
         yield gauge("unarchived_records", "Records that the archive lacks.", run["position"] - run["archived"])
         up = Counter(dict.fromkeys(("scheduler", "pipeline", *actor_stats), 0))

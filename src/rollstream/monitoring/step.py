@@ -5,6 +5,7 @@ from statistics import fmean, pstdev
 
 from rollstream.monitoring.reduce import by_sample, reduce, summarize
 from rollstream.wire import Group
+from rollstream.wire.journal import RECOVERY
 
 
 def of_step(groups: Sequence[Group], staleness: int) -> dict[str, float]:
@@ -16,6 +17,7 @@ def of_step(groups: Sequence[Group], staleness: int) -> dict[str, float]:
     actions = sum(map(len, sampled))
 
     metrics = reduce(summary.metrics for summary in summaries)
+    metrics |= {name: metrics.pop(f"{name}:sum", 0) for name in RECOVERY}
     metrics |= {"groups": len(groups), "samples": len(lengths), "action_tokens": actions, "staleness": staleness}
     if rewards:
         metrics |= {"reward_std": pstdev(rewards), "reward_min": min(rewards), "reward_max": max(rewards)}

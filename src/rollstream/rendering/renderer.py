@@ -8,7 +8,6 @@ It relies on three invariants:
 - Tools are offered only if the calls that the template renders are parsed back exactly (`round_trip`).
 """
 
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -29,6 +28,7 @@ from rollstream.rendering.template import ANSWER, QUESTION, RAW, ChatTemplate, p
 from rollstream.rendering.tokenizer import load_tokenizer
 from rollstream.rendering.tool_calls import ToolCall, Tools
 from rollstream.rendering.tool_support import ToolSupport, calling, link_results, new_call_id, probe_call
+from rollstream.util.seeds import derive
 from rollstream.wire import Ids, Message
 
 _MAX_SHAPES = 1024
@@ -112,13 +112,19 @@ class Renderer:
         token = self.tokenizer.special_tokens.get(last, "") if finish_reason == "stop" else ""
         return "" if token and any(string in token or string.endswith(token) for string in stop) else token
 
-    def parse(self, prompt: Prompt, ids: Ids, text: str, end_token: str, tools: Tools = None) -> ParsedReply:
-        """Split the reply to a prompt. `text` is its ids decoded, and without `tools` nothing in it is a call."""
+    def parse(
+        self, prompt: Prompt, ids: Ids, text: str, end_token: str, tools: Tools = None, seed: int = 0
+    ) -> ParsedReply:
+        """Split the reply to a prompt. `text` is its ids decoded, and without `tools` nothing in it is a call.
+
+        The ids of calls derive from the reply's `seed`. They may enter later prompts, which a rerun must reproduce.
+        """
         layout = self._calls.layout if tools else self._plain
         reply = self._decoder.parse(layout, prompt.markers, prompt.prefill, ids, text, end_token, tools)
         if reply.calls:
+            digits = [f"{derive(seed, index) >> 26:x}" for index in range(len(reply.calls))]
             reply.calls = [
-                replace(call, id=call.id or new_call_id(self.template, call.name, index, secrets.token_hex(5)))
+                replace(call, id=call.id or new_call_id(self.template, call.name, index, digits[index]))
                 for index, call in enumerate(reply.calls)
             ]
         return reply

@@ -28,6 +28,7 @@ from rollstream.stack.verify.aof import naming_damage
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
+from rollstream.store.tasks.cleanups import Cleanups
 from rollstream.util.aio import cancel, race
 from rollstream.weights.cleanup import remove_unannounced
 
@@ -76,6 +77,8 @@ class Stack:
             yield
         finally:
             await cancel(watch)
+            if self.config.episode_cleanup and not self.supervisor.failure:
+                await self._await_cleanups()
             with suppress(RollstreamError, TimeoutError):
                 await asyncio.wait_for(History(self.store.log, None).flush(timeout=10), 12)
 
@@ -88,6 +91,14 @@ class Stack:
                 while (
                     any(p.role == "runner" for p in await registry.processes()) or (await self.store.ledger()).scoring
                 ):
+                    await asyncio.sleep(0.1)
+
+    async def _await_cleanups(self) -> None:
+        """Wait up to `runners.drain_timeout` for the hooks of the episodes that have ended, if any runner is up."""
+        cleanups, registry = Cleanups(self.store.client), self.store.registry
+        with suppress(RollstreamError, TimeoutError):
+            async with asyncio.timeout(self.config.runners.drain_timeout):
+                while await cleanups.episode_owners() and any(p.role == "runner" for p in await registry.processes()):
                     await asyncio.sleep(0.1)
 
     async def failed(self) -> None:

@@ -13,7 +13,7 @@ from rollstream.store.keys import Key, scoring_queue
 
 # This much disk stays free for the work in flight, and for an embedded Redis, which exits if it cannot write.
 _DISK_RESERVE = 256 << 20
-_COUNTED_BY_SCRIPTS = {Key.PARTS, Key.RESULTS, Key.DEAD_SAMPLES, Key.EXPERIENCES, Key.ASIDES, Key.BLOB}
+_COUNTED_BY_SCRIPTS = {Key.EPISODES, Key.PARTS, Key.RESULTS, Key.DEAD_SAMPLES, Key.EXPERIENCES, Key.ASIDES, Key.BLOB}
 _SAMPLES = 64
 """How many of a key's entries, or of the scoring jobs, are measured to estimate the size of all."""
 
@@ -53,7 +53,7 @@ async def record_full(client: RedisClient, disk: str | None, memory: str | None)
 
 
 async def measure_other_bytes(client: RedisClient, config: Config) -> None:
-    """Estimate and record the size of all that the run has in Redis but its groups, which the scripts count exactly."""
+    """Estimate and record the size of all that the run has in Redis but what the scripts count exactly."""
     # Some hosted servers forbid MEMORY USAGE. There only the groups count.
     with suppress(UnavailableError, ResponseError):
         queue = f"rq:queue:{scoring_queue(client.name)}"

@@ -13,8 +13,9 @@ T = TypeVar("T")
 class SharedValue(Generic[T]):
     """A typed value that every process of a run can read and set. None means that it is not set."""
 
-    def __init__(self, client: RedisClient, field: str, type_: type[T]) -> None:
-        self._client, self._field, self._type = client, field, type_
+    def __init__(self, client: RedisClient, field: str, type_: type[T], *, wake: bool = False) -> None:
+        """With `wake`, a change wakes the scheduler."""
+        self._client, self._field, self._type, self._wake = client, field, type_, wake
 
     async def get(self) -> T | None:
         value = await self._client.call("HGET", self._client.key(Key.NOTES), self._field)
@@ -22,14 +23,14 @@ class SharedValue(Generic[T]):
 
     async def set(self, value: T | None) -> None:
         fields = {"set": [], "delete": [self._field]} if value is None else {"set": [self._field], "delete": []}
-        await self._client.run("put", {"hash": Key.NOTES} | fields, [msgspec.json.encode(value)])
+        await self._client.run("put", {"hash": Key.NOTES, "wake": self._wake} | fields, [msgspec.json.encode(value)])
 
 
 class Control:
     """The values that decide what a run's processes do."""
 
     def __init__(self, client: RedisClient) -> None:
-        self.runner_count = SharedValue(client, "runners", int)
+        self.runner_count = SharedValue(client, "runners", int, wake=True)
         """How many runners the scheduler keeps, in place of `runners.count`. At 0 it drains them all."""
         self.evaluated_version = SharedValue(client, "evaluated", int)
         """The eval barrier: the latest version of the weights whose eval tasks the feeder has all submitted."""

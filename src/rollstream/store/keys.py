@@ -34,13 +34,14 @@ class Key(StrEnum):
     Settings: `pacing`, a record.
     Leadership: `leader` (the last holder of the lock), `epoch`.
     Ledger: `seq`, `submitted`, `pending:KIND`, `scoring`, `lost`, `outcome:NAME`, `samples:NAME`, `tokens:NAME`,
-    `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended` (1 at the end of the training data).
+    `recovery:NAME`, `reward_sum`, `reward_count`, `train_batches`, `closed_batches`, `ended` (1 at the end of the
+    training data).
     Admission: `admitted:LANE` (the last `seq` admitted or skipped), `skipped:LANE:POOL` (see `lib/pools.lua`),
     `admitted:late` (how many skipped tasks have been admitted), `places` (the last score given out in `inflight`),
     `full:disk` and `full:memory` (messages, while full), `deaths` (the circuit breaker's record of the latest deaths of
     one cause).
     Memory (see `tasks/lua/lib/memory.lua`): `bytes` (of the groups in `experiences` and `asides`), `work_bytes`,
-    `unowned_bytes`, `dead_bytes`, `other_bytes`.
+    `unowned_bytes`, `episode_bytes`, `dead_bytes`, `other_bytes`.
     Dynamic timeout: `slices` and `slice_ms`, the number and total time of the training slices that succeeded.
     Log: the latest `position`, `offset` and `sealed` step; the last step that the trainer has `acked` and `awaited`.
     Archive: `archived` (a position), `archived_offset`, `archived_step`, `unarchived_bytes`, `archive_wanted`
@@ -94,16 +95,28 @@ class Key(StrEnum):
 
     The record has more fields that only Lua reads: `lane`, `number` (its batch's), `place` (its score in `inflight`),
     `parts` (how many it has in `parts`), `result` (its entry in `results`), `bytes` (of its payloads in either),
-    `blobs` (the references among those), `workflow`, and `late` (its number in `admitted:late`, if it was skipped).
+    `blobs` (the references among those), `workflow`, `late` (its number in `admitted:late`, if it was skipped),
+    `journalled` (whether it has any key in `episodes`), and each slice's `origin` (its first lease's token).
     """
     INFLIGHT = auto()
     """Sorted set: the `seq` of each admitted training task that has no outcome, in the order of admission."""
     PARTS = auto()
     """Hash: `SEQ:N` to the Nth payload of samples that a task has committed, until its group goes to `results`."""
+    EPISODES = auto()
+    """Hash: the journals of samples that are not committed (see `episodes/journals.py`).
+
+    `SEQ:SAMPLE` is a journal's head: its `episode`, its numbers of `batches`, `pieces` and `bytes`, the `runner` that
+    wrote last, and the name of any `cleanup`. `SEQ:SAMPLE:N` is its Nth piece.
+    """
+    EPISODE_STEPS = auto()
+    """Sorted set: `SEQ:SAMPLE` of running training tasks, by the trainer step of the oldest weights in its turns."""
     EVENTS = auto()
     """Stream: entries that wake the scheduler. Each has `changes`, a list of `Change` that may be empty."""
     CLEANUPS = auto()
-    """Hash: the id of each attempt whose clean-up hook has yet to run, to `ACTOR/TOKEN` of the runner that owns it."""
+    """Hash: each clean-up that has yet to run, to `ACTOR` or `ACTOR/TOKEN` of the runner that owns it.
+
+    Its name is an attempt's id, or `episode/` and the id of an episode that has ended.
+    """
     RESULTS = auto()
     """Stream: generated groups that await their verdict, read by the consumer group `pipeline`.
 
@@ -194,9 +207,9 @@ class Key(StrEnum):
     OUTSIDE_CALLS = auto()
     """Hash: the agents' calls, by session name and call number.
 
-    `NAME:request:NUMBER` is a call's request until it is answered, and then `NAME:answer:NUMBER` and `NAME:turn:NUMBER`
-    are its answer and its recorded turn. `NAME:key:NUMBER` has the call's idempotency key and its request's digest, and
-    `NAME:keyed:KEY` maps either of those back to the number.
+    `NAME:request:NUMBER` is a call's request until it is answered, and then `NAME:answer:NUMBER` is its answer.
+    `NAME:key:NUMBER` has the call's idempotency key and its request's digest, and `NAME:keyed:KEY` maps either of those
+    back to the number. Up to format 2, `NAME:turn:NUMBER` had the call's turn, which is now in the sample's journal.
     """
     OUTSIDE_NEWS = auto()
     """Stream: recent topics that have changed, which wake the gateway and the runners."""

@@ -10,6 +10,7 @@ from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
 from rollstream.store.control import Control, StatusNotes
+from rollstream.store.episodes.journals import Journals
 from rollstream.store.keys import Key
 from rollstream.store.log.streams import Log
 from rollstream.store.registry import Registry
@@ -33,6 +34,7 @@ class Store:
         """What tells the run from the one whose folder it is a copy of, if it is one. It is set by `open`."""
         self.batches = Batches(self.client)
         self.leases = Leases(self.client)
+        self.journals = Journals(self.client)
         self.results = Results(self.client)
         self.blobs = Blobs(self.client)
         self.log = Log(self.client)

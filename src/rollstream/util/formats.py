@@ -19,13 +19,14 @@ class Format:
             )
 
 
-REDIS_KEYS = Format(2)
+REDIS_KEYS = Format(3)
 PAYLOAD = Format(3)
 ARCHIVE = Format(2)
 CHECKPOINT = Format(2)
 READER_STATE = Format(1)
 SCORER_JOB = Format(2)
-GATEWAY_RECORD = Format(2)
+GATEWAY_RECORD = Format(3)
+EPISODE_JOURNAL = Format(1)
 RAW_COPY = Format(1)
 ADDRESS_FILE = Format(2)
 SECRETS_FILE = Format(1)

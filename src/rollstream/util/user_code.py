@@ -11,6 +11,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
+from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -29,18 +30,18 @@ class UserThread:
         threading.Thread(target=self._work, name="rollstream-user", daemon=True).start()
 
     async def call(self, function: Callable[[], T], on_cancel: Callable[[], None] | None = None) -> T:
-        """Run a blocking function on this thread, and return its result.
+        """Run a blocking function on this thread with the caller's context variables, and return its result.
 
         Nothing can stop a thread, so a cancelled call runs `on_cancel` and then waits until `function` ends. That way
         whoever cancelled sees that it is stuck. A second cancellation leaves the thread behind.
         """
-        loop = asyncio.get_running_loop()
+        loop, context = asyncio.get_running_loop(), copy_context()
         ended: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
         def job() -> None:
             outcome: tuple[Any, BaseException | None]
             try:
-                outcome = function(), None
+                outcome = context.run(function), None
             except BaseException as error:
                 outcome = None, error
             with suppress(RuntimeError):  # The loop has closed meanwhile.

@@ -37,7 +37,7 @@ class Slice(msgspec.Struct, omit_defaults=True):
     failure: Failure | None = None
     """The latest of those failures."""
     crashes: int = 0
-    """The number of runners and engines whose death or freeze the slice is suspected of."""
+    """The number of runners and engines whose death or freeze the slice is suspected of, since it last advanced."""
     company: int = 0
     """The most slices that may run together on the quarantine runner if this is one of them, or 0 for no limit."""
     solo_crashes: int = 0
@@ -80,6 +80,8 @@ class Lease(msgspec.Struct, array_like=True):
     isolated: bool = False
     """Whether its requests may run only in an engine that is reserved for them."""
     pool: Pool = "workflows"
+    last: bool = False
+    """Whether no retry is left, so that one sample's failure ends the task."""
 
 
 class EngineCrash(msgspec.Struct, frozen=True):
@@ -104,6 +106,12 @@ class Commit(msgspec.Struct, omit_defaults=True):
     """How long the attempt took, which feeds the dynamic timeout."""
     n: int = 0
     """The number of samples in the whole task."""
+    resumed: bool = False
+    """Whether the attempt went on from journals, so that `seconds` says nothing of how long a slice takes."""
+    early: bool = False
+    """Whether the attempt goes on, and this only stores the samples that have finished so far."""
+    without_task: bool = False
+    """Whether the payload has a placeholder for the task, since an earlier one of the group has the task itself."""
 
 
 class Change(msgspec.Struct, omit_defaults=True):
@@ -116,5 +124,7 @@ class Change(msgspec.Struct, omit_defaults=True):
     """The slice's new state, or None if this only reports progress."""
     left: int = 0
     """The number of samples that the running lease has yet to finish, in a report of progress."""
+    advanced: bool = False
+    """Whether every running sample of that lease is further than in any earlier attempt."""
     closing: bool = False
     """Whether the task is to end with a partial group, so that its running leases must stop and commit."""

@@ -1,15 +1,15 @@
 """The context that a workflow gets beside its task."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollstream.engines.models import Models
+from rollstream.episodes.journal.journal import Journal
+from rollstream.episodes.journal.steps import run_step
 from rollstream.episodes.recorder import Recorder
 from rollstream.episodes.sampler import AttemptContext, Deadline, Sampler
-from rollstream.episodes.seeds import derive
-from rollstream.util.bridge import Bridge
+from rollstream.errors import PermanentError
 from rollstream.wire import Message
 from rollstream.workflows.chat import Chat
 from rollstream.workflows.tools import Tool, Toolbox
@@ -23,10 +23,10 @@ _NO_TOOLS = Toolbox(())
 class Context:
     """A workflow's second argument: one sample's access to the run's models and tools."""
 
-    def __init__(self, attempt: AttemptContext, sample: int, seed: int, deadline: Deadline) -> None:
+    def __init__(self, attempt: AttemptContext, sample: int, seed: int, deadline: Deadline, journal: Journal) -> None:
         # The runner uses these private attributes too. Workflows must not.
-        self._attempt, self._deadline, self._sampler = attempt, deadline, Sampler(attempt, seed)
-        self._bridge = Bridge()
+        self._attempt, self._deadline, self._sampler = attempt, deadline, Sampler(attempt, seed, journal)
+        self._journal, self._bridge = journal, journal.bridge
         self._models: Models | None = None
         self.sample: int = sample
         """The index of this sample among the task's `n`, from 0."""
@@ -42,6 +42,15 @@ class Context:
         return f"{lease.token if lease else 'debug'}-{self.sample}"
 
     @property
+    def episode_id(self) -> str:
+        """An id that stays the same while this sample is resumed, and is new whenever it starts over.
+
+        Use it to name a sandbox that outlives its runner. The `episode_cleanup` hook gets it.
+        """
+        self._journal.totals.named = True
+        return self._journal.episode_id
+
+    @property
     def time_left(self) -> float:
         """The seconds until this attempt is cancelled."""
         return self._deadline.time_left()
@@ -50,8 +59,7 @@ class Context:
     def models(self) -> Models:
         """The config's auxiliary models by name, and as `policy` the one that is being trained."""
         if self._models is None:
-            seeds = map(partial(derive, self.seed, "models"), itertools.count())
-            self._models = Models(self._attempt.models, self._bridge, seeds)
+            self._models = Models(self._attempt.models, self._bridge, self._sampler)
         return self._models
 
     @property
@@ -81,6 +89,27 @@ class Context:
             toolbox = Toolbox(attempt.task_tools, attempt.tools)
         recorder = Recorder(self._sampler, {**attempt.template_kwargs, **chat_template_kwargs})
         return Chat(messages, toolbox, recorder, attempt.sampling, self._bridge)
+
+    def step(self, function: Callable[..., Any], /, *args: Any, once: bool = False, **kwargs: Any) -> Any:
+        """Call a function and [record its result](episodes.md#recorded-steps), so that a rerun does not call it again.
+
+        Await this in async code, and call it without `await` in blocking code.
+
+        Args:
+            function: A function, blocking or async.
+            *args: Its arguments.
+            once: Whether it must never run twice. If a crash interrupts it, the episode starts over.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The result as it is stored, also on the first run: a tuple as a list, and a dataclass as a dict.
+
+        Raises:
+            PermanentError: The result cannot be stored, or takes more than 4 MiB.
+        """
+        if not callable(function):
+            raise PermanentError(f"ctx.step takes a function and then its arguments, not {function!r:.80}")
+        return run_step(self._sampler.scope(), partial(function, *args, **kwargs), once)
 
     def openai(self) -> "Recording":
         """Return OpenAI clients that record what they sample, for agent code. This needs the `openai` extra."""

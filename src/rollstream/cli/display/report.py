@@ -36,12 +36,17 @@ def _totals(run: RunStatus) -> Iterator[Sequence[str]]:
             steps += f"; step {run['acked'] + 1:,} has been ready for {duration(trainer['oldest_seconds'])}"
         yield "Steps", steps
         yield "Weights", f"version {run['version']:,}, of step {run['weights_step']:,}"
+    if any((recovery := run["recovery"]).values()):
+        tokens = f"{counted(recovery['tokens_resumed'], 'token')} resumed, {recovery['tokens_redone']:,} redone"
+        episodes = f"{counted(recovery['episodes_diverged'], 'episode')} diverged"
+        yield "Recovery", f"{tokens}; {episodes}, {recovery['episodes_restarted']:,} started over"
     if run["stopped"]:
         return
     for name in ("placement", "feeder"):
         if run["notes"][name]:
             yield name.capitalize(), run["notes"][name]
-    usage = f"{size(run['bytes'])} of groups and {size(run['other_bytes'])} of other data"
+    journals = f", {size(run['journal_bytes'])} of journals" if run["journal_bytes"] else ""
+    usage = f"{size(run['bytes'])} of groups{journals} and {size(run['other_bytes'])} of other data"
     yield "Redis", f"{usage}, of at most {size(run['max_bytes'])}"
     for label, load in (("Runners", "sample"), ("Engines", "request")):
         actors = run[label.lower()]

@@ -1,5 +1,6 @@
 """Implements `rollstream debug`: runs one task with the real workflow, engine and reward, all in this process."""
 
+import secrets
 from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
@@ -13,11 +14,12 @@ from rollstream.cluster.local import LocalActors
 from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.client import EngineClient
+from rollstream.engines.clock import SampleClock
 from rollstream.engines.models import Models
 from rollstream.engines.protocol import EngineApi
 from rollstream.episodes.grader import Grader, Graders, fill_messages
+from rollstream.episodes.journal.journal import Journal
 from rollstream.episodes.sampler import Deadline
-from rollstream.episodes.seeds import derive
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.rendering.tokenizer import Tokenizer
@@ -25,6 +27,7 @@ from rollstream.runners.executor import Executor
 from rollstream.stack.actors import build
 from rollstream.util import user_code
 from rollstream.util.logs import printable
+from rollstream.util.seeds import derive
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
 
@@ -55,12 +58,14 @@ async def run_here(config: Config, task: Task) -> None:
             await client.use([engine.id])
         attempt, graders = executor.attempt_context(task, clients), Graders(config)
         for sample in range(task.n):
-            context = Context(attempt, sample, derive(config.seed, "debug", task.id, sample), Deadline())
+            journal = Journal(SampleClock(), f"debug{secrets.token_hex(4)}-{sample}")
+            context = Context(attempt, sample, derive(config.seed, "debug", task.id, sample), Deadline(), journal)
             try:
                 experiences = await executor.run(deepcopy(task), context)
             finally:
-                if executor.cleanup:
-                    await user_code.call(partial(executor.cleanup, context.attempt_id))
+                for hook, name in zip(executor.hooks, (context.attempt_id, context.episode_id), strict=True):
+                    if hook:
+                        await user_code.call(partial(hook, name))
             for experience in experiences:
                 if experience.reward is None and "reward_from" not in experience.info and (grader := graders.of(task)):
                     fill_messages(experience, task)

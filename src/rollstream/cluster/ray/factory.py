@@ -52,10 +52,18 @@ class _ActorWrapper:
         self._target = build(config, actor_id, RayDirectory(config.name, run_id), has_gpu)
         self._orphan_timeout = config.scheduler.orphan_timeout
         self._watchdog: asyncio.Task[None] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         if actor_id.replica.role == "runner":
-            on_sigterm(lambda: setattr(self._target, "leaving", True))
+            on_sigterm(self._leave)
+
+    def _leave(self) -> None:
+        """Have a runner save its work at once, and ask to be drained. This runs in a signal handler."""
+        self._target.leaving = True
+        if self._loop:
+            asyncio.run_coroutine_threadsafe(self.call("drain", (), {}), self._loop)
 
     async def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._loop = asyncio.get_running_loop()
         self._watchdog = self._watchdog or asyncio.create_task(self._exit_when_orphaned())
         try:
             if method == "heartbeat":

@@ -20,6 +20,7 @@ from transformers.utils import logging as transformers_logging
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.chunks import ChunkTimer
 from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
@@ -62,6 +63,7 @@ class _Listener:
 
     answer: asyncio.Future[Tokens]
     on_chunk: OnChunk | None
+    timer: ChunkTimer
     sent: int = 0
 
     def update(self, generation: Generation) -> None:
@@ -70,7 +72,7 @@ class _Listener:
             self.answer.set_exception(outcome)
         elif outcome is not None:
             self.answer.set_result(outcome)
-        elif self.on_chunk and len(generation.reply) - self.sent >= generation.request.chunk_tokens:
+        elif self.on_chunk and self.timer.take(len(generation.reply) - self.sent):
             self.on_chunk(generation.since(self.sent))
             self.sent = len(generation.reply)
 
@@ -88,6 +90,8 @@ class TransformersEngine(Engine, EngineCore):
         self._thread = ThreadPoolExecutor(1, "model")
         self._arrivals: list[Generation] = []
         self._listeners: dict[Generation, _Listener] = {}
+        self._generations: dict[int, Generation] = {}
+        """The same generations, by the `id` of their requests."""
         self._has_work = asyncio.Event()
         self._stepping: asyncio.Task[None] | None = None
         self._fatal_error: str | None = None
@@ -140,7 +144,8 @@ class TransformersEngine(Engine, EngineCore):
         check_ids(request.prompt, self._vocab_size)
         generation = Generation(request, self._tokenizer, self._end_ids, await self._grammars.matcher(request))
         self.check()
-        listener = self._listeners[generation] = _Listener(asyncio.get_running_loop().create_future(), on_chunk)
+        listener = _Listener(asyncio.get_running_loop().create_future(), on_chunk, ChunkTimer(request))
+        self._listeners[generation], self._generations[id(request)] = listener, generation
         self._arrivals.append(generation)
         self._has_work.set()
         try:
@@ -148,6 +153,11 @@ class TransformersEngine(Engine, EngineCore):
         finally:
             generation.aborted = True
             del self._listeners[generation]
+            self._generations.pop(id(request), None)
+
+    def is_queued(self, request: Request) -> bool:
+        generation = self._generations.get(id(request))
+        return generation is not None and not generation.reply
 
     async def _step_loop(self) -> None:
         """Step the batcher whenever there are requests, and answer those that end."""

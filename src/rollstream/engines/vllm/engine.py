@@ -13,6 +13,7 @@ import psutil
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.chunks import ChunkTimer
 from rollstream.engines.common import check_ids, check_model
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
@@ -35,6 +36,8 @@ class VllmEngine(Engine, EngineCore):
         self._version = 0
         self._output = OutputTail()
         self._numbers = itertools.count()
+        self._queued: set[int] = set()
+        """The `id` of each streamed request that has no token yet."""
         self._llm: Any = None
         self._fatal_error: str | None = None
 
@@ -78,10 +81,13 @@ class VllmEngine(Engine, EngineCore):
             reply = await self._stream(request, on_chunk)
         else:
             output = (await self._run(request.prompt, **_sampling_params(request))).outputs[0]
-            reply = _tokens_of(output, _spans_of(output))
+            reply = _tokens_of([output], _spans_of(output))
         if matcher:
             await matcher.verify(reply, "its grammar failed in mid-reply, as the engine's log says")
         return reply
+
+    def is_queued(self, request: Request) -> bool:
+        return id(request) in self._queued
 
     async def _stream(self, request: Request, on_chunk: OnChunk) -> Tokens:
         """Run a request with an output for each step, and pass those on in chunks.
@@ -90,21 +96,30 @@ class VllmEngine(Engine, EngineCore):
         output arrives, which is right because `load` pauses vLLM first, and the result is compared with vLLM's.
         """
         chunks: list[Tokens] = []
-        steps: list[Tokens] = []
-        unsent = 0
+        steps: list[Any] = []
+        spans: list[Span] = []
+        timer = ChunkTimer(request)
 
         def on_output(output: Any) -> None:
-            nonlocal unsent
-            steps.append(_tokens_of(output, [(0, len(output.token_ids), self._version)]))
-            unsent += len(output.token_ids)
-            if unsent >= request.chunk_tokens and not output.finish_reason:
-                chunks.append(Tokens.join(steps))
+            self._queued.discard(id(request))
+            start = spans[-1][1] if spans else 0
+            end = start + len(output.token_ids)
+            steps.append(output)
+            spans.append((spans.pop()[0] if spans and spans[-1][2] == self._version else start, end, self._version))
+            if not output.finish_reason and timer.take(end):
+                chunks.append(_tokens_of(steps, spans.copy()))
                 steps.clear()
-                unsent = 0
+                spans.clear()
                 on_chunk(chunks[-1])
 
-        last = (await self._run(request.prompt, on_output, **_sampling_params(request))).outputs[0]
-        reply = Tokens.join([*chunks, *steps])
+        # vLLM reports nothing of a request before its first token, so the prefill counts as part of the wait.
+        self._queued.add(id(request))
+        try:
+            last = (await self._run(request.prompt, on_output, **_sampling_params(request))).outputs[0]
+        finally:
+            self._queued.discard(id(request))
+        reply = Tokens.join([*chunks, _tokens_of(steps, spans)] if steps else chunks)
+        reply.finish_reason = last.finish_reason
         if reply.spans != _spans_of(last):
             raise RollstreamError(f"the chunks of a reply have the spans {reply.spans}, and vLLM {_spans_of(last)}")
         return reply
@@ -213,9 +228,12 @@ def _spans_of(output: Any) -> list[Span]:
     return [(span.start, span.end, int(span.version)) for span in output.weight_versions]
 
 
-def _tokens_of(output: Any, spans: list[Span]) -> Tokens:
+def _tokens_of(outputs: list[Any], spans: list[Span]) -> Tokens:
+    """Return the tokens of consecutive outputs."""
+    ids = np.array([token for output in outputs for token in output.token_ids], np.int32)
     # Each position lists the sampled token first.
-    logprobs = np.array(output.logprobs.logprobs, np.float32)[output.logprobs.start_indices]
+    flat = [output.logprobs for output in outputs]
+    logprobs = np.array([each.logprobs[start] for each in flat for start in each.start_indices], np.float32)
     if not np.isfinite(logprobs).all():
         raise RollstreamError("the weights give logits that are not numbers")
-    return Tokens(np.array(output.token_ids, np.int32), logprobs, output.finish_reason or "", spans)
+    return Tokens(ids, logprobs, outputs[-1].finish_reason or "", spans)

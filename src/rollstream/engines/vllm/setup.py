@@ -21,6 +21,8 @@ _FIXED_ARGUMENTS = {
     "logprobs_mode": "processed_logprobs",
     "generation_config": "vllm",
     "worker_extension_cls": EXTENSION,
+    # An output of several steps could hold tokens from both sides of a weight update.
+    "stream_interval": 1,
 }
 _CONFIG_KEYS = {"model": "engine.model", "max_model_len": "engine.max_length"}
 # vLLM's `auto` keeps the backend that suited the first constraint for all later ones. With a reasoning parser, which

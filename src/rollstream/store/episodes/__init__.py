@@ -1,1 +1,1 @@
-"""Episodes in progress whose turns are kept in Redis."""
+"""Episodes in progress: their journals, and the mailboxes of those that outside agents play."""

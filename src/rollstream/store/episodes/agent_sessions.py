@@ -1,12 +1,13 @@
 """Agent sessions: the samples that outside agents play through the gateway.
 
 The gateway (`AgentSessions`) puts an agent's calls and its verdict in Redis. The runner that holds the sample's lease
-(`AgentSession`) answers the calls there. `lua/lib/sessions.lua` describes a session's states.
+(`AgentSession`) answers the calls there. A session is only that mailbox: the turns are in the sample's journal.
+`lua/lib/sessions.lua` describes a session's states.
 """
 
 import asyncio
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -185,16 +186,16 @@ class AgentSession:
             raise FencedError("this attempt has lost its lease")
         return SessionPoll(state.decode(), rest[0], [(number, request) for number, request in rest[1]], rest[2])
 
-    async def answer(self, number: int, answer: bytes, turn: bytes, *, sampled: bool) -> None:
-        """Store a call's answer together with its turn. `sampled` is False if the call was refused."""
-        await self.client.run("episodes/answer", self._args | {"number": number, "sampled": sampled}, [answer, turn])
+    async def answer(self, number: int, answer: bytes, *, sampled: bool) -> None:
+        """Store a call's answer. `sampled` is False if the call was refused."""
+        await self.client.run("episodes/answer", self._args | {"number": number, "sampled": sampled}, [answer])
 
-    async def turns(self, calls: int) -> dict[int, bytes]:
-        """Return the recorded turn of each of the first `calls` calls that has been answered, by number."""
-        fields = [f"{self.name}:turn:{number}" for number in range(1, calls + 1)]
+    async def old_turns(self, numbers: Sequence[int]) -> dict[int, bytes]:
+        """Return the turns that formats 1 and 2 of the keys kept beside these calls, by number."""
+        fields = [f"{self.name}:turn:{number}" for number in numbers]
         found = await self.client.call("HMGET", self.client.key(Key.OUTSIDE_CALLS), *fields) if fields else []
-        return {number: turn for number, turn in enumerate(found, 1) if turn}
+        return {number: turn for number, turn in zip(numbers, found, strict=True) if turn}
 
-    async def expire(self) -> None:
-        """End the session as expired, unless its agent has posted a reward."""
-        await self.client.run("episodes/expire", self._args)
+    async def expire(self) -> bool:
+        """End the session as expired, unless its agent has posted a reward. Returns whether it has ended."""
+        return bool(await self.client.run("episodes/expire", self._args))

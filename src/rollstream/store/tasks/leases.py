@@ -46,6 +46,8 @@ class Admission(msgspec.Struct):
     closes_in: float | None = None
     """The seconds until that batch is due to close."""
     breaker: Breaker | None = None
+    runners: int | None = None
+    """The value of `Control.runner_count`."""
     tasks: list[tuple[int, LiveTask, bytes]] = []
     """Each task's `seq`, record and encoded `Task`."""
 

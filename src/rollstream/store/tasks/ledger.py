@@ -5,7 +5,7 @@ import msgspec
 from rollstream.store.client import RedisClient
 from rollstream.util.formatting import counted, one_line
 from rollstream.util.logs import redact
-from rollstream.wire.journal import OUTCOMES
+from rollstream.wire.journal import OUTCOMES, RECOVERY
 
 
 class Breaker(msgspec.Struct):
@@ -50,6 +50,8 @@ class Ledger(msgspec.Struct, kw_only=True):
     """The number of samples, by their task's outcome."""
     tokens: dict[str, int]
     """The number of response tokens, by their task's outcome."""
+    recovery: dict[str, int] = {}
+    """The totals of `RECOVERY` over the groups that have an outcome."""
     mean_reward: float | None
     ended: bool
     """Whether the producers have signalled that no more training tasks will come."""
@@ -67,15 +69,17 @@ class Ledger(msgspec.Struct, kw_only=True):
     """The journal position up to which the archive is complete."""
     bytes: int
     """The size of all the groups in Redis: those in the pipeline, those delivered, and those of dead tasks."""
+    journal_bytes: int = 0
+    """The size of the journals of the samples in progress."""
     other_bytes: int = 0
-    """The size of the rest of the run in Redis, as last measured. `pipeline.max_bytes` bounds the sum of the two."""
+    """The size of the rest of the run in Redis, as last measured. `pipeline.max_bytes` bounds the sum of the three."""
     version: int
     weights_step: int
     """The trainer step of the oldest weights that any engine serves."""
     limit: int | None
     """The last step that may be admitted now."""
     held: str | None
-    """Why the next queued task is not admitted: `staleness`, `backpressure`, `pipeline`, `archive` or `dead`."""
+    """Why no task is admitted: `staleness`, `backpressure`, `pipeline`, `journals`, `archive` or `dead`."""
     breaker: Breaker | None = None
     """The circuit breaker, if `held` is `dead`."""
     full: str | None = None
@@ -110,6 +114,7 @@ async def read_ledger(client: RedisClient) -> Ledger:
         pending_train=get("pending:train"),
         samples=by_outcome("samples"),
         tokens=by_outcome("tokens"),
+        recovery={name: get(f"recovery:{name}") for name in RECOVERY},
         mean_reward=float(meta[b"reward_sum"]) / get("reward_count") if get("reward_count") else None,
         ended=bool(get("ended")),
         sealed=get("sealed"),
@@ -119,6 +124,7 @@ async def read_ledger(client: RedisClient) -> Ledger:
         offset=get("offset"),
         archived=get("archived"),
         bytes=sum(map(get, ("bytes", "work_bytes", "unowned_bytes", "dead_bytes"))),
+        journal_bytes=get("episode_bytes"),
         other_bytes=get("other_bytes"),
         version=get("version"),
         weights_step=get("weights_step"),

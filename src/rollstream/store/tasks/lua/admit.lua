@@ -1,5 +1,6 @@
 --include tasks/pacing
 --include tasks/pools
+--include weights/staleness
 -- Admits queued tasks until they have `args.samples` samples or pacing holds the next one back, and cuts each into
 -- slices. Retried training tasks go first, and the rest oldest first. It stops early once it has moved
 -- `args.bytes` of retried tasks' samples.
@@ -7,6 +8,7 @@
 -- `args.seen` is how far the caller has read each lane. If that is behind, after a lost reply or for a new leader, the
 -- script admits nothing and returns the admitted tasks that the caller has not seen. That makes it safe to repeat.
 if deposed() then return {'deposed'} end
+cancel_stale()
 
 local found, cursors, behind, moved = {}, {}, false, 0
 local function report(seq, record, payload)
@@ -135,5 +137,6 @@ local timer = call('ZRANGE', K.timers, 0, 0, 'WITHSCORES')
 return {'ok', found, encode({
   seen = cursors, behind = behind, closed_batches = get('closed_batches'), breaker = breaker_report(),
   slice_seconds = get('slice_ms') / 1000, slices = get('slices'),
+  runners = tonumber(call('HGET', K.notes, 'runners')),
   closes_next = timer[1], closes_in = timer[2] and tonumber(timer[2]) - now,
 })}

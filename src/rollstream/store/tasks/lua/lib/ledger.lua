@@ -69,6 +69,10 @@ local function tally(batch, seq, outcome, summary)
     if seq > m.last_seq then m.last, m.last_seq = value, seq end
     batch.metrics[name] = m
   end
+  for _, name in ipairs({'tokens_resumed', 'tokens_redone', 'episodes_diverged', 'episodes_restarted'}) do
+    local count = (summary.metrics or {})[name .. ':sum']
+    if count then add('recovery:' .. name, math.floor(count)) end
+  end
   add('samples:' .. outcome, summary.samples or 0)
   add('tokens:' .. outcome, summary.tokens or 0)
   if summary.rewards and batch.kind == 'train' then

@@ -4,14 +4,17 @@
 -- Pacing, which decides how far generation may run ahead of the trainer. A training task is admitted only if the step
 -- that it would join is at or below a limit, which is the lowest of these:
 -- - staleness: the step of the oldest weights being served, plus `max_lag`.
--- - backpressure, pipeline: while the run has `max_bytes` in Redis or Redis is out of memory, the step that the trainer
---   awaits. That step is let through because the trainer would otherwise wait for ever, and never free any memory.
+-- - backpressure, pipeline, journals: while the run has `max_bytes` in Redis or Redis is out of memory, the step that
+--   the trainer awaits. That one is let through, or the trainer would wait for ever and never free any memory.
 -- - archive: 0, while the disk is full or the groups not yet archived alone come to `max_bytes`.
 -- - dead: 0, while the circuit breaker is tripped.
 -- A task that ends undelivered stops counting towards its step, so another is admitted in its place.
 
--- Returns who has yet to free most of the memory, if the trainer holds none of it.
-local function backlog() return get('work_bytes') > get('unarchived_bytes') and 'pipeline' or 'archive' end
+-- Returns what holds most of the memory: the journals, the pipeline, or else the groups in `counter`, as `reason`.
+local function backlog(counter, reason)
+  if get('episode_bytes') > math.max(get('work_bytes'), get(counter)) then return 'journals' end
+  return get('work_bytes') > get(counter) and 'pipeline' or reason
+end
 
 -- Returns the last step whose groups may be admitted now (nil for any), and the name of the limit that applies.
 local function admission_limit()
@@ -20,18 +23,16 @@ local function admission_limit()
   if max_lag then limit, reason = get('weights_step') + max_lag, 'staleness' end
   if call('HEXISTS', K.meta, 'full:disk') == 1 then return 0, 'archive' end
   if is_full('bytes') then
-    if not pacing.trainer then return 0, backlog() end
+    if not pacing.trainer then return 0, backlog('unarchived_bytes', 'archive') end
     if reaches(get('unarchived_bytes'), pacing.max_bytes) then return 0, 'archive' end
     local awaited = math.max(get('acked') + 1, get('awaited'))
-    if not limit or awaited < limit then
-      limit, reason = awaited, get('work_bytes') > get('bytes') and 'pipeline' or 'backpressure'
-    end
+    if not limit or awaited < limit then limit, reason = awaited, backlog('bytes', 'backpressure') end
   end
   return limit, reason
 end
 
 -- Returns why no eval may be admitted now, or false. Evals never wait for the trainer, which may be waiting for them.
-local function evals_held() return is_full('unarchived_bytes') and backlog() end
+local function evals_held() return is_full('unarchived_bytes') and backlog('unarchived_bytes', 'archive') end
 
 -- Returns the step that the next training task would be admitted for, given its batch's number.
 local function next_step(batch_number)

@@ -1,4 +1,5 @@
 --include blobs/blobs
+--include episodes/journals
 -- The task queues. A lane is one of three streams, in which a task stays under its number (`seq`) from its submission
 -- to its outcome. An entry has the encoded task in `task`, and the fields that scripts need in `head`.
 local lanes = {tasks = K.tasks, evals = K.evals, retries = K.retries}
@@ -38,6 +39,7 @@ end
 
 -- Hands a task to the pipeline, with its stored parts and `last`, which need not be stored first.
 local function assemble(seq, task, last)
+  end_episodes(seq, task)
   local parts = take_parts(seq, task.parts)
   parts[#parts + 1] = last
   -- The parts are joined into one field, since a command built in Lua takes only some 8,000 arguments.
@@ -55,6 +57,7 @@ local function remove_task(seq, task)
   call('HDEL', K.live, text(seq))
   call('ZREM', K.inflight, text(seq))
   take_parts(seq, task.parts)
+  end_episodes(seq, task)
   -- A retried task's samples count as a dead group's until the task is admitted.
   add(task.admitted and 'work_bytes' or 'dead_bytes', -(task.bytes or 0))
   release_blobs(task.blobs or {})

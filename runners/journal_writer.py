@@ -1,0 +1,154 @@
+"""Keeps the journals of a runner's samples in Redis. Writes trail behind the samples, and many share one script."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+from rollstream.episodes.journal.entries import Entry, Totals, decode_batches, encode_batch
+from rollstream.episodes.journal.journal import Journal
+from rollstream.errors import FencedError
+from rollstream.runners.sample import Sample
+from rollstream.store.blobs.reference import SCRIPT_BYTES
+from rollstream.store.episodes.journals import Journals, JournalWrite, WriteCode
+from rollstream.wire.failure import Failure
+from rollstream.wire.leases import Lease
+
+
+class DurableJournal(Journal):
+    """The journal of a sample on a runner, with how much of it Redis has."""
+
+    def __init__(self, lease: Lease, sample: Sample, writer: "JournalWriter", on_fenced: Callable[[], None]) -> None:
+        super().__init__(sample.clock, f"e{lease.token}-{sample.number}")
+        self._lease, self._sample, self._writer, self._on_fenced = lease, sample, writer, on_fenced
+        self.batches = 0
+        """How many batches of this episode Redis has confirmed."""
+        self._written, self._whole, self._sent = 0, False, False
+        self._furthest_before = 0
+        self.loaded = False
+        """Whether an earlier attempt had left a journal."""
+        self.advanced = False
+        """Whether what Redis has confirmed is further than any earlier attempt got."""
+
+    async def open(self) -> None:
+        if self._lease.attempt == 1:
+            return
+        try:
+            with self.clock.waiting():
+                stored = await self._writer.journals.read(self._lease, self._sample.number)
+        except FencedError:
+            self._on_fenced()
+            await self._stop()
+        self._name, self.episode = f"e{stored.origin}-{self._sample.number}", stored.episode
+        totals, entries = Totals(), list[Entry]()
+        for totals, more in decode_batches(stored.data):  # noqa: B007
+            entries += more
+        self.batches, self._written, self._furthest_before = stored.batches, len(entries), totals.furthest
+        self.loaded = stored.batches > 0
+        self._load(totals, entries)
+
+    async def flush(self) -> None:
+        if self._sample.done:
+            raise asyncio.CancelledError  # A task that outlived its workflow must begin no effect.
+        with self.clock.waiting():
+            await asyncio.shield(self._writer.write(self))
+
+    def flush_soon(self) -> None:
+        if not self._sample.done:
+            self._writer.write(self)
+
+    def is_due(self, started_before: float) -> bool:
+        """Return whether there is anything to write. A sample that is too young for that waits, unless it has begun."""
+        is_old = self.batches > 0 or (self._sample.started or time.monotonic()) <= started_before
+        return is_old and len(self.entries) > self._written
+
+    def discard(self) -> None:
+        """End the episode of a sample that has failed, so that its retry starts afresh."""
+        if not self.keep and (self.batches or self._sent or self.totals.named):
+            self._clear()
+
+    async def _stop(self) -> NoReturn:
+        self._sample.stop()
+        await asyncio.Future()
+        raise AssertionError("a stopped sample is cancelled")
+
+    def _clear(self) -> None:
+        super()._clear()
+        self.batches, self._written, self._whole, self.cleanup = 0, 0, False, None
+        self._writer.write(self)
+
+    def next_batch(self) -> "tuple[JournalWrite, bytes, Callable[[WriteCode], bool]]":
+        """Return the next write, its data, and a function that takes its code and says whether it is settled."""
+        lease, count, progress = self._lease, len(self.entries), self.progress
+        self.totals.furthest, self._sent = max(self.totals.furthest, progress), True
+        write = JournalWrite(lease.seq, lease.index, lease.token, self._sample.number, self.episode, self.batches + 1)
+        write.whole, write.versions, write.cleanup = self._whole, sorted(self.versions), self.cleanup
+
+        def settle(code: WriteCode) -> bool:
+            if code == "fenced":
+                if not self._sample.done:  # One that has ended may have been committed since.
+                    self._on_fenced()
+            elif write.episode == self.episode:
+                self._whole, self._written = (True, 0) if code == "gap" else (False, count)
+                self.batches += code == "ok"
+                self.advanced |= code == "ok" and progress > self._furthest_before
+            return code != "gap"
+
+        return write, encode_batch(self.totals, self.entries[self._written :]), settle
+
+    def fail(self, error: Exception) -> None:
+        """Fail the sample for good, because an entry cannot be stored."""
+        self._sample.fail(Failure(f"its journal cannot be stored: {error}", permanent=True))
+
+
+class JournalWriter:
+    """Writes a runner's journals, one script at a time, so that each journal's batches arrive in order."""
+
+    def __init__(self, journals: Journals) -> None:
+        self.journals = journals
+        self._queue: dict[DurableJournal, asyncio.Future[None]] = {}
+        self._sending: list[asyncio.Future[None]] = []
+        self._has_work = asyncio.Event()
+
+    def write(self, journal: DurableJournal) -> "asyncio.Future[None]":
+        """Queue a journal's new entries. The future ends once Redis has them, and is cancelled if it never will."""
+        if journal not in self._queue:
+            self._queue[journal] = asyncio.get_running_loop().create_future()
+            self._has_work.set()
+        return self._queue[journal]
+
+    async def flush(self) -> None:
+        """Wait for every write that has been queued so far."""
+        if pending := [*self._sending, *self._queue.values()]:
+            await asyncio.wait(pending)
+
+    async def run(self) -> None:
+        while await self._has_work.wait():
+            taken, size = [], 0
+            while self._queue and size < SCRIPT_BYTES:
+                journal = next(iter(self._queue))
+                written = self._queue.pop(journal)
+                try:
+                    write, data, settle = journal.next_batch()
+                except TypeError as error:  # A user's engine may give an array of any type.
+                    journal.fail(error)
+                    written.cancel()
+                else:
+                    taken.append((journal, written, settle, (write, data)))
+                    size += len(data)
+            if not self._queue:
+                self._has_work.clear()
+            self._sending = [written for _, written, _, _ in taken]
+            codes = await self.journals.append([batch for *_, batch in taken])
+            for (journal, written, settle, _), code in zip(taken, codes, strict=True):
+                if not settle(code):
+                    self.write(journal).add_done_callback(partial(_pass_on, written))
+                elif code == "fenced":
+                    written.cancel()
+                else:
+                    written.set_result(None)
+
+
+def _pass_on(earlier: "asyncio.Future[None]", later: "asyncio.Future[None]") -> None:
+    earlier.cancel() if later.cancelled() else earlier.set_result(None)

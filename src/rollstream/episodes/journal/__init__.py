@@ -1,0 +1,1 @@
+"""A sample's journal, from which its model calls and recorded steps are answered when its workflow runs again."""

@@ -1,0 +1,128 @@
+"""Recorded steps: calls of a user's functions whose results go in the journal, so that a rerun does not repeat them."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+from rollstream.episodes.journal.entries import Began, Returned
+from rollstream.episodes.journal.journal import CURRENT_SCOPE, Scope
+from rollstream.episodes.journal.step_identity import name_of
+from rollstream.episodes.journal.values import encode_error, encode_value, replay
+from rollstream.errors import InputError, PermanentError
+from rollstream.util import user_code
+from rollstream.util.bridge import running_loop
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_on_runner = False
+
+
+def require_scope() -> None:
+    """Refuse from now on a `once` function that this process calls outside any workflow, where no journal has it."""
+    global _on_runner
+    _on_runner = True
+
+
+@overload
+def recorded(tool: F, once: bool = False) -> F: ...
+@overload
+def recorded(*, once: bool = False) -> Callable[[F], F]: ...
+def recorded(tool: Callable[..., Any] | None = None, once: bool = False) -> Any:
+    """Mark a tool, so that each of its calls in a workflow is a [recorded step](episodes.md#recorded-steps).
+
+    It also works as a decorator, with or without `once`. Outside a run the function is called as it is.
+
+    Args:
+        tool: A function or a method, blocking or async. To call a blocking one yourself in async code, await it.
+        once: Whether a call must never run twice. If a crash interrupts one, the episode starts over.
+
+    Returns:
+        A function with the same name, docstring and parameters.
+    """
+    if tool is None:
+        return partial(recorded, once=once)
+    if not callable(tool):
+        raise InputError(f"rs.recorded takes a function, not {tool!r:.80}")
+    function = tool
+    is_method = inspect.isfunction(tool) and next(iter(inspect.signature(tool).parameters), "") == "self"
+
+    @wraps(tool)
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        bound, rest = (MethodType(function, args[0]), args[1:]) if is_method and args else (function, args)
+        if scope := CURRENT_SCOPE.get():
+            return run_step(scope, partial(bound, *rest, **kwargs), once)
+        if once and _on_runner:
+            raise PermanentError(
+                f"{name_of(function)} is marked `once`, and was called outside a workflow's `run`, or on a thread that "
+                "the workflow started: call it there through ctx.step, or start the thread with asyncio.to_thread"
+            )
+        return function(*args, **kwargs)
+
+    @wraps(tool)
+    async def asynchronous(*args: Any, **kwargs: Any) -> Any:
+        return await blocking(*args, **kwargs)
+
+    return asynchronous if inspect.iscoroutinefunction(tool) else blocking
+
+
+def run_step(scope: Scope, call: "partial[Any]", once: bool) -> Any:
+    """Run a step or answer it from the journal. A caller on an event loop gets an awaitable."""
+    step = _RecordedCall(scope, call, once)
+    return step.run() if running_loop() else step.run_blocking()
+
+
+class _RecordedCall:
+    """One call of a user's function. The function runs where its caller is, and the journal stays on the event loop."""
+
+    def __init__(self, outer: Scope, call: "partial[Any]", once: bool) -> None:
+        self._outer, self._call, self._once = outer, call, once
+        self._journal, self._bridge = outer.journal, outer.journal.bridge
+        self._digest = hashlib.blake2b(outer.key + self._journal.identities.of(call), digest_size=16).digest()
+        self._key = b""
+
+    async def run(self) -> Any:
+        if (data := await self._bridge.call(self._begin())) is None:
+            reset = CURRENT_SCOPE.set(Scope(self._journal, self._key, is_step=True))
+            try:
+                value = await user_code.call(self._call)
+            except Exception as error:
+                await self._bridge.call(self._end(encode_error(error)))
+                raise
+            finally:
+                CURRENT_SCOPE.reset(reset)
+            await self._bridge.call(self._end(data := encode_value(value, name_of(self._call))))
+        # The first run gets the stored form too, or a rerun would see other types than it did.
+        return replay(data)
+
+    def run_blocking(self) -> Any:
+        if (data := self._bridge.run(self._begin())) is None:
+            reset = CURRENT_SCOPE.set(Scope(self._journal, self._key, is_step=True))
+            try:
+                value = user_code.call_blocking(self._call, self._bridge)
+            except Exception as error:
+                self._bridge.run(self._end(encode_error(error)))
+                raise
+            finally:
+                CURRENT_SCOPE.reset(reset)
+            self._bridge.run(self._end(data := encode_value(value, name_of(self._call))))
+        return replay(data)
+
+    async def _begin(self) -> bytes | None:
+        """Return the step's result if the journal has it, and otherwise None once the step may run."""
+        journal = self._journal
+        self._key = self._outer.next_key(self._digest)
+        if not (record := journal.claim(self._key)):
+            await journal.finish_replay()
+        elif record.value is not None:
+            return record.value
+        journal.add(Began(self._key, self._outer.key, self._once))
+        # The turn that asked for the effect is in this write. So is the fence, which stops a runner that was replaced.
+        await journal.flush()
+        return None
+
+    async def _end(self, data: bytes) -> None:
+        self._journal.add(Returned(self._key, self._outer.key, data))
+        self._journal.flush_soon()
