@@ -14,6 +14,8 @@ from rollstream.drill.faults import KINDS, plan
 from rollstream.drill.leftovers import leftovers
 from rollstream.drill.proxy import Proxy
 from rollstream.drill.report import rows
+from rollstream.engines.host import EngineDiedError, EngineHost
+from rollstream.engines.sim import SimEngine
 from rollstream.errors import InputError
 from rollstream.store import scripts
 from rollstream.store.keys import Key
@@ -93,6 +95,31 @@ async def test_a_large_group_is_checked_to_its_last_byte(rig, tmp_path):
     group.experiences[-1].arrays["noise"] = changed = group.experiences[-1].arrays["noise"].copy()
     changed.view("u1")[-1, -1] ^= 1
     assert check(tasks, [step(1, event_log.digest(group))]) == Findings(corrupt={"0"})
+
+
+async def test_a_reply_that_was_resumed_is_intact_and_is_checked_past_the_break(rig, tmp_path, monkeypatch):
+    tasks, generate = workload.make_batch(range(1), tmp_path, indirect=False), SimEngine.generate
+
+    async def die_twice(self, request, on_chunk=None):
+        reply = await generate(self, request)
+        if request.offset < 16 and on_chunk:
+            on_chunk(reply[:8])
+            raise EngineDiedError("a test's engine")
+        return reply
+
+    monkeypatch.setattr(SimEngine, "generate", die_twice)
+    monkeypatch.setattr(EngineHost, "_portable_error", lambda _, error: error)
+    started = await rig(**SETTINGS)
+    (intact,) = await digests(started, tasks)
+    assert {sample.offsets for sample in intact[1]} == {(8, 16)}
+    assert check(tasks, [step(1, intact)]) == Findings()
+
+    for name in ("response_ids", "logprobs"):
+        for position in (0, 8, 20, workload.TOKENS - 1):
+            (group,) = await started.delivered()
+            setattr(group.experiences[0], name, changed := getattr(group.experiences[0], name).copy())
+            changed[position] -= 1
+            assert check(tasks, [step(1, event_log.digest(group))]) == Findings(corrupt={"0"})
 
 
 async def test_what_stays_in_redis_after_the_last_acknowledgement_is_named(rig, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rollstream.drill import workload
 from rollstream.drill.event_log import Announced, Publishing, Reading, Resumed, SampleDigest, Saved, Taken, checksum
-from rollstream.engines.sim import expected
+from rollstream.drill.replies import expected_reply
 from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.wire import Task
 
@@ -123,7 +123,7 @@ def _is_intact(task: Task, samples: list[SampleDigest]) -> bool:
         return False
     prompt = _tokenizer.encode(_tokenizer.render(task.messages, open_reply=True))
     for sample in samples:
-        ids, logprobs = expected(prompt, sample.seed, workload.TOKENS)
+        ids, logprobs = expected_reply(prompt, sample.seed, workload.TOKENS, sample.offsets)
         reward = workload.expected_reward(_tokenizer.decode(ids), task)
         arrays = prompt, ids, logprobs, *workload.expected_arrays(task, sample.seed).values()
         if (sample.checksum, sample.reward) != (checksum(arrays), reward):

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from numpy.typing import NDArray
 
+from rollstream.drill.replies import resumed_at
 from rollstream.wire import Experience, Group
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
     reward: float | None
     versions: tuple[int, ...]
     """The versions of the weights that sampled its tokens."""
+    offsets: tuple[int, ...] = ()
+    """The offsets at which its reply was resumed, from which the checker works out what its checksum must be."""
 
 
 class Taken(msgspec.Struct, tag=True):
@@ -81,9 +84,11 @@ def digest(group: Group) -> tuple[str, list[SampleDigest]]:
 
 
 def _sample_digest(sample: Experience) -> SampleDigest:
-    arrays = sample.prompt_ids, sample.response_ids[sample.action_mask], sample.logprobs, *sample.arrays.values()
+    ids = sample.response_ids[sample.action_mask]
+    arrays = sample.prompt_ids, ids, sample.logprobs, *sample.arrays.values()
     versions = tuple(sorted(set(sample.versions[sample.action_mask].tolist())))
-    return SampleDigest(sample.sample, sample.seed, checksum(arrays), sample.reward, versions)
+    offsets = resumed_at(sample.prompt_ids, sample.seed, ids, sample.logprobs[sample.action_mask])
+    return SampleDigest(sample.sample, sample.seed, checksum(arrays), sample.reward, versions, offsets)
 
 
 class EventLog(Generic[T]):
