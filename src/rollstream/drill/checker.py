@@ -1,7 +1,7 @@
 """Compares what was submitted with what the reader received. It uses none of the service's own counters."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from rollstream.drill import workload
@@ -39,10 +39,19 @@ class Coverage:
     """The most steps trained between any token's weights and the step that it was delivered in."""
 
 
-def check(tasks: Sequence[Task], readings: Sequence[Reading], max_staleness: int = workload.MAX_STALENESS) -> Findings:
-    """Find the submitted tasks that the reader's event log shows to be lost, duplicated, corrupt or too stale."""
+def check(
+    tasks: Sequence[Task],
+    readings: Sequence[Reading],
+    max_staleness: int = workload.MAX_STALENESS,
+    is_intact: Callable[[Task, list[SampleDigest]], bool] | None = None,
+) -> Findings:
+    """Find the submitted tasks that the reader's event log shows to be lost, duplicated, corrupt or too stale.
+
+    `is_intact` judges the content of a task's samples, which by default must be what their seeds imply.
+    """
+    is_intact = is_intact or _follows_from_seeds
     submitted, found = {task.id: task for task in tasks}, Findings()
-    trained, changed, _ = _trained_steps(readings)
+    trained, changed, _ = trained_steps(readings)
     times = Counter(task_id for step in trained for task_id, _ in step.groups)
     found.lost = submitted.keys() - times.keys()
     found.duplicated = {task_id for task_id, count in times.items() if count > 1}
@@ -50,7 +59,7 @@ def check(tasks: Sequence[Task], readings: Sequence[Reading], max_staleness: int
     for task_id, samples in (group for step in trained for group in step.groups):
         if len({sample.number for sample in samples}) < len(samples):
             found.duplicated.add(task_id)
-        if task_id in submitted and not _is_intact(submitted[task_id], samples):
+        if (task := submitted.get(task_id)) and not (is_intact(task, samples) and _is_complete(task, samples)):
             found.corrupt.add(task_id)
     for task_id, staleness in _stalenesses(readings):
         if staleness is None:
@@ -61,7 +70,7 @@ def check(tasks: Sequence[Task], readings: Sequence[Reading], max_staleness: int
 
 
 def coverage(tasks: Sequence[Task], readings: Sequence[Reading]) -> Coverage:
-    trained, _, restores = _trained_steps(readings)
+    trained, _, restores = trained_steps(readings)
     large = {task.id for task in tasks if "megabytes" in task.data}
     return Coverage(
         publications=sum(isinstance(entry, Announced) for entry in readings),
@@ -71,7 +80,7 @@ def coverage(tasks: Sequence[Task], readings: Sequence[Reading]) -> Coverage:
     )
 
 
-def _trained_steps(readings: Sequence[Reading]) -> tuple[list[Taken], set[str], int]:
+def trained_steps(readings: Sequence[Reading]) -> tuple[list[Taken], set[str], int]:
     """Return the steps that the final model is trained on, the tasks of any that changed, and the restores."""
     trained: list[Taken] = []
     first: dict[int, Taken] = {}
@@ -117,10 +126,13 @@ def _stalenesses(readings: Sequence[Reading]) -> list[tuple[str, int | None]]:
     return found
 
 
-def _is_intact(task: Task, samples: list[SampleDigest]) -> bool:
-    """Return whether a task has all its samples, each with the tokens, arrays and reward that its seed implies."""
-    if {sample.number for sample in samples} != set(range(task.n)) or len({s.seed for s in samples}) < task.n:
-        return False
+def _is_complete(task: Task, samples: list[SampleDigest]) -> bool:
+    """Return whether a task has all its samples, each with a seed of its own."""
+    return {sample.number for sample in samples} == set(range(task.n)) and len({s.seed for s in samples}) >= task.n
+
+
+def _follows_from_seeds(task: Task, samples: list[SampleDigest]) -> bool:
+    """Return whether each of a task's samples has the tokens, arrays and reward that its seed implies."""
     prompt = _tokenizer.encode(_tokenizer.render(task.messages, open_reply=True))
     for sample in samples:
         ids, logprobs = expected_reply(prompt, sample.seed, workload.TOKENS, sample.offsets)

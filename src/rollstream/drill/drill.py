@@ -3,33 +3,28 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import aiohttp
 import psutil
 
 from rollstream.drill import event_log, workload
-from rollstream.drill.checker import check, coverage
+from rollstream.drill.checker import check
 from rollstream.drill.faults import HEARTBEAT, ROLES, Fault, plan
-from rollstream.drill.leftovers import leftovers
 from rollstream.drill.load import Load
 from rollstream.drill.reader import restore_request
-from rollstream.drill.report import DrillReport, rows
+from rollstream.drill.report import DrillReport, make_report
 from rollstream.drill.testbed import Testbed, open_testbed
 from rollstream.errors import InputError, RollstreamError
 from rollstream.store.keys import Key
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util.aio import cancel, race
 
-T = TypeVar("T")
-
 _LOAD_SECONDS = 2.0
 _DROP_SECONDS = 0.5
-_TIMEOUT = 120.0
 _LARGEST_BATCH = 25
 
 
@@ -51,7 +46,7 @@ async def run_drill(
     size = max(n for n in range(1, _LARGEST_BATCH + 1) if tasks % n == 0 and (n == 1 or n * 10 * faults <= tasks))
     planned, began = plan(faults, tasks // size, size, seed, only), time.monotonic()
     async with (
-        open_testbed(folder, size, heartbeat) as testbed,
+        open_testbed(folder, workload.SETTINGS, size, heartbeat) as testbed,
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as web,
     ):
         load, error = Load(testbed.run, web, folder, size), None
@@ -61,20 +56,17 @@ async def run_drill(
             error = str(caught)
         kills = Counter(f.kind.role.name for f in planned if f.victim_died)
         crashes = testbed.exits() - kills
-    readings = event_log.readings(folder).read_new()
-    total, kinds = rows(planned, check(load.submitted, readings), event_log.starts(folder).read_new())
-    return DrillReport(
-        passed=not (error or total.lost or total.duplicated or total.corrupt or total.stale),
+    findings = check(load.submitted, event_log.readings(folder).read_new())
+    return make_report(
+        folder,
+        planned,
+        load.submitted,
+        findings,
         error=error,
         seed=seed,
-        tasks=len(load.submitted),
-        seconds=round(time.monotonic() - began, 1),
+        seconds=time.monotonic() - began,
         heartbeat=heartbeat,
-        max_staleness=workload.MAX_STALENESS,
-        coverage=coverage(load.submitted, readings),
-        crashes=dict(crashes),
-        total=total,
-        kinds=kinds,
+        crashes=crashes,
     )
 
 
@@ -84,7 +76,7 @@ class _Drill:
     def __init__(self, testbed: Testbed, load: Load, on_recovery: Callable[[Fault], None]) -> None:
         self._testbed, self._load, self._on_recovery = testbed, load, on_recovery
         self._role_locks = {role.name: asyncio.Lock() for role in ROLES}
-        self._last_injected = 0.0
+        self._until = testbed.until
 
     async def run(self, faults: Sequence[Fault], overlap: int) -> None:
         """Run the faults, up to `overlap` at once but one per role, and then wait for the run to finish."""
@@ -107,22 +99,7 @@ class _Drill:
         finally:
             await cancel(*workers)
             await self._load.stop()
-        await self._testbed.run.end_of_data()
-        await self._until("the reader to reach the end", self._reader_is_done)
-        await self._await_empty_redis()
-
-    async def _await_empty_redis(self) -> None:
-        """Wait until Redis holds no work and no group. A killed writer's blobs stay until they have expired."""
-        store = self._testbed.stack.store
-
-        async def is_empty() -> bool:
-            return not await leftovers(store.client)
-
-        await store.log.request_archive()
-        try:
-            await self._until("Redis to be emptied", is_empty)
-        except RollstreamError as error:
-            raise RollstreamError(f"{error}, and it still has {', '.join(await leftovers(store.client))}") from None
+        await self._testbed.finish()
 
     async def _run_fault(self, fault: Fault) -> None:
         """Submit half of a fault's tasks, inject the fault, submit the rest, and time the recovery."""
@@ -151,7 +128,7 @@ class _Drill:
             self._release(fault, victim)
 
     def _inject(self, fault: Fault, victim: psutil.Process) -> None:
-        self._last_injected = time.monotonic()
+        self._testbed.last_fault = time.monotonic()
         if fault.kind.action == "drop":
             self._testbed.proxy.dropping = True
         elif fault.kind.action == "restore":
@@ -199,18 +176,3 @@ class _Drill:
             await self._until("the reader to go back", has_gone_back)
         self._release(fault, victim)
         fault.victim_died = action in ("kill", "freeze", "pause") and await is_gone()
-
-    async def _reader_is_done(self) -> bool:
-        return self._testbed.reader.done
-
-    async def _until(self, what: str, condition: Callable[[], Awaitable[T]]) -> T:
-        """Poll `condition` until it returns something true, and return that. `what` names it in the timeout error.
-
-        The time runs from the latest fault, since one that overlaps may hold up the recovery from another.
-        """
-        began = time.monotonic()
-        while not (value := await condition()):
-            if time.monotonic() > max(began, self._last_injected) + _TIMEOUT:
-                raise RollstreamError(f"waited {_TIMEOUT:g} s for {what}")
-            await asyncio.sleep(0.1)
-        return value

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.drill.replies import resumed_at
-from rollstream.wire import Experience, Group
+from rollstream.wire import Experience, Floats, Group, Ids
 
 T = TypeVar("T")
 
@@ -24,6 +25,43 @@ class Start(msgspec.Struct, array_like=True):
     time: float
 
 
+class Requested(msgspec.Struct, array_like=True, tag=0):
+    """An event: an engine has taken a request, which it samples with a seed that no other has."""
+
+    seed: int
+    prompt_length: int
+    prompt_checksum: int
+    time: float
+
+
+class Decoding(msgspec.Struct, array_like=True, tag=1):
+    """An event: an engine begins the step that brings the request with this seed to this many tokens."""
+
+    seed: int
+    tokens: int
+
+
+Generation = Requested | Decoding
+"""An event in the engines' log."""
+
+
+class Transcript(msgspec.Struct, array_like=True, frozen=True):
+    """Every token of a sample, prompt included, with its logprob and whether it was sampled."""
+
+    ids: bytes
+    logprobs: bytes
+    mask: bytes
+    sandbox: str
+    """The name of the sandbox that the sample ended in, or empty."""
+
+    def arrays(self) -> tuple[Ids, Floats, NDArray[np.bool_]]:
+        return (
+            np.frombuffer(self.ids, np.int32),
+            np.frombuffer(self.logprobs, np.float32),
+            np.frombuffer(self.mask, np.bool_),
+        )
+
+
 class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
     """What the checker needs to know of one sample that the reader received."""
 
@@ -35,6 +73,8 @@ class SampleDigest(msgspec.Struct, array_like=True, frozen=True):
     """The versions of the weights that sampled its tokens."""
     offsets: tuple[int, ...] = ()
     """The offsets at which its reply was resumed, from which the checker works out what its checksum must be."""
+    transcript: Transcript | None = None
+    """In the episode drill, the whole sample, since no seed tells what it must be."""
 
 
 class Taken(msgspec.Struct, tag=True):
@@ -78,17 +118,21 @@ def checksum(arrays: Iterable[NDArray[Any]]) -> int:
     return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
 
-def digest(group: Group) -> tuple[str, list[SampleDigest]]:
-    """Return a group's task id and the digest of each of its samples."""
-    return group.task_id, list(map(_sample_digest, group.experiences))
+def digest(group: Group, transcripts: bool = False) -> tuple[str, list[SampleDigest]]:
+    """Return a group's task id and the digest of each of its samples, if asked with its transcript."""
+    return group.task_id, [_sample_digest(sample, transcripts) for sample in group.experiences]
 
 
-def _sample_digest(sample: Experience) -> SampleDigest:
+def _sample_digest(sample: Experience, transcript: bool) -> SampleDigest:
     ids = sample.response_ids[sample.action_mask]
     arrays = sample.prompt_ids, ids, sample.logprobs, *sample.arrays.values()
     versions = tuple(sorted(set(sample.versions[sample.action_mask].tolist())))
-    offsets = resumed_at(sample.prompt_ids, sample.seed, ids, sample.logprobs[sample.action_mask])
-    return SampleDigest(sample.sample, sample.seed, checksum(arrays), sample.reward, versions, offsets)
+    common = sample.sample, sample.seed, checksum(arrays), sample.reward, versions
+    if transcript:
+        logprobs, mask = (np.pad(each, (len(sample.prompt_ids), 0)) for each in (sample.logprobs, sample.action_mask))
+        whole = Transcript(sample.tokens.tobytes(), logprobs.tobytes(), mask.tobytes(), sample.info.get("sandbox", ""))
+        return SampleDigest(*common, transcript=whole)
+    return SampleDigest(*common, resumed_at(sample.prompt_ids, sample.seed, ids, sample.logprobs[sample.action_mask]))
 
 
 class EventLog(Generic[T]):
@@ -126,6 +170,11 @@ class EventLog(Generic[T]):
 def starts(folder: Path) -> EventLog[Start]:
     """Open the log of the samples that workflows have started."""
     return EventLog(folder / "starts.jsonl", Start)
+
+
+def generations(folder: Path) -> EventLog[Generation]:
+    """Open the log of what the episode drill's engines have generated."""
+    return EventLog(folder / "generations.jsonl", Generation)
 
 
 def readings(folder: Path) -> EventLog[Reading]:

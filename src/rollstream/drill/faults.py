@@ -10,6 +10,8 @@ from rollstream.util.loading import suggest
 
 HEARTBEAT = 3.0
 """The drill's `scheduler.heartbeat`. The default would make each freeze take most of half a minute."""
+EPISODE_SECONDS = 30.0
+"""The default length of an episode in the episode drill, which is also the time between its faults."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ ROLES = (
     Target("ray", count=3),
 )
 _ROLE = {role.name: role for role in ROLES}
+STACK = Target("stack")
+"""Every process of the run at once. The reader is not the run's."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ KINDS = (
     FaultKind("drop", _ROLE["redis"]),
     FaultKind("restore", _ROLE["reader"]),
 )
+EPISODE_KINDS = tuple(FaultKind("kill", role) for role in (_ROLE["runner"], _ROLE["engine"], STACK))
+"""The kinds of fault in the episode drill."""
 
 
 @dataclass
@@ -73,19 +79,24 @@ class Fault:
     pid: int | None = None
     injected_at: float | None = None
     recovered_at: float | None = None
-    """The time by which the reader had every task submitted before the fault, and the first batch after it."""
+    """The time by which the reader had every task submitted before the fault, and the first batch after it.
+
+    In the episode drill, it is the time by which the victims' replacements were up.
+    """
     taken_over_at: float | None = None
     """The time at which the standby scheduler was seen to lead."""
     victim_died: bool = False
 
 
-def plan(count: int, batches: int, batch_size: int, seed: int, only: Sequence[str] = ()) -> list[Fault]:
+def plan(
+    count: int, batches: int, batch_size: int, seed: int, only: Sequence[str] = (), kinds: Sequence[FaultKind] = KINDS
+) -> list[Fault]:
     """Plan `count` faults, in shuffled rounds of every kind, and give each an equal share of the batches."""
-    named = {kind.name: kind for kind in KINDS}
+    named = {kind.name: kind for kind in kinds}
     for name in only:
         if name not in named:
             raise InputError(f"there is no fault {name!r}: {suggest(name, named)}")
-    kinds, rng = [named[name] for name in only] or list(KINDS), random.Random(seed)
+    kinds, rng = [named[name] for name in only] or list(kinds), random.Random(seed)
     order: list[FaultKind] = []
     while len(order) < count:
         order += rng.sample(kinds, len(kinds))

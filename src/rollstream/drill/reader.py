@@ -1,13 +1,16 @@
 """The drill's stand-in for a trainer, run with `python -m`.
 
 It publishes weights after each step. If it is killed it resumes from its last checkpoint, and on request it goes back
-to the one before.
+to the one before. Its arguments are the config, after `--episodes` in the episode drill.
 """
 
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
 
 from rollstream.client.connect import connect
 from rollstream.client.run import Run
@@ -27,8 +30,12 @@ def restore_request(folder: Path) -> Path:
 class _Trainer:
     """A training loop that writes down all that it receives and does."""
 
-    def __init__(self, run: Run, folder: Path) -> None:
-        self._run, self._reader = run, run.reader()
+    def __init__(self, run: Run, folder: Path, episodes: bool) -> None:
+        self._run, self._reader, self._episodes = run, run.reader(), episodes
+        # Only the built-in `sim` engine takes a publication without weights.
+        self._weights = _write_weights(folder / "weights") if episodes else None
+        # An update between requests would hold an engine for as long as its longest reply.
+        self._deliveries = [each for each in _DELIVERIES if each.get("in_flight") or not episodes]
         self._log, self._request = event_log.readings(folder), restore_request(folder)
         self._checkpoints: list[dict[str, Any]] = []
         for entry in self._log.read_new():
@@ -46,7 +53,8 @@ class _Trainer:
     def _train_until_asked(self) -> bool:
         """Train until a restore is requested, and return False if the data ends first."""
         for step in self._reader.steps():
-            self._log.add(event_log.Taken(step.number, [event_log.digest(group) for group in step.groups], time.time()))
+            groups = [event_log.digest(group, transcripts=self._episodes) for group in step.groups]
+            self._log.add(event_log.Taken(step.number, groups, time.time()))
             self._publish(step.number, wait=step.number % _SAVE_EVERY == 0)
             step.ack()
             if step.number % _SAVE_EVERY == 0:
@@ -66,16 +74,23 @@ class _Trainer:
 
     def _publish(self, step: int, *, wait: bool) -> None:
         self._log.add(event_log.Publishing(step))
-        publication = self._run.publish_weights(None, step=step, wait=False, **_DELIVERIES[step % len(_DELIVERIES)])
+        delivery = self._deliveries[step % len(self._deliveries)]
+        publication = self._run.publish_weights(self._weights, step=step, wait=False, **delivery)
         self._log.add(event_log.Announced(publication.version))
         if wait:
             publication.wait()
 
 
-def main(config: Path) -> None:
+def _write_weights(folder: Path) -> Path:
+    folder.mkdir(exist_ok=True)
+    save_file({"weight": np.zeros(1, np.float32)}, folder / "model.safetensors")
+    return folder
+
+
+def main(config: Path, episodes: bool) -> None:
     with connect(config, timeout=120) as run:
-        _Trainer(run, config.parent).train()
+        _Trainer(run, config.parent, episodes).train()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[-1]), "--episodes" in sys.argv[1:-1])

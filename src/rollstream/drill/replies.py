@@ -11,7 +11,8 @@ from rollstream.wire import Floats, Ids
 
 def expected_reply(prompt: Ids, seed: int, length: int, offsets: Sequence[int] = ()) -> tuple[Ids, Floats]:
     """Return the tokens and logprobs of a reply that was resumed at each of these offsets."""
-    ids, logprobs = (array.copy() for array in expected(prompt, seed, length))
+    ids, logprobs = expected(prompt, seed, length)
+    ids, logprobs = ids.copy(), logprobs.copy()
     for offset in offsets:
         longer = np.concatenate([prompt, ids[:offset]])
         ids[offset:], logprobs[offset:] = expected(longer, derive(seed, offset), len(ids[offset:]))

@@ -57,9 +57,13 @@ def make_batch(
     return tasks
 
 
+def log_start(task: Task, ctx: Context) -> None:
+    _starts(task.data["folder"]).add(event_log.Start(task.id, ctx.sample, os.getpid(), time.time()))
+
+
 async def answer(task: Task, ctx: Context) -> Experience:
     """Run the drill's workflow: log the start of the sample, and generate one reply."""
-    _starts(task.data["folder"]).add(event_log.Start(task.id, ctx.sample, os.getpid(), time.time()))
+    log_start(task, ctx)
     if ctx.sample == SAMPLES - 1 and (delay := task.data.get("delay")):
         await asyncio.sleep(delay)
     chat = ctx.chat(task.messages)

@@ -1,0 +1,1 @@
+"""`rollstream drill --episodes`: kills processes under long episodes, and counts what is generated or applied again."""
