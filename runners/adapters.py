@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from rollstream.episodes.journal.journal import CURRENT_SCOPE
 from rollstream.errors import InputError, PermanentError, describe
 from rollstream.util import user_code
 from rollstream.util.user_code import UserThread
@@ -32,23 +31,17 @@ def adapt(spec: str, code: Any) -> Adapter:
         raise InputError(f"workflow {spec!r} is neither a function nor a class")
     if not _accepts(code, (None,) * 2, allow_more=True):
         raise InputError(f"workflow {spec!r} must take (task, ctx)")
-    needs_args = not _accepts(code, (None,) * 2)
+    needs_args, is_async = not _accepts(code, (None,) * 2), inspect.iscoroutinefunction(code)
 
-    def call(task: Task, ctx: Context, args: dict[str, Any]) -> Awaitable[Any]:
+    async def call(task: Task, ctx: Context, args: dict[str, Any]) -> Any:
         if args or needs_args:
             _check_args(code, (task, ctx), args)
-        return _run_workflow(partial(code, task, ctx, **args), ctx)
+        with ctx._sampler.root:
+            if is_async:
+                return await code(task, ctx, **args)
+            return await user_code.call(partial(code, task, ctx, **args), on_cancel=ctx._bridge.close)
 
     return call
-
-
-async def _run_workflow(workflow: Callable[[], Any], ctx: Context, thread: UserThread | None = None) -> Any:
-    """Run a workflow in its journal's scope. A class's set-up is outside it, since not every attempt has one."""
-    outer = CURRENT_SCOPE.set(ctx._sampler.root)
-    try:
-        return await user_code.call(workflow, thread=thread, on_cancel=ctx._bridge.close)
-    finally:
-        CURRENT_SCOPE.reset(outer)
 
 
 class InstancePool:
@@ -77,7 +70,11 @@ class InstancePool:
                 await _call_if_defined(instance, "setup", thread)
             else:
                 await _call_if_defined(instance, "reset", thread)
-            result = await _run_workflow(partial(instance.run, task, ctx, **args), ctx, thread)
+            # The set-up is outside the journal's scope, since not every attempt has one.
+            with ctx._sampler.root:
+                result = await user_code.call(
+                    partial(instance.run, task, ctx, **args), thread=thread, on_cancel=ctx._bridge.close
+                )
         except BaseException:
             await _dispose(instance, thread)
             raise

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from rollstream.config import Config
@@ -106,6 +107,7 @@ class Attempt:
         self.left -= 1
         self._contexts.pop(sample.number, None)
         if journal := self._journals.pop(sample.number, None):
+            journal.closed = True
             self._resumed |= journal.loaded
             if sample.failure:
                 journal.discard()
@@ -154,7 +156,7 @@ class Attempt:
     def _with_finished(self, commit: Commit) -> tuple[Commit, Payload]:
         """Move the finished samples into a commit, and return it with its payload."""
         lease, done, self._finished = self.lease, self._finished, []
-        done.sort(key=lambda sample: sample.number)
+        done.sort(key=attrgetter("number"))
         experiences = [experience for sample in done for experience in sample.experiences]
         for sample in done:
             sample.experiences = []

@@ -87,7 +87,8 @@ class Executor:
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
         """Run one sample: its workflow, then any inline reward, then any clean-up hook."""
         try:
-            await ctx._journal.open()
+            if (lease := ctx._attempt.lease) and lease.attempt > 1:
+                await ctx._journal.open()
             if not self._cleanups:
                 return await self._run(task, ctx)
             async with self._cleanups.track(ctx):
@@ -110,7 +111,7 @@ class Executor:
             # Messages that are only the prompt and the response are not stored, since they follow from those.
             if (messages := peek_messages(experience)) and messages == [*prompt, _reply(experience)]:
                 experience.messages = []
-        if ctx._journal.interrupted:
+        if ctx._journal.loaded or ctx._journal.resumed:
             counts = {f"{name}:sum": float(count) for name, count in (await ctx._journal.finish()).items() if count}
             experiences[-1].metrics = experiences[-1].metrics | counts
         return experiences

@@ -12,35 +12,35 @@ from rollstream.errors import FencedError
 from rollstream.runners.sample import Sample
 from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.episodes.journals import Journals, JournalWrite, WriteCode
-from rollstream.wire.failure import Failure
 from rollstream.wire.leases import Lease
 
 
 class DurableJournal(Journal):
     """The journal of a sample on a runner, with how much of it Redis has."""
 
+    batches = 0
+    """How many batches of this episode Redis has confirmed."""
+    advanced = False
+    """Whether what Redis has confirmed is further than any earlier attempt got."""
+    _furthest_before = 0
+    _written = 0
+    """How many of the entries Redis has confirmed."""
+    _whole = False
+    """Whether the next batch must have all the entries, because Redis has lost some."""
+    _sent = False
+
     def __init__(self, lease: Lease, sample: Sample, writer: "JournalWriter", on_fenced: Callable[[], None]) -> None:
-        super().__init__(sample.clock, f"e{lease.token}-{sample.number}")
+        super().__init__(sample.clock, lease.token, sample.number)
         self._lease, self._sample, self._writer, self._on_fenced = lease, sample, writer, on_fenced
-        self.batches = 0
-        """How many batches of this episode Redis has confirmed."""
-        self._written, self._whole, self._sent = 0, False, False
-        self._furthest_before = 0
-        self.loaded = False
-        """Whether an earlier attempt had left a journal."""
-        self.advanced = False
-        """Whether what Redis has confirmed is further than any earlier attempt got."""
 
     async def open(self) -> None:
-        if self._lease.attempt == 1:
-            return
         try:
             with self.clock.waiting():
                 stored = await self._writer.journals.read(self._lease, self._sample.number)
         except FencedError:
             self._on_fenced()
             await self._stop()
-        self._name, self.episode = f"e{stored.origin}-{self._sample.number}", stored.episode
+        self._origin, self.episode = stored.origin, stored.episode
         totals, entries = Totals(), list[Entry]()
         for totals, more in decode_batches(stored.data):  # noqa: B007
             entries += more
@@ -49,13 +49,13 @@ class DurableJournal(Journal):
         self._load(totals, entries)
 
     async def flush(self) -> None:
-        if self._sample.done:
-            raise asyncio.CancelledError  # A task that outlived its workflow must begin no effect.
+        if self.closed:
+            raise asyncio.CancelledError
         with self.clock.waiting():
             await asyncio.shield(self._writer.write(self))
 
     def flush_soon(self) -> None:
-        if not self._sample.done:
+        if not self.closed:
             self._writer.write(self)
 
     def is_due(self, started_before: float) -> bool:
@@ -97,10 +97,6 @@ class DurableJournal(Journal):
 
         return write, encode_batch(self.totals, self.entries[self._written :]), settle
 
-    def fail(self, error: Exception) -> None:
-        """Fail the sample for good, because an entry cannot be stored."""
-        self._sample.fail(Failure(f"its journal cannot be stored: {error}", permanent=True))
-
 
 class JournalWriter:
     """Writes a runner's journals, one script at a time, so that each journal's batches arrive in order."""
@@ -129,14 +125,9 @@ class JournalWriter:
             while self._queue and size < SCRIPT_BYTES:
                 journal = next(iter(self._queue))
                 written = self._queue.pop(journal)
-                try:
-                    write, data, settle = journal.next_batch()
-                except TypeError as error:  # A user's engine may give an array of any type.
-                    journal.fail(error)
-                    written.cancel()
-                else:
-                    taken.append((journal, written, settle, (write, data)))
-                    size += len(data)
+                write, data, settle = journal.next_batch()
+                taken.append((journal, written, settle, (write, data)))
+                size += len(data)
             if not self._queue:
                 self._has_work.clear()
             self._sending = [written for _, written, _, _ in taken]

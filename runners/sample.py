@@ -42,7 +42,7 @@ class DeadlineTimer:
     def _expire_due(self) -> None:
         self._timer = None
         for sample in [sample for sample in self._deadlines if not self.time_left(sample)]:
-            sample.fail(Failure(f"timed out after {self.timeout:g} s"))
+            sample.expire()
         if self._deadlines:
             self._timer = self.loop.call_later(max(min(map(self.time_left, self._deadlines)), 0.05), self._expire_due)
 
@@ -78,10 +78,9 @@ class Sample(Deadline):
         if not self._stopping and not self.done:
             self._timer.set(self)
 
-    def fail(self, failure: Failure) -> None:
-        if not self.done and not self._stopping:
-            self.failure = failure
-            self.stop()
+    def expire(self) -> None:
+        self.failure = Failure(f"timed out after {self._timer.timeout:g} s")
+        self.stop()
 
     def stop(self) -> None:
         """Cancel the workflow, and give it `GRACE` seconds to end."""

@@ -7,6 +7,7 @@ import pytest
 
 import rollstream as rs
 from rollstream.cluster import actors
+from rollstream.engines.codec import encode
 from rollstream.engines.models import auxiliary_models
 from rollstream.engines.watchdog import probe_request
 from rollstream.errors import PermanentError, RollstreamError
@@ -156,7 +157,7 @@ async def test_a_reservation_waits_for_running_requests_and_holds_new_ones_until
         return await generate(request)
 
     def submit(caller, seed):
-        return host.submit(caller, [(seed, msgspec.structs.replace(probe_request(), seed=seed))], [])
+        return host.submit(caller, [(seed, encode(msgspec.structs.replace(probe_request(), seed=seed)))], [])
 
     host._engine.generate = recording
     await submit("other", 1)

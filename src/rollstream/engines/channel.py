@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from rollstream.cluster.handles import ActorLostError, Handle
 from rollstream.engines.chunks import PartialReply
 from rollstream.engines.clock import WAITING, SampleClock, Stopwatch
+from rollstream.engines.codec import decode_tokens, encode
 from rollstream.engines.host import EngineDiedError
-from rollstream.engines.protocol import Completion, EngineApi, Request, ServingState
+from rollstream.engines.protocol import Completion, EngineApi, ServingState
 from rollstream.errors import describe
 from rollstream.wire import Floats, Ids
 
@@ -48,7 +49,7 @@ class EngineChannel:
         """Set while every request and abort so far has reached the engine, and once the channel is closed."""
         self.sent.set()
         self._numbers = itertools.count()
-        self._requests: list[tuple[int, Request]] = []
+        self._requests: list[tuple[int, bytes]] = []
         self._aborts: list[int] = []
         self._send_due = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
@@ -61,9 +62,9 @@ class EngineChannel:
 
     async def generate(self, reply: PartialReply, clock: SampleClock) -> Completion:
         """Sample the rest of a reply, and return all of it. Its chunks are added to it as they arrive."""
-        number = next(self._numbers)
+        number, request = next(self._numbers), encode(reply.remaining())
         pending = self.pending[number] = _Pending(reply, clock, asyncio.get_running_loop().create_future())
-        self._requests.append((number, reply.remaining()))
+        self._requests.append((number, request))
         self._schedule_send()
         clock.set(pending, self._paused_seconds)
         try:
@@ -147,8 +148,8 @@ class EngineChannel:
                 if isinstance(result, Exception):
                     pending.ended.set_exception(result)
                 else:
-                    pending.reply.add(result)
-                    if result.finish_reason:
+                    pending.reply.add(chunk := decode_tokens(result))
+                    if chunk.finish_reason:
                         pending.ended.set_result(None)
             await self._let_batch_fill()
 

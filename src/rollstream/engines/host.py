@@ -11,6 +11,7 @@ from typing import Any
 from rollstream.cluster.actors import Supervised
 from rollstream.config import Config
 from rollstream.engines.capabilities import Capabilities
+from rollstream.engines.codec import decode_request, encode
 from rollstream.engines.isolation import Reservation, is_isolated
 from rollstream.engines.protocol import Collected, Engine, EngineAnswer, EngineApi, EngineInfo, Request, ServingState
 from rollstream.engines.registry import make_engine, resolve_kind
@@ -40,7 +41,7 @@ class _Caller:
     isolated: bool
     in_engine: int = 0
     """How many of its requests are past every gate."""
-    running: dict[int, asyncio.Task[Tokens]] = field(default_factory=dict)
+    running: dict[int, asyncio.Task[bytes]] = field(default_factory=dict)
     admitted: dict[int, Request] = field(default_factory=dict)
     """The running requests that are past every gate."""
     answers: list[EngineAnswer] = field(default_factory=list)
@@ -100,7 +101,7 @@ class EngineHost(Supervised, EngineApi):
         stall = self._watchdog.report() if self._watchdog else {}
         return {"requests": requests, "served": self._served} | state | stall | reserved
 
-    async def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> None:
+    async def submit(self, caller: str, requests: Sequence[tuple[int, bytes]], aborts: Sequence[int]) -> None:
         state = self._caller(caller)
         if requests and not state.running:
             state.report_due = time.monotonic() + _REPORT_SECONDS
@@ -225,29 +226,29 @@ class EngineHost(Supervised, EngineApi):
                     state.changed.set()
         self._started_watchdog().progress()
 
-    async def _generate(self, state: _Caller, number: int, request: Request) -> Tokens:
+    async def _generate(self, state: _Caller, number: int, encoded: bytes) -> bytes:
         """Run a request, queue the chunks of its reply as they come, and return the last one."""
-        self._capabilities.check_request(request)
+        self._capabilities.check_request(request := decode_request(encoded))
         async with self._admitted(state) as engine:
             state.admitted[number] = request
             if not request.chunk_tokens or "chunks" not in self._capabilities:
-                return await engine.generate(request)
+                return encode(await engine.generate(request))
             sent = 0
 
             def on_chunk(chunk: Tokens) -> None:
                 nonlocal sent
                 sent += len(chunk)
                 self._started_watchdog().progress()
-                state.answers.append((number, chunk))
+                state.answers.append((number, encode(chunk)))
 
             reply = await engine.generate(request, on_chunk)
-            return reply[sent:] if sent else reply
+            return encode(reply[sent:] if sent else reply)
 
     def _started_watchdog(self) -> Watchdog:
         assert self._watchdog is not None
         return self._watchdog
 
-    def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[Tokens]) -> None:
+    def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[bytes]) -> None:
         del state.running[number]
         state.admitted.pop(number, None)
         if not task.cancelled():
@@ -270,7 +271,7 @@ class EngineHost(Supervised, EngineApi):
         return kind(f"the engine failed a request: {describe(error)}")
 
 
-async def _abort(tasks: Sequence[asyncio.Task[Tokens]]) -> None:
+async def _abort(tasks: Sequence[asyncio.Task[bytes]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:

@@ -156,8 +156,8 @@ class Engine(ABC):
         """Release the engine's processes and connections."""
 
 
-EngineAnswer = tuple[int, Tokens | RollstreamError]
-"""A request's number, with the next chunk of its reply or with its error. The last chunk has a `finish_reason`."""
+EngineAnswer = tuple[int, bytes | RollstreamError]
+"""A request's number, with its error or its next chunk as encoded `Tokens`. The last has a `finish_reason`."""
 
 
 ServingState = Literal["serving", "paused", "held"]
@@ -186,8 +186,8 @@ class EngineApi(ActorApi, Protocol):
     def info(self) -> Awaitable[EngineInfo]:
         """Wait until the model is loaded, and describe it."""
 
-    def submit(self, caller: str, requests: Sequence[tuple[int, Request]], aborts: Sequence[int]) -> Awaitable[None]:
-        """Start numbered requests and abort earlier ones. Returns once the aborts have reached the engine."""
+    def submit(self, caller: str, requests: Sequence[tuple[int, bytes]], aborts: Sequence[int]) -> Awaitable[None]:
+        """Start numbered, encoded requests and abort earlier ones. Returns once the aborts have reached the engine."""
 
     def collect(self, caller: str, known: ServingState) -> Awaitable[Collected]:
         """Wait for answers, for a change in the queue, or until the engine's state differs from `known`."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 
 from rollstream.engines.protocol import Completion, Constraint
@@ -118,7 +119,8 @@ class Recorder:
                 (extended or self.turns[-1]).overflow = True
             raise
         if constraint:
-            completion.arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
+            arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
+            completion = msgspec.structs.replace(completion, arrays=arrays)
         read_calls = read_calls and not constraint
         completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, seed)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)

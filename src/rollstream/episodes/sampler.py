@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from rollstream.config.root import POLICY
 from rollstream.engines.chunks import CHUNK_SECONDS, PartialReply
 from rollstream.engines.client import Affinity, EngineClient
+from rollstream.engines.codec import encode
 from rollstream.engines.models import ModelCaller, fit_request
 from rollstream.engines.protocol import Completion, Constraint, Request
 from rollstream.episodes.journal.entries import Chunk, Returned
@@ -27,7 +27,6 @@ from rollstream.wire.tokens import Tokens
 
 _CHUNK_TOKENS = 4
 """The fewest tokens in a chunk. Chunks go by time, but for a user's engine that ignores `chunk_seconds`."""
-_encode = msgspec.msgpack.Encoder().encode
 
 
 class Deadline:
@@ -122,7 +121,7 @@ class Sampler(ModelCaller):
         journal, scope = self.journal, self.scope()
         key = _key(scope, client, tokens, "score")
         if (record := journal.claim(key)) and record.value is not None:
-            return np.frombuffer(record.value, "<f4").copy()
+            return np.frombuffer(record.value, "<f4")
         await journal.finish_replay()
         logprobs = await client.score(tokens, Affinity(), journal.clock)
         journal.add(Returned(key, scope.key, logprobs.astype("<f4").tobytes()))
@@ -138,12 +137,12 @@ class Sampler(ModelCaller):
             request.seed, chunks = record.seed, record.chunks
             versions.update(version for chunk in chunks for _, _, version in chunk.spans)
             if chunks[-1].finish_reason:
-                return _copy(Tokens.join(chunks))
+                return Tokens.join(chunks)
         elif journal.replaying:
             await journal.finish_replay()
 
         def on_chunk(chunk: Tokens) -> None:
-            journal.add(Chunk(key, scope.key, request.seed, _copy(chunk)))
+            journal.add(Chunk(key, scope.key, request.seed, chunk))
             for span in chunk.spans:
                 versions.add(span[2])
 
@@ -159,12 +158,6 @@ class Sampler(ModelCaller):
 
 def _key(scope: Scope, client: EngineClient, tokens: Ids, *settings: object) -> bytes:
     """Return the key of a model call, given all besides its tokens that decides the answer."""
-    digest = hashlib.blake2b(_encode((scope.key, client.name, settings)), digest_size=16)
+    digest = hashlib.blake2b(encode((scope.key, client.name, settings)), digest_size=16)
     digest.update(tokens.tobytes())
     return scope.next_key(digest.digest())
-
-
-def _copy(tokens: Tokens) -> Tokens:
-    """Return a copy of tokens, since a workflow may change what it is given."""
-    arrays = {name: array.copy() for name, array in tokens.arrays.items()}
-    return Tokens(tokens.ids.copy(), tokens.logprobs.copy(), tokens.finish_reason, tokens.spans.copy(), arrays)

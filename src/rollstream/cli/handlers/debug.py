@@ -58,7 +58,7 @@ async def run_here(config: Config, task: Task) -> None:
             await client.use([engine.id])
         attempt, graders = executor.attempt_context(task, clients), Graders(config)
         for sample in range(task.n):
-            journal = Journal(SampleClock(), f"debug{secrets.token_hex(4)}-{sample}")
+            journal = Journal(SampleClock(), secrets.token_hex(8), sample)
             context = Context(attempt, sample, derive(config.seed, "debug", task.id, sample), Deadline(), journal)
             try:
                 experiences = await executor.run(deepcopy(task), context)

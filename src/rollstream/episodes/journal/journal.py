@@ -10,9 +10,11 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import NoReturn
 
 from rollstream.engines.clock import SampleClock
@@ -28,13 +30,22 @@ REPLAY_WAIT = 5.0
 
 
 class Scope:
-    """The workflow, or one step of it, within which calls are counted. A step's result stands for all calls in it."""
+    """The workflow, or one step of it, within which calls are counted. A step's result stands for all calls in it.
 
-    __slots__ = ("_counts", "is_step", "journal", "key")
+    As a context manager, it is the `CURRENT_SCOPE` of its block and of the tasks that start there.
+    """
+
+    __slots__ = ("_counts", "_outer", "is_step", "journal", "key")
 
     def __init__(self, journal: "Journal", key: bytes = b"", is_step: bool = False) -> None:
         self.journal, self.key, self.is_step = journal, key, is_step
         self._counts: dict[bytes, int] = {}
+
+    def __enter__(self) -> None:
+        self._outer = CURRENT_SCOPE.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT_SCOPE.reset(self._outer)
 
     def next_key(self, digest: bytes) -> bytes:
         """Return the key of the next call that has this digest, which must cover the scope's own key."""
@@ -64,26 +75,33 @@ class Record:
 class Journal:
     """A journal that is kept nowhere, for `rollstream debug`. A runner's `DurableJournal` subclasses it."""
 
-    def __init__(self, clock: SampleClock, name: str) -> None:
-        """`name` is the start of the sample's episode ids."""
-        self.clock, self.bridge, self._name = clock, Bridge(), name
-        self.episode, self.totals = 0, Totals()
+    # Most samples are short and never change these, so the class holds their first values.
+    episode = 0
+    progress = 0
+    """The tokens and other results that this attempt has got through, from the journal or not."""
+    resumed = 0
+    """The tokens that were not generated again after a crash."""
+    loaded = False
+    """Whether an earlier attempt had left a journal."""
+    closed = False
+    """Whether the workflow's run is over. What it has left running then records nothing, and begins no step."""
+    keep = False
+    """Whether the journal must survive a failure of the attempt, since others have acted on its replies."""
+    cleanup: str | None = None
+    """The name of the clean-up that is due when this episode ends, if there is one."""
+    _unclaimed: Mapping[bytes, set[bytes]] = MappingProxyType({})
+    """By scope, the keys of earlier attempts' calls that this one has not made."""
+    _unclaimed_steps = 0
+    _claimed: asyncio.Event | None = None
+
+    def __init__(self, clock: SampleClock, origin: str, sample: int) -> None:
+        """`origin` is unique to the sample's slice, and the same on every attempt."""
+        self.clock, self.bridge, self._origin, self._number = clock, Bridge(), origin, sample
+        self.totals = Totals()
         self.entries: list[Entry] = []
         self.versions: set[int] = set()
         """The versions of the weights in this attempt's turns."""
-        self.progress = 0
-        """The tokens and other results that this attempt has got through, from the journal or not."""
-        self.resumed = 0
-        """The tokens that were not generated again after a crash."""
-        self.keep = False
-        """Whether the journal must survive a failure of the attempt, since others have acted on its replies."""
-        self.cleanup: str | None = None
-        """The name of the clean-up that is due when this episode ends, if there is one."""
         self._records: dict[bytes, Record] = {}
-        self._unclaimed: dict[bytes, set[bytes]] = {}
-        """By scope, the keys of earlier attempts' calls that this one has not made."""
-        self._unclaimed_steps: set[bytes] = set()
-        self._claimed: asyncio.Event | None = None
 
     async def open(self) -> None:
         """Load what earlier attempts left, before the workflow starts."""
@@ -100,13 +118,15 @@ class Journal:
 
     @property
     def episode_id(self) -> str:
-        return f"{self._name}-{self.episode}"
+        return f"e{self._origin}-{self._number}-{self.episode}"
 
     @cached_property
     def identities(self) -> StepIdentities:
         return StepIdentities(self.episode_id)
 
     def add(self, entry: Entry) -> None:
+        if self.closed:
+            return
         self.entries.append(entry)
         if isinstance(entry, Discarded):
             for key in entry.keys:
@@ -131,7 +151,7 @@ class Journal:
         """Return what the journal has of a call that the workflow makes, if anything."""
         if (record := self._records.get(key)) and key in (waiting := self._unclaimed.get(record.scope, set())):
             waiting.remove(key)
-            self._unclaimed_steps.discard(key)
+            self._unclaimed_steps -= record.began is not None
             self.progress += record.tokens + (record.value is not None)
             self.resumed += record.tokens
             for inner in list(self._unclaimed.get(key, ())) if record.value is not None else ():
@@ -160,7 +180,7 @@ class Journal:
     async def finish(self) -> dict[str, int]:
         """Check that the rerun of a workflow that has returned skipped no step. Returns the counts of `RECOVERY`."""
         await self._diverge()
-        unused = [self._records[key] for keys in self._unclaimed.values() for key in keys if key in self._records]
+        unused = self._unused()
         return {
             "tokens_resumed": self.resumed,
             "tokens_redone": self.totals.redone + sum(record.tokens for record in unused),
@@ -168,34 +188,36 @@ class Journal:
             "episodes_restarted": self.totals.restarts,
         }
 
-    @property
-    def interrupted(self) -> bool:
-        """Whether the sample has met a crash, as far as the journal knows."""
-        return bool(self._unclaimed or self.resumed or self.totals.restarts)
-
     def _load(self, totals: Totals, entries: list[Entry]) -> None:
         """Take in what earlier attempts wrote. The episode starts over if a `once` step began and left no result."""
         self.totals = totals
         for entry in entries:
             self.add(entry)
-        self.progress = 0
+        unclaimed: dict[bytes, set[bytes]] = {}
         for key, record in self._records.items():
-            self._unclaimed.setdefault(record.scope, set()).add(key)
-            if record.began:
-                self._unclaimed_steps.add(key)
+            unclaimed.setdefault(record.scope, set()).add(key)
+            self._unclaimed_steps += record.began is not None
+        self._unclaimed, self.progress = unclaimed, 0
         if any(record.began and record.began.once and record.value is None for record in self._records.values()):
             self._restart("a `once` step was interrupted")
+
+    def _unused(self) -> list[Record]:
+        return [self._records[key] for keys in self._unclaimed.values() for key in keys]
 
     async def _diverge(self) -> None:
         """Give up the steps that the rerun has not reached, if there are any."""
         if not self._unclaimed_steps:
             return
-        self.totals.diverged, skipped = True, list(self._unclaimed_steps)
-        if self.totals.named or any((began := self._records[key].began) and began.once for key in skipped):
+        self.totals.diverged = True
+        skipped = [record.began for record in self._unused() if record.began]
+        if self.totals.named or any(began.once for began in skipped):
             self._restart("its rerun diverged before it reached all its recorded steps")
+            self.closed = True
             await self._stop()
-        self._unclaimed_steps.clear()
-        self.add(Discarded(skipped))
+        self._unclaimed_steps = 0
+        self.add(Discarded([began.key for began in skipped]))
+        for began in skipped:
+            self._unclaimed[began.scope].remove(began.key)
         if self._claimed:
             self._claimed.set()
 
@@ -208,4 +230,4 @@ class Journal:
     def _clear(self) -> None:
         """Begin a new episode, with a new id and no entries."""
         self.episode, self.totals.named, self.entries = self.episode + 1, False, []
-        self._records, self._unclaimed, self._unclaimed_steps, self.versions = {}, {}, set(), set()
+        self._records, self._unclaimed, self._unclaimed_steps, self.versions = {}, {}, 0, set()

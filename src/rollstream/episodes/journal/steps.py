@@ -85,28 +85,24 @@ class _RecordedCall:
 
     async def run(self) -> Any:
         if (data := await self._bridge.call(self._begin())) is None:
-            reset = CURRENT_SCOPE.set(Scope(self._journal, self._key, is_step=True))
             try:
-                value = await user_code.call(self._call)
+                with Scope(self._journal, self._key, is_step=True):
+                    value = await user_code.call(self._call)
             except Exception as error:
                 await self._bridge.call(self._end(encode_error(error)))
                 raise
-            finally:
-                CURRENT_SCOPE.reset(reset)
             await self._bridge.call(self._end(data := encode_value(value, name_of(self._call))))
         # The first run gets the stored form too, or a rerun would see other types than it did.
         return replay(data)
 
     def run_blocking(self) -> Any:
         if (data := self._bridge.run(self._begin())) is None:
-            reset = CURRENT_SCOPE.set(Scope(self._journal, self._key, is_step=True))
             try:
-                value = user_code.call_blocking(self._call, self._bridge)
+                with Scope(self._journal, self._key, is_step=True):
+                    value = user_code.call_blocking(self._call, self._bridge)
             except Exception as error:
                 self._bridge.run(self._end(encode_error(error)))
                 raise
-            finally:
-                CURRENT_SCOPE.reset(reset)
             self._bridge.run(self._end(data := encode_value(value, name_of(self._call))))
         return replay(data)
 
