@@ -39,7 +39,7 @@ TOPICS = {
     "Read and train": "Run.reader Reader Step MicroBatch StepDataset Run.for_trl",
     "Weights": "Run.publish_weights Delivery Publication",
     "Evals": "Run.evaluations Evaluation Score",
-    "Workflows": "Context Chat Reply ToolCall Recording Models Model",
+    "Workflows": "Context Chat Reply ToolCall Recording Models Model recorded",
     "Rewards": "rewards.math rewards.exact rewards.format rewards.length rewards.symbolic rewards.code rewards.judge",
     "Your own engine": "Engine EngineInfo Request Constraint Media Tokens",
     "Data types": "Task Sampling Experience Group",
