@@ -44,8 +44,8 @@ async def run_episode_drill(
     planned, began = plan(faults, tasks, 1, seed, only, EPISODE_KINDS), time.monotonic()
     sandbox.prepare(folder)
     with _exported(folder):
-        # A step takes half an episode's length to fill, so weights change in mid-episode and pacing holds no task back.
-        async with open_testbed(folder, settings, -(-tasks // faults // 2), heartbeat, episodes=True) as testbed:
+        # A step takes an episode's length to fill. With smaller ones, pacing would hold tasks back behind a straggler.
+        async with open_testbed(folder, settings, tasks // faults, heartbeat, episodes=True) as testbed:
             testbed.timeout += 4 * seconds
             drill, error = _EpisodeDrill(testbed, seconds, on_recovery), None
             try:
@@ -83,6 +83,8 @@ class _EpisodeDrill:
 
     def __init__(self, testbed: Testbed, seconds: float, on_recovery: Callable[[Fault], None]) -> None:
         self._testbed, self._seconds, self._on_recovery = testbed, seconds, on_recovery
+        self._starts = event_log.starts(testbed.folder)
+        self._started: set[str] = set()
         self.submitted: list[Task] = []
         self.kills = Counter[str]()
         """The number of times that each role's supervised processes were killed."""
@@ -123,6 +125,8 @@ class _EpisodeDrill:
 
     async def _inject(self, fault: Fault) -> None:
         testbed, role = self._testbed, fault.kind.role
+        # A fault that came while tasks were held back would meet less than its share of the load.
+        await testbed.until("every task to start", self._have_all_started)
         if role is STACK:
             victims = testbed.stack_processes()
             self.kills += testbed.stack_roles()
@@ -132,6 +136,10 @@ class _EpisodeDrill:
             fault.pid = victims[0].pid
         fault.injected_at, testbed.last_fault = time.time(), time.monotonic()
         await asyncio.to_thread(processes.kill, victims)
+
+    async def _have_all_started(self) -> bool:
+        self._started.update(start.task for start in self._starts.read_new())
+        return len(self._started) == len(self.submitted)
 
     async def _await_recovery(self, fault: Fault) -> None:
         await self._await_processes(fault.kind.role)
