@@ -30,7 +30,7 @@ def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fau
 
 @pytest.mark.system
 def test_episodes_go_on_when_a_runner_an_engine_and_the_whole_stack_are_killed(tmp_path):
-    short = ("--episodes", "--faults", "3", "--tasks", "36", "--episode-seconds", "15", "--heartbeat", "10")
+    short = ("--episodes", "--faults", "3", "--tasks", "36", "--episode-seconds", "15")
     command = [*COMMAND, "drill", *short, "--keep", str(tmp_path / "drill"), "--json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=550)
     assert done.stdout, done.stderr

@@ -10,6 +10,8 @@ from rollstream.util.loading import suggest
 
 HEARTBEAT = 3.0
 """The drill's `scheduler.heartbeat`. The default would make each freeze take most of half a minute."""
+EPISODE_HEARTBEAT = 10.0
+"""The episode drill's heartbeat. It freezes nothing, and a busy runner that is taken for frozen is one more fault."""
 EPISODE_SECONDS = 30.0
 """The default length of an episode in the episode drill, which is also the time between its faults."""
 

@@ -8,14 +8,15 @@ import typer
 
 from rollstream.cli import exits
 from rollstream.cli.arguments import Json
-from rollstream.drill.faults import EPISODE_SECONDS, HEARTBEAT, KINDS, Fault
+from rollstream.drill.faults import EPISODE_HEARTBEAT, EPISODE_SECONDS, HEARTBEAT, KINDS, Fault
 from rollstream.errors import InputError
 
 _FAULTS_HELP = f"How many faults. They come in rounds of all {len(KINDS)} kinds."
 _EPISODE_FAULTS, _EPISODE_TASKS_PER_FAULT = 6, 20
 _EPISODES_HELP = (
     "Kill a runner, an engine or the whole stack under 30-turn episodes and long replies, and count what is redone. "
-    f"The defaults are then {_EPISODE_FAULTS} faults, with {_EPISODE_TASKS_PER_FAULT} tasks for each."
+    f"The defaults are then {_EPISODE_FAULTS} faults, {_EPISODE_TASKS_PER_FAULT} tasks for each, "
+    f"and a heartbeat of {EPISODE_HEARTBEAT:g} s."
 )
 _SECONDS_HELP = "With --episodes, the length of an episode and the time between faults."
 
@@ -50,6 +51,7 @@ def drill(
             raise InputError("--overlap does not go with --episodes, whose faults are an episode's length apart")
         faults = faults if _is_given(context, "faults") else _EPISODE_FAULTS
         tasks = tasks if _is_given(context, "tasks") else _EPISODE_TASKS_PER_FAULT * faults
+        heartbeat = heartbeat if _is_given(context, "heartbeat") else EPISODE_HEARTBEAT
     elif _is_given(context, "episode_seconds"):
         raise InputError("--episode-seconds needs --episodes")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from rollstream.drill import event_log
 from rollstream.drill.episodes import sandbox, workload
 from rollstream.drill.episodes.checker import check_episodes
-from rollstream.drill.faults import EPISODE_KINDS, EPISODE_SECONDS, HEARTBEAT, ROLES, STACK, Fault, Target, plan
+from rollstream.drill.faults import EPISODE_HEARTBEAT, EPISODE_KINDS, EPISODE_SECONDS, ROLES, STACK, Fault, Target, plan
 from rollstream.drill.report import DrillReport, make_report
 from rollstream.drill.testbed import Testbed, open_testbed
 from rollstream.drill.workload import SAMPLES
@@ -31,7 +31,7 @@ async def run_episode_drill(
     tasks: int,
     seconds: float = EPISODE_SECONDS,
     seed: int = 0,
-    heartbeat: float = HEARTBEAT,
+    heartbeat: float = EPISODE_HEARTBEAT,
     only: Sequence[str] = (),
     on_recovery: Callable[[Fault], None] = lambda _: None,
 ) -> DrillReport:
