@@ -99,13 +99,17 @@ class _ActorWrapper:
             os._exit(0)
 
 
+class _RollstreamRunner(_ActorWrapper):
+    """A runner's actor. Ray puts this name in the process's title, by which `rollstream join` finds its runners."""
+
+
 class RayActors(RayDirectory):
     """The `Factory` of a run's actors on Ray."""
 
     def __init__(self, config: Config, run_id: str, build: Build, report: ReportWait) -> None:
         super().__init__(config.name, run_id)
         self._config, self._run_id, self._build = config, run_id, build
-        self._class: Any = ray.remote(_ActorWrapper)
+        self._classes: dict[str, Any] = {"runner": ray.remote(_RollstreamRunner), "engine": ray.remote(_ActorWrapper)}
         self._placer = Placer(config, self.namespace, report)
         self._bundle = code_bundle.CodeBundle(
             code_bundle.variables(config), {} if is_loopback() else code_bundle.files(config)
@@ -118,7 +122,8 @@ class RayActors(RayDirectory):
     def _spawn(self, actor_id: ActorId, placement: Placement) -> Any:
         resources = dict(placement.need.resources)
         gpus = resources.pop("GPU", 0)
-        return self._class.options(
+        actor_class = self._classes[actor_id.replica.role]
+        return actor_class.options(
             name=str(actor_id),
             namespace=self.namespace,
             lifetime="detached",
