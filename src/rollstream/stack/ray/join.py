@@ -4,9 +4,11 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from rollstream.cluster.address import read_address
 from rollstream.cluster.ray.environment import MULTI_NODE
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _MAX_STARTS = 4
 _DEFAULT_LOGS = LogsConfig()
+_RUNNER_TITLE = "ray::_RollstreamRunner"
+_SAVE_SECONDS = 2.0
 
 Cluster = tuple[str, Mapping[str, str]]
 """A Ray cluster's address, and the environment variables needed to join it."""
@@ -55,7 +59,8 @@ async def serve_as_node(
     """Run a node of the cluster that `find` returns, until there has been none to join for `timeout` seconds.
 
     `target` is the run's folder or the cluster's address. What a killed node for the same target left is removed first.
-    `heartbeat` is the seconds of silence after which the node has frozen and is replaced.
+    `heartbeat` is the seconds of silence after which the node has frozen and is replaced. When this is cancelled, the
+    node's runners save their work before it stops.
     """
     sweep_scratch(target)
     while True:
@@ -64,11 +69,32 @@ async def serve_as_node(
             if await _wait_for_node(supervisor, ready, address, partial(_is_unchanged, find, cluster)):
                 log.info("joined the Ray cluster at %s", address)
                 restarts = _restarts(supervisor)
-                while _is_unchanged(find, cluster) and _restarts(supervisor) == restarts:
-                    supervisor.check()
-                    health.touch()
-                    await asyncio.sleep(0.5)
+                try:
+                    while _is_unchanged(find, cluster) and _restarts(supervisor) == restarts:
+                        supervisor.check()
+                        health.touch()
+                        await asyncio.sleep(0.5)
+                except asyncio.CancelledError:
+                    _let_runners_save()
+                    raise
         log.warning("lost the Ray cluster at %s", address)
+
+
+def _let_runners_save() -> None:
+    """Send SIGTERM to this node's runners, which makes them save their work, and give them a moment to do so.
+
+    The time is fixed, since a node that was given only Ray's address cannot ask Redis. The wait blocks the event loop,
+    so that a repeated cancellation does not cut it short.
+    """
+    runners = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith(_RUNNER_TITLE):
+                process.terminate()
+                runners.append(process)
+    if runners:
+        log.info("giving the runners on this node %g s to save their work", _SAVE_SECONDS)
+        psutil.wait_procs(runners, _SAVE_SECONDS)
 
 
 @asynccontextmanager
