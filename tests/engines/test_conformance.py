@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import time
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from rollstream.errors import InputError, PermanentError
 from rollstream.wire import Sampling
 from rollstream.wire.tokens import Tokens
 from tests.support.conformance import END, Subject, ask, asking, assert_stops_at_5, distribution, ids
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -134,7 +136,7 @@ async def test_a_reply_ends_with_the_end_token_unless_that_is_ignored(real):
 
 
 async def test_a_built_in_engine_takes_every_sampling_setting_and_no_media(subject):
-    further = {"sim": {"chunks"}, "openai": {"constraint"}}.get(subject.kind, {"chunks", "constraint"})
+    further = {"sim": {"chunks"}}.get(subject.kind, {"chunks", "constraint"})
     assert set(subject.info.capabilities) == SETTINGS | {"sleep"} | further
 
 
@@ -233,7 +235,7 @@ async def test_chunks_are_the_start_of_the_reply_also_across_an_update_and_up_to
     await subject.swap()
     reply, sent = await running, Tokens.join(chunks)
     subject.assert_exact(request, reply)
-    assert [version for *_, version in reply.spans] == ([old] if subject.kind == "sim" else [old, old + 1])
+    assert [version for *_, version in reply.spans] == ([old] if subject.kind in ("sim", "openai") else [old, old + 1])
     assert min(map(len, chunks)) >= 7 and 100 < len(sent) < len(reply) == 200
     start = reply[: len(sent)]
     assert (sent.ids.tolist(), sent.logprobs.tolist()) == (start.ids.tolist(), start.logprobs.tolist())
@@ -244,6 +246,114 @@ async def test_chunks_are_the_start_of_the_reply_also_across_an_update_and_up_to
     reply = await subject.engine.generate(asking(stopping, chunk_tokens=5), chunks.append)
     assert (reply.ids.tolist(), reply.finish_reason, chunks) == (free[:5], "stop", [])
     subject.assert_exact(stopping, reply)
+
+
+async def test_chunks_come_no_more_often_than_chunk_seconds(subject):
+    if "chunks" not in subject.info.capabilities:
+        pytest.skip("this engine sends whole replies")
+    request, chunks = asking(ask(ids(30), tokens=100), chunk_tokens=1), []
+    start = time.monotonic()
+    whole = await subject.engine.generate(asking(request, chunk_seconds=600), chunks.append)
+    assert chunks == []
+
+    seconds, start = (time.monotonic() - start) / 20, time.monotonic()
+    reply = await subject.engine.generate(asking(request, chunk_seconds=seconds), chunks.append)
+    assert 1 <= len(chunks) <= (time.monotonic() - start) / seconds
+    sent = Tokens.join(chunks)
+    assert reply.ids.tolist() == whole.ids.tolist() and sent.ids.tolist() == reply.ids[: len(sent)].tolist()
+    subject.assert_exact(request, reply)
+
+
+async def test_a_request_behind_a_full_batch_is_queued_until_it_runs(subject):
+    if subject.kind in ("sim", "openai"):
+        pytest.skip("this engine cannot tell")
+    engine, chunks = subject.engine, [[] for _ in range(AT_ONCE + 2)]
+    requests = [asking(ask(ids(9, n), n, tokens=500), chunk_tokens=1) for n in range(AT_ONCE + 2)]
+    tasks = []
+
+    def start(numbers):
+        tasks.extend(asyncio.create_task(engine.generate(requests[n], chunks[n].append)) for n in numbers)
+
+    start(range(AT_ONCE))
+    await eventually(lambda: all(chunks[:AT_ONCE]))
+    start([AT_ONCE, AT_ONCE + 1])
+    seen = len(chunks[0])
+    await eventually(lambda: len(chunks[0]) > seen + 2)
+    assert [engine.is_queued(request) for request in requests] == [False] * AT_ONCE + [True, True]
+
+    for task in (tasks[-1], tasks[0]):
+        task.cancel()
+        await asyncio.wait([task])
+    await eventually(lambda: chunks[AT_ONCE])
+    assert not tasks[AT_ONCE].done() and not any(map(engine.is_queued, requests))
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+async def test_a_streamed_reply_is_the_same_as_a_whole_one_however_it_ends(real):
+    if "chunks" not in real.info.capabilities:
+        pytest.skip("this engine sends whole replies")
+    _, free = await free_reply(real, lambda free: min(free) > END)
+    requests = [ask(ids(8), seed, tokens=40, ignore_eos=False) for seed in range(8)]
+    requests += [ask(ids(8), seed, tokens=length) for seed, length in enumerate((1, 2, 3, 4, 5, 17))]
+    requests += [ask(ids(8), seed, tokens=60, stop=tuple(real.text([each]) for each in free)) for seed in range(8)]
+    requests += [asking(ask(ids(8), seed, tokens=60), stop_ids=tuple(free)) for seed in range(2)]
+    requests += [asking(ask(ids(9), 0, ignore_eos=False), constraint=constraint) for constraint, _ in CONSTRAINTS]
+
+    async def streamed(request, chunk_tokens):
+        chunks = []
+        reply = await real.engine.generate(asking(request, chunk_tokens=chunk_tokens), chunks.append)
+        sent = [token for chunk in chunks for token in chunk.ids.tolist()]
+        assert len(sent) < len(reply) and sent == reply.ids[: len(sent)].tolist()
+        return reply
+
+    wholes = await real.all(requests)
+    for chunk_tokens in (1, 4):
+        replies = await asyncio.gather(*(streamed(request, chunk_tokens) for request in requests))
+        for whole, reply in zip(wholes, replies, strict=True):
+            assert reply.ids.tolist() == whole.ids.tolist()
+            assert (reply.finish_reason, reply.spans) == (whole.finish_reason, whole.spans)
+            np.testing.assert_allclose(reply.logprobs, whole.logprobs, atol=1e-3, rtol=0)
+
+
+async def test_streamed_replies_are_exact_through_updates_whether_they_run_or_are_queued(real, tmp_path):
+    if "chunks" not in real.info.capabilities:
+        pytest.skip("this engine sends whole replies")
+    requests = [
+        asking(ask(ids(9, n), n, 300, temperature=0.7, repetition_penalty=1.3), chunk_tokens=(4, 7)[n % 2])
+        for n in range(AT_ONCE + 2)
+    ]
+    requests[:4] = [
+        asking(ask(ids(9), 1, 300, False), constraint=Constraint(regex="[a-c]{400}"), chunk_tokens=4),
+        asking(ask(ids(9), 2, 300, stop=("never in a reply",)), chunk_tokens=4),
+        asking(ask(ids(9), 3, 300), chunk_tokens=1),
+        asking(ask(ids(9), 4, 300), chunk_tokens=300),
+    ]
+    old, chunks, tasks = real.version, [[] for _ in requests], []
+    for request, sent in zip(requests, chunks, strict=True):
+        tasks.append(asyncio.create_task(real.engine.generate(request, sent.append)))
+        if request.constraint:
+            # Its grammar takes time to compile, in which the later requests would fill the batch.
+            await eventually(lambda: chunks[0])
+    await eventually(lambda: chunks[1] and chunks[4])
+    await real.swap()
+    await eventually(lambda: chunks[4][-1].spans[-1][2] == old + 1)
+    with pytest.raises(InputError):
+        await real.engine.load(tmp_path, 99)
+    await real.swap()
+
+    replies = await asyncio.gather(*tasks)
+    assert [version for *_, version in replies[4].spans] == [old, old + 1, old + 2]
+    for request, reply, sent in zip(requests, replies, chunks, strict=True):
+        assert (len(reply), reply.finish_reason) == (300, "length")
+        # The constraint allows the same three letters everywhere, so these stand for all the texts that it allows.
+        text = real.text(reply.ids)
+        language = request.constraint and [(text[:at] + c).ljust(400, "a") for at in range(300) for c in "abc"]
+        real.assert_exact(request, reply, language)
+        if sent:
+            start, sent = reply[: sum(map(len, sent))], Tokens.join(sent)
+            assert (sent.ids.tolist(), sent.spans, sent.finish_reason) == (start.ids.tolist(), start.spans, "")
 
 
 async def test_an_abort_reaches_the_engine_and_harms_no_other_request(subject):

@@ -13,17 +13,18 @@ import psutil
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS
-from rollstream.engines.chunks import ChunkTimer
+from rollstream.engines.chunks import PartialReply
 from rollstream.engines.common import check_ids, check_model
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
 from rollstream.engines.vllm import setup
 from rollstream.engines.vllm.output import OutputTail
+from rollstream.engines.vllm.replies import StreamedReply, spans_of, tokens_of
 from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
-from rollstream.wire import Floats, Ids, Span
+from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
 
 
@@ -37,7 +38,11 @@ class VllmEngine(Engine, EngineCore):
         self._output = OutputTail()
         self._numbers = itertools.count()
         self._queued: set[int] = set()
-        """The `id` of each streamed request that has no token yet."""
+        """The `id` of each request that waits for a first token."""
+        self._abortable: dict[str, bool] = {}
+        """By vLLM's id, the running requests that a weight update must abort, and whether one has."""
+        self._resumed = asyncio.Event()
+        self._resumed.set()
         self._llm: Any = None
         self._fatal_error: str | None = None
 
@@ -77,11 +82,12 @@ class VllmEngine(Engine, EngineCore):
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         check_temperature(request.sampling)
         matcher = await self._grammars.matcher(request)
-        if on_chunk:
+        if on_chunk and request.chunk_tokens < request.sampling.max_tokens:
             reply = await self._stream(request, on_chunk)
         else:
-            output = (await self._run(request.prompt, **_sampling_params(request))).outputs[0]
-            reply = _tokens_of([output], _spans_of(output))
+            outputs: list[Any] = []
+            await self._sample(id(request), request, request.sampling.max_tokens, outputs.append)
+            reply = tokens_of(outputs, spans_of(outputs[-1]))
         if matcher:
             await matcher.verify(reply, "its grammar failed in mid-reply, as the engine's log says")
         return reply
@@ -90,39 +96,43 @@ class VllmEngine(Engine, EngineCore):
         return id(request) in self._queued
 
     async def _stream(self, request: Request, on_chunk: OnChunk) -> Tokens:
-        """Run a request with an output for each step, and pass those on in chunks.
+        """Run a request, and pass its reply on in chunks.
 
-        vLLM gives the version spans only with its last output. So each step gets the version that is loaded when its
-        output arrives, which is right because `load` pauses vLLM first, and the result is compared with vLLM's.
+        vLLM gives the version spans only with its last output, so each output gets the version that is loaded when it
+        arrives. That is right only if no output has tokens from both sides of an update. An output for every token
+        ensures it, but nearly doubles the CPU time of this process. So an output has several tokens, and `load` aborts
+        the request, which makes vLLM send what it has held back. The reply then goes on in a new request.
         """
-        chunks: list[Tokens] = []
-        steps: list[Any] = []
-        spans: list[Span] = []
-        timer = ChunkTimer(request)
+        # A new request could neither enter a grammar midway nor see a stop string that began in the old one.
+        can_restart = not request.constraint and not request.sampling.stop
+        interval = max(request.chunk_tokens, 1) if can_restart else 1
+        reply, rest = StreamedReply(request, on_chunk), request
+        while True:
+            await self._sample(
+                id(request), rest, interval, lambda output: reply.add(output, self._version), abortable=interval > 1
+            )
+            if (tokens := reply.joined()).finish_reason:
+                return tokens
+            rest = PartialReply(request, [tokens]).remaining()
+            await self._resumed.wait()
 
-        def on_output(output: Any) -> None:
-            self._queued.discard(id(request))
-            start = spans[-1][1] if spans else 0
-            end = start + len(output.token_ids)
-            steps.append(output)
-            spans.append((spans.pop()[0] if spans and spans[-1][2] == self._version else start, end, self._version))
-            if not output.finish_reason and timer.take(end):
-                chunks.append(_tokens_of(steps, spans.copy()))
-                steps.clear()
-                spans.clear()
-                on_chunk(chunks[-1])
+    async def _sample(
+        self, key: int, request: Request, interval: int, on_output: Callable[[Any], None], abortable: bool = False
+    ) -> None:
+        """Run a request that has an output for its first token, and then for every `interval` tokens.
 
-        # vLLM reports nothing of a request before its first token, so the prefill counts as part of the wait.
-        self._queued.add(id(request))
+        Until the first, `key` is in `_queued`. vLLM reports nothing earlier, so the prefill counts as part of the wait.
+        """
+
+        def pass_on(output: Any) -> None:
+            self._queued.discard(key)
+            on_output(output)
+
+        self._queued.add(key)
         try:
-            last = (await self._run(request.prompt, on_output, **_sampling_params(request))).outputs[0]
+            await self._run(request.prompt, pass_on, abortable, stream_interval=interval, **_sampling_params(request))
         finally:
-            self._queued.discard(id(request))
-        reply = Tokens.join([*chunks, _tokens_of(steps, spans)] if steps else chunks)
-        reply.finish_reason = last.finish_reason
-        if reply.spans != _spans_of(last):
-            raise RollstreamError(f"the chunks of a reply have the spans {reply.spans}, and vLLM {_spans_of(last)}")
-        return reply
+            self._queued.discard(key)
 
     async def score(self, tokens: Ids) -> Floats:
         check_ids(tokens, self._vocab_size)
@@ -136,10 +146,13 @@ class VllmEngine(Engine, EngineCore):
         pairs = zip(positions, tokens[1:].tolist(), strict=True)
         return np.array([position[token].logprob for position, token in pairs], np.float32)
 
-    async def _run(self, prompt: Ids, on_output: Callable[[Any], None] | None = None, **settings: Any) -> Any:
+    async def _run(
+        self, prompt: Ids, on_output: Callable[[Any], None] | None = None, abortable: bool = False, **settings: Any
+    ) -> Any:
         """Run one request with these sampling parameters, and return vLLM's final output.
 
-        With `on_output`, each output has only the new tokens, and is passed to that function.
+        With `on_output`, each output has only the new tokens, and is passed to that function. A request that is
+        `abortable` ends early, and without an error, if the weights are updated.
         """
         from vllm.exceptions import VLLMValidationError
         from vllm.inputs import tokens_input
@@ -147,25 +160,34 @@ class VllmEngine(Engine, EngineCore):
 
         self.check()
         check_ids(prompt, self._vocab_size)
-        kind = RequestOutputKind.DELTA if on_output else RequestOutputKind.FINAL_ONLY
+        name, kind = str(next(self._numbers)), RequestOutputKind.DELTA if on_output else RequestOutputKind.FINAL_ONLY
+        if abortable:
+            self._abortable[name] = False
         try:
             params = SamplingParams(**settings, detokenize=bool(settings.get("stop")), output_kind=kind)
-            outputs = self._llm.generate(tokens_input(prompt.tolist()), params, str(next(self._numbers)))
+            outputs = self._llm.generate(tokens_input(prompt.tolist()), params, name)
             # The generator aborts its request if it is cancelled or closed early.
             async with aclosing(outputs):
                 async for result in outputs:
-                    if on_output and result.outputs[0].token_ids:
+                    reason = result.outputs[0].finish_reason
+                    if reason not in (None, "stop", "length") and not (reason == "abort" and self._abortable.get(name)):
+                        raise RollstreamError(f"vLLM ended the request with {reason!r}")
+                    if on_output:
                         on_output(result.outputs[0])
         except VLLMValidationError as error:
             raise PermanentError(f"vLLM refuses the request: {error}") from None
-        if (reason := result.outputs[0].finish_reason) not in ("stop", "length"):
-            raise RollstreamError(f"vLLM ended the request with {reason!r}")
+        finally:
+            self._abortable.pop(name, None)
         return result
 
     async def load(self, folder: Path, version: int) -> None:
         # Clearing the cache also preempts running requests, which are prefilled again and so keep no stale KV cache.
+        # For that reason it costs the GPU nothing more to abort a request and to send the rest of it again.
         await self._llm.pause_generation(mode="keep", clear_cache=True)
+        self._resumed.clear()
         try:
+            self._abortable = dict.fromkeys(self._abortable, True)
+            await self._llm.abort(list(self._abortable))
             refusals = await self._llm.collective_rpc("reload_published", args=(str(folder),))
             if not any(refusals):
                 await self._llm.update_weight_version(str(version))
@@ -176,6 +198,8 @@ class VllmEngine(Engine, EngineCore):
         except BaseException as error:
             self._fatal_error = f"its weights are half replaced: {describe(error)}"
             raise
+        finally:
+            self._resumed.set()
         if any(refusals):
             raise InputError(refusals[0])
 
@@ -222,18 +246,3 @@ def _sampling_params(request: Request) -> dict[str, Any]:
 
     constraint = request.constraint and StructuredOutputsParams(**vllm_constraint(request.constraint))
     return vllm_settings(request) | {"structured_outputs": constraint, "flat_logprobs": True}
-
-
-def _spans_of(output: Any) -> list[Span]:
-    return [(span.start, span.end, int(span.version)) for span in output.weight_versions]
-
-
-def _tokens_of(outputs: list[Any], spans: list[Span]) -> Tokens:
-    """Return the tokens of consecutive outputs."""
-    ids = np.array([token for output in outputs for token in output.token_ids], np.int32)
-    # Each position lists the sampled token first.
-    flat = [output.logprobs for output in outputs]
-    logprobs = np.array([each.logprobs[start] for each in flat for start in each.start_indices], np.float32)
-    if not np.isfinite(logprobs).all():
-        raise RollstreamError("the weights give logits that are not numbers")
-    return Tokens(ids, logprobs, outputs[-1].finish_reason or "", spans)

@@ -21,7 +21,7 @@ _FIXED_ARGUMENTS = {
     "logprobs_mode": "processed_logprobs",
     "generation_config": "vllm",
     "worker_extension_cls": EXTENSION,
-    # An output of several steps could hold tokens from both sides of a weight update.
+    # Each request sets its own, which vLLM raises to this. Some need 1 to tell which weights gave which token.
     "stream_interval": 1,
 }
 _CONFIG_KEYS = {"model": "engine.model", "max_model_len": "engine.max_length"}

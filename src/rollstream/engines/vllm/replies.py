@@ -1,0 +1,66 @@
+"""Turns vLLM's outputs, each of which has only the new tokens of a request, into a reply and its chunks."""
+
+from typing import Any
+
+import numpy as np
+
+from rollstream.engines.chunks import ChunkTimer
+from rollstream.engines.protocol import OnChunk, Request
+from rollstream.errors import RollstreamError
+from rollstream.wire import Span
+from rollstream.wire.tokens import Tokens
+
+
+class StreamedReply:
+    """One reply, from the outputs of one or more consecutive vLLM requests. All but the last of those were aborted."""
+
+    def __init__(self, request: Request, on_chunk: OnChunk) -> None:
+        self._on_chunk, self._timer = on_chunk, ChunkTimer(request)
+        self._chunks: list[Tokens] = []
+        self._unsent: list[Any] = []
+        self._unsent_spans: list[Span] = []
+        self._request_spans: list[Span] = []
+        """The spans of the current vLLM request, to compare with those of its last output."""
+
+    def add(self, output: Any, version: int) -> None:
+        """Take in an output whose tokens all have this version, and send a chunk if one is due."""
+        self._unsent.append(output)
+        unsent = _extend(self._unsent_spans, len(output.token_ids), version)
+        _extend(self._request_spans, len(output.token_ids), version)
+        if output.finish_reason:
+            ours, self._request_spans = self._request_spans, []
+            if ours != spans_of(output):
+                raise RollstreamError(f"the chunks of a reply have the spans {ours}, and vLLM {spans_of(output)}")
+        elif unsent and self._timer.take(unsent):
+            self._chunks.append(tokens_of(self._unsent, self._unsent_spans))
+            self._unsent, self._unsent_spans = [], []
+            self._on_chunk(self._chunks[-1])
+
+    def joined(self) -> Tokens:
+        """Return the reply so far, once a request has ended. It has no `finish_reason` if that was aborted."""
+        return Tokens.join([*self._chunks, tokens_of(self._unsent, self._unsent_spans.copy())])
+
+
+def _extend(spans: list[Span], count: int, version: int) -> int:
+    """Add tokens of one version to the end of `spans`, and return how many tokens they then cover."""
+    start = spans[-1][1] if spans else 0
+    if count:
+        spans.append((spans.pop()[0] if spans and spans[-1][2] == version else start, start + count, version))
+    return start + count
+
+
+def spans_of(output: Any) -> list[Span]:
+    """Return the spans of a whole request, given its last output."""
+    return [(span.start, span.end, int(span.version)) for span in output.weight_versions]
+
+
+def tokens_of(outputs: list[Any], spans: list[Span]) -> Tokens:
+    """Return the tokens of consecutive outputs."""
+    ids = np.array([token for output in outputs for token in output.token_ids], np.int32)
+    # Each position lists the sampled token first.
+    flat = [output.logprobs for output in outputs]
+    logprobs = np.array([each.logprobs[start] for each in flat for start in each.start_indices], np.float32)
+    if not np.isfinite(logprobs).all():
+        raise RollstreamError("the weights give logits that are not numbers")
+    reason = outputs[-1].finish_reason
+    return Tokens(ids, logprobs, reason if reason in ("stop", "length") else "", spans)
