@@ -44,7 +44,7 @@ def test_episodes_go_on_when_a_runner_an_engine_and_the_whole_stack_are_killed(t
     assert (figures["effects_applied_twice"], figures["effects_not_in_episode"], figures["sandboxes_left"]) == (0, 0, 0)
     assert figures["tokens_delivered"] == 36 * 4 * 30 * 32 and figures["once_effects"] == 18 * 4 * 30
     assert figures["replies_resumed"] and found["kinds"]["kill-stack"]["redone"]
-    # Short episodes on a busy machine may miss the drill's own limit. With no resuming, the share is about a quarter.
+    # Short episodes on a busy machine may miss the drill's own limit. With no resuming, it would be about 20%.
     assert 0 < figures["share_generated_again"] < 0.15
     assert found["passed"] == (figures["share_generated_again"] <= MAX_SHARE_AGAIN) == (done.returncode == 0)
 
