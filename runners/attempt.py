@@ -107,7 +107,6 @@ class Attempt:
         self.left -= 1
         self._contexts.pop(sample.number, None)
         if journal := self._journals.pop(sample.number, None):
-            journal.closed = True
             self._resumed |= journal.loaded
             if sample.failure:
                 journal.discard()

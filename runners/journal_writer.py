@@ -4,15 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
 
 from rollstream.episodes.journal.entries import Entry, Totals, decode_batches, encode_batch
-from rollstream.episodes.journal.journal import Journal
-from rollstream.errors import FencedError
+from rollstream.episodes.journal.journal import Journal, Record
+from rollstream.errors import FencedError, RollstreamError
 from rollstream.runners.sample import Sample
 from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.episodes.journals import Journals, JournalWrite, WriteCode
 from rollstream.wire.leases import Lease
+
+_SLOW_WRITE = 1.0
+"""Seconds after which a wait for Redis is an outage, which stops the clock of the sample that waits."""
 
 
 class DurableJournal(Journal):
@@ -27,7 +29,6 @@ class DurableJournal(Journal):
     """How many of the entries Redis has confirmed."""
     _whole = False
     """Whether the next batch must have all the entries, because Redis has lost some."""
-    _sent = False
 
     def __init__(self, lease: Lease, sample: Sample, writer: "JournalWriter", on_fenced: Callable[[], None]) -> None:
         super().__init__(sample.clock, lease.token, sample.number)
@@ -39,7 +40,8 @@ class DurableJournal(Journal):
                 stored = await self._writer.journals.read(self._lease, self._sample.number)
         except FencedError:
             self._on_fenced()
-            await self._stop()
+            await asyncio.Future()
+            raise
         self._origin, self.episode = stored.origin, stored.episode
         totals, entries = Totals(), list[Entry]()
         for totals, more in decode_batches(stored.data):  # noqa: B007
@@ -48,11 +50,22 @@ class DurableJournal(Journal):
         self.loaded = stored.batches > 0
         self._load(totals, entries)
 
+    @property
+    def closed(self) -> bool:
+        return self._sample.is_over
+
     async def flush(self) -> None:
         if self.closed:
-            raise asyncio.CancelledError
-        with self.clock.waiting():
-            await asyncio.shield(self._writer.write(self))
+            raise RollstreamError(
+                "a recorded step cannot begin, since its sample is over. A task that serves several samples belongs to "
+                "the one that started it, so call ctx.step in each workflow instead"
+            )
+        written = self._writer.write(self)
+        # The usual write counts against the deadline, or a loop of steps would hardly use up its time.
+        if not (await asyncio.wait([written], timeout=_SLOW_WRITE))[0]:
+            with self.clock.waiting():
+                await asyncio.wait([written])
+        written.result()
 
     def flush_soon(self) -> None:
         if not self.closed:
@@ -65,23 +78,21 @@ class DurableJournal(Journal):
 
     def discard(self) -> None:
         """End the episode of a sample that has failed, so that its retry starts afresh."""
-        if not self.keep and (self.batches or self._sent or self.totals.named):
-            self._clear()
+        if not self.keep:
+            self._new_episode({})
 
-    async def _stop(self) -> NoReturn:
+    def _stop_sample(self) -> None:
         self._sample.stop()
-        await asyncio.Future()
-        raise AssertionError("a stopped sample is cancelled")
 
-    def _clear(self) -> None:
-        super()._clear()
+    def _new_episode(self, records: dict[bytes, Record]) -> None:
+        super()._new_episode(records)
         self.batches, self._written, self._whole, self.cleanup = 0, 0, False, None
         self._writer.write(self)
 
     def next_batch(self) -> "tuple[JournalWrite, bytes, Callable[[WriteCode], bool]]":
         """Return the next write, its data, and a function that takes its code and says whether it is settled."""
         lease, count, progress = self._lease, len(self.entries), self.progress
-        self.totals.furthest, self._sent = max(self.totals.furthest, progress), True
+        self.totals.furthest = max(self.totals.furthest, progress)
         write = JournalWrite(lease.seq, lease.index, lease.token, self._sample.number, self.episode, self.batches + 1)
         write.whole, write.versions, write.cleanup = self._whole, sorted(self.versions), self.cleanup
 

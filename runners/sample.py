@@ -63,6 +63,11 @@ class Sample(Deadline):
         self._final_time_left: float | None = None
         """The time left when the sample was stopped, by which a cancelled workflow tells whether it timed out."""
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the sample has ended or is being stopped."""
+        return self.done or self._stopping
+
     def time_left(self) -> float:
         return self._timer.time_left(self) if self._final_time_left is None else self._final_time_left
 
@@ -75,7 +80,7 @@ class Sample(Deadline):
         self._timer.clear(self)
 
     def restart(self) -> None:
-        if not self._stopping and not self.done:
+        if not self.is_over:
             self._timer.set(self)
 
     def expire(self) -> None:
@@ -84,7 +89,7 @@ class Sample(Deadline):
 
     def stop(self) -> None:
         """Cancel the workflow, and give it `GRACE` seconds to end."""
-        if self.done or self._stopping:
+        if self.is_over:
             return
         self._stopping, self._final_time_left = True, 0 if self.failure else self.time_left()
         if not self._task:

@@ -127,7 +127,7 @@ async def test_without_the_once_rule_an_interrupted_effect_is_applied_twice(
     started, folder, journals, monkeypatch, rule
 ):
     if not rule:
-        monkeypatch.setattr(Journal, "_restart", lambda *_: None)
+        monkeypatch.setattr(Journal, "_drop_steps", lambda *_: None)
     tasks = make_tasks(folder, RECORDED)
     groups = await kill_the_runner_at(started, folder, tasks, journals, sandbox, "_observe", lambda *_: True)
     findings, figures, made = report(folder, tasks, groups)

@@ -253,6 +253,55 @@ async def test_a_long_reply_goes_on_from_its_last_chunk_under_the_new_weights(cr
     assert recovery([experience]) == {"tokens_resumed": 80}
 
 
+async def test_a_constrained_reply_that_started_again_is_journalled_once(crashing, monkeypatch):
+    calls = []
+
+    async def chunking(engine, request, on_chunk):
+        calls.append(reply := engine._reply(request))
+        on_chunk(reply[:4])
+        return reply if len(calls) > 1 else await asyncio.Future()
+
+    monkeypatch.setattr(SimEngine, "generate", chunking)
+    monkeypatch.setattr(SimEngine, "capabilities", SimEngine.capabilities | {"constraint"})
+    source = """
+        async def flow(task, ctx):
+            chat = ctx.chat(task.messages)
+            await chat.generate(regex=".*")
+            await crash_point()
+            return chat.experience(1.0)
+    """
+    run = await crashing(source)
+    batch = await run.rig.run.submit(tasks(1))
+    (channel,) = await eventually(lambda: calls and run.rig.live("runner")[0].target._models["policy"]._channels())
+    await eventually(lambda: [pending.reply.length for pending in channel.pending.values()] == [4])
+    await run.rig.live("engine")[0].kill()
+    await run.crash()
+    (experience,) = await run.result(batch)
+    assert len(calls) == 2 and experience.response_ids.tolist() == calls[1].ids.tolist()
+
+
+async def test_a_reply_that_the_workflow_gave_up_on_is_given_up_on_again(crashing, monkeypatch):
+    async def reply_to(prompt):
+        if "slow" in prompt and not asked:
+            asked.append(prompt)
+            await asyncio.Future()
+        return "an answer"
+
+    asked, served = [], script(monkeypatch, reply_to)
+    source = """
+        async def flow(task, ctx):
+            try:
+                await asyncio.wait_for(ctx.chat("slow").generate(), 0.1)
+                chat = ctx.chat("it answered")
+            except TimeoutError:
+                chat = ctx.chat("it did not answer")
+            await chat.generate()
+            await crash_point()
+            return chat.experience(1.0)
+    """
+    assert_exact(await (await crashing(source)).through_a_crash(tasks(1)), served)
+
+
 async def test_a_stop_string_that_straddles_the_break_still_ends_the_reply(crashing, monkeypatch):
     generate = SimEngine.generate
 

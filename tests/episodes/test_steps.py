@@ -140,7 +140,7 @@ async def test_an_interrupted_once_step_makes_the_episode_start_over_in_a_new_sa
 
     first, second = run.user.LOG
     assert {first: ["paid"], second: ["paid"]} == run.user.BOXES and first != second
-    assert recovery(experiences) == {"tokens_redone": 8, "episodes_restarted": 1}
+    assert recovery(experiences) == {"tokens_resumed": 8, "episodes_restarted": 1}
     assert sorted(await cleaned(run)) == sorted([first, second])
 
 
@@ -163,34 +163,160 @@ async def test_a_rerun_that_diverges_never_uses_a_sandbox_that_is_ahead_of_it(cr
     first, diverged, fresh = run.user.LOG
     assert first == diverged != fresh
     assert (len(run.user.BOXES[first]), experience.reward) == (3, turns)
-    assert recovery([experience]) == {"tokens_redone": 3 * 8, "episodes_diverged": 1, "episodes_restarted": 1}
+    counts = {"tokens_resumed": 8, "tokens_redone": 2 * 8, "episodes_diverged": 1, "episodes_restarted": 1}
+    assert recovery([experience]) == counts
     assert sorted(await cleaned(run)) == sorted([first, fresh])
 
 
-async def test_steps_with_no_lasting_effect_are_run_anew_from_where_the_rerun_diverges(crashing):
+async def test_a_sandbox_that_its_provider_named_is_not_used_again_after_a_divergence(crashing):
     source = """
-        def search(query):
-            RUNS["search"] += 1
-            return RUNS["search"]
+        def create():
+            RUNS["create"] += 1
+            return f"box{RUNS['create']}"
+
+        def execute(box):
+            BOXES[box].append("command")
 
         async def flow(task, ctx):
             RUNS["flow"] += 1
-            chat, found = ctx.chat(task.messages), []
+            box, chat = await ctx.step(create), ctx.chat(task.messages)
             for turn in range(3):
                 await chat.generate()
-                found.append(await ctx.step(search, "the same"))
+                await ctx.step(execute, box)
                 chat.add("user", "first run" if RUNS["flow"] == 1 else "later run")
-            LOG.append(found)
+            await crash_point()
+            return chat.experience(len(BOXES[box]))
+    """
+    (experience,) = await (await crashing(with_sandbox(source))).through_a_crash(tasks(1))
+    assert experience.reward == 3 and recovery([experience])["episodes_restarted"] == 1
+
+
+async def test_a_workflows_own_timeout_is_never_tripped_by_the_wait_for_a_replay(crashing, monkeypatch):
+    monkeypatch.setattr("rollstream.episodes.journal.journal.REPLAY_WAIT", 600)
+    source = """
+        async def flow(task, ctx):
+            RUNS["flow"] += 1
+            chat = ctx.chat(f"run {RUNS['flow']}")
+            try:
+                await asyncio.wait_for(chat.generate(), 0.1 if RUNS["flow"] == 2 else 600)
+            except TimeoutError:
+                return rs.Experience(prompt_ids=[1], response_ids=[2], logprobs=[0], reward=0)
+            await ctx.step(time.time)
             await crash_point()
             return chat.experience(1.0)
     """
+    (experience,) = await (await crashing(source)).through_a_crash(tasks(1))
+    assert experience.reward == 1
+
+
+@pytest.mark.parametrize("once", [False, True])
+@pytest.mark.parametrize("cancels_again", [True, False])
+async def test_a_step_that_the_workflow_cancelled_never_runs_behind_later_ones(crashing, once, cancels_again):
+    source = f"""
+        async def write(box, line):
+            BOXES[box].append(line)
+            if line == "slow" and RUNS["flow"] == 1:
+                await asyncio.Future()
+
+        async def flow(task, ctx):
+            RUNS["flow"] += 1
+            box, chat = ctx.episode_id, ctx.chat(task.messages)
+            slow = asyncio.ensure_future(ctx.step(write, box, "slow", once={once}))
+            while not BOXES[box]:
+                await asyncio.sleep(0)
+            if RUNS["flow"] == 1 or {cancels_again}:
+                await asyncio.sleep(0)
+                slow.cancel()
+            await asyncio.wait([slow])
+            await ctx.step(write, box, "quick")
+            await crash_point()
+            await chat.generate()
+            return chat.experience(1.0, info={{"box": BOXES[box]}})
+    """
+    (experience,) = await (await crashing(with_sandbox(source))).through_a_crash(tasks(1))
+    assert experience.info["box"] == ["slow", "quick"]
+    assert recovery([experience]).get("episodes_restarted", 0) == (not cancels_again)
+
+
+@pytest.mark.parametrize(("argument", "restarts"), [("chat", 0), ("Opaque(chat)", 1)])
+async def test_steps_that_run_at_once_never_get_each_others_results(crashing, argument, restarts):
+    source = f"""
+        class Opaque:
+            def __init__(self, chat):
+                self.messages = chat.messages
+
+        def judge(chat):
+            return float(chat.messages[0]["content"] == "right")
+
+        async def flow(task, ctx):
+            RUNS["flow"] += 1
+
+            async def branch(prompt):
+                chat = ctx.chat(prompt)
+                await chat.generate()
+                return chat.experience(await ctx.step(judge, {argument}), info={{"prompt": prompt}})
+
+            order = ["right", "wrong"] if RUNS["flow"] == 1 else ["wrong", "right"]
+            experiences = [await branch(prompt) for prompt in order]
+            await crash_point()
+            return experiences
+    """
+    experiences = await (await crashing(source)).through_a_crash(tasks(1))
+    assert {each.info["prompt"]: each.reward for each in experiences} == {"right": 1, "wrong": 0}
+    assert recovery(experiences).get("episodes_restarted", 0) == restarts
+
+
+async def test_a_recorded_tool_may_return_whatever_a_plain_one_may(crashing, monkeypatch):
+    script(monkeypatch, lambda prompt: "5" if "<tool_response>" in prompt else CALL)
+    source = """
+        class Calculator:
+            @rs.recorded
+            def add(self, a: int, b: int):
+                return [2**70, "\\ud800", complex(a, b)]
+
+        add = Calculator().add
+    """
+    run = await crashing(source, workflow="tools", tools=["user.py:add"], reward="math", sampling={"max_tokens": 99})
+    (experience,) = await run.result(await run.rig.run.submit(tasks(1, reference="5")))
+    assert experience.messages[2]["content"] == f'[{2**70}, "?", "(2+3j)"]'
+
+
+async def test_a_task_that_outlives_its_sample_is_told_why_it_can_begin_no_step(crashing):
+    source = """
+        GO = asyncio.Event()
+
+        async def later():
+            await GO.wait()
+            await rs.recorded(asyncio.sleep)(0)
+
+        async def flow(task, ctx):
+            LOG.append(asyncio.create_task(later()))
+            chat = ctx.chat(task.messages)
+            await chat.generate()
+            return chat.experience(1.0)
+    """
     run = await crashing(source)
-    batch = await run.rig.run.submit(tasks(1))
-    await run.crash(again=True)
-    await run.crash()
-    experiences = await run.result(batch)
-    assert run.user.LOG == [[1, 2, 3], [1, 4, 5], [1, 4, 5]]
-    assert recovery(experiences) == {"tokens_resumed": 24, "tokens_redone": 16, "episodes_diverged": 1}
+    await run.rig.roll(tasks(1))
+    run.user.GO.set()
+    with pytest.raises(rs.RollstreamError, match="its sample is over"):
+        await run.user.LOG[0]
+
+
+async def test_a_classs_context_variables_last_from_its_setup_to_its_run(crashing):
+    source = """
+        import decimal
+
+        class flow:
+            def setup(self):
+                decimal.setcontext(decimal.Context(prec=50))
+
+            def run(self, task, ctx):
+                chat = ctx.chat(task.messages)
+                chat.generate()
+                return chat.experience(decimal.getcontext().prec)
+    """
+    run = await crashing(source)
+    assert [each.reward for each in await run.result(await run.rig.run.submit(tasks(1)))] == [50]
 
 
 async def test_a_branch_that_is_ahead_waits_until_the_other_has_replayed_its_steps(crashing, monkeypatch):
@@ -351,7 +477,7 @@ class Handle:
 
 
 def identity(function, *args, **kwargs):
-    return StepIdentities("e1").of(partial(function, *args, **kwargs))
+    return StepIdentities("e1").of(partial(function, *args, **kwargs)).digest
 
 
 def capturing(value):
@@ -363,6 +489,7 @@ def test_steps_differ_by_their_arguments_what_they_capture_and_the_episodes_sand
     values += [np.zeros(2), np.ones(2), b"bytes", Handle("e1-a"), Handle("e1-b"), complex(1, 2), complex(2, 1)]
     steps = [identity(print, value) for value in values] + [identity(capturing(value)) for value in values]
     steps += [identity(Handle(name).run) for name in ("e1-a", "e1-b")] + [identity(lambda: 1), identity(lambda: 2)]
+    steps += [identity(capturing(inner)) for value in "ab" for inner in (partial(print, value), capturing(value))]
     assert len(set(steps)) == len(steps)
 
 
@@ -394,7 +521,7 @@ def local_error():
         (FileNotFoundError(2, "No such file", "a.txt"), FileNotFoundError, ["errno", "args"]),
         (TimeoutError(), TimeoutError, ["args"]),
         (rs.errors.PermanentError("broken"), rs.errors.PermanentError, ["args"]),
-        (ExceptionGroup("two", [ValueError(), KeyError()]), Exception, []),
+        (ExceptionGroup("two", [ValueError(), KeyError()]), ExceptionGroup, ["message"]),
         (local_error(), KeyError, ["code"]),
     ],
 )

@@ -38,7 +38,10 @@ class PartialReply:
     def __init__(
         self, request: Request, chunks: Sequence[Tokens] = (), on_chunk: Callable[[Tokens], None] | None = None
     ) -> None:
-        """`chunks` are the reply's start, if it has one. `on_chunk` gets each further chunk, and must not raise."""
+        """`chunks` are the reply's start, if it has one.
+
+        `on_chunk` gets each further chunk, and must not raise. A constrained reply may start again, so it is one chunk.
+        """
         self.request, self._chunks, self._on_chunk = request, list(chunks), on_chunk
         self.length = sum(map(len, chunks))
         self.resumed = 0
@@ -47,8 +50,10 @@ class PartialReply:
     def add(self, chunk: Tokens) -> None:
         self._chunks.append(chunk)
         self.length += len(chunk)
-        if self._on_chunk:
+        if self._on_chunk and not self.request.constraint:
             self._on_chunk(chunk)
+        elif self._on_chunk and chunk.finish_reason:
+            self._on_chunk(self.joined())
 
     def remaining(self) -> Request:
         """Return the request for the rest of the reply.

@@ -1,7 +1,9 @@
 """Makes one sample's model calls, through its journal and within the settings and the deadline of its attempt."""
 
+import asyncio
 import hashlib
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +16,7 @@ from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.codec import encode
 from rollstream.engines.models import ModelCaller, fit_request
 from rollstream.engines.protocol import Completion, Constraint, Request
-from rollstream.episodes.journal.entries import Chunk, Returned
+from rollstream.episodes.journal.entries import Cancelled, Chunk, Returned
 from rollstream.episodes.journal.journal import CURRENT_SCOPE, Journal, Scope
 from rollstream.errors import PermanentError
 from rollstream.rendering.conversation import Conversation, Prompt
@@ -134,10 +136,14 @@ class Sampler(ModelCaller):
         journal = self.journal
         chunks: Sequence[Tokens] = ()
         if record := journal.claim(key):
-            request.seed, chunks = record.seed, record.chunks
-            versions.update(version for chunk in chunks for _, _, version in chunk.spans)
-            if chunks[-1].finish_reason:
-                return Tokens.join(chunks)
+            if record.cancelled:
+                await journal.await_cancellation(record.cancelled)
+                await journal.finish_replay()
+            if chunks := record.chunks:
+                request.seed = record.seed
+                versions.update(version for chunk in chunks for _, _, version in chunk.spans)
+                if chunks[-1].finish_reason:
+                    return Tokens.join(chunks)
         elif journal.replaying:
             await journal.finish_replay()
 
@@ -150,8 +156,13 @@ class Sampler(ModelCaller):
         request.chunk_tokens = request.sampling.max_tokens if request.constraint else _CHUNK_TOKENS
         request.chunk_seconds = CHUNK_SECONDS
         reply = PartialReply(request, chunks, on_chunk)
-        replayed = reply.length
-        completion = await client.complete(reply, affinity, journal.clock)
+        replayed, began = reply.length, time.monotonic()
+        try:
+            completion = await client.complete(reply, affinity, journal.clock)
+        except asyncio.CancelledError:
+            if scope is self.root or scope.is_step:  # An outside agent's call is cancelled only by its runner.
+                journal.add(Cancelled(key, scope.key, time.monotonic() - began))
+            raise
         journal.resumed += reply.resumed - replayed
         return completion
 

@@ -11,7 +11,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
-from contextvars import copy_context
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -20,6 +20,16 @@ from rollstream.util.aio import cancel
 from rollstream.util.bridge import Bridge
 
 T = TypeVar("T")
+
+_passed: list[ContextVar[Any]] = []
+
+
+def pass_to_threads(variable: ContextVar[Any]) -> None:
+    """Have blocking code see its caller's value of a variable.
+
+    All other variables are the thread's own, since what a class's `setup` sets there must last until its `run`.
+    """
+    _passed.append(variable)
 
 
 class UserThread:
@@ -30,20 +40,23 @@ class UserThread:
         threading.Thread(target=self._work, name="rollstream-user", daemon=True).start()
 
     async def call(self, function: Callable[[], T], on_cancel: Callable[[], None] | None = None) -> T:
-        """Run a blocking function on this thread with the caller's context variables, and return its result.
+        """Run a blocking function on this thread, and return its result.
 
         Nothing can stop a thread, so a cancelled call runs `on_cancel` and then waits until `function` ends. That way
         whoever cancelled sees that it is stuck. A second cancellation leaves the thread behind.
         """
-        loop, context = asyncio.get_running_loop(), copy_context()
+        loop, passed = asyncio.get_running_loop(), [(variable, variable.get()) for variable in _passed]
         ended: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
         def job() -> None:
             outcome: tuple[Any, BaseException | None]
+            tokens = [variable.set(value) for variable, value in passed]
             try:
-                outcome = context.run(function), None
+                outcome = function(), None
             except BaseException as error:
                 outcome = None, error
+            for token in tokens:
+                token.var.reset(token)
             with suppress(RuntimeError):  # The loop has closed meanwhile.
                 loop.call_soon_threadsafe(ended.set_result, outcome)
 

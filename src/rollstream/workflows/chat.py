@@ -157,6 +157,10 @@ class Chat:
         """
         return experiences(self._recorder.turns, reward, per_turn, self._toolbox.metrics() | dict(metrics), info)
 
+    def _step_identity(self) -> list[Message]:
+        """Return what a recorded step that is given this chat depends on."""
+        return self.messages
+
     async def _generate(self, sampling: Sampling, constraint: Constraint | None) -> Reply:
         try:
             turn = await self._recorder.reply(

@@ -47,7 +47,6 @@ class Context:
 
         Use it to name a sandbox that outlives its runner. The `episode_cleanup` hook gets it.
         """
-        self._journal.totals.named = True
         return self._journal.episode_id
 
     @property

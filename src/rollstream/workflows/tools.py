@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rollstream.episodes.journal.steps import recording_text
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util import user_code
@@ -68,6 +69,7 @@ class Toolbox:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise _InvalidCallError("; ".join(faults)) from None
         self._runs[call.name] += 1
+        function = recording_text(function, _as_text)
         return partial(function, **{parameters.model_fields[field].alias: value for field, value in checked})
 
     def _error_text(self, call: ToolCall, error: Exception) -> str:

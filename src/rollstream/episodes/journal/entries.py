@@ -40,13 +40,15 @@ class Returned(msgspec.Struct, array_like=True, tag=2):
     value: bytes
 
 
-class Discarded(msgspec.Struct, array_like=True, tag=3):
-    """A rerun diverged before it reached these steps, so no later one may use them."""
+class Cancelled(msgspec.Struct, array_like=True, tag=3):
+    """The workflow itself cancelled a call, as `asyncio.wait_for` does, after this many seconds."""
 
-    keys: list[bytes]
+    key: bytes
+    scope: bytes
+    seconds: float
 
 
-Entry = Chunk | Began | Returned | Discarded
+Entry = Chunk | Began | Returned | Cancelled
 
 
 class Totals(msgspec.Struct, omit_defaults=True):
@@ -54,13 +56,9 @@ class Totals(msgspec.Struct, omit_defaults=True):
 
     furthest: int = 0
     """The most tokens and other results that any attempt has got through."""
-    named: bool = False
-    """Whether the workflow has read this episode's id, and so may have a sandbox that outlives its runner."""
     diverged: bool = False
     restarts: int = 0
     """How often the episode has started over because its steps could not be resumed."""
-    redone: int = 0
-    """The tokens that those restarts threw away."""
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=arrays.pack_inline)

@@ -3,14 +3,16 @@
 - Matched by content. A call's key is a digest of all that decides its answer, and the number of such calls before it.
   So a reply only ever follows the prompt that it was sampled for, in whatever order the calls come.
 - Replay comes first. A step's result may depend on every step before it, so nothing new runs while the journal has
-  steps that the rerun has yet to reach. If it does not reach them, it has diverged.
-- No foreign effects. Steps that a diverged rerun skips are discarded. If they may have changed something that lasts,
-  because one was `once` or the episode has an id, the episode starts over instead.
+  steps that the rerun has yet to reach.
+- All steps or none. If the rerun cannot be given exactly the steps of the earlier attempts, their effects on a sandbox
+  are not those of its own history. The episode then starts over under a new id, without them. It keeps the replies.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,8 +20,9 @@ from types import MappingProxyType
 from typing import NoReturn
 
 from rollstream.engines.clock import SampleClock
-from rollstream.episodes.journal.entries import Began, Chunk, Discarded, Entry, Returned, Totals
+from rollstream.episodes.journal.entries import Began, Cancelled, Chunk, Entry, Returned, Totals
 from rollstream.episodes.journal.step_identity import StepIdentities
+from rollstream.util import user_code
 from rollstream.util.bridge import Bridge
 from rollstream.wire.tokens import Tokens
 
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 
 REPLAY_WAIT = 5.0
 """Seconds for which a new call waits for the rerun's other branches to take anything more from the journal."""
+_DIVERGED = "its rerun diverged before it reached all its recorded steps"
 
 
 class Scope:
@@ -55,6 +59,7 @@ class Scope:
 
 CURRENT_SCOPE: ContextVar[Scope | None] = ContextVar("rollstream_scope", default=None)
 """The scope of the running code, which is set while a workflow runs."""
+user_code.pass_to_threads(CURRENT_SCOPE)
 
 
 @dataclass(slots=True)
@@ -66,10 +71,15 @@ class Record:
     chunks: list[Tokens] = field(default_factory=list)
     began: Began | None = None
     value: bytes | None = None
+    cancelled: Cancelled | None = None
 
     @property
     def tokens(self) -> int:
         return sum(map(len, self.chunks))
+
+    @property
+    def ended(self) -> bool:
+        return self.value is not None or self.cancelled is not None
 
 
 class Journal:
@@ -83,8 +93,6 @@ class Journal:
     """The tokens that were not generated again after a crash."""
     loaded = False
     """Whether an earlier attempt had left a journal."""
-    closed = False
-    """Whether the workflow's run is over. What it has left running then records nothing, and begins no step."""
     keep = False
     """Whether the journal must survive a failure of the attempt, since others have acted on its replies."""
     cleanup: str | None = None
@@ -92,7 +100,9 @@ class Journal:
     _unclaimed: Mapping[bytes, set[bytes]] = MappingProxyType({})
     """By scope, the keys of earlier attempts' calls that this one has not made."""
     _unclaimed_steps = 0
-    _claimed: asyncio.Event | None = None
+    _replay_ends = 0.0
+    """When the rerun will have diverged, unless it takes anything more from the journal."""
+    _replayed: asyncio.Event | None = None
 
     def __init__(self, clock: SampleClock, origin: str, sample: int) -> None:
         """`origin` is unique to the sample's slice, and the same on every attempt."""
@@ -103,6 +113,11 @@ class Journal:
         """The versions of the weights in this attempt's turns."""
         self._records: dict[bytes, Record] = {}
 
+    @property
+    def closed(self) -> bool:
+        """Whether the sample has ended or is being stopped. What it has left running then records nothing."""
+        return False
+
     async def open(self) -> None:
         """Load what earlier attempts left, before the workflow starts."""
 
@@ -112,9 +127,8 @@ class Journal:
     def flush_soon(self) -> None:
         """Have every entry so far written without the usual delay."""
 
-    async def _stop(self) -> NoReturn:
+    def _stop_sample(self) -> None:
         """Have the sample stopped with neither a result nor a failure, so that it is leased again."""
-        raise asyncio.CancelledError
 
     @property
     def episode_id(self) -> str:
@@ -128,11 +142,8 @@ class Journal:
         if self.closed:
             return
         self.entries.append(entry)
-        if isinstance(entry, Discarded):
-            for key in entry.keys:
-                self._records.pop(key, None)
-            return
         record = self._records.get(entry.key) or self._records.setdefault(entry.key, Record(entry.scope))
+        record.cancelled = None
         if isinstance(entry, Chunk):
             record.seed = entry.seed
             record.chunks.append(entry.tokens)
@@ -140,8 +151,10 @@ class Journal:
         elif isinstance(entry, Returned):
             record.value = entry.value
             self.progress += 1
-        else:
+        elif isinstance(entry, Began):
             record.began = entry
+        else:
+            record.cancelled = entry
 
     def has_seed(self, seed: int) -> bool:
         """Return whether any reply in the journal was sampled with this seed."""
@@ -154,10 +167,11 @@ class Journal:
             self._unclaimed_steps -= record.began is not None
             self.progress += record.tokens + (record.value is not None)
             self.resumed += record.tokens
-            for inner in list(self._unclaimed.get(key, ())) if record.value is not None else ():
+            for inner in list(self._unclaimed.get(key, ())) if record.ended else ():
                 self.claim(inner)
-            if self._claimed:
-                self._claimed.set()
+            self._extend_replay(0)
+            if self._replayed and not self._unclaimed_steps:
+                self._replayed.set()
         return record
 
     @property
@@ -166,68 +180,75 @@ class Journal:
         return bool(self._unclaimed_steps)
 
     async def finish_replay(self) -> None:
-        """Wait until the workflow's other branches have reached the remaining steps, or the rerun has diverged."""
-        claimed = self._claimed = self._claimed or asyncio.Event()
-        with self.clock.waiting():
-            while self._unclaimed_steps:
-                claimed.clear()
-                try:
-                    async with asyncio.timeout(REPLAY_WAIT):
-                        await claimed.wait()
-                except TimeoutError:
-                    await self._diverge()
+        """Wait until the workflow's other branches have reached the remaining steps, or else start over."""
+        if not self._unclaimed_steps:
+            return
+        replayed = self._replayed = self._replayed or asyncio.Event()
+        self._extend_replay(0)
+        try:
+            with self.clock.waiting():
+                while not replayed.is_set() and (left := self._replay_ends - time.monotonic()) > 0:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(left):
+                            await replayed.wait()
+        except asyncio.CancelledError:
+            # This wait may be what made the workflow give up on the call, so its result cannot be trusted.
+            self._start_over(_DIVERGED)
+            raise
+        if self._unclaimed_steps:
+            await self.start_over(_DIVERGED)
+
+    async def await_cancellation(self, cancelled: Cancelled) -> None:
+        """Give the workflow as long to cancel a call again as it took before. Returns if it does not."""
+        self._extend_replay(cancelled.seconds + REPLAY_WAIT)
+        await asyncio.sleep(cancelled.seconds + REPLAY_WAIT)
+
+    async def start_over(self, reason: str) -> NoReturn:
+        """End this attempt at the sample. The next has a new episode, with this one's replies and none of its steps."""
+        self._start_over(reason)
+        await asyncio.sleep(0)  # The sample's own task takes its cancellation here, and not in a clean-up hook.
+        raise asyncio.CancelledError
 
     async def finish(self) -> dict[str, int]:
         """Check that the rerun of a workflow that has returned skipped no step. Returns the counts of `RECOVERY`."""
-        await self._diverge()
-        unused = self._unused()
+        if self._unclaimed_steps:
+            await self.start_over(_DIVERGED)
+        unused = [self._records[key] for keys in self._unclaimed.values() for key in keys]
         return {
             "tokens_resumed": self.resumed,
-            "tokens_redone": self.totals.redone + sum(record.tokens for record in unused),
+            "tokens_redone": sum(record.tokens for record in unused),
             "episodes_diverged": self.totals.diverged or bool(unused),
             "episodes_restarted": self.totals.restarts,
         }
 
+    def _extend_replay(self, seconds: float) -> None:
+        self._replay_ends = max(self._replay_ends, time.monotonic() + seconds + REPLAY_WAIT)
+
     def _load(self, totals: Totals, entries: list[Entry]) -> None:
-        """Take in what earlier attempts wrote. The episode starts over if a `once` step began and left no result."""
+        """Take in what earlier attempts wrote. The episode starts over if a crash interrupted a `once` step."""
         self.totals = totals
         for entry in entries:
             self.add(entry)
+        if any(record.began and record.began.once and not record.ended for record in self._records.values()):
+            self._drop_steps("a `once` step was interrupted")
         unclaimed: dict[bytes, set[bytes]] = {}
         for key, record in self._records.items():
             unclaimed.setdefault(record.scope, set()).add(key)
             self._unclaimed_steps += record.began is not None
         self._unclaimed, self.progress = unclaimed, 0
-        if any(record.began and record.began.once and record.value is None for record in self._records.values()):
-            self._restart("a `once` step was interrupted")
 
-    def _unused(self) -> list[Record]:
-        return [self._records[key] for keys in self._unclaimed.values() for key in keys]
+    def _start_over(self, reason: str) -> None:
+        if not self.closed:
+            self.totals.diverged = True
+            self._drop_steps(reason)
+            self._stop_sample()
 
-    async def _diverge(self) -> None:
-        """Give up the steps that the rerun has not reached, if there are any."""
-        if not self._unclaimed_steps:
-            return
-        self.totals.diverged = True
-        skipped = [record.began for record in self._unused() if record.began]
-        if self.totals.named or any(began.once for began in skipped):
-            self._restart("its rerun diverged before it reached all its recorded steps")
-            self.closed = True
-            await self._stop()
-        self._unclaimed_steps = 0
-        self.add(Discarded([began.key for began in skipped]))
-        for began in skipped:
-            self._unclaimed[began.scope].remove(began.key)
-        if self._claimed:
-            self._claimed.set()
-
-    def _restart(self, reason: str) -> None:
+    def _drop_steps(self, reason: str) -> None:
         log.warning("episode %s starts over: %s", self.episode_id, reason)
         self.totals.restarts += 1
-        self.totals.redone += sum(record.tokens for record in self._records.values())
-        self._clear()
+        self._new_episode({key: record for key, record in self._records.items() if not record.began})
 
-    def _clear(self) -> None:
-        """Begin a new episode, with a new id and no entries."""
-        self.episode, self.totals.named, self.entries = self.episode + 1, False, []
-        self._records, self._unclaimed, self._unclaimed_steps, self.versions = {}, {}, 0, set()
+    def _new_episode(self, records: dict[bytes, Record]) -> None:
+        """Begin an episode with a new id, whose journal has only these of the present one's records."""
+        self.episode, self._records, self._unclaimed, self.versions = self.episode + 1, records, {}, set()
+        self.entries = [entry for entry in self.entries if entry.key in records]

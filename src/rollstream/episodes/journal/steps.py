@@ -1,13 +1,14 @@
 """Recorded steps: calls of a user's functions whose results go in the journal, so that a rerun does not repeat them."""
 
-import hashlib
+import asyncio
 import inspect
+import time
 from collections.abc import Callable
 from functools import partial, wraps
 from types import MethodType
 from typing import Any, TypeVar, overload
 
-from rollstream.episodes.journal.entries import Began, Returned
+from rollstream.episodes.journal.entries import Began, Cancelled, Returned
 from rollstream.episodes.journal.journal import CURRENT_SCOPE, Scope
 from rollstream.episodes.journal.step_identity import name_of
 from rollstream.episodes.journal.values import encode_error, encode_value, replay
@@ -16,6 +17,8 @@ from rollstream.util import user_code
 from rollstream.util.bridge import running_loop
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_Convert = Callable[[Any], Any] | None
 
 _on_runner = False
 
@@ -46,20 +49,37 @@ def recorded(tool: Callable[..., Any] | None = None, once: bool = False) -> Any:
         return partial(recorded, once=once)
     if not callable(tool):
         raise InputError(f"rs.recorded takes a function, not {tool!r:.80}")
-    function = tool
+    marked: Any = _mark(tool, once, None)
+    marked._recorded = marked, tool, once
+    return marked
+
+
+def recording_text(function: Callable[..., Any], as_text: Callable[[Any], str]) -> Callable[..., Any]:
+    """Return a marked tool in a form that records the text which the model is shown, so that any result can be stored.
+
+    Any other function is returned as it is.
+    """
+    if inspect.ismethod(function):
+        return MethodType(recording_text(function.__func__, as_text), function.__self__)
+    # A decorator around a marked function copies the attribute, and must not be skipped.
+    marked, tool, once = getattr(function, "_recorded", (None, function, False))
+    return _mark(tool, once, as_text) if marked is function else function
+
+
+def _mark(tool: Callable[..., Any], once: bool, convert: _Convert) -> Callable[..., Any]:
     is_method = inspect.isfunction(tool) and next(iter(inspect.signature(tool).parameters), "") == "self"
 
     @wraps(tool)
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        bound, rest = (MethodType(function, args[0]), args[1:]) if is_method and args else (function, args)
+        bound, rest = (MethodType(tool, args[0]), args[1:]) if is_method and args else (tool, args)
         if scope := CURRENT_SCOPE.get():
-            return run_step(scope, partial(bound, *rest, **kwargs), once)
+            return run_step(scope, partial(bound, *rest, **kwargs), once, convert)
         if once and _on_runner:
             raise PermanentError(
-                f"{name_of(function)} is marked `once`, and was called outside a workflow's `run`, or on a thread that "
+                f"{name_of(tool)} is marked `once`, and was called outside a workflow's `run`, or on a thread that "
                 "the workflow started: call it there through ctx.step, or start the thread with asyncio.to_thread"
             )
-        return function(*args, **kwargs)
+        return tool(*args, **kwargs)
 
     @wraps(tool)
     async def asynchronous(*args: Any, **kwargs: Any) -> Any:
@@ -68,30 +88,35 @@ def recorded(tool: Callable[..., Any] | None = None, once: bool = False) -> Any:
     return asynchronous if inspect.iscoroutinefunction(tool) else blocking
 
 
-def run_step(scope: Scope, call: "partial[Any]", once: bool) -> Any:
+def run_step(scope: Scope, call: "partial[Any]", once: bool, convert: _Convert = None) -> Any:
     """Run a step or answer it from the journal. A caller on an event loop gets an awaitable."""
-    step = _RecordedCall(scope, call, once)
+    step = _RecordedCall(scope, call, once, convert)
     return step.run() if running_loop() else step.run_blocking()
 
 
 class _RecordedCall:
     """One call of a user's function. The function runs where its caller is, and the journal stays on the event loop."""
 
-    def __init__(self, outer: Scope, call: "partial[Any]", once: bool) -> None:
-        self._outer, self._call, self._once = outer, call, once
+    def __init__(self, outer: Scope, call: "partial[Any]", once: bool, convert: _Convert) -> None:
+        self._outer, self._call, self._once, self._convert = outer, call, once, convert
         self._journal, self._bridge = outer.journal, outer.journal.bridge
-        self._digest = hashlib.blake2b(outer.key + self._journal.identities.of(call), digest_size=16).digest()
+        self._identity = self._journal.identities.of(call, outer.key)
         self._key = b""
+        self._began: float | None = None
 
     async def run(self) -> Any:
-        if (data := await self._bridge.call(self._begin())) is None:
-            try:
-                with Scope(self._journal, self._key, is_step=True):
-                    value = await user_code.call(self._call)
-            except Exception as error:
-                await self._bridge.call(self._end(encode_error(error)))
-                raise
-            await self._bridge.call(self._end(data := encode_value(value, name_of(self._call))))
+        try:
+            if (data := await self._bridge.call(self._begin())) is None:
+                try:
+                    with Scope(self._journal, self._key, is_step=True):
+                        value = await user_code.call(self._call)
+                except Exception as error:
+                    await self._bridge.call(self._end(encode_error(error)))
+                    raise
+                await self._bridge.call(self._end(data := self._encode(value)))
+        except asyncio.CancelledError:
+            await self._bridge.call(self._end(None))
+            raise
         # The first run gets the stored form too, or a rerun would see other types than it did.
         return replay(data)
 
@@ -103,22 +128,38 @@ class _RecordedCall:
             except Exception as error:
                 self._bridge.run(self._end(encode_error(error)))
                 raise
-            self._bridge.run(self._end(data := encode_value(value, name_of(self._call))))
+            self._bridge.run(self._end(data := self._encode(value)))
         return replay(data)
+
+    def _encode(self, value: Any) -> bytes:
+        return encode_value(self._convert(value) if self._convert else value, name_of(self._call))
 
     async def _begin(self) -> bytes | None:
         """Return the step's result if the journal has it, and otherwise None once the step may run."""
-        journal = self._journal
-        self._key = self._outer.next_key(self._digest)
-        if not (record := journal.claim(self._key)):
+        journal, name = self._journal, name_of(self._call)
+        self._key = self._outer.next_key(self._identity.digest)
+        record = journal.claim(self._key)
+        if journal.identities.is_mixed_up(self._identity, in_journal=record is not None):
+            await journal.start_over(f"its calls of {name} cannot be told apart: pass each a name as an argument")
+        if not record:
             await journal.finish_replay()
         elif record.value is not None:
             return record.value
+        elif record.cancelled:
+            # To run it now would put its effect after those of the steps that followed it.
+            await journal.await_cancellation(record.cancelled)
+            await journal.start_over(f"its rerun did not cancel {name}, as the earlier attempt had")
+        self._began = time.monotonic()
         journal.add(Began(self._key, self._outer.key, self._once))
         # The turn that asked for the effect is in this write. So is the fence, which stops a runner that was replaced.
         await journal.flush()
         return None
 
-    async def _end(self, data: bytes) -> None:
-        self._journal.add(Returned(self._key, self._outer.key, data))
-        self._journal.flush_soon()
+    async def _end(self, data: bytes | None) -> None:
+        """Record the result of a step that has begun, or with None that it was cancelled."""
+        if self._began is not None:
+            seconds, self._began, scope = time.monotonic() - self._began, None, self._outer.key
+            self._journal.add(
+                Cancelled(self._key, scope, seconds) if data is None else Returned(self._key, scope, data)
+            )
+            self._journal.flush_soon()

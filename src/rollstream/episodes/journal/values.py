@@ -22,6 +22,8 @@ class _Error(msgspec.Struct, array_like=True):
     text: str
     args: list[Any]
     attributes: dict[str, Any]
+    members: "list[_Error]"
+    """The exceptions in it, if it is a group."""
 
 
 def _pack(value: Any) -> Any:
@@ -52,11 +54,17 @@ def encode_value(value: Any, step: str) -> bytes:
 
 def encode_error(error: Exception) -> bytes:
     """Encode what a step raised, without any attribute that cannot be stored."""
+    return _encode((None, _stored(error)))
+
+
+def _stored(error: Exception) -> _Error:
     text = storable(str(error))
     args = list(error.args) if _fits(error.args) else [text]
     attributes = {name: value for name, value in vars(error).items() if _fits(value)}
     classes = [(cls.__module__, cls.__qualname__) for cls in type(error).__mro__]
-    return _encode((None, _Error(classes, text, args, attributes)))
+    if isinstance(error, ExceptionGroup):
+        return _Error(classes, text, [storable(error.message)], attributes, list(map(_stored, error.exceptions)))
+    return _Error(classes, text, args, attributes, [])
 
 
 def _fits(value: Any) -> bool:
@@ -79,12 +87,13 @@ def _rebuild(stored: _Error) -> Exception:
     Its class derives from the nearest of the original's that this process has loaded, whose `__init__` is not called.
     """
     name = stored.classes[0][1].rpartition(".")[2]
+    args = [*stored.args, list(map(_rebuild, stored.members))] if stored.members else stored.args
     for module, path in stored.classes:
         with suppress(KeyError, AttributeError, TypeError):
             base: Any = reduce(getattr, path.split("."), sys.modules[module])
             if issubclass(base, Exception):
                 cls: Any = type(name, (base,), {"__str__": lambda _: stored.text, "__module__": module})
-                error: Exception = cls.__new__(cls, *stored.args)
+                error: Exception = cls.__new__(cls, *args)
                 vars(error).update(stored.attributes)
                 return error
     return Exception(stored.text)
