@@ -260,3 +260,88 @@ async def test_no_reply_is_labelled_with_weights_that_the_server_does_not_have(s
         await engine.generate(ask())
     with pytest.raises(RollstreamError, match="restarted"):
         engine.check()
+
+
+def streaming(events_of):
+    """Return a handler that streams `events_of(max_tokens)`."""
+
+    async def handle(request):
+        body = await request.json()
+        if not body.get("stream"):
+            return await answering(GOOD)(request)
+        await (response := web.StreamResponse()).prepare(request)
+        for event in events_of(body["max_tokens"]):
+            await response.write(b"data: %b\r\n\r\n" % msgspec.json.encode(event))
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    return handle
+
+
+def step(*ids, reason=None, **more):
+    choice = {"token_ids": ids, "logprobs": {"token_logprobs": [-1.0] * len(ids)}, "finish_reason": reason}
+    return {"choices": [choice | more]}
+
+
+def deltas(count):
+    return [*(step(4 + index) for index in range(count)), step(reason="length"), {"choices": [], "usage": {}}]
+
+
+def long_request(prompt=(3,)):
+    return Request(np.array(prompt, np.int32), Sampling(6), 0, chunk_tokens=2)
+
+
+async def test_a_streamed_reply_comes_in_chunks_though_its_first_event_is_long(server):
+    server.complete = streaming(deltas)
+    engine, chunks = await server.start(), []
+    assert "chunks" in server.capabilities
+
+    request = long_request([3] * 100_000)
+    server.complete = streaming(lambda n: [step(4, prompt_token_ids=[3] * 100_000), *deltas(n)[1:]])
+    reply = await engine.generate(request, chunks.append)
+    assert [chunk.ids.tolist() for chunk in chunks] == [[4, 5], [6, 7]]
+    assert (reply.ids.tolist(), reply.finish_reason, reply.spans) == ([4, 5, 6, 7, 8, 9], "length", [(0, 6, 0)])
+
+
+@pytest.mark.parametrize(
+    "complete",
+    [
+        answering(GOOD),
+        streaming(lambda n: [*(step(*range(4, 5 + index)) for index in range(n)), step(reason="length")]),
+        streaming(lambda n: [{"choices": [{"text": "hello", "finish_reason": "length"}]}]),
+    ],
+    ids=["not at all", "all ids so far", "only text"],
+)
+async def test_a_server_that_streams_otherwise_is_asked_for_whole_replies(server, complete):
+    server.complete = complete
+    await server.start()
+    assert "chunks" not in server.capabilities
+
+
+@pytest.mark.parametrize(
+    ("events", "why"),
+    [
+        (deltas(3)[:3], "ended its stream before the reply"),
+        ([*deltas(3)[:3], {"error": {"message": f"the core died, {KEY}", "code": 500}}], r"the core died, \*\*\*"),
+        ([*deltas(3)[:3], step(reason="abort")], "ended the request with 'abort'"),
+        ([step(4, 5, logprobs=None), *deltas(4)], "a logprob for each token"),
+    ],
+)
+async def test_a_stream_that_breaks_is_an_error_and_never_a_short_reply(server, events, why):
+    server.complete = streaming(deltas)
+    engine = await server.start()
+    server.complete = streaming(lambda _: events)
+    with pytest.raises(RollstreamError, match=why):
+        await engine.generate(long_request(), lambda _: None)
+
+
+async def test_no_chunk_is_passed_on_from_a_server_that_has_lost_its_weights(server, tmp_path):
+    server.complete, server.label = streaming(deltas), "default"
+    engine, chunks = await server.start(), []
+    await engine.load(tmp_path, 1)
+    server.label = "default"
+    with pytest.raises(RollstreamError, match="no longer has version 1"):
+        await engine.generate(long_request(), chunks.append)
+    assert not chunks
+    with pytest.raises(RollstreamError, match="the server is lost"):
+        engine.check()

@@ -15,22 +15,20 @@ import numpy as np
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.capabilities import SETTINGS
-from rollstream.engines.common import NO_LOGPROB, check_model, read_args, reply_fault
+from rollstream.engines.common import NO_LOGPROB, check_model, read_args
 from rollstream.engines.constraints import Grammars
-from rollstream.engines.openai.probes import missing_settings, probe
+from rollstream.engines.openai.completions import Completions
+from rollstream.engines.openai.probes import can_stream, missing_settings, probe
 from rollstream.engines.openai.server import Server, ServerRefusedError
 from rollstream.engines.openai.weights import DEV_MODE, ServerWeights
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import last_id, open_tokenizer
-from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
+from rollstream.engines.vllm.sampling import check_temperature
 from rollstream.errors import InputError, PermanentError, RollstreamError, UnavailableError, describe
 from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
 
 log = logging.getLogger(__name__)
-
-_MAX_STOP_STRINGS = 4
-"""The limit of OpenAI's API and of `vllm serve`. The caller cuts each reply at its first stop string, sent or not."""
 
 
 class OpenAIArgs(Section):
@@ -58,18 +56,22 @@ class OpenAIEngine(Engine):
         await asyncio.to_thread(check_model, self.config)
         self._server = Server(self.config.url or "", self._args.api_key_env)
         self._weights = ServerWeights(self._server)
+        self._completions = completions = Completions(self._server, self._weights, self._name)
         max_length = self._max_length(await self._wait_for_server())
         await self._weights.open()
         try:
-            await self._complete(probe())
+            await completions.whole(probe())
         except ServerRefusedError as error:
             raise InputError(f"{error}. rollstream needs completions that take and return token ids") from None
         if self.config.tokenizer:
             await self._check_tokenizer_fits()
-        missing = await missing_settings(self._complete, self._server.url)
+        missing = await missing_settings(completions.whole, self._server.url)
         if not self._weights.dev_mode:
             missing["sleep"] = DEV_MODE
-        capabilities = (SETTINGS | {"constraint", "sleep"}).difference(missing)
+        if not await can_stream(completions.streamed):
+            log.warning("%s streams no token ids, so a reply that a crash interrupts starts again", self._server.url)
+            missing["chunks"] = "use a server that streams token ids, such as `vllm serve`"
+        capabilities = (SETTINGS | {"constraint", "chunks", "sleep"}).difference(missing)
         tokenizer = self.config.tokenizer or self.config.model
         return EngineInfo(max_length, tokenizer, self._args.trust_remote_code, None, capabilities, missing)
 
@@ -80,7 +82,7 @@ class OpenAIEngine(Engine):
         """
         last = last_id(await asyncio.to_thread(open_tokenizer, self.config))
         try:
-            await self._post_completion(probe().prompt, max_tokens=1, logit_bias={str(last): 0})
+            await self._completions.post(probe().prompt, max_tokens=1, logit_bias={str(last): 0})
         except ServerRefusedError as error:
             raise InputError(
                 f"engine.tokenizer: {self.config.tokenizer} has {last + 1} token ids, and the server's model does not "
@@ -122,34 +124,11 @@ class OpenAIEngine(Engine):
         check_temperature(request.sampling)
         matcher = await self._grammars.matcher(request)
         async with self._track_request():
-            reply = await self._complete(request)
+            completions = self._completions
+            reply = await (completions.streamed(request, on_chunk) if on_chunk else completions.whole(request))
         if matcher:
             options = """--structured-outputs-config '{"backend": "guidance", "enable_in_reasoning": true}'"""
             await matcher.verify(reply, f"{self._server.url} must be a `vllm serve` with {options}")
-        return reply
-
-    async def _complete(self, request: Request) -> Tokens:
-        """Request a completion, and raise unless the response has the exact token ids and a logprob for each."""
-        settings = vllm_settings(request)
-        if request.sampling.stop:
-            settings["stop"] = settings["stop"][:_MAX_STOP_STRINGS]
-        if request.constraint:
-            settings["structured_outputs"] = vllm_constraint(request.constraint)
-        choice = await self._post_completion(request.prompt, return_token_ids=True, **settings)
-        url, ids = self._server.url, choice.get("token_ids")
-        if not ids:
-            raise InputError(
-                f"{url} returns no token ids, and text encoded again is not what the model sampled: "
-                "use a server that honours `return_token_ids`, such as `vllm serve`"
-            )
-        if choice.get("prompt_token_ids") not in (None, request.prompt.tolist()):
-            raise InputError(f"{url} changed the prompt's token ids")
-        if (reason := choice.get("finish_reason")) not in ("stop", "length"):
-            raise RollstreamError(f"{url} ended the request with {reason!r}")
-        logprobs = np.array((choice.get("logprobs") or {}).get("token_logprobs") or [], np.float32)
-        reply = Tokens(np.array(ids, np.int32), logprobs, reason, [(0, len(ids), self._weights.version)])
-        if fault := reply_fault(request, reply):
-            raise InputError(f"{url} returned {fault}")
         return reply
 
     async def score(self, tokens: Ids) -> Floats:
@@ -166,7 +145,7 @@ class OpenAIEngine(Engine):
             "repetition_penalty": 1,
         }
         async with self._track_request():
-            choice = await self._post_completion(tokens[:-1], max_tokens=1, temperature=0, **settings)
+            choice = await self._completions.post(tokens[:-1], max_tokens=1, temperature=0, **settings)
         try:
             pairs = zip(choice["prompt_logprobs"][1:], given[1:], strict=True)
             found = [position[str(token)]["logprob"] for position, token in pairs]
@@ -176,14 +155,6 @@ class OpenAIEngine(Engine):
         if not (logprobs > NO_LOGPROB).all():
             raise PermanentError(f"{self._server.url} returned the logprob {logprobs.min():g}, which stands for none")
         return logprobs
-
-    async def _post_completion(self, prompt: Ids, **settings: Any) -> Any:
-        """Send a request to `/completions`, and return the first choice of the response."""
-        reply = await self._server.api("/completions", {"model": self._name, "prompt": prompt.tolist()} | settings)
-        try:
-            return dict(reply["choices"][0])
-        except (LookupError, TypeError, ValueError):
-            raise ServerRefusedError(f"{self._server.url} does not answer with a completion") from None
 
     @asynccontextmanager
     async def _track_request(self) -> AsyncIterator[None]:
@@ -199,7 +170,7 @@ class OpenAIEngine(Engine):
             except (ServerRefusedError, UnavailableError) as error:
                 if isinstance(error, ServerRefusedError) and error.status in (400, 413, 422):
                     raise PermanentError(str(error)) from None
-                if not await self._is_up():
+                if not await self._is_sound():
                     self._fatal_error = str(error)
                 raise
             try:
@@ -211,9 +182,12 @@ class OpenAIEngine(Engine):
             self._running.remove(ended)
             ended.set_result(None)
 
-    async def _is_up(self) -> bool:
+    async def _is_sound(self) -> bool:
+        """Return whether the server answers, and still has its weights."""
         with suppress(ServerRefusedError, UnavailableError, TimeoutError):
-            await asyncio.wait_for(self._server.api("/models"), 10)
+            async with asyncio.timeout(10):
+                await self._server.api("/models")
+                await self._weights.confirm()
             return True
         return False
 

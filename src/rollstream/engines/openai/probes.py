@@ -1,13 +1,15 @@
-"""Finds out which sampling settings a server honours, since a server may ignore a field that it does not know."""
+"""Finds out what a server can do, since it may ignore a field that it does not know."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollstream.engines.openai.server import ServerRefusedError
-from rollstream.engines.protocol import Request
+from rollstream.engines.protocol import OnChunk, Request
+from rollstream.errors import RollstreamError
 from rollstream.wire import Sampling
 from rollstream.wire.tokens import Tokens
 
@@ -33,6 +35,13 @@ async def missing_settings(complete: Complete, url: str) -> dict[str, str]:
     if await _penalises(complete):
         honoured.add("repetition_penalty")
     return dict.fromkeys({*_FILTERS, "repetition_penalty"} - honoured, f"{url} ignores or refuses that setting")
+
+
+async def can_stream(stream: Callable[[Request, OnChunk], Awaitable[Tokens]]) -> bool:
+    """Return whether a streamed reply has each of its token ids once, with a logprob."""
+    with suppress(RollstreamError):
+        return len(await stream(msgspec.structs.replace(probe(), chunk_tokens=_LENGTH), lambda _: None)) == _LENGTH
+    return False
 
 
 async def _filters(complete: Complete, settings: dict[str, Any]) -> bool:

@@ -5,6 +5,8 @@ A request is sent once and has no timeout of its own, since the sample's deadlin
 
 import os
 import socket
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -52,23 +54,46 @@ class Server:
         """Call one of vLLM's own routes, which are outside `/v1`."""
         return await self._send(method, self._root + path, body)
 
+    async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        """POST to a route of the OpenAI API, and yield the data of each server-sent event."""
+        url, rest = self.url + path, b""
+        async with self._response("POST", url, body) as response:
+            # aiohttp's own reader of lines refuses one as long as an event that repeats the prompt.
+            async for data in response.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and (text := line[5:].strip()) != b"[DONE]":
+                        event = _decode(text, url)
+                        if isinstance(event, dict) and (error := event.get("error")):
+                            status = error.get("code") if isinstance(error, dict) else None
+                            raise self._refusal(url, status if isinstance(status, int) else 500, text)
+                        yield event
+
     async def _send(self, method: str, url: str, body: dict[str, Any] | None) -> Any:
+        async with self._response(method, url, body) as response:
+            data = await response.read()
+        return _decode(data, url) if data else None
+
+    @asynccontextmanager
+    async def _response(
+        self, method: str, url: str, body: dict[str, Any] | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yield a successful response. Raises ServerRefusedError for any other, and UnavailableError if it breaks."""
         try:
             # A cancellation here closes the connection, which is how a server learns of an abort.
             async with self._session.request(method, url, json=body, allow_redirects=False) as response:
-                status, data = response.status, await response.read()
+                if response.status >= 300:
+                    raise self._refusal(url, response.status, await response.read())
+                yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise UnavailableError(f"cannot reach {url}: {self._redact(describe(error))}") from None
+
+    def _refusal(self, url: str, status: int, data: bytes) -> ServerRefusedError:
         if status in (401, 403):
             state = "refuses the key in" if self._key else "wants a key: set"
-            raise ServerRefusedError(f"{self.url} {state} the environment variable {self._key_variable}", status)
-        if status >= 300:
-            text = " ".join(self._redact(data.decode(errors="replace")).split())
-            raise ServerRefusedError(f"{url} answers {status}: {text[:400]}", status)
-        try:
-            return msgspec.json.decode(data) if data else None
-        except msgspec.DecodeError:
-            raise ServerRefusedError(f"{url} does not answer in JSON", status) from None
+            return ServerRefusedError(f"{self.url} {state} the environment variable {self._key_variable}", status)
+        text = " ".join(self._redact(data.decode(errors="replace")).split())
+        return ServerRefusedError(f"{url} answers {status}: {text[:400]}", status)
 
     def _redact(self, text: str) -> str:
         """Remove the API key from a message, since servers quote what they were sent."""
@@ -76,3 +101,10 @@ class Server:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+def _decode(data: bytes, url: str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        raise ServerRefusedError(f"{url} does not answer in JSON", 200) from None
