@@ -37,15 +37,15 @@ async def test_the_engine_stops_and_constrains_a_chat_and_the_trainer_is_told(ki
     engine = {"kind": kind}
     if kind == "openai":
         engine |= {"url": request.getfixturevalue("vllm_url"), "args": {"api_key_env": "SERVER_KEY"}}
-    generate, generated = EngineClient.generate, []
+    complete, generated = EngineClient.complete, []
 
     async def recording(*arguments):
-        reply = await generate(*arguments)
+        reply = await complete(*arguments)
         generated.append(reply.ids.tolist())
         return reply
 
     sampling = {"max_tokens": 400, "ignore_eos": False, "stop": ["k", "m", "q"]}
-    with mock.patch.dict(os.environ), mock.patch.object(EngineClient, "generate", recording):
+    with mock.patch.dict(os.environ), mock.patch.object(EngineClient, "complete", recording):
         started = await toy_rig(engine=engine, workflow="flow.py:solve", sampling=sampling, reward=None)
         await started.roll([rs.Task(prompt="abc", n=4)])
     (group,) = await started.delivered()
