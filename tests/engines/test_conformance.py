@@ -226,8 +226,6 @@ async def test_a_bad_constraint_fails_that_request_alone(real):
 
 
 async def test_chunks_are_the_start_of_the_reply_also_across_an_update_and_up_to_a_stop(subject):
-    if "chunks" not in subject.info.capabilities:
-        pytest.skip("this engine sends whole replies")
     old, chunks, begun = subject.version, [], asyncio.Event()
     request = asking(ask(ids(30), tokens=200), chunk_tokens=7)
     running = asyncio.create_task(subject.engine.generate(request, lambda chunk: (chunks.append(chunk), begun.set())))
@@ -249,8 +247,6 @@ async def test_chunks_are_the_start_of_the_reply_also_across_an_update_and_up_to
 
 
 async def test_chunks_come_no_more_often_than_chunk_seconds(subject):
-    if "chunks" not in subject.info.capabilities:
-        pytest.skip("this engine sends whole replies")
     request, chunks = asking(ask(ids(30), tokens=100), chunk_tokens=1), []
     start = time.monotonic()
     whole = await subject.engine.generate(asking(request, chunk_seconds=600), chunks.append)
@@ -292,8 +288,6 @@ async def test_a_request_behind_a_full_batch_is_queued_until_it_runs(subject):
 
 
 async def test_a_streamed_reply_is_the_same_as_a_whole_one_however_it_ends(real):
-    if "chunks" not in real.info.capabilities:
-        pytest.skip("this engine sends whole replies")
     _, free = await free_reply(real, lambda free: min(free) > END)
     requests = [ask(ids(8), seed, tokens=40, ignore_eos=False) for seed in range(8)]
     requests += [ask(ids(8), seed, tokens=length) for seed, length in enumerate((1, 2, 3, 4, 5, 17))]
@@ -318,8 +312,8 @@ async def test_a_streamed_reply_is_the_same_as_a_whole_one_however_it_ends(real)
 
 
 async def test_streamed_replies_are_exact_through_updates_whether_they_run_or_are_queued(real, tmp_path):
-    if "chunks" not in real.info.capabilities:
-        pytest.skip("this engine sends whole replies")
+    if real.kind == "openai":
+        pytest.skip("this engine lets running requests finish before an update")
     requests = [
         asking(ask(ids(9, n), n, 300, temperature=0.7, repetition_penalty=1.3), chunk_tokens=(4, 7)[n % 2])
         for n in range(AT_ONCE + 2)

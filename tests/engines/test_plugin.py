@@ -19,7 +19,7 @@ from rollstream.engines.clock import SampleClock
 from rollstream.engines.host import EngineHost
 from rollstream.engines.protocol import Constraint, Media, Request
 from rollstream.engines.registry import make_engine
-from rollstream.engines.sim import SimEngine, expected
+from rollstream.engines.sim import expected
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.stack.actors import build
 from rollstream.stack.preflight import preflight
@@ -223,11 +223,7 @@ async def test_a_long_reply_arrives_in_chunks_and_a_short_one_whole(make_config)
             assert reply.ids.tolist() == Tokens.join(seen).ids.tolist() == expected(PROMPT, 7, length)[0].tolist()
 
 
-@pytest.mark.parametrize("constraint", [None, Constraint(regex=".*")])
-async def test_a_reply_whose_engine_dies_goes_on_from_its_last_chunk_unless_it_is_constrained(
-    make_config, monkeypatch, constraint
-):
-    monkeypatch.setattr(SimEngine, "capabilities", SimEngine.capabilities | {"constraint"})
+async def test_a_reply_whose_engine_dies_goes_on_from_its_last_chunk(make_config):
     async with client_of(make_config(engine={"count": 2}), engines=2) as (client, actors):
         affinity = Affinity(ActorId.parse("engine-policy-0.1"))
         dying, other = actors.actors.values()
@@ -238,13 +234,13 @@ async def test_a_reply_whose_engine_dies_goes_on_from_its_last_chunk_unless_it_i
             await asyncio.Future()
 
         dying.target._engine.generate = stall
-        partial_reply = PartialReply(Request(PROMPT, Sampling(10), 7, (), constraint, chunk_tokens=4))
+        partial_reply = PartialReply(Request(PROMPT, Sampling(10), 7, chunk_tokens=4))
         running = asyncio.ensure_future(client.complete(partial_reply, affinity, SampleClock()))
         await eventually(lambda: partial_reply.length)
         await dying.kill()
         reply = await running
 
-    start = expected(PROMPT, 7, 10 if constraint else 4)[0]
-    rest = expected(np.concatenate([PROMPT, start]), derive(7, 4), 10 - len(start))[0]
+    start = expected(PROMPT, 7, 4)[0]
+    rest = expected(np.concatenate([PROMPT, start]), derive(7, 4), 6)[0]
     assert reply.ids.tolist() == [*start, *rest] and reply.finish_reason == "length"
-    assert reply.spans == ([(0, 10, 1)] if constraint else [(0, 4, 0), (4, 10, 1)])
+    assert reply.spans == [(0, 4, 0), (4, 10, 1)]

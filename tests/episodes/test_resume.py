@@ -253,12 +253,13 @@ async def test_a_long_reply_goes_on_from_its_last_chunk_under_the_new_weights(cr
     assert recovery([experience]) == {"tokens_resumed": 80}
 
 
-async def test_a_constrained_reply_that_started_again_is_journalled_once(crashing, monkeypatch):
+async def test_a_constrained_reply_starts_again_after_its_engines_death_and_is_replayed_whole(crashing, monkeypatch):
     calls = []
 
-    async def chunking(engine, request, on_chunk):
+    async def chunking(engine, request, on_chunk=None):
         calls.append(reply := engine._reply(request))
-        on_chunk(reply[:4])
+        if on_chunk:
+            on_chunk(reply[:4])
         return reply if len(calls) > 1 else await asyncio.Future()
 
     monkeypatch.setattr(SimEngine, "generate", chunking)
@@ -272,8 +273,9 @@ async def test_a_constrained_reply_that_started_again_is_journalled_once(crashin
     """
     run = await crashing(source)
     batch = await run.rig.run.submit(tasks(1))
-    (channel,) = await eventually(lambda: calls and run.rig.live("runner")[0].target._models["policy"]._channels())
-    await eventually(lambda: [pending.reply.length for pending in channel.pending.values()] == [4])
+    await eventually(lambda: calls)
+    assert not any(caller.answers for caller in run.rig.live("engine")[0].target._callers.values())
+    assert [journal.entries for journal in journals(run.rig)] == [[]]
     await run.rig.live("engine")[0].kill()
     await run.crash()
     (experience,) = await run.result(batch)

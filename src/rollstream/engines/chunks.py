@@ -38,22 +38,17 @@ class PartialReply:
     def __init__(
         self, request: Request, chunks: Sequence[Tokens] = (), on_chunk: Callable[[Tokens], None] | None = None
     ) -> None:
-        """`chunks` are the reply's start, if it has one.
-
-        `on_chunk` gets each further chunk, and must not raise. A constrained reply may start again, so it is one chunk.
-        """
+        """`chunks` are the reply's start, if it has one. `on_chunk` gets each further chunk, and must not raise."""
         self.request, self._chunks, self._on_chunk = request, list(chunks), on_chunk
-        self.length = sum(map(len, chunks))
+        self.length = sum(map(len, chunks)) if chunks else 0
         self.resumed = 0
         """How many tokens the reply had when it last went on in another request."""
 
     def add(self, chunk: Tokens) -> None:
         self._chunks.append(chunk)
-        self.length += len(chunk)
-        if self._on_chunk and not self.request.constraint:
+        self.length += len(chunk.ids)
+        if self._on_chunk:
             self._on_chunk(chunk)
-        elif self._on_chunk and chunk.finish_reason:
-            self._on_chunk(self.joined())
 
     def remaining(self) -> Request:
         """Return the request for the rest of the reply.
@@ -63,9 +58,6 @@ class PartialReply:
         found when the whole reply is recorded.
         """
         request = self.request
-        if request.constraint:
-            # No engine can enter a grammar midway.
-            self._chunks, self.length = [], 0
         if not self.length:
             return request
         self.resumed = self.length

@@ -53,12 +53,14 @@ class SampleClock:
         self._calls[call] = idle
         if idle is not WAITING:
             self._engine = idle
-        self._update()
+        if idle is not self._source or len(self._calls) > 1:
+            self._update()
 
     def clear(self, call: Hashable) -> None:
         """Record that a call has ended."""
         self._calls.pop(call, None)
-        self._update()
+        if self._calls or self._source is not self._engine:
+            self._update()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

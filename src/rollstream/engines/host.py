@@ -25,6 +25,7 @@ from rollstream.wire.journal import Published
 from rollstream.wire.tokens import Tokens
 from rollstream.wire.weights import Layout
 
+_NO_GATE = nullcontext()
 _LONG_POLL_SECONDS = 10.0
 _REPORT_SECONDS = 0.2
 """How often a caller hears of chunks and of queued requests. No one waits for those, so they share a call."""
@@ -213,36 +214,47 @@ class EngineHost(Supervised, EngineApi):
     @asynccontextmanager
     async def _admitted(self, state: _Caller) -> AsyncIterator[Engine]:
         """Wait until a request may start, and count it as in the engine for the length of the block."""
-        assert self._engine is not None
-        async with nullcontext() if state.isolated else self._reservation.gate, self._gate:
-            self._in_engine += 1
-            state.in_engine += 1
+        async with _NO_GATE if state.isolated else self._reservation.gate, self._gate:
             try:
-                yield self._engine
+                yield self._enter(state)
             finally:
-                self._in_engine -= 1
-                state.in_engine -= 1
-                if self._serving_state(state) == "held":
-                    state.changed.set()
+                self._leave(state)
         self._started_watchdog().progress()
+
+    def _enter(self, state: _Caller) -> Engine:
+        self._in_engine += 1
+        state.in_engine += 1
+        assert self._engine is not None
+        return self._engine
+
+    def _leave(self, state: _Caller) -> None:
+        self._in_engine -= 1
+        state.in_engine -= 1
+        if not state.in_engine and self._serving_state(state) == "held":
+            state.changed.set()
 
     async def _generate(self, state: _Caller, number: int, encoded: bytes) -> bytes:
         """Run a request, queue the chunks of its reply as they come, and return the last one."""
         self._capabilities.check_request(request := decode_request(encoded))
-        async with self._admitted(state) as engine:
-            state.admitted[number] = request
-            if not request.chunk_tokens or "chunks" not in self._capabilities:
-                return encode(await engine.generate(request))
-            sent = 0
+        sent = 0
 
-            def on_chunk(chunk: Tokens) -> None:
-                nonlocal sent
-                sent += len(chunk)
-                self._started_watchdog().progress()
-                state.answers.append((number, encode(chunk)))
+        def on_chunk(chunk: Tokens) -> None:
+            nonlocal sent
+            sent += len(chunk)
+            self._started_watchdog().progress()
+            state.answers.append((number, encode(chunk)))
 
-            reply = await engine.generate(request, on_chunk)
-            return encode(reply[sent:] if sent else reply)
+        # No engine can enter a grammar midway, so a constrained reply could not go on from a chunk.
+        streams = request.chunk_tokens and not request.constraint and "chunks" in self._capabilities
+        # This is `_admitted` written out, which saves every request the cost of a generator.
+        async with _NO_GATE if state.isolated else self._reservation.gate, self._gate:
+            try:
+                engine, state.admitted[number] = self._enter(state), request
+                reply = await (engine.generate(request, on_chunk) if streams else engine.generate(request))
+            finally:
+                self._leave(state)
+        self._started_watchdog().progress()
+        return encode(reply[sent:] if sent else reply)
 
     def _started_watchdog(self) -> Watchdog:
         assert self._watchdog is not None

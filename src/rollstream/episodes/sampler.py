@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,8 @@ from rollstream.wire import Floats, Ids, Sampling
 from rollstream.wire.leases import Lease
 from rollstream.wire.tokens import Tokens
 
-_CHUNK_TOKENS = 4
-"""The fewest tokens in a chunk. Chunks go by time, but for a user's engine that ignores `chunk_seconds`."""
+_CHUNK_TOKENS = 8
+"""The fewest tokens in a chunk. vLLM's outputs have as many, and each costs its front end some CPU time."""
 
 
 class Deadline:
@@ -63,6 +64,8 @@ class AttemptContext:
     """The samples that are on offer to outside agents, and that none has opened."""
     first_prompt: tuple[Conversation, Prompt] | None = None
     """The cache of `Sampler.first_prompt`: its last argument and result."""
+    last_digest: tuple[Ids, tuple[object, ...], bytes] | None = None
+    """The prompt, settings and digest of the latest turn, which a task's samples share for their first."""
 
 
 class Sampler(ModelCaller):
@@ -96,7 +99,8 @@ class Sampler(ModelCaller):
     async def sample(
         self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
     ) -> tuple[Completion, int]:
-        client, scope = self.attempt.models[POLICY], self.scope()
+        attempt, journal = self.attempt, self.journal
+        client, scope = attempt.models[POLICY], self.scope()
         if scope.is_step:
             raise PermanentError(
                 "a recorded step cannot generate in a chat, since a rerun that skips the step would lack those turns: "
@@ -104,24 +108,28 @@ class Sampler(ModelCaller):
             )
         request = fit_request(client, prompt, sampling, self.seed)
         request.stop_ids, request.constraint = stop_ids, constraint
-        key = _key(scope, client, prompt, "turn", request.sampling, stop_ids, constraint)
-        if self.started or self.journal.has_seed(self.seed):
+        settings, last = (scope.key, "turn", request.sampling, stop_ids, constraint), attempt.last_digest
+        if not last or last[0] is not prompt or last[1] != settings:
+            last = attempt.last_digest = prompt, settings, _digest(client, prompt, settings)
+        key = scope.next_key(last[2])
+        if self.started or (journal.loaded and journal.has_seed(self.seed)):
             request.seed = derive(self.seed, key.hex())
         self.started = True
-        return await self._reply(
-            client, request, scope, key, self.attempt.affinity, self.journal.versions
-        ), request.seed
+        completion = await self._reply(client, request, scope, key, attempt.affinity, journal.versions)
+        return completion, request.seed
 
     async def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Completion:
         scope, seed = self.scope(), str(request.seed) if seeded else None
-        key = _key(scope, client, request.prompt, "reply", request.sampling, request.stop_ids, seed)
+        key = scope.next_key(
+            _digest(client, request.prompt, (scope.key, "reply", request.sampling, request.stop_ids, seed))
+        )
         if not seeded:
             request.seed = derive(self.seed, key.hex())
         return await self._reply(client, request, scope, key, Affinity(), set())
 
     async def score(self, client: EngineClient, tokens: Ids) -> Floats:
         journal, scope = self.journal, self.scope()
-        key = _key(scope, client, tokens, "score")
+        key = scope.next_key(_digest(client, tokens, (scope.key, "score")))
         if (record := journal.claim(key)) and record.value is not None:
             return np.frombuffer(record.value, "<f4")
         await journal.finish_replay()
@@ -135,7 +143,7 @@ class Sampler(ModelCaller):
         """Return a reply: what the journal has of it, and the rest from an engine. Its versions go into `versions`."""
         journal = self.journal
         chunks: Sequence[Tokens] = ()
-        if record := journal.claim(key):
+        if journal.entries and (record := journal.claim(key)):
             if record.cancelled:
                 await journal.await_cancellation(record.cancelled)
                 await journal.finish_replay()
@@ -144,18 +152,10 @@ class Sampler(ModelCaller):
                 versions.update(version for chunk in chunks for _, _, version in chunk.spans)
                 if chunks[-1].finish_reason:
                     return Tokens.join(chunks)
-        elif journal.replaying:
+        elif journal.loaded:
             await journal.finish_replay()
-
-        def on_chunk(chunk: Tokens) -> None:
-            journal.add(Chunk(key, scope.key, request.seed, chunk))
-            for span in chunk.spans:
-                versions.add(span[2])
-
-        # A constrained reply cannot go on from a chunk. It is streamed all the same, so that its wait in a queue shows.
-        request.chunk_tokens = request.sampling.max_tokens if request.constraint else _CHUNK_TOKENS
-        request.chunk_seconds = CHUNK_SECONDS
-        reply = PartialReply(request, chunks, on_chunk)
+        request.chunk_tokens, request.chunk_seconds = _CHUNK_TOKENS, CHUNK_SECONDS
+        reply = PartialReply(request, chunks, partial(_add_chunk, journal, key, scope.key, request.seed, versions))
         replayed, began = reply.length, time.monotonic()
         try:
             completion = await client.complete(reply, affinity, journal.clock)
@@ -167,8 +167,12 @@ class Sampler(ModelCaller):
         return completion
 
 
-def _key(scope: Scope, client: EngineClient, tokens: Ids, *settings: object) -> bytes:
-    """Return the key of a model call, given all besides its tokens that decides the answer."""
-    digest = hashlib.blake2b(encode((scope.key, client.name, settings)), digest_size=16)
-    digest.update(tokens.tobytes())
-    return scope.next_key(digest.digest())
+def _digest(client: EngineClient, tokens: Ids, settings: tuple[object, ...]) -> bytes:
+    """Return the digest of a model call. `settings` are its scope's key, and all else that decides the answer."""
+    return hashlib.blake2b(encode((client.name, settings, tokens)), digest_size=16).digest()
+
+
+def _add_chunk(journal: Journal, key: bytes, scope: bytes, seed: int, versions: set[int], chunk: Tokens) -> None:
+    journal.add(Chunk(key, scope, seed, chunk))
+    for _, _, version in chunk.spans:
+        versions.add(version)

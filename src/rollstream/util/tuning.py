@@ -10,8 +10,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def tune_memory() -> None:
     """Make garbage collections rarer, and have glibc keep freed memory for reuse."""
-    # By default a collection comes every 700 objects, which is every dozen samples.
-    gc.set_threshold(20_000, 10, 10)
+    # By default a collection comes every 700 objects, which is every dozen samples. This is more than a busy runner's
+    # slots hold, since a collection that finds them all alive frees nothing.
+    gc.set_threshold(50_000, 10, 10)
     if sys.platform == "linux":
         with suppress(AttributeError):
             # By default glibc hands each batch's buffers back to the kernel, and pays a page fault for every 4 KiB of

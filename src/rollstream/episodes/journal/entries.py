@@ -14,7 +14,7 @@ _HEADER = struct.Struct("<BQ")
 """A batch's format, and the size of the rest of it."""
 
 
-class Chunk(msgspec.Struct, array_like=True, tag=0):
+class Chunk(msgspec.Struct, array_like=True, gc=False, tag=0):
     """The next tokens of a reply. Its last chunk has a `finish_reason`."""
 
     key: bytes

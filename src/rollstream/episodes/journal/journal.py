@@ -100,6 +100,7 @@ class Journal:
     _unclaimed: Mapping[bytes, set[bytes]] = MappingProxyType({})
     """By scope, the keys of earlier attempts' calls that this one has not made."""
     _unclaimed_steps = 0
+    _indexed = 0
     _replay_ends = 0.0
     """When the rerun will have diverged, unless it takes anything more from the journal."""
     _replayed: asyncio.Event | None = None
@@ -139,30 +140,34 @@ class Journal:
         return StepIdentities(self.episode_id)
 
     def add(self, entry: Entry) -> None:
-        if self.closed:
-            return
-        self.entries.append(entry)
-        record = self._records.get(entry.key) or self._records.setdefault(entry.key, Record(entry.scope))
-        record.cancelled = None
-        if isinstance(entry, Chunk):
-            record.seed = entry.seed
-            record.chunks.append(entry.tokens)
-            self.progress += len(entry.tokens.ids)
-        elif isinstance(entry, Returned):
-            record.value = entry.value
-            self.progress += 1
-        elif isinstance(entry, Began):
-            record.began = entry
-        else:
-            record.cancelled = entry
+        if not self.closed:
+            self.entries.append(entry)
+            self.progress += len(entry.tokens.ids) if type(entry) is Chunk else type(entry) is Returned
+
+    def _index(self) -> dict[bytes, Record]:
+        """Return the records by key. They are built on demand, since a sample of one call never looks any up."""
+        for entry in self.entries[self._indexed :]:
+            record = self._records.get(entry.key) or self._records.setdefault(entry.key, Record(entry.scope))
+            record.cancelled = None
+            if isinstance(entry, Chunk):
+                record.seed = entry.seed
+                record.chunks.append(entry.tokens)
+            elif isinstance(entry, Returned):
+                record.value = entry.value
+            elif isinstance(entry, Began):
+                record.began = entry
+            else:
+                record.cancelled = entry
+        self._indexed = len(self.entries)
+        return self._records
 
     def has_seed(self, seed: int) -> bool:
         """Return whether any reply in the journal was sampled with this seed."""
-        return bool(self._records) and any(record.seed == seed for record in self._records.values())
+        return any(record.seed == seed for record in self._index().values())
 
     def claim(self, key: bytes) -> Record | None:
         """Return what the journal has of a call that the workflow makes, if anything."""
-        if (record := self._records.get(key)) and key in (waiting := self._unclaimed.get(record.scope, set())):
+        if (record := self._index().get(key)) and key in (waiting := self._unclaimed.get(record.scope, set())):
             waiting.remove(key)
             self._unclaimed_steps -= record.began is not None
             self.progress += record.tokens + (record.value is not None)
@@ -173,11 +178,6 @@ class Journal:
             if self._replayed and not self._unclaimed_steps:
                 self._replayed.set()
         return record
-
-    @property
-    def replaying(self) -> bool:
-        """Whether a new call must `finish_replay` first."""
-        return bool(self._unclaimed_steps)
 
     async def finish_replay(self) -> None:
         """Wait until the workflow's other branches have reached the remaining steps, or else start over."""
@@ -226,16 +226,14 @@ class Journal:
 
     def _load(self, totals: Totals, entries: list[Entry]) -> None:
         """Take in what earlier attempts wrote. The episode starts over if a crash interrupted a `once` step."""
-        self.totals = totals
-        for entry in entries:
-            self.add(entry)
-        if any(record.began and record.began.once and not record.ended for record in self._records.values()):
+        self.totals, self.entries = totals, entries
+        if any(record.began and record.began.once and not record.ended for record in self._index().values()):
             self._drop_steps("a `once` step was interrupted")
         unclaimed: dict[bytes, set[bytes]] = {}
         for key, record in self._records.items():
             unclaimed.setdefault(record.scope, set()).add(key)
             self._unclaimed_steps += record.began is not None
-        self._unclaimed, self.progress = unclaimed, 0
+        self._unclaimed = unclaimed
 
     def _start_over(self, reason: str) -> None:
         if not self.closed:
@@ -246,9 +244,10 @@ class Journal:
     def _drop_steps(self, reason: str) -> None:
         log.warning("episode %s starts over: %s", self.episode_id, reason)
         self.totals.restarts += 1
-        self._new_episode({key: record for key, record in self._records.items() if not record.began})
+        self._new_episode({key: record for key, record in self._index().items() if not record.began})
 
     def _new_episode(self, records: dict[bytes, Record]) -> None:
         """Begin an episode with a new id, whose journal has only these of the present one's records."""
         self.episode, self._records, self._unclaimed, self.versions = self.episode + 1, records, {}, set()
         self.entries = [entry for entry in self.entries if entry.key in records]
+        self._indexed = len(self.entries)
