@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
 
 from rollstream.engines.clock import SampleClock
 from rollstream.episodes.sampler import Deadline
@@ -22,7 +23,7 @@ class DeadlineTimer:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.loop = asyncio.get_running_loop()
+        self.loop, self.context = asyncio.get_running_loop(), copy_context()
         self._deadlines: dict[Sample, float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
@@ -72,8 +73,8 @@ class Sample(Deadline):
         return self._timer.time_left(self) if self._final_time_left is None else self._final_time_left
 
     def start(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
-        self._task = self._timer.loop.create_task(self._run(work))
-        self._task.add_done_callback(self._end)
+        # The sample that has just ended may be what starts this one, and must not pass on its context variables.
+        self._task = self._timer.loop.create_task(self._run(work), context=self._timer.context.copy())
         self._timer.set(self)
 
     def suspend(self) -> None:
@@ -96,6 +97,7 @@ class Sample(Deadline):
             return self._end()
         self.suspend()
         self._grace_timer = self._timer.loop.call_later(GRACE, self._abandon)
+        self._task.add_done_callback(self._end)  # A task that is cancelled before it starts runs none of its code.
         self._task.cancel()
 
     async def _run(self, work: Callable[[], Awaitable[list[Experience]]]) -> None:
@@ -112,6 +114,7 @@ class Sample(Deadline):
         else:
             if not self._stopping:
                 self.experiences = experiences
+        self._end()
 
     def _abandon(self) -> None:
         """End a sample whose workflow ignored its cancellation. `stuck` gets its runner replaced."""

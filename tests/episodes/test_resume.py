@@ -257,7 +257,10 @@ async def test_a_constrained_reply_starts_again_after_its_engines_death_and_is_r
     calls = []
 
     async def chunking(engine, request, on_chunk=None):
-        calls.append(reply := engine._reply(request))
+        reply = engine._reply(request)
+        if not request.constraint:
+            return reply  # This is the test request that a replaced engine gets.
+        calls.append(reply)
         if on_chunk:
             on_chunk(reply[:4])
         return reply if len(calls) > 1 else await asyncio.Future()

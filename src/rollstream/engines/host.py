@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from rollstream.cluster.actors import Supervised
@@ -42,7 +41,7 @@ class _Caller:
     isolated: bool
     in_engine: int = 0
     """How many of its requests are past every gate."""
-    running: dict[int, asyncio.Task[bytes]] = field(default_factory=dict)
+    running: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     admitted: dict[int, Request] = field(default_factory=dict)
     """The running requests that are past every gate."""
     answers: list[EngineAnswer] = field(default_factory=list)
@@ -108,9 +107,8 @@ class EngineHost(Supervised, EngineApi):
             state.report_due = time.monotonic() + _REPORT_SECONDS
             state.changed.set()
         for number, request in requests:
-            task = state.running[number] = asyncio.create_task(self._generate(state, number, request))
-            task.add_done_callback(partial(self._queue_answer, state, number))
-        await _abort([state.running[number] for number in aborts if number in state.running])
+            state.running[number] = asyncio.create_task(self._answer(state, number, request))
+        await _abort([state.running.pop(number) for number in aborts if number in state.running])
 
     async def collect(self, caller: str, known: ServingState) -> Collected:
         state, deadline, queued = self._caller(caller), time.monotonic() + _LONG_POLL_SECONDS, None
@@ -260,15 +258,20 @@ class EngineHost(Supervised, EngineApi):
         assert self._watchdog is not None
         return self._watchdog
 
-    def _queue_answer(self, state: _Caller, number: int, task: asyncio.Task[bytes]) -> None:
-        del state.running[number]
-        state.admitted.pop(number, None)
-        if not task.cancelled():
-            error = task.exception()
-            self._served += error is None
-            state.answers.append((number, self._portable_error(error) if error else task.result()))
-            state.ended = True
-            state.changed.set()
+    async def _answer(self, state: _Caller, number: int, request: bytes) -> None:
+        """Run a request, and queue the end of its reply or its error."""
+        answer: bytes | RollstreamError
+        try:
+            answer = await self._generate(state, number, request)
+            self._served += 1
+        except Exception as error:
+            answer = self._portable_error(error)
+        finally:
+            state.running.pop(number, None)
+            state.admitted.pop(number, None)
+        state.answers.append((number, answer))
+        state.ended = True
+        state.changed.set()
 
     def _portable_error(self, error: BaseException) -> RollstreamError:
         """Convert an error to one that a caller can load without the engine's packages.
@@ -283,7 +286,7 @@ class EngineHost(Supervised, EngineApi):
         return kind(f"the engine failed a request: {describe(error)}")
 
 
-async def _abort(tasks: Sequence[asyncio.Task[bytes]]) -> None:
+async def _abort(tasks: Sequence[asyncio.Task[None]]) -> None:
     for task in tasks:
         task.cancel()
     if tasks:

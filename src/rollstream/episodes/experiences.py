@@ -33,7 +33,7 @@ def experiences(
         if len(rewards) != len(chains):
             raise PermanentError(f"there are {len(rewards)} rewards for {len(chains)} turns")
     else:
-        chains = [[turn] for turn in turns] if per_turn else _chains(turns)
+        chains = [[turn] for turn in turns] if per_turn or len(turns) == 1 else _chains(turns)
         rewards = [reward] * len(chains)
     prompts = _prompts([chain[0] for chain in chains]) if len(turns) > 1 or turns[0].parent else [turns[0].bridge_ids]
     if len(prompts) <= MOST_WITH_COPIES:

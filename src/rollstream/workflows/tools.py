@@ -37,9 +37,11 @@ class Toolbox:
 
     def metrics(self) -> dict[str, float]:
         """Return the share of each tool's runs that raised, and the share of all calls that could not be run."""
+        if not self._runs and not self._invalid_calls:
+            return {}
         rates = {f"tool_error_rate/{name}": self._errors[name] / runs for name, runs in self._runs.items()}
         calls = self._runs.total() + self._invalid_calls
-        return rates | {"invalid_tool_call_rate": self._invalid_calls / calls} if calls else {}
+        return rates | {"invalid_tool_call_rate": self._invalid_calls / calls}
 
     async def run(self, call: ToolCall) -> str:
         """Run a call and return the text for the model. That may be an error, which the model is to learn from."""
