@@ -37,7 +37,7 @@ class Scripted(SimEngine):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_killed_runners_episodes_go_on_in_their_sandboxes_which_are_removed_at_the_end(tmp_path):
     (tmp_path / "engine.py").write_text(ENGINE)
     (temporary := tmp_path / "tmp").mkdir()

@@ -37,7 +37,7 @@ async def test_a_timed_out_attempt_is_aborted_in_the_engine_before_its_retry(rig
     engine, at_once = actor.target._engine, []
     generate = engine.generate
 
-    async def counted(request):
+    async def counted(request, on_chunk):
         at_once.append(actor.target.report()["requests"])
         return await generate(request)
 

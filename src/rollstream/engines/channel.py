@@ -140,9 +140,11 @@ class EngineChannel:
                     changed = self.pending[number]
                     changed.clock.set(changed, WAITING if number in queued else self._paused_seconds)
                 self._queued = queued
+            death = None
             for number, result in answers:
                 if isinstance(result, EngineDiedError):
-                    raise result
+                    death = death or result  # Other requests' chunks may follow it, and are worth keeping.
+                    continue
                 if not (pending := self.pending.get(number)) or pending.ended.done():
                     continue
                 if isinstance(result, Exception):
@@ -151,6 +153,8 @@ class EngineChannel:
                     pending.reply.add(chunk := decode_tokens(result))
                     if chunk.finish_reason:
                         pending.ended.set_result(None)
+            if death:
+                raise death
             await self._let_batch_fill()
 
     async def _let_batch_fill(self) -> None:
