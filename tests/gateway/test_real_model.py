@@ -39,8 +39,8 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
     engine, sampled = host.target._engine, []
     generate = engine.generate
 
-    async def spy(request):
-        sampled.append((request.prompt, completion := await generate(request)))
+    async def spy(request, on_chunk=None):
+        sampled.append((request.prompt, completion := await generate(request, on_chunk)))
         return completion
 
     monkeypatch.setattr(engine, "generate", spy)
