@@ -50,7 +50,7 @@ async def test_a_streamed_tool_episode_has_the_engines_tokens_and_a_forward_pass
     async def turn(choice):
         request = {"model": sample["model"], "messages": messages, "tools": [ADD], "tool_choice": choice}
         async with client.chat.completions.stream(**request) as stream:
-            return (await stream.get_final_completion()).choices[0].message
+            return (await stream.until_done()).current_completion_snapshot.choices[0].message
 
     first = await turn({"type": "function", "function": {"name": "add"}})
     (call,) = first.tool_calls
