@@ -12,7 +12,7 @@ import io
 import struct
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -33,15 +33,9 @@ _PART_SIZES = struct.Struct("<QQQ")
 _ENCODING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError)
 
 
-def _require_array(_: type, value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        raise TypeError("expected an array")
-    return value
-
-
 _encoder = Encoder(enc_hook=arrays.pack_inline)
 _tasks = Decoder(Task, ext_hook=arrays.view_inline)
-_groups = Decoder(Group, ext_hook=arrays.view_inline, dec_hook=_require_array)
+_groups = Decoder(Group, ext_hook=arrays.view_inline, dec_hook=arrays.require_array)
 _tables = Decoder(list[arrays.StoredArray])
 
 
@@ -138,7 +132,7 @@ def _decode_parts(data: memoryview) -> Group:
     table, tree, body = (data[start:end] for start, end in pairwise(ends))
     # The arrays are aligned within the whole payload, which has two bytes before `data`.
     reader = arrays.ArrayReader(_tables.decode(table), data[_aligned(2 + ends[-1]) - 2 :])
-    group = msgspec.msgpack.decode(body, type=Group, ext_hook=reader.view, dec_hook=_require_array)
+    group = msgspec.msgpack.decode(body, type=Group, ext_hook=reader.view, dec_hook=arrays.require_array)
     if messages := msgspec.msgpack.decode(tree, type=MessageTree | None, ext_hook=reader.view):
         give_messages(messages, group.experiences)
     return group

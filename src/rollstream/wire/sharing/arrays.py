@@ -65,6 +65,12 @@ def pack_inline(value: Any) -> Any:
     return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
 
 
+def require_array(_: type, value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        raise TypeError("expected an array")
+    return value
+
+
 def view_inline(code: int, data: memoryview) -> Any:
     if code < _SHAPED:
         return np.frombuffer(data, _TYPES[code])
