@@ -12,8 +12,13 @@ from rollstream.wire import Sampling
 _DEFAULTS = Sampling()
 SETTINGS = frozenset(Sampling.__struct_fields__) - {"max_tokens"}
 """The capabilities that are named after a sampling setting. An engine without one gets only the setting's default."""
-_KNOWN = SETTINGS | {"constraint", "image", "chunks", "sleep"}
+_KNOWN = SETTINGS | {"constraint", "image", "chunks", "sleep", "adapter"}
 _UNUSED_WHEN_GREEDY = ("temperature", "top_k", "top_p", "min_p")
+
+
+def uses_adapters(config: Config, model: str) -> bool:
+    """Return whether the run publishes adapters to this model's engines."""
+    return model == POLICY and config.training is not None and config.training.weights == "adapter"
 
 
 class Capabilities:
@@ -32,6 +37,8 @@ class Capabilities:
         """Raise InputError if the config asks more of this model's engine than it can do."""
         if config.engines[model].colocate and "sleep" not in self:
             raise InputError(f"engine.colocate: {self._refusal('sleep')}")
+        if uses_adapters(config, model) and "adapter" not in self:
+            raise InputError(f"training.weights: {self._refusal('adapter')}")
         if model == POLICY:
             for overrides in [source.sampling for source in config.sources] or [{}]:
                 for name in self._unmet_settings(Sampling(**config.sampling.model_dump() | overrides)):

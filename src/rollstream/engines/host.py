@@ -9,7 +9,7 @@ from typing import Any
 
 from rollstream.cluster.actors import Supervised
 from rollstream.config import Config
-from rollstream.engines.capabilities import Capabilities
+from rollstream.engines.capabilities import Capabilities, uses_adapters
 from rollstream.engines.codec import decode_request, encode
 from rollstream.engines.isolation import Reservation, is_isolated
 from rollstream.engines.protocol import Collected, Engine, EngineAnswer, EngineApi, EngineInfo, Request, ServingState
@@ -84,6 +84,7 @@ class EngineHost(Supervised, EngineApi):
 
     async def _load(self) -> EngineInfo:
         self._engine = await asyncio.to_thread(make_engine, self._config, self._has_gpu, self._run_config.base)
+        self._engine.uses_adapters = uses_adapters(self._run_config, self._model)
         info = await self._engine.start()
         self._capabilities = Capabilities(resolve_kind(self._config, self._has_gpu), info)
         self._capabilities.check_config(self._run_config, self._model)
@@ -159,13 +160,13 @@ class EngineHost(Supervised, EngineApi):
             raise self._portable_error(error) from None
 
     async def layout(self) -> tuple[str, Layout | None]:
-        return resolve_kind(self._config, self._has_gpu), await self._loader.layout()
+        return resolve_kind(self._config, self._has_gpu), await self._loader.layout((await self.info()).dtype)
 
     async def adopt(self, epoch: int) -> LoadedWeights:
         return await self._loader.adopt(epoch)
 
-    async def prepare(self, epoch: int, publication: Published, transports: Transports) -> None:
-        await self._loader.prepare(epoch, publication, transports)
+    async def prepare(self, epoch: int, chain: Sequence[Published], transports: Transports) -> None:
+        await self._loader.prepare(epoch, chain, transports)
 
     async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
         return await self._loader.load(epoch, publication, timeout)

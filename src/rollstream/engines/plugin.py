@@ -1,6 +1,8 @@
 """Loads a user's own engine, and holds it to the protocol, since no conformance suite has run on it."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -14,7 +16,7 @@ from rollstream.util.loading import load
 from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
 
-_COROUTINES = ("start", "generate", "score", "load", "sleep", "wake", "close")
+_COROUTINES = ("start", "generate", "score", "load", "load_adapter", "sleep", "wake", "wake_and_load", "close")
 
 
 def load_engine_class(kind: str, base: Path) -> type[Engine]:
@@ -41,8 +43,11 @@ class PluginEngine(Engine):
         self._inner = load_engine_class(config.kind, base)(config)
         self._versions = [0]
         """Every version that the engine was given, in order."""
+        self._current = 0
+        """The index of the version that a new request may still get, while the engine is loading the next."""
 
     async def start(self) -> EngineInfo:
+        self._inner.uses_adapters = self.uses_adapters
         info = await self._inner.start()
         if not isinstance(info, EngineInfo):
             raise InputError(f"the engine {self.config.kind!r}: start must return a rollstream.EngineInfo")
@@ -51,7 +56,7 @@ class PluginEngine(Engine):
         return msgspec.structs.replace(info, max_length=min(info.max_length, self.config.max_length or info.max_length))
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
-        since = len(self._versions) - 1
+        since = self._current
         if on_chunk is None:
             return self._checked(request, await self._inner.generate(request), since)
         chunks: list[Tokens] = []
@@ -95,12 +100,28 @@ class PluginEngine(Engine):
         return logprobs
 
     async def load(self, folder: Path, version: int) -> None:
+        with self._loading(version):
+            await self._inner.load(folder, version)
+
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None:
+        with self._loading(version):
+            await self._inner.load_adapter(folder, version, in_flight)
+
+    async def wake_and_load(self, folder: Path, version: int) -> None:
+        with self._loading(version):
+            await self._inner.wake_and_load(folder, version)
+
+    @contextmanager
+    def _loading(self, version: int) -> Iterator[None]:
+        """Allow spans of this version from now on, and in later requests no others, unless the engine refuses it."""
         self._versions.append(version)
         try:
-            await self._inner.load(folder, version)
+            yield
         except InputError:
             self._versions.append(self._versions[-2])
             raise
+        finally:
+            self._current = len(self._versions) - 1
 
     async def sleep(self) -> None:
         await self._inner.sleep()

@@ -33,6 +33,8 @@ class EngineInfo(msgspec.Struct):
     """The [capabilities](engines.md#capabilities) that the engine has. Whatever needs another is refused."""
     remedies: dict[str, str] = {}
     """What a user can do about a capability that the engine lacks, by its name. The refusal ends with this."""
+    dtype: str | None = None
+    """The dtype that the engine holds its weights in, such as `bfloat16`. Publications are cast to it."""
 
 
 class Constraint(msgspec.Struct, frozen=True):
@@ -90,6 +92,9 @@ class Engine(ABC):
     event loop, which also sends the actor's heartbeat.
     """
 
+    uses_adapters: bool = False
+    """Whether the run publishes adapters to this engine, and so never calls `load`. It is set before `start`."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.config: EngineConfig = config
         """The engine's settings. `config.args` are for the engine to define."""
@@ -135,7 +140,8 @@ class Engine(ABC):
         After a failure, either the old weights still serve or `check` raises.
 
         Args:
-            folder: A folder of checked safetensors, which may be deleted once this returns.
+            folder: A whole checkpoint of checked safetensors, but for tied tensors, in any floating-point dtype. It may
+                be deleted once this returns, or under `engine.colocate` once the next load has returned.
             version: The number for the spans of the tokens that these weights sample. An engine starts at version 0.
 
         Raises:
@@ -143,11 +149,40 @@ class Engine(ABC):
         """
         raise InputError(f"the engine {self.config.kind!r} cannot take weights: it has no `load` method")
 
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None:
+        """Serve the model's initial weights with this LoRA adapter, in place of any earlier one.
+
+        Requests go on arriving meanwhile. Those that start once this has returned use the new adapter.
+
+        Args:
+            folder: A PEFT folder of plain LoRA on linear layers, in float32, with one rank and a scaling of 1. Its
+                modules are named as in the model's own checkpoint. It may be deleted once this returns.
+            version: The number for the spans of the tokens that this adapter samples.
+            in_flight: Whether running requests move to the new adapter. Otherwise they finish on their own.
+
+        Raises:
+            InputError: The adapter is refused, and nothing has changed.
+        """
+        raise InputError(f"the engine {self.config.kind!r} cannot take an adapter: it has no `load_adapter` method")
+
     async def sleep(self) -> None:  # noqa: B027
-        """Release the GPU's memory. The caller has no request running, and calls `wake` before anything else."""
+        """Release the GPU's memory. No request is running, and `wake` or `wake_and_load` is the next call."""
 
     async def wake(self) -> None:  # noqa: B027
         """Take back the memory that `sleep` released."""
+
+    async def wake_and_load(self, folder: Path, version: int) -> None:
+        """Wake with new weights. An engine overrides this to save itself restoring the old ones first.
+
+        Args:
+            folder: As for `load`.
+            version: As for `load`.
+
+        Raises:
+            InputError: The weights are refused. The next call is `sleep`, and the old weights serve after that.
+        """
+        await self.wake()
+        await self.load(folder, version)
 
     def check(self) -> None:  # noqa: B027
         """Raise if the engine has died, so that it is replaced and its requests go to another."""
@@ -213,8 +248,8 @@ class EngineApi(ActorApi, Protocol):
     def adopt(self, epoch: int) -> Awaitable[LoadedWeights]:
         """Obey this leader from now on. Returns once any update that an earlier leader began is over."""
 
-    def prepare(self, epoch: int, publication: Published, transports: Transports) -> Awaitable[None]:
-        """Fetch and check a publication's weights while the engine goes on serving."""
+    def prepare(self, epoch: int, chain: Sequence[Published], transports: Transports) -> Awaitable[None]:
+        """Fetch and check the weights of a chain's last publication while the engine goes on serving."""
 
     def load(self, epoch: int, publication: Published, timeout: float) -> Awaitable[LoadedWeights]:
         """Swap in the prepared weights, waiting up to `timeout` seconds for running requests to end first."""

@@ -61,7 +61,7 @@ class SimEngine(Engine, EngineCore):
     """An `Engine` whose reply depends only on the request, and which records versions but loads no weights."""
 
     # It has no distribution, so any setting that would reshape one is met.
-    capabilities = SETTINGS | {"chunks", "sleep"}
+    capabilities = SETTINGS | {"chunks", "sleep", "adapter"}
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
@@ -124,6 +124,9 @@ class SimEngine(Engine, EngineCore):
         return _table()[1][tokens[1:] % _TABLE_SIZE]
 
     async def load(self, folder: Path, version: int) -> None:
+        self.version = version
+
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None:
         self.version = version
 
     async def ping(self) -> None:

@@ -103,6 +103,10 @@ class Watchdog:
         async with self._unwatched():
             await self._engine.load(folder, version)
 
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None:
+        async with self._unwatched():
+            await self._engine.load_adapter(folder, version, in_flight)
+
     async def sleep(self) -> None:
         async with self._unwatched():
             await self._engine.sleep()
@@ -111,6 +115,12 @@ class Watchdog:
     async def wake(self) -> None:
         await self._engine.wake()
         self._suspended = False
+
+    async def wake_and_load(self, folder: Path, version: int) -> None:
+        try:
+            await self._engine.wake_and_load(folder, version)
+        finally:
+            self._suspended = False
 
     async def close(self) -> None:
         await cancel(self._watching)

@@ -71,6 +71,7 @@ class OpenAIEngine(Engine):
         if not await can_stream(completions.streamed):
             log.warning("%s streams no token ids, so a reply that a crash interrupts starts again", self._server.url)
             missing["chunks"] = "use a server that streams token ids, such as `vllm serve`"
+        missing["adapter"] = "use the `vllm` engine, or publish `full` or `delta` weights"
         capabilities = (SETTINGS | {"constraint", "chunks", "sleep"}).difference(missing)
         tokenizer = self.config.tokenizer or self.config.model
         return EngineInfo(max_length, tokenizer, self._args.trust_remote_code, None, capabilities, missing)

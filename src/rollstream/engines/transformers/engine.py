@@ -30,7 +30,7 @@ from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.engines.transformers.generation import Generation
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.weights.checks import MODEL_BUILD_LOCK
+from rollstream.weights.architecture import MODEL_BUILD_LOCK
 from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
 
@@ -138,6 +138,7 @@ class TransformersEngine(Engine, EngineCore):
             self.config.tokenizer or name,
             args.trust_remote_code,
             capabilities=SETTINGS | {"constraint", "chunks", "sleep"},
+            dtype=str(model.dtype).removeprefix("torch."),
         )
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:

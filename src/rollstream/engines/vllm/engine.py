@@ -54,7 +54,8 @@ class VllmEngine(Engine, EngineCore):
         self._grammars = Grammars(self._llm.get_tokenizer, self._vocab_size)
         capabilities = (SETTINGS | {"constraint", "chunks", "sleep"}).difference(missing)
         length, revision = model.max_model_len, self.config.tokenizer_source[1]
-        return EngineInfo(length, model.tokenizer, model.trust_remote_code, revision, capabilities, missing)
+        dtype = str(model.dtype).removeprefix("torch.")
+        return EngineInfo(length, model.tokenizer, model.trust_remote_code, revision, capabilities, missing, dtype)
 
     def _open(self) -> None:
         check_model(self.config)
