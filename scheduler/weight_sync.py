@@ -12,6 +12,7 @@ weights. `view.kept` lists the publications whose files still exist. The invaria
 - A version that has been served is never refused. An engine that cannot load it again is out of sync, and serves
   nothing until the next publication.
 - The step that pacing admits by advances, and old files are pruned, only when every live engine has its target.
+- A delta's files are kept with those of every publication back to the last full one.
 """
 
 import asyncio
@@ -80,8 +81,9 @@ class WeightSync:
         """Start syncing an engine, and return once runners may call it."""
         if not self._model_spec_stored:
             kind, layout = await replica.actor.remote.layout()
-            engine_config = self._config.engine
-            await self._store.weights.set_model_spec(ModelSpec(kind, engine_config.model, engine_config.count, layout))
+            policy, training = self._config.engine, self._config.training
+            model_spec = ModelSpec(kind, policy.model, policy.count, layout, training.weights if training else "full")
+            await self._store.weights.set_model_spec(model_spec)
             self._model_spec_stored = True
         engine = _EngineState(replica, await replica.actor.remote.adopt(self._epoch))
         self._engines[replica.id.index] = engine
@@ -126,20 +128,21 @@ class WeightSync:
         for publication, version in view.kept:
             behind = [e for i, e in self._engines.items() if view.target(i) is publication and not e.has(publication)]
             if behind:
-                await self._update(behind, publication, new=version.state == "loading")
+                await self._update(behind, view.chain(publication), new=version.state == "loading")
         if self._refused:
             refused, self._refused = self._refused, {}
             return await self._store.weights.report(self._epoch, self._serving(), refused=refused)
         await asyncio.gather(*(self._set_mode(engine, view) for engine in list(self._engines.values())))
         await self._report(view)
 
-    async def _update(self, engines: list[_EngineState], publication: Published, new: bool) -> None:
-        """Have all these engines fetch and check a publication, and then load it.
+    async def _update(self, engines: list[_EngineState], chain: list[Published], new: bool) -> None:
+        """Have all these engines fetch and check the last publication of a chain, and then load it.
 
         `new` means that the version is still `loading`, and so can yet be refused.
         """
+        publication = chain[-1]
         errors = await asyncio.gather(
-            *(self._try(e, "prepare", e.remote.prepare(self._epoch, publication, self._transports)) for e in engines)
+            *(self._try(e, "prepare", e.remote.prepare(self._epoch, chain, self._transports)) for e in engines)
         )
         for engine, error in zip(engines, errors, strict=True):
             if error and not isinstance(error, ActorLostError):
@@ -204,7 +207,8 @@ class WeightSync:
             if not unproven:
                 step = min(target.step if target else 0 for target in targets)
                 loaded = [publication.version for publication in view.loading]
-                unused = await self._prune([p for p, _ in view.kept if p not in targets], view)
+                needed = {p.name for target in targets if target for p in view.chain(target)}
+                unused = await self._prune([p for p, _ in view.kept if p.name not in needed], view)
         serving = self._serving(all_adopted)
         if loaded or unused or serving != view.serving or step not in (None, view.step):
             await self._store.weights.report(self._epoch, serving, step=step, loaded=loaded, pruned=unused)

@@ -25,3 +25,5 @@ class TrainingConfig(Section):
     """The name of the reader whose acknowledgements pace the run."""
     transport: Literal["folder", "ray"] = "folder"
     """How weights reach the engines: through the run's folder, or through Ray where nodes share no disk."""
+    weights: Literal["full", "delta", "adapter"] = "full"
+    """[What a publication sends](weights.md): all the weights, only what changed, or a LoRA adapter."""

@@ -19,9 +19,9 @@ class Format:
             )
 
 
-REDIS_KEYS = Format(3)
+REDIS_KEYS = Format(4)
 PAYLOAD = Format(3)
-ARCHIVE = Format(2)
+ARCHIVE = Format(3)
 CHECKPOINT = Format(2)
 READER_STATE = Format(1)
 SCORER_JOB = Format(2)

@@ -1,7 +1,6 @@
 """Checks that a checkpoint fits the model, since loading one that does not may kill an engine."""
 
 import logging
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,12 +8,10 @@ from safetensors import SafetensorError, safe_open
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, describe
+from rollstream.weights.architecture import MODEL_BUILD_LOCK
 from rollstream.wire.weights import Layout
 
 log = logging.getLogger(__name__)
-
-MODEL_BUILD_LOCK = threading.Lock()
-"""The lock for building a model. transformers patches its classes meanwhile, so two builds at once would conflict."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -5,7 +5,7 @@ A gate is closed whenever the engine must not start a request. Requests wait at 
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Protocol
@@ -88,7 +88,7 @@ class WeightLoader:
         self._files = ExitStack()
         self._prepared: tuple[str, Path] | None = None
 
-    async def layout(self) -> Layout | None:
+    async def layout(self, dtype: str | None = None) -> Layout | None:
         """Return the tensors that a checkpoint must have. They are worked out once, on a thread."""
         self._layout = self._layout or asyncio.create_task(asyncio.to_thread(model_layout, self._config))
         return await asyncio.shield(self._layout)
@@ -113,8 +113,9 @@ class WeightLoader:
         async with self._fenced(epoch):
             return self.loaded
 
-    async def prepare(self, epoch: int, publication: Published, transports: Transports) -> None:
+    async def prepare(self, epoch: int, chain: Sequence[Published], transports: Transports) -> None:
         """Fetch and check a publication while the engine goes on serving. An error leaves the engine unchanged."""
+        publication = chain[-1]
         async with self._fenced(epoch):
             if not self._prepared or self._prepared[0] != publication.name:
                 await self._discard_prepared()

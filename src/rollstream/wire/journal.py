@@ -193,6 +193,9 @@ class Published(Entry, tag="published"):
     """The indexes of the engines that are to load it, or None for all."""
     in_flight: bool = False
     rolling: bool = False
+    kind: Literal["full", "delta", "adapter"] = "full"
+    base: str | None = None
+    """The name of the publication that a delta applies to."""
 
 
 class Refused(Entry, tag="refused"):

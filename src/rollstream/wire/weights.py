@@ -6,11 +6,23 @@ import msgspec
 
 
 class Layout(msgspec.Struct, omit_defaults=True):
-    """The tensors of a checkpoint of the model, under the names that they have on disk."""
+    """The tensors that the engines take, under the names that they have in the model's own checkpoint."""
 
     shapes: dict[str, tuple[int, ...]]
     tied: dict[str, str] = {}
     """The name of each tied tensor, such as the output layer, with the one that it equals. They may be left out."""
+    optional: list[list[str]] = []
+    """The sets of tensors, such as a vision tower, that may be left out whole. The engines then use the model's own."""
+    unused: list[str] = []
+    """The model's buffers that its checkpoint lacks, and that are therefore not sent."""
+    dtype: str | None = None
+    """The dtype of the engines' weights, if they say."""
+    uncast: list[str] = []
+    """The matrices that the engines may hold in a wider dtype than the rest, such as a router's."""
+    quantization: str | None = None
+    """How the engines' model is quantised, if it is."""
+    samples: dict[str, list[float]] = {}
+    """The first values of a few matrices, which show whether an adapter was trained on this model."""
 
 
 class ModelSpec(msgspec.Struct, omit_defaults=True):
@@ -21,6 +33,8 @@ class ModelSpec(msgspec.Struct, omit_defaults=True):
     engines: int
     layout: Layout | None = None
     """The model's tensors, or None if there is no model to compare with."""
+    weights: Literal["full", "delta", "adapter"] = "full"
+    """The run's `training.weights`."""
 
 
 class Version(msgspec.Struct, omit_defaults=True):

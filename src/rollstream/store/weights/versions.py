@@ -37,6 +37,16 @@ class WeightsView:
         accepted = [publication for publication, version in self.kept if version.state != "refused"]
         return next((p for p in reversed(accepted) if p.engines is None or engine in p.engines), None)
 
+    def chain(self, publication: Published) -> list[Published]:
+        """Return the publications that loading this one needs, oldest first: for a delta, all since the last full one.
+
+        If one of those has been pruned, the list begins with a delta.
+        """
+        by_name, chain = {kept.name: kept for kept, _ in self.kept}, [publication]
+        while base := by_name.get(chain[0].base or ""):
+            chain.insert(0, base)
+        return chain
+
 
 class Weights:
     """A run's weight versions. The trainer publishes them, and the leader reports what became of them."""
@@ -53,10 +63,12 @@ class Weights:
         engines: Sequence[int] | None = None,
         in_flight: bool = False,
         rolling: bool = False,
+        kind: str = "full",
+        base: str | None = None,
     ) -> int:
         """Announce the weights of the trainer's `step`, and return their version. With no transport it has no files."""
         options = {"transport": transport, "engines": engines, "in_flight": in_flight, "rolling": rolling}
-        publication = {"step": step, "name": name or secrets.token_hex(8)} | options
+        publication = {"step": step, "name": name or secrets.token_hex(8), "kind": kind, "base": base} | options
         return int(await self._client.run("weights/publish", {"publication": publication}))
 
     async def view(self) -> WeightsView:
