@@ -6,15 +6,20 @@ from rollstream.errors import RollstreamError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.util.bridge import Bridge
+from rollstream.weights.publisher import Sent
 
 
 class AsyncPublication:
     """The asyncio twin of `Publication`. Await `wait`."""
 
-    def __init__(self, store: Store, version: int, step: int, began: float) -> None:
+    def __init__(self, store: Store, sent: Sent, step: int, began: float) -> None:
         self._store, self._began = store, began
-        self.version: int = version
+        self.version: int = sent.version
         """The number of this version of the weights."""
+        self.kind: str = sent.kind
+        """What was sent. See `Publication.kind`."""
+        self.bytes: int = sent.bytes
+        """The size of what was sent."""
         self.step: int = step
         """The `step` that was given to `publish_weights`."""
         self.seconds: float = time.monotonic() - began
@@ -45,6 +50,10 @@ class Publication:
         self._inner, self._bridge = inner, bridge
         self.version: int = inner.version
         """The number of this version, from 1. Version 0 is the model that the config names."""
+        self.kind: str = inner.kind
+        """What was sent: `full`, `delta` or `adapter`. Under `training.weights: delta`, some versions are full."""
+        self.bytes: int = inner.bytes
+        """The size of what was sent."""
         self.step: int = inner.step
         """The `step` that was given to `publish_weights`."""
 

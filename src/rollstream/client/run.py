@@ -19,7 +19,7 @@ from rollstream.monitoring.status import status
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.util.bridge import Bridge
-from rollstream.weights.publisher import Delivery, GatheredWeights, Publisher
+from rollstream.weights.publisher import Delivery, Offer, Publisher, Sent
 from rollstream.wire import Kind, Task
 from rollstream.wire.calls import Call
 from rollstream.wire.journal import Closing
@@ -43,6 +43,7 @@ class AsyncRun:
         self._on_close = owns or AsyncExitStack()
         if not owns:
             self._on_close.push_async_callback(store.close)
+        self._on_close.callback(self._publisher.close)
 
     async def submit(
         self,
@@ -76,14 +77,14 @@ class AsyncRun:
         self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]
     ) -> AsyncPublication:
         """Send the engines new weights. See `Run.publish_weights`."""
-        gathered = GatheredWeights(weights, step)
-        publication = self._publication(gathered, await self._publisher.publish(gathered, timeout, how))
+        offer = Offer(weights, step)
+        publication = self._publication(offer, await self._publisher.publish(offer, timeout, how))
         if wait:
             await publication.wait(timeout)
         return publication
 
-    def _publication(self, gathered: GatheredWeights, outcome: int | Exception) -> AsyncPublication:
-        return AsyncPublication(self._store, gathered.broadcast_outcome(outcome), gathered.step, gathered.began)
+    def _publication(self, offer: Offer, outcome: Sent | Exception | None) -> AsyncPublication:
+        return AsyncPublication(self._store, offer.finish(outcome), offer.step, offer.began)
 
     async def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
         """Return the scores of every eval so far. See `Run.evaluations`."""
@@ -183,7 +184,7 @@ class Run:
 
         Args:
             weights: A torch or peft model, a state dict, or the folder of a checkpoint or a LoRA adapter. The `sim`
-                engine also takes None. docs/training.md has the details of each.
+                engine also takes None. docs/weights.md has the details of each.
             step: The number of the last step that these weights were trained on, or 0 for none. Pacing counts from it.
             wait: Whether to wait until the engines have loaded the weights, as `Publication.wait` does. Otherwise the
                 call returns once they are sent, and the model may change again.
@@ -196,10 +197,10 @@ class Run:
             UnavailableError: The transport cannot write the weights.
             WaitTimeoutError: One of the waits ran out. Unless it was the load, nothing is published.
         """
-        # The collectives must run on the caller's thread, so only the sending crosses to the event loop.
-        gathered = GatheredWeights(weights, step)
-        outcome = self._bridge.run(self._inner._publisher.publish(gathered, timeout, how))
-        publication = Publication(self._inner._publication(gathered, outcome), self._bridge)
+        # The state dict is taken on the caller's thread, which has the trainer's current GPU.
+        offer = Offer(weights, step)
+        outcome = self._bridge.run(self._inner._publisher.publish(offer, timeout, how))
+        publication = Publication(self._inner._publication(offer, outcome), self._bridge)
         if wait:
             publication.wait(timeout)
         return publication

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollstream.cluster.actors import Supervised
 from rollstream.config import Config
+from rollstream.config.root import POLICY
 from rollstream.engines.capabilities import Capabilities, uses_adapters
 from rollstream.engines.codec import decode_request, encode
 from rollstream.engines.isolation import Reservation, is_isolated
@@ -70,7 +71,8 @@ class EngineHost(Supervised, EngineApi):
         self._watchdog: Watchdog | None = None
         self._gate_closed = False
         self._gate = Gate(self._on_gate)
-        self._loader = WeightLoader(self._config, self._started_watchdog, self._gate)
+        weights = config.training.weights if config.training and model == POLICY else "full"
+        self._loader = WeightLoader(self._config, self._started_watchdog, self._gate, weights)
         self._reservation = Reservation(3 * _LONG_POLL_SECONDS, self._notify_callers)
         self._in_engine = 0
         self._served = 0
@@ -166,7 +168,7 @@ class EngineHost(Supervised, EngineApi):
         return await self._loader.adopt(epoch)
 
     async def prepare(self, epoch: int, chain: Sequence[Published], transports: Transports) -> None:
-        await self._loader.prepare(epoch, chain, transports)
+        await self._loader.prepare(epoch, chain, transports, (await self.info()).dtype)
 
     async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
         return await self._loader.load(epoch, publication, timeout)

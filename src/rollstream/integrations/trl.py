@@ -17,7 +17,7 @@ from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.util import formats
 from rollstream.weights.publisher import Delivery
-from rollstream.weights.sources.tensors import is_sharded
+from rollstream.weights.sources.ranks import is_sharded
 from rollstream.wire import Experience, Group
 
 log = logging.getLogger(__name__)

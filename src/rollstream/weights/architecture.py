@@ -2,15 +2,12 @@
 
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 MODEL_BUILD_LOCK = threading.Lock()
 """The lock for building a model. transformers patches its classes meanwhile, so two builds at once would conflict."""
-
-
-def loading_options(engine_args: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options of `from_pretrained` that make it load what the engines loaded."""
-    return {"revision": engine_args.get("revision"), "trust_remote_code": bool(engine_args.get("trust_remote_code"))}
 
 
 def model_classes(hf_config: Any) -> list[Any]:
@@ -34,14 +31,43 @@ def model_class(hf_config: Any) -> Any:
     return model_classes(hf_config)[0]
 
 
-def meta_models(model: str, engine_args: Mapping[str, Any]) -> Iterator[Any]:
-    """Yield the model as each of its `model_classes` builds it, on the meta device."""
-    import torch
-    import transformers
+class Architecture:
+    """The engines' model, as this process can build it."""
 
-    options = loading_options(engine_args)
-    for auto in model_classes(transformers.AutoConfig.from_pretrained(model, **options)):
-        hf_config = transformers.AutoConfig.from_pretrained(model, **options)  # A model changes its config.
-        with MODEL_BUILD_LOCK, torch.device("meta"):
-            built = auto.from_config(hf_config, trust_remote_code=options["trust_remote_code"])
-        yield built
+    def __init__(self, name: str, engine_args: Mapping[str, Any]) -> None:
+        self.name, self._revision = name, engine_args.get("revision")
+        self._trust = {"trust_remote_code": bool(engine_args.get("trust_remote_code"))}
+
+    def config(self) -> Any:
+        """Read the model's config anew, since a model changes the one that it is built from."""
+        import transformers
+
+        return transformers.AutoConfig.from_pretrained(self.name, revision=self._revision, **self._trust)
+
+    def on_meta(self) -> Iterator[Any]:
+        """Yield the model as each of its `model_classes` builds it, on the meta device."""
+        import torch
+
+        for auto in model_classes(self.config()):
+            with MODEL_BUILD_LOCK, torch.device("meta"):
+                model = auto.from_config(self.config(), **self._trust)
+            yield model
+
+    def loaded(self, dtype: str | None) -> Iterator[Any]:
+        """Yield the model with its initial weights as each of its `model_classes` loads it, on the CPU."""
+        for auto in model_classes(self.config()):
+            with MODEL_BUILD_LOCK:
+                model = auto.from_pretrained(self.name, revision=self._revision, dtype=dtype or "auto", **self._trust)
+            yield model
+
+    def load_exactly(self, folder: Path) -> Any:
+        """Load the checkpoint in a folder on the CPU. Returns None unless it has just the tensors of a model."""
+        with suppress(Exception):  # The caller reports which tensors do not fit, which says more.
+            import transformers
+
+            for auto in model_classes(transformers.AutoConfig.from_pretrained(folder, **self._trust)):
+                with MODEL_BUILD_LOCK:
+                    model, found = auto.from_pretrained(folder, dtype="auto", output_loading_info=True, **self._trust)
+                if not any(found.values()):
+                    return model
+        return None

@@ -1,79 +1,21 @@
-"""Checks that a checkpoint fits the model, since loading one that does not may kill an engine."""
+"""Checks that weights fit the engines' model, since loading others may kill an engine or go unnoticed."""
 
-import logging
-from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
 
-from rollstream.config.engine import EngineConfig
-from rollstream.errors import InputError, describe
-from rollstream.weights.architecture import MODEL_BUILD_LOCK
+from rollstream.errors import InputError
+from rollstream.weights.conversion import Shapes
 from rollstream.wire.weights import Layout
 
-log = logging.getLogger(__name__)
 
-Shapes = Mapping[str, tuple[int, ...]]
-
-
-def model_layout(config: EngineConfig) -> Layout | None:
-    """Return the names and shapes of the model's tensors on disk, read from a copy of it on the meta device.
-
-    Returns None for an engine with no model, and for a model that transformers does not know.
-    """
-    if config.kind == "sim" or not config.model:
-        return None
-    try:
-        import torch
-        import transformers
-        from transformers.core_model_loading import revert_weight_conversion
-
-        trust = bool(config.args.get("trust_remote_code"))
-        model_config = transformers.AutoConfig.from_pretrained(
-            config.model, trust_remote_code=trust, revision=config.args.get("revision")
-        )
-        with MODEL_BUILD_LOCK, torch.device("meta"):
-            if known := getattr(transformers, (model_config.architectures or ["?"])[0], None):
-                model = known(model_config)
-            else:
-                model = transformers.AutoModelForCausalLM.from_config(model_config, trust_remote_code=trust)
-        tied = dict(model.all_tied_weights_keys)
-        tensors = revert_weight_conversion(model, model.state_dict())
-    except Exception as error:
-        log.warning("published weights cannot be compared with %s: %s", config.model, describe(error))
-        return None
-    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    return Layout(shapes, {name: source for name, source in tied.items() if name in shapes and source in shapes})
-
-
-def shapes_in(folder: Path) -> Shapes:
-    """Return the shape of each tensor in a folder of safetensors, read from the files' headers.
-
-    Raises InputError if there is no file, if a file is truncated, or if a tensor is in two files.
-    """
-    shapes: dict[str, tuple[int, ...]] = {}
-    paths = sorted(folder.glob("*.safetensors"))
-    if not paths:
-        raise InputError(f"there is no .safetensors file in {folder}")
-    for path in paths:
-        try:
-            with safe_open(path, "numpy") as file:
-                found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{path} is damaged: {error}") from None
-        if twice := found.keys() & shapes.keys():
-            raise InputError(f"{min(twice)} is in {path} and in another file there: is one left from an earlier save?")
-        shapes |= found
-    return shapes
-
-
-def check_fit(shapes: Shapes, layout: Layout | None) -> None:
-    """Raise InputError if a tensor is missing, unexpected or of the wrong shape. Without a layout, anything fits."""
+def misfits(shapes: Shapes, layout: Layout | None) -> list[str]:
+    """Describe the tensors that are missing, unexpected or of the wrong shape. Without a layout, anything fits."""
     if layout is None:
-        return
-    wanted = layout.shapes
+        return []
+    wanted, excused = layout.shapes, {*layout.tied, *left_out(shapes, layout)}
     faults = {
-        "missing": [name for name in wanted if name not in shapes and name not in layout.tied],
+        "missing": [name for name in wanted if name not in shapes and name not in excused],
         "not in the model": [name for name in shapes if name not in wanted],
         "of the wrong shape": [
             f"{name} is {list(shape)}, not {list(wanted[name])}"
@@ -81,9 +23,47 @@ def check_fit(shapes: Shapes, layout: Layout | None) -> None:
             if wanted.get(name, shape) != shape
         ],
     }
-    problems = [f"{len(names)} {fault} ({_examples(names)})" for fault, names in faults.items() if names]
-    if problems:
+    return [f"{len(names)} {fault} ({_examples(names)})" for fault, names in faults.items() if names]
+
+
+def check_fit(shapes: Shapes, layout: Layout | None) -> None:
+    """Raise InputError if there are any `misfits`."""
+    if problems := misfits(shapes, layout):
         raise InputError(f"these weights do not fit the engines' model. Tensors: {'; '.join(problems)}")
+
+
+def left_out(shapes: Shapes, layout: Layout) -> list[str]:
+    """Return the tensors of the optional sets of which `shapes` has none."""
+    return [name for names in layout.optional if not any(name in shapes for name in names) for name in names]
+
+
+def check_reloadable(layout: Layout | None) -> None:
+    """Raise InputError if the engines' model is quantised."""
+    if layout and layout.quantization:
+        raise InputError(
+            f"the engines' model is quantised ({layout.quantization}), and new weights would leave its scales wrong: "
+            "serve a 16-bit checkpoint, or train a LoRA adapter with `training.weights: adapter`"
+        )
+
+
+def check_values(name: str, tensor: Any) -> None:
+    """Raise InputError for a tensor that has no data, or that holds NaN or infinity."""
+    if isinstance(tensor, np.ndarray):
+        finite = bool(np.isfinite(tensor).all())
+    elif tensor.is_meta:
+        raise InputError(f"{name} has no data here: it is on the meta device")
+    elif not tensor.is_floating_point() or not tensor.numel():
+        return
+    else:
+        # The extremes show NaN too, far faster than `isfinite` does. torch has neither for 8-bit floats.
+        finite = all(end.isfinite() for end in (tensor.float() if tensor.element_size() == 1 else tensor).aminmax())
+    if not finite:
+        raise InputError(f"{name} holds NaN or infinity as {tensor.dtype}, so these weights are refused")
+
+
+def sample_of(matrix: Any) -> list[float]:
+    """Return the values of a matrix that `Layout.samples` has."""
+    return list(matrix.flatten()[:64].float().tolist())
 
 
 def _examples(names: list[str]) -> str:

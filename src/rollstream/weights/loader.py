@@ -6,7 +6,7 @@ A gate is closed whenever the engine must not start a request. Requests wait at 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,8 @@ import msgspec
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import FencedError, InputError, RollstreamError, describe
-from rollstream.weights.checks import check_fit, model_layout, shapes_in
+from rollstream.weights.fetching import Fetched, fetch
+from rollstream.weights.layout import model_layout
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire.journal import Published
 from rollstream.wire.weights import Layout
@@ -26,6 +27,10 @@ class Reloadable(Protocol):
     """The methods of `rollstream.engines.protocol.Engine` that a weight update needs."""
 
     async def load(self, folder: Path, version: int) -> None: ...
+
+    async def wake_and_load(self, folder: Path, version: int) -> None: ...
+
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None: ...
 
     async def sleep(self) -> None: ...
 
@@ -80,17 +85,19 @@ class Gate:
 class WeightLoader:
     """Applies the scheduler's weight updates and sleep commands to one engine, one at a time."""
 
-    def __init__(self, config: EngineConfig, engine: Callable[[], Reloadable], gate: Gate) -> None:
-        self._config, self._engine, self._gate = config, engine, gate
+    def __init__(self, config: EngineConfig, engine: Callable[[], Reloadable], gate: Gate, weights: str) -> None:
+        """`weights` is the run's `training.weights`."""
+        self._config, self._engine, self._gate, self._weights = config, engine, gate, weights
         self.loaded = LoadedWeights()
         self._lock, self._epoch = asyncio.Lock(), 0
         self._layout: asyncio.Task[Layout | None] | None = None
-        self._files = ExitStack()
-        self._prepared: tuple[str, Path] | None = None
+        self._prepared: Fetched | None = None
+        self._kept: Fetched | None = None
+        """The files of the loaded weights, if the next delta or an engine that wakes will need them."""
 
-    async def layout(self, dtype: str | None = None) -> Layout | None:
-        """Return the tensors that a checkpoint must have. They are worked out once, on a thread."""
-        self._layout = self._layout or asyncio.create_task(asyncio.to_thread(model_layout, self._config))
+    async def layout(self, dtype: str | None) -> Layout | None:
+        """Return the tensors that the engine takes, given its dtype. They are worked out once, on a thread."""
+        self._layout = self._layout or asyncio.create_task(asyncio.to_thread(model_layout, self._config, dtype))
         return await asyncio.shield(self._layout)
 
     @asynccontextmanager
@@ -113,39 +120,29 @@ class WeightLoader:
         async with self._fenced(epoch):
             return self.loaded
 
-    async def prepare(self, epoch: int, chain: Sequence[Published], transports: Transports) -> None:
+    async def prepare(self, epoch: int, chain: Sequence[Published], transports: Transports, dtype: str | None) -> None:
         """Fetch and check a publication while the engine goes on serving. An error leaves the engine unchanged."""
         publication = chain[-1]
         async with self._fenced(epoch):
-            if not self._prepared or self._prepared[0] != publication.name:
-                await self._discard_prepared()
-                folder = Path()
-                if publication.transport:
-                    layout = await self.layout()
-                    folder = await asyncio.to_thread(self._fetch, publication, transports, layout)
-                self._prepared = publication.name, folder
-
-    def _fetch(self, publication: Published, transports: Transports, layout: Layout | None) -> Path:
-        assert publication.transport
-        with ExitStack() as files:
-            folder = files.enter_context(transports.get(publication.transport).fetching(publication.name))
-            check_fit(shapes_in(folder), layout)
-            self._files = files.pop_all()
-        return folder
+            # An adapter applies to the initial weights, so an engine that took both kinds would differ from a new one.
+            if publication.transport and (publication.kind == "adapter") != (self._weights == "adapter"):
+                raise InputError(f"its kind is `{publication.kind}`, and `training.weights` is `{self._weights}`")
+            if not self._prepared or self._prepared.name != publication.name:
+                stale, self._prepared = self._prepared, None
+                await _discard(stale)
+                layout = await self.layout(dtype)
+                self._prepared = await asyncio.to_thread(fetch, chain, self._kept, transports, self._config, layout)
 
     async def load(self, epoch: int, publication: Published, timeout: float) -> LoadedWeights:
         """Swap in the prepared weights. Requests that still run after `timeout` seconds are updated in flight."""
         async with self._fenced(epoch):
-            assert self._prepared and self._prepared[0] == publication.name
-            self._gate.set_closed(True)
-            if not publication.in_flight and not await self._gate.drain(timeout):
-                log.warning(
-                    "requests still run after %g s, so version %d is loaded in flight", timeout, publication.version
-                )
+            unused, self._prepared = self._prepared, None
+            assert unused and unused.name == publication.name
             was_asleep = self.loaded.asleep
-            await self._wake()
             try:
-                await self._engine().load(self._prepared[1], publication.version)
+                await self._swap(unused.folder, publication, timeout)
+                if self._weights == "delta" or self._config.colocate:
+                    unused, self._kept = self._kept, unused
             except InputError:
                 # An engine raises InputError only if it has changed nothing, and the scheduler relies on that.
                 if was_asleep:
@@ -155,10 +152,22 @@ class WeightLoader:
                 # Part of the weights may have been replaced.
                 self.loaded = LoadedWeights(-1, "unknown", out_of_sync=True)
                 raise RollstreamError(describe(error)) from error
+            else:
+                self.loaded = LoadedWeights(publication.version, publication.name, publication.step)
+                self._gate.set_closed(False)
             finally:
-                await self._discard_prepared()
-            self.loaded = LoadedWeights(publication.version, publication.name, publication.step)
+                await _discard(unused)
             return self.loaded
+
+    async def _swap(self, folder: Path, publication: Published, timeout: float) -> None:
+        engine, version = self._engine(), publication.version
+        if publication.kind == "adapter":
+            await self._wake()
+            return await engine.load_adapter(folder, version, publication.in_flight)
+        self._gate.set_closed(True)
+        if not publication.in_flight and not await self._gate.drain(timeout):
+            log.warning("requests still run after %g s, so version %d is loaded in flight", timeout, version)
+        await (engine.wake_and_load if self.loaded.asleep else engine.load)(folder, version)
 
     async def set_mode(self, epoch: int, asleep: bool, out_of_sync: bool, timeout: float) -> LoadedWeights:
         """Put the engine to sleep or wake it, and record whether it is out of sync and so must start no request."""
@@ -182,10 +191,11 @@ class WeightLoader:
             await self._engine().wake()
             self.loaded = msgspec.structs.replace(self.loaded, asleep=False)
 
-    async def _discard_prepared(self) -> None:
-        if self._prepared:
-            self._prepared = None
-            await asyncio.to_thread(self._files.close)
-
     def close(self) -> None:
-        self._files.close()
+        for fetched in filter(None, (self._prepared, self._kept)):
+            fetched.files.close()
+
+
+async def _discard(fetched: Fetched | None) -> None:
+    if fetched:
+        await asyncio.to_thread(fetched.files.close)

@@ -1,28 +1,43 @@
-"""Publishing weights: gather, check, send and announce."""
+"""Publishing weights: write them through a transport, and announce them."""
 
 import asyncio
 import logging
 import os
+import sys
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
+
+from safetensors import SafetensorError
 
 from rollstream.cluster.address import read_address, resolve
 from rollstream.config import Config
-from rollstream.errors import InputError, RollstreamError, UnavailableError, describe
+from rollstream.errors import InputError, RollstreamError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
+from rollstream.store.weights.versions import WeightsView
 from rollstream.util.aio import race
-from rollstream.weights.sources import shards, tensors
+from rollstream.util.gpus import free_gpu_cache
+from rollstream.weights.architecture import Architecture
+from rollstream.weights.delta import sizes
+from rollstream.weights.snapshot import Snapshot
+from rollstream.weights.sources.adapter import write_adapter
+from rollstream.weights.sources.full import write_full
+from rollstream.weights.sources.lora import has_adapter
+from rollstream.weights.sources.source import Source, open_source
 from rollstream.weights.transports.leftovers import new_tag
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire.weights import ModelSpec
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Delivery(TypedDict, total=False):
@@ -38,41 +53,54 @@ class Delivery(TypedDict, total=False):
     """How the weights travel: through the run's folder or Ray's object store. By default, `training.transport`."""
 
 
-@dataclass
-class GatheredWeights:
-    """The weights of one `publish_weights` call, gathered on the rank that sends them.
+@dataclass(frozen=True)
+class Sent:
+    """A publication that has been announced."""
 
-    If the source is sharded, the constructor and `broadcast_outcome` are collectives, so they must run on the caller's
-    thread.
+    version: int
+    kind: str
+    bytes: int
+
+
+class Offer:
+    """The weights of one `publish_weights` call on one rank.
+
+    If they are sharded, the constructor and `finish` are collectives, so they must run on the caller's thread.
     """
 
-    source: Any
-    step: Any
+    def __init__(self, weights: Any, step: Any) -> None:
+        if not isinstance(step, Integral) or isinstance(step, bool) or int(step) < 0:
+            raise InputError(f"step must be the number of the last step trained on, 0 or more, not {step!r}")
+        self.step, self.began = int(step), time.monotonic()
+        self.source = open_source(weights)
+        self._ranks = self.source.ranks if isinstance(self.source, Source) else None
+        self.is_sender = not self._ranks or self._ranks.is_sender
+        self._on_gpu: Callable[[], AbstractContextManager[object]] = nullcontext
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            # Another thread reads the tensors, and it has neither this one's stream nor its current device.
+            torch.cuda.synchronize()
+            self._on_gpu = partial(torch.cuda.device, torch.cuda.current_device())
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.step, Integral) or isinstance(self.step, bool) or int(self.step) < 0:
-            raise InputError(f"step must be the number of the last step trained on, 0 or more, not {self.step!r}")
-        self.step, self.began = int(self.step), time.monotonic()
-        self._sharded = tensors.is_sharded(self.source)
-        self.is_sender = True
-        if self._sharded:
-            import torch.distributed
+    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
+        """Run blocking work on a thread whose current GPU is the caller's."""
 
-            self.is_sender = torch.distributed.get_rank() == 0
-        self.content = tensors.gather(self.source, self._sharded)
-        """The tensors by name, a folder, or None if no weights were given."""
+        def run() -> T:
+            with self._on_gpu():
+                return work(*args)
 
-    def broadcast_outcome(self, outcome: int | Exception) -> int:
-        """Return the sender's version on every rank, or raise its error on every rank, so that none is left waiting."""
-        if self._sharded:
-            import torch.distributed
+        return await asyncio.to_thread(run)
 
-            picklable = isinstance(outcome, int | RollstreamError)
-            shared = [outcome if picklable else RollstreamError(describe(outcome))]  # type: ignore[arg-type]
-            torch.distributed.broadcast_object_list(shared, src=0)
-            outcome = outcome if self.is_sender else shared[0]
+    def free_gpu_caches(self) -> None:
+        """Have every rank return the GPU memory that torch has cached, which colocated engines need to wake."""
+        self._ranks.free_gpu_caches() if self._ranks else free_gpu_cache()
+
+    def finish(self, outcome: Sent | Exception | None) -> Sent:
+        """Return what the sender sent on every rank, or raise its error on every rank."""
+        if self._ranks:
+            outcome = self._ranks.finish(outcome)
         if isinstance(outcome, Exception):
             raise outcome
+        assert outcome
         return outcome
 
 
@@ -90,25 +118,34 @@ class Publisher:
         self._store, self._folder, self._config, self._before_announce = store, folder, config, before_announce
         self._unconfirmed: list[int] = []
         """The versions from this publisher that were still loading when it last checked."""
-        self._warned = False
+        self._warned: set[str] = set()
+        self._snapshot: Snapshot | None = None
+        self._lock = asyncio.Lock()
+        self._writing = threading.Lock()
+        """Held by the thread that writes, which outlives a call that is cancelled."""
 
-    async def publish(self, weights: GatheredWeights, timeout: float | None, how: Delivery) -> int | Exception:
-        """Send and announce the weights. Return their version or the error, for `broadcast_outcome` to share."""
-        if not weights.is_sender:
-            return 0
+    async def publish(self, offer: Offer, timeout: float | None, how: Delivery) -> Sent | Exception | None:
+        """Send and announce the weights, if this rank is the sender. Return the outcome, for `finish` to share."""
+        if not offer.is_sender:
+            return None
         held = asyncio.Event()
         try:
-            return await race(self._send(weights, timeout, how, held), self._mark_writing(held))
+            async with self._lock:
+                return await race(self._send(offer, timeout, how, held), self._mark_writing(held))
         except Exception as error:
             return error
 
-    async def _mark_writing(self, held: asyncio.Event) -> int:
+    def close(self) -> None:
+        if self._snapshot:
+            self._snapshot.close()
+
+    async def _mark_writing(self, held: asyncio.Event) -> Sent:
         """Tell readers until cancelled that a publication is on its way, so that they report no deadlock."""
         while True:
             await self._store.weights.mark_writing(2, held=held.is_set())
             await asyncio.sleep(0.5)
 
-    async def _send(self, weights: GatheredWeights, timeout: float | None, how: Delivery, held: asyncio.Event) -> int:
+    async def _send(self, offer: Offer, timeout: float | None, how: Delivery, held: asyncio.Event) -> Sent:
         if unknown := how.keys() - Delivery.__annotations__.keys():
             raise TypeError(f"publish_weights got an unexpected keyword argument {min(unknown)!r}")
         model_spec, engines = await self._model_spec(timeout), how.get("engines")
@@ -117,21 +154,26 @@ class Publisher:
         if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < model_spec.engines]:
             raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {model_spec.engines - 1}")
         await self._log_refusals()
-        name, kind = f"step-{weights.step}-{new_tag()}", None
-        if weights.content:
-            kind = how.get("transport") or self._default_transport()
-            await asyncio.to_thread(self._write, weights, name, kind, model_spec)
+        name, training = f"step-{offer.step}-{new_tag()}", self._config and self._config.training
+        transport, kind, base, size = None, "full", None, 0
+        if offer.source:
+            transport = how.get("transport") or (training.transport if training else "folder")
+            kind, view = training.weights if training else model_spec.weights, await self._store.weights.view()
+            base, size = await offer.in_thread(self._write, offer.source, name, transport, kind, model_spec, view)
+            kind = "full" if kind == "delta" and not base else kind
+            if view.serving.colocated or (self._config and self._config.engine.colocate):
+                await offer.in_thread(offer.free_gpu_caches)
         elif model_spec.kind != "sim":
             raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
         held.set()
         await self._before_announce(timeout)
         held.clear()
-        in_flight, rolling = bool(how.get("in_flight")), bool(how.get("rolling"))
+        step, in_flight, rolling = await self._paced_step(offer.step), bool(how.get("in_flight")), how.get("rolling")
         version = await self._store.weights.publish(
-            await self._paced_step(weights.step), name, kind, engines=engines, in_flight=in_flight, rolling=rolling
+            step, name, transport, engines=engines, in_flight=in_flight, rolling=bool(rolling), kind=kind, base=base
         )
         self._unconfirmed.append(version)
-        return version
+        return Sent(version, kind, size)
 
     async def _model_spec(self, timeout: float | None) -> ModelSpec:
         wait = Wait(self._store, "an engine to start", timeout)
@@ -162,37 +204,51 @@ class Publisher:
         reached = max(
             ledger.acked, min(ledger.sealed, max(await self._store.log.awaited(pacing.trainer or ""), default=0))
         )
-        if not self._warned:
-            self._warned = True
-            log.warning("these weights are paced as step %d, not %d: pass `step=step.number`", reached, step)
+        self._warn_once("step", f"these weights are paced as step {reached}, not {step}: pass `step=step.number`")
         return reached
 
-    def _default_transport(self) -> str:
-        training = self._config and self._config.training
-        return training.transport if training else "folder"
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", message)
 
-    def _write(self, weights: GatheredWeights, name: str, kind: str, model_spec: ModelSpec) -> None:
-        if kind not in ("folder", "ray"):
-            raise InputError(f"the transport is `folder` or `ray`, not {kind!r}")
-        assert weights.content is not None
-        transports = Transports(self._folder, self._store.name, self._store.cluster_id)
-        on_ray = _joined_to_ray(self._config) if kind == "ray" and self._config else nullcontext()
-        engine_args = self._config.engine.args if self._config else {}
+    def _write(
+        self, source: Source | Path, name: str, via: str, kind: str, model_spec: ModelSpec, view: WeightsView
+    ) -> tuple[str | None, int]:
+        """Write a publication through the transport `via`. Returns the name of its base, if any, and its size."""
+        if via not in ("folder", "ray"):
+            raise InputError(f"the transport is `folder` or `ray`, not {via!r}")
+        if isinstance(source, Path) and not source.is_dir():
+            raise InputError(f"{source} is not a folder")
+        layout, base = model_spec.layout, None
+        if kind != "adapter" and layout and layout.dtype in ("bfloat16", "float16") and has_adapter(source):
+            message = "rounds away the small updates of LoRA: `training.weights: adapter` serves them"
+            self._warn_once("merge", f"merging an adapter into {layout.dtype} weights {message}")
+        architecture = Architecture(model_spec.model, self._config.engine.args if self._config else {})
+        write = partial(write_adapter if kind == "adapter" else write_full, source, layout, architecture)
         try:
-            with on_ray, transports.get(kind).sending(name) as folder:
-                named = tensors.to_checkpoint_tensors(weights.content, weights.source, model_spec, engine_args)
-                shards.write(named, folder, model_spec)
+            with self._writing, _joined_to_ray(self._config) if via == "ray" and self._config else nullcontext():
+                transport = Transports(self._folder, self._store.name, self._store.cluster_id).get(via)
+                with transport.sending(name) as folder:
+                    if kind == "delta":
+                        snapshot = self._snapshot = self._snapshot or Snapshot(self._store.cluster_id)
+                        has_base = view.can_extend(snapshot.chain) and transport.has(snapshot.chain)
+                        base = snapshot.write(write, name, folder, has_base=has_base)
+                    else:
+                        write(folder)
+                    size = sum(sizes(folder).values())
         except (RollstreamError, FileNotFoundError):
             raise
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise UnavailableError(f"cannot write the weights: {error}") from None
+        return base, size
 
 
 @contextmanager
 def _joined_to_ray(config: Config) -> Iterator[None]:
     """Connect to the run's Ray cluster for the duration of the block.
 
-    Environment variables that this overwrites are restored afterwards, since the process may use another cluster too.
+    The environment is put back afterwards, since the process may use another cluster too.
     """
     needed = read_address(config).ray_environment
     before = {name: os.environ[name] for name in needed if name in os.environ}
@@ -203,4 +259,6 @@ def _joined_to_ray(config: Config) -> Iterator[None]:
         with joined(resolve(config).ray):
             yield
     finally:
+        for name in needed:
+            os.environ.pop(name, None)
         os.environ.update(before)

@@ -47,6 +47,11 @@ class WeightsView:
             chain.insert(0, base)
         return chain
 
+    def can_extend(self, names: Sequence[str]) -> bool:
+        """Return whether a delta may follow the chain of these names: it is the latest, and engines can load it."""
+        sound = [publication.name for publication, version in self.kept if version.state != "refused"]
+        return bool(names) and names[-1:] == sound[-1:] and set(names) <= set(sound) and not self.serving.lost
+
 
 class Weights:
     """A run's weight versions. The trainer publishes them, and the leader reports what became of them."""

@@ -1,71 +1,114 @@
-"""Merges LoRA adapters into full weights, so that every engine loads them like any other checkpoint."""
+"""Reads the LoRA layers of a peft model or a saved adapter, and merges them into full weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rollstream.errors import InputError, describe
-from rollstream.weights.checks import shapes_in
+from rollstream.weights.checkpoint import Tensors, headers_in
+from rollstream.weights.sources.source import Source
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|original_module)\.")
 _PEFT_NAMES = re.compile(r"^base_model\.model\.|(?<=\.)base_layer\.")
-_ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|original_module)\.")
 
 
-def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
+@dataclass
+class LoraLayer:
+    """One active adapter of one linear layer."""
+
+    module: Any
+    name: str
+    adapter: str
+
+    @property
+    def weight(self) -> str:
+        """The name of the layer's own weight in the peft model."""
+        return f"{self.name}.base_layer.weight"
+
+    @property
+    def parts(self) -> list[str]:
+        """The names of the matrices A and B."""
+        return [f"{self.name}.lora_{part}.{self.adapter}.weight" for part in "AB"]
+
+    def is_plain(self, tensors: Tensors) -> bool:
+        """Return whether the layer only adds the scaled product of B and A to a weight matrix."""
+        special = self.adapter in self.module.lora_variant or self.module.lora_bias.get(self.adapter)
+        return not special and all(len(tensors.shapes.get(name, ())) == 2 for name in (self.weight, *self.parts))
+
+    def factors(self, tensors: Tensors) -> tuple[Any, Any]:
+        """Return A and the scaled B, in float32."""
+        down, up = (tensors.read(name).detach().float() for name in self.parts)
+        return down, up * self.module.scaling[self.adapter]
 
 
-def merged_model(adapter: Path, base: str, engine_args: Mapping[str, Any]) -> Any:
-    """Load the base model on the CPU, and return it with a saved adapter merged in."""
-    given = shapes_in(adapter)
+def has_adapter(source: Source | Path) -> bool:
+    """Return whether the source is a peft model or the folder of a saved adapter."""
+    if isinstance(source, Path):
+        return (source / ADAPTER_CONFIG).exists()
+    return bool(source.modules) and any(ADAPTER_PARTS.search(name) for name in source.tensors.shapes)
+
+
+def base_name(name: str) -> str:
+    """Return the name in the base model of one of a peft model's tensors."""
+    return _PEFT_NAMES.sub("", name)
+
+
+def active_layers(source: Source) -> Iterator[LoraLayer]:
+    for name, module in source.modules.items():
+        if hasattr(module, "lora_A") and not module.merged and not module.disable_adapters:
+            yield from (LoraLayer(module, name, each) for each in module.active_adapters if each in module.scaling)
+
+
+def load_adapter(folder: Path, bases: Iterable[Any], base: str) -> Any:
+    """Return the first of `bases` that a saved adapter fits, as a peft model. Each is a class of the model `base`."""
+    given, faults = headers_in(folder), []
     try:
         import peft
-        import transformers
     except ImportError as error:
-        raise InputError(f"publishing a LoRA adapter needs the package {error.name}") from None
-    options = {key: engine_args[key] for key in ("revision", "trust_remote_code") if key in engine_args}
+        raise InputError(f"publishing a saved LoRA adapter needs the package {error.name}") from None
     try:
-        plain = transformers.AutoModelForCausalLM.from_pretrained(base, **options)
-        model = peft.PeftModel.from_pretrained(plain, str(adapter))
+        for plain in bases:
+            on_meta = plain.device.type == "meta"
+            model = peft.PeftModel.from_pretrained(plain, str(folder), torch_device="cpu", low_cpu_mem_usage=on_meta)
+            # peft only warns of tensors that are missing or left over.
+            wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            if not (odd := sorted(name for name in wanted.keys() ^ given.keys() if name in wanted or "lora_" in name)):
+                return model
+            faults.append(f"only one of them has {odd[0]}")
     except Exception as error:
-        raise InputError(f"the adapter in {adapter} does not fit {base}: {describe(error)[:500]}") from None
-    # peft only warns of tensors that are missing or left over.
-    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    if unmatched := sorted(name for name in wanted.keys() ^ given.keys() if name in wanted or "lora_" in name):
-        raise InputError(f"the adapter in {adapter} does not fit {base}: only one of them has {unmatched[0]}")
-    return model.merge_and_unload()
+        faults.append(describe(error)[:500])
+    raise InputError(f"the adapter in {folder} does not fit {base}: {faults[0]}")
 
 
-def merged(modules: Mapping[str, Any], tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return a peft model's state dict as its base model's, with the active adapters merged in.
+def merged(source: Source, widen: bool) -> Tensors:
+    """Return a peft model's tensors as its base model's, with the active adapters merged in as each is read.
 
-    The model is not modified. A state dict that has no adapter is returned as it is.
+    The model is not modified. With `widen`, a merged weight stays in float32, so that it is rounded only once.
     """
-    if not any(_ADAPTER_PARTS.search(name) for name in tensors):
-        return tensors
-    plain = {name: tensor for name, tensor in tensors.items() if not _ADAPTER_PARTS.search(name)}
-    for name, module in modules.items():
-        if hasattr(module, "lora_A") and not module.merged and not module.disable_adapters:
-            for adapter in module.active_adapters:
-                if adapter in module.scaling:
-                    weight = f"{name}.base_layer.weight"
-                    plain[weight] = _with_update(plain.get(weight), name, module, adapter, tensors)
-        elif hasattr(module, "original_module"):
+    tensors = source.tensors
+    plain = {name: name for name in tensors.shapes if not ADAPTER_PARTS.search(name)}
+    for name, module in source.modules.items():
+        if hasattr(module, "original_module"):
             active = [adapter for adapter in module.active_adapters if adapter in module.modules_to_save]
             prefix = f"{name}.modules_to_save.{active[0]}." if active else f"{name}.original_module."
-            plain |= {f"{name}.{key.removeprefix(prefix)}": t for key, t in tensors.items() if key.startswith(prefix)}
-    return {_PEFT_NAMES.sub("", name): tensor for name, tensor in plain.items()}
+            plain |= {f"{name}.{key.removeprefix(prefix)}": key for key in tensors.shapes if key.startswith(prefix)}
+    layers: dict[str, list[LoraLayer]] = {}
+    for layer in active_layers(source):
+        if not layer.is_plain(tensors) or not layer.module.get_base_layer().weight.is_floating_point():
+            raise InputError(
+                f"{layer.name} is not plain LoRA on an unquantised linear layer: "
+                "save the adapter with `save_pretrained`, and publish that folder"
+            )
+        layers.setdefault(layer.weight, []).append(layer)
 
+    def read(name: str) -> Any:
+        weight = total = tensors.read(name)
+        for layer in layers.get(name, ()):
+            down, up = layer.factors(tensors)
+            total = total.float() + ((up @ down).T if layer.module.fan_in_fan_out else up @ down)
+        return total if widen else total.to(weight.dtype)
 
-def _with_update(weight: Any, name: str, module: Any, adapter: str, tensors: Mapping[str, Any]) -> Any:
-    """Return a layer's weight plus one adapter's low-rank update. Raises InputError for anything but plain LoRA."""
-    down, up = (tensors.get(f"{name}.lora_{part}.{adapter}.weight") for part in "AB")
-    special = adapter in module.lora_variant or module.lora_bias.get(adapter)
-    if special or weight is None or down is None or up is None or down.ndim != 2 or not weight.is_floating_point():
-        raise InputError(
-            f"{name} is not plain LoRA on an unquantised linear layer: "
-            "save the adapter with `save_pretrained`, and publish that folder"
-        )
-    update = (up.float() @ down.float()) * module.scaling[adapter]
-    return (weight.float() + (update.T if module.fan_in_fan_out else update)).to(weight.dtype).cpu()
+    return Tensors(tensors.shapes, read).renamed({base_name(name): key for name, key in plain.items()})

@@ -45,6 +45,9 @@ class FolderTransport:
             )
         yield folder
 
+    def has(self, names: Collection[str]) -> bool:
+        return all((self._root / name).is_dir() for name in names)
+
     def abandoned(self) -> set[str]:
         """Return the names of the drafts and publications whose writer, on this machine, has ended."""
         return {path.name for path in leftovers.abandoned(self._root.glob("*"))}

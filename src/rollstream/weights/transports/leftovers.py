@@ -40,20 +40,20 @@ def remove(paths: Iterable[Path]) -> None:
 
 
 @contextmanager
-def temporary_folder(run_id: str) -> Iterator[Path]:
-    """Yield a private folder for one of the run's publications, and remove it afterwards."""
-    sweep_temporary(run_id)
-    folder = Path(tempfile.gettempdir(), f"rollstream-{run_id}-{new_tag()}")
-    folder.mkdir(mode=0o700)
+def temporary_folder(run_id: str, parent: Path | None = None) -> Iterator[Path]:
+    """Yield a folder for one of the run's publications, and remove it afterwards. Without `parent` it is private."""
+    sweep_temporary(run_id, parent)
+    folder = Path(parent or tempfile.gettempdir(), f"rollstream-{run_id}-{new_tag()}")
+    folder.mkdir(mode=0o777 if parent else 0o700)
     try:
         yield folder
     finally:
         remove([folder])
 
 
-def sweep_temporary(run_id: str) -> None:
+def sweep_temporary(run_id: str, parent: Path | None = None) -> None:
     """Remove the run's temporary folders that killed processes have left on this machine."""
-    remove(abandoned(Path(tempfile.gettempdir()).glob(f"rollstream-{run_id}-*")))
+    remove(abandoned(Path(parent or tempfile.gettempdir()).glob(f"rollstream-{run_id}-*")))
 
 
 def _pid_space() -> str:

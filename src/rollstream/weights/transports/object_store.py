@@ -43,6 +43,9 @@ class _ObjectOwner:
         """Return a publication's chunks in order, each as its file's name and an object reference."""
         return self._chunks.get(name, [])
 
+    def has(self, names: Collection[str]) -> bool:
+        return all(name in self._chunks for name in names)
+
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
         for name, touched in list(self._touched.items()):
             if name in drop or (name not in keep and touched < time.monotonic() - ORPHAN_AGE):
@@ -92,6 +95,9 @@ class RayTransport:
                 with (folder / file_name).open("ab") as file:
                     file.write(_get(reference))
             yield folder
+
+    def has(self, names: Collection[str]) -> bool:
+        return bool((owner := self._find_owner()) and _get(owner.has.remote(names)))
 
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
         if owner := self._find_owner():

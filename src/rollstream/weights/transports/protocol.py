@@ -1,4 +1,4 @@
-"""The interface of a transport. Both the trainer and the engines see a publication as a folder of safetensors."""
+"""The interface of a transport. Both the trainer and the engines see a publication as a folder of files."""
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
@@ -17,6 +17,9 @@ class Transport(Protocol):
 
     def fetching(self, name: str) -> AbstractContextManager[Path]:
         """Yield the publication as a local folder, which lasts as long as the context. Raises UnavailableError."""
+
+    def has(self, names: Collection[str]) -> bool:
+        """Return whether all these publications can still be fetched."""
 
     def prune(self, drop: Collection[str], keep: Collection[str]) -> None:
         """Delete the publications in `drop`, and any older than `ORPHAN_AGE` that are not in `keep`."""
