@@ -237,10 +237,11 @@ async def test_a_saved_adapter_is_merged_into_the_revision_that_the_engines_have
     (tmp_path / "adapter_config.json").write_text("{}")
     load = Mock(side_effect=OSError("far enough"))
     monkeypatch.setitem(sys.modules, "peft", Mock())
-    monkeypatch.setitem(sys.modules, "transformers", Mock(**{"AutoModelForCausalLM.from_pretrained": load}))
+    monkeypatch.setitem(sys.modules, "transformers", Mock())
+    monkeypatch.setattr("rollstream.weights.architecture.model_classes", lambda _: [Mock(from_pretrained=load)])
     with pytest.raises(InputError, match="far enough"):
         await rig.run.publish_weights(tmp_path, step=1)
-    assert load.call_args.kwargs == {"revision": "a", "trust_remote_code": True}
+    assert load.call_args.kwargs == {"revision": "a", "trust_remote_code": True, "dtype": "auto"}
 
 
 async def test_announcing_again_after_a_lost_reply_changes_nothing(open_store):

@@ -10,6 +10,11 @@ MODEL_BUILD_LOCK = threading.Lock()
 """The lock for building a model. transformers patches its classes meanwhile, so two builds at once would conflict."""
 
 
+def loading_options(engine_args: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of `from_pretrained` that make it load what the engines loaded."""
+    return {"revision": engine_args.get("revision"), "trust_remote_code": bool(engine_args.get("trust_remote_code"))}
+
+
 def model_classes(hf_config: Any) -> list[Any]:
     """Return the auto classes that can load a model: that for text first, and then that for images and text.
 
@@ -35,14 +40,14 @@ class Architecture:
     """The engines' model, as this process can build it."""
 
     def __init__(self, name: str, engine_args: Mapping[str, Any]) -> None:
-        self.name, self._revision = name, engine_args.get("revision")
-        self._trust = {"trust_remote_code": bool(engine_args.get("trust_remote_code"))}
+        self.name, self._options = name, loading_options(engine_args)
+        self._trust = {"trust_remote_code": self._options["trust_remote_code"]}
 
     def config(self) -> Any:
         """Read the model's config anew, since a model changes the one that it is built from."""
         import transformers
 
-        return transformers.AutoConfig.from_pretrained(self.name, revision=self._revision, **self._trust)
+        return transformers.AutoConfig.from_pretrained(self.name, **self._options)
 
     def on_meta(self) -> Iterator[Any]:
         """Yield the model as each of its `model_classes` builds it, on the meta device."""
@@ -57,7 +62,7 @@ class Architecture:
         """Yield the model with its initial weights as each of its `model_classes` loads it, on the CPU."""
         for auto in model_classes(self.config()):
             with MODEL_BUILD_LOCK:
-                model = auto.from_pretrained(self.name, revision=self._revision, dtype=dtype or "auto", **self._trust)
+                model = auto.from_pretrained(self.name, dtype=dtype or "auto", **self._options)
             yield model
 
     def load_exactly(self, folder: Path) -> Any:
