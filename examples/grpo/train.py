@@ -22,12 +22,16 @@ CLIP = 0.2
 WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
-def summed_loss(model, batch, temperature):
+def action_logprobs(model, batch, temperature):
     """Position t predicts token t + 1, and rollstream's arrays are about the token at their own position."""
     logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
     acted = batch["action_mask"][:, 1:]
-    tokens, sampled, advantages = (batch[name][:, 1:][acted] for name in ("input_ids", "logprobs", "advantages"))
-    logprobs = (logits[:, :-1][acted].float() / temperature).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+    tokens = batch["input_ids"][:, 1:][acted]
+    return (logits[:, :-1][acted].float() / temperature).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+
+
+def summed_loss(logprobs, batch):
+    sampled, advantages = (batch[name][batch["action_mask"]] for name in ("logprobs", "advantages"))
     ratio = (logprobs - sampled).exp()
     return -torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).sum()
 
@@ -89,10 +93,12 @@ def main(arguments=None):
 
         left = max(0, options.steps - trained) if options.steps else None
         for step in islice(reader.steps(), left):
-            for part in step.micro_batches(options.max_tokens):
-                loss = summed_loss(model, part.to_torch(device=device), config.sampling.temperature)
+            batches, seen = [part.to_torch(device=device) for part in step.micro_batches(options.max_tokens)], []
+            for batch in batches:
+                logprobs = action_logprobs(model, batch, config.sampling.temperature)
+                seen.append(logprobs.detach())
                 # FSDP averages the gradients over the ranks, and we want the mean over the step's tokens.
-                (loss * world_size / max(step.total_tokens, 1)).backward()
+                (summed_loss(logprobs, batch) * world_size / max(step.total_tokens, 1)).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -102,6 +108,7 @@ def main(arguments=None):
 
             rewards = [experience.reward for experience in step.experiences]
             report = {"step": step.number, "reward": sum(rewards) / max(len(rewards), 1), "staleness": step.staleness}
+            report |= rs.mismatch(batches, seen)
             print(json.dumps(report | {"tasks": [f"{g.batch_id}/{g.task_id}" for g in step.groups]}), flush=True)
             if step.number % options.save_every == 0:
                 save(path, model, optimizer, reader, rank)

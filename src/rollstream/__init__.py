@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rollstream.client.connect import connect as connect
     from rollstream.client.connect import connect_async as connect_async
     from rollstream.client.dataset import StepDataset as StepDataset
+    from rollstream.client.logprob_gap import mismatch as mismatch
     from rollstream.client.opening import Opening as Opening
     from rollstream.client.publication import AsyncPublication as AsyncPublication
     from rollstream.client.publication import Publication as Publication
@@ -104,6 +105,7 @@ _EXPORTS = {
     "ToolCall": "rollstream.rendering.tool_calls",
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",
+    "mismatch": "rollstream.client.logprob_gap",
     "read_tasks": "rollstream.producers.sources.reader",
     "recorded": "rollstream.episodes.journal.steps",
     "start": "rollstream.stack.start",

@@ -27,7 +27,7 @@ UNSCORED = Experience(
 
 def test_padded_arrays_line_up_with_the_tokens():
     np.testing.assert_equal(
-        pad([TWO_TURNS, UNSCORED], pad_id=99),
+        pad([TWO_TURNS, UNSCORED], pad_id=99, version=7),
         {
             "input_ids": [[1, 2, 3, 4, 5], [8, 9, 99, 99, 99]],
             "attention_mask": [[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]],
@@ -36,6 +36,7 @@ def test_padded_arrays_line_up_with_the_tokens():
             "advantages": [[0, 0, 0.25, 0, 0.25], [0, np.nan, 0, 0, 0]],
             "versions": [[-1, -1, 6, -1, 7], [-1, 7, -1, -1, -1]],
             "constrained": [[0, 0, 0, 0, 0], [0, 0, 0, 0, 0]],
+            "on_policy": [[0, 0, 0, 0, 1], [0, 1, 0, 0, 0]],
             "teacher": [[0, 0, 1, 2, 3], [0, 4, 0, 0, 0]],
             "rewards": [1, np.nan],
         },
@@ -43,8 +44,8 @@ def test_padded_arrays_line_up_with_the_tokens():
 
 
 def test_packed_arrays_are_the_padded_ones_without_the_padding():
-    padded, packed = pad([TWO_TURNS, UNSCORED]), pack([TWO_TURNS, UNSCORED])
-    for name in ("input_ids", "action_mask", "logprobs", "advantages", "versions", "teacher"):
+    padded, packed = pad([TWO_TURNS, UNSCORED], version=7), pack([TWO_TURNS, UNSCORED], version=7)
+    for name in ("input_ids", "action_mask", "logprobs", "advantages", "versions", "on_policy", "teacher"):
         np.testing.assert_equal(packed[name][0], padded[name][padded["attention_mask"] == 1])
     assert packed["position_ids"].tolist() == [[0, 1, 2, 3, 4, 0, 1]]
     assert packed["cu_seqlens"].tolist() == [0, 5, 7]

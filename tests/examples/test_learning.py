@@ -55,6 +55,9 @@ def test_on_policy_it_learns_and_a_trainer_killed_between_checkpoints_trains_on_
     assert_each_task_once(survivors, STEPS)
     assert_learned([report["reward"] for report in survivors])
     assert {report["staleness"] for report in survivors} == {0}
+    assert not any(report["mismatch/warning"] for report in first + second)
+    assert all(report["mismatch/on_policy_abs_max"] < 1e-3 for report in first[1:])
+    assert not any(report["mismatch/on_policy_tokens"] for report in second[:3])  # These steps are replayed.
 
 
 def test_it_learns_from_stale_groups_with_weights_sent_through_ray(toy, ray_address, capsys):
@@ -65,6 +68,8 @@ def test_it_learns_from_stale_groups_with_weights_sent_through_ray(toy, ray_addr
     reports = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert_learned([report["reward"] for report in reports])
     assert max(report["staleness"] for report in reports) in (1, 2)
+    assert max(report["mismatch/abs_mean"] for report in reports) > 0.1
+    assert not any(report["mismatch/warning"] for report in reports)
     assert not (run.config.dir / "weights").exists()
 
 

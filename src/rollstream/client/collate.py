@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.errors import InputError
-from rollstream.wire import Experience
+from rollstream.wire import Experience, Sampling
 from rollstream.wire.experience import CONSTRAINED
 
 Arrays = dict[str, NDArray[Any]]
+
+ON_POLICY = "on_policy"
+"""The name of the mask of tokens whose logprobs the trainer's own forward pass must give."""
 
 _PER_TOKEN = {"action_mask": np.bool_, "logprobs": np.float32, "advantages": np.float32, CONSTRAINED: np.bool_}
 
@@ -20,28 +23,33 @@ def length_of(experience: Experience) -> int:
     return experience.prompt_length + len(experience.response_ids)
 
 
-def pad(experiences: Sequence[Experience], pad_id: int = 0) -> Arrays:
-    """Collate experiences into one row each, padded on the right."""
+def pad(experiences: Sequence[Experience], pad_id: int = 0, version: int | None = None) -> Arrays:
+    """Collate experiences into one row each, padded on the right. `version` is that of the trainer's weights."""
     lengths = np.array([length_of(experience) for experience in experiences], np.int64)
     width = int(lengths.max(initial=0))
-    arrays = _fill(experiences, (len(experiences), width), [(row, 0) for row in range(len(experiences))], pad_id)
+    starts = [(row, 0) for row in range(len(experiences))]
+    arrays = _fill(experiences, (len(experiences), width), starts, pad_id, version)
     return arrays | {"attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64)}
 
 
-def pack(experiences: Sequence[Experience]) -> Arrays:
+def pack(experiences: Sequence[Experience], version: int | None = None) -> Arrays:
     """Collate experiences into a single row with no padding.
 
     `position_ids` start again at each experience, and `cu_seqlens` has the boundaries between them.
     """
     lengths = [length_of(experience) for experience in experiences]
     boundaries = np.cumsum([0, *lengths], dtype=np.int32)
-    arrays = _fill(experiences, (1, int(boundaries[-1])), [(0, int(start)) for start in boundaries[:-1]], 0)
+    arrays = _fill(experiences, (1, int(boundaries[-1])), [(0, int(start)) for start in boundaries[:-1]], 0, version)
     positions = np.arange(boundaries[-1], dtype=np.int64) - np.repeat(boundaries[:-1], lengths)
     return arrays | {"position_ids": positions[None], "cu_seqlens": boundaries}
 
 
 def _fill(
-    experiences: Sequence[Experience], shape: tuple[int, int], starts: Sequence[tuple[int, int]], pad_id: int
+    experiences: Sequence[Experience],
+    shape: tuple[int, int],
+    starts: Sequence[tuple[int, int]],
+    pad_id: int,
+    version: int | None,
 ) -> Arrays:
     """Build the arrays that `pad` and `pack` share, with each experience at its (row, column) in `starts`.
 
@@ -49,7 +57,7 @@ def _fill(
     """
     arrays: Arrays = {name: np.zeros(shape, dtype) for name, dtype in _PER_TOKEN.items()}
     arrays |= {"input_ids": np.full(shape, pad_id, np.int64), "versions": np.full(shape, -1, np.int64)}
-    extra = _allocate_extra(experiences, shape)
+    extra, on_policy = _allocate_extra(experiences, shape), np.zeros(shape, np.bool_)
     for experience, (row, first) in zip(experiences, starts, strict=True):
         response = row, slice(first + experience.prompt_length, first + length_of(experience))
         advantage, mask = experience.advantage, experience.action_mask
@@ -60,10 +68,19 @@ def _fill(
         arrays["versions"][response] = experience.versions
         if CONSTRAINED in experience.arrays:
             arrays[CONSTRAINED][response] = experience.arrays[CONSTRAINED]
+        if version is not None and not _is_reshaped(experience.sampling):
+            on_policy[response] = mask & (arrays["versions"][response] == version) & ~arrays[CONSTRAINED][response]
         for name, array in extra.items():
             array[response] = experience.arrays[name]
     arrays["rewards"] = np.array([np.nan if e.reward is None else e.reward for e in experiences], np.float32)
-    return extra | arrays
+    # A workflow's own array of this name was delivered before ours existed, and still is.
+    return {ON_POLICY: on_policy} | extra | arrays
+
+
+def _is_reshaped(sampling: Sampling) -> bool:
+    """Return whether logprobs under these settings need more than a temperature to be reproduced."""
+    truncated = sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0
+    return sampling.repetition_penalty != 1 or (truncated and sampling.temperature > 0)
 
 
 def _allocate_extra(experiences: Sequence[Experience], shape: tuple[int, int]) -> Arrays:

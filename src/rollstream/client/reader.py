@@ -139,7 +139,19 @@ class AsyncReader:
         versions = await self._mark_abandoned(own_groups, used)
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
         ack = partial(self._ack, self._cursor_id, sealed.step)
-        return Step(sealed.step, own_groups, ack, tokens, max(0, sealed.step - 1 - oldest), lengths, rank)
+        staleness, current = max(0, sealed.step - 1 - oldest), await self._current(sealed.step, used, versions)
+        return Step(sealed.step, own_groups, ack, tokens, staleness, lengths, rank, _version=current)
+
+    async def _current(self, step: int, used: set[int], versions: Mapping[int, Version]) -> int | None:
+        """Return the one of the used versions that is certain to be the trainer's weights at the start of a step.
+
+        It must be the latest publication, since a restored trainer may publish other weights under the same step.
+        """
+        newest = max(used, default=0)
+        record = versions.get(newest) if newest else Version(0)
+        if not record or record.abandoned or record.step != step - 1:
+            return None
+        return None if await self._store.weights.versions([newest + 1]) else newest
 
     async def _mark_abandoned(self, groups: Sequence[Group], used: set[int]) -> dict[int, Version]:
         """Set `abandoned` on the groups that abandoned weights sampled, and return the records of the used versions."""

@@ -33,6 +33,8 @@ class MicroBatch:
     """Whether the arrays are packed into one row instead of padded."""
     _like: Experience | None = field(default=None, repr=False)
     """An experience of the step, whose `arrays` give the names and shapes for a padding row."""
+    _version: int | None = field(default=None, repr=False)
+    """The version of the weights that the trainer has at the start of the step, if it has published those."""
 
     def to_numpy(self, pad_id: int = 0) -> Arrays:
         """Return the experiences as the arrays that `Step.to_numpy` describes.
@@ -41,7 +43,7 @@ class MicroBatch:
             pad_id: The token id to pad `input_ids` with.
         """
         experiences = self.experiences or [_padding_row(pad_id, self._like)]
-        return pack(experiences) if self.packed else pad(experiences, pad_id)
+        return pack(experiences, self._version) if self.packed else pad(experiences, pad_id, self._version)
 
     def to_torch(self, pad_id: int = 0, device: "torch.device | str | None" = None) -> dict[str, "torch.Tensor"]:
         """Return the arrays of `to_numpy` as torch tensors.
@@ -83,6 +85,8 @@ class Step:
     _rank: int = field(default=0, repr=False)
     lost: list[tuple[str, str]] = field(default_factory=list)
     """The batch and task id of each group, over all ranks, that the step had and that a repair found lost."""
+    _version: int | None = field(default=None, repr=False)
+    """The version of the weights that the trainer has at the start of the step, if it has published those."""
 
     @property
     def experiences(self) -> list[Experience]:
@@ -102,10 +106,10 @@ class Step:
             packed: Whether to join the experiences into one row with no padding, instead of a row for each.
 
         Returns:
-            `input_ids`, `action_mask`, `logprobs`, `advantages`, `versions` and `constrained` for each token, and
-            `rewards` for each experience. Padded arrays add `attention_mask`, and packed ones `position_ids` and
-            `cu_seqlens`. Any of `Experience.arrays` that all experiences have come too. Entry `[i, t]` is about token
-            `[i, t]`, so compare it with the logits at `t - 1`. A missing reward or advantage is NaN.
+            `input_ids`, `action_mask`, `logprobs`, `advantages`, `versions`, `constrained` and `on_policy` for each
+            token, and `rewards` for each experience. Padded arrays add `attention_mask`, and packed ones `position_ids`
+            and `cu_seqlens`. Any of `Experience.arrays` that all experiences have come too. Entry `[i, t]` is about
+            token `[i, t]`, so compare it with the logits at `t - 1`. A missing reward or advantage is NaN.
         """
         # No padding row is added here: under a loss that is a mean, it would turn every rank's gradients into NaN.
         if not self.groups and any(self._lengths):
@@ -114,7 +118,7 @@ class Step:
                 self._rank,
                 self.number,
             )
-        return pack(self.experiences) if packed else pad(self.experiences, pad_id)
+        return pack(self.experiences, self._version) if packed else pad(self.experiences, pad_id, self._version)
 
     def to_torch(
         self, pad_id: int = 0, device: "torch.device | str | None" = None, *, packed: bool = False
@@ -143,4 +147,4 @@ class Step:
         lengths[self._rank] = [length_of(experience) for experience in experiences]
         parts = split(lengths, self._rank, max_tokens, packed)
         like = experiences[0] if experiences else None
-        return [MicroBatch([experiences[index] for index in part], packed, like) for part in parts]
+        return [MicroBatch([experiences[index] for index in part], packed, like, self._version) for part in parts]
