@@ -45,6 +45,8 @@ class Replica(Generic[Api]):
     """Whether the engine must answer a test request before it is up, since its predecessors served nothing."""
     worked: bool = False
     """Whether the actor has been given a lease."""
+    waits_for_trainer: bool = False
+    """Whether the engine may not load yet, since the trainer has its GPUs."""
 
     @property
     def id(self) -> ReplicaId:
@@ -54,11 +56,16 @@ class Replica(Generic[Api]):
         """Describe the replica for `status`."""
         last = self.heartbeat or Heartbeat("", 0, {})
         detail = last.detail | {"restarts": self.restarts} | ({"last_loss": self.last_loss} if self.last_loss else {})
+        detail |= {"gpus": last.gpus} if last.gpus else {}
+        detail |= {"waits_for": "trainer"} if self.waits_for_trainer else {}
         return Process(self.id.role, str(self.id), last.host, last.pid, self.state, detail)
 
 
 class ReplicaListener(Protocol):
     """The actor manager's callbacks, through which the dispatcher puts replicas to work."""
+
+    async def before_start(self, replica: Replica[Any]) -> None:
+        """Wait until a replica's actor may start. The time does not count towards its `start_timeout`."""
 
     async def on_started(self, replica: Replica[Any]) -> None:
         """Prepare a replica whose actor has started or been adopted. It is `up` once this returns."""
@@ -206,6 +213,7 @@ class ActorManager:
 
     async def _start(self, replica: Replica[ActorApi]) -> None:
         section = self._config.runners if replica.id.role == "runner" else self._config.engines[replica.id.model]
+        await self._listener.before_start(replica)
         try:
             async with asyncio.timeout(section.start_timeout):
                 await replica.actor.remote.start()

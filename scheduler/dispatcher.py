@@ -63,6 +63,10 @@ class Dispatcher(ReplicaListener):
                 self._draining.add(actor)
                 self._send(runner, runner.actor.remote.drain())
 
+    async def before_start(self, replica: Replica[Any]) -> None:
+        if replica.id.model == POLICY:
+            await self.weights.await_free_gpus(replica)
+
     async def on_started(self, replica: Replica[Any]) -> None:
         if replica.id.role == "runner":
             await self._adopt(replica)

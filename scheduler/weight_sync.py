@@ -13,6 +13,7 @@ weights. `view.kept` lists the publications whose files still exist. The invaria
   nothing until the next publication.
 - The step that pacing admits by advances, and old files are pruned, only when every live engine has its target.
 - A delta's files are kept with those of every publication back to the last full one.
+- From when all colocated engines sleep until the next publication, the trainer has their GPUs, and no engine starts.
 """
 
 import asyncio
@@ -30,6 +31,7 @@ from rollstream.engines.protocol import EngineApi
 from rollstream.errors import FencedError, InputError, RollstreamError
 from rollstream.scheduler.actor_manager import Replica
 from rollstream.store import Store
+from rollstream.store.tasks.ledger import Ledger
 from rollstream.store.weights.versions import WeightsView
 from rollstream.util.aio import race, wait_for
 from rollstream.weights.loader import LoadedWeights
@@ -76,6 +78,17 @@ class WeightSync:
         self._crashes: Counter[int] = Counter()
         self._wake = asyncio.Event()
         self._model_spec_stored = False
+        self._engines_turn = asyncio.Event()
+        """Clear while the trainer has the GPUs of colocated engines."""
+        self._engines_turn.set()
+
+    async def await_free_gpus(self, replica: Replica[EngineApi]) -> None:
+        """Keep a new engine from loading during the trainer's step, when either could run out of memory."""
+        while not self._engines_turn.is_set():
+            log.info("%s starts at the next publication, since the trainer has its GPUs", replica.actor.id)
+            replica.waits_for_trainer = True
+            await self._engines_turn.wait()
+        replica.waits_for_trainer = False
 
     async def add(self, replica: Replica[EngineApi]) -> None:
         """Start syncing an engine, and return once runners may call it."""
@@ -129,11 +142,20 @@ class WeightSync:
             behind = [e for i, e in self._engines.items() if view.target(i) is publication and not e.has(publication)]
             if behind:
                 await self._update(behind, view.chain(publication), new=version.state == "loading")
+        if not self._engines_turn.is_set() and not await self._is_trainers_turn(view):
+            self._engines_turn.set()
         if self._refused:
             refused, self._refused = self._refused, {}
             return await self._store.weights.report(self._epoch, self._serving(), refused=refused)
         await asyncio.gather(*(self._set_mode(engine, view) for engine in list(self._engines.values())))
         await self._report(view)
+
+    async def _is_trainers_turn(self, view: WeightsView) -> bool:
+        """Return whether a trainer that was given the GPUs still has them: it has not published, and is not done."""
+        if view.loading or view.sealed <= view.step:
+            return False
+        ledger = await self._store.ledger()
+        return not (ledger.pending and _has_trained_all(ledger))
 
     async def _update(self, engines: list[_EngineState], chain: list[Published], new: bool) -> None:
         """Have all these engines fetch and check the last publication of a chain, and then load it.
@@ -185,8 +207,10 @@ class WeightSync:
         if asleep and not out_of_sync and (ledger := await self._store.ledger()).pending > ledger.pending_train:
             # An eval that slept through a step would mix two versions, so the engine stays awake for pending evals. It
             # also wakes for them after the last step, when no more weights may come.
-            trained = ledger.ended and not ledger.pending_train and ledger.acked >= ledger.sealed
-            asleep = engine.loaded.asleep and not trained
+            asleep = engine.loaded.asleep and not _has_trained_all(ledger)
+        if len(self._engines) < self._config.engine.count:
+            # Memory that is freed on a GPU while vLLM starts there makes it fail. The trainer waits for all anyway.
+            asleep = asleep and engine.loaded.asleep
         if (asleep, out_of_sync) != (engine.loaded.asleep, engine.loaded.out_of_sync):
             set_mode = engine.remote.set_mode(self._epoch, asleep, out_of_sync, self._config.scheduler.timeout)
             if error := await self._try(engine, "set_mode", set_mode):
@@ -210,15 +234,19 @@ class WeightSync:
                 needed = {p.name for target in targets if target for p in view.chain(target)}
                 unused = await self._prune([p for p, _ in view.kept if p.name not in needed], view)
         serving = self._serving(all_adopted)
+        if serving.asleep:
+            self._engines_turn.clear()
         if loaded or unused or serving != view.serving or step not in (None, view.step):
             await self._store.weights.report(self._epoch, serving, step=step, loaded=loaded, pruned=unused)
 
     def _serving(self, all_adopted: bool = False) -> Serving:
         engines = self._engines.values()
+        # An engine that is lost during the trainer's turn holds no memory, so the ranks that ask later get their step.
+        all_known = (all_adopted and len(engines) == self._config.engine.count) or not self._engines_turn.is_set()
         return Serving(
             versions={str(index): engine.loaded.version for index, engine in sorted(self._engines.items())},
             colocated=self._colocated,
-            asleep=all_adopted and len(engines) == self._config.engine.count and all(e.loaded.asleep for e in engines),
+            asleep=all_known and all(engine.loaded.asleep for engine in engines),
             lost=next((engine.load_error for engine in engines if engine.load_error), ""),
         )
 
@@ -262,3 +290,7 @@ class WeightSync:
         with suppress(RollstreamError):
             await engine.replica.actor.kill()
         self.remove(engine.replica.actor.id)
+
+
+def _has_trained_all(ledger: Ledger) -> bool:
+    return ledger.ended and not ledger.pending_train and ledger.acked >= ledger.sealed

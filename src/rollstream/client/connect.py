@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from rollstream.client.gpu_sharing import SharedGpuWarning, await_colocated_engines
 from rollstream.client.opening import Opening, open_blocking
 from rollstream.client.run import AsyncRun, Run
 from rollstream.cluster.address import not_up, resolve
@@ -34,12 +35,13 @@ def connect_async(
     async def open_() -> AsyncRun:
         if not (isinstance(target, str) and "://" in target):
             config, store = await _open_by_config(load_config(target, overrides), timeout)
-            return AsyncRun(store, config.dir, config)
+            return await _handed_over(AsyncRun(store, config.dir, config), store, timeout)
         try:
             run_name = check_name(name or "")
         except ValueError as error:
             raise InputError(f"connecting by URL needs the run's name: {error}") from None
-        return AsyncRun(await open_store(target, run_name, timeout), None if dir is None else Path(dir))
+        store = await open_store(target, run_name, timeout)
+        return await _handed_over(AsyncRun(store, None if dir is None else Path(dir)), store, timeout)
 
     return Opening(open_)
 
@@ -54,6 +56,9 @@ def connect(
 ) -> Run:
     """Connect to a run that is up, such as one that `rollstream up` started. Closing the connection leaves it running.
 
+    With `engine.colocate`, it returns only once the engines have started, however long they take. Load the trainer's
+    model after that.
+
     Args:
         target: The run's config, as `start` takes it, or the URL of its Redis.
         name: The run's name. It is required with a URL, and unused with a config.
@@ -65,8 +70,20 @@ def connect(
     Raises:
         InputError: The config or the name is invalid, or Redis has no run of that name.
         UnavailableError: The run is not up, or its Redis cannot be reached.
+        RollstreamError: The run is colocated, and stopped with an error while its engines were starting.
     """
     return open_blocking(connect_async(target, name=name, dir=dir, overrides=overrides, timeout=timeout))
+
+
+async def _handed_over(run: AsyncRun, store: Store, timeout: float) -> AsyncRun:
+    """Return the run once its caller may load a model on a GPU, or close it if that wait fails."""
+    try:
+        await await_colocated_engines(store, timeout)
+        await SharedGpuWarning(store).check_default()
+    except BaseException:
+        await run.close()
+        raise
+    return run
 
 
 async def _open_by_config(config: Config, timeout: float) -> tuple[Config, Store]:

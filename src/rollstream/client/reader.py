@@ -6,7 +6,7 @@ A step's groups are fixed when it is sealed, so a reader's position is a step's 
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from rollstream.client.deadlock import DeadlockDetector
+from rollstream.client.gpu_sharing import SharedGpuWarning, freeing_cache_for_engines
 from rollstream.client.lost import at_end, past_lost, without_lost
 from rollstream.client.rollback import HandedOut, is_archived
 from rollstream.client.step import Step
@@ -25,6 +26,7 @@ from rollstream.store.log.streams import CursorId
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.util import formats
 from rollstream.util.bridge import Bridge
+from rollstream.util.gpus import free_gpu_cache
 from rollstream.wire import Group, decode_group
 from rollstream.wire.codec import Payload
 from rollstream.wire.journal import GroupLayout, Sealed
@@ -62,14 +64,17 @@ class AsyncReader:
             raise InputError(f"rank {rank} is not within a world_size of {world_size}")
         self._store, self._history, self._folder = store, history, folder
         self._cursor_id = CursorId(name, rank, world_size, secrets.token_hex(8))
-        self._claimed = self._is_trainer = False
+        self._claimed = self._is_trainer = self._is_colocated = False
         self._step = self._offset = 0
         self._handed_out = HandedOut(store.log, history)
+        self._shared_gpus = SharedGpuWarning(store)
 
     async def _claim(self, state: _State | None = None) -> None:
         """Take over this rank's cursor, fencing its earlier reader: on first use, and again to move it to `state`."""
         if state or not self._claimed:
-            self._is_trainer = (await self._store.weights.pacing()).trainer == self._cursor_id.name
+            pacing = await self._store.weights.pacing()
+            self._is_trainer = pacing.trainer == self._cursor_id.name
+            self._is_colocated = self._is_trainer and pacing.colocated_engines > 0
             cursor_id = self._cursor_id._replace(token=secrets.token_hex(8)) if state else self._cursor_id
             step, offset = (state.step, state.offset) if state else (None, None)
             self._step, self._offset = await self._store.log.move(cursor_id, claim=True, step=step, offset=offset)
@@ -85,10 +90,20 @@ class AsyncReader:
             step.lost = lost
             await self._handed_out.advance(sealed, f"step {sealed.step}")
             self._step = step.number
-            yield step
+            may_not_publish = self._is_colocated and self._cursor_id.world_size > 1
+            async with freeing_cache_for_engines(self._store) if may_not_publish else nullcontext():
+                yield step
+
+    async def _make_way_for_engines(self) -> None:
+        """Before the trainer waits, free its GPU cache for colocated engines, and warn of any other on its GPUs."""
+        if self._is_colocated:
+            free_gpu_cache()
+        if self._is_trainer:
+            await self._shared_gpus.check_in_use()
 
     async def _await_step(self, number: int, timeout: float | None) -> Sealed | None:
         """Wait until a step is sealed and return its record, or None at the end of the data."""
+        await self._make_way_for_engines()
         what = f"step {number}"
         wait = Wait(self._store, what, timeout, for_training=True)
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, number)
@@ -187,6 +202,7 @@ class AsyncReader:
 
     async def _await_groups(self, timeout: float | None) -> list[Payload]:
         """Acknowledge the groups read so far and wait for the next page, which is empty at the end of the data."""
+        await self._make_way_for_engines()
         what = "the next group"
         wait = Wait(self._store, what, timeout, for_training=True)
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, None)

@@ -30,6 +30,8 @@ class Heartbeat(msgspec.Struct):
     """By token, a runner's attempts that are suspected of an engine's death, and wait to be stopped."""
     unopened: list[str] = []
     """The tokens of a runner's attempts whose running samples all wait for an agent to open them."""
+    gpus: dict[str, float] = {}
+    """The actor's share of each of its GPUs, by UUID."""
 
 
 class ActorApi(Protocol):
@@ -73,6 +75,7 @@ class Supervised(ActorApi):
     def __init__(self) -> None:
         self.last_heartbeat = time.monotonic()
         self.leaving = False
+        self.gpus: dict[str, float] = {}
         self._answered: Heartbeat | None = None
 
     async def heartbeat(self, wait: float) -> Heartbeat:
@@ -85,7 +88,7 @@ class Supervised(ActorApi):
                 return heartbeat
 
     def describe(self) -> Heartbeat:
-        return Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving)
+        return Heartbeat(socket.gethostname(), os.getpid(), self.report(), self.leaving, gpus=self.gpus)
 
     @abstractmethod
     def report(self) -> dict[str, Any]:

@@ -34,7 +34,12 @@ class EngineConfig(Section):
     count: int = Field(1, ge=1)
     """How many engines to run."""
     gpus: float | None = Field(None, ge=0)
-    """GPUs for each engine. By default, as many as its parallelism needs, if the cluster has GPUs."""
+    """GPUs for each engine, or a fraction of one. By default, as many as its parallelism needs, if there are GPUs."""
+    devices: list[Annotated[int, Field(ge=0)]] | None = None
+    """The [GPUs of this machine](gpus.md#which-gpus-engines-get) that engines may use, as `nvidia-smi` numbers them.
+
+    It goes under `engine`, and holds for the auxiliary models too. By default, all that the process sees.
+    """
     max_length: int | None = Field(None, ge=2)
     """The most tokens in one sequence, prompt included. By default, the model's."""
     args: dict[str, Any] = {}
@@ -68,6 +73,20 @@ class EngineConfig(Section):
         if kind not in _BUILT_IN_KINDS and ":" not in kind:
             raise ValueError(f"unknown engine {kind!r}: {suggest(kind, _BUILT_IN_KINDS)} (your own is file.py:Class)")
         return kind
+
+    @field_validator("gpus")
+    @classmethod
+    def _check_gpus(cls, gpus: float | None) -> float | None:
+        if gpus and gpus > 1 and gpus % 1:
+            raise ValueError("give a whole number of GPUs, or a fraction of one")
+        return gpus
+
+    @field_validator("devices")
+    @classmethod
+    def _check_devices(cls, devices: list[int] | None) -> list[int] | None:
+        if devices and len(set(devices)) < len(devices):
+            raise ValueError("a GPU is listed twice: to put several engines on one, give each a fraction in `gpus`")
+        return devices
 
     @field_validator("model", "tokenizer")
     @classmethod

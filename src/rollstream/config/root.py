@@ -121,6 +121,15 @@ class Config(Section):
             raise ValueError("only the model under `engine` can colocate")
         return self
 
+    @model_validator(mode="after")
+    def _one_choice_of_devices(self) -> Self:
+        if any(model.devices is not None for model in self.models.values()):
+            raise ValueError("`devices` goes under `engine`, where it lists the GPUs for the engines of every model")
+        names = {entry.partition("=")[0] for entry in self.cluster.env}
+        if self.engine.devices is not None and "CUDA_VISIBLE_DEVICES" in names:
+            raise ValueError("CUDA_VISIBLE_DEVICES in cluster.env would override engine.devices: keep one of them")
+        return self
+
     @field_validator("name")
     @classmethod
     def _plain_name(cls, name: str) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollstream.cluster.actors import Supervised
+from rollstream.cluster.devices import exclusive_start
 from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.capabilities import Capabilities, uses_adapters
@@ -87,7 +88,8 @@ class EngineHost(Supervised, EngineApi):
     async def _load(self) -> EngineInfo:
         self._engine = await asyncio.to_thread(make_engine, self._config, self._has_gpu, self._run_config.base)
         self._engine.uses_adapters = uses_adapters(self._run_config, self._model)
-        info = await self._engine.start()
+        async with exclusive_start(self._config.gpus):
+            info = await self._engine.start()
         self._capabilities = Capabilities(resolve_kind(self._config, self._has_gpu), info)
         self._capabilities.check_config(self._run_config, self._model)
         self._watchdog = Watchdog(

@@ -1,18 +1,27 @@
 """Finds what is wrong with a run's inputs before any process is started for it."""
 
+import logging
+
 from rollstream.check.quick import check_tasks, check_templates
+from rollstream.cluster.devices import check_cluster, offered_devices
 from rollstream.cluster.ray import code_bundle
+from rollstream.cluster.ray.placement import engine_need
 from rollstream.config import Config
 from rollstream.engines.registry import check_engine
+from rollstream.errors import InputError
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_selectors
 from rollstream.runners.executor import Executor
 from rollstream.stack.ray.node import probe
+from rollstream.util.gpus import installed_gpus, visible_gpus
+
+log = logging.getLogger(__name__)
 
 
 def preflight(config: Config, *, listening: bool = False) -> None:
     """Check the tasks, the user's code, the engines and the templates. `listening` says that other hosts may join."""
     check_selectors(config)
+    check_cluster(config)
     # On another cluster, the user's code may need packages that only its nodes have. Runners check it there.
     is_local = config.ray == "local"
     places = ("inline", "pipeline", "scorer") if config.scorers.count else ("inline", "pipeline")
@@ -28,6 +37,24 @@ def preflight(config: Config, *, listening: bool = False) -> None:
         Executor(config)
         Chain(config)
     if is_local and not listening:
+        check_gpus(config)
         for engine in config.engines.values():
             check_engine(engine, config.base)
     check_templates(config)
+
+
+def check_gpus(config: Config) -> None:
+    """Check that the engines of a run on one machine fit `engine.devices`, and warn if they leave a trainer no GPU."""
+    devices = offered_devices(config.engine.devices, is_only_node=True)
+    needs = [(engine_need(e, has_gpus=devices != [], may_grow=False), e.count) for e in config.engines.values()]
+    wanted = round(sum(need.resources.get("GPU", 0) * count for need, count in needs), 4)
+    if devices is not None and wanted > len(devices):
+        raise InputError(f"the engines of all models need {wanted:g} GPUs, and engine.devices lists {len(devices)}")
+    if not wanted or not config.training or config.engine.colocate:
+        return
+    installed = len(installed_gpus())
+    if wanted == installed and (devices is not None or len(visible_gpus() or ()) == installed):
+        log.warning(
+            "the engines take every GPU of this machine and never free them, so a trainer on one may run out of "
+            "memory. Take turns with engine.colocate, or leave the trainer a GPU or a fraction of one: see docs/gpus.md"
+        )

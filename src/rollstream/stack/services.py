@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, suppress
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import read_address, resolve
+from rollstream.cluster.devices import check_cluster
 from rollstream.cluster.ray.environment import is_loopback
 from rollstream.config import Config
 from rollstream.errors import RollstreamError, UnavailableError
@@ -45,6 +46,7 @@ async def _keep_healthy(store: Store) -> None:
 
 
 async def _scheduler(config: Config, store: Store, stop: Stop) -> None:
+    check_cluster(config)
     async with AsyncExitStack() as exits:
         joined = await race(_join_ray(config, exits), asyncio.shield(stop))
         if isinstance(joined, Config):

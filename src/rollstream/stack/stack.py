@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import Address, address_file, write_address
+from rollstream.cluster.devices import device_environment, offered_devices
 from rollstream.cluster.ray.environment import listening_environment
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
@@ -61,7 +62,8 @@ class Stack:
         await remove_unannounced(self.store, self.config.dir)
         if self.config.plan:
             await self.store.batches.end_of_data(False)
-        head = self._add_ray() if self.config.ray == "local" else None
+        devices = await asyncio.to_thread(offered_devices, self.config.engine.devices, is_only_node=not self._listening)
+        head = self._add_ray(devices) if self.config.ray == "local" else None
         write_address(self.config, self._address)
         for index in range(self.config.pipeline.workers):
             self._add("pipeline", index, needs=head if self.config.models else None)
@@ -123,7 +125,7 @@ class Stack:
         service.liveness = limits.of_service(self.config, role, socket)
         self.supervisor.add(service)
 
-    def _add_ray(self) -> Service:
+    def _add_ray(self, devices: list[int] | None) -> Service:
         def forget_last_start() -> None:
             remove_old_sessions(self._runtime)
             ray_head.address_file(self._runtime).unlink(missing_ok=True)
@@ -134,8 +136,8 @@ class Stack:
         if self._listening:
             joining, host = listening_environment(self._listening.token), self._listening.host
         self._address.ray_environment = joining
-        command = ray_head.head_command(self._runtime, host)
-        environment = ray_head.head_environment(self._runtime, joining)
+        command = ray_head.head_command(self._runtime, host, None if devices is None else len(devices))
+        environment = ray_head.head_environment(self._runtime, joining) | device_environment(devices)
         head = Service("ray", command, environment, before_start=forget_last_start, stop_signal=signal.SIGKILL)
         # The head exits with an error whenever a part of Ray is killed, so only a failed start counts against it.
         head.has_served = lambda: bool(self._address.ray)

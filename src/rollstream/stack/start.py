@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 
+from rollstream.client.gpu_sharing import SharedGpuWarning, is_starting
 from rollstream.client.opening import Opening, open_blocking
 from rollstream.client.run import AsyncRun, Run
 from rollstream.cluster.address import resolve
+from rollstream.cluster.ids import replicas_of
 from rollstream.config import ConfigSource, load_config
 from rollstream.monitoring.waiting import Wait
 from rollstream.stack.stack import Stack, running
 from rollstream.util.aio import race
+from rollstream.util.gpus import free_gpu_cache
 
 
 def start_async(config: ConfigSource, *, overrides: Iterable[str] = ()) -> Opening:
@@ -18,9 +21,12 @@ def start_async(config: ConfigSource, *, overrides: Iterable[str] = ()) -> Openi
 
     async def open_() -> AsyncRun:
         loaded = load_config(config, overrides)
+        if loaded.engine.colocate:
+            free_gpu_cache()
         async with AsyncExitStack() as exits:
             stack = await exits.enter_async_context(running(loaded))
             await race(stack.failed(), _wait_until_up(stack))
+            await SharedGpuWarning(stack.store).check_default(is_trainer=True)
             return AsyncRun(stack.store, loaded.dir, resolve(loaded), exits.pop_all())
 
     return Opening(open_)
@@ -43,10 +49,10 @@ def start(config: ConfigSource, *, overrides: Iterable[str] = ()) -> Run:
 
 async def _wait_until_up(stack: Stack) -> None:
     """Wait until every engine and runner is up."""
-    wait = Wait(stack.store, "the stack to start", None)
+    wait, wanted = Wait(stack.store, "the stack to start", None), set(map(str, replicas_of(stack.config)))
     while True:
         actors = [process for process in await stack.store.registry.processes() if process.role in ("runner", "engine")]
-        if actors and all(actor.state == "up" for actor in actors):
+        if wanted <= {actor.name for actor in actors} and not any(map(is_starting, actors)):
             return
         await wait.check()
         await asyncio.sleep(0.1)

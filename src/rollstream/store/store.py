@@ -82,4 +82,5 @@ def pacing_of(config: Config) -> dict[str, object]:
     if training := config.training:
         pacing |= training.model_dump(include={"groups_per_step", "sync_every", "max_staleness", "stragglers"})
         pacing["trainer"] = training.reader
+        pacing["colocated_engines"] = config.engine.count if config.engine.colocate else 0
     return pacing

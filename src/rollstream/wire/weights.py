@@ -56,6 +56,8 @@ class Pacing(msgspec.Struct):
     max_staleness: int | None = None
     groups_per_step: int | None = None
     sync_every: int = 1
+    colocated_engines: int = 0
+    """How many engines take turns with the trainer on its GPUs."""
 
 
 class Serving(msgspec.Struct, omit_defaults=True):

@@ -32,7 +32,7 @@ def join(
     from rollstream.cli.interrupt import until_interrupted
     from rollstream.stack.listening import own_address
     from rollstream.stack.liveness.limits import DEFAULT_HEARTBEAT
-    from rollstream.stack.ray.join import Cluster, locate, serve_as_node
+    from rollstream.stack.ray.join import Cluster, confine_node, locate, serve_as_node
     from rollstream.util import logs
 
     def given() -> Cluster:
@@ -44,6 +44,7 @@ def join(
     settings = config.logs if config else _log_settings(target, overrides or [])
     logs.configure("node", config.name if config else target, settings.format, settings.level)
 
+    resources = confine_node(config, resources) if config else resources
     find = partial(locate, config) if config else given
     place = config.dir if config else target
     heartbeat = config.scheduler.heartbeat if config else DEFAULT_HEARTBEAT

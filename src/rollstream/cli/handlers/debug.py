@@ -8,6 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
+from rollstream.cluster.devices import confine_process
 from rollstream.cluster.handles import Handle
 from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.cluster.local import LocalActors
@@ -45,6 +46,7 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
 
 async def run_here(config: Config, task: Task) -> None:
     """Run and score each sample of a task in this process, and print its experiences."""
+    confine_process(config)
     executor, has_gpu = Executor(config), _has_gpu(config)
     actors = LocalActors(partial(build, config, has_gpu=has_gpu))
     clients = {model: EngineClient("debug", actors, config, model) for model in config.engines}

@@ -22,6 +22,7 @@ from rollstream.cluster.ray.signals import on_sigterm
 from rollstream.config import Config
 from rollstream.errors import RollstreamError, describe
 from rollstream.util import logs, rotation
+from rollstream.util.gpus import VISIBLE_DEVICES, visible_gpus
 from rollstream.util.tuning import tune_memory
 
 Build = Callable[[Config, ActorId, Directory, bool], Supervised]
@@ -37,11 +38,13 @@ class _ActorWrapper:
         config: Config,
         run_id: str,
         actor_id: ActorId,
-        has_gpu: bool,
+        gpus: float,
         bundle: code_bundle.CodeBundle,
     ) -> None:
         if home := os.environ.get(ACTOR_HOME):
             os.environ["HOME"] = home
+        if not gpus:
+            os.environ[VISIBLE_DEVICES] = ""  # Ray would leave it all of the node's. `cluster.env` may override this.
         config = bundle.unpack(config)
         logs.configure(str(actor_id), config.name, config.logs.format, config.logs.level)
         _log_to(config.dir / "logs" / f"{actor_id.replica}.log")
@@ -49,7 +52,9 @@ class _ActorWrapper:
         self._rotation = rotation.periodically(lambda: rotation.rotate_own_output(config.logs.max_bytes))
         self._rotation.__enter__()
         tune_memory()
-        self._target = build(config, actor_id, RayDirectory(config.name, run_id), has_gpu)
+        self._target = build(config, actor_id, RayDirectory(config.name, run_id), gpus > 0)
+        if gpus:
+            self._target.gpus = {gpu.uuid: min(gpus, 1) for gpu in visible_gpus() or ()}
         self._orphan_timeout = config.scheduler.orphan_timeout
         self._watchdog: asyncio.Task[None] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -139,7 +144,7 @@ class RayActors(RayDirectory):
             max_restarts=0,
             max_task_retries=0,
             max_concurrency=100_000,
-        ).remote(self._build, self._config, self._run_id, actor_id, gpus > 0, self._bundle)
+        ).remote(self._build, self._config, self._run_id, actor_id, gpus, self._bundle)
 
 
 def _log_to(path: Path) -> None:

@@ -3,8 +3,9 @@
 import asyncio
 import dataclasses
 import itertools
-from collections.abc import Callable
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ from rollstream.engines.common import check_ids, check_model
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
-from rollstream.engines.vllm import setup
+from rollstream.engines.vllm import resources, setup
+from rollstream.engines.vllm.adapters import Adapter, Adapters, adapter_arguments, leave_experts_unadapted
 from rollstream.engines.vllm.output import OutputTail
 from rollstream.engines.vllm.replies import StreamedReply, spans_of, tokens_of
 from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
+from rollstream.engines.vllm.weights import Weights
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Floats, Ids
@@ -34,7 +37,7 @@ class VllmEngine(Engine, EngineCore):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
         self._on_cpu = setup.is_cpu_build()
-        self._version = 0
+        self._adapters: Adapters | None = None
         self._output = OutputTail()
         self._numbers = itertools.count()
         self._queued: set[int] = set()
@@ -49,10 +52,12 @@ class VllmEngine(Engine, EngineCore):
     async def start(self) -> EngineInfo:
         await asyncio.to_thread(self._open)
         await self._llm.update_weight_version("0")
+        self._weights = Weights(self._llm, self.config.colocate)
+        self._adapters = Adapters(self._llm) if self.uses_adapters else None
         model, missing = self._llm.model_config, setup.missing_capabilities(self._llm.vllm_config)
         self._vocab_size = model.get_vocab_size()
         self._grammars = Grammars(self._llm.get_tokenizer, self._vocab_size)
-        capabilities = (SETTINGS | {"constraint", "chunks", "sleep"}).difference(missing)
+        capabilities = (SETTINGS | {"constraint", "chunks", "sleep", "adapter"}).difference(missing)
         length, revision = model.max_model_len, self.config.tokenizer_source[1]
         dtype = str(model.dtype).removeprefix("torch.")
         return EngineInfo(length, model.tokenizer, model.trust_remote_code, revision, capabilities, missing, dtype)
@@ -66,9 +71,13 @@ class VllmEngine(Engine, EngineCore):
 
         known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
         arguments = setup.engine_arguments(self.config, self._on_cpu, known)
+        if self.uses_adapters:
+            arguments = adapter_arguments(self.config.args) | arguments
         try:
             arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
-            settings = AsyncEngineArgs(**arguments).create_engine_config()
+            settings = resources.engine_config(arguments)
+            if self.uses_adapters:
+                leave_experts_unadapted(settings)
             if self.config.tokenizer:
                 check_tokenizer_fits(self.config, open_tokenizer(self.config), settings.model_config.get_vocab_size())
             if self._on_cpu and not settings.cache_config.kv_cache_memory_bytes:
@@ -83,7 +92,9 @@ class VllmEngine(Engine, EngineCore):
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         check_temperature(request.sampling)
         matcher = await self._grammars.matcher(request)
-        if on_chunk and request.chunk_tokens < request.sampling.max_tokens:
+        if self._adapters:
+            reply = await self._generate_on_adapters(self._adapters, request, on_chunk)
+        elif on_chunk and request.chunk_tokens < request.sampling.max_tokens:
             reply = await self._stream(request, on_chunk)
         else:
             outputs: list[Any] = []
@@ -104,21 +115,37 @@ class VllmEngine(Engine, EngineCore):
         ensures it, but nearly doubles the CPU time of this process. So an output has several tokens, and `load` aborts
         the request, which makes vLLM send what it has held back. The reply then goes on in a new request.
         """
-        # A new request could neither enter a grammar midway nor see a stop string that began in the old one.
-        can_restart = not request.constraint and not request.sampling.stop
-        interval = max(request.chunk_tokens, 1) if can_restart else 1
-        reply, rest = StreamedReply(request, on_chunk), request
+        interval = max(request.chunk_tokens, 1) if _can_restart(request) else 1
+        reply, rest, weights = StreamedReply(request, on_chunk), request, self._weights
         while True:
             await self._sample(
-                id(request), rest, interval, lambda output: reply.add(output, self._version), abortable=interval > 1
+                id(request), rest, interval, lambda output: reply.add(output, weights.version), abortable=interval > 1
             )
             if (tokens := reply.joined()).finish_reason:
                 return tokens
             rest = PartialReply(request, [tokens]).remaining()
             await self._resumed.wait()
 
+    async def _generate_on_adapters(self, adapters: Adapters, request: Request, on_chunk: OnChunk | None) -> Tokens:
+        """Run a request on the current adapter. If an update in flight aborts it, the reply goes on under the next."""
+        interval = max(request.chunk_tokens, 1) if on_chunk else request.sampling.max_tokens
+        reply, rest = StreamedReply(request, on_chunk, on_adapters=True), request
+        while True:
+            with adapters.use() as adapter:
+                on_output = partial(reply.add, version=adapter.version)
+                await self._sample(id(request), rest, interval, on_output, _can_restart(request), adapter.request)
+            if (tokens := reply.joined()).finish_reason:
+                return tokens
+            rest = PartialReply(request, [tokens]).remaining()
+
     async def _sample(
-        self, key: int, request: Request, interval: int, on_output: Callable[[Any], None], abortable: bool = False
+        self,
+        key: int,
+        request: Request,
+        interval: int,
+        on_output: Callable[[Any], None],
+        abortable: bool = False,
+        lora: Any = None,
     ) -> None:
         """Run a request that has an output for its first token, and then for every `interval` tokens.
 
@@ -131,7 +158,9 @@ class VllmEngine(Engine, EngineCore):
 
         self._queued.add(key)
         try:
-            await self._run(request.prompt, pass_on, abortable, stream_interval=interval, **_sampling_params(request))
+            await self._run(
+                request.prompt, pass_on, abortable, lora, stream_interval=interval, **_sampling_params(request)
+            )
         finally:
             self._queued.discard(key)
 
@@ -140,20 +169,25 @@ class VllmEngine(Engine, EngineCore):
         if len(tokens) == 1:
             return np.empty(0, np.float32)
         # A prompt must be shorter than the model's length, so the last token is scored as a candidate next token.
-        result = await self._run(
-            tokens[:-1], max_tokens=1, temperature=0, prompt_logprobs=0, logprob_token_ids=[int(tokens[-1])]
-        )
+        settings = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0, "logprob_token_ids": [int(tokens[-1])]}
+        with self._adapters.use() if self._adapters else nullcontext(Adapter(0)) as adapter:
+            result = await self._run(tokens[:-1], None, False, adapter.request, **settings)
         positions = [*result.prompt_logprobs[1:], result.outputs[0].logprobs[0]]
         pairs = zip(positions, tokens[1:].tolist(), strict=True)
         return np.array([position[token].logprob for position, token in pairs], np.float32)
 
     async def _run(
-        self, prompt: Ids, on_output: Callable[[Any], None] | None = None, abortable: bool = False, **settings: Any
+        self,
+        prompt: Ids,
+        on_output: Callable[[Any], None] | None = None,
+        abortable: bool = False,
+        lora: Any = None,
+        **settings: Any,
     ) -> Any:
         """Run one request with these sampling parameters, and return vLLM's final output.
 
         With `on_output`, each output has only the new tokens, and is passed to that function. A request that is
-        `abortable` ends early, and without an error, if the weights are updated.
+        `abortable` ends early, and without an error, if the weights are updated. `lora` is its `LoRARequest`.
         """
         from vllm.exceptions import VLLMValidationError
         from vllm.inputs import tokens_input
@@ -166,7 +200,7 @@ class VllmEngine(Engine, EngineCore):
             self._abortable[name] = False
         try:
             params = SamplingParams(**settings, detokenize=bool(settings.get("stop")), output_kind=kind)
-            outputs = self._llm.generate(tokens_input(prompt.tolist()), params, name)
+            outputs = self._llm.generate(tokens_input(prompt.tolist()), params, name, lora_request=lora)
             # The generator aborts its request if it is cancelled or closed early.
             async with aclosing(outputs):
                 async for result in outputs:
@@ -182,34 +216,51 @@ class VllmEngine(Engine, EngineCore):
         return result
 
     async def load(self, folder: Path, version: int) -> None:
+        await self._weights.check(folder)
         # Clearing the cache also preempts running requests, which are prefilled again and so keep no stale KV cache.
         # For that reason it costs the GPU nothing more to abort a request and to send the rest of it again.
         await self._llm.pause_generation(mode="keep", clear_cache=True)
         self._resumed.clear()
         try:
-            self._abortable = dict.fromkeys(self._abortable, True)
-            await self._llm.abort(list(self._abortable))
-            refusals = await self._llm.collective_rpc("reload_published", args=(str(folder),))
-            if not any(refusals):
-                await self._llm.update_weight_version(str(version))
-                self._version = version
-            elif not all(refusals):
-                raise RollstreamError(next(filter(None, refusals)))
-            await self._llm.resume_generation()
+            with self._replacing_weights():
+                await self._restart_requests()
+                await self._weights.reload(folder, version)
+                await self._llm.resume_generation()
+        finally:
+            self._resumed.set()
+
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None:
+        if not self._adapters:
+            raise InputError("this vLLM was not started for adapters: set `training.weights: adapter`")
+        await self._adapters.replace(folder, version)
+        if in_flight:
+            await self._restart_requests()
+
+    async def _restart_requests(self) -> None:
+        """Abort the running requests whose replies can go on in new ones."""
+        self._abortable = dict.fromkeys(self._abortable, True)
+        await self._llm.abort(list(self._abortable))
+
+    async def sleep(self) -> None:
+        await self._weights.sleep()
+
+    async def wake(self) -> None:
+        with self._replacing_weights():
+            await self._weights.wake()
+
+    async def wake_and_load(self, folder: Path, version: int) -> None:
+        await self._weights.check(folder)
+        with self._replacing_weights():
+            await self._weights.wake_with(folder, version)
+
+    @contextmanager
+    def _replacing_weights(self) -> Iterator[None]:
+        """Mark the engine as dead if the block fails."""
+        try:
+            yield
         except BaseException as error:
             self._fatal_error = f"its weights are half replaced: {describe(error)}"
             raise
-        finally:
-            self._resumed.set()
-        if any(refusals):
-            raise InputError(refusals[0])
-
-    async def sleep(self) -> None:
-        # Level 1 offloads the weights to the host's memory, so that waking needs no reload.
-        await self._llm.sleep(level=1)
-
-    async def wake(self) -> None:
-        await self._llm.wake_up()
 
     async def ping(self) -> None:
         # `check_health` asks the core nothing. This call is answered by its loop, ahead of any queued request.
@@ -237,8 +288,15 @@ class VllmEngine(Engine, EngineCore):
     async def close(self) -> None:
         self._fatal_error = self._fatal_error or "it was closed"
         llm, self._llm = self._llm, None
+        if self._adapters:
+            self._adapters.close()
         if llm:
             await asyncio.to_thread(llm.shutdown)
+
+
+def _can_restart(request: Request) -> bool:
+    """Return whether a reply can go on in a new request, which could not enter a grammar or a stop string midway."""
+    return not request.constraint and not request.sampling.stop
 
 
 def _sampling_params(request: Request) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.common import cpu_threads
+from rollstream.engines.vllm.resources import gpu_arguments, prepare_gpu_environment
 from rollstream.engines.vllm.worker import EXTENSION
 from rollstream.errors import InputError
 from rollstream.util.loading import suggest
@@ -59,6 +60,8 @@ def prepare_environment(config: EngineConfig, on_cpu: bool) -> None:
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "TORCHDYNAMO_DISABLE": "1",
         }
+    else:
+        prepare_gpu_environment(config)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
@@ -83,6 +86,8 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
         defaults |= {"dtype": "float32", "enforce_eager": True, "enable_chunked_prefill": False}
     elif config.colocate:
         defaults |= {"enable_sleep_mode": True}
+    if not on_cpu:
+        defaults |= gpu_arguments(config)
     if _worker_count(config) > 1:
         # The actor holds all of the engine's GPUs already, so Ray would find none for workers of vLLM's own.
         defaults |= {"distributed_executor_backend": "mp"}

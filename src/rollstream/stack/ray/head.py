@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import site
 import sys
@@ -28,6 +29,8 @@ _WORKER_SETTINGS = {
     # By default a batch of replies over 100 KiB goes through the object store, which costs a busy engine time.
     "RAY_max_direct_call_object_size": "4000000",
 }
+_TORCHRUN_VARIABLES = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)")
+"""The variables of a trainer's rank that calls `rs.start`. With them, vLLM would wait to join the trainer's group."""
 
 
 def joining_environment() -> dict[str, str]:
@@ -48,11 +51,13 @@ def head_environment(runtime: Path, joining: Mapping[str, str]) -> dict[str, str
     if (token := Path.home() / ".ray" / "auth_token").exists():
         home["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
     merged = {**_WORKER_SETTINGS, **os.environ, **QUIET, **joining, **home}
-    return {name: value for name, value in merged.items() if name != "RAY_ADDRESS"}
+    merged.pop("RAY_ADDRESS", None)
+    return {name: value for name, value in merged.items() if not _TORCHRUN_VARIABLES.fullmatch(name)}
 
 
-def head_command(runtime: Path, host: str | None = None) -> list[str]:
-    return [sys.executable, "-P", "-m", __name__, str(runtime), *([host] if host else [])]
+def head_command(runtime: Path, host: str | None = None, gpus: int | None = None) -> list[str]:
+    """Return the command of a head that offers this many GPUs, or by default all that Ray detects."""
+    return [sys.executable, "-P", "-m", __name__, str(runtime), host or "", "" if gpus is None else str(gpus)]
 
 
 def address_file(runtime: Path) -> Path:
@@ -100,7 +105,7 @@ def announce_and_watch(runtime: Path, address: str, *, is_head: bool) -> NoRetur
         os._exit(1)
 
 
-def main(runtime: Path, host: str | None = None) -> None:
+def main(runtime: Path, host: str = "", gpus: str = "") -> None:
     check_environment()
     if "RAY_AUTH_TOKEN" not in os.environ:
         sys.exit("refusing to start a Ray head without a token")
@@ -108,11 +113,12 @@ def main(runtime: Path, host: str | None = None) -> None:
 
     ray.init(
         address="local",
+        num_gpus=int(gpus) if gpus else None,
         include_dashboard=False,
         object_store_memory=object_store_memory(),
         log_to_driver=False,
         _temp_dir=str(runtime / "ray"),
-        _node_ip_address=host,
+        _node_ip_address=host or None,
     )
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     announce_and_watch(runtime, ray.get_runtime_context().gcs_address, is_head=True)

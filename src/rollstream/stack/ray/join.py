@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from rollstream.cluster.address import read_address
+from rollstream.cluster.devices import check_cluster, device_environment, offered_devices
 from rollstream.cluster.ray.environment import MULTI_NODE
 from rollstream.config import Config
 from rollstream.config.logs import LogsConfig
@@ -44,6 +46,17 @@ def locate(config: Config) -> Cluster:
     if address.ray_environment.get(MULTI_NODE) != "1":
         raise InputError(f"run {config.name!r} is up for its own machine only: start it with `rollstream up --listen`")
     return address.ray, address.ray_environment
+
+
+def confine_node(config: Config, resources: Mapping[str, float]) -> dict[str, float]:
+    """Keep the nodes that this process starts to `engine.devices`, and return their resources with that many GPUs."""
+    check_cluster(config)
+    if (devices := offered_devices(config.engine.devices, is_only_node=False)) is None:
+        return dict(resources)
+    if resources.get("GPU", 0) > len(devices):
+        raise InputError(f"--resource GPU={resources['GPU']:g}: engine.devices gives this node only {len(devices)}")
+    os.environ.update(device_environment(devices))
+    return {"GPU": len(devices), **resources}
 
 
 async def serve_as_node(
