@@ -136,8 +136,8 @@ async def test_a_reply_ends_with_the_end_token_unless_that_is_ignored(real):
 
 
 async def test_a_built_in_engine_takes_every_sampling_setting_and_no_media(subject):
-    further = {"sim": {"chunks", "adapter"}}.get(subject.kind, {"chunks", "constraint"})
-    assert set(subject.info.capabilities) == SETTINGS | {"sleep"} | further
+    further = {"sim": {"adapter"}, "openai": {"constraint"}}.get(subject.kind, {"adapter", "constraint"})
+    assert set(subject.info.capabilities) == SETTINGS | {"chunks", "sleep"} | further
 
 
 async def free_reply(subject, wanted, **sampling):

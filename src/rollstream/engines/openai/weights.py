@@ -6,7 +6,7 @@ The version is kept on the server, as its `weight_version` label, since the serv
 from pathlib import Path
 
 from rollstream.engines.openai.server import Server, ServerRefusedError
-from rollstream.engines.vllm.worker import EXTENSION
+from rollstream.engines.vllm.worker import EXTENSION, reload_obstacle
 from rollstream.errors import InputError, PermanentError, UnavailableError
 
 _LABEL_PREFIX = "rollstream-"
@@ -49,10 +49,15 @@ class ServerWeights:
         if self._reload_method:
             return
         settings = (await self._server.control("GET", "/server_info?config_format=json"))["vllm_config"]
+        model, eplb = settings["model_config"], settings["parallel_config"]["enable_eplb"]
+        if obstacle := reload_obstacle(model["quantization"], settings["load_config"]["load_format"], eplb):
+            raise InputError(f"{self._server.url}: {obstacle}")
         extended = settings["parallel_config"].get("worker_extension_cls") == EXTENSION
-        if not extended and settings["device_config"]["device_type"] == "cpu":
+        on_cpu = settings["device_config"]["device_type"] == "cpu"
+        if not extended and (on_cpu or model.get("word_embeddings_untied_by_checkpoint")):
+            cause = "is vLLM's CPU build" if on_cpu else "has untied its model's output layer"
             raise InputError(
-                f"{self._server.url} is vLLM's CPU build, whose own reload can leave the output layer stale: "
+                f"{self._server.url} {cause}, so its own reload can leave layers stale: "
                 f"start it with --worker-extension-cls {EXTENSION}"
             )
         self._reload_method = "reload_published" if extended else "reload_weights"
@@ -67,7 +72,7 @@ class ServerWeights:
         await self._relabel(before if refusals else f"{_LABEL_PREFIX}{version}")
         await control("POST", "/resume")
         if refusals:
-            raise InputError(f"{refusals[0]}: the server must see that folder at the same path")
+            raise InputError(f"{self._server.url}: {refusals[0]}")
         self.version = version
 
     def require_dev_mode(self, action: str) -> None:

@@ -3,6 +3,8 @@
 import inspect
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from rollstream.engines.transformers.adapters import Adapter
 from rollstream.engines.transformers.cache import SharedLayer, padding_mask
 from rollstream.engines.transformers.generation import Generation
 from rollstream.wire import Floats, Ids
@@ -18,11 +21,22 @@ _PREFILL_TOKENS = 2048
 """The approximate limit on the prompt tokens that one step prefills, so that aborts and weight updates wait little."""
 
 
-class _DecodeBatch:
-    """Generations that share a cache and so a forward pass, with one row each."""
+@dataclass(frozen=True)
+class Policy:
+    """A version: the model's weights, with an adapter if the run publishes those."""
 
-    def __init__(self, cache: Any, generations: list[Generation]) -> None:
-        self.cache, self.generations = cache, generations
+    version: int = 0
+    adapter: Adapter | None = None
+
+    def applied(self) -> AbstractContextManager[None]:
+        return self.adapter.applied() if self.adapter else nullcontext()
+
+
+class _DecodeBatch:
+    """Generations that share a policy and a cache, and so a forward pass, with one row each."""
+
+    def __init__(self, policy: Policy, cache: Any, generations: list[Generation]) -> None:
+        self.policy, self.cache, self.generations = policy, cache, generations
 
     def drop_ended(self) -> None:
         alive = [row for row, generation in enumerate(self.generations) if generation.live]
@@ -43,8 +57,8 @@ class _DecodeBatch:
 class Batcher:
     """Admits, prefills and decodes generations, one token per `step`.
 
-    With plain attention, all running generations form one batch. With a model that keeps other state, only the
-    generations of one prompt can share a batch.
+    With plain attention, all running generations of a policy form one batch. With a model that keeps other state, only
+    the generations of one prompt can share a batch.
     """
 
     def __init__(self, model: Any, max_batch: int) -> None:
@@ -56,7 +70,8 @@ class Batcher:
         self._plain_attention = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
         self._waiting: deque[Generation] = deque()
         self._batches: list[_DecodeBatch] = []
-        self.version = 0
+        self.policy = Policy()
+        """What generations are prefilled with. Each keeps its policy until it ends or is preempted."""
 
     @property
     def busy(self) -> bool:
@@ -82,7 +97,8 @@ class Batcher:
     @torch.inference_mode()
     def score(self, tokens: Ids) -> Floats:
         ids = self._tensor(tokens.tolist())
-        logits = self._model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        with self.policy.applied():
+            logits = self._model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         # The logits are converted in pieces, since a long sequence's take gigabytes in float32.
         pieces = zip(logits.split(256), ids[1:, None].split(256), strict=True)
         found = torch.cat([piece.float().log_softmax(-1).gather(-1, wanted) for piece, wanted in pieces])
@@ -110,32 +126,35 @@ class Batcher:
         """Run the prompt that these generations share, sample a token for each, and add the unfinished to a batch."""
         # A shared cache keeps every position even of a sliding window, which the model's mask then applies.
         cache = DynamicCache() if self._plain_attention else DynamicCache(config=self._model.config)
-        logits = self._forward(cache, input_ids=self._tensor([generations[0].tokens]))[0]
+        logits = self._forward(self.policy, cache, input_ids=self._tensor([generations[0].tokens]))[0]
         for generation in generations:
-            generation.extend(logits, self.version)
+            generation.extend(logits, self.policy.version)
         if not (generations := [generation for generation in generations if generation.live]):
             return
         if not self._plain_attention:
             cache.reorder_cache(torch.zeros(len(generations), dtype=torch.long))
-            self._batches.append(_DecodeBatch(cache, generations))
+            self._batches.append(_DecodeBatch(self.policy, cache, generations))
             return
-        if not self._batches:
-            self._batches = [_DecodeBatch(Cache(layers=[SharedLayer(layer) for layer in cache.layers]), [])]
-        for shared, layer in zip(self._batches[0].cache.layers, cache.layers, strict=True):
+        if not self._batches or self._batches[-1].policy is not self.policy:
+            empty = Cache(layers=[SharedLayer(layer) for layer in cache.layers])
+            self._batches.append(_DecodeBatch(self.policy, empty, []))
+        for shared, layer in zip(self._batches[-1].cache.layers, cache.layers, strict=True):
             shared.add(layer, len(generations))
-        self._batches[0].generations += generations
+        self._batches[-1].generations += generations
 
     def _decode(self, batch: _DecodeBatch) -> list[Generation]:
         inputs = {"input_ids": self._tensor([generation.tokens[-1:] for generation in batch.generations])}
         if self._plain_attention:
             lengths = self._tensor([len(generation.tokens) for generation in batch.generations])
             inputs |= {"attention_mask": padding_mask(lengths), "position_ids": lengths[:, None] - 1}
-        for generation, logits in zip(batch.generations, self._forward(batch.cache, **inputs), strict=True):
-            generation.extend(logits, self.version)
+        rows = self._forward(batch.policy, batch.cache, **inputs)
+        for generation, logits in zip(batch.generations, rows, strict=True):
+            generation.extend(logits, batch.policy.version)
         return batch.generations
 
-    def _forward(self, cache: Any, **inputs: Tensor) -> Any:
-        output = self._model(**inputs, **self._last_logits_only, **{self._cache_name: cache}, use_cache=True)
+    def _forward(self, policy: Policy, cache: Any, **inputs: Tensor) -> Any:
+        with policy.applied():
+            output = self._model(**inputs, **self._last_logits_only, **{self._cache_name: cache}, use_cache=True)
         return output.logits[:, -1]
 
     def _tensor(self, values: list[Any]) -> Tensor:

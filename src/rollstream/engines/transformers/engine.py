@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from pydantic import Field
-from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from rollstream.config.engine import EngineConfig
@@ -25,12 +24,14 @@ from rollstream.engines.common import check_ids, check_model, cpu_threads, read_
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
-from rollstream.engines.transformers.batch import Batcher
+from rollstream.engines.transformers.adapters import Adapter
+from rollstream.engines.transformers.batch import Batcher, Policy
+from rollstream.engines.transformers.checkpoints import read_checkpoint
 from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.engines.transformers.generation import Generation
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.weights.architecture import MODEL_BUILD_LOCK
+from rollstream.weights.architecture import MODEL_BUILD_LOCK, model_class
 from rollstream.wire import Floats, Ids
 from rollstream.wire.tokens import Tokens
 
@@ -111,7 +112,8 @@ class TransformersEngine(Engine, EngineCore):
         check_model(self.config)
         transformers_logging.disable_progress_bar()
         self._tokenizer = open_tokenizer(self.config)
-        model = AutoModelForCausalLM.from_pretrained(
+        hf_config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+        model = model_class(hf_config).from_pretrained(
             name,
             dtype=args.dtype or ("float32" if self._device == "cpu" else "auto"),
             trust_remote_code=args.trust_remote_code,
@@ -137,7 +139,7 @@ class TransformersEngine(Engine, EngineCore):
             self.config.max_length or longest or 32_768,
             self.config.tokenizer or name,
             args.trust_remote_code,
-            capabilities=SETTINGS | {"constraint", "chunks", "sleep"},
+            capabilities=SETTINGS | {"constraint", "chunks", "sleep", "adapter"},
             dtype=str(model.dtype).removeprefix("torch."),
         )
 
@@ -182,17 +184,12 @@ class TransformersEngine(Engine, EngineCore):
 
     def _swap(self, folder: Path, version: int) -> None:
         """Copy the weights in `folder` into the model. A failure during the copy marks the engine as dead."""
-        files = [safe_open(path, "pt") for path in sorted(folder.glob("*.safetensors"))]
-        if not files:
-            raise InputError(f"{folder} holds no safetensors")
-        current = self._model.state_dict()
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for file in files for name in file.keys()}  # noqa: SIM118
-        if shapes.keys() <= current.keys():
-            if wrong := [name for name, shape in shapes.items() if shape != current[name].shape]:
-                raise InputError(f"{wrong[0]} in {folder} has shape {shapes[wrong[0]]}, unlike the model's")
-            tensors = ((name, file.get_tensor(name)) for file in files for name in file.keys())  # noqa: SIM118
-        else:
-            tensors = (item for item in self._converted_state_dict(folder).items())
+        if getattr(self._model, "hf_quantizer", None):
+            raise InputError(
+                f"{self.config.model} is quantised, and so cannot take weights: "
+                "start from a 16-bit checkpoint, or set `training.weights: adapter`"
+            )
+        tensors, current = read_checkpoint(self._model, folder), self._model.state_dict()
         try:
             for name, tensor in tensors:
                 current[name].copy_(tensor)
@@ -201,23 +198,17 @@ class TransformersEngine(Engine, EngineCore):
             self._fatal_error = f"its weights are half replaced: {describe(error)}"
             raise
         self._batcher.preempt_all()
-        self._batcher.version = version
+        self._batcher.policy = Policy(version)
 
-    def _converted_state_dict(self, folder: Path) -> Any:
-        """Load `folder` through transformers, and return its tensors under their in-memory names.
+    async def load_adapter(self, folder: Path, version: int, in_flight: bool) -> None:
+        # The file is read on another thread, so that decoding goes on meanwhile.
+        policy = Policy(version, await asyncio.to_thread(Adapter, self._model, folder))
+        await self._on_model_thread(self._switch, policy, in_flight)
 
-        Some models, such as mixtures of experts, have a different layout on disk than in memory.
-        """
-        model, found = type(self._model).from_pretrained(
-            folder,
-            config=self._model.config,
-            generation_config=self._model.generation_config,
-            dtype=self._model.dtype,
-            output_loading_info=True,
-        )
-        if missing := sorted(found["missing_keys"]):
-            raise InputError(f"{folder} lacks {missing[0]}")
-        return model.state_dict()
+    def _switch(self, policy: Policy, in_flight: bool) -> None:
+        if in_flight:
+            self._batcher.preempt_all()
+        self._batcher.policy = policy
 
     async def sleep(self) -> None:
         await self._on_model_thread(self._move, "cpu")
@@ -228,6 +219,8 @@ class TransformersEngine(Engine, EngineCore):
     def _move(self, device: str) -> None:
         self._batcher.preempt_all()
         self._model.to(device)
+        if adapter := self._batcher.policy.adapter:
+            adapter.move(device)
         if self._device != "cpu":
             gc.collect()
             torch.cuda.empty_cache()

@@ -14,8 +14,9 @@ from rollstream.wire.tokens import Tokens
 class StreamedReply:
     """One reply, from the outputs of one or more consecutive vLLM requests. All but the last of those were aborted."""
 
-    def __init__(self, request: Request, on_chunk: OnChunk) -> None:
-        self._on_chunk, self._timer = on_chunk, ChunkTimer(request)
+    def __init__(self, request: Request, on_chunk: OnChunk | None, on_adapters: bool = False) -> None:
+        """`on_adapters` says that the versions are those of adapters, which vLLM's own spans do not show."""
+        self._on_chunk, self._timer, self._on_adapters = on_chunk, ChunkTimer(request), on_adapters
         self._chunks: list[Tokens] = []
         self._unsent: list[Any] = []
         self._unsent_spans: list[Span] = []
@@ -29,9 +30,9 @@ class StreamedReply:
         _extend(self._request_spans, len(output.token_ids), version)
         if output.finish_reason:
             ours, self._request_spans = self._request_spans, []
-            if ours != spans_of(output):
+            if not self._on_adapters and ours != spans_of(output):
                 raise RollstreamError(f"the chunks of a reply have the spans {ours}, and vLLM {spans_of(output)}")
-        elif unsent and self._timer.take(unsent):
+        elif unsent and self._on_chunk and self._timer.take(unsent):
             self._chunks.append(tokens_of(self._unsent, self._unsent_spans))
             self._unsent, self._unsent_spans = [], []
             self._on_chunk(self._chunks[-1])
