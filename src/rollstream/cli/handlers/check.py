@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -15,17 +17,17 @@ from rollstream.check.full import check
 from rollstream.cli import exits
 from rollstream.cli.display.findings import print_findings
 from rollstream.cli.display.notes import show_notes
-from rollstream.config import load_config
+from rollstream.config import Config, load_config
 from rollstream.errors import InputError
 
 _JSON_KEYS = {"error": "errors", "warning": "warnings", "not_checked": "not_checked", "ok": "passed"}
 
 
-def main(path: Path, overrides: Sequence[str], *, as_json: bool) -> int:
+def main(path: Path, overrides: Sequence[str], *, as_json: bool, engine: bool = False) -> int:
     """Run the command, and return its exit status."""
     show_notes()
     with _stdout_to_stderr():
-        findings = _findings(path, overrides)
+        findings = _findings(path, overrides, engine)
     sound = all(finding.status != "error" for finding in findings)
     if as_json:
         lists = {key: [f for f in findings if f.status == status] for status, key in _JSON_KEYS.items()}
@@ -48,7 +50,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _findings(path: Path, overrides: Sequence[str]) -> list[Finding]:
+def _findings(path: Path, overrides: Sequence[str], engine: bool) -> list[Finding]:
     """Return the findings on a config. An invalid one is not sound, but a missing one is bad usage."""
     try:
         config = load_config(path, overrides)
@@ -56,4 +58,31 @@ def _findings(path: Path, overrides: Sequence[str]) -> list[Finding]:
         if not path.is_file():
             raise
         return [Finding("error", "setup", "setup", str(error))]
-    return asyncio.run(check(config))
+    findings = asyncio.run(check(config))
+    return [*findings, *asyncio.run(_engine_findings(config))] if engine else findings
+
+
+async def _engine_findings(config: Config) -> list[Finding]:
+    """Check the engine, with its progress on standard error. A signal ends the check only once it has cleaned up."""
+    from rollstream.engine_check.comparison import check_real_engine
+
+    progress, handler = logging.getLogger("rollstream.engine_check"), logging.StreamHandler()
+    progress.setLevel(logging.INFO)
+    progress.addHandler(handler)
+    task = asyncio.create_task(check_real_engine(config))
+    received: list[int] = []
+
+    def interrupt(number: int) -> None:
+        if not received:
+            task.cancel()
+        received.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise SystemExit(128 + received[0]) from None
+    finally:
+        progress.removeHandler(handler)

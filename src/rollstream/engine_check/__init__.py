@@ -1,0 +1,1 @@
+"""`rollstream check --engine`: proof that the real engine gives true logprobs, also after weight updates."""
