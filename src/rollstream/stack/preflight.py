@@ -37,24 +37,33 @@ def preflight(config: Config, *, listening: bool = False) -> None:
         Executor(config)
         Chain(config)
     if is_local and not listening:
-        check_gpus(config)
+        _check_devices(config)
         for engine in config.engines.values():
             check_engine(engine, config.base)
     check_templates(config)
 
 
-def check_gpus(config: Config) -> None:
-    """Check that the engines of a run on one machine fit `engine.devices`, and warn if they leave a trainer no GPU."""
-    devices = offered_devices(config.engine.devices, is_only_node=True)
-    needs = [(engine_need(e, has_gpus=devices != [], may_grow=False), e.count) for e in config.engines.values()]
-    wanted = round(sum(need.resources.get("GPU", 0) * count for need, count in needs), 4)
-    if devices is not None and wanted > len(devices):
-        raise InputError(f"the engines of all models need {wanted:g} GPUs, and engine.devices lists {len(devices)}")
-    if not wanted or not config.training or config.engine.colocate:
+def warn_if_no_gpu_is_left(config: Config) -> None:
+    """Warn if the engines of a run on one machine take all its GPUs for good, though the run has a trainer."""
+    if config.ray != "local" or not config.training or config.engine.colocate or not (needed := _gpus_needed(config)):
         return
-    installed = len(installed_gpus())
-    if wanted == installed and (devices is not None or len(visible_gpus() or ()) == installed):
+    offered = (visible_gpus() or []) if config.engine.devices is None else config.engine.devices
+    if needed == len(offered) == len(installed_gpus()):
         log.warning(
             "the engines take every GPU of this machine and never free them, so a trainer on one may run out of "
             "memory. Take turns with engine.colocate, or leave the trainer a GPU or a fraction of one: see docs/gpus.md"
         )
+
+
+def _check_devices(config: Config) -> None:
+    devices = offered_devices(config.engine.devices, is_only_node=True)
+    if devices is not None and (needed := _gpus_needed(config)) > len(devices):
+        raise InputError(f"the engines of all models need {needed:g} GPUs, and engine.devices lists {len(devices)}")
+
+
+def _gpus_needed(config: Config) -> float:
+    """Return how many GPUs the engines of all models take together on one machine that has some."""
+    has_gpus, total = config.engine.devices != [], 0.0
+    for engine in config.engines.values():
+        total += engine.count * engine_need(engine, has_gpus=has_gpus, may_grow=False).resources.get("GPU", 0)
+    return round(total, 4)

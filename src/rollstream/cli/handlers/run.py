@@ -13,6 +13,7 @@ from rollstream.cli.display.tracking import track
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
 from rollstream.producers.evals import outstanding
+from rollstream.stack.preflight import warn_if_no_gpu_is_left
 from rollstream.stack.stack import Stack, running
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
@@ -60,6 +61,8 @@ async def _work(
         print(printable(f"Starting {config.name!r} on {engine}. Logs are in {config.dir / 'logs'}"), file=sys.stderr)
         if listen:
             print(f"Serving on {listen}. To add a node: rollstream join {arguments[0]}", file=sys.stderr)
+        else:
+            await asyncio.to_thread(warn_if_no_gpu_is_left, config)
         ledger = await stack.store.ledger()
         if not stay_up and not config.plan:
             if not ledger.submitted and not config.eval:
