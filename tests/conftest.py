@@ -14,7 +14,13 @@ from rollstream.store import Store
 from tests.support.rig import Rig
 from tests.support.servers import RayHead, RedisServer
 
-pytest_plugins = ["tests.support.crashes", "tests.support.obedient", "tests.support.stage", "tests.support.toy"]
+pytest_plugins = [
+    "tests.support.crashes",
+    "tests.support.gpus",
+    "tests.support.obedient",
+    "tests.support.stage",
+    "tests.support.toy",
+]
 
 # Before anything imports Ray, in this process or in one that it starts.
 os.environ.update(QUIET | ray_head.joining_environment())

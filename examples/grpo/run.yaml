@@ -7,7 +7,8 @@
 #
 # Checkpoint and weights take about 3 GB in runs/. To start afresh, as for the other trainer, stop `up` and delete it.
 name: bigger
-engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct}
+# The engine and the trainer take turns, so one GPU is enough. docs/gpus.md has recipes for more.
+engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct, colocate: true}
 sampling: {max_tokens: 1, temperature: 1.0}
 reward: reward.py:answers_first
 runners: {count: 1, slots: 64}

@@ -6,10 +6,12 @@
 #SBATCH --exclusive
 #SBATCH --requeue
 #
-#   sbatch job.sbatch run.yaml python train.py
+#   sbatch job.sbatch run.yaml torchrun --nproc-per-node 8 train.py run.yaml
 #
-# The first node trains. It also keeps Redis and the scheduler, with no GPU, so that the engines go to the other nodes.
-# Set engine.count in run.yaml to the number of engines that they should hold: it is 1 by default.
+# docs/gpus.md has a run.yaml for these three nodes, and the driver that they need. Before the first job, run
+# `rollstream check run.yaml --engine` on one of them.
+# The first node trains. It also keeps Redis and the scheduler, but offers the engines none of its GPUs.
+# Set engine.count in run.yaml to the number of engines that the other nodes should hold: it is 1 by default.
 # The engine's kind is vllm, since `auto` would start on the CPU before those nodes have joined.
 # The trainer calls rs.connect("run.yaml", timeout=600). A job that is requeued resumes, on whichever nodes it gets.
 set -euo pipefail
@@ -23,7 +25,7 @@ stop() {
   done
 }
 
-CUDA_VISIBLE_DEVICES="" rollstream up "$config" engine.kind=vllm --listen &
+rollstream up "$config" engine.kind=vllm 'engine.devices=[]' --listen &
 up=$!
 others=$((SLURM_JOB_NUM_NODES - 1))
 srun --relative=1 --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_ON_NODE" rollstream join "$config" &
