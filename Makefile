@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: bench bytecode demo docs test test-fast test-model test-system test-vllm lint wheels
+.PHONY: bench bytecode check-vllm demo docs test test-fast test-gpu test-model test-system test-vllm lint wheels
 
 demo: $(VENV)/.demo
 	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
@@ -15,10 +16,10 @@ demo: $(VENV)/.demo
 
 # Two workers, since the tests spend half their time waiting for processes. Each has its own Redis and Ray.
 test: bytecode
-	$(PYTEST) -n 2 --dist loadfile -m "not model and not system and not vllm"
+	$(PYTEST) -n 2 --dist loadfile -m "not model and not system and not vllm and not gpu"
 
 test-fast: bytecode
-	$(PYTEST) -m "not slow and not model and not system and not vllm"
+	$(PYTEST) -m "not slow and not model and not system and not vllm and not gpu"
 
 test-model: bytecode
 	$(PYTEST) -m "model and not vllm"
@@ -26,6 +27,13 @@ test-model: bytecode
 # Only the files that have such tests, since others import packages that this environment lacks.
 test-vllm: $(VLLM_VENV)/.vllm
 	$(VLLM_VENV)/bin/python -m pytest -q -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
+
+# GPU_PYTHON names an interpreter that has the packages already. These tests need no Ray.
+test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/.gpu)
+	$(or $(GPU_PYTHON),$(GPU_VENV)/bin/python) -m pytest -q -rs -m gpu tests/gpu
+
+check-vllm: $(VENV)/.dev
+	$(BIN)/python .ci/vllm/check-newest
 
 test-system: bytecode
 	$(PYTEST) -m system -rs
@@ -63,6 +71,12 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	@touch $@
+
+$(GPU_VENV)/.gpu: pyproject.toml
+	@test -n "$(GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install -q -e ".[vllm]" pytest pytest-asyncio pytest-timeout
 	@touch $@
 
 $(VLLM_VENV)/.vllm: pyproject.toml .ci/vllm/requirements.txt .ci/vllm/make-venv

@@ -48,11 +48,12 @@ def toy_rig(toy, rig):
     It waits for the engines, since transformers cannot load models in two threads at once.
     """
 
-    async def start(**given):
+    async def start(limit=120, **given):
         path, settings = toy(**given)
         started = await rig(**settings)
         count = started.config.engine.count
-        await eventually(lambda: started.scheduler.leader and len(started.scheduler.leader.dispatcher.engines) == count)
+        scheduler = started.scheduler
+        await eventually(lambda: scheduler.leader and len(scheduler.leader.dispatcher.engines) == count, limit)
         started.path = path
         return started
 
