@@ -5,6 +5,7 @@ several active adapters are all folded into it, since vLLM ignores some of those
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from rollstream.errors import InputError
 from rollstream.weights.architecture import Architecture
-from rollstream.weights.checkpoint import save
+from rollstream.weights.checkpoint import Tensors, headers_in, save, tensors_of
 from rollstream.weights.checks import check_values, sample_of
 from rollstream.weights.conversion import conversions, renamed
 from rollstream.weights.sources import lora
@@ -29,7 +30,7 @@ def write_adapter(source: Source | Path, layout: Layout | None, architecture: Ar
     import torch
 
     if isinstance(source, Path) and lora.has_adapter(source):
-        source = of_model(lora.load_adapter(source, architecture.on_meta(), architecture.name))
+        source = _open_saved(source, architecture)
     if isinstance(source, Path) or not (layers := list(lora.active_layers(source))):
         raise InputError(
             "with `training.weights: adapter`, publish a peft model whose LoRA adapter is active and not merged, "
@@ -62,6 +63,17 @@ def write_adapter(source: Source | Path, layout: Layout | None, architecture: Ar
     targets = sorted({name.rpartition(".")[2] for name in factors})
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets, "bias": "none"}
     (folder / lora.ADAPTER_CONFIG).write_text(json.dumps(settings))
+
+
+def _open_saved(folder: Path, architecture: Architecture) -> Source:
+    """Open a saved adapter without loading its base model. peft reads its settings, and the folder has its values."""
+    source = of_model(lora.load_adapter(folder, architecture.on_meta(), architecture.name))
+    on_meta, saved = source.tensors, tensors_of(headers_in(folder))
+
+    def read(name: str) -> Any:
+        return saved.read(name.replace(".default.", ".")) if ".lora_" in name else on_meta.read(name)
+
+    return replace(source, tensors=Tensors(on_meta.shapes, read))
 
 
 def _check_only_lora(source: Source, layers: list[lora.LoraLayer]) -> None:
