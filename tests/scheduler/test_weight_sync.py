@@ -297,6 +297,35 @@ async def test_a_colocated_engine_that_refuses_a_version_is_asleep_again(rig, mo
     assert await sampled_by(rig, 2) == {2}
 
 
+async def test_a_sleeping_engine_is_woken_by_the_load_and_keeps_the_folder_to_wake_with(rig, monkeypatch):
+    calls = []
+
+    async def wake_and_load(engine, folder, version):
+        calls.append(folder)
+        await engine.load(folder, version)
+
+    monkeypatch.setattr(SimEngine, "wake_and_load", wake_and_load)
+    monkeypatch.setattr(SimEngine, "wake", Mock(side_effect=AssertionError("the old weights were woken first")))
+    rig = await rig(engine={"colocate": True}, training=SYNCHRONOUS | {"weights": "delta"})
+    await rig.run.submit(tasks(6))
+    async for step in rig.run.reader().steps(timeout=60):
+        assert all(folder.is_dir() for folder in calls[-1:])
+        if step.number == 3:
+            break
+        await rig.run.publish_weights({"w": np.full(1000, step.number)}, step=step.number)
+    assert len(calls) == 2 and calls[1].parent != calls[0].parent
+
+
+async def test_an_engine_for_adapters_takes_no_full_weights_that_a_new_one_would_lack(rig):
+    rig = await all_up(await rig(training={"weights": "adapter"}))
+    version = await rig.store.weights.publish(1, "from-before-the-change", "folder")
+
+    async def refusal():
+        return (await rig.store.weights.versions([version]))[version].error
+
+    assert "its kind is `full`, and `training.weights` is `adapter`" in await eventually(refusal)
+
+
 def test_colocation_needs_a_trainer_that_takes_turns(make_config):
     with pytest.raises(InputError, match="max_staleness: 0"):
         make_config(engine={"colocate": True}, training={"max_staleness": 1})
