@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, large_groups, occupancy, targets, throughput
+from benchmarks import footprint, large_groups, occupancy, targets, throughput, weight_updates
 from benchmarks.harness import Figures
 
 OURS = {
@@ -30,6 +30,10 @@ OURS = {
         footprint.idle,
         footprint.million,
         large_groups.large_group,
+        weight_updates.full_weights,
+        weight_updates.delta_weights,
+        weight_updates.sharded_weights,
+        weight_updates.optimiser_step,
     )
 }
 _PYTHON = [sys.executable, "-m"]

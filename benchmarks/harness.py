@@ -1,6 +1,7 @@
 """The benchmarks' tasks, and a real stack on the `sim` engine with the ledger, fencing, advantages and archive on."""
 
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
@@ -56,3 +57,9 @@ async def resident_mib(run: AsyncRun, *roles: str) -> float:
     """Return the total resident memory of the run's processes that have these roles."""
     pids = {process["pid"] for process in (await run.status())["processes"] if process["role"] in roles}
     return sum(psutil.Process(pid).memory_info().rss for pid in pids) / 2**20
+
+
+def peak_bytes(pid: int) -> int:
+    """Return the most memory that a process has had resident, as Linux records it."""
+    (kib,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kib) * 1024

@@ -1,26 +1,18 @@
 """The benchmark of one very large group among small ones: its time, each process's memory, and the longest script."""
 
 import asyncio
-import re
 import time
-from pathlib import Path
 
 import psutil
 from redis.asyncio import Redis
 
 import rollstream as rs
-from benchmarks.harness import REPEATS, Figures, stack
+from benchmarks.harness import REPEATS, Figures, peak_bytes, stack
 from benchmarks.workflows import SAMPLES
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.address import resolve
 
 SIZE = 10**9
-
-
-def _peak_bytes(pid: int) -> int:
-    """Return the most memory that a process has had resident, as Linux records it."""
-    (kib,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kib) * 1024
 
 
 async def _among_small_groups(run: AsyncRun) -> dict[str, float]:
@@ -63,7 +55,7 @@ async def large_group() -> Figures:
             pids = {process["role"]: process["pid"] for process in (await run.status())["processes"]}
             pids["reader"] = psutil.Process().pid
             found |= {
-                f"{role}_peak": _peak_bytes(pids[role]) / SIZE for role in ("runner", "pipeline", "redis", "reader")
+                f"{role}_peak": peak_bytes(pids[role]) / SIZE for role in ("runner", "pipeline", "redis", "reader")
             }
             for name, value in (found | {"longest_command_ms": slowest / 1000}).items():
                 figures.setdefault(name, []).append(value)
