@@ -41,6 +41,7 @@ async def server(tmp_path, monkeypatch):
     (tmp_path / "tokenizer_config.json").write_text("{}")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     state = SimpleNamespace(complete=answering(GOOD), label=None, device="cuda", length=64, calls=[], engines=[])
+    state.model = {}
 
     async def handle(request):
         state.calls.append(request.path)
@@ -54,7 +55,12 @@ async def server(tmp_path, monkeypatch):
             raise web.HTTPNotFound
         if request.path == "/update_weight_version":
             state.label = (await request.json())["new_version"]
-        settings = {"parallel_config": {}, "device_config": {"device_type": state.device}}
+        settings = {
+            "model_config": {"quantization": None} | state.model,
+            "load_config": {"load_format": "auto"},
+            "parallel_config": {"enable_eplb": False},
+            "device_config": {"device_type": state.device},
+        }
         return web.json_response({"weight_version": state.label, "vllm_config": settings, "results": [None]})
 
     app = web.Application()
@@ -242,6 +248,12 @@ async def test_weights_are_refused_where_the_server_cannot_take_them_safely(serv
 
     server.label, server.device = "default", "cpu"
     with pytest.raises(InputError, match="--worker-extension-cls"):
+        await (await server.start()).load(tmp_path, 1)
+    server.device, server.model = "cuda", {"word_embeddings_untied_by_checkpoint": True}
+    with pytest.raises(InputError, match=r"untied .* --worker-extension-cls"):
+        await (await server.start()).load(tmp_path, 1)
+    server.model = {"quantization": "fp8"}
+    with pytest.raises(InputError, match=r"quantised \(fp8\).* 16-bit checkpoint"):
         await (await server.start()).load(tmp_path, 1)
     assert "/pause" not in server.calls
 

@@ -2,16 +2,14 @@
 
 import asyncio
 import shutil
-from contextlib import asynccontextmanager
 
 import numpy as np
 import pytest
 
-from rollstream.config.engine import EngineConfig
 from rollstream.engines.protocol import Request
-from rollstream.engines.registry import make_engine
 from rollstream.errors import InputError, RollstreamError
 from rollstream.wire import Sampling
+from tests.support.started import started
 
 pytestmark = pytest.mark.slow
 
@@ -27,16 +25,6 @@ ARCHITECTURES = {
     "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},  # state other than keys and values
 }
 PROMPT = np.array([5, 6, 7], np.int32)
-
-
-@asynccontextmanager
-async def started(model, **settings):
-    engine = make_engine(EngineConfig(kind="transformers", model=str(model), **settings))
-    try:
-        await engine.start()
-        yield engine
-    finally:
-        await engine.close()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

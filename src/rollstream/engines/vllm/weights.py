@@ -13,7 +13,7 @@ def sleep_level(settings: Any, colocate: bool) -> int:
     A reload restores neither adapters nor a draft model. Only under `engine.colocate` does the last folder stay.
     """
     model = settings.model_config
-    loses = settings.lora_config or settings.speculative_config or model.sleep_preserve_parameter_names
+    loses = settings.lora_config or settings.speculative_config
     obstacle = reload_obstacle(
         model.quantization, settings.load_config.load_format, settings.parallel_config.enable_eplb
     )
