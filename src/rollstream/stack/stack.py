@@ -32,6 +32,7 @@ from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
 from rollstream.store.tasks.cleanups import Cleanups
 from rollstream.util.aio import cancel, race
 from rollstream.weights.cleanup import remove_unannounced
+from rollstream.weights.transports.leftovers import sweeping_afterwards
 
 _EMBEDDED_RETRY_TIMEOUT = 300.0  # The embedded server may have a long log to replay.
 _EXTERNAL_RETRY_TIMEOUT = 5.0
@@ -197,6 +198,7 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
         lock = await exits.enter_async_context(locked(config.dir))
         runtime = exits.enter_context(runtime_dir(config.dir))
         exits.enter_context(_cleaning_up(config, lock))
+        exits.enter_context(sweeping_afterwards())
         supervisor = exits.enter_context(Supervisor(config.dir, runtime))
         lock.on_loss = supervisor.abort
         exits.enter_context(bounded_logs(supervisor, config.dir, runtime, config.logs.max_bytes))

@@ -15,4 +15,4 @@ async def remove_unannounced(store: Store, folder: Path) -> None:
     abandoned = transport.abandoned()
     announced = {publication.name for publication, _ in (await store.weights.view()).kept}
     await asyncio.to_thread(transport.prune, abandoned - announced, announced)
-    await asyncio.to_thread(sweep_temporary, store.cluster_id)
+    await asyncio.to_thread(sweep_temporary)

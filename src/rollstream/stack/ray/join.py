@@ -24,6 +24,7 @@ from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, p
 from rollstream.stack.ray.sessions import bounded_logs
 from rollstream.stack.supervision.runtime import scratch_dir, sweep_scratch
 from rollstream.stack.supervision.supervisor import Supervisor
+from rollstream.weights.transports.leftovers import sweeping_afterwards
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +160,7 @@ def _start_node(
     """Start a supervised node, and yield its supervisor and the file that appears once it is ready."""
     with (
         scratch_dir(target) as runtime,
+        sweeping_afterwards(),
         Supervisor(runtime) as supervisor,
         bounded_logs(supervisor, runtime, runtime, logs.max_bytes),
     ):

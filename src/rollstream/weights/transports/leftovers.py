@@ -42,7 +42,7 @@ def remove(paths: Iterable[Path]) -> None:
 @contextmanager
 def temporary_folder(run_id: str, parent: Path | None = None) -> Iterator[Path]:
     """Yield a folder for one of the run's publications, and remove it afterwards. Without `parent` it is private."""
-    sweep_temporary(run_id, parent)
+    sweep_temporary(parent)
     folder = Path(parent or tempfile.gettempdir(), f"rollstream-{run_id}-{new_tag()}")
     folder.mkdir(mode=0o777 if parent else 0o700)
     try:
@@ -51,9 +51,18 @@ def temporary_folder(run_id: str, parent: Path | None = None) -> Iterator[Path]:
         remove([folder])
 
 
-def sweep_temporary(run_id: str, parent: Path | None = None) -> None:
-    """Remove the run's temporary folders that killed processes have left on this machine."""
-    remove(abandoned(Path(parent or tempfile.gettempdir()).glob(f"rollstream-{run_id}-*")))
+def sweep_temporary(parent: Path | None = None) -> None:
+    """Remove the temporary folders that killed processes have left on this machine, whichever run they were of."""
+    remove(abandoned(Path(parent or tempfile.gettempdir()).glob("rollstream-*")))
+
+
+@contextmanager
+def sweeping_afterwards() -> Iterator[None]:
+    """Sweep after a block that stops engines. They are killed, and each may have had a copy of the model."""
+    try:
+        yield
+    finally:
+        sweep_temporary()
 
 
 def _pid_space() -> str:
