@@ -50,11 +50,11 @@ def received(tmp_path):
     """Return a function that publishes weights for a model, and returns the tensors that its engine would load."""
     transports, names = Transports(tmp_path, "run", "id"), (f"step-{number}" for number in range(100))
 
-    def publish(model, weights, dtype="float32", **args):
+    def publish(model, weights, dtype="float32", as_they_are=False, **args):
         config, name = EngineConfig(model=str(model), args=args), next(names)
         layout = model_layout(config, dtype)
         with transports.get("folder").sending(name) as folder:
-            write_full(open_source(weights), layout, Architecture(config.model, {}), folder)
+            write_full(open_source(weights), None if as_they_are else layout, Architecture(config.model, {}), folder)
         publication = Published(position=0, time=0, version=1, step=1, name=name, transport="folder")
         with (fetched := fetch([publication], None, transports, config, layout)).files:
             tensors = read(fetched.folder)
@@ -89,6 +89,8 @@ def test_names_from_older_releases_of_transformers_are_kept(checkpoints, receive
     assert any(name.startswith(new) for name in read(trained))
     for weights in (model, model.state_dict(), trained):
         assert_same(received(served, weights), read(trained))
+    # Release 0.1.0 published the model's own names, and a run may have such a version stored.
+    assert_same(received(served, model.state_dict(), as_they_are=True), read(trained))
 
 
 def test_experts_that_are_stored_transposed_are_sent_so(received, tmp_path):

@@ -49,6 +49,10 @@ def headers_in(folder: Path) -> dict[str, Stored]:
     return headers_of(paths)
 
 
+def shapes_in(folder: Path) -> Shapes:
+    return {name: each.shape for name, each in headers_in(folder).items()}
+
+
 def headers_of(paths: Iterable[Path]) -> dict[str, Stored]:
     """Describe the tensors of these files. Raises InputError if one is truncated, or if a tensor is in two."""
     stored: dict[str, Stored] = {}

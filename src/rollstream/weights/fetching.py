@@ -7,10 +7,12 @@ from pathlib import Path
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, UnavailableError
-from rollstream.weights.checkpoint import headers_in, tensors_of, write_index, write_shards
-from rollstream.weights.checks import check_fit, check_reloadable, left_out
+from rollstream.weights.architecture import Architecture
+from rollstream.weights.checkpoint import headers_in, shapes_in, tensors_of, write_index, write_shards
+from rollstream.weights.checks import check_reloadable, left_out, misfits
 from rollstream.weights.delta import apply_deltas
 from rollstream.weights.layout import own_checkpoint
+from rollstream.weights.sources.full import write_full
 from rollstream.weights.transports.leftovers import temporary_folder
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire.journal import Published
@@ -62,12 +64,14 @@ def fetch(
                 else:
                     raise UnavailableError(f"version {chain[0].version} is a delta, and its base is gone")
                 apply_deltas(base, [fetched(delta, inputs) for delta in deltas], published := new_folder())
-        folder, stored = published, headers_in(published)
+        folder, shapes = published, shapes_in(published)
         if layout and publication.kind != "adapter":
             check_reloadable(layout)
-            check_fit(shapes := {name: each.shape for name, each in stored.items()}, layout)
-            if missing := left_out(shapes, layout):
-                _complete(published, missing, config, folder := new_folder())
+            if misfits(shapes, layout):
+                # Release 0.1.0 stored weights under transformers' default names. Any other misfit is refused here.
+                write_full(published, layout, Architecture(config.model, config.args), folder := new_folder())
+            if missing := left_out(shapes_in(folder), layout):
+                _complete(folder, missing, config, folder := new_folder())
         return Fetched(publication.name, published, folder, files.pop_all())
 
 

@@ -41,12 +41,12 @@ class Source:
 
 
 def open_source(weights: Any) -> Source | Path | None:
-    """Return the source, or the path if `weights` is a folder. For a sharded source this is a collective."""
+    """Return the source, a folder's path, or None for no weights. For a sharded source this is a collective."""
     if weights is None or isinstance(weights, str | os.PathLike):
         return None if weights is None else Path(weights)
     torch, sharded = sys.modules.get("torch"), is_sharded(weights)
     if isinstance(weights, Mapping):
-        return _of_state_dict(weights, sharded)
+        return _of_state_dict(weights, sharded) if weights else None
     if torch and isinstance(weights, torch.nn.Module):
         return of_model(weights, sharded)
     raise InputError(f"publish_weights takes a model, a state dict or a folder, not a {type(weights).__name__}")
