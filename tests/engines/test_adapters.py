@@ -65,6 +65,8 @@ class Served:
 
         self.engine, self.kind, self.scratch, self._rename = engine, engine.config.kind, scratch, rename
         self.models = [with_lora(load_tiny_model(folder))]
+        self.long = 120 if self.kind == "vllm" else 250
+        """The length of a reply that outlasts a few updates."""
 
     @property
     def version(self):
@@ -142,7 +144,7 @@ async def test_each_adapter_replaces_the_last_also_for_a_cached_prompt_and_after
 
 async def test_running_requests_finish_on_their_own_adapter_which_is_then_released(served):
     await served.update()
-    old, requests = served.version, [ask(ids(9, n), n, tokens=500) for n in range(3)]
+    old, requests = served.version, [ask(ids(9, n), n, tokens=served.long) for n in range(3)]
     whole = asyncio.create_task(served.engine.generate(requests[0]))
     first, chunks = await served.stream(requests[1])
     await served.update()
@@ -151,7 +153,7 @@ async def test_running_requests_finish_on_their_own_adapter_which_is_then_releas
     await served.update()  # This is more versions than vLLM has slots.
     await served.assert_current()
     for request, task, version in zip(requests, (whole, first, second), (old, old, old + 1), strict=True):
-        assert (await task).spans == [(0, 500, version)]
+        assert (await task).spans == [(0, served.long, version)]
         served.assert_exact(request, await task)
     assert {version for chunk in chunks for *_, version in chunk.spans} == {old}
     await assert_holds_one(served)
@@ -166,10 +168,10 @@ async def assert_holds_one(served):
 
 async def test_an_adapter_is_released_when_its_last_request_is_cancelled_or_meets_a_stop_string(served):
     await served.update()
-    cancelled, _ = await served.stream(ask(ids(9), tokens=500))
+    cancelled, _ = await served.stream(ask(ids(9), tokens=served.long))
     await served.update()
     cancelled.cancel()
-    stopped = asyncio.create_task(served.engine.generate(ask(ids(9), tokens=500, stop=("a", "b"))))
+    stopped = asyncio.create_task(served.engine.generate(ask(ids(9), tokens=served.long, stop=("a", "b"))))
     await served.update()
     assert (await stopped).finish_reason == "stop"
     await assert_holds_one(served)
@@ -177,8 +179,8 @@ async def test_an_adapter_is_released_when_its_last_request_is_cancelled_or_meet
 
 
 async def test_in_flight_running_requests_move_to_the_new_adapter(served):
-    old, requests = served.version, [ask(ids(9, n), n, tokens=400) for n in range(2)]
-    constrained = asking(ask(ids(9), 0, 400, False), constraint=Constraint(regex="[a-c]{450}"))
+    old, requests = served.version, [ask(ids(9, n), n, tokens=served.long) for n in range(2)]
+    constrained = asking(ask(ids(9), 0, served.long, False), constraint=Constraint(regex="[a-c]{450}"))
     matching, _ = await served.stream(constrained)
     whole = asyncio.create_task(served.engine.generate(requests[0]))
     streamed, chunks = await served.stream(requests[1])

@@ -84,6 +84,13 @@ async def test_weights_that_diverged_fail_requests_and_can_be_replaced(tiny_mode
         assert (await engine.generate(Request(PROMPT, Sampling(1), 0))).spans == [(0, 1, 3)]
 
 
+async def test_a_quantised_model_refuses_weights(tiny_model):
+    async with started(tiny_model) as engine:
+        engine._model.hf_quantizer = object()  # transformers sets this, with packages that the tests do not have.
+        with pytest.raises(InputError, match="16-bit checkpoint"):
+            await engine.load(tiny_model, 1)
+
+
 async def test_a_failed_forward_pass_fails_what_runs_and_marks_the_engine_dead(tiny_model):
     def out_of_memory(*_):
         raise MemoryError("no room for the batch")

@@ -51,7 +51,6 @@ class Extension:
         manager = self.model_runner.lora_manager._adapter_manager
         mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
         mapper = mapper and mapper.get_rename_mapper()
-        # The output layer is not among these: vLLM adapts one row of logits for each request, so scores would be wrong.
         linear = [name for name, layer in manager.modules.items() if isinstance(layer, BaseLinearLayerWithLoRA)]
         adapted = {part for name in linear for part in (name, *manager.packed_modules.get(name, ()))}
         if self.model_config.use_mla:
