@@ -1,12 +1,14 @@
 """Real engines match a forward pass after each kind of publication, and after a replacement has caught up.
 
-By default a few cases run, which between them have each engine, dtype and kind. ROLLSTREAM_TEST_ALL=1 runs them all,
+By default a few cases run, which between them have each engine, dtype and model. ROLLSTREAM_TEST_ALL=1 runs them all,
 and `-s` prints the largest errors.
 """
 
+import copy
 import itertools
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,9 +23,8 @@ PROMPTS = ["what is 2 + 2?", "a prompt that is long enough to be kept in a prefi
 
 
 def cases(*usual):
-    marks = {"vllm": pytest.mark.vllm, "transformers": pytest.mark.system}
-    every = itertools.product(marks, TOLERANCE, ("dense", "tied", "moe"))
-    chosen = every if EVERY_CASE else usual
+    marks = {"transformers": pytest.mark.slow, "vllm": pytest.mark.vllm}
+    chosen = itertools.product(marks, TOLERANCE, ("dense", "tied", "moe")) if EVERY_CASE else usual
     return pytest.mark.parametrize(
         ("kind", "dtype", "architecture"), [pytest.param(*case, marks=marks[case[0]]) for case in chosen]
     )
@@ -32,37 +33,49 @@ def cases(*usual):
 class Trainer:
     """Changes a model and publishes it, and holds what the run then delivers to that model and to the one before."""
 
-    def __init__(self, run, model, dtype):
-        self.run, self.model, self.dtype = run, model, dtype
-        self._groups, self._step = run.reader().groups(timeout=400), 0
-        self._before = None
-        self.errors, self.stale_errors = {}, []
+    def __init__(self, folder, kind, dtype, architecture, weights):
+        from tests.support.tiny import load_tiny_model, save_tiny_model, with_lora
 
-    def publish(self, kind, share=1.0, spread=0.1):
-        import copy
+        save_tiny_model(folder, architecture=architecture, dtype=dtype)
+        self.model = with_lora(load_tiny_model(folder)) if weights == "adapter" else load_tiny_model(folder)
+        self.settings = {
+            "engine": {"kind": kind, "model": str(folder), "args": {"dtype": dtype}},
+            "sampling": {"max_tokens": 16, "ignore_eos": True},
+            "training": {"weights": weights},
+        }
+        self._name, self._dtype, self._step = f"{kind} {dtype} {architecture}", dtype, 0
 
+    def connect(self, run):
+        self.run, self._groups = run, run.reader().groups(timeout=400)
+
+    async def publish(self, kind, **how):
         import torch
 
         from tests.support.tiny import perturb
 
         self._before, self._step = copy.deepcopy(self.model), self._step + 1
-        perturb(self.model, self._step, share, spread)
+        perturb(self.model, self._step, *((0.05, 0.2) if kind == "delta" else ()))
         if kind != "adapter":
-            self.model.to(getattr(torch, self.dtype)).float()
-        assert self.run.publish_weights(self.model, step=self._step, timeout=400).kind == kind
+            self.model.to(getattr(torch, self._dtype)).float()
+        assert (await self.run.publish_weights(self.model, step=self._step, timeout=400, **how)).kind == kind
 
-    def assert_served(self, label):
-        self.run.submit([rs.Task(prompt=prompt, n=4) for prompt in PROMPTS])
-        experiences = [each for _ in PROMPTS for each in next(self._groups).experiences]
+    async def assert_served(self, label):
+        await self.run.submit([rs.Task(prompt=prompt, n=4) for prompt in PROMPTS])
+        experiences = [each for _ in PROMPTS for each in (await anext(self._groups)).experiences]
         assert {int(version) for each in experiences for version in each.versions} == {self._step}
         error, stale = largest_error(self.model, experiences), largest_error(self._before, experiences)
-        assert error < TOLERANCE[self.dtype] < stale / 2
-        self.errors[label] = max(error, self.errors.get(label, 0))
-        self.stale_errors.append(stale)
+        print(f"\n{self._name}, {label}: {error:.1e}, and {stale:.2f} against the version before")
+        assert error < TOLERANCE[self._dtype] < stale / 2
 
-    def kill_engine(self):
-        (pid,) = [each["pid"] for each in self.run.status()["processes"] if each["role"] == "engine"]
-        os.kill(pid, signal.SIGKILL)
+    async def go_through_a_chain_of_deltas(self, kill, **how):
+        for kind in ("full", "delta", "delta"):
+            await self.publish(kind, **how)
+            await self.assert_served(kind)
+        await kill()
+        await self.assert_served("replaced")
+        await self.publish("delta", **how)
+        await self.assert_served("replaced, then delta")
+        assert (await self.run.status())["engines"]["restarts"] == 1
 
 
 def largest_error(model, experiences):
@@ -73,51 +86,45 @@ def largest_error(model, experiences):
 
 
 @pytest.fixture
-def train(kind, dtype, architecture, ray_address, tmp_path):
-    """Return a function that starts a run with this `training.weights`, and returns its `Trainer`."""
-    from tests.support.tiny import load_tiny_model, save_tiny_model, with_lora
+def train(kind, dtype, architecture, rig, tmp_path):
+    """Return a function that starts a run on this event loop, and returns its trainer and a way to kill its engine."""
 
-    folder, trainers = save_tiny_model(tmp_path / "model", architecture=architecture, dtype=dtype), []
+    async def start(weights):
+        trainer = Trainer(tmp_path / "model", kind, dtype, architecture, weights)
+        # The engine imports its packages in this process, which may keep its heartbeat waiting.
+        started = await rig(**trainer.settings, runners={"count": 1}, scheduler={"heartbeat": 120})
+        trainer.connect(started.run)
+        return trainer, lambda: started.live("engine")[0].kill()
 
-    def start(weights):
-        settings = {
-            "engine": {"kind": kind, "model": str(folder), "args": {"dtype": dtype}},
-            "sampling": {"max_tokens": 24, "ignore_eos": True},
-            "training": {"weights": weights, "transport": "ray" if dtype == "bfloat16" else "folder"},
-        }
-        model = with_lora(load_tiny_model(folder)) if weights == "adapter" else load_tiny_model(folder)
-        trainers.append(Trainer(rs.start(write_config(tmp_path, dir="run", ray=ray_address, **settings)), model, dtype))
-        return trainers[-1]
-
-    yield start
-    for trainer in trainers:
-        trainer.run.close()
-        errors = ", ".join(f"{label} {error:.1e}" for label, error in trainer.errors.items())
-        stale = min(trainer.stale_errors, default=np.nan)
-        print(f"\n{kind} {dtype} {architecture}: {errors}; against the version before, at least {stale:.2f}")
+    with mock.patch.dict(os.environ):  # vLLM sets variables that other tests' processes should not inherit.
+        yield start
 
 
-@cases(("vllm", "bfloat16", "moe"), ("transformers", "float32", "tied"))
-def test_full_weights_and_deltas_also_after_a_kill_in_the_middle_of_a_chain(train):
-    trainer = train("delta")
-    trainer.publish("full")
-    trainer.assert_served("full")
+@cases(("transformers", "float32", "tied"), ("transformers", "bfloat16", "moe"), ("vllm", "bfloat16", "moe"))
+async def test_full_weights_and_deltas_also_after_a_kill_in_the_middle_of_a_chain(train):
+    trainer, kill = await train("delta")
+    await trainer.go_through_a_chain_of_deltas(kill)
+
+
+@cases(("transformers", "bfloat16", "dense"), ("vllm", "bfloat16", "moe"))
+async def test_adapters(train, kind, architecture):
+    trainer, kill = await train("adapter")
     for _ in range(2):
-        trainer.publish("delta", share=0.05, spread=0.2)
-        trainer.assert_served("delta")
-    trainer.kill_engine()
-    trainer.assert_served("killed")
-    trainer.publish("delta", share=0.05, spread=0.2)
-    trainer.assert_served("killed")
-    assert trainer.run.status()["engines"]["restarts"] == 1
-
-
-@cases(("vllm", "bfloat16", "moe"), ("transformers", "bfloat16", "dense"))
-def test_adapters(train, kind, architecture):
-    trainer = train("adapter")
-    for _ in range(2):
-        trainer.publish("adapter")
-        trainer.assert_served("adapter")
+        await trainer.publish("adapter")
+        await trainer.assert_served("adapter")
     if kind == "transformers" or (EVERY_CASE and architecture == "tied"):
-        trainer.kill_engine()
-        trainer.assert_served("killed")
+        await kill()
+        await trainer.assert_served("replaced, adapter")
+
+
+@pytest.mark.system
+async def test_deltas_through_ray_when_the_engines_process_is_killed(ray_address, tmp_path):
+    trainer = Trainer(tmp_path / "model", "transformers", "bfloat16", "tied", "delta")
+    async with rs.start_async(write_config(tmp_path, dir="run", ray=ray_address, **trainer.settings)) as run:
+
+        async def kill():
+            (pid,) = [each["pid"] for each in (await run.status())["processes"] if each["role"] == "engine"]
+            os.kill(pid, signal.SIGKILL)
+
+        trainer.connect(run)
+        await trainer.go_through_a_chain_of_deltas(kill, transport="ray")
