@@ -4,6 +4,8 @@ VLLM_VENV ?= .venv-vllm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
+# Two workers, each with its own Redis and Ray. They take files in the order of tests/conftest.py.
+BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
@@ -14,9 +16,8 @@ demo: $(VENV)/.demo
 	@PATH="$(abspath $(BIN)):$$PATH" rollstream run runs/demo/run.yaml dir=data
 	@echo "(To have the rollstream command, first type: source $(BIN)/activate)"
 
-# Two workers, since the tests spend half their time waiting for processes. Each has its own Redis and Ray.
 test: bytecode
-	$(PYTEST) -n 2 --dist loadfile -m "not model and not system and not vllm and not gpu"
+	$(PYTEST) $(BY_FILE) -m "not model and not system and not vllm and not gpu"
 
 test-fast: bytecode
 	$(PYTEST) -m "not slow and not model and not system and not vllm and not gpu"
@@ -26,7 +27,7 @@ test-model: bytecode
 
 # Only the files that have such tests, since others import packages that this environment lacks.
 test-vllm: $(VLLM_VENV)/.vllm
-	$(VLLM_VENV)/bin/python -m pytest -q -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
+	$(VLLM_VENV)/bin/python -m pytest -q $(BY_FILE) -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
 
 # GPU_PYTHON names an interpreter that has the packages already. These tests need no Ray.
 test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/.gpu)
@@ -35,8 +36,9 @@ test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/.gpu)
 check-vllm: $(VENV)/.dev
 	$(BIN)/python .ci/vllm/check-newest
 
+# The tests of containers, drills and frozen stacks are one xdist group, so that no two of them run at once.
 test-system: bytecode
-	$(PYTEST) -m system -rs
+	$(PYTEST) -n 2 --dist loadgroup -m system -rs
 
 # The tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source again.
 bytecode: $(VENV)/.dev

@@ -1,5 +1,6 @@
 """Fixtures that every area shares. Redis is always real; `rig` leaves out only Ray."""
 
+import gc
 import os
 import secrets
 import tempfile
@@ -26,6 +27,16 @@ pytest_plugins = [
 os.environ.update(QUIET | ray_head.joining_environment())
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# As in the services. With torch and transformers loaded, the default spends a tenth of this process's time collecting.
+gc.set_threshold(50_000, 10, 10)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Have parallel workers take the files with slow tests first, so that neither is left alone with a long one."""
+    if hasattr(config, "workerinput"):
+        slow = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,7 @@ from tests.support.containers import (
 )
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(2400), pytest.mark.xdist_group("heavy")]
 
 FILES = {"cpu": ["compose.yaml"], "gpu": ["compose.yaml", "compose.gpu.yaml"]}
 

@@ -20,7 +20,7 @@ from tests.support.containers import (
 from tests.support.rig import tasks
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1200), pytest.mark.xdist_group("heavy")]
 
 PASSWORD = "p@ss/w0rd#of:the%user"
 SETTINGS = f"""

@@ -12,6 +12,7 @@ from tests.support.command import COMMAND, rollstream
 
 
 @pytest.mark.system
+@pytest.mark.xdist_group("heavy")
 def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fault(tmp_path):
     kinds = [kind.name for kind in KINDS]
     short = ("--faults", len(kinds), "--tasks", 50 * len(kinds), "--overlap", 4)
@@ -29,6 +30,7 @@ def test_nothing_is_lost_duplicated_corrupt_or_too_stale_under_every_kind_of_fau
 
 
 @pytest.mark.system
+@pytest.mark.xdist_group("heavy")
 def test_episodes_go_on_when_a_runner_an_engine_and_the_whole_stack_are_killed(tmp_path):
     short = ("--episodes", "--faults", "3", "--tasks", "36", "--episode-seconds", "15")
     command = [*COMMAND, "drill", *short, "--keep", str(tmp_path / "drill"), "--json"]

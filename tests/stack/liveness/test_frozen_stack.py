@@ -20,7 +20,7 @@ from tests.support.processes import alive
 from tests.support.staged_run import pass_stage, staged_config
 from tests.support.waiting import eventually, until
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1200), pytest.mark.xdist_group("heavy")]
 
 HEARTBEAT = "scheduler.heartbeat=4"
 PTRACE_SEIZE, PTRACE_INTERRUPT, ALL_CHILDREN = 0x4206, 0x4207, 0x40000000

@@ -9,7 +9,7 @@ from tests.support.command import write_config
 from tests.support.containers import TIMEOUT, docker, image, readable
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1800), pytest.mark.xdist_group("heavy")]
 
 WORKFLOW = """
 import os, pathlib, socket
