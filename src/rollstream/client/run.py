@@ -19,7 +19,7 @@ from rollstream.monitoring.status import status
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.util.bridge import Bridge
-from rollstream.weights.publisher import Delivery, Offer, Publisher, Sent
+from rollstream.weights.publisher import Delivery, PublishCall, Publisher, Sent
 from rollstream.wire import Kind, Task
 from rollstream.wire.calls import Call
 from rollstream.wire.journal import Closing
@@ -77,14 +77,14 @@ class AsyncRun:
         self, weights: Any, *, step: int, wait: bool = True, timeout: float | None = None, **how: Unpack[Delivery]
     ) -> AsyncPublication:
         """Send the engines new weights. See `Run.publish_weights`."""
-        offer = Offer(weights, step)
-        publication = self._publication(offer, await self._publisher.publish(offer, timeout, how))
+        call = PublishCall(weights, step)
+        publication = self._publication(call, await self._publisher.publish(call, timeout, how))
         if wait:
             await publication.wait(timeout)
         return publication
 
-    def _publication(self, offer: Offer, outcome: Sent | Exception | None) -> AsyncPublication:
-        return AsyncPublication(self._store, offer.finish(outcome), offer.step, offer.began)
+    def _publication(self, call: PublishCall, outcome: Sent | Exception | None) -> AsyncPublication:
+        return AsyncPublication(self._store, call.finish(outcome), call.step, call.began)
 
     async def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
         """Return the scores of every eval so far. See `Run.evaluations`."""
@@ -198,9 +198,9 @@ class Run:
             WaitTimeoutError: One of the waits ran out. Unless it was the load, nothing is published.
         """
         # The state dict is taken on the caller's thread, which has the trainer's current GPU.
-        offer = Offer(weights, step)
-        outcome = self._bridge.run(self._inner._publisher.publish(offer, timeout, how))
-        publication = Publication(self._inner._publication(offer, outcome), self._bridge)
+        call = PublishCall(weights, step)
+        outcome = self._bridge.run(self._inner._publisher.publish(call, timeout, how))
+        publication = Publication(self._inner._publication(call, outcome), self._bridge)
         if wait:
             publication.wait(timeout)
         return publication

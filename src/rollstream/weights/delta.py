@@ -36,7 +36,7 @@ class _Block(NamedTuple):
     size: int
 
 
-class _Change(NamedTuple):
+class _Patch(NamedTuple):
     """Where `delta.bin` has the compressed XOR of a block, and the CRC-32 of the block's new bytes."""
 
     start: int
@@ -44,13 +44,13 @@ class _Change(NamedTuple):
     crc: int
 
 
-class _Version(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     format: int
 
 
-class _Manifest(_Version):
+class _Manifest(_Versioned):
     blocks: list[_Block]
-    changes: list[_Change]
+    patches: list[_Patch]
 
 
 def sizes(folder: Path) -> dict[str, int]:
@@ -67,12 +67,12 @@ def write_delta(old: Path, new: Path, folder: Path) -> None:
         difference ^= now
         return pyarrow.Codec("zstd", 1).compress(difference, asbytes=True), zlib.crc32(now.data)
 
-    blocks, changes = _blocks(new), []
+    blocks, patches = _blocks(new), []
     with (folder / _DATA).open("wb") as file:
         for data, crc in _in_parallel(encode, blocks):
-            changes.append(_Change(file.tell(), len(data), crc))
+            patches.append(_Patch(file.tell(), len(data), crc))
             file.write(data)
-    (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(formats.WEIGHT_DELTA.version, blocks, changes)))
+    (folder / _MANIFEST).write_bytes(msgspec.json.encode(_Manifest(formats.WEIGHT_DELTA.version, blocks, patches)))
 
 
 def apply_deltas(base: Path, deltas: Sequence[Path], folder: Path) -> None:
@@ -87,7 +87,7 @@ def apply_deltas(base: Path, deltas: Sequence[Path], folder: Path) -> None:
     def decode(number: int) -> NDArray[np.uint8]:
         data = _read(base, *blocks[number])
         for delta, manifest in zip(deltas, manifests, strict=True):
-            start, size, crc = manifest.changes[number]
+            start, size, crc = manifest.patches[number]
             try:
                 data ^= np.frombuffer(pyarrow.decompress(_read(delta, _DATA, start, size), len(data), "zstd"), np.uint8)
             except OSError as error:
@@ -112,7 +112,7 @@ def _blocks(folder: Path) -> list[_Block]:
 def _read_manifest(delta: Path) -> _Manifest:
     try:
         text = (delta / _MANIFEST).read_bytes()
-        formats.WEIGHT_DELTA.check(msgspec.json.decode(text, type=_Version).format, f"the delta {delta.name}")
+        formats.WEIGHT_DELTA.check(msgspec.json.decode(text, type=_Versioned).format, f"the delta {delta.name}")
         return msgspec.json.decode(text, type=_Manifest)
     except (OSError, msgspec.DecodeError) as error:
         raise DamagedError(f"the delta {delta.name} is damaged: {error}") from None

@@ -26,7 +26,7 @@ from rollstream.util.aio import race
 from rollstream.util.gpus import free_gpu_cache
 from rollstream.weights.architecture import Architecture
 from rollstream.weights.delta import sizes
-from rollstream.weights.snapshot import Snapshot
+from rollstream.weights.snapshot import DeltaEncoder
 from rollstream.weights.sources.adapter import write_adapter
 from rollstream.weights.sources.full import write_full
 from rollstream.weights.sources.lora import has_adapter
@@ -62,7 +62,7 @@ class Sent:
     bytes: int
 
 
-class Offer:
+class PublishCall:
     """The weights of one `publish_weights` call on one rank.
 
     If they are sharded, the constructor and `finish` are collectives, so they must run on the caller's thread.
@@ -119,25 +119,25 @@ class Publisher:
         self._unconfirmed: list[int] = []
         """The versions from this publisher that were still loading when it last checked."""
         self._warned: set[str] = set()
-        self._snapshot: Snapshot | None = None
+        self._deltas: DeltaEncoder | None = None
         self._lock = asyncio.Lock()
         self._writing = threading.Lock()
         """Held by the thread that writes, which outlives a call that is cancelled."""
 
-    async def publish(self, offer: Offer, timeout: float | None, how: Delivery) -> Sent | Exception | None:
+    async def publish(self, call: PublishCall, timeout: float | None, how: Delivery) -> Sent | Exception | None:
         """Send and announce the weights, if this rank is the sender. Return the outcome, for `finish` to share."""
-        if not offer.is_sender:
+        if not call.is_sender:
             return None
         held = asyncio.Event()
         try:
             async with self._lock:
-                return await race(self._send(offer, timeout, how, held), self._mark_writing(held))
+                return await race(self._send(call, timeout, how, held), self._mark_writing(held))
         except Exception as error:
             return error
 
     def close(self) -> None:
-        if self._snapshot:
-            self._snapshot.close()
+        if self._deltas:
+            self._deltas.close()
 
     async def _mark_writing(self, held: asyncio.Event) -> Sent:
         """Tell readers until cancelled that a publication is on its way, so that they report no deadlock."""
@@ -145,7 +145,7 @@ class Publisher:
             await self._store.weights.mark_writing(2, held=held.is_set())
             await asyncio.sleep(0.5)
 
-    async def _send(self, offer: Offer, timeout: float | None, how: Delivery, held: asyncio.Event) -> Sent:
+    async def _send(self, call: PublishCall, timeout: float | None, how: Delivery, held: asyncio.Event) -> Sent:
         if unknown := how.keys() - Delivery.__annotations__.keys():
             raise TypeError(f"publish_weights got an unexpected keyword argument {min(unknown)!r}")
         model_spec, engines = await self._model_spec(timeout), how.get("engines")
@@ -154,21 +154,21 @@ class Publisher:
         if wrong := [index for index in engines or () if type(index) is not int or not 0 <= index < model_spec.engines]:
             raise InputError(f"there is no engine {wrong[0]!r}: they are numbered 0 to {model_spec.engines - 1}")
         await self._log_refusals()
-        name, training = f"step-{offer.step}-{new_tag()}", self._config and self._config.training
+        name, training = f"step-{call.step}-{new_tag()}", self._config and self._config.training
         transport, kind, base, size = None, "full", None, 0
-        if offer.source:
+        if call.source:
             transport = how.get("transport") or (training.transport if training else "folder")
             kind, view = training.weights if training else model_spec.weights, await self._store.weights.view()
-            base, size = await offer.in_thread(self._write, offer.source, name, transport, kind, model_spec, view)
+            base, size = await call.in_thread(self._write, call.source, name, transport, kind, model_spec, view)
             kind = "full" if kind == "delta" and not base else kind
             if view.serving.colocated or (self._config and self._config.engine.colocate):
-                await offer.in_thread(offer.free_gpu_caches)
+                await call.in_thread(call.free_gpu_caches)
         elif model_spec.kind != "sim":
             raise InputError("publish_weights was given no weights, which only the `sim` engine takes")
         held.set()
         await self._before_announce(timeout)
         held.clear()
-        step, in_flight, rolling = await self._paced_step(offer.step), bool(how.get("in_flight")), how.get("rolling")
+        step, in_flight, rolling = await self._paced_step(call.step), bool(how.get("in_flight")), how.get("rolling")
         version = await self._store.weights.publish(
             step, name, transport, engines=engines, in_flight=in_flight, rolling=bool(rolling), kind=kind, base=base
         )
@@ -231,9 +231,9 @@ class Publisher:
                 transport = Transports(self._folder, self._store.name, self._store.cluster_id).get(via)
                 with transport.sending(name) as folder:
                     if kind == "delta":
-                        snapshot = self._snapshot = self._snapshot or Snapshot(self._store.cluster_id)
-                        has_base = view.can_extend(snapshot.chain) and transport.has(snapshot.chain)
-                        base = snapshot.write(write, name, folder, has_base=has_base)
+                        deltas = self._deltas = self._deltas or DeltaEncoder(self._store.cluster_id)
+                        has_base = view.can_extend(deltas.chain) and transport.has(deltas.chain)
+                        base = deltas.write(write, name, folder, has_base=has_base)
                     else:
                         write(folder)
                     size = sum(sizes(folder).values())

@@ -12,7 +12,7 @@ MAX_CHAIN = 20
 """The most deltas after one full publication. A new engine must apply them all."""
 
 
-class Snapshot:
+class DeltaEncoder:
     """Turns consecutive checkpoints into deltas, with a full one now and then."""
 
     def __init__(self, run_id: str) -> None:
