@@ -17,7 +17,7 @@ from rollstream.engines.protocol import Constraint
 from rollstream.errors import InputError
 from rollstream.wire.tokens import Tokens
 from tests.support.conformance import ask, asking, ids
-from tests.support.started import EVERY_CASE, started
+from tests.support.started import started
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -248,14 +248,13 @@ async def test_an_update_that_merging_into_bfloat16_would_round_away_is_served(s
 VLMS = {"gemma3_vlm": "language_model.model.", "qwen2_5_vl": "model.", "qwen3_5": "model.language_model."}
 
 
-@pytest.mark.parametrize("kind", KINDS if EVERY_CASE else KINDS[:1])
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", VLMS)
-async def test_a_vlm_takes_an_adapter_under_the_names_of_its_checkpoint(kind, architecture, tmp_path):
+async def test_a_vlm_takes_an_adapter_under_the_names_of_its_checkpoint(architecture, tmp_path):
     from tests.support.tiny import save_tiny_model
 
     folder = save_tiny_model(tmp_path / "model", architecture=architecture)
-    args = {"language_model_only": True} if kind == "vllm" else {}
-    async with started(folder, kind, uses_adapters=True, args=args) as engine:
+    async with started(folder, uses_adapters=True) as engine:
         served = Served(
             engine, folder, tmp_path, lambda name: name.replace("model.language_model.", VLMS[architecture])
         )

@@ -14,6 +14,7 @@ from tests.support.conformance import ask, ids
 from tests.support.started import EVERY_CASE, started
 from tests.support.vllm_server import KEY, vllm_serve
 
+# vLLM cannot import these without torchvision, which its CPU environment lacks.
 VLMS = ("gemma3_vlm", "qwen2_5_vl", "qwen3_5")
 
 
@@ -53,13 +54,12 @@ async def assert_serves(engine, model, version):
     ("kind", "architecture"),
     [
         *on("transformers", "moe", "fused_moe", "tied_with_head", "tied_with_other_head", *VLMS),
-        *on("vllm", "tied_with_other_head", further=("moe", "fused_moe", *VLMS)),
+        *on("vllm", "tied_with_other_head", further=("moe", "fused_moe")),
     ],
 )
 async def test_an_engine_serves_the_model_then_other_weights_and_then_the_first_again(kind, architecture, tmp_path):
     first, second, models = model_and_update(tmp_path, architecture)
-    args = {"language_model_only": True} if kind == "vllm" and architecture in VLMS else {}
-    async with started(first, kind, args=args) as engine:
+    async with started(first, kind) as engine:
         await assert_serves(engine, models[0], 0)
         await engine.load(second, 1)
         await assert_serves(engine, models[1], 1)

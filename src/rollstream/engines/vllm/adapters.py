@@ -36,6 +36,10 @@ def leave_experts_unadapted(settings: Any) -> None:
 
     No published adapter is on them. Their slots would take gigabytes of a GPU, and the CPU build would not start.
     """
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda() and current_platform.is_device_capability_family(100):
+        return  # The experts' kernel that vLLM picks on a Blackwell GPU fails without those slots.
     if settings.model_config.is_moe and settings.lora_config.target_modules is None:
         settings.lora_config.target_modules = list(_LINEAR_LAYERS)
 

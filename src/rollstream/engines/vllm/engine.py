@@ -53,7 +53,10 @@ class VllmEngine(Engine, EngineCore):
         await asyncio.to_thread(self._open)
         await self._llm.update_weight_version("0")
         self._weights = Weights(self._llm, self.config.colocate)
-        self._adapters = Adapters(self._llm) if self.uses_adapters else None
+        if self.uses_adapters:
+            self._adapters = Adapters(self._llm)
+            if self._on_cpu:
+                await self._llm.collective_rpc("use_cpu_expert_kernels")
         model, missing = self._llm.model_config, setup.missing_capabilities(self._llm.vllm_config)
         self._vocab_size = model.get_vocab_size()
         self._grammars = Grammars(self._llm.get_tokenizer, self._vocab_size)

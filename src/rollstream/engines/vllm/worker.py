@@ -43,6 +43,18 @@ class Extension:
         """Load the model's own checkpoint again. After `reload_published`, vLLM no longer knows where that is."""
         _reload(self, None)
 
+    def use_cpu_expert_kernels(self: Any) -> None:
+        """Give unadapted experts the CPU's own kernel. With `enable_lora`, vLLM picks Triton's even for a CPU."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+        with set_current_vllm_config(self.vllm_config):
+            for layer in self.model_runner.get_model().modules():
+                if isinstance(getattr(layer, "quant_method", None), UnquantizedFusedMoEMethod):
+                    layer.moe_config.is_lora_enabled = False
+                    layer.quant_method = UnquantizedFusedMoEMethod(layer.moe_config)
+                    layer.quant_method.process_weights_after_loading(layer)
+
     def unadapted_layers(self: Any, keys: list[str]) -> list[str]:
         """Return those of an adapter's tensors that this worker would not apply. vLLM skips most without a word."""
         from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
