@@ -47,7 +47,7 @@ def test_sigterm_leaves_no_process_or_file_and_nothing_in_the_runs_redis(tiny_mo
         until(lambda: list(project.glob(".rollstream-check-*/logs/engine-*.log")), 120)
         started = psutil.Process(command.pid).children(recursive=True)
         command.terminate()
-    assert command.returncode == 128 + signal.SIGTERM
+    assert command.returncode == -signal.SIGTERM
     assert started and not alive(started) and list(project.iterdir()) == [config]
     with redis.Redis.from_url(own_redis.url) as client:
         assert not client.keys()

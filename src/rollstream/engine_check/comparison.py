@@ -157,7 +157,10 @@ class _EngineCheck:
             self.report("warning", "weight_update", f"{message}, but so small a change could hide a stale layer")
         else:
             self.report("ok", "weight_update", message)
-        return self.findings[-1].status != "error"
+        agrees = self.findings[-1].status != "error"
+        if publication.version == _UPDATES and publication.kind != config.training.weights:
+            self.report("not_checked", "weight_update", f"a {config.training.weights}, since none was sent")
+        return agrees
 
     def _verdict(self, gap: float) -> str:
         tokens = sum(len(each.response_ids) for each in self._samples)

@@ -83,6 +83,9 @@ async def _engine_findings(config: Config) -> list[Finding]:
     try:
         return await task
     except asyncio.CancelledError:
-        raise SystemExit(128 + received[0]) from None
+        # An ordinary exit would first wait for the forward pass on its thread, which may take minutes.
+        signal.signal(received[0], signal.SIG_DFL)
+        signal.raise_signal(received[0])
+        raise
     finally:
         progress.removeHandler(handler)
