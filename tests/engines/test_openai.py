@@ -59,7 +59,7 @@ async def server(tmp_path, monkeypatch):
             "model_config": {"quantization": None} | state.model,
             "load_config": {"load_format": "auto"},
             "parallel_config": {"enable_eplb": False},
-            "device_config": {"device_type": state.device},
+            "device_config": {"device": state.device},
         }
         return web.json_response({"weight_version": state.label, "vllm_config": settings, "results": [None]})
 

@@ -53,7 +53,7 @@ class ServerWeights:
         if obstacle := reload_obstacle(model["quantization"], settings["load_config"]["load_format"], eplb):
             raise InputError(f"{self._server.url}: {obstacle}")
         extended = settings["parallel_config"].get("worker_extension_cls") == EXTENSION
-        on_cpu = settings["device_config"]["device_type"] == "cpu"
+        on_cpu = settings["device_config"]["device"] == "cpu"
         if not extended and (on_cpu or model.get("word_embeddings_untied_by_checkpoint")):
             cause = "is vLLM's CPU build" if on_cpu else "has untied its model's output layer"
             raise InputError(
