@@ -45,7 +45,7 @@ def leave_experts_unadapted(settings: Any) -> None:
 
 
 @dataclass(eq=False)
-class Adapter:
+class LoraVersion:
     """One version of the policy."""
 
     version: int
@@ -60,13 +60,13 @@ class Adapters:
 
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._current = Adapter(0)
+        self._current = LoraVersion(0)
         self._numbers = itertools.count(1)
-        self._added: set[Adapter] = set()
+        self._added: set[LoraVersion] = set()
         self._removals: set[asyncio.Task[None]] = set()
 
     @contextmanager
-    def use(self) -> Iterator[Adapter]:
+    def use(self) -> Iterator[LoraVersion]:
         """Yield the current adapter, which stays in vLLM for the length of the block."""
         adapter = self._current
         adapter.users += 1
@@ -92,7 +92,7 @@ class Adapters:
             if any(refusals):
                 await self._llm.remove_lora(number)
                 raise InputError(f"vLLM refuses the adapter: {next(filter(None, refusals))}")
-            adapter = Adapter(version, LoRARequest(name, number, str(copy / name)), files.pop_all())
+            adapter = LoraVersion(version, LoRARequest(name, number, str(copy / name)), files.pop_all())
         self._added.add(adapter)
         old, self._current = self._current, adapter
         self._remove_if_unused(old)
@@ -115,12 +115,12 @@ class Adapters:
                 f"target_modules{listed}, or publish `full` or `delta` weights"
             )
 
-    def _remove_if_unused(self, adapter: Adapter) -> None:
+    def _remove_if_unused(self, adapter: LoraVersion) -> None:
         if adapter is not self._current and not adapter.users and adapter in self._added:
             self._removals.add(removal := asyncio.create_task(self._remove(adapter)))
             removal.add_done_callback(self._removals.discard)
 
-    async def _remove(self, adapter: Adapter) -> None:
+    async def _remove(self, adapter: LoraVersion) -> None:
         with suppress(Exception):  # These calls fail only if vLLM has died, which the engine's `check` reports.
             # The core hears of a request's stop string after we do, and until then it needs the adapter.
             await self._llm.get_weight_version()

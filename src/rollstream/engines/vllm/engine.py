@@ -20,11 +20,11 @@ from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
 from rollstream.engines.vllm import resources, setup
-from rollstream.engines.vllm.adapters import Adapter, Adapters, adapter_arguments, leave_experts_unadapted
+from rollstream.engines.vllm.adapters import Adapters, LoraVersion, adapter_arguments, leave_experts_unadapted
 from rollstream.engines.vllm.output import OutputTail
 from rollstream.engines.vllm.replies import StreamedReply, spans_of, tokens_of
 from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
-from rollstream.engines.vllm.weights import Weights
+from rollstream.engines.vllm.weights import VllmWeights
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Floats, Ids
@@ -52,7 +52,7 @@ class VllmEngine(Engine, EngineCore):
     async def start(self) -> EngineInfo:
         await asyncio.to_thread(self._open)
         await self._llm.update_weight_version("0")
-        self._weights = Weights(self._llm, self.config.colocate)
+        self._weights = VllmWeights(self._llm, self.config.colocate)
         if self.uses_adapters:
             self._adapters = Adapters(self._llm)
             if self._on_cpu:
@@ -173,7 +173,7 @@ class VllmEngine(Engine, EngineCore):
             return np.empty(0, np.float32)
         # A prompt must be shorter than the model's length, so the last token is scored as a candidate next token.
         settings = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0, "logprob_token_ids": [int(tokens[-1])]}
-        with self._adapters.use() if self._adapters else nullcontext(Adapter(0)) as adapter:
+        with self._adapters.use() if self._adapters else nullcontext(LoraVersion(0)) as adapter:
             result = await self._run(tokens[:-1], None, False, adapter.request, **settings)
         positions = [*result.prompt_logprobs[1:], result.outputs[0].logprobs[0]]
         pairs = zip(positions, tokens[1:].tolist(), strict=True)

@@ -20,7 +20,7 @@ def sleep_level(settings: Any, colocate: bool) -> int:
     return 2 if colocate and not loses and not obstacle else 1
 
 
-class Weights:
+class VllmWeights:
     """The weights of a running `AsyncLLM`. Any error but InputError may leave them half replaced."""
 
     def __init__(self, llm: Any, colocate: bool) -> None:
