@@ -88,14 +88,17 @@ def test_an_adapter_that_is_more_than_lora_is_refused_live_or_saved(send, adapte
 
 
 def test_weights_that_the_engines_would_serve_otherwise_are_refused(send, adapted, tiny_model, tmp_path):
-    from tests.support.tiny import load_tiny_model, save_tiny_model
+    from tests.support.tiny import load_tiny_model, save_tiny_model, with_lora
 
     unfrozen, merged, broken = adapted(), adapted(), adapted()
     unfrozen.get_input_embeddings().requires_grad_()
+    unfrozen.save_pretrained(tmp_path / "with embeddings", save_embedding_layers=True)
     merged.merge_adapter()
     next(tensor for tensor in broken.parameters() if tensor.requires_grad).data[0, 0] = np.nan
     for weights, cause in [
-        (unfrozen, "embed_tokens.weight takes gradients"),
+        (unfrozen, "embed_tokens.weight is trained"),
+        (tmp_path / "with embeddings", "lm_head.weight is trained"),
+        (with_lora(adapted(targets=["q_proj"]).merge_and_unload()), "base model is not the engines' .*q_proj"),
         (adapted(save_tiny_model(tmp_path, seed=1)), "base model is not the engines'"),
         (broken, "NaN"),
         (merged, "active and not merged"),
@@ -106,6 +109,39 @@ def test_weights_that_the_engines_would_serve_otherwise_are_refused(send, adapte
         with pytest.raises(InputError, match=cause):
             send(weights)
     assert send(adapted().bfloat16()).is_dir()  # The same base model in another dtype is no other model.
+
+
+def test_a_folder_with_further_adapters_says_which_is_published(send, adapted, tmp_path, caplog):
+    model = adapted()
+    for name in ("ref", "second"):
+        model.add_adapter(name, model.peft_config["default"])
+    model.save_pretrained(tmp_path)
+    send(tmp_path)
+    assert "and not the one in its folder 'second'" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+async def test_an_adapter_that_no_merge_can_serve_is_refused(toy_rig, adapted, tiny_model, tmp_path):
+    import peft
+
+    from tests.support.tiny import load_tiny_model
+    from tests.weights.test_sources import assert_serves
+
+    rig, prompt = await toy_rig(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    for name, model, cause in [
+        ("in", adapted(targets=["embed_tokens"]), "embed_tokens shares its matrix"),
+        ("out", adapted(targets=["lm_head"]), "lm_head shares its matrix"),
+        ("prompt", peft.get_peft_model(load_tiny_model(tiny_model), prompt), "a learned prompt"),
+    ]:
+        model.save_pretrained(tmp_path / name)
+        with pytest.raises(InputError, match=cause):
+            await rig.run.publish_weights(tmp_path / name, step=1)
+
+    (model := adapted(trainable_token_indices=[3, 7])).save_pretrained(tmp_path / "tokens")
+    with pytest.raises(InputError, match="has trainable tokens: save the adapter"):
+        await rig.run.publish_weights(model, step=1)
+    await rig.run.publish_weights(tmp_path / "tokens", step=1)
+    await assert_serves(rig, model)
 
 
 async def test_merging_into_16_bits_warns_once_of_what_it_rounds_away(toy_rig, adapted, caplog):

@@ -157,6 +157,7 @@ def test_quantised_models_and_quantised_weights_are_refused(checkpoints, receive
         (served, weights, {"quantization": "fp8"}),
         (served, trained, {}),
         (served, in_8_bits, {}),
+        (served, weights | {"lm_head.weight": weights["lm_head.weight"].long()}, {}),
     ]:
         with pytest.raises(InputError, match=r"quantised.*a 16-bit checkpoint"):
             received(model, given, **args)

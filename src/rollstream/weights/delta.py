@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.errors import DamagedError
+from rollstream.errors import FormatError
 from rollstream.util import formats
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def apply_deltas(base: Path, deltas: Sequence[Path], folder: Path) -> None:
     manifests = [_read_manifest(delta) for delta in deltas]
     blocks = manifests[-1].blocks
     if any(manifest.blocks != blocks for manifest in manifests) or {b.file for b in blocks} != sizes(base).keys():
-        raise DamagedError(f"the delta {deltas[-1].name} is for other files than those of its base")
+        raise _damaged(f"the delta {deltas[-1].name}", "it is for other files than those of its base")
 
     def decode(number: int) -> NDArray[np.uint8]:
         data = _read(base, *blocks[number])
@@ -91,9 +91,9 @@ def apply_deltas(base: Path, deltas: Sequence[Path], folder: Path) -> None:
             try:
                 data ^= np.frombuffer(pyarrow.decompress(_read(delta, _DATA, start, size), len(data), "zstd"), np.uint8)
             except OSError as error:
-                raise DamagedError(f"the delta {delta.name} is damaged: {error}") from None
+                raise _damaged(f"the delta {delta.name}", error) from None
             if zlib.crc32(data.data) != crc:
-                raise DamagedError(f"the delta {delta.name} or its base is damaged: a checksum does not match")
+                raise _damaged(f"the delta {delta.name} or its base", "a checksum does not match")
         return data
 
     for block, data in zip(blocks, _in_parallel(decode, range(len(blocks))), strict=True):
@@ -115,14 +115,18 @@ def _read_manifest(delta: Path) -> _Manifest:
         formats.WEIGHT_DELTA.check(msgspec.json.decode(text, type=_Versioned).format, f"the delta {delta.name}")
         return msgspec.json.decode(text, type=_Manifest)
     except (OSError, msgspec.DecodeError) as error:
-        raise DamagedError(f"the delta {delta.name} is damaged: {error}") from None
+        raise _damaged(f"the delta {delta.name}", error) from None
 
 
 def _read(folder: Path, file: str, start: int, size: int) -> NDArray[np.uint8]:
     data = np.fromfile(folder / file, np.uint8, size, offset=start)
     if len(data) < size:
-        raise DamagedError(f"{folder / file} is damaged: it is cut short")
+        raise _damaged(folder / file, "it is cut short")
     return data
+
+
+def _damaged(what: object, cause: object) -> FormatError:
+    return FormatError(f"{what} is damaged: {cause}. Publish again, which sends the weights in full")
 
 
 def _in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

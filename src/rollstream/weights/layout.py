@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from rollstream.wire.weights import Layout
 
 log = logging.getLogger(__name__)
 
-_SAMPLES = 3
+_NUMBER = re.compile(r"\.\d+\.")
 
 
 def own_checkpoint(config: EngineConfig) -> dict[str, Stored]:
@@ -95,8 +96,10 @@ def _layout(model: Any, stored: Mapping[str, Stored]) -> Layout:
     uncast += [name for name, each in stored.items() if len(each.shape) > 1 and each.dtype == "F32" != usual[0][0]]
 
     skipped = {*tied, *(name for names in optional for name in names)}
+    # One matrix of each kind in the blocks is sampled, since an adapter that was merged in changed only some kinds.
     matrices = [name for name in on_disk.values() if name in stored and len(shapes[name]) == 2 and name not in skipped]
-    sampled = tensors_of(stored).items(sorted(matrices, key=lambda name: shapes[name][0] * shapes[name][1])[:_SAMPLES])
+    of_kind = {_NUMBER.sub(".", name): name for name in matrices if _NUMBER.search(name)}
+    sampled = tensors_of(stored).items(of_kind.values())
     return Layout(
         shapes,
         tied,

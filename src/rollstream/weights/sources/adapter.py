@@ -73,7 +73,9 @@ def _open_saved(folder: Path, architecture: Architecture) -> Source:
     def read(name: str) -> Any:
         return saved.read(name.replace(".default.", ".")) if ".lora_" in name else on_meta.read(name)
 
-    return replace(source, tensors=Tensors(on_meta.shapes, read))
+    # peft also saves what was trained whole, such as resized embeddings.
+    trained = [name for name in saved.shapes if ".lora_" not in name]
+    return replace(source, tensors=Tensors(on_meta.shapes, read), trainable=trained)
 
 
 def _check_only_lora(source: Source, layers: list[lora.LoraLayer]) -> None:
@@ -86,7 +88,7 @@ def _check_only_lora(source: Source, layers: list[lora.LoraLayer]) -> None:
         if hasattr(module, "original_module") or getattr(module, "merged", False):
             raise InputError(f"{name} is trained whole or merged, which an adapter cannot carry: {_REMEDY}")
     if trained := [name for name in source.trainable if ".lora_" not in name]:
-        raise InputError(f"{trained[0]} takes gradients, and is no part of the adapter: freeze it, or {_REMEDY}")
+        raise InputError(f"{trained[0]} is trained, and is no part of the adapter: freeze it, or {_REMEDY}")
     settings = getattr(source.pretrained, "peft_config", {})
     for config in (settings[name] for name in {layer.adapter for layer in layers} & settings.keys()):
         changes_base = {

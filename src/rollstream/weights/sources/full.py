@@ -43,7 +43,7 @@ def _open_folder(folder: Path, layout: Layout | None, architecture: Architecture
     """Open a folder where it is, if it is in the engines' layout. transformers loads any other into memory."""
     dtype = layout.dtype if layout else None
     if lora.has_adapter(folder):
-        return of_model(lora.load_adapter(folder, architecture.loaded(dtype), architecture.name).merge_and_unload())
+        return of_model(lora.merge_saved(lora.load_adapter(folder, architecture.loaded(dtype), architecture.name)))
     tensors, settings = tensors_of(headers_in(folder)), folder / "config.json"
     if not layout or not settings.is_file():
         return Source(tensors)
@@ -105,14 +105,11 @@ def _cast(name: str, tensor: Any, dtype: str | None) -> Any:
     """Return a matrix in the engines' dtype, unless that is wider. Vectors are small, and some are kept in float32."""
     if isinstance(tensor, np.ndarray) or not dtype or tensor.ndim < 2:
         return tensor
-    if tensor.element_size() == 1 and tensor.dtype != sys.modules["torch"].bool and name.endswith("weight"):
+    if name.endswith("weight") and (tensor.element_size() == 1 or not tensor.is_floating_point()):
         raise InputError(f"{name} is quantised to {tensor.dtype}: publish a 16-bit checkpoint")
     target = getattr(sys.modules["torch"], dtype)
-    return (
-        tensor.detach().to(target)
-        if tensor.is_floating_point() and tensor.element_size() >= target.itemsize
-        else tensor
-    )
+    is_as_wide = tensor.is_floating_point() and tensor.element_size() >= target.itemsize
+    return tensor.detach().to(target) if is_as_wide else tensor
 
 
 def _equal(one: Any, other: Any) -> bool:

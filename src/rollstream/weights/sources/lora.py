@@ -1,6 +1,8 @@
 """Reads the LoRA layers of a peft model or a saved adapter, and merges them into full weights."""
 
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,11 @@ from rollstream.errors import InputError, describe
 from rollstream.weights.checkpoint import Tensors, headers_in
 from rollstream.weights.sources.source import Source
 
+log = logging.getLogger(__name__)
+
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|original_module)\.")
+_SAVE_IT = "save the adapter with `save_pretrained`, and publish that folder"
 _PEFT_NAMES = re.compile(r"^base_model\.model\.|(?<=\.)base_layer\.")
 
 
@@ -65,6 +70,10 @@ def active_layers(source: Source) -> Iterator[LoraLayer]:
 def load_adapter(folder: Path, bases: Iterable[Any], base: str) -> Any:
     """Return the first of `bases` that a saved adapter fits, as a peft model. Each is a class of the model `base`."""
     given, faults = headers_in(folder), []
+    # TRL saves its reference policy as `ref`, and transformers' trainer has its checkpoints in the final folder.
+    beside = [path.parent.name for path in sorted(folder.glob(f"*/{ADAPTER_CONFIG}"))]
+    if others := [name for name in beside if name != "ref" and not name.startswith("checkpoint-")]:
+        log.warning("the adapter at the top of %s is published, and not the one in its folder %r", folder, others[0])
     try:
         import peft
     except ImportError as error:
@@ -83,6 +92,22 @@ def load_adapter(folder: Path, bases: Iterable[Any], base: str) -> Any:
     raise InputError(f"the adapter in {folder} does not fit {base}: {faults[0]}")
 
 
+def merge_saved(model: Any) -> Any:
+    """Return the base model of a loaded adapter, with the adapter merged into it."""
+    if not hasattr(model, "merge_and_unload"):
+        raise InputError("this kind of adapter, such as a learned prompt, cannot be merged into the model's weights")
+    uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
+    for name, module in model.named_modules():
+        weight = getattr(getattr(module, "base_layer", None), "weight", None)
+        # peft's trainable tokens change both of two tied layers, as a merge does. Other adapters change only one.
+        if uses[id(weight)] > 1 and not hasattr(module, "trainable_tokens_delta"):
+            raise InputError(
+                f"{name} shares its matrix with another layer, which a merge would change too: "
+                "take tied embeddings and output layers out of the adapter's target_modules"
+            )
+    return model.merge_and_unload()
+
+
 def merged(source: Source, widen: bool) -> Tensors:
     """Return a peft model's tensors as its base model's, with the active adapters merged in as each is read.
 
@@ -92,16 +117,15 @@ def merged(source: Source, widen: bool) -> Tensors:
     plain = {name: name for name in tensors.shapes if not ADAPTER_PARTS.search(name)}
     for name, module in source.modules.items():
         if hasattr(module, "original_module"):
+            if not hasattr(module, "modules_to_save"):
+                raise InputError(f"{name} has trainable tokens: {_SAVE_IT}")
             active = [adapter for adapter in module.active_adapters if adapter in module.modules_to_save]
             prefix = f"{name}.modules_to_save.{active[0]}." if active else f"{name}.original_module."
             plain |= {f"{name}.{key.removeprefix(prefix)}": key for key in tensors.shapes if key.startswith(prefix)}
     layers: dict[str, list[LoraLayer]] = {}
     for layer in active_layers(source):
         if not layer.is_plain(tensors) or not layer.module.get_base_layer().weight.is_floating_point():
-            raise InputError(
-                f"{layer.name} is not plain LoRA on an unquantised linear layer: "
-                "save the adapter with `save_pretrained`, and publish that folder"
-            )
+            raise InputError(f"{layer.name} is not plain LoRA on an unquantised linear layer: {_SAVE_IT}")
         layers.setdefault(layer.weight, []).append(layer)
 
     def read(name: str) -> Any:
