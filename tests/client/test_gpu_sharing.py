@@ -142,6 +142,11 @@ async def test_a_rank_that_does_not_publish_frees_its_cache_when_another_begins_
     cuda.cached = True
     await rig.store.weights.mark_writing(60)
     await eventually(lambda: not cuda.cached, 30)
+    # That mark may have been left by the last step's publication, so this step's must free the cache again.
+    cuda.cached = True
+    await rig.kill_service("scheduler")  # The version then stays `loading` for as long as the test needs.
+    await rig.store.weights.publish(1)
+    await eventually(lambda: not cuda.cached, 30)
     await steps.aclose()
 
 

@@ -59,10 +59,15 @@ async def freeing_cache_for_engines(store: Store) -> AsyncIterator[None]:
     """
 
     async def free_at_publication() -> None:
+        # The last publication may still be marked as on its way, so the first sign of one is not always the last.
+        seen: set[object] = set()
         with suppress(RollstreamError):
-            while not ((view := await store.weights.view()).writing or view.loading):
-                await asyncio.sleep(2 * _POLL_INTERVAL)
-            free_gpu_cache()
+            while True:
+                view = await store.weights.view()
+                if (signs := {*(each.name for each in view.loading), *(["writing"] if view.writing else [])}) - seen:
+                    free_gpu_cache()
+                seen = set(signs)
+                await asyncio.sleep(_POLL_INTERVAL)
 
     watching = asyncio.create_task(free_at_publication())
     try:
