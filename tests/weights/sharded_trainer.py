@@ -12,10 +12,12 @@ from transformers import AutoModelForCausalLM
 
 import rollstream as rs
 from rollstream.errors import InputError
+from rollstream.weights.sources import ranks
 
 TIMEOUT = 2
 
 if __name__ == "__main__":
+    ranks._PIECE_BYTES = 5000  # The larger matrices then go in pieces, the last of which is short.
     config, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     model = AutoModelForCausalLM.from_pretrained(folder / "trained")
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)

@@ -19,7 +19,7 @@ async def test_ranks_outwait_their_own_timeout_and_share_each_outcome(toy_rig, t
 
     served = save_tiny_model(tmp_path / "served", architecture="moe")
     trained = save_tiny_model(tmp_path / "trained", seed=1, architecture="moe")
-    rig = await toy_rig(engine={"model": str(served)}, training={"weights": "delta"})
+    rig = await toy_rig(engine={"model": str(served), "args": {"dtype": "bfloat16"}}, training={"weights": "delta"})
     # Without the model's description, rank 0 waits as it does for an engine that is still starting.
     model_spec = await rig.store.weights.model_spec()
     await rig.store.client.call("HDEL", rig.store.client.key(Key.WEIGHTS), "intake")
@@ -40,6 +40,6 @@ async def test_ranks_outwait_their_own_timeout_and_share_each_outcome(toy_rig, t
             if rank.returncode is None:
                 rank.kill()
 
-    expected = load_file(trained / "model.safetensors")
+    expected = {name: t.bfloat16() if t.ndim > 1 else t for name, t in load_file(trained / "model.safetensors").items()}
     found = load_file(rig.live("engine")[0].target._loader._kept.folder / "model-00001.safetensors")
     assert found.keys() == expected.keys() and all(found[name].equal(expected[name]) for name in found)

@@ -1,5 +1,6 @@
 """Reads and writes folders of safetensors: a tensor at a time when reading, and a shard at a time when writing."""
 
+import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -84,18 +85,23 @@ def write_shards(tensors: Iterable[tuple[str, Any]], folder: Path, stem: str = "
     """Write tensors as safetensors, holding no more than a shard and one tensor. Returns the file of each."""
     files: dict[str, str] = {}
     shard: dict[str, Any] = {}
-    size, number = 0, 1
+    size, numbers = 0, itertools.count(1)
 
     def flush() -> None:
-        save(shard, path := folder / f"{stem}-{number:05d}.safetensors")
-        files.update(dict.fromkeys(shard, path.name))
-        shard.clear()
+        nonlocal size
+        if shard:
+            save(shard, path := folder / f"{stem}-{next(numbers):05d}.safetensors")
+            files.update(dict.fromkeys(shard, path.name))
+            shard.clear()
+            size = 0
 
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
+        if size + tensor.nbytes > SHARD_BYTES:
             flush()
-            size, number = 0, number + 1
         shard[name], size = tensor if isinstance(tensor, np.ndarray) else tensor.cpu(), size + tensor.nbytes
+        del tensor
+        if size >= SHARD_BYTES:
+            flush()
     flush()
     return files
 

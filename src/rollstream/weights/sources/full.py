@@ -25,6 +25,8 @@ def write_full(source: Source | Path, layout: Layout | None, architecture: Archi
     check_reloadable(layout)
     if isinstance(source, Path):
         source = _open_folder(source, layout, architecture)
+    if source.ranks and layout and layout.dtype and not lora.has_adapter(source):
+        source.ranks.narrow(layout.dtype, unless={layout.shapes[name] for name in layout.uncast})
     tensors = lora.merged(source, widen=bool(layout and layout.dtype)) if lora.has_adapter(source) else source.tensors
     if layout:
         tensors = _as_on_disk(tensors, source.pretrained, layout, architecture)
@@ -97,8 +99,9 @@ def _checked(tensors: Tensors, layout: Layout) -> Iterator[tuple[str, Any]]:
         for copy, source in layout.tied.items():
             if source == name and copy in tensors.shapes and not _equal(tensors.read(copy), tensor):
                 raise InputError(f"{copy} differs from {name}, and the engines' model ties the two")
-        del tensor  # It may be a copy, which would stay in memory while the next is made.
+        del tensor  # Each may be a copy, which would stay in memory while the next is made.
         yield name, sent
+        del sent
 
 
 def _cast(name: str, tensor: Any, dtype: str | None) -> Any:

@@ -5,17 +5,22 @@ group. So the other ranks wait for its next message in a gloo group that has no 
 collective of the trainer's only when rank 0 does. If rank 0 dies, its closed connection ends their wait.
 """
 
+import math
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from rollstream.errors import RollstreamError, describe
 from rollstream.util.gpus import free_gpu_cache
 
 T = TypeVar("T")
+
+_PIECE_BYTES = 32 << 20
+"""The size above which a tensor is gathered in pieces, since a collective needs several times its result's memory."""
 
 
 def is_sharded(source: Any) -> bool:
@@ -54,10 +59,25 @@ class Ranks:
         self._shards, self._group = shards, _message_group(torch.distributed.group.WORLD)
         self.is_sender = torch.distributed.get_rank() == 0
         self._lock, self._finished = threading.Lock(), False
+        self._dtype = ""
+        self._uncast: Collection[tuple[int, ...]] = ()
+        self._in_hand: WeakValueDictionary[object, Any] = WeakValueDictionary()
+
+    def narrow(self, dtype: str, unless: Collection[tuple[int, ...]]) -> None:
+        """From now on cast wider matrices to `dtype` before they are gathered, unless they have one of these shapes."""
+        self._dtype, self._uncast = dtype, unless
 
     def gather(self, name: str) -> Any:
         """Return the whole of a tensor."""
-        return self._on_every_rank("_whole", name) if _is_shard(self._shards[name]) else self._shards[name]
+        if not _is_shard(shard := self._shards[name]):
+            return shard
+        shape = tuple(shard.shape)
+        # A tied tensor is not gathered again while its twin is in hand.
+        key = (shard.to_local().data_ptr() if hasattr(shard, "to_local") else 0) or name, shape
+        if (whole := self._in_hand.get(key)) is None:
+            dtype = self._dtype if len(shape) > 1 and shape not in self._uncast else ""
+            whole = self._in_hand[key] = self._on_every_rank("_whole", name, dtype)
+        return whole
 
     def free_gpu_caches(self) -> None:
         """Return once every rank has freed the GPU memory that torch has cached."""
@@ -95,16 +115,33 @@ class Ranks:
         torch.distributed.broadcast_object_list(shared := [message], src=0, group=self._group)
         return shared[0]
 
-    def _whole(self, name: str) -> Any:
+    def _whole(self, name: str, dtype: str) -> Any:
         import torch
 
-        shard = self._shards[name]
+        shard, device = self._shards[name], "cuda" if torch.cuda.is_initialized() else "cpu"
         with torch.no_grad():
-            if hasattr(shard, "full_tensor"):
-                # NCCL cannot gather shards that the trainer has offloaded to the CPU.
-                whole = shard.to(shard.device_mesh.device_type).full_tensor()
-                return whole.wait() if hasattr(whole, "wait") else whole
-            device = "cuda" if torch.cuda.is_initialized() else "cpu"
-            whole = torch.empty(shard.shape, dtype=shard.dtype, device=device) if self.is_sender else None
-            shard.gather(0, whole, dtype=shard.dtype)
+            if not hasattr(shard, "full_tensor"):
+                whole = torch.empty(shard.shape, dtype=shard.dtype, device=device) if self.is_sender else None
+                shard.gather(0, whole, dtype=shard.dtype)
+                return whole
+            target = getattr(torch, dtype, shard.dtype)
+            if not shard.is_floating_point() or target.itemsize > shard.element_size():
+                target = shard.dtype
+            count = math.ceil(shard.numel() * target.itemsize / _PIECE_BYTES)
+            unsharded = set(range(shard.ndim)) - {getattr(placement, "dim", None) for placement in shard.placements}
+            if count < 2 or not unsharded:
+                return _gathered(shard, target)
+            dim = min(unsharded)
+            size, whole = shard.shape[dim], torch.empty(shard.shape, dtype=target) if self.is_sender else None
+            for start in range(0, size, step := math.ceil(size / count)):
+                index = (*[slice(None)] * dim, slice(start, start + step))
+                piece = _gathered(shard[index], target)
+                if whole is not None:
+                    whole[index].copy_(piece)
             return whole
+
+
+def _gathered(shard: Any, dtype: Any) -> Any:
+    # NCCL cannot gather shards that the trainer has offloaded to the CPU.
+    whole = shard.to(shard.device_mesh.device_type, dtype).contiguous().full_tensor()
+    return whole.wait() if hasattr(whole, "wait") else whole
