@@ -7,8 +7,8 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from rollstream.errors import InputError, describe
+from rollstream.weights.sources.lora import ADAPTER_CONFIG, ADAPTER_FILE
 
-ADAPTER_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 
@@ -28,7 +28,7 @@ def read_adapter(folder: Path) -> dict[str, AdaptedLayer]:
     Raises InputError unless it has the form that `Engine.load_adapter` describes, since an engine applies no more.
     """
     try:
-        settings = json.loads((folder / "adapter_config.json").read_text())
+        settings = json.loads((folder / ADAPTER_CONFIG).read_text())
         with safe_open(folder / ADAPTER_FILE, "np") as file:
             shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     except (OSError, ValueError, SafetensorError) as error:

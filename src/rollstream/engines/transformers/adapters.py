@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollstream.engines.adapters import ADAPTER_FILE, read_adapter
+from rollstream.engines.adapters import read_adapter
 from rollstream.engines.transformers.checkpoints import memory_names
 from rollstream.errors import InputError
+from rollstream.weights.sources.lora import ADAPTER_FILE
 
 
 class Adapter:

@@ -1,30 +1,24 @@
 """Reads a checkpoint into the names and layout that a loaded transformers model has in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from rollstream.errors import InputError, describe
 from rollstream.weights.architecture import MODEL_BUILD_LOCK
+from rollstream.weights.conversion import conversions, renamed
 
 
-def memory_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:
+def memory_names(model: Any, names: Collection[str]) -> dict[str, str | None]:
     """Map the names in the model's own checkpoint to those in its `state_dict`.
 
     The value is None for a tensor that the model lacks, or that transformers fuses or rearranges as it loads it.
     """
-    transforms, state = getattr(model, "_weight_conversions", None) or [], model.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    found: dict[str, str | None] = {}
-    for name in names:
-        renamed, converted = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        found[name] = renamed if renamed in state and not converted else None
-    return found
+    in_model = {on_disk: name for name, on_disk in renamed(conversions(model, model.state_dict(), names)).items()}
+    return {name: in_model.get(name) for name in names}
 
 
 def read_checkpoint(model: Any, folder: Path) -> Iterator[tuple[str, Tensor]]:

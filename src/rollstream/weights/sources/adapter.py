@@ -59,7 +59,7 @@ def write_adapter(source: Source | Path, layout: Layout | None, architecture: Ar
         tensors[f"base_model.model.{name}.lora_B.weight"] = torch.nn.functional.pad(up, (0, rank - len(down)))
     for name, tensor in tensors.items():
         check_values(name, tensor)
-    save(tensors, folder / "adapter_model.safetensors")
+    save(tensors, folder / lora.ADAPTER_FILE)
     targets = sorted({name.rpartition(".")[2] for name in factors})
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets, "bias": "none"}
     (folder / lora.ADAPTER_CONFIG).write_text(json.dumps(settings))

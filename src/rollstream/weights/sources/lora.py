@@ -14,7 +14,7 @@ from rollstream.weights.sources.source import Source
 
 log = logging.getLogger(__name__)
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|original_module)\.")
 _SAVE_IT = "save the adapter with `save_pretrained`, and publish that folder"
 _PEFT_NAMES = re.compile(r"^base_model\.model\.|(?<=\.)base_layer\.")
