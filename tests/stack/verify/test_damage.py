@@ -41,9 +41,9 @@ def bit_in_group(run):
     return segment.path, ids(segment.stored[-1:])
 
 
-def bit_at(byte):
+def bit_at(byte, bit=1):
     def damage(run):
-        flip(path := run.files_with_groups()[0].path, byte)
+        flip(path := run.files_with_groups()[0].path, byte, bit)
         return path, []
 
     return damage
@@ -96,7 +96,8 @@ async def assert_repaired(run, before):
         case(file_lost(1), False, "a middle file lost"),
         case(last_file_cut, True, "the last file cut short"),
         case(bit_at(0), True, "a bit in the magic"),
-        case(bit_at(4), False, "a bit in the format"),
+        # A lower bit might give an earlier version, under which the file reads the same.
+        case(bit_at(4, 0x80), False, "a bit in the format"),
         case(bit_at(9), False, "a bit in the length"),
         case(bit_at(40), False, "a bit in the records"),
         case(bit_in_copy, True, "a bit in the records' copy"),
