@@ -100,7 +100,7 @@ def train(kind, dtype, architecture, rig, tmp_path):
         yield start
 
 
-@cases(("transformers", "float32", "tied"), ("transformers", "bfloat16", "moe"), ("vllm", "bfloat16", "moe"))
+@cases(("transformers", "float32", "tied"), ("transformers", "bfloat16", "moe"))
 async def test_full_weights_and_deltas_also_after_a_kill_in_the_middle_of_a_chain(train):
     trainer, kill = await train("delta")
     await trainer.go_through_a_chain_of_deltas(kill)
@@ -117,10 +117,16 @@ async def test_adapters(train, kind, architecture):
         await trainer.assert_served("replaced, adapter")
 
 
-@pytest.mark.system
-async def test_deltas_through_ray_when_the_engines_process_is_killed(ray_address, tmp_path):
-    trainer = Trainer(tmp_path / "model", "transformers", "bfloat16", "tied", "delta")
-    async with rs.start_async(write_config(tmp_path, dir="run", ray=ray_address, **trainer.settings)) as run:
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [
+        pytest.param("transformers", "tied", marks=pytest.mark.system),
+        pytest.param("vllm", "moe", marks=pytest.mark.vllm),
+    ],
+)
+async def test_deltas_through_ray_when_the_engines_process_is_killed(tmp_path, kind, architecture):
+    trainer = Trainer(tmp_path / "model", kind, "bfloat16", architecture, "delta")
+    async with rs.start_async(write_config(tmp_path, dir="run", **trainer.settings)) as run:
 
         async def kill():
             (pid,) = [each["pid"] for each in (await run.status())["processes"] if each["role"] == "engine"]
