@@ -155,7 +155,7 @@ class AsyncReader:
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
         ack = partial(self._ack, self._cursor_id, sealed.step)
         staleness, current = max(0, sealed.step - 1 - oldest), await self._current(sealed.step, used, versions)
-        return Step(sealed.step, own_groups, ack, tokens, staleness, lengths, rank, _version=current)
+        return Step(sealed.step, own_groups, ack, tokens, staleness, lengths, rank, _version=current, _sealed=sealed)
 
     async def _current(self, step: int, used: set[int], versions: Mapping[int, Version]) -> int | None:
         """Return the one of the used versions that is certain to be the trainer's weights at the start of a step.

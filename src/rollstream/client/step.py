@@ -10,6 +10,7 @@ import numpy as np
 from rollstream.client.collate import Arrays, length_of, pack, pad, split
 from rollstream.monitoring.step import of_step
 from rollstream.wire import Experience, Group
+from rollstream.wire.journal import Sealed
 
 if TYPE_CHECKING:
     import torch
@@ -87,6 +88,12 @@ class Step:
     """The batch and task id of each group, over all ranks, that the step had and that a repair found lost."""
     _version: int | None = field(default=None, repr=False)
     """The version of the weights that the trainer has at the start of the step, if it has published those."""
+    replayed: bool = False
+    """Whether the step is from before the trainer went back: it was handed out then, or sampled by weights since lost.
+
+    Its rewards then say nothing about the trainer's present weights.
+    """
+    _sealed: Sealed | None = field(default=None, repr=False)
 
     @property
     def experiences(self) -> list[Experience]:

@@ -19,9 +19,9 @@ class Format:
             )
 
 
-REDIS_KEYS = Format(4)
+REDIS_KEYS = Format(5)
 PAYLOAD = Format(3)
-ARCHIVE = Format(3)
+ARCHIVE = Format(4)
 CHECKPOINT = Format(2)
 READER_STATE = Format(1)
 SCORER_JOB = Format(2)

@@ -91,6 +91,17 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, tag_field="type"):
     """When it was recorded, in Unix seconds by Redis's clock."""
 
 
+class SetEpoch(msgspec.Struct, array_like=True):
+    """Where one task set stood when the feeder picked a batch from it."""
+
+    name: str
+    epoch: int
+    """The epoch of the batch's rows, from 0."""
+    rows: int
+    digest: int
+    """The checksum of the set's first `rows` rows, which tells whether a row number still means the same task."""
+
+
 class Submitted(Entry, tag="submitted"):
     """The record of a batch's submission."""
 
@@ -105,6 +116,10 @@ class Submitted(Entry, tag="submitted"):
     closing: Closing = msgspec.field(default_factory=Closing)
     rows: list[tuple[str, str]] = []
     """For a batch of the feeder, its `PlannedBatch.sets`, from which a repair reads its tasks again."""
+    stage: int = 0
+    """For a training batch of the feeder, its stage, from 0."""
+    epochs: list[SetEpoch] = []
+    """For a training batch of the feeder, the epoch of each set in `rows`. Formats before 4 have none."""
 
 
 class Outcome(Entry, tag="outcome"):
@@ -205,4 +220,47 @@ class Refused(Entry, tag="refused"):
     reason: str
 
 
-Record = Submitted | Outcome | Retried | Lost | Closed | Sealed | Published | Refused
+class BatchRewind(msgspec.Struct, omit_defaults=True):
+    """What a rewind does to one batch."""
+
+    batch: str
+    outcomes: dict[OutcomeName, int] = {}
+    """The change in the count of each outcome. The tasks of those that are undone become pending."""
+    dead: list[int] = []
+    """The sequence numbers of the dead tasks that can no longer be retried."""
+    withdrawn: bool = False
+    """Whether the pending tasks leave the ledger, to be submitted anew by the feeder or by a fork's producer."""
+    kept: list[str] = []
+    """The ids of the tasks that stay used, which are skipped if a withdrawn batch is submitted anew."""
+    requeued: list[str] = []
+    """The ids of the tasks that are queued again, in a batch that is not withdrawn."""
+
+
+class Parent(msgspec.Struct):
+    """The run that a fork was made from, as it was then. It may have been moved or deleted since."""
+
+    name: str
+    id: str
+    dir: str
+    task_sets: list[str] = []
+    """The settings of each task set, as JSON."""
+
+
+class Rewound(Entry, tag="rewound"):
+    """The record that the run goes on after `step`, and numbers its next step `step + 1`.
+
+    What came after that step is superseded: it stays in the archive, and `Lineage` tells it from the rest. A fork's
+    journal is its parent's up to one of these.
+    """
+
+    step: int
+    batches: list[BatchRewind] = []
+    totals: dict[str, float] = {}
+    """The change in each of the run's totals of samples, tokens and rewards."""
+    order: list[str] = []
+    """Where each step is one batch, the batches of the next steps."""
+    parent: Parent | None = None
+    """The run that this one was forked from here, or None if its own trainer went back."""
+
+
+Record = Submitted | Outcome | Retried | Lost | Closed | Sealed | Published | Refused | Rewound
