@@ -9,12 +9,12 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from rollstream.monitoring.reduce import reduce
 from rollstream.store.log.history import History
-from rollstream.wire.journal import Outcome, Retried, Submitted
+from rollstream.wire.journal import Outcome, Published, Record, Retried, Rewound, Submitted
 
 _BATCH_ID = re.compile(r"eval/v(\d+)/(.+)/\d+", re.DOTALL)
 _SUBMITTED_FILE = re.compile(r"(.+-[0-9a-f]{8})/\d+", re.DOTALL)
@@ -60,14 +60,27 @@ class Evaluation:
     """The scores, named like `mean@8`, `pass@4`, `best@4` and `worst@4`. docs/evaluation.md defines them."""
     metrics: dict[str, float]
     """The metrics of the evaluated tasks, with each task weighing the same."""
+    step: int | None = None
+    """The trainer's step of the weights evaluated, which is 0 for the config's model.
+
+    It is the step of `version`. Without one it is the step of `versions`, or None unless they all have the same step.
+    """
+    abandoned: bool = False
+    """Whether the trainer has since gone back to before `step`. The set's next eval at that step replaces this one."""
 
     def heading(self) -> str:
-        """Return the name, versions and counts as text, such as `held at version 0 (2 of 3 tasks, 1 dead)`."""
+        """Return the name, weights and counts as text, such as `held at step 3, version 4 (2 of 3 tasks, 1 dead)`.
+
+        Version 0 is the config's model, which is given no step.
+        """
         oldest, newest = self.versions or (self.version, self.version)
-        label = f" at version {oldest}" if oldest == newest else f" at versions {oldest}-{newest}"
+        trained = self.step is not None and bool(self.step or oldest)
+        weights = [f"{'abandoned ' if self.abandoned else ''}step {self.step}"] if trained else []
+        if oldest is not None:
+            weights.append(f"version {oldest}" if oldest == newest else f"versions {oldest}-{newest}")
         counts = [f"{count:,} {what}" for what, count in (*self.failed.items(), ("pending", self.pending)) if count]
         counts.insert(0, f"{self.scored:,} of {self.tasks:,} tasks")
-        return f"{self.name}{'' if oldest is None else label} ({', '.join(counts)})"
+        return f"{self.name}{' at ' if weights else ''}{', '.join(weights)} ({', '.join(counts)})"
 
     def line(self) -> str:
         """Return the heading, mean@n and pass@n as one line of text."""
@@ -121,19 +134,98 @@ def _eval_key(batch_id: str) -> tuple[str, int | None]:
     return match[1] if (match := _SUBMITTED_FILE.fullmatch(batch_id)) else batch_id, None
 
 
+@dataclass
+class _Pass:
+    """The records of one pass over one eval set."""
+
+    sizes: Counter[str] = field(default_factory=Counter)
+    """The number of tasks in each batch."""
+    outcomes: dict[tuple[str, str], Outcome] = field(default_factory=dict)
+    """The outcomes, by batch and task id."""
+    result: Evaluation | None = None
+    """The scores, until another record changes them."""
+
+
+class EvalScores:
+    """The evals of a run. Give `add` every record, in order. An eval is scored again only once it has changed."""
+
+    def __init__(self, pass_reward: float = 1.0) -> None:
+        self.position = 0
+        """The position of the last record that was added."""
+        self._pass_reward = pass_reward
+        self._passes: dict[tuple[str, int | None], _Pass] = {}
+        self._steps = [0]
+        """The step of each version."""
+        self._current: list[int] = []
+        """The published versions that are not abandoned, in order."""
+        self._abandoned: set[int] = set()
+
+    def add(self, record: Record) -> None:
+        self.position = record.position
+        if isinstance(record, Submitted) and record.kind == "eval":
+            found = self._passes.setdefault(_eval_key(record.batch), _Pass())
+            found.sizes[record.batch], found.result = record.size, None
+        elif isinstance(record, Outcome) and record.kind == "eval":
+            self._changing(record.batch).outcomes[record.batch, record.task_id] = record
+        elif isinstance(record, Retried):
+            self._changing(record.batch).outcomes.pop((record.batch, record.task_id), None)
+        elif isinstance(record, Published):
+            self._abandon_after(record.step)
+            self._steps += [record.step] * (record.version + 1 - len(self._steps))
+            self._current.append(record.version)
+        elif isinstance(record, Rewound):
+            self._abandon_after(record.step)
+            for change in record.batches:
+                if change.withdrawn:
+                    self._withdraw(change.batch)
+
+    def _changing(self, batch_id: str) -> _Pass:
+        """Return the pass that has a batch, with its scores cleared, or a new one that is not kept if there is none."""
+        found = self._passes.get(_eval_key(batch_id)) or _Pass()
+        found.result = None
+        return found
+
+    def _abandon_after(self, step: int) -> None:
+        while self._current and self._steps[self._current[-1]] > step:
+            self._abandoned.add(self._current.pop())
+
+    def _withdraw(self, batch_id: str) -> None:
+        found = self._changing(batch_id)
+        if found.sizes.pop(batch_id, None) is not None:
+            found.outcomes = {key: outcome for key, outcome in found.outcomes.items() if key[0] != batch_id}
+            if not found.sizes:
+                del self._passes[_eval_key(batch_id)]
+
+    def evaluations(self) -> list[Evaluation]:
+        """Return the evals, oldest first, without those that a rewind has withdrawn or a later one has replaced."""
+        listed, later = [], set[tuple[str, int | None]]()
+        for (name, version), found in reversed(self._passes.items()):
+            evaluation = self._result(name, version, found)
+            if not (evaluation.abandoned and (name, evaluation.step) in later):
+                listed.append(evaluation)
+            later.add((name, evaluation.step))
+        return listed[::-1]
+
+    def _result(self, name: str, version: int | None, found: _Pass) -> Evaluation:
+        if not found.result:
+            result = _evaluation(name, version, found.sizes.total(), list(found.outcomes.values()), self._pass_reward)
+            oldest, newest = (result.versions or (0, -1)) if version is None else (version, version)
+            steps = set(self._steps[oldest : newest + 1])
+            found.result = replace(result, step=steps.pop() if len(steps) == 1 else None)
+        if version is None and found.result.versions and found.result.step is not None:
+            version = found.result.versions[1]
+        if version in self._abandoned and not found.result.abandoned:
+            found.result = replace(found.result, abandoned=True)
+        return found.result
+
+
 async def evaluations(history: History, pass_reward: float = 1.0) -> list[Evaluation]:
     """Return every eval of the run so far, oldest first. An eval batch that a script submitted counts as one eval."""
-    sizes: Counter[tuple[str, int | None]] = Counter()
-    ended: dict[tuple[str, int | None], dict[tuple[str, str], Outcome]] = {}
+    scores = EvalScores(pass_reward)
     async for records in history.replay():
         for record in records:
-            if isinstance(record, Submitted) and record.kind == "eval":
-                sizes[_eval_key(record.batch)] += record.size
-            elif isinstance(record, Outcome) and record.kind == "eval":
-                ended.setdefault(_eval_key(record.batch), {})[record.batch, record.task_id] = record
-            elif isinstance(record, Retried):
-                ended.get(_eval_key(record.batch), {}).pop((record.batch, record.task_id), None)
-    return [_evaluation(*key, size, list(ended.get(key, {}).values()), pass_reward) for key, size in sizes.items()]
+            scores.add(record)
+    return scores.evaluations()
 
 
 def _evaluation(name: str, version: int | None, size: int, outcomes: list[Outcome], pass_reward: float) -> Evaluation:
