@@ -28,6 +28,8 @@ class Address(msgspec.Struct):
     format: int = formats.ADDRESS_FILE.version
     supervisor: str | None = None
     """The Unix socket at which the supervisor says why its Redis is silent. Format 1 has none."""
+    stopping: bool = False
+    """Whether the stack has begun to stop. The dashboard would otherwise take its missing services for a fault."""
 
     @property
     def is_out_of_reach(self) -> bool:

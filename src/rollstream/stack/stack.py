@@ -9,13 +9,15 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from pathlib import Path
 
 from rollstream.client.connect import open_store
-from rollstream.cluster.address import Address, address_file, write_address
+from rollstream.cluster.address import Address, address_file, read_address, write_address
 from rollstream.cluster.devices import device_environment, offered_devices
 from rollstream.cluster.ray.environment import listening_environment
 from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import FolderLock, locked
+from rollstream.stack.fresh.set_aside import as_new, set_aside, was_interrupted
+from rollstream.stack.fresh.settings import check_nothing_hidden
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.liveness import limits, probe, redis_report
 from rollstream.stack.preflight import preflight
@@ -79,6 +81,7 @@ class Stack:
         try:
             yield
         finally:
+            self._announce_stop()
             await cancel(watch)
             if self.config.episode_cleanup and not self.supervisor.failure:
                 await self._await_cleanups()
@@ -87,6 +90,7 @@ class Stack:
 
     async def drain(self) -> None:
         """Stop granting leases, and wait up to `runners.drain_timeout` for the runners and the pipeline to finish."""
+        self._announce_stop()
         registry = self.store.registry
         with suppress(RollstreamError, TimeoutError):
             async with asyncio.timeout(self.config.runners.drain_timeout):
@@ -95,6 +99,13 @@ class Stack:
                     any(p.role == "runner" for p in await registry.processes()) or (await self.store.ledger()).scoring
                 ):
                     await asyncio.sleep(0.1)
+
+    def _announce_stop(self) -> None:
+        self._address.stopping = True
+        with suppress(OSError, RollstreamError):
+            # The folder may have been moved, or taken over by another stack, whose address file must stay.
+            if not self.supervisor.failure and read_address(self.config).supervisor == self._address.supervisor:
+                write_address(self.config, self._address)
 
     async def _await_cleanups(self) -> None:
         """Wait up to `runners.drain_timeout` for the hooks of the episodes that have ended, if any runner is up."""
@@ -121,6 +132,7 @@ class Stack:
         command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, name]
         socket = self._runtime / f"{name}.sock"
         environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json(), probe.VARIABLE: str(socket)}
+        environment |= self.config._invocation.as_environment()
         crashes = _MAX_PIPELINE_CRASHES if role == "pipeline" else MAX_CRASHES
         service = Service(name, command, environment, finishes, needs, stop_signal=stop_signal, max_crashes=crashes)
         service.liveness = limits.of_service(self.config, role, socket)
@@ -220,11 +232,15 @@ async def open_stack(config: Config, listen: str | None = None) -> AsyncIterator
 
 
 @asynccontextmanager
-async def running(config: Config, listen: str | None = None) -> AsyncIterator[Stack]:
+async def running(config: Config, listen: str | None = None, *, fresh: bool = False) -> AsyncIterator[Stack]:
     """Check the inputs and start the whole stack, which may still be loading when this yields.
 
-    `listen` is the address at which to serve other hosts.
+    `listen` is the address at which to serve other hosts. With `fresh`, any run in the folder is set aside first.
     """
-    await asyncio.to_thread(preflight, config, listening=bool(listen))
+    fresh = fresh or was_interrupted(config.dir)
+    check_nothing_hidden(config)
+    await asyncio.to_thread(preflight, as_new(config) if fresh else config, listening=bool(listen))
+    if fresh:
+        await set_aside(config)
     async with open_stack(config, listen) as stack, stack.services():
         yield stack
