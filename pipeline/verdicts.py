@@ -5,7 +5,7 @@ from functools import partial
 
 from rollstream.config import Config
 from rollstream.errors import FormatError
-from rollstream.monitoring.reduce import summarize
+from rollstream.monitoring.reduce import mean_logprob, summarize
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.pipeline.raw import RawCopy
 from rollstream.store.blobs.reference import SCRIPT_BYTES
@@ -42,7 +42,10 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
         else:
             group = outcome
         if group.experiences and not chain.only_advantages:
-            summary.metrics = summarize(group).metrics | summary.metrics
+            after = summarize(group).metrics
+            if verdict.outcome == "delivered" and after.get("reward") != summary.metrics.get("reward"):
+                summary.reward_after_operators = after.get("reward")
+            summary.metrics = after | summary.metrics
     else:
         chain.check_eval(group)
     if verdict.outcome == "filtered":
@@ -55,7 +58,7 @@ async def decide(config: Config, chain: Chain, raw: RawCopy | None, result: Resu
     # Copying gigabytes on the event loop would stop the small groups, and let other workers take over its claims.
     payload = await asyncio.to_thread(encode) if result.size > SCRIPT_BYTES else encode()
     if verdict.outcome == "delivered":
-        verdict.layout = GroupLayout.of(group)
+        verdict.layout, summary.logprob = GroupLayout.of(group), mean_logprob(group)
     if group.kind == "train" and not chain.runs_inline:
         # Encoding checks no types, and a group in the log that cannot be read would stop every reader at it.
         try:

@@ -9,6 +9,8 @@ from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
 
+import numpy as np
+
 from rollstream.store.tasks.batches import Tally
 from rollstream.wire import Experience, Group
 from rollstream.wire.journal import Summary
@@ -64,6 +66,15 @@ def _sample_metrics(turns: Sequence[Experience]) -> dict[str, float]:
     row = rows[0] if len(rows) == 1 else reduce(rows)
     row["response_tokens"], row["truncated"] = tokens, turns[-1].finish_reason == "length"
     return row
+
+
+def mean_logprob(group: Group) -> float | None:
+    """Return the mean logprob of a group's tokens to train on, or None if there are none or it is not finite."""
+    parts = [one.logprobs if one.mask is None else one.logprobs[one.mask] for one in group.experiences]
+    if not parts or not len(logprobs := np.concatenate(parts)):
+        return None
+    mean = float(logprobs.sum(dtype=float)) / len(logprobs)
+    return mean if math.isfinite(mean) else None
 
 
 def summarize(group: Group) -> Summary:

@@ -16,7 +16,7 @@ RECOVERY = ("tokens_resumed", "tokens_redone", "episodes_diverged", "episodes_re
 
 
 class Summary(msgspec.Struct, omit_defaults=True):
-    """The rewards, metrics and counts of a group, without its tokens. They are from before any operator ran."""
+    """The rewards, metrics and counts of a group, without its tokens. `rewards` are from before any operator ran."""
 
     rewards: list[float] = []
     """The reward of each sample that has a finite one."""
@@ -34,6 +34,10 @@ class Summary(msgspec.Struct, omit_defaults=True):
     """The task's `taskset`."""
     row: int | None = None
     """The task's `row`."""
+    reward_after_operators: float | None = None
+    """The mean reward of a delivered group's samples, if the operators changed it."""
+    logprob: float | None = None
+    """The mean logprob of a delivered group's tokens to train on, if it has any."""
 
 
 class GroupLayout(msgspec.Struct, array_like=True):
@@ -180,6 +184,17 @@ class Closed(Entry, tag="closed"):
     reason: str
 
 
+class StepCounts(msgspec.Struct):
+    """The training tasks that were dropped on the way to a step, by outcome, and the reward with them included."""
+
+    filtered: int = 0
+    stale: int = 0
+    cancelled: int = 0
+    dead: int = 0
+    reward: float | None = None
+    """The mean reward from before any operator, over the step's groups and the dropped ones, if any has a reward."""
+
+
 class Sealed(Entry, tag="sealed"):
     """The record of a step, which fixes its groups for good."""
 
@@ -192,6 +207,8 @@ class Sealed(Entry, tag="sealed"):
     """The id of the step's batch, if each step is one submitted batch."""
     layouts: list[GroupLayout] = []
     """The layout of each group. Format 1 has none, and those of groups from before a restore are empty."""
+    counts: StepCounts | None = None
+    """What was dropped on the way to the step. Formats before 4 have none."""
 
 
 class Published(Entry, tag="published"):
@@ -243,7 +260,7 @@ class Parent(msgspec.Struct):
     id: str
     dir: str
     task_sets: list[str] = []
-    """The settings of each task set, as JSON."""
+    """For each task set, the settings that turn its rows into tasks, as JSON."""
 
 
 class Rewound(Entry, tag="rewound"):
