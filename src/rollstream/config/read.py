@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from rollstream.config.invocation import Invocation
 from rollstream.config.root import Config
 from rollstream.config.section import Section, explain
 from rollstream.config.yaml_text import read_value, read_yaml
@@ -22,16 +23,21 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
     Paths are relative to the config file, or to the current folder if the source is a mapping.
     """
+    overrides = list(overrides)
+    invocation = Invocation(overrides=overrides)
     if isinstance(source, Config):
         origin, base, raw = "config", source.base, source.model_dump()
     elif isinstance(source, Mapping):
         origin, base, raw = "config", Path.cwd(), copy.deepcopy(dict(source))
     else:
         path = Path(source)
+        invocation.path = str(path)
         origin, base, raw = str(path), path.resolve().parent, read_yaml(path)
         # This variable suits containers, whose commands all need the same overrides. Those on the command line win.
         overrides = [*os.environ.get("ROLLSTREAM_OVERRIDES", "").split(), *overrides]
-    return load_section(Config, raw, overrides, origin, base)
+    config = load_section(Config, raw, overrides, origin, base)
+    config._invocation = invocation
+    return config
 
 
 def load_section(kind: type[S], raw: dict[str, Any], overrides: Iterable[str], origin: str, base: Path) -> S:

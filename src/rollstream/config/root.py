@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from rollstream.config.cluster import ClusterConfig, fill_url
 from rollstream.config.engine import EngineConfig, SamplingConfig
 from rollstream.config.gateway import GatewayConfig
+from rollstream.config.invocation import Invocation
 from rollstream.config.logs import LogsConfig
 from rollstream.config.pipeline import PipelineConfig
 from rollstream.config.rewards import Parts, ScorersConfig, named_rewards
@@ -91,6 +92,7 @@ class Config(Section):
     """Declares a trainer. Without it, a run just generates into the archive."""
     logs: LogsConfig = Field(default_factory=LogsConfig)
     """How the services log."""
+    _invocation: Invocation = PrivateAttr(default_factory=Invocation)
 
     @property
     def engines(self) -> dict[str, EngineConfig]:

@@ -21,7 +21,7 @@ from rollstream.stack.verify.server import start_server
 from rollstream.store import Store
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
-from rollstream.store.recovery.resume import check_folder, require_run, view
+from rollstream.store.recovery.resume import check_folder, check_not_moving, require_run, view
 from rollstream.util.logs import printable
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class OpenRun:
 @asynccontextmanager
 async def open_run(config: Config, *, write: bool = False) -> AsyncIterator[OpenRun]:
     """Open a run. A stopped run's embedded server is started temporarily, on a copy of its data unless `write`."""
+    check_not_moving(config)
     async with AsyncExitStack() as exits:
         stopped = config.redis == "embedded" and not in_use(config.dir)
         redis_damage: list[str] = []

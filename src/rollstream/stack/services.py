@@ -16,6 +16,7 @@ from rollstream.cluster.address import read_address, resolve
 from rollstream.cluster.devices import check_cluster
 from rollstream.cluster.ray.environment import is_loopback
 from rollstream.config import Config
+from rollstream.config.invocation import Invocation
 from rollstream.errors import RollstreamError, UnavailableError
 from rollstream.stack import health
 from rollstream.stack.actors import build
@@ -188,6 +189,7 @@ async def serve(role: str, config: Config) -> None:
 def main(role: str, name: str) -> None:
     """Run a supervised service. An error that a restart would not mend is left in a file for the supervisor."""
     config = Config.model_validate_json(os.environ.pop(CONFIG_VARIABLE))
+    config._invocation = Invocation.from_environment()
     try:
         asyncio.run(serve(role, config))
     except UnavailableError:

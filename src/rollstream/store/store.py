@@ -5,7 +5,7 @@ import secrets
 from typing import Self
 
 from rollstream.config import Config
-from rollstream.errors import InputError
+from rollstream.errors import FencedError, InputError
 from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.calls import Calls
 from rollstream.store.client import RedisClient
@@ -13,6 +13,7 @@ from rollstream.store.control import Control, StatusNotes
 from rollstream.store.episodes.journals import Journals
 from rollstream.store.keys import Key
 from rollstream.store.log.streams import Log
+from rollstream.store.recovery.hint import resume_hint
 from rollstream.store.registry import Registry
 from rollstream.store.tasks.batches import Batches
 from rollstream.store.tasks.leases import Leases
@@ -62,11 +63,17 @@ class Store:
                 self.id, self.copy_id = run_id.decode(), json.loads(copy_id) if copy_id else ""
             case [b"newer", found]:
                 formats.REDIS_KEYS.check(found, f"run {self.name!r}")
-            case [b"other_steps"]:
-                raise InputError(f"run {self.name!r} has begun: training.groups_per_step cannot change to or from null")
+            case [b"other_steps"] if config:
+                change = "training.groups_per_step cannot change to or from null"
+                raise InputError(f"run {self.name!r} has begun: {change}.\n{resume_hint(config)}")
             case _:
                 raise InputError(f"this Redis has no run named {self.name!r}; start it with `rollstream up`")
         return self
+
+    async def check_same_run(self) -> None:
+        """Raise FencedError if a fresh start has put another run in the place of the one that was opened."""
+        if (found := await self.client.call("HGET", self.client.key(Key.META), "id")) and found.decode() != self.id:
+            raise FencedError(f"run {self.name!r} has been started over since this process connected: connect again")
 
     async def ledger(self) -> Ledger:
         return await read_ledger(self.client)

@@ -2,14 +2,19 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 
 import pytest
 
 from rollstream.client.connect import open_store
+from rollstream.config import load_config
 from rollstream.errors import InputError
+from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.recovery.model_folders import fingerprints
 from tests.support.command import rollstream, write_config, write_jsonl
 from tests.support.rig import tasks
 from tests.support.waiting import eventually
@@ -185,3 +190,88 @@ def test_the_command_refuses_another_seed_and_goes_on_once_its_redis_is_gone(tmp
     rollstream("export", config, tmp_path / "out.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert sorted(int(row["task_id"]) for row in rows) == list(range(40))
+
+
+def suggested(refusal):
+    return [shlex.split(line) for line in re.findall(r"(?m)^  rollstream (.*)", str(refusal.value))]
+
+
+async def test_a_refusal_shows_the_commands_that_fork_and_start_over(finished, tmp_path):
+    started, settings = finished
+    (folder := tmp_path / "my project").mkdir()
+    config = started.config
+    path = write_config(folder, name=config.name, dir=str(config.dir), redis=config.redis, **settings)
+    (folder / "run-fork.yaml").touch()
+    change, new = "tasks.system=It's {easy}", str(folder / "run-fork2.yaml")
+    with pytest.raises(InputError) as refusal:
+        await resume(load_config(path, ["engine.kind=sim", change]))
+    assert suggested(refusal) == [
+        ["fork", str(path), new, "--step", "1", "engine.kind=sim", change],
+        ["run", str(path), "engine.kind=sim", change, "--fresh"],
+    ]
+
+    await Checkpoint(started.store.client, config.dir, "trainer").save({"latest_iteration": 0})
+    await started.store.close()
+    with pytest.raises(InputError, match="is the folder of run") as refusal:
+        await resume(load_config(path, ["name=other", "training={}"]))
+    assert suggested(refusal) == [
+        ["fork", str(path), new, "--step", "0", "--from", str(config.dir), "training={}"],
+        ["up", str(path), "name=other", "training={}", "--fresh"],
+    ]
+
+
+def write_model(folder, weights, vocabulary="abc"):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors").write_text(weights)
+    (folder / "tokenizer.json").write_text(vocabulary)
+    return str(folder)
+
+
+@pytest.mark.parametrize("by_release_0_1", [False, True])
+@pytest.mark.parametrize("key", ["model", "tokenizer"])
+async def test_a_folder_of_the_same_name_is_refused_and_one_that_has_moved_is_not(
+    rig, make_config, tmp_path, key, by_release_0_1
+):
+    def config_with(folder):
+        return make_config(engine={"model": "small", key: str(tmp_path / folder)})
+
+    async def forget_fingerprints():
+        if by_release_0_1:
+            checkpoint = Checkpoint(store.client, tmp_path / "run", "config")
+            await checkpoint.save({k: v for k, v in (await checkpoint.load()).items() if k != "fingerprints"})
+
+    write_model(tmp_path / "a/final", "one", "abc")
+    write_model(tmp_path / "b/final", "two", "abd")
+    started = await rig()
+    await started.roll(tasks(1))
+    await started.kill_service("pipeline")
+    store = started.store
+    await store.client.call("DEL", store.client.key(Key.CHECKPOINT_CONFIG))
+    await resume(config_with("a/final"))
+
+    await forget_fingerprints()
+    with pytest.raises(InputError, match=f'engine.{key} was ".*a/final" and is now ".*b/final"'):
+        await resume(config_with("b/final"))
+    shutil.copytree(tmp_path / "a", tmp_path / "copied")
+    await resume(config_with("copied/final"))
+    await forget_fingerprints()
+    (tmp_path / "copied").rename(tmp_path / "moved")
+    await resume(config_with("moved/final"))
+
+    # A trainer has saved over the model, whose folder is then renamed. Its old place tells nothing any more.
+    write_model(tmp_path / "moved/final", "trained", "abcd")
+    await resume(config_with("moved/final"))
+    (tmp_path / "moved/final").rename(tmp_path / "renamed")
+    with pytest.raises(InputError, match=f"engine.{key} was"):
+        await resume(config_with("b/final"))
+    await resume(config_with("renamed"))
+
+
+def test_a_fingerprint_reads_a_few_megabytes_of_any_model(tmp_path, monkeypatch):
+    for shard in range(4):
+        with open(tmp_path / f"model-{shard}.safetensors", "wb") as file:
+            file.truncate(5 << 30)
+    read, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, start: read.append(size) or pread(file, size, start))
+    assert fingerprints({"engine": {"model": str(tmp_path)}}, None, refresh=True).keys() == {"model"}
+    assert 8 << 20 < sum(read) < 17 << 20

@@ -3,24 +3,31 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from functools import partial
 from typing import Any
 
 from rollstream.config.root import Config
+from rollstream.store.recovery.model_folders import is_same
 from rollstream.util.logs import redact
 
+HIDDEN = "***"
+"""What a run's copy of its config has in place of a secret."""
 _SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|auth|authorization|headers|env)$", re.I)
 # These keys of a task set may change. The feeder checks the rows themselves, so a file may move or grow, and a run may
 # be made longer.
 _CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding", "reading", "columns.images"}
 # Release 0.1 stored none of these keys of a task set, and its runs had these values.
 _ADDED_KEYS: dict[str, Any] = {"chat_template_kwargs": {}, "columns.tools": None}
-_MODEL_KEYS = ("engine.model", "engine.tokenizer")
 
 
 def public_copy(config: Config) -> dict[str, Any]:
     """Return the config as JSON values, without the passwords of URLs or the values of keys named like secrets."""
     copy: dict[str, Any] = _hide_secrets(config.model_dump(mode="json"))
+    # These only look like secrets, and a run that was set aside needs them to resume.
+    copy["cluster"]["env"] = [re.sub("=.*", f"={HIDDEN}", entry, flags=re.S) for entry in config.cluster.env]
+    for stored, operator in zip(copy["pipeline"]["operators"], config.pipeline.operators, strict=True):
+        if operator.use == "shape":
+            stored["args"] = dict(operator.args)
     return copy
 
 
@@ -30,7 +37,7 @@ def _hide_secrets(value: Any, secret: bool = False) -> Any:
     if isinstance(value, list):
         return [_hide_secrets(inner, secret) for inner in value]
     if isinstance(value, str):
-        return "***" if secret else redact(value)
+        return HIDDEN if secret else redact(value)
     return value
 
 
@@ -39,12 +46,22 @@ def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -
 
     The names of the model and its tokenizer may still be corrected as long as nothing has been `generated`.
     """
-    old, new = dict(_fixed_settings(before)), dict(_fixed_settings(public_copy(config)))
-    return [
-        f"{key} was {json.dumps(old[key], ensure_ascii=False)} and is now {json.dumps(value, ensure_ascii=False)}"
-        for key, value in new.items()
-        if old.get(key, value) != value and (generated or key not in _MODEL_KEYS)
-    ]
+    now = public_copy(config)
+    old = dict(_fixed_settings(before))
+    changes = [(key, old[key], value) for key, value in _fixed_settings(now) if old.get(key, value) != value]
+    changes += _model_changes(before, now) if generated else ()
+    show = partial(json.dumps, ensure_ascii=False)
+    return [f"{key} was {show(was)} and is now {show(value)}" for key, was, value in changes]
+
+
+def _model_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the key, and the old and the new value, if the model or its tokenizer is another one."""
+    old, new = before["engine"], now["engine"]
+    if not is_same("model", before, now):
+        yield "engine.model", old["model"], new["model"]
+    has_own_tokenizer = any(engine.get("tokenizer") not in (None, engine["model"]) for engine in (old, new))
+    if has_own_tokenizer and not is_same("tokenizer", before, now):
+        yield "engine.tokenizer", old.get("tokenizer"), new["tokenizer"]
 
 
 def _fixed_settings(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -53,9 +70,6 @@ def _fixed_settings(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     A name that only one of two configs yields is no difference: a stage may be added, or the tasks left out.
     """
     yield "seed", raw["seed"]
-    model, tokenizer = _last_name(raw["engine"]["model"]), _last_name(raw["engine"].get("tokenizer") or "")
-    yield "engine.model", model
-    yield "engine.tokenizer", None if tokenizer in ("", model) else tokenizer
     yield "a step", "groups_per_step" if (raw.get("training") or {}).get("groups_per_step") else "one batch"
     stages = [(f"stages.{index}.", stage) for index, stage in enumerate(raw.get("stages", ()))]
     if stages or raw["tasks"]:
@@ -68,8 +82,3 @@ def _fixed_settings(raw: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             settings = _ADDED_KEYS | taskset | {f"columns.{role}": name for role, name in taskset["columns"].items()}
             del settings["columns"]
             yield from ((f"{section}.{key}", value) for key, value in settings.items() if key not in _CHANGEABLE_KEYS)
-
-
-def _last_name(model: str) -> str:
-    """Return a model's name, or the last name of its folder, which may have moved."""
-    return PurePath(model).name if PurePath(model).is_absolute() else model

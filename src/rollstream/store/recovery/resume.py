@@ -1,5 +1,6 @@
 """Opens a run with its config: checks that folder, Redis and config are of one run, and restores Redis if need be."""
 
+import asyncio
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,15 @@ from rollstream.store.keys import Key
 from rollstream.store.log.archive import Archive
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint, read_file
 from rollstream.store.recovery.config_changes import differences, public_copy
+from rollstream.store.recovery.hint import resume_hint
 from rollstream.store.recovery.losses import check_feeder
+from rollstream.store.recovery.model_folders import fingerprints
 from rollstream.store.recovery.reading import reading_of
 from rollstream.store.recovery.restore import matches_journal, restore_if_needed
 from rollstream.store.store import Store
+
+MOVE_PLAN = Path("earlier", ".moving", "plan.json")
+"""The file that a run's folder has while a fresh start is moving the run out of it."""
 
 
 async def resume(store: Store, config: Config, *, owns_folder: bool, despite_damage: bool = False) -> None:
@@ -23,6 +29,7 @@ async def resume(store: Store, config: Config, *, owns_folder: bool, despite_dam
     Services that write the archive pass `owns_folder`. The others may run where the folder cannot be seen. Only a
     repair passes `despite_damage`.
     """
+    check_not_moving(config)
     archive, client = Archive(config.dir), store.client
     checkpoint = Checkpoint(client, config.dir, "config")
     exists, position = await client.call("HMGET", client.key(Key.META), "format", "position")
@@ -38,15 +45,24 @@ async def resume(store: Store, config: Config, *, owns_folder: bool, despite_dam
     if owns_folder and not despite_damage:
         archive.check_files()
     if owns_folder and exists:
-        await check_archive(store, archive)
+        try:
+            await check_archive(store, archive)
+        except InputError as error:
+            # A fresh start takes over only the keys of a run that was in this folder.
+            if not saved or saved["dir"] == str(config.dir) or config.redis == "embedded" or mirrored:
+                raise InputError(f"{error}.\n{resume_hint(config, can_fork=False)}") from None
+            raise
     if before := (saved if position else mirrored):
         ledger = await store.ledger() if position else None
         begun = bool(ledger.submitted if ledger else archive.end().position)
         generated = bool(ledger.scoring or any(ledger.samples.values())) if ledger else begun
-        if begun and (changes := differences(before, config, generated=generated)):
+        changes = differences(before, config, generated=generated) if begun else []
+        if before.get("is_new_fork"):  # Its config may be edited until it starts, but it may have the parent's weights.
+            changes = [change for change in changes if change.startswith("engine.")]
+        if changes:
             raise InputError(
                 f"run {config.name!r} cannot resume with a config that changes what its data means: "
-                f"{'; '.join(changes)}. Change that back, or start a new run with another `name` and `dir`"
+                f"{'; '.join(changes)}. Change that back to resume.\n{resume_hint(config)}"
             )
     reading = reading_of(before or saved)
 
@@ -61,8 +77,10 @@ async def resume(store: Store, config: Config, *, owns_folder: bool, despite_dam
         # The gateway's URL is the original's, and would send the copy's agents there.
         await client.call("DEL", client.key(Key.CHECKPOINT_SERVER))
         (config.dir / FILES["server"]).unlink(missing_ok=True)
+    stored = public_copy(config)
+    stored["fingerprints"] = await asyncio.to_thread(fingerprints, stored, before or saved, refresh=owns_folder)
     await Checkpoint(client, config.dir if has_folder else None, "config").save(
-        public_copy(config) | {"run_id": store.id, "reading": reading, "copy_id": copy_id}
+        stored | {"run_id": store.id, "reading": reading, "copy_id": copy_id}
     )
     store.copy_id = copy_id
     if owns_folder:
@@ -74,12 +92,23 @@ async def resume(store: Store, config: Config, *, owns_folder: bool, despite_dam
 
 def require_run(config: Config) -> None:
     """Raise InputError unless the config's folder has a run, and that run has the config's name."""
+    check_not_moving(config)
     _own_checkpoint(config)
-    if (
-        not any((config.dir / name).exists() for name in ("redis", FILES["config"]))
-        and not Archive(config.dir).starts()
-    ):
+    if not has_run(config.dir):
         raise InputError(f"there is no run in {config.dir} yet: start it with `rollstream run`")
+
+
+def has_run(folder: Path) -> bool:
+    """Return whether a run has stored anything in the folder."""
+    return any((folder / name).exists() for name in ("redis", FILES["config"])) or bool(Archive(folder).starts())
+
+
+def check_not_moving(config: Config) -> None:
+    """Raise InputError if some of the run's files may have been moved by a fresh start, and others not yet."""
+    if (config.dir / MOVE_PLAN).exists():
+        raise InputError(
+            f"the run in {config.dir} is being set aside. If that was interrupted, `rollstream run` or `up` finishes it"
+        )
 
 
 def _own_checkpoint(config: Config) -> dict[str, Any] | None:
@@ -95,10 +124,15 @@ def _own_checkpoint(config: Config) -> dict[str, Any] | None:
 async def check_identity(store: Store, config: Config) -> None:
     """Raise InputError if the config's folder and its Redis belong to different runs."""
     exists, run_id, position = await store.client.call("HMGET", store.client.key(Key.META), "format", "id", "position")
-    if (mirrored := _own_checkpoint(config)) and exists and position and mirrored.get("run_id") != run_id.decode():
+    try:
+        mirrored = _own_checkpoint(config)
+    except InputError as error:
+        raise InputError(f"{error}.\n{resume_hint(config)}") from None
+    if mirrored and exists and position and mirrored.get("run_id") != run_id.decode():
         raise InputError(
             f"{config.dir} is the folder of another run than the {config.name!r} that this Redis has: "
-            "set `dir` to that run's folder, or `redis` to this folder's Redis"
+            "set `dir` to that run's folder, or `redis` to this folder's Redis.\n"
+            + resume_hint(config, overrides=["redis=embedded"])
         )
     await check_folder(store, config)
 

@@ -1,0 +1,55 @@
+"""The config file of a run that is set aside, made from the copy that the run kept of the config that it last had."""
+
+from collections.abc import Iterator, Mapping
+from os.path import relpath
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollstream.config import Config
+from rollstream.errors import InputError
+from rollstream.store.recovery.config_changes import HIDDEN
+from rollstream.util.files import atomic
+
+CONFIG_FILE = "run.yaml"
+_HEADING = "# The config that this run was last started with. Any secret is hidden as ***: give it again to resume.\n"
+
+
+def write_config(folder: Path, saved: Mapping[str, Any], successor: Config) -> None:
+    """Write the file that opens the run in `folder`. `successor` is the config of the run that takes its place."""
+    settings = {key: saved[key] for key in Config.model_fields if key in saved}
+    if relpath(saved["dir"], saved["base"]) == relpath(successor.dir, successor.base):
+        settings = _rebased(settings, saved["base"], str(successor.base))  # The project may have moved since.
+    settings |= {"dir": ".", "redis": "embedded"}
+    # Release 0.1 hid the variables' names too.
+    settings["cluster"] |= {"env": [f"HIDDEN={HIDDEN}" if e == HIDDEN else e for e in settings["cluster"]["env"]]}
+    with atomic(folder / CONFIG_FILE) as file:
+        file.write((_HEADING + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)).encode())
+
+
+def _rebased(value: Any, old: str, new: str) -> Any:
+    """Replace the folder `old` with `new` at the start of each path among JSON values."""
+    if isinstance(value, dict):
+        return {key: _rebased(inner, old, new) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_rebased(inner, old, new) for inner in value]
+    return new + value.removeprefix(old) if isinstance(value, str) and f"{value}/".startswith(f"{old}/") else value
+
+
+def check_nothing_hidden(config: Config) -> None:
+    """Raise InputError if the config is that of a run that was set aside, and still lacks one of its secrets."""
+    file = config.dir / CONFIG_FILE
+    if not file.is_file() or not file.read_bytes().startswith(_HEADING.encode()):
+        return
+    if keys := list(_hidden(config.model_dump(mode="json"), ())):
+        raise InputError(f"the run did not keep the value of {', '.join(keys)}: give each again, as KEY=VALUE")
+
+
+def _hidden(value: Any, key: tuple[str, ...]) -> Iterator[str]:
+    """Yield the dotted key of each hidden value, and of each URL with a hidden password."""
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _hidden(inner, (*key, str(name)))
+    elif isinstance(value, str) and (value == HIDDEN or f"={HIDDEN}" in value or f"{HIDDEN}@" in value):
+        yield ".".join(key)
