@@ -8,18 +8,25 @@ import numpy as np
 
 from rollstream.errors import PermanentError
 from rollstream.monitoring.reduce import by_sample, reward_of
+from rollstream.pipeline.operators.players import RAW_REWARD, comparisons
 from rollstream.wire import Experience, Group
 
 Drop = Literal["group", "samples"]
 
-_RAW_REWARD = "raw_reward"
 _ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
 
 
-def zero_variance(group: Group, *, tolerance: float = 0) -> Group | None:
-    """Drop a group whose samples' rewards are all within `tolerance` of each other: it carries no signal."""
-    rewards = _finite_rewards(group)
-    return group if max(rewards) - min(rewards) > tolerance else None
+def zero_variance(group: Group, *, tolerance: float = 0, per_role: bool = False) -> Group | None:
+    """Drop a group whose samples' rewards are all within `tolerance` of each other: it carries no signal.
+
+    With `per_role`, that must hold within every role.
+    """
+    _finite_rewards(group)
+    for episodes in comparisons(group, per_role=per_role):
+        rewards = [reward for turns in episodes if (reward := reward_of(turns)) is not None]
+        if rewards and max(rewards) - min(rewards) > tolerance:
+            return group
+    return None
 
 
 def threshold(
@@ -57,9 +64,9 @@ def shape(
         if key not in known:
             raise PermanentError(f"sample {experience.sample} has no {key!r}, only {', '.join(sorted(known))}")
         if experience.reward is not None:
-            experience.metrics.setdefault(_RAW_REWARD, experience.reward)
+            experience.metrics.setdefault(RAW_REWARD, experience.reward)
             experience.reward = _ARITHMETIC[how](experience.reward, weight * float(known[key]))
-            experience.metrics["shaping"] = experience.reward - experience.metrics[_RAW_REWARD]
+            experience.metrics["shaping"] = experience.reward - experience.metrics[RAW_REWARD]
     return group
 
 
@@ -68,7 +75,7 @@ def pass_rate(group: Group, *, at_least: float = 1) -> Group:
     _finite_rewards(group)
     passes = []
     for turns in by_sample(group):
-        rewards = [turn.metrics.get(_RAW_REWARD, turn.reward) for turn in turns if turn.reward is not None]
+        rewards = [turn.metrics.get(RAW_REWARD, turn.reward) for turn in turns if turn.reward is not None]
         passes.append(sum(rewards) / len(rewards) >= at_least)
     rates = {
         "pass_rate": sum(passes) / len(passes),

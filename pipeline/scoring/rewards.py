@@ -59,11 +59,7 @@ class Scoring:
         if values and (grader := self._graders.of(group.task)):
             for index in {index for index, _ in values}:
                 group.experiences[index].reward = sum(values[index, part.name] for part in grader.parts)
-        for turns in by_sample(group):
-            # The loop runs backwards, since a sample may be several episodes, each ending in a turn that was scored.
-            for later, turn in pairwise(reversed(turns)):
-                if _inherits_reward(turn):
-                    turn.reward = later.reward
+        share_rewards(group)
 
     async def _score_parts(
         self,
@@ -122,6 +118,15 @@ class Scoring:
     async def _in_process(self, _: Grader, part: RewardPart, single: Group) -> float:
         async with self._calls:
             return await part.score(single.experiences[0], single.task, self._models)
+
+
+def share_rewards(group: Group) -> None:
+    """Give each experience that waits for the reward of its episode's last turn that reward."""
+    for turns in by_sample(group):
+        # The loop runs backwards, since a sample may be several episodes, each ending in a turn that was scored.
+        for later, turn in pairwise(reversed(turns)):
+            if _inherits_reward(turn):
+                turn.reward = later.reward
 
 
 def _inherits_reward(experience: Experience) -> bool:

@@ -16,7 +16,7 @@ def debug(
     prompt: Annotated[str | None, typer.Option(help="Use this prompt instead of a task from the files.")] = None,
     reference: Annotated[str | None, typer.Option(help="The reference for --prompt.")] = None,
 ) -> None:
-    """Run one task in this process, with no Redis or Ray, and show its tokens. Breakpoints work."""
+    """Run one task here, with no Redis or Ray, and show its tokens, rewards and advantages. Breakpoints work."""
     import asyncio
 
     from rollstream.cli.handlers.debug import pick_task, run_here

@@ -1,4 +1,4 @@
-"""Implements `rollstream debug`: runs one task with the real workflow, engine and reward, all in this process."""
+"""Implements `rollstream debug`: runs one task with the real workflow, engine, reward and operators."""
 
 import secrets
 from copy import deepcopy
@@ -22,6 +22,8 @@ from rollstream.episodes.grader import Grader, Graders, fill_messages
 from rollstream.episodes.journal.journal import Journal
 from rollstream.episodes.sampler import Deadline
 from rollstream.errors import InputError, RollstreamError, describe
+from rollstream.pipeline.operators.chain import Chain
+from rollstream.pipeline.scoring.rewards import share_rewards
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.runners.executor import Executor
@@ -29,7 +31,8 @@ from rollstream.stack.actors import build
 from rollstream.util import user_code
 from rollstream.util.logs import printable
 from rollstream.util.seeds import derive
-from rollstream.wire import Experience, Task
+from rollstream.wire import Experience, Group, Task, decode_group, encode_group
+from rollstream.wire.failure import FailureError
 from rollstream.workflows.context import Context
 
 
@@ -45,12 +48,14 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
 
 
 async def run_here(config: Config, task: Task) -> None:
-    """Run and score each sample of a task in this process, and print its experiences."""
+    """Run and score each sample of a task in this process, print its experiences, and apply the operators."""
     confine_process(config)
     executor, has_gpu = Executor(config), _has_gpu(config)
     actors = LocalActors(partial(build, config, has_gpu=has_gpu))
     clients = {model: EngineClient("debug", actors, config, model) for model in config.engines}
+    group = Group(batch_id="debug", task=task, experiences=[])
     try:
+        chain = Chain(config, Models(clients))
         for model, client in clients.items():
             engine: Handle[EngineApi] = await actors.spawn(ActorId(ReplicaId.engine(model, 0), 1))
             try:
@@ -73,6 +78,9 @@ async def run_here(config: Config, task: Task) -> None:
                     fill_messages(experience, task)
                     await _score(grader, experience, task, Models(clients))
                 print(printable(_format_experience(task, experience, clients[POLICY].renderer.tokenizer)))
+            group.experiences += experiences
+        share_rewards(group)
+        print(printable(await _apply_operators(chain, group)))
     finally:
         await executor.close()
         for client in clients.values():
@@ -86,6 +94,39 @@ async def _score(grader: Grader, experience: Experience, task: Task, models: Mod
         await grader.score(experience, task, models)
     except RollstreamError as error:
         raise RollstreamError(f"reward {grader.name!r} failed: {error}") from error
+
+
+async def _apply_operators(chain: Chain, group: Group) -> str:
+    """Run the operators and the advantages on a scored group, and describe what a trainer would get."""
+    heading = f"task {group.task_id}, after the operators:"
+    try:
+        # The operators get what they would in the pipeline, where a group has been stored and its arrays are read-only.
+        result = await chain.apply(decode_group(encode_group(group)))
+    except FailureError as error:
+        raise RollstreamError(f"the group would be dead: {error}") from error
+    if isinstance(result, str):
+        return f"{heading} filtered by {result}, so a trainer would not get this group"
+    after = {(experience.sample, experience.turn): experience for experience in result.experiences}
+    has_turns, lines = any(experience.turn for experience in group.experiences), [f"{heading} delivered"]
+    for before in group.experiences:
+        name = f"sample {before.sample}{f', turn {before.turn}' * has_turns}"
+        lines.append(f"  {name}: {_format_change(before, after.get((before.sample, before.turn)))}")
+    return "\n".join(lines)
+
+
+def _format_change(before: Experience, after: Experience | None) -> str:
+    """Format an experience's reward before and after the operators, its advantage, and any tokens that they masked."""
+    if after is None:
+        return f"reward before {_number(before.reward)}, filtered"
+    parts = [f"reward before {_number(before.reward)}", f"reward after {_number(after.reward)}"]
+    parts.append(f"advantage {_number(after.advantage)}")
+    if (trained := int(after.action_mask.sum())) != (sampled := int(before.action_mask.sum())):
+        parts.append(f"{trained} of {sampled} tokens trained")
+    return ", ".join(parts)
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4g}"
 
 
 def _has_gpu(config: Config) -> bool:
