@@ -36,7 +36,7 @@ The import paths that these names had in 0.1.0 keep working, and so does `rollst
 TOPICS = {
     "Start and connect": "start connect Run Config RunnerCall Answer",
     "Submit": "read_tasks Run.submit Run.batch Run.end_of_data Closing Batch BatchStatus Outcome Summary",
-    "Read and train": "Run.reader Reader Step MicroBatch StepDataset mismatch Run.for_trl",
+    "Read and train": "Run.reader Reader Step MicroBatch StepDataset collate mismatch Run.for_trl",
     "Weights": "Run.publish_weights Delivery Publication",
     "Evals": "Run.evaluations Evaluation Score",
     "Workflows": "Context Chat Reply ToolCall Recording Models Model recorded",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rollstream.client.batch import BatchStatus as BatchStatus
     from rollstream.client.calls import AsyncRunnerCall as AsyncRunnerCall
     from rollstream.client.calls import RunnerCall as RunnerCall
+    from rollstream.client.collate import collate as collate
     from rollstream.client.connect import connect as connect
     from rollstream.client.connect import connect_async as connect_async
     from rollstream.client.dataset import StepDataset as StepDataset
@@ -103,6 +104,7 @@ _EXPORTS = {
     "Task": "rollstream.wire",
     "Tokens": "rollstream.wire.tokens",
     "ToolCall": "rollstream.rendering.tool_calls",
+    "collate": "rollstream.client.collate",
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",
     "mismatch": "rollstream.client.logprob_gap",

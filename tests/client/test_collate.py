@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rollstream as rs
 from rollstream.client.collate import pack, pad, split
 from rollstream.client.step import MicroBatch, Step
 from rollstream.errors import InputError
@@ -89,3 +90,19 @@ def test_a_rank_with_no_rows_is_told_of_micro_batches_if_others_have_some(caplog
     assert not caplog.text
     assert Step(3, [], print, _lengths=[[5], []], _rank=1).to_numpy()["input_ids"].shape == (0, 0)
     assert "rank 1 has no rows of step 3" in caplog.text and "micro_batches" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"pad_id": 99}, {"packed": True}])
+def test_groups_from_a_replay_buffer_collate_as_their_step_does(options):
+    import torch
+
+    groups = [rs.Group(batch_id="b", task=rs.Task(), experiences=[one]) for one in (TWO_TURNS, UNSCORED)]
+    expected = Step(1, groups, print, _version=7).to_torch(**options)
+    for given_items in (iter(groups), [TWO_TURNS, UNSCORED]):
+        batch = rs.collate(given_items, version=7, **options)
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0, equal_nan=True)
+    assert expected["on_policy"].any() and not rs.collate(groups, **options)["on_policy"].any()
+    assert rs.collate([], **options)["input_ids"].numel() == 0
+    with pytest.raises(InputError, match="not Step"):
+        rs.collate([Step(1, groups, print)])

@@ -1,14 +1,17 @@
 """Collates experiences into arrays. Entry [i, t] of a per-token array is about token [i, t]: nothing is shifted."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.errors import InputError
-from rollstream.wire import Experience, Sampling
+from rollstream.wire import Experience, Group, Sampling
 from rollstream.wire.experience import CONSTRAINED
+
+if TYPE_CHECKING:
+    import torch
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -16,6 +19,41 @@ ON_POLICY = "on_policy"
 """The name of the mask of tokens whose logprobs the trainer's own forward pass must give."""
 
 _PER_TOKEN = {"action_mask": np.bool_, "logprobs": np.float32, "advantages": np.float32, CONSTRAINED: np.bool_}
+
+
+def collate(
+    groups: Iterable[Group | Experience],
+    pad_id: int = 0,
+    device: "torch.device | str | None" = None,
+    *,
+    packed: bool = False,
+    version: int | None = None,
+) -> dict[str, "torch.Tensor"]:
+    """Return the batch that `Step.to_torch` gives, for groups of any steps, such as those drawn from a replay buffer.
+
+    Args:
+        groups: The groups, or single experiences. Each experience is a row, in order, and keeps its advantage.
+        pad_id: The token id to pad `input_ids` with, on the right.
+        device: The device to put the tensors on. By default, the CPU.
+        packed: Whether to join the experiences into one row with no padding, instead of a row for each.
+        version: The `Publication.version` of the weights that the trainer has now, whose tokens `on_policy` marks. By
+            default it marks none, since groups alone do not say how far the trainer has come.
+
+    Raises:
+        InputError: An item is neither a group nor an experience.
+    """
+    experiences: list[Experience] = []
+    for item in groups:
+        if not isinstance(item, Group | Experience):
+            raise InputError(f"collate takes rs.Group or rs.Experience objects, not {type(item).__name__}")
+        experiences += item.experiences if isinstance(item, Group) else [item]
+    return to_tensors(pack(experiences, version) if packed else pad(experiences, pad_id, version), device)
+
+
+def to_tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "torch.Tensor"]:
+    import torch
+
+    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
 def length_of(experience: Experience) -> int:
