@@ -1,14 +1,18 @@
 """The dashboard's server, as the page and Prometheus call it."""
 
+import json
+
 import aiohttp
+import msgspec
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rollstream import Task
+from rollstream import Experience, Group, Task
 from rollstream.errors import InputError
 from rollstream.rendering.tokenizer import ByteTokenizer
-from rollstream.ui.rollouts import pieces
+from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.ui.rollouts import fits, group_detail, pieces
 from rollstream.ui.server import serving
 from rollstream.ui.view import View
 from tests.support.rig import tasks
@@ -61,7 +65,7 @@ async def test_ids_are_shown_where_the_tokenizer_cannot_be_had(rig, dashboard, m
     def refuse(*_):
         raise ImportError("No module named 'transformers'")
 
-    monkeypatch.setattr("rollstream.ui.view.load_tokenizer", refuse)
+    monkeypatch.setattr("rollstream.ui.tokenizers.load_tokenizer", refuse)
     started = await rig()
     await started.roll(tasks(1))
     group = await get(f"{await dashboard(started)}/api/outcomes/2")
@@ -107,6 +111,72 @@ async def test_without_the_runs_folder_the_charts_say_what_they_lack(rig, dashbo
     assert "lack the start of the run" in overview["gap"]
     assert "run this where the run's folder can be seen" in (await get(f"{url}/api/outcomes/2", 503))["error"]
     assert (await get(f"{url}/api/outcomes"))["rows"]
+    assert (await get(f"{url}/api/groups?search=question"))["unreadable"] > 0
+
+
+async def test_curves_are_the_steps_metrics_and_evals_are_the_runs(trained, dashboard):
+    shape = {"use": "shape", "args": {"key": "response_tokens", "weight": -0.01}}
+    started, metrics = await trained(pipeline={"operators": [shape]})
+    names = {"reward_after_operators": "reward", "length": "response_tokens", "metrics/politeness": "politeness"}
+    names |= {"reward": "raw_reward"} | {name: name for name in ("logprob", "staleness", "zero_variance_groups")}
+    found = (await get(f"{await dashboard(started)}/api/curves", params=[("name", name) for name in names]))["own"]
+
+    assert len(found["curves"]) == len(names) and len(metrics) == 6
+    for curve in found["curves"]:
+        wanted = {step: own[f"rollout/{names[curve['name']]}"] for step, own in metrics.items()}
+        assert {point[0]: point[2] for point in curve["points"]} == pytest.approx(wanted), curve["name"]
+    evaluations = json.loads(msgspec.json.encode(await started.run.evaluations()))
+    assert len(evaluations) == 14
+    assert all(shown.items() >= own.items() for shown, own in zip(found["evals"], evaluations, strict=True))
+
+
+async def test_a_search_reads_a_part_for_each_request_and_finds_ids_prompts_and_replies(
+    rig, dashboard, workflow, monkeypatch
+):
+    monkeypatch.setattr("rollstream.ui.index.search._CHUNK_GROUPS", 4)
+    monkeypatch.setattr("rollstream.ui.index.search._SECONDS_PER_REQUEST", 0)
+    started = await rig(workflow=workflow, engine={"args": {"replies": ["\\boxed{Ä}"]}}, sampling={"max_tokens": 20})
+    await started.roll([Task(id="7", prompt="Straße nach 北京"), Task(id="17", prompt="?")], batch_id="train-1")
+    await started.history.flush(timeout=60)
+    await started.roll([*tasks(9), Task(id="asked", prompt="?", data={"then": "nach Hause"})], batch_id="train-12")
+    url = await dashboard(started)
+
+    async def found(search):
+        while (page := await get(f"{url}/api/groups", params={"search": search}))["unsearched"]:
+            pass
+        return [row["task"] for row in page["rows"]]
+
+    assert (await get(f"{url}/api/groups?search=unheard"))["unsearched"] == 8
+    assert await found("7 train-1") == ["7", "17", "q7"] and len(await found("TRAIN-1")) == 12
+    assert await found("北 STRASSE") == ["7"] and await found("nach") == ["asked", "7"]
+    assert await found('"nach h"') == ["asked"] and await found("reply:nach") == await found("unheard") == []
+    assert len(await found("reply:\\BOXED{ä}")) == 12 and await found("prompt:boxed") == []
+    await get(f"{url}/api/groups?sort=chance", 400)
+    await get(f"{url}/api/groups?min_step={10**30}", 400)
+
+
+async def test_the_tokenizer_is_that_of_the_run_and_remote_code_is_not_the_runs_to_allow(rig, dashboard, monkeypatch):
+    loaded = []
+    monkeypatch.setattr("rollstream.ui.tokenizers.load_tokenizer", lambda *given: loaded.append(given))
+    started = await rig()
+    await started.roll(tasks(1))
+    engine = {"kind": "auto", "model": "own/model", "args": {"revision": "abc", "trust_remote_code": True}}
+    await Checkpoint(started.store.client, None, "config").save({"engine": engine})
+    url = await dashboard(started)
+
+    await get(f"{url}/api/outcomes/2")
+    assert loaded == [("own/model", False, "abc")] and (await get(f"{url}/api/overview"))["model"] == "own/model"
+
+
+def test_a_large_group_comes_in_pages_and_a_tokenizer_that_did_not_write_it_is_told():
+    def experience(text):
+        ids = ByteTokenizer().encode(text)
+        return Experience(prompt_ids=[2], response_ids=ids, logprobs=np.zeros(len(ids)), response="an answer")
+
+    group = Group(batch_id="b", task=Task(prompt="why?"), experiences=[experience("an answer" * 2000)] * 3)
+    assert [len(group_detail(group, None, skip)["experiences"]) for skip in (None, 0, 2, 3)] == [3, 2, 1, 0]
+    assert fits(ByteTokenizer(), group)
+    assert not fits(ByteTokenizer(), msgspec.structs.replace(group, experiences=[experience("gibberish")]))
 
 
 async def test_prometheus_gets_the_ledger(rig, dashboard, workflow):
@@ -146,6 +216,9 @@ async def test_before_there_is_a_run_it_is_healthy_and_says_why_there_is_nothing
     view.set_unavailable(InputError("no run at redis://:secret@127.0.0.1"))
     async with serving(view, "127.0.0.1", 0) as url:
         await get(f"{url}/health")
-        assert await get(f"{url}/api/overview", 503) == {"error": "no run at redis://:***@127.0.0.1"}
+        assert await get(f"{url}/api/overview", 503) == {
+            "error": "no run at redis://:***@127.0.0.1",
+            "state": "unreachable",
+        }
         with pytest.raises(InputError, match="pass another --host or --port"):
             await serving(view, "127.0.0.1", int(url.rpartition(":")[2])).__aenter__()

@@ -1,14 +1,46 @@
-"""The page, in a real browser."""
+"""The page, in a real browser: what it shows of a run, and how a researcher finds a group."""
+
+import json
+import re
 
 import pytest
+from playwright.async_api import expect
 
 from rollstream import Task
-from tests.support.browser import browser_page
+from tests.support.browser import browser_page, opened
 from tests.support.rig import tasks
+from tests.support.scripted import CALL, script, user_file
 
 pytestmark = pytest.mark.system
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror='window.ran=1'>"
+GIVEN_REWARDS = """
+    async def solve(task, ctx):
+        chat = ctx.chat(task.messages)
+        await chat.generate()
+        return chat.experience(reward=task.data["rewards"][ctx.sample])
+
+    def penalize(group):
+        for experience in group.experiences:
+            experience.reward -= 0.5
+        return group
+"""
+
+
+def rewarded(name, *rewards, prompt="?"):
+    return Task(id=name, prompt=prompt, n=len(rewards), data={"rewards": rewards})
+
+
+async def place_of(page, chart, index, line=".line"):
+    """Return the page's coordinates of one point of a chart's first line."""
+    dot = page.locator(f'[data-chart="{chart}"] {line}').last.locator("circle").nth(index)
+    await dot.scroll_into_view_if_needed()
+    box = await dot.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def legend(page, chart):
+    return page.locator(f'[data-chart="{chart}"] .legend')
 
 
 async def test_the_page_shows_a_live_run_and_all_foreign_text_as_text(rig, dashboard, workflow):
@@ -20,7 +52,8 @@ async def test_the_page_shows_a_live_run_and_all_foreign_text_as_text(rig, dashb
         training={"groups_per_step": 2},
     )
     await started.roll([*tasks(6, n=2), Task(id=f"dead{MARKUP}", prompt="?", data={"fail": MARKUP})], batch_id=MARKUP)
-    await started.roll([Task(id="last", prompt=MARKUP, reference=MARKUP, n=3, data={"then": "Sure?"})])
+    last = Task(id="last", prompt=MARKUP, reference=MARKUP, n=3, taskset=MARKUP, data={"then": "Sure?"})
+    await started.roll([last])
     await started.run.submit([Task(id=f"slow{MARKUP}", prompt="?", data={"hang": True, "phase": MARKUP})])
     url = await dashboard(started)
 
@@ -33,16 +66,15 @@ async def test_the_page_shows_a_live_run_and_all_foreign_text_as_text(rig, dashb
 
         answers = page.locator(".answer")
         await answers.nth(2).wait_for()
-        boxes = [await answers.nth(index).bounding_box() for index in (0, 1)]
-        assert boxes[0]["y"] == boxes[1]["y"] and boxes[0]["x"] < boxes[1]["x"]
-        assert (await answers.first.locator(".tokens").inner_text()).startswith(MARKUP + r"\x1b[2J\u202e")
-        assert "Sure?" in "".join(await answers.first.locator(".masked").all_text_contents())
+        for view in (".tokens", ".conversation .text"):
+            assert (await answers.first.locator(view).first.inner_text()).startswith(MARKUP + r"\x1b[2J\u202e")
+        assert "Sure?" in await answers.first.locator(".given").inner_text()
 
         first = (await started.delivered())[-1].experiences[0]
         await answers.first.locator(".tokens span").first.hover()
         readout = await page.inner_text(".readout")
         assert readout.startswith(f"id {ord('<')} · logprob {first.logprobs[0]:.3g}") and readout.endswith("version 0")
-        await page.select_option(".key select", "version")
+        await page.select_option("[name=colour]", "version")
         assert await answers.first.locator(".version0").count() == first.action_mask.sum()
 
         await page.locator(".chart polyline").nth(3).wait_for(state="attached")
@@ -50,17 +82,174 @@ async def test_the_page_shows_a_live_run_and_all_foreign_text_as_text(rig, dashb
         await page.locator("#processes .attempt", has_text=f"phase {MARKUP}").wait_for()
         await page.click("#dead summary")
         await page.locator("#dead pre", has_text=f"ValueError: {MARKUP}").wait_for()
-        await page.fill("#text", "q3")
-        await page.locator("a.row", has_text="q4").wait_for(state="detached")
-        await page.locator("a.row", has_text="q3").click()
+        await page.fill("[name=search]", "q3")
         await page.locator("#group h2", has_text=f"Task q3 of batch {MARKUP}").wait_for()
 
         assert await page.evaluate("window.ran") is None and await page.locator("body script, img").count() == 0
         assert problems == [] and all(address.startswith(url) for address in fetched)
 
-        # The page must also work with the policy in force.
-        strict = await page.context.browser.new_page()
-        strict.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        await strict.goto(url)
-        await strict.locator(".answer").nth(2).wait_for()
-        assert problems == []
+    async with opened(f"{url}/#2") as page:  # This is a link as release 0.1 wrote them.
+        await expect(page.locator("#group h2")).to_contain_text(f"of batch {MARKUP}")
+
+
+async def test_evals_are_shown_by_set_and_step_as_eval_past_has_them(trained, dashboard):
+    started, _ = await trained()
+    evaluations = await started.run.evaluations()
+    async with opened(await dashboard(started)) as page:
+        for name, shown in (("mean", "mean@10"), ("pass@2", "pass@2")):
+            await page.select_option('[data-chart="evals"] select', name)
+            for one in (one for one in evaluations if one.name == "rising"):
+                await page.mouse.move(*await place_of(page, "evals", one.step))
+                score = str(one.scores[shown]).replace("+/-", "±")
+                await expect(legend(page, "evals")).to_contain_text(f"step {one.step}")
+                await expect(legend(page, "evals")).to_contain_text(f"rising {score}")
+                await expect(page.locator("#evals tr", has_text=f"rising{one.step}")).to_contain_text(score)
+        await page.select_option('[data-chart="evals"] select', "mean")
+        await expect(legend(page, "evals")).to_contain_text("rising 0.200 ± 0.100")
+        await expect(legend(page, "evals")).to_contain_text("flat 0.500 ± 0.000")
+        await expect(page.locator('[data-chart="evals"] .error')).to_have_count(7)
+
+        await page.mouse.click(*await place_of(page, "evals", 2))
+        await expect(page.locator("#count")).to_have_text("2 groups · mean reward 0.3")
+        await expect(page.locator("#group h2")).to_contain_text("set rising · step 2")
+
+
+async def test_a_step_leads_to_its_groups_and_a_group_to_its_task_in_other_epochs(trained, dashboard):
+    started, metrics = await trained()
+    async with opened(await dashboard(started)) as page:
+        await page.mouse.click(*await place_of(page, "metrics/politeness", 3))
+        await expect(page.locator("a.row .step")).to_have_text(["4"] * 4)
+        await expect(page.locator("a.row .measure")).to_have_text(["6"] * 4)
+        await expect(page.locator("#count")).to_contain_text(f"mean reward {metrics[4]['rollout/reward']:.3g}")
+        await expect(page.locator("#comparison")).to_contain_text("from steps 1–3 to step 4")
+        await expect(page.locator(".change", has_text="politeness")).to_contain_text("2 ↗ 6")
+
+        await page.select_option("[name=taskset]", "hard")
+        await expect(page.locator("#group h2")).to_contain_text("set hard · epoch 2 · step 4")
+        await expect(page.locator(".visit")).to_have_text([re.compile(f"epoch {n}, step") for n in (1, 2, 3)])
+        prompt = await page.inner_text(".prompt")
+        await page.locator(".visit").last.click()
+        await expect(page.locator("#group h2")).to_contain_text("epoch 3")
+        assert await page.inner_text(".prompt") == prompt
+        await page.go_back()
+        await page.reload()
+        await expect(page.locator("#group h2")).to_contain_text("set hard · epoch 2 · step 4")
+
+        await page.click("#clear")
+        await page.mouse.move(*await place_of(page, "reward", 1))
+        await page.mouse.down()
+        await page.mouse.move(*await place_of(page, "reward", 3))
+        await page.mouse.up()
+        await expect(page.locator("#count b")).to_have_text("12 groups")
+        await page.click("text=Zoom to steps 2–4")
+        await expect(page.locator('[data-chart="reward"] circle')).to_have_count(3)
+        await page.check("#split input")
+        await expect(legend(page, "reward")).to_contain_text("easy 1.3")
+        await expect(legend(page, "reward")).to_contain_text("hard 0.305")
+        await page.select_option("#add-chart", "reward:min")
+        await expect(legend(page, "reward:min")).to_contain_text("hard 0.3")
+        await page.click("text=By time")
+        await expect(legend(page, "throughput")).to_contain_text(re.compile(r"^[\d.]+ s"))
+
+
+async def test_the_worst_of_2000_tasks_is_one_click_away_and_any_task_is_found(rig, dashboard, tmp_path):
+    user_file(tmp_path, GIVEN_REWARDS)
+    started = await rig(workflow="user.py:solve", runners={"slots": 64})
+    for part in range(20):
+        batch = [rewarded(str(row), (part * 100 + row - 1234) % 2000 / 2000) for row in range(100)]
+        batch[50] = rewarded("50", 0.99, prompt=f"Count the Ferries of part {part}.")
+        await started.roll(batch, batch_id=f"train-{part}")
+    async with opened(await dashboard(started)) as page:
+        title = page.locator("#group h2")
+        await page.click("#columns [value=reward]")
+        await expect(title).to_contain_text("Task 34 of batch train-12")
+        await page.click("#next")
+        await expect(page.locator("#pages span")).to_have_text("51–100")
+        await page.fill("[name=max_reward]", "0.001")
+        await expect(page.locator("a.row .reward")).to_have_text(["0", "0.0005", "0.001"])
+        await page.click("#clear")
+        await page.click("#columns [value=position]")
+
+        await page.fill("[name=search]", "7 train-1")
+        await expect(title).to_contain_text("Task 7 of batch train-1 ")
+        await page.fill("[name=search]", "TRAIN-1")
+        await expect(page.locator("#count b")).to_have_text("1,100 groups")
+        await expect(page.locator("a.row .quiet").first).to_have_text("train-1")
+        await page.fill("[name=search]", 'ferries "part 3."')
+        await expect(title).to_contain_text("Task 50 of batch train-3")
+        await expect(page.locator("#count")).to_have_text("1 group · mean reward 0.99")
+        await expect(page.locator('[data-chart="matches"] polyline')).to_be_attached()
+
+
+@pytest.mark.parametrize("operator", ["shape", "own"])
+async def test_both_rewards_are_labelled_where_an_operator_changes_them(rig, dashboard, tmp_path, operator):
+    user_file(tmp_path, GIVEN_REWARDS)
+    shape = {"use": "shape", "args": {"key": "response_tokens", "weight": -1 / 16}}
+    operators = [shape if operator == "shape" else "user.py:penalize"]
+    started = await rig(workflow="user.py:solve", pipeline={"operators": operators})
+    await started.roll([rewarded("q", 1, 0, 0, 0)])
+    async with opened(await dashboard(started)) as page:
+        await expect(page.locator("#columns")).to_contain_text("Reward before operatorsReward after operators")
+        await expect(page.locator("a.row :is(.reward, .reward_after)")).to_have_text(["0.25", "-0.25"])
+        await expect(page.locator("#group h2")).to_contain_text("0.25 before operators, -0.25 after")
+        await expect(legend(page, "reward")).to_contain_text("before operators 0.25after operators -0.25")
+        pills = ["reward 1 before operators"] * (operator == "shape") + ["reward 0.5 after operators"]
+        await expect(page.locator(".answer").first.locator(".pill")).to_have_text(pills)
+
+
+@pytest.mark.parametrize("lacking", ["nothing", "tokenizer", "text"])
+async def test_a_masked_episode_reads_as_a_conversation(rig, dashboard, monkeypatch, tmp_path, lacking):
+    def refuse(*_):
+        raise ImportError("No module named 'transformers'")
+
+    if lacking == "tokenizer":
+        monkeypatch.setattr("rollstream.ui.tokenizers.load_tokenizer", refuse)
+    script(monkeypatch, lambda prompt: "So " * 99 if "<tool_response>" in prompt else f"<think>Add.</think>{CALL}")
+    user_file(tmp_path, 'def add(a: int, b: int) -> int:\n    """Add."""\n    return a + b\n')
+    started = await rig(
+        workflow="tools",
+        tools=["user.py:add"],
+        reward="math",
+        sampling={"max_tokens": 120},
+        pipeline={"operators": ["mask_truncated"], "keep_text": lacking != "text"},
+    )
+    await started.roll([Task(prompt="2+3?", reference="5")])
+    (group,) = await started.delivered()
+    assert not group.experiences[0].action_mask.any()
+
+    async with opened(await dashboard(started)) as page:
+        roles = ["assistant", "context" if lacking == "text" else "tool", "assistant"]
+        for view in (".conversation", ".token-view"):
+            await expect(page.locator(f"{view} .role")).to_have_text(roles)
+        left, right = [await page.locator(view).bounding_box() for view in (".conversation", ".token-view")]
+        assert left["x"] + left["width"] <= right["x"] and abs(left["y"] - right["y"]) < 5
+        assert await page.locator(".tokens .masked").count() == (group.experiences[0].versions >= 0).sum()
+        assert await page.locator(".given .masked").count() == 0
+        await expect(page.locator(".conversation .message").last).to_contain_text("So So")
+        if lacking != "text":
+            await expect(page.locator(".reasoning .text")).to_have_text("Add.")
+            await expect(page.locator(".call")).to_contain_text(f"calls add {json.dumps({'a': 2, 'b': 3})}")
+            await expect(page.locator(".conversation .message").nth(1).locator(".text")).to_have_text("5")
+
+
+@pytest.mark.parametrize("width", [360, 1360])
+async def test_close_rewards_and_long_ids_are_readable_at_any_width(rig, dashboard, tmp_path, width):
+    name = "django__django-11099/" + "0123456789abcdef" * 5
+    user_file(tmp_path, GIVEN_REWARDS)
+    started = await rig(workflow="user.py:solve", scheduler={"retries": 0})
+    await started.roll([Task(id=f"dead{name}", prompt="?")], batch_id=f"first{name}")
+    await started.roll([rewarded(f"{name}a", 100.25)], batch_id=f"second{name}")
+    await started.roll([rewarded(f"{name}b", 100.2996, 100.3004, prompt="x" * 300)], batch_id=name)
+    await started.kill_service("scheduler")
+    await started.run.submit([rewarded(f"waiting{name}", 0)], batch_id=f"last{name}")
+
+    async with opened(await dashboard(started), viewport={"width": width, "height": 700}) as page:
+        await expect(page.locator("a.row .reward")).to_have_text(["100.3", "100.25", "–"])
+        await expect(page.locator(".answer .pill")).to_have_text(["reward 100.2996", "reward 100.3004"])
+        await expect(page.locator("#waiting")).to_contain_text(f"waiting{name}")
+        await expect(page.locator(".chart svg").first).to_be_visible()
+        overflowing = (
+            "all => all.filter(one => one.scrollWidth > one.clientWidth + 1).map(one => one.id || one.className)"
+        )
+        boxes = page.locator("html, .card, #rows, a.row, a.row > *, #group, .views > *, #dead summary")
+        assert await boxes.evaluate_all(overflowing) == []

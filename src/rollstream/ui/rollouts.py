@@ -1,88 +1,44 @@
-"""The data behind the rollout browser: pages of outcomes, newest first, and one group token by token."""
+"""Describes one group for the page: each experience as a conversation, and token by token."""
 
-import asyncio
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from rollstream.errors import UnavailableError
 from rollstream.rendering.tokenizer import Tokenizer
-from rollstream.store.log.history import History
-from rollstream.util.logs import redact
+from rollstream.ui.conversation import ShownMessage, conversation, shown_message, turns
 from rollstream.wire import Experience, Group, Ids
-from rollstream.wire.journal import Outcome
 
-_PAGE_SIZE = 50
-_WINDOW = 256
-_MAX_RECORDS_SEARCHED = 50_000
 _MAX_TOKENS_PER_CHARACTER = 4
+_TOKENS_PER_PAGE = 40_000
+_EXPERIENCES_PER_PAGE = 64
+_COMPARED_CHARACTERS = 12
 
 
-async def search(history: History, before: int, outcome: str, text: str) -> dict[str, Any]:
-    """Return a page of the outcomes before journal position `before`, filtered by `outcome` and `text`.
+def group_detail(group: Group, tokenizer: Tokenizer | None, skip: int | None = None) -> dict[str, Any]:
+    """Describe a group. With `skip`, describe only one page of its experiences, from that index on.
 
-    `text` is searched for in task and batch ids. The result's `older` is the next page's `before`, or None.
+    Without a tokenizer, the page shows ids beside the stored text.
     """
-    found: list[Outcome] = []
-    end, floor = before - 1, max(0, before - _MAX_RECORDS_SEARCHED)
-    while end > floor and len(found) <= _PAGE_SIZE:
-        start = max(floor, end - _WINDOW)
-        try:
-            window = await _outcomes(history, start, end)
-        except UnavailableError:
-            if not found:
-                raise
-            break
-        found += [
-            record
-            for record in reversed(window)
-            if outcome in ("", record.outcome) and (text in record.task_id or text in record.batch)
-        ]
-        end = start
-        await asyncio.sleep(0)
-    older = found[_PAGE_SIZE - 1].position if len(found) > _PAGE_SIZE else end + 1 if end else None
-    return {"rows": [row(record) for record in found[:_PAGE_SIZE]], "older": older}
-
-
-async def outcome_at(history: History, position: int) -> Outcome | None:
-    return next(iter(await _outcomes(history, position - 1, position)), None)
-
-
-async def _outcomes(history: History, after: int, end: int) -> list[Outcome]:
-    """Return the outcomes whose journal positions are above `after` and at most `end`."""
-    found = []
-    while after < end and (records := await history.records(after)):
-        found += [record for record in records if isinstance(record, Outcome) and record.position <= end]
-        after = records[-1].position
-    return found
-
-
-def row(outcome: Outcome) -> dict[str, Any]:
-    """Describe an outcome for the browser's list."""
-    summary = outcome.summary
+    task, chosen = group.task, group.experiences
+    if skip is not None:
+        chosen = chosen[skip : skip + _EXPERIENCES_PER_PAGE]
+        tokens = np.cumsum([len(one.prompt_ids) + len(one.response_ids) for one in chosen])
+        chosen = chosen[: max(1, int(np.count_nonzero(tokens <= _TOKENS_PER_PAGE)))]
+    prompt = [shown_message(message) for message in task.messages]
     return {
-        "position": outcome.position,
-        "task": outcome.task_id,
-        "batch": outcome.batch,
-        "outcome": outcome.outcome,
-        "reason": redact(outcome.reason),
-        "reward": sum(summary.rewards) / len(summary.rewards) if summary.rewards else None,
-        "length": summary.tokens / summary.samples if summary.samples else None,
-    }
-
-
-def group_detail(group: Group, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """Describe a group token by token. Without a tokenizer, the page shows ids beside the stored text."""
-    task = group.task
-    return {
-        "messages": [{"role": str(m.get("role")), "content": str(m.get("content") or "")} for m in task.messages],
+        "messages": prompt,
         "reference": task.reference,
-        "experiences": [_experience(experience, tokenizer) for experience in group.experiences],
+        "experience_count": len(group.experiences),
+        "experiences": [_experience(one, prompt, conversation(task, one), tokenizer) for one in chosen],
     }
 
 
-def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str, Any]:
+def _experience(
+    experience: Experience, prompt: list[ShownMessage], messages: list[ShownMessage], tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, messages, strict=False)))
     return {
         "sample": experience.sample,
         "turn": experience.turn,
@@ -91,6 +47,9 @@ def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str
         "finish_reason": experience.finish_reason,
         "metrics": experience.metrics,
         "response": experience.response,
+        # The page shows the task's messages once, so they are left out here unless the workflow has changed them.
+        "conversation": messages[shared:] if shared == len(prompt) else messages,
+        "turns": turns(experience, messages),
         "prompt_length": experience.prompt_length,
         "prompt": tokenizer.decode(experience.prompt_ids, special=True) if tokenizer else None,
         "ids": experience.response_ids.tolist(),
@@ -99,6 +58,19 @@ def _experience(experience: Experience, tokenizer: Tokenizer | None) -> dict[str
         "mask": experience.action_mask.tolist(),
         "versions": experience.versions.tolist(),
     }
+
+
+def fits(tokenizer: Tokenizer, group: Group) -> bool:
+    """Return whether decoding a group's first experience gives back some of its stored text."""
+    if not group.experiences:
+        return True
+    first = group.experiences[0]
+    texts = [first.response, *(shown_message(message)["content"] for message in group.task.messages)]
+    try:
+        decoded = tokenizer.decode(first.tokens)
+    except Exception:  # Tokenizers raise errors of many types at an id beyond their vocabulary.
+        return False
+    return any(text.strip()[:_COMPARED_CHARACTERS] in decoded for text in texts if text.strip())
 
 
 def pieces(tokenizer: Tokenizer, tokens: Ids, first: int) -> list[str]:

@@ -4,6 +4,7 @@ import ipaddress
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from importlib.resources import files
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -12,8 +13,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from rollstream.errors import InputError, RollstreamError
 from rollstream.monitoring.prometheus import exposition
+from rollstream.ui.index.curves import CurveQuery
+from rollstream.ui.index.lists import Count, GroupQuery
 from rollstream.ui.view import View
-from rollstream.util.logs import redact
+
+Query = TypeVar("Query", bound=msgspec.Struct)
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
@@ -26,10 +30,19 @@ _HEADERS = {
 }
 
 
+class _StepRange(msgspec.Struct):
+    first: Count
+    last: Count
+
+
+class _DetailQuery(msgspec.Struct):
+    skip: Count | None = None
+
+
 @asynccontextmanager
 async def serving(view: View, host: str, port: int, allowed_hosts: Collection[str] = ()) -> AsyncIterator[str]:
     """Serve the dashboard, and yield its URL."""
-    app = web.Application(middlewares=[_guard({name.lower() for name in ("localhost", host, *allowed_hosts)})])
+    app = web.Application(middlewares=[_guard(view, {name.lower() for name in ("localhost", host, *allowed_hosts)})])
     app.add_routes(_routes(view))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
@@ -59,16 +72,29 @@ def _routes(view: View) -> web.RouteTableDef:
     async def overview(_: web.Request) -> web.Response:
         return _json(await view.overview())
 
+    @routes.get("/api/curves")
+    async def curves(request: web.Request) -> web.Response:
+        return _json(await view.curves(_query(request, CurveQuery, name=request.query.getall("name", []))))
+
+    @routes.get("/api/comparison")
+    async def comparison(request: web.Request) -> web.Response:
+        steps = _query(request, _StepRange)
+        return _json(await view.comparison(steps.first, steps.last))
+
+    @routes.get("/api/groups")
+    async def groups(request: web.Request) -> web.Response:
+        return _json(await view.groups(_query(request, GroupQuery)))
+
     @routes.get("/api/outcomes")
     async def outcomes(request: web.Request) -> web.Response:
         before, outcome, text = (request.query.get(name, "") for name in ("before", "outcome", "text"))
         if before and not (before.isdecimal() and len(before) < 19):
             return _json({"error": "`before` is a position in the journal"}, 400)
-        return _json(await view.search(int(before) if before else None, outcome, text))
+        return _json(await view.outcomes_before(int(before) if before else None, outcome, text))
 
     @routes.get("/api/outcomes/{position:[1-9][0-9]{0,17}}")
     async def outcome(request: web.Request) -> web.Response:
-        found = await view.outcome(int(request.match_info["position"]))
+        found = await view.outcome(int(request.match_info["position"]), _query(request, _DetailQuery).skip)
         return _json(found) if found else _json({"error": "there is no outcome at that position"}, 404)
 
     @routes.get("/{name:[^/]*}")
@@ -81,8 +107,8 @@ def _routes(view: View) -> web.RouteTableDef:
     return routes
 
 
-def _guard(names: Collection[str]) -> Middleware:
-    """Return middleware that refuses unknown host names, turns errors into 503s, and adds the security headers."""
+def _guard(view: View, names: Collection[str]) -> Middleware:
+    """Return middleware that refuses unknown host names, turns errors into JSON, and adds the security headers."""
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -92,7 +118,7 @@ def _guard(names: Collection[str]) -> Middleware:
             else:
                 response = web.Response(status=403, text="Unknown host name. Allow it with `--allow-host NAME`.\n")
         except RollstreamError as error:
-            response = _json({"error": redact(str(error))}, 503)
+            response = _json(view.unavailable(error), 400 if isinstance(error, InputError) else 503)
         response.headers.update(_HEADERS)
         return response
 
@@ -111,6 +137,13 @@ def _is_allowed_host(header: str, names: Collection[str]) -> bool:
     except ValueError:
         return host.lower() in names
     return True
+
+
+def _query(request: web.Request, kind: type[Query], **lists: Any) -> Query:
+    try:
+        return msgspec.convert({**request.query, **lists}, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"the query is not valid: {error}") from None
 
 
 def _json(value: object, status: int = 200) -> web.Response:

@@ -1,92 +1,184 @@
-// Line charts of the timeline's points, in SVG.
+// The charts and their settings, and the table of evals. Picking steps on a chart filters the list of groups.
 
-import { duration, el, fill, number } from "./dom.js";
+import { LONG_TIMEOUT_MS, get, oneAtATime } from "./api.js";
+import { DEFAULT_CHARTS, chartIds, chartOf, linesOf, scoreNames } from "./chart-lines.js";
+import { $, el, fill, option, reconcile, set, update } from "./dom.js";
+import { distinguishing, duration, labelOf, number, steps } from "./format.js";
+import { plot } from "./plot.js";
+import { choices, choose, none, onChoice, run } from "./state.js";
+import { showPanel } from "./status.js";
 
-const HEIGHT = 112;
-const PAD = { left: 44, right: 8, top: 8, bottom: 20 };
+const PICKED = ["min_step", "max_step", "min_seconds", "max_seconds"];
+const MOST_DEFAULT_METRICS = 4;
+const MOST_EVALS_LISTED = 200;
+const STEPS_TO_SMOOTH = 40;
+let drawn = null;
+let failure = null;
+let pointedAt = null;
 
-const CHARTS = [
-  { title: "Reward", lines: { reward: "train", eval_reward: "eval" } },
-  { title: "Throughput", unit: "tokens/s", lines: { throughput: "" } },
-  { title: "Length", unit: "tokens", lines: { length: "delivered", dropped_length: "dropped" } },
-  { title: "Staleness", unit: "steps", lines: { staleness: "" }, needsTrainer: true },
-];
+const axis = () => (["step", "time"].includes(choices.axis) ? choices.axis : run.overview.last_step ? "step" : "time");
+const smoothing = () => Math.min(0.95, Number(choices.smoothing ?? (axis() === "step" && run.overview.last_step >= STEPS_TO_SMOOTH ? 0.6 : 0)) || 0);
+const zoom = () => (axis() === "step" && /^\d+-\d+$/.test(choices.zoom) ? choices.zoom.split("-").map(Number) : null);
+const listOf = (name) => (choices[name] ? choices[name].split("\n") : []);
 
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return fill(element, children);
+// Return the ids of the charts: those that the user has added, and the default ones that the user has not removed.
+function shownIds() {
+  const metrics = run.overview.measures.filter((name) => name.startsWith("metrics/") && name !== "metrics/truncated");
+  const usual = [...DEFAULT_CHARTS.slice(0, 3), ...metrics.slice(0, MOST_DEFAULT_METRICS), ...DEFAULT_CHARTS.slice(3)];
+  const ids = [...usual.filter((id) => !listOf("removed").includes(id)), ...listOf("added")];
+  return [...new Set([...ids, ...(choices.search?.trim() ? ["matches"] : [])])];
 }
 
-// Return round tick values for an axis that spans zero and all of `values`.
-function ticks(values) {
-  const low = Math.min(0, ...values);
-  const high = Math.max(0, ...values) || (low ? 0 : 1);
-  const rough = (high - low) / 3;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-  const first = Math.floor(low / step);
-  return Array.from({ length: Math.ceil(high / step) - first + 1 }, (_, index) => (first + index) * step);
+function toggleChart(id, isShown) {
+  const others = (name) => listOf(name).filter((other) => other !== id);
+  const [into, outOf] = isShown ? ["added", "removed"] : ["removed", "added"];
+  choose({ [into]: [...others(into), id].join("\n"), [outOf]: others(outOf).join("\n") });
 }
 
-const compact = (value) => value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
-
-function plot(lines, points, width, onHover) {
-  const levels = ticks(lines.flatMap((line) => line.points.map((point) => point[line.key])));
-  const end = points.at(-1).seconds;
-  const x = (seconds) => PAD.left + (seconds / end) * (width - PAD.left - PAD.right);
-  const y = (value) =>
-    HEIGHT - PAD.bottom - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (HEIGHT - PAD.top - PAD.bottom);
-
-  const grid = levels.map((level) => [
-    svg("line", { class: "grid", x1: PAD.left, x2: x(end), y1: y(level), y2: y(level) }),
-    svg("text", { x: PAD.left - 6, y: y(level) + 3.5, "text-anchor": "end" }, compact(level)),
-  ]);
-  const times = ["start", "middle", "end"].map((anchor, index) =>
-    svg("text", { x: x((end * index) / 2), y: HEIGHT - 4, "text-anchor": anchor }, duration((end * index) / 2)),
-  );
-  const drawn = lines.map((line) => {
-    const places = line.points.map((point) => [x(point.seconds), y(point[line.key])]);
-    const dots = places.length <= 24 ? places.map(([cx, cy]) => svg("circle", { cx, cy, r: 2.5 })) : [];
-    return svg("g", { class: line.colour }, svg("polyline", { points: places.join(" ") }), dots);
-  });
-  const cursor = svg("line", { class: "cursor", x1: -9, x2: -9, y1: PAD.top, y2: HEIGHT - PAD.bottom });
-  const image = svg("svg", { width, height: HEIGHT, role: "img" }, grid, times, drawn, cursor);
-
-  function point(at) {
-    for (const name of ["x1", "x2"]) cursor.setAttribute(name, at ? x(at.seconds) : -9);
-    onHover(at);
-  }
-  image.addEventListener("pointermove", (event) => {
-    const distance = (other) => Math.abs(x(other.seconds) - (event.clientX - image.getBoundingClientRect().left));
-    point(points.reduce((best, other) => (distance(other) < distance(best) ? other : best)));
-  });
-  image.addEventListener("pointerleave", () => point(null));
-  return image;
+function pickedRange() {
+  const [first, last] = (axis() === "step" ? PICKED.slice(0, 2) : PICKED.slice(2)).map((name) => choices[name]);
+  return first === undefined && last === undefined ? null : [Number(first ?? 0), Number(last ?? Infinity)];
 }
 
-function draw(card, chart, points) {
-  const lines = Object.entries(chart.lines)
-    .map(([key, label], index) => ({ key, label, colour: `line${index}`, points: points.filter((p) => p[key] !== null) }))
-    .filter((line) => line.points.length);
-  const legend = el("span.legend");
-  const heading = el("h2", chart.title, chart.unit && el("span.quiet", ` ${chart.unit}`));
-  if (!lines.length) return fill(card, el("div.title", heading), el("p.empty", "Nothing yet."));
-  // Without a pointer on the chart, the legend gives the latest values.
-  const label = (at) =>
-    fill(
-      legend,
-      at && el("span.quiet", duration(at.seconds)),
-      lines.map((line) =>
-        el(`span.${line.colour}`, lines.length > 1 && `${line.label} `, number((at ?? line.points.at(-1))[line.key])),
+function pick(chart, first, last, line) {
+  const isEval = chart.id === "evals";
+  const range = isEval || axis() === "step" ? { min_step: first.from, max_step: last.to } : { min_seconds: first.from, max_seconds: last.to };
+  const hasColumn = ["reward", "evals", "length", "dropped", "throughput", "step_seconds", "matches"].includes(chart.id);
+  const filters = { kind: isEval ? "eval" : "train", taskset: line.taskset, outcome: line.outcome ?? null, superseded: null };
+  choose({ ...none([...PICKED, "group"]), ...range, ...filters, measure: hasColumn ? null : chart.id }, true);
+}
+
+// Show each line's value under the pointer, or else at the picked step, or else its latest. None is smoothed.
+function showLegend(card) {
+  const picked = drawn.axis === "step" && pickedRange();
+  const x = pointedAt ?? (picked && picked[0] === picked[1] ? picked[0] : null);
+  const at = ({ points, exact }) =>
+    x === null ? points.at(-1) : exact ? points.findLast((point) => point.x <= x) : points.find((point) => point.x === x || (drawn.axis === "step" && point.from <= x && x <= point.to));
+  const points = card.lines.map(at);
+  const format = distinguishing(points.map((point) => point?.y));
+  const text = (point) => (!point ? "–" : card.key === "evals" && point.error !== null ? `${point.y.toFixed(3)} ± ${point.error.toFixed(3)}` : format(point.y));
+  const place = points.find(Boolean);
+  const placeOf = (point) => (drawn.axis === "step" ? steps(point.from, point.to) : duration(point.x));
+  update(
+    card.querySelector(".legend"),
+    place && el("span.quiet", placeOf(place)),
+    card.lines.map((line, index) =>
+      el(
+        `span.colour${line.colour}${line.ofParent ? ".parent" : ""}${line.dashed ? ".dashed" : ""}`,
+        el("i"),
+        line.label && `${line.label} `,
+        el("b", text(points[index])),
+        points[index] && points[index].x !== place.x && el("span.quiet", ` at ${placeOf(points[index])}`),
       ),
-    );
-  label(null);
-  return fill(card, el("div.title", heading, legend), plot(lines, points, card.clientWidth - 24, label));
+    ),
+  );
+  card.querySelector("svg")?.showCursor(pointedAt);
 }
 
-export function showCharts(section, points, hasTrainer) {
-  const charts = CHARTS.filter((chart) => hasTrainer || !chart.needsTrainer);
-  if (section.children.length !== charts.length) fill(section, charts.map(() => el("div.card.chart")));
-  charts.forEach((chart, index) => draw(section.children[index], chart, points));
+function makeCard(chart) {
+  const score = chart.id === "evals" && set(el("select"), { ariaLabel: "Score", onchange: () => choose({ score: score.value }) });
+  const remove = set(el("button.plain", "×"), { ariaLabel: `Remove the chart ${chart.title}`, onclick: () => toggleChart(chart.id, false) });
+  const heading = el("h2", chart.title, chart.unit && el("span.quiet", ` ${chart.unit}`));
+  const card = el("div.card.chart", el("div.title", heading, score, chart.id !== "matches" && remove), el("div.plot"), el("div.legend"));
+  card.dataset.chart = chart.id;
+  return card;
 }
+
+function showSettings(shown) {
+  for (const button of $("axis").children) button.ariaPressed = button.value === axis();
+  $("split").hidden = run.overview.tasksets.length < 2;
+  $("split").firstElementChild.checked = Boolean(choices.split);
+  $("smoothing").value = smoothing();
+  const others = chartIds(run.overview.measures).filter((id) => !shown.includes(id)).map(chartOf);
+  others.sort((a, b) => a.title.localeCompare(b.title));
+  update($("add-chart"), option("", "Add a chart…"), others.map((chart) => option(chart.id, chart.title))).value = "";
+
+  const [picked, button] = [pickedRange(), (value, label) => set(el("button", label), { value })];
+  const isRange = picked && axis() === "step" && picked[0] < picked[1] && Number.isFinite(picked[1]);
+  update(
+    $("range"),
+    failure ? el("span.alarm", `The charts are not up to date: ${failure}`) : !picked && "Click or drag on a chart to see the groups behind it.",
+    isRange && choices.zoom !== picked.join("-") && button(picked.join("-"), `Zoom to ${steps(...picked)}`),
+    zoom() && button("", "Zoom out"),
+  );
+}
+
+function showEvals({ own, pass_reward }) {
+  const evals = own.evals.slice(-MOST_EVALS_LISTED).reverse();
+  const names = scoreNames(evals).filter((name) => name === "mean" || name.startsWith("pass@"));
+  const text = (score) => (score ? `${score.mean.toFixed(3)}${score.stderr === null ? "" : ` ± ${score.stderr.toFixed(3)}`}` : "");
+  const rows = evals.map((one) => [
+    one.name,
+    `${number(one.step)}${one.abandoned ? " (abandoned)" : ""}`,
+    ...names.map((name) => text(name === "mean" ? Object.values(one.scores)[0] : one.scores[name])),
+    one.heading.slice(one.heading.lastIndexOf("(") + 1, -1),
+  ]);
+  const some = evals.length < own.evals.length && `, the latest ${evals.length} of ${number(own.evals.length)}`;
+  const title = ["Evals", some, el("span.quiet", ` ± one standard error; a reward of ${number(pass_reward)} passes`)];
+  showPanel("evals", title, ["Set", "Step", ...names, "Scored"], rows);
+}
+
+function draw() {
+  if (!run.overview) return;
+  if (!drawn) return showSettings(shownIds());
+  if ([...$("charts").querySelectorAll("svg")].some((image) => image.isDragged())) return;
+  const { answer, ids } = drawn;
+  const { tasksets, parent, rewinds } = run.overview;
+  const scores = scoreNames(answer.own.evals);
+  const score = scores.includes(choices.score) ? choices.score : "mean";
+  const charts = ids
+    .map(chartOf)
+    .map((chart) => ({ chart, lines: linesOf(chart, answer, { axis: drawn.axis, score, zoom: drawn.zoom, tasksets, parent }) }))
+    .filter(({ chart, lines }) => lines.length || ["reward", ...listOf("added")].includes(chart.id));
+  const xs = charts.flatMap(({ lines }) => lines.flatMap(({ points }) => [points[0].x, points.at(-1).x]));
+  const first = drawn.zoom?.[0] ?? (drawn.axis === "step" ? Math.min(1, ...xs) : 0);
+  const domain = [first, Math.max(drawn.zoom?.[1] ?? Math.max(...xs), first + (drawn.axis === "step" ? 1 : 0.25))];
+  const marks = rewinds.map((rewind) => ({ x: drawn.axis === "step" ? rewind.step : rewind.seconds, label: rewind.parent ? "fork" : "rewind" }));
+  const margin = drawn.axis === "step" ? 0.5 : 0;
+  const picked = pickedRange()?.map((end, index) => end + (index ? margin : -margin));
+  const cards = $("charts").children;
+  const onPoint = (x) => {
+    pointedAt = x;
+    for (const card of cards) showLegend(card);
+  };
+
+  showSettings(charts.map(({ chart }) => chart.id));
+  reconcile($("charts"), charts.map(({ chart }) => chart.id), (index) => makeCard(charts[index].chart));
+  charts.forEach(({ chart, lines }, index) => {
+    const card = set(cards[index], { lines });
+    const area = card.querySelector(".plot");
+    const options = { axis: drawn.axis, domain, marks, picked, onPoint, width: area.clientWidth, smoothing: smoothing(), label: chart.title };
+    fill(area, lines.length ? plot(lines, { ...options, onPick: (...ends) => pick(chart, ...ends) }) : el("p.empty", `Nothing by ${drawn.axis} yet.`));
+    if (chart.id === "evals") update(card.querySelector("select"), scores.map((name) => option(name, labelOf(name)))).value = score;
+    showLegend(card);
+  });
+  showEvals(answer);
+}
+
+export const loadCharts = oneAtATime(async () => {
+  if (!run.overview) return;
+  const wanted = { axis: axis(), zoom: zoom(), ids: shownIds() };
+  const name = wanted.ids.flatMap((id) => Object.keys(chartOf(id).lines));
+  const [first, last] = wanted.zoom ?? [];
+  const query = { name: [...new Set(name)], axis: wanted.axis, by_set: choices.split, first, last, search: choices.search?.trim() };
+  try {
+    [drawn, failure] = [{ ...wanted, answer: await get("curves", query, LONG_TIMEOUT_MS) }, null];
+  } catch (error) {
+    failure = error.message;
+  }
+  draw();
+});
+
+export function refreshCharts(hasChanged) {
+  // By time the curves grow with the clock too, so that a stall shows.
+  if (hasChanged || failure || (axis() === "time" && run.overview.status.pending && !run.overview.status.stopped)) loadCharts();
+}
+
+$("axis").onclick = ({ target }) => target.value && choose({ axis: target.value, ...none(PICKED.slice(2)) });
+$("split").onchange = ({ target }) => choose({ split: target.checked });
+$("smoothing").oninput = ({ target }) => choose({ smoothing: target.value });
+$("add-chart").onchange = ({ target }) => toggleChart(target.value, true);
+$("range").onclick = ({ target }) => target.matches("button") && choose({ zoom: target.value }, true);
+onChoice(["axis", "split", "added", "removed", "zoom", "search"], loadCharts);
+onChoice(["smoothing", "score", ...PICKED], draw);
+window.addEventListener("resize", draw);

@@ -1,4 +1,4 @@
-// DOM and formatting helpers. All content reaches the page through these, as elements and text nodes, never as markup.
+// DOM helpers. All content reaches the page through these, as elements and text nodes, never as markup.
 
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
@@ -31,29 +31,56 @@ export function el(spec, ...children) {
 }
 
 export function table(headings, rows) {
-  const row = (cells, tag) => el("tr", cells.map((cell) => el(tag, cell)));
-  return el("table", el("thead", row(headings, "th")), el("tbody", rows.map((cells) => row(cells, "td"))));
+  // On a narrow screen there is no row of headings, and the style sheet puts each before its cell.
+  const cell = (content, index) => {
+    const element = el("td", el("div.cell", content));
+    element.dataset.heading = headings[index];
+    return element;
+  };
+  const head = el("thead", el("tr", headings.map((heading) => el("th", heading))));
+  return el("table", head, el("tbody", rows.map((cells) => el("tr", cells.map(cell)))));
 }
 
 export const $ = (id) => document.getElementById(id);
 
-export async function get(path) {
-  const response = await fetch(path).catch(() => Promise.reject(new Error("the dashboard's server does not answer")));
-  const body = await response.json();
-  if (!response.ok) throw new Error(body.error);
-  return body;
+export function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return fill(element, children);
 }
 
-export function number(value) {
-  if (value === null || value === undefined) return "–";
-  const digits = Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
-  return (value || 0).toLocaleString("en-US", digits);
+// Set an element's properties, such as `title` or `onclick`, and return it.
+export const set = Object.assign;
+
+export const option = (value, label = value) => set(el("option", label), { value });
+
+function hasSelection(element) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(element);
 }
 
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+// Like `fill`, for what is redrawn as the run goes on: it changes nothing that is equal, or has selected text in it.
+// An element that is left out of date for that reason is marked, and the style sheet says so.
+export function update(element, ...children) {
+  const fresh = fill(element.cloneNode(), children);
+  const differs = !fresh.isEqualNode(element);
+  const held = differs && hasSelection(element);
+  if (differs && !held) element.replaceChildren(...fresh.childNodes);
+  element.classList.toggle("held", held);
+  return element;
+}
 
-export function duration(seconds) {
-  if (seconds === null) return "–";
-  if (seconds < 120) return `${seconds < 10 ? +seconds.toFixed(1) : Math.round(seconds)} s`;
-  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+// Make a parent's children those of `keys`, in order. A child that stays is not moved unless the order has changed, so
+// it keeps its focus, its selection and its scroll position. `make` builds the child of a new key from its index.
+export function reconcile(parent, keys, make) {
+  const wanted = new Set(keys);
+  const kept = new Map();
+  for (const child of [...parent.children]) {
+    if (wanted.has(child.key)) kept.set(child.key, child);
+    else child.remove();
+  }
+  keys.forEach((key, index) => {
+    const child = kept.get(key) ?? set(make(index), { key });
+    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  });
 }

@@ -1,0 +1,93 @@
+// Says which charts there are, and makes their lines from the answer of /api/curves.
+
+import { labelOf } from "./format.js";
+
+const COLOURS = 8;
+const DROPS = ["filtered", "stale", "cancelled", "dead"];
+
+// The charts that combine several measures, or have a unit. Any other measure is a chart of one line.
+const CHARTS = {
+  reward: { lines: { reward: "delivered", reward_after_operators: "after operators", reward_with_dropped: "with dropped" } },
+  evals: { title: "Eval", lines: {} },
+  length: { unit: "tokens per sample", lines: { length: "delivered", dropped_length: "dropped" } },
+  dropped: { title: "Dropped", unit: "share of tasks", lines: Object.fromEntries(DROPS.map((name) => [name, name])) },
+  logprob: { unit: "per token" },
+  zero_variance_groups: { unit: "share" },
+  throughput: { unit: "tokens/s" },
+  staleness: { unit: "steps" },
+  matches: { title: "Matches of the search", unit: "share of groups" },
+};
+
+export const DEFAULT_CHARTS = ["reward", "evals", "length", "logprob", "zero_variance_groups", "dropped", "throughput", "staleness"];
+
+export function chartOf(id) {
+  return { id, title: labelOf(id), lines: { [id]: "" }, ...(Object.hasOwn(CHARTS, id) && CHARTS[id]) };
+}
+
+export const chartIds = (measures) =>
+  ["evals", "dropped", ...measures.filter((name) => !DROPS.includes(name) && name !== "eval_reward")];
+
+const isSame = (a, b) => a.length === b.length && a.every((point, index) => Math.abs(point[2] - b[index][2]) < 1e-9);
+
+function curveLines(chart, curves, axis) {
+  const names = Object.keys(chart.lines);
+  const mine = curves.filter((curve) => names.includes(curve.name));
+  const first = (curve) => mine.find((other) => other.name === names[0] && other.taskset === curve.taskset);
+  // A line that is all 0, or that repeats the chart's first, would only hide the others.
+  const shown = mine.filter((curve) =>
+    chart.id === "dropped" ? curve.points.some((point) => point[4]) : !first(curve) || curve === first(curve) || !isSame(curve.points, first(curve).points),
+  );
+  const isShaped = shown.some((curve) => curve.name === "reward_after_operators");
+  const hasVariants = chart.id === "dropped" || shown.some((curve) => curve.name !== names[0]);
+  return shown.map(({ name, taskset, points }) => {
+    const variant = hasVariants && (name === "reward" && isShaped ? "before operators" : chart.lines[name]);
+    return {
+      label: [taskset !== null && (taskset || "no set"), variant].filter(Boolean).join(" "),
+      measure: name,
+      taskset,
+      variant: names.indexOf(name),
+      outcome: DROPS.includes(name) ? name : null,
+      dashed: taskset !== null && name !== names[0],
+      points: points.map(([from, to, y, low, high]) => ({ x: axis === "step" ? (from + to) / 2 : to, from, to, y, low, high })),
+    };
+  });
+}
+
+// Return the scores and metrics of which an eval chart can show one. `mean` is mean@n, for each set's own n.
+export function scoreNames(evals) {
+  const order = (name) => ["pass", "best", "worst"].indexOf(name.split("@")[0]) * 1e6 + Number(name.split("@")[1]);
+  const scores = new Set(evals.flatMap((one) => Object.keys(one.scores)).filter((name) => !name.startsWith("mean@")));
+  const metrics = new Set(evals.flatMap((one) => Object.keys(one.metrics)).filter((name) => name !== "reward"));
+  return ["mean", ...[...scores].sort((a, b) => order(a) - order(b)), ...[...metrics].sort().map((name) => `metrics/${name}`)];
+}
+
+function scoreOf({ scores, metrics }, name) {
+  if (name.startsWith("metrics/")) return Object.hasOwn(metrics, labelOf(name)) && { mean: metrics[labelOf(name)] };
+  return Object.entries(scores).find(([key]) => key === name || (name === "mean" && key.startsWith("mean@")))?.[1];
+}
+
+function evalLines(evals, axis, scoreName, [first, last]) {
+  const bySet = new Map();
+  // An eval that is under way has scored its quickest tasks, which are no fair sample.
+  for (const one of evals.filter(({ abandoned, pending }) => !abandoned && !pending)) {
+    const [score, x] = [scoreOf(one, scoreName), axis === "step" ? one.step : one.seconds];
+    if (!score || x === null || x < first || x > last) continue;
+    if (!bySet.has(one.name)) bySet.set(one.name, []);
+    bySet.get(one.name).push({ x, from: one.step, to: one.step, y: score.mean, error: score.stderr ?? null });
+  }
+  return [...bySet].map(([name, points]) => ({ label: name, taskset: name, exact: true, points: points.sort((a, b) => a.x - b.x) }));
+}
+
+// Return a chart's lines: the run's own, then those of a fork's parent. A task set has one colour on all charts.
+export function linesOf(chart, answer, { axis, score, zoom, tasksets, parent }) {
+  const [first, last] = zoom ?? [0, Infinity];
+  const of = (drawn, from) => (chart.id === "evals" ? evalLines(drawn.evals, axis, score, [from, last]) : curveLines(chart, drawn.curves, axis));
+  const inherited = answer.parent && parent ? of(answer.parent, Math.max(first, parent.step)) : [];
+  const lines = [...of(answer.own, first), ...inherited.map((line) => ({ ...line, ofParent: true }))];
+  const sets = [...new Set([...tasksets, ...lines.map((line) => line.taskset)])];
+  return lines.map((line) => ({
+    ...line,
+    label: line.ofParent ? `${parent.name} ${line.label}`.trim() : line.label || (inherited.length ? "this fork" : ""),
+    colour: line.taskset === null ? (line.ofParent && !line.variant ? "-parent" : line.variant) : sets.indexOf(line.taskset) % COLOURS,
+  }));
+}
