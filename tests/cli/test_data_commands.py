@@ -44,7 +44,7 @@ def test_rejection_sampling_with_a_submitted_file_and_a_final_eval(tmp_path, ray
     summary = rollstream("run", config, *on_sim, *evals).stdout
     assert "5 delivered, 4 evaluated" in summary and "held at version 0 (4 of 4 tasks)" in summary
     past = json.loads(rollstream("eval", config, "--past", "--json", *on_sim).stdout)
-    assert past["scores"]["pass@32"]["mean"] == 0.75
+    assert (past["step"], past["scores"]["pass@32"]["mean"]) == (0, 0.75)
 
     rollstream("export", config, out := tmp_path / "sft.jsonl", "--chat", "--min-reward", 1, "--best", 2, "--unique")
     kept = sorted((row["task_id"], row.get("topic"), row["messages"][-1]["content"][-2:]) for row in read_jsonl(out))
@@ -81,6 +81,7 @@ def test_eval_scores_each_checkpoint_of_a_folder_on_its_own_weights(tmp_path, ra
 
     found = [json.loads(line) for line in done.stdout.splitlines()]
     assert [Path(row["model"]).name for row in found] == [tiny_model.name, "checkpoint-2", "checkpoint-10"]
+    assert [row["step"] for row in found] == [0, 2, 10]
     assert f"error: {broken}" in done.stderr
     for row, tokens in zip(found, read_jsonl(tmp_path / "seen"), strict=True):
         logprobs = forward_logprobs(AutoModelForCausalLM.from_pretrained(row["model"]), tokens, len(tokens) - 4)

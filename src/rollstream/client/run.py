@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 
 from rollstream.client.batch import AsyncBatch, Batch
 from rollstream.client.calls import AsyncRunnerCall, RunnerCall
-from rollstream.client.evals import evaluations, hold_weights
+from rollstream.client.evals import NewEvals, evaluations, hold_weights
 from rollstream.client.publication import AsyncPublication, Publication
 from rollstream.client.reader import AsyncReader, Reader
 from rollstream.config import Config
@@ -40,6 +40,7 @@ class AsyncRun:
         self.config: Config | None = config
         """The run's config, or None if it was connected by URL."""
         self._publisher = Publisher(store, folder, config, partial(hold_weights, config, store))
+        self._new_evals = NewEvals(config, store, self._history)
         self._on_close = owns or AsyncExitStack()
         if not owns:
             self._on_close.push_async_callback(store.close)
@@ -58,6 +59,7 @@ class AsyncRun:
         if wrong := [task for task in tasks if not isinstance(task, Task)]:
             raise InputError(f"submit takes rs.Task objects, not {type(wrong[0]).__name__}")
         batch_id = secrets.token_hex(8) if batch_id is None else batch_id
+        await self._store.check_same_run()
         await self._store.batches.submit(batch_id, tasks, kind, closing)
         return self.batch(batch_id)
 
@@ -67,6 +69,7 @@ class AsyncRun:
 
     async def end_of_data(self) -> None:
         """Declare that no more training tasks will come. See `Run.end_of_data`."""
+        await self._store.check_same_run()
         await self._store.batches.end_of_data()
 
     def reader(self, name: str = "trainer", rank: int = 0, world_size: int = 1) -> AsyncReader:
@@ -89,6 +92,10 @@ class AsyncRun:
     async def evaluations(self, *, wait: bool = True, timeout: float | None = None) -> list[Evaluation]:
         """Return the scores of every eval so far. See `Run.evaluations`."""
         return await evaluations(self.config, self._store, self._history, wait=wait, timeout=timeout)
+
+    async def new_eval_metrics(self, *, wait: bool = False, timeout: float | None = None) -> list[dict[str, float]]:
+        """Return the evals that have finished since the last call, for a logger. See `Run.new_eval_metrics`."""
+        return await self._new_evals.metrics(wait=wait, timeout=timeout)
 
     async def scale(self, runners: int) -> None:
         """Set the number of runners. See `Run.scale`."""
@@ -216,6 +223,21 @@ class Run:
             WaitTimeoutError: The time ran out. The evals go on.
         """
         return self._bridge.run(self._inner.evaluations(wait=wait, timeout=timeout))
+
+    def new_eval_metrics(self, *, wait: bool = False, timeout: float | None = None) -> list[dict[str, float]]:
+        """Return the evals that have finished since the last call, as a flat dict of floats for each step, in order.
+
+        A dict has its step as `eval/step`, and scores such as `eval/gsm8k/pass@8`. A connection's first call returns
+        all earlier evals too, so a restarted trainer misses none. Later calls read only what is new.
+
+        Args:
+            wait: Whether to wait first for the evals that are due, as a trainer does after its last step.
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The evals go on, and a later call returns them.
+        """
+        return self._bridge.run(self._inner.new_eval_metrics(wait=wait, timeout=timeout))
 
     def for_trl(
         self, *, reward_funcs: Sequence[Any] = (), callbacks: Sequence[Any] = (), **how: Unpack[Delivery]

@@ -182,7 +182,9 @@ class EvalConfig(Section):
     tasks: Annotated[list[SourceConfig], BeforeValidator(_as_list), AfterValidator(_uniquify)] = Field(min_length=1)
     """One eval set, or a list of them. Each is scored by itself, with its own `n` and `sampling`."""
     every: int | None = Field(None, ge=1)
-    """Evaluate after this many publications of weights."""
+    """Evaluate after this many publications of weights. With `training`, only those that advance the step count."""
+    every_steps: int | None = Field(None, ge=1)
+    """Evaluate the first weights that are published at or after each multiple of this many steps."""
     at_start: bool = True
     """Evaluate before the first training task."""
     at_end: bool = True
@@ -191,6 +193,12 @@ class EvalConfig(Section):
     """Make `publish_weights` wait for the evals that are due, so that each eval samples from one version."""
     pass_reward: float = 1.0
     """The least reward that counts as a pass."""
+
+    @model_validator(mode="after")
+    def _one_interval(self) -> Self:
+        if self.every and self.every_steps:
+            raise ValueError("`every` and `every_steps` both say when to evaluate: set one of them to null")
+        return self
 
 
 def inherit(source: S, outer: TaskSettings) -> S:

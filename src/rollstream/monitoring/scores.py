@@ -5,7 +5,6 @@ need no bootstrap. A score is the mean over tasks, and its standard error is tha
 """
 
 import math
-import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -14,15 +13,8 @@ from functools import lru_cache
 
 from rollstream.monitoring.reduce import reduce
 from rollstream.store.log.history import History
+from rollstream.wire.batch_ids import eval_key
 from rollstream.wire.journal import Outcome, Published, Record, Retried, Rewound, Submitted
-
-_BATCH_ID = re.compile(r"eval/v(\d+)/(.+)/\d+", re.DOTALL)
-_SUBMITTED_FILE = re.compile(r"(.+-[0-9a-f]{8})/\d+", re.DOTALL)
-
-
-def eval_batch_id(name: str, version: int, part: int) -> str:
-    """Return the id of one batch of an eval. Batches whose ids differ only in `part` are scored together."""
-    return f"eval/v{version}/{name}/{part}"
 
 
 @dataclass(frozen=True)
@@ -63,8 +55,10 @@ class Evaluation:
     step: int | None = None
     """The trainer's step of the weights evaluated, which is 0 for the config's model.
 
-    It is the step of `version`. Without one it is the step of `versions`, or None unless they all have the same step.
+    It is the step of `version`, or without one that of the oldest of `versions`. It is None only where it is unknown.
     """
+    last_step: int | None = None
+    """The step of the newest of `versions`. It differs from `step` only if other weights came during the eval."""
     abandoned: bool = False
     """Whether the trainer has since gone back to before `step`. The set's next eval at that step replaces this one."""
 
@@ -74,8 +68,12 @@ class Evaluation:
         Version 0 is the config's model, which is given no step.
         """
         oldest, newest = self.versions or (self.version, self.version)
-        trained = self.step is not None and bool(self.step or oldest)
-        weights = [f"{'abandoned ' if self.abandoned else ''}step {self.step}"] if trained else []
+        weights = []
+        if self.step is not None and (self.step or oldest):
+            steps = (
+                f"step {self.step}" if self.last_step in (None, self.step) else f"steps {self.step}-{self.last_step}"
+            )
+            weights.append(f"abandoned {steps}" if self.abandoned else steps)
         if oldest is not None:
             weights.append(f"version {oldest}" if oldest == newest else f"versions {oldest}-{newest}")
         counts = [f"{count:,} {what}" for what, count in (*self.failed.items(), ("pending", self.pending)) if count]
@@ -127,23 +125,19 @@ def _mean_over_tasks(values: Sequence[float]) -> Score:
     return Score(mean, math.sqrt(squares / (count - 1) / count) if count > 1 else None)
 
 
-def _eval_key(batch_id: str) -> tuple[str, int | None]:
-    """Return the name and the version of the eval that a batch belongs to."""
-    if match := _BATCH_ID.fullmatch(batch_id):
-        return match[2], int(match[1])
-    return match[1] if (match := _SUBMITTED_FILE.fullmatch(batch_id)) else batch_id, None
-
-
 @dataclass
 class _Pass:
     """The records of one pass over one eval set."""
 
+    latest_version: int
+    """The newest version that had been published when the pass was submitted."""
     sizes: Counter[str] = field(default_factory=Counter)
     """The number of tasks in each batch."""
     outcomes: dict[tuple[str, str], Outcome] = field(default_factory=dict)
-    """The outcomes, by batch and task id."""
+    """The outcomes, by batch and task id. They are dropped once no record can change `result`."""
     result: Evaluation | None = None
     """The scores, until another record changes them."""
+    is_final: bool = False
 
 
 class EvalScores:
@@ -154,24 +148,26 @@ class EvalScores:
         """The position of the last record that was added."""
         self._pass_reward = pass_reward
         self._passes: dict[tuple[str, int | None], _Pass] = {}
-        self._steps = [0]
+        self._steps = {0: 0}
         """The step of each version."""
-        self._current: list[int] = []
-        """The published versions that are not abandoned, in order."""
+        self._current = [0]
+        """The versions that are not abandoned, in order."""
         self._abandoned: set[int] = set()
 
     def add(self, record: Record) -> None:
         self.position = record.position
         if isinstance(record, Submitted) and record.kind == "eval":
-            found = self._passes.setdefault(_eval_key(record.batch), _Pass())
-            found.sizes[record.batch], found.result = record.size, None
+            if (key := eval_key(record.batch)) not in self._passes:
+                self._finalize(key[0])
+                self._passes[key] = _Pass(self._current[-1])
+            self._changing(record.batch).sizes[record.batch] = record.size
         elif isinstance(record, Outcome) and record.kind == "eval":
             self._changing(record.batch).outcomes[record.batch, record.task_id] = record
         elif isinstance(record, Retried):
             self._changing(record.batch).outcomes.pop((record.batch, record.task_id), None)
         elif isinstance(record, Published):
             self._abandon_after(record.step)
-            self._steps += [record.step] * (record.version + 1 - len(self._steps))
+            self._steps[record.version] = record.step
             self._current.append(record.version)
         elif isinstance(record, Rewound):
             self._abandon_after(record.step)
@@ -180,21 +176,32 @@ class EvalScores:
                     self._withdraw(change.batch)
 
     def _changing(self, batch_id: str) -> _Pass:
-        """Return the pass that has a batch, with its scores cleared, or a new one that is not kept if there is none."""
-        found = self._passes.get(_eval_key(batch_id)) or _Pass()
+        """Return the pass that has a batch, with its scores cleared. If there is none, it is one that is not kept."""
+        found = self._passes.get(eval_key(batch_id))
+        if not found or found.is_final:
+            return _Pass(0)
         found.result = None
         return found
 
+    def _finalize(self, name: str) -> None:
+        """Drop the outcomes of a set's finished passes as its next one begins, so that memory levels off."""
+        for (other, version), found in self._passes.items():
+            if other == name and version is not None and not found.is_final:
+                result = self._result(name, version, found)
+                if not result.pending and "dead" not in result.failed:  # A dead task may yet be retried.
+                    found.outcomes, found.is_final = {}, True
+
     def _abandon_after(self, step: int) -> None:
-        while self._current and self._steps[self._current[-1]] > step:
+        while self._steps[self._current[-1]] > step:
             self._abandoned.add(self._current.pop())
 
     def _withdraw(self, batch_id: str) -> None:
-        found = self._changing(batch_id)
-        if found.sizes.pop(batch_id, None) is not None:
-            found.outcomes = {key: outcome for key, outcome in found.outcomes.items() if key[0] != batch_id}
-            if not found.sizes:
-                del self._passes[_eval_key(batch_id)]
+        if (found := self._passes.get(key := eval_key(batch_id))) and batch_id in found.sizes:
+            del found.sizes[batch_id]
+            found.outcomes = {task: outcome for task, outcome in found.outcomes.items() if task[0] != batch_id}
+            found.result = None
+            if found.is_final or not found.sizes:
+                del self._passes[key]
 
     def evaluations(self) -> list[Evaluation]:
         """Return the evals, oldest first, without those that a rewind has withdrawn or a later one has replaced."""
@@ -207,16 +214,17 @@ class EvalScores:
         return listed[::-1]
 
     def _result(self, name: str, version: int | None, found: _Pass) -> Evaluation:
+        result = found.result or _evaluation(
+            name, version, found.sizes.total(), list(found.outcomes.values()), self._pass_reward
+        )
+        first = version if version is not None else result.versions[0] if result.versions else found.latest_version
         if not found.result:
-            result = _evaluation(name, version, found.sizes.total(), list(found.outcomes.values()), self._pass_reward)
-            oldest, newest = (result.versions or (0, -1)) if version is None else (version, version)
-            steps = set(self._steps[oldest : newest + 1])
-            found.result = replace(result, step=steps.pop() if len(steps) == 1 else None)
-        if version is None and found.result.versions and found.result.step is not None:
-            version = found.result.versions[1]
-        if version in self._abandoned and not found.result.abandoned:
-            found.result = replace(found.result, abandoned=True)
-        return found.result
+            last = result.versions[1] if result.versions else first
+            result = replace(result, step=self._steps.get(first), last_step=self._steps.get(last))
+        if first in self._abandoned and not result.abandoned:
+            result = replace(result, abandoned=True)
+        found.result = result
+        return result
 
 
 async def evaluations(history: History, pass_reward: float = 1.0) -> list[Evaluation]:

@@ -46,6 +46,8 @@ class Version(msgspec.Struct, omit_defaults=True):
     error: str = ""
     abandoned: bool = False
     """Whether the trainer has since gone back to an earlier step."""
+    count: int | None = None
+    """How many publications have advanced the step up to this one. It is None with no trainer, and before format 5."""
 
 
 class Pacing(msgspec.Struct):

@@ -12,7 +12,7 @@ from rollstream.cli import exits
 from rollstream.cli.display.pace import Pace
 from rollstream.cli.display.tracking import track
 from rollstream.cli.handlers.dead import describe_briefly
-from rollstream.cli.handlers.eval_plan import eval_config, find_models
+from rollstream.cli.handlers.eval_plan import eval_config, find_models, step_of
 from rollstream.client.evals import evaluations
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.address import resolve
@@ -63,7 +63,9 @@ async def _evaluate(config: Config, checkpoints: Sequence[Path], as_json: bool) 
                 refused = True
                 print(printable(f"error: {label}: {result}"), file=sys.stderr)
             else:
-                _show(result[shown:], label, as_json)
+                # Checkpoints are published under their place in the list, which is not their trainer's step.
+                trained = step_of(checkpoint) if checkpoint else 0
+                _show([dataclasses.replace(e, step=trained, last_step=trained) for e in result[shown:]], label, as_json)
                 shown = len(result)
         if dead := await stack.store.batches.dead():
             print(printable(f"First dead: {describe_briefly(dead[0])}"), file=sys.stderr)

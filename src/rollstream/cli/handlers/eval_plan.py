@@ -1,5 +1,6 @@
 """Finds the models that `rollstream eval` is to score, and builds the config of the run that scores them."""
 
+import re
 import secrets
 import time
 from pathlib import Path
@@ -30,6 +31,12 @@ def find_models(given: str) -> tuple[str | None, list[Path]]:
     return None, sorted(found, key=lambda checkpoint: (checkpoint == folder, natural_key(checkpoint)))
 
 
+def step_of(checkpoint: Path) -> int | None:
+    """Return the step in a checkpoint's path, as in `checkpoint-500` or `global_step_500/actor`, if it has one."""
+    matches = (re.fullmatch(r"(?:checkpoint|(?:global_)?step)[-_]?(\d+)", part) for part in reversed(checkpoint.parts))
+    return next((int(match[1]) for match in matches if match), None)
+
+
 def eval_config(config: Config, model: str | None, has_checkpoints: bool) -> Config:
     """Return the config of a separate run that only evaluates, in its own folder under the run's `evals/`."""
     if not (sources := config.eval.tasks if config.eval else config.sources):
@@ -37,7 +44,8 @@ def eval_config(config: Config, model: str | None, has_checkpoints: bool) -> Con
     raw, stamp = config.model_dump(), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     plan: dict[str, Any] = raw["eval"] or {"at_start": True}
     plan["tasks"] = [source.model_dump(include=set(SourceConfig.model_fields)) for source in sources]
-    plan |= {"every": 1, "at_start": plan["at_start"] or not has_checkpoints, "at_end": False}
+    plan |= {"every": 1, "every_steps": None, "at_end": False}
+    plan["at_start"] = plan["at_start"] or not has_checkpoints
     raw |= {"name": f"{config.name[:70]}-eval-{stamp}", "dir": config.dir / "evals" / stamp, "eval": plan}
     raw |= {"tasks": [], "stages": [], "steps": None, "training": None}
     raw["engine"] |= {"model": model or config.engine.model, "colocate": False}

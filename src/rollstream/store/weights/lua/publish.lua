@@ -8,11 +8,10 @@ for number = latest, math.max(latest - 63, 1), -1 do
   if version and version.name == record.name then return number end
 end
 
-abandon_after(record.step)
 record.version = add('version', 1)
 journal('published', record)
 call('HSET', K.publications, text(record.version), encode(record))
-call('HSET', K.versions, text(record.version), encode({step = record.step, name = record.name, state = 'loading'}))
+add_version(record, 'loading')
 -- Older weights hold admission back at once. Newer ones let it go on only when they are loaded.
 set('weights_step', math.min(get('weights_step'), record.step))
 wake_waiters()
