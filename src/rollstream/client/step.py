@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollstream.client.collate import Arrays, length_of, pack, pad, split
+from rollstream.client.collate import Arrays, length_of, pack, pad, split, to_tensors
 from rollstream.monitoring.step import of_step
 from rollstream.wire import Experience, Group
 from rollstream.wire.journal import Sealed
@@ -16,12 +16,6 @@ if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
-
-
-def _to_tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "torch.Tensor"]:
-    import torch
-
-    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
 @dataclass
@@ -53,7 +47,7 @@ class MicroBatch:
             pad_id: The token id to pad `input_ids` with.
             device: The device to put the tensors on. By default, the CPU.
         """
-        return _to_tensors(self.to_numpy(pad_id), device)
+        return to_tensors(self.to_numpy(pad_id), device)
 
 
 def _padding_row(token: int, like: Experience | None) -> Experience:
@@ -103,7 +97,7 @@ class Step:
     @property
     def metrics(self) -> dict[str, float]:
         """The metrics of this rank's groups, flat and ready for wandb or TensorBoard. docs/monitoring.md lists them."""
-        return of_step(self.groups, self.staleness)
+        return of_step(self.groups, self.staleness, self._sealed.counts if self._sealed else None, self.replayed)
 
     def to_numpy(self, pad_id: int = 0, *, packed: bool = False) -> Arrays:
         """Return this rank's experiences as named arrays. On a rank with no groups they have no tokens.
@@ -137,7 +131,7 @@ class Step:
             device: The device to put the tensors on. By default, the CPU.
             packed: Whether to join the experiences into one row with no padding, instead of a row for each.
         """
-        return _to_tensors(self.to_numpy(pad_id, packed=packed), device)
+        return to_tensors(self.to_numpy(pad_id, packed=packed), device)
 
     def micro_batches(self, max_tokens: int, *, packed: bool = False) -> list[MicroBatch]:
         """Split this rank's experiences into micro-batches. Every rank gets the same number, as DDP and FSDP need.

@@ -5,10 +5,14 @@ from statistics import fmean, pstdev
 
 from rollstream.monitoring.reduce import by_sample, reduce, summarize
 from rollstream.wire import Group
-from rollstream.wire.journal import RECOVERY
+from rollstream.wire.journal import RECOVERY, StepCounts
+
+_DROPPED = ("filtered", "stale", "cancelled", "dead")
 
 
-def of_step(groups: Sequence[Group], staleness: int) -> dict[str, float]:
+def of_step(
+    groups: Sequence[Group], staleness: int, counts: StepCounts | None = None, replayed: bool = False
+) -> dict[str, float]:
     """Return the metrics of a step's groups. A metric with no data to compute it from is left out, and never NaN."""
     summaries = [summarize(group) for group in groups]
     rewards = [reward for summary in summaries for reward in summary.rewards]
@@ -19,6 +23,11 @@ def of_step(groups: Sequence[Group], staleness: int) -> dict[str, float]:
     metrics = reduce(summary.metrics for summary in summaries)
     metrics |= {name: metrics.pop(f"{name}:sum", 0) for name in RECOVERY}
     metrics |= {"groups": len(groups), "samples": len(lengths), "action_tokens": actions, "staleness": staleness}
+    metrics["replayed"] = replayed
+    if counts:
+        metrics |= {f"groups_{outcome}": getattr(counts, outcome) for outcome in _DROPPED}
+        if counts.reward is not None:
+            metrics["reward_before_filtering"] = counts.reward
     if rewards:
         metrics |= {"reward_std": pstdev(rewards), "reward_min": min(rewards), "reward_max": max(rewards)}
         metrics["zero_variance_groups"] = fmean(len(set(s.rewards)) == 1 for s in summaries if s.rewards)

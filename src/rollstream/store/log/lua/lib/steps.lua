@@ -1,4 +1,5 @@
 --include log/journal
+--include log/step_counts
 -- Forms steps out of delivered groups. Sealing a step fixes its groups for good.
 -- `inflight` holds the admitted training tasks that have no outcome, scored by their place in the order of admission.
 -- `unsealed` holds the delivered groups that belong to no step yet, as "offset:bytes:layout". Steps take the lowest
@@ -33,6 +34,7 @@ local function seal(count, batch_id)
     record.layouts[#record.layouts + 1] = layout ~= '' and decode(layout) or {}
     record.offsets[#record.offsets + 1], record.size = tonumber(offset), record.size + tonumber(size)
   end
+  record.counts = take_step_counts(record)
   journal('sealed', record)
   call('XADD', K.steps, entry_id(record.step), 'record', encode(record))
 end

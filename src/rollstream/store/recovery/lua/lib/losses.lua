@@ -2,6 +2,7 @@
 -- Counts a `Lost` record. If its task is to run again, that goes from delivered back to pending.
 local function count_loss(record)
   if record.offset then call('HSET', K.lost_groups, text(record.offset), encode(record)) end
+  call('HDEL', K.step_counts, text(record.offset or 0))
   if not record.again then return end
   count(record.batch, 'delivered', -1)
   local summary = record.summary or {}
