@@ -17,6 +17,12 @@ def export(
     best: Annotated[int | None, typer.Option(min=1, metavar="K", help="Only the best K samples of a group.")] = None,
     unique: Annotated[bool, typer.Option("--unique", help="Drop samples that repeat an earlier one.")] = False,
     evals: Annotated[bool, typer.Option("--evals", help="Write the evals' samples, not the training data.")] = False,
+    steps: Annotated[
+        str | None, typer.Option("--steps", metavar="STEPS", help="Only these steps, such as 3, 3-7 or 3,5,9-.")
+    ] = None,
+    pairs: Annotated[
+        bool, typer.Option("--pairs", help="Write `prompt`, `chosen` and `rejected` for DPO, not tokens.")
+    ] = False,
     skip_damaged: Annotated[
         bool, typer.Option("--skip-damaged", help="Leave out the groups that cannot be read, and count them.")
     ] = False,
@@ -24,8 +30,12 @@ def export(
     """Write the delivered experiences to a file, one per row."""
     from rollstream.cli.handlers.export import main
     from rollstream.client.export.rows import Selection
+    from rollstream.client.export.steps import StepRanges
 
-    main(read_config(config, overrides), out, Selection(chat, evals, min_reward, best, unique), skip_damaged)
+    selection = Selection(
+        chat, evals, min_reward, best, unique, None if steps is None else StepRanges.parse(steps), pairs
+    )
+    main(read_config(config, overrides), out, selection, skip_damaged)
 
 
 def register(app: typer.Typer) -> None:

@@ -25,7 +25,7 @@ def main(config: Config, out: Path, selection: Selection, skip_damaged: bool) ->
         count, missing = asyncio.run(export_run(config, out, selection, omitted))
     except DamagedError as error:
         raise FormatError(f"{error}. To export the rest now, add `--skip-damaged`") from None
-    print(f"Wrote {count:,} {'chats' if selection.chat else 'experiences'} to {out}")
+    print(f"Wrote {count:,} {'pairs' if selection.pairs else 'chats' if selection.chat else 'experiences'} to {out}")
     for line in _omissions(omitted):
         print(for_stdout(line))
     if missing:
@@ -52,5 +52,9 @@ def _omissions(omitted: Omissions) -> Iterator[str]:
     for gap in sorted(omitted.gaps, key=lambda gap: gap.start):
         groups = counted(gap.end.offset - gap.start.offset, "more delivered group") if gap.end else "all that follows"
         yield f"Skipped {groups}: {gap.what}"
+    if omitted.superseded:
+        yield f"Left out {counted(len(omitted.superseded), 'superseded group')}, from before the run went back"
+    for reason, count in omitted.unpaired.most_common():
+        yield f"No pair from {counted(count, 'group')} {reason}"
     if omitted.lost:
         yield f"Left out {counted(len(omitted.lost), 'lost group')}, set aside by a repair and not generated again"

@@ -1,17 +1,24 @@
-"""Reads the groups of an export, and counts those that are damaged or lost."""
+"""Reads the groups of an export with their steps, and counts those that are left out."""
 
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass, field
 from itertools import chain
 
 from rollstream.errors import DamagedError
+from rollstream.monitoring.scores import EvalScores
 from rollstream.store.log.archive import Archive, Gap, LostGroupError
 from rollstream.store.log.history import History
+from rollstream.store.log.lineage import Lineage
 from rollstream.wire import Group, decode_group
-from rollstream.wire.journal import Outcome, Record
+from rollstream.wire.batch_ids import eval_key
+from rollstream.wire.journal import Outcome, Record, Rewound, Sealed, Submitted
 
 _PAGE_BYTES = 4 << 20
 _PAGE_GROUPS = 1024
+
+GroupPage = list[tuple[Group, int | None]]
+"""Groups, each with its step, or None if it has none yet."""
 
 
 @dataclass
@@ -29,22 +36,85 @@ class Omissions:
     """The parts of the log that were skipped, since not even their records can be read."""
     lost: set[tuple[str, str]] = field(default_factory=set)
     """The batch and task of each group that a repair has set aside, and that has not been generated again."""
+    superseded: set[int] = field(default_factory=set)
+    """The journal positions of the groups that a rewind has taken back, or whose eval has been done again."""
+    unpaired: Counter[str] = field(default_factory=Counter)
+    """The number of groups that gave no preference pair, by reason."""
 
 
-async def read_groups(history: History, end: int, outcome: str, omitted: Omissions) -> AsyncIterator[list[Group]]:
-    """Yield the groups that had this outcome by journal position `end`, a page of bounded size at a time."""
-    page, size = list[Outcome](), 0
-    async for records in _records(history, omitted):
-        for record in records:
-            if isinstance(record, Outcome) and record.outcome == outcome and record.size and record.position <= end:
+class GroupSource:
+    """The groups that a run had delivered, or with `evals` evaluated, by journal position `end`."""
+
+    def __init__(
+        self, history: History, end: int, omitted: Omissions, *, evals: bool, steps: Container[int | None] | None
+    ) -> None:
+        self._history, self._end, self._omitted, self._steps = history, end, omitted, steps
+        self._outcome = "evaluated" if evals else "delivered"
+        self._lineage = Lineage()
+        self._eval_steps: dict[tuple[str, int | None], int | None] = {}
+        self._replaced: set[tuple[str, int | None]] = set()
+        """The evals that were submitted, and that `EvalScores` no longer lists."""
+
+    async def read_steps(self) -> None:
+        """Read the journal through before any group, since later records give a group its step or supersede it."""
+        scores = EvalScores()
+        async for record in self._records():
+            if isinstance(record, Sealed | Rewound):
+                # `Lineage` needs every step in its place, also one whose record is in a gap.
+                for step in range(len(self._lineage.steps) + 1, record.step + isinstance(record, Rewound)):
+                    self._lineage.add(Sealed(step, position=0, time=0))
+            self._lineage.add(record)
+            if self._outcome == "evaluated":
+                scores.add(record)
+                if isinstance(record, Submitted) and record.kind == "eval":
+                    self._replaced.add(eval_key(record.batch))
+        self._eval_steps = {(one.name, one.version): one.step for one in scores.evaluations()}
+        self._replaced -= self._eval_steps.keys()
+
+    async def pages(self) -> AsyncIterator[GroupPage]:
+        """Yield the groups of the wanted steps, a page of bounded size at a time."""
+        page, size = list[Outcome](), 0
+        async for record in self._records():
+            if not (isinstance(record, Outcome) and record.outcome == self._outcome and record.size):
+                continue
+            if self._lineage.is_superseded(record) or eval_key(record.batch) in self._replaced:
+                self._omitted.superseded.add(record.position)
+            elif self._steps is None or self._step_of(record) in self._steps:
                 page.append(record)
                 if (size := size + record.size) >= _PAGE_BYTES or len(page) >= _PAGE_GROUPS:
-                    yield await _read_page(history, page, omitted)
+                    yield await self._read_page(page)
                     page, size = [], 0
-    yield await _read_page(history, page, omitted)
+        yield await self._read_page(page)
+
+    def _step_of(self, outcome: Outcome) -> int | None:
+        return (
+            self._eval_steps.get(eval_key(outcome.batch)) if outcome.kind == "eval" else self._lineage.step_of(outcome)
+        )
+
+    async def _records(self) -> AsyncIterator[Record]:
+        async for records in _record_pages(self._history, self._omitted):
+            for record in records:
+                if record.position <= self._end:
+                    yield record
+
+    async def _read_page(self, page: list[Outcome]) -> GroupPage:
+        try:
+            payloads = await self._history.payloads(page)
+        except (DamagedError, LostGroupError) as error:
+            if len(page) > 1:
+                return [found for outcome in page for found in await self._read_page([outcome])]
+            if isinstance(error, LostGroupError):
+                self._omitted.lost.add((page[0].batch, page[0].task_id))
+            elif self._omitted.skip_damaged:
+                self._omitted.damaged.add(page[0].position)
+            else:
+                raise
+            return []
+        self._omitted.lost.difference_update((outcome.batch, outcome.task_id) for outcome in page)
+        return [(decode_group(payload), self._step_of(one)) for one, payload in zip(page, payloads, strict=True)]
 
 
-async def _records(history: History, omitted: Omissions) -> AsyncIterator[list[Record]]:
+async def _record_pages(history: History, omitted: Omissions) -> AsyncIterator[list[Record]]:
     """Yield the archive's records, and then the later ones."""
     after = 0
     for part in chain(omitted.archive.survey() if omitted.archive else (), filter(None, [omitted.lost_tail])):
@@ -59,20 +129,3 @@ async def _records(history: History, omitted: Omissions) -> AsyncIterator[list[R
         after = part.end.position
     async for records in history.replay(after):
         yield records
-
-
-async def _read_page(history: History, page: list[Outcome], omitted: Omissions) -> list[Group]:
-    try:
-        payloads = await history.payloads(page)
-    except (DamagedError, LostGroupError) as error:
-        if len(page) > 1:
-            return [group for outcome in page for group in await _read_page(history, [outcome], omitted)]
-        if isinstance(error, LostGroupError):
-            omitted.lost.add((page[0].batch, page[0].task_id))
-        elif omitted.skip_damaged:
-            omitted.damaged.add(page[0].position)
-        else:
-            raise
-        return []
-    omitted.lost.difference_update((outcome.batch, outcome.task_id) for outcome in page)
-    return [decode_group(payload) for payload in payloads]

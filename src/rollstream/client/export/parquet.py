@@ -16,11 +16,11 @@ _TYPE_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 _MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})
 _TYPES = (
-    dict.fromkeys(("sample", "turn", "prompt_length"), pa.int32())
+    dict.fromkeys(("step", "sample", "turn", "prompt_length"), pa.int32())
     | dict.fromkeys(("tokens", "versions"), pa.list_(pa.int32()))
-    | dict.fromkeys(("reward", "advantage"), pa.float64())
+    | dict.fromkeys(("reward", "advantage", "chosen_reward", "rejected_reward"), pa.float64())
     | dict.fromkeys(("action_mask", "constrained"), pa.list_(pa.bool_()))
-    | {"logprobs": pa.list_(pa.float32()), "messages": pa.list_(_MESSAGE)}
+    | {"logprobs": pa.list_(pa.float32())}
 )
 
 
@@ -49,18 +49,21 @@ class Writer:
     def __init__(self, file: IO[bytes], own_columns: Sequence[str], source: SourceColumns) -> None:
         # Parquet cannot hold a struct with no fields.
         self._as_text = {name for name, type_ in source.types.items() if type_ is None or "struct<>" in str(type_)}
+        # `prompt` is a list of messages only in a pair, and otherwise text.
+        chats = ("prompt", "chosen", "rejected") if "chosen" in own_columns else ("messages",)
+        self._chats = [name for name in chats if name in own_columns]
         types = {name: _TYPES.get(name, pa.string()) for name in own_columns} | source.types
+        types |= dict.fromkeys(self._chats, pa.list_(_MESSAGE))
         self._schema = pa.schema(types | dict.fromkeys(self._as_text, pa.string()))
         self._writer = pq.ParquetWriter(file, self._schema)
         self._buffered: list[Any] = []
-        self._chat = "messages" in own_columns
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         for row in rows:
             for name in self._as_text:
                 if not isinstance(value := row.get(name), str | None):
                     row[name] = _encode(value).decode()
-            if self._chat and not all(map(_is_plain, row["messages"])):
+            if not all(_is_plain(message) for name in self._chats for message in row[name]):
                 raise InputError(
                     f"task {row['task_id']!r} has tool calls, reasoning or content parts: export to .jsonl"
                 )
@@ -82,5 +85,5 @@ class Writer:
 
 
 def _is_plain(message: Mapping[str, Any]) -> bool:
-    """Return whether a message has only a role and text, which is all that the `messages` column can store."""
+    """Return whether a message has only a role and text, which is all that a column of messages can store."""
     return message.keys() == {"role", "content"} and isinstance(message["content"], str)

@@ -1,4 +1,4 @@
-"""Writes a run's experiences to a file as a stream: tokens for a trainer, or chats for fine-tuning."""
+"""Writes a run's experiences to a file as a stream: tokens for a trainer, or chats or preference pairs to tune on."""
 
 import hashlib
 from collections.abc import AsyncIterator, Iterator
@@ -9,13 +9,14 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollstream.client.export.groups import Omissions, read_groups
+from rollstream.client.export.chats import conversations, messages_of, pairs_of
+from rollstream.client.export.groups import GroupSource, Omissions
+from rollstream.client.export.steps import StepRanges
 from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.store.log.history import History
 from rollstream.util.files import atomic
-from rollstream.wire import Experience, Group, Message
-from rollstream.wire.experience import peek_messages
+from rollstream.wire import Experience, Group
 
 Row = dict[str, Any]
 
@@ -36,6 +37,14 @@ class Selection:
     """The most samples to write of each group, the highest rewards first."""
     unique: bool = False
     """Whether to drop a sample whose tokens, or with `chat` whose text, equal those of one already written."""
+    steps: StepRanges | None = None
+    """The steps whose groups are written, or None for all groups."""
+    pairs: bool = False
+    """Whether to write preference pairs. `best` and `unique` then apply to pairs, and `min_reward` to the chosen."""
+
+    def __post_init__(self) -> None:
+        if self.chat and self.pairs:
+            raise InputError("--chat and --pairs are two formats: give one of them")
 
 
 async def export(history: History, end: int, path: Path, selection: Selection, omitted: Omissions | None = None) -> int:
@@ -46,10 +55,12 @@ async def export(history: History, end: int, path: Path, selection: Selection, o
     if (suffix := path.suffix.lower()) not in (".jsonl", ".parquet"):
         raise InputError(f"{path}: the name must end in .jsonl or .parquet")
     count, omitted = 0, omitted or Omissions()
+    source = GroupSource(history, end, omitted, evals=selection.evals, steps=selection.steps)
+    await source.read_steps()
     try:
         with atomic(path) as file:
             if suffix == ".jsonl":
-                async for rows in _rows(history, end, selection, omitted):
+                async for rows in _rows(source, selection, omitted):
                     count += len(rows)
                     file.writelines(_encode(row) + b"\n" for row in rows)
                 return count
@@ -57,10 +68,10 @@ async def export(history: History, end: int, path: Path, selection: Selection, o
 
             # Parquet needs its schema before any row, and even the last group may add a column, so read twice.
             columns = SourceColumns()
-            async for groups in _groups(history, end, selection, omitted):
-                columns.add([_source_columns(group, selection) for group in groups])
-            with Writer(file, _OWN_COLUMNS[selection.chat], columns) as writer:
-                async for rows in _rows(history, end, selection, omitted):
+            async for page in source.pages():
+                columns.add([_source_columns(group, selection) for group, _ in page])
+            with Writer(file, _own_columns(selection), columns) as writer:
+                async for rows in _rows(source, selection, omitted):
                     count += len(rows)
                     writer.write(rows)
     except OSError as error:
@@ -70,22 +81,23 @@ async def export(history: History, end: int, path: Path, selection: Selection, o
     return count
 
 
-def _groups(history: History, end: int, selection: Selection, omitted: Omissions) -> AsyncIterator[list[Group]]:
-    return read_groups(history, end, "evaluated" if selection.evals else "delivered", omitted)
-
-
-async def _rows(history: History, end: int, selection: Selection, omitted: Omissions) -> AsyncIterator[list[Row]]:
+async def _rows(source: GroupSource, selection: Selection, omitted: Omissions) -> AsyncIterator[list[Row]]:
     seen: set[bytes] = set()
-    to_rows = _chat_rows if selection.chat else _token_rows
-    async for groups in _groups(history, end, selection, omitted):
+
+    def own_rows(group: Group) -> Iterator[Row]:
+        if selection.pairs:
+            return _pair_rows(group, selection, seen, omitted)
+        to_rows = _chat_rows if selection.chat else _token_rows
+        return (row for sample in _select_samples(group, selection, seen) for row in to_rows(group, sample))
+
+    async for page in source.pages():
         yield [
-            {"batch_id": group.batch_id, "task_id": group.task_id, "taskset": group.task.taskset}
+            {"batch_id": group.batch_id, "task_id": group.task_id, "taskset": group.task.taskset, "step": step}
             | row
             | {"reference": group.task.reference}
             | _source_columns(group, selection)
-            for group in groups
-            for sample in _select_samples(group, selection, seen)
-            for row in to_rows(group, sample)
+            for group, step in page
+            for row in own_rows(group)
         ]
 
 
@@ -102,28 +114,50 @@ def _select_samples(group: Group, selection: Selection, seen: set[bytes]) -> Ite
     for sample in samples:
         if selection.unique:
             # Chats are compared as text, since different tokens can spell the same conversation.
-            content = [_messages(group, turn) if selection.chat else turn.tokens.tobytes() for turn in sample]
-            if (digest := hashlib.blake2b(msgspec.msgpack.encode(content), digest_size=12).digest()) in seen:
+            content = [messages_of(group, turn) if selection.chat else turn.tokens.tobytes() for turn in sample]
+            if not _is_new(content, seen):
                 continue
-            seen.add(digest)
         yield sample
         if (kept := kept + 1) == selection.best:
             return
 
 
-_KEYS = ("batch_id", "task_id", "taskset", "sample", "turn")
+def _is_new(content: object, seen: set[bytes]) -> bool:
+    """Return whether `seen` lacks the digest of some content, and add it."""
+    before = len(seen)
+    seen.add(hashlib.blake2b(msgspec.msgpack.encode(content), digest_size=12).digest())
+    return len(seen) > before
+
+
+_GROUP = ("batch_id", "task_id", "taskset", "step")
+_KEYS = (*_GROUP, "sample", "turn")
 _ARRAYS = ("tokens", "prompt_length", "logprobs", "action_mask", "versions", "constrained")
-_OWN_COLUMNS = {
-    False: (*_KEYS, *_ARRAYS, "reward", "advantage", "finish_reason", "prompt", "response", "metrics", "reference"),
-    True: (*_KEYS, "messages", "reward", "finish_reason", "reference"),
-}
-"""The columns that rollstream itself writes, by the value of `Selection.chat`."""
+_TOKEN_COLUMNS = (
+    *_KEYS,
+    *_ARRAYS,
+    "reward",
+    "advantage",
+    "finish_reason",
+    "prompt",
+    "response",
+    "metrics",
+    "reference",
+)
+_CHAT_COLUMNS = (*_KEYS, "messages", "reward", "finish_reason", "reference")
+_PAIR_COLUMNS = (*_GROUP, "prompt", "chosen", "rejected", "chosen_reward", "rejected_reward", "reference")
+_MISREAD_IN_PAIRS = ("messages", "completion", "label", "image", "images")
+"""The columns from which TRL would take a file of pairs for another kind of data set."""
+
+
+def _own_columns(selection: Selection) -> tuple[str, ...]:
+    """Return the columns that rollstream itself writes."""
+    return _PAIR_COLUMNS if selection.pairs else _CHAT_COLUMNS if selection.chat else _TOKEN_COLUMNS
 
 
 def _source_columns(group: Group, selection: Selection) -> Row:
-    """Return the task's other columns from its file, with `source_` before any name that rollstream's columns use."""
-    own = _OWN_COLUMNS[selection.chat]
-    return {f"source_{name}" if name in own else name: value for name, value in group.task.data.items()}
+    """Return the task's other columns from its file, with `source_` before any name that is taken."""
+    taken = _own_columns(selection) + (_MISREAD_IN_PAIRS if selection.pairs else ())
+    return {f"source_{name}" if name in taken else name: value for name, value in group.task.data.items()}
 
 
 def _token_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
@@ -137,16 +171,20 @@ def _token_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
         )
 
 
-def _messages(group: Group, turn: Experience) -> list[Message]:
-    return peek_messages(turn) or [*group.task.messages, {"role": "assistant", "content": turn.response}]
-
-
 def _chat_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
-    """Yield a row for each conversation of a sample, leaving out those that a later turn continues."""
-    chats = [_messages(group, turn) for turn in sample]
-    for index, (turn, chat) in enumerate(zip(sample, chats, strict=True)):
-        if not (peek_messages(turn) or turn.response) and len(turn.response_ids) > 8:
-            raise InputError(f"task {group.task_id!r} was stored without text: chats need `pipeline.keep_text`")
-        if not any(later[: len(chat)] == chat for later in chats[index + 1 :]):
-            head = {"sample": turn.sample, "turn": turn.turn, "messages": chat}
-            yield head | {"reward": reward_of(sample), "finish_reason": turn.finish_reason}
+    for turn, chat in conversations(group, sample):
+        head = {"sample": turn.sample, "turn": turn.turn, "messages": chat}
+        yield head | {"reward": reward_of(sample), "finish_reason": turn.finish_reason}
+
+
+def _pair_rows(group: Group, selection: Selection, seen: set[bytes], omitted: Omissions) -> Iterator[Row]:
+    for pair in pairs_of(group, selection.best or 1, selection.min_reward, omitted.unpaired):
+        chosen, rejected = pair.chosen.messages, pair.rejected.messages
+        if not selection.unique or _is_new([chosen, rejected], seen):
+            yield {
+                "prompt": chosen[: pair.shared],
+                "chosen": chosen[pair.shared :],
+                "rejected": rejected[pair.shared :],
+                "chosen_reward": pair.chosen.reward,
+                "rejected_reward": pair.rejected.reward,
+            }
