@@ -16,7 +16,7 @@ from rollstream.monitoring.data_quality import WarningLog
 from rollstream.store import Store, capacity
 from rollstream.store.blobs.blobs import BlobGoneError
 from rollstream.store.blobs.reference import Reference
-from rollstream.store.log.archive import Archive, Segment
+from rollstream.store.log.archive import FILE_BYTES, FILE_RECORDS, Archive, Segment, first_file
 from rollstream.store.log.streams import Mark
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.restore import restore_if_needed
@@ -27,8 +27,6 @@ from rollstream.wire.journal import Outcome, Record
 
 log = logging.getLogger(__name__)
 
-_FILE_BYTES = 32 << 20
-_FILE_RECORDS = 8192
 _PAYLOADS_PER_READ = 128
 _POLL_INTERVAL = 0.25
 _IDLE_POLL_INTERVAL = 2.0
@@ -45,7 +43,7 @@ class Archiver:
         self._config, self._store, self._log, self._archive = config, store, store.log, Archive(config.dir)
         self._interval = config.pipeline.archive_every
         # Groups may have only a quarter of `max_bytes`, and a file is written before they fill that.
-        self._flush_bytes = min(_FILE_BYTES, config.pipeline.max_bytes // 8)
+        self._flush_bytes = min(FILE_BYTES, config.pipeline.max_bytes // 8)
         self._written = Mark()
         self._warnings = WarningLog(store)
         self._write_error: str | None = None
@@ -69,7 +67,7 @@ class Archiver:
                 request = await self._log.archive_request(request, min(wait, flushed_at + self._interval - now))
                 continue
             try:
-                if await self.write_one() < _FILE_RECORDS:
+                if await self.write_one() < FILE_RECORDS:
                     flushed_at = time.monotonic()
                 self._write_error = None
             except OSError as error:
@@ -111,7 +109,7 @@ class Archiver:
             await check_archive(self._store, self._archive)
         # The file exists already if another archiver wrote it, or if one wrote it and died before telling Redis.
         if not (segment := self._archive.at(start)):
-            records = await self._next_records(start.position)
+            records = first_file(await self._log.records(start.position, FILE_RECORDS, whole=True))
             kept = [record for record in records if isinstance(record, Outcome) and record.size]
             payloads: dict[int, bytes] = {}
             for index in range(0, len(kept), _PAYLOADS_PER_READ):
@@ -160,12 +158,3 @@ class Archiver:
         finally:
             # A thread cannot be cancelled, and must not wait for Redis once the archiver has stopped.
             ended.set()
-
-    async def _next_records(self, after: int) -> list[Record]:
-        """Return the journal records that follow position `after`, up to one file's worth."""
-        records, size = await self._log.records(after, _FILE_RECORDS, whole=True), 0
-        for index, record in enumerate(records):
-            size += record.size + len(record.payload) if isinstance(record, Outcome) else 0
-            if size >= _FILE_BYTES:
-                return records[: index + 1]
-        return records

@@ -8,7 +8,9 @@ import msgspec
 
 from rollstream.errors import DamagedError
 from rollstream.producers.curriculum.mixing import SetState
+from rollstream.store.tasks.batches import Origin
 from rollstream.wire import Kind
+from rollstream.wire.journal import SetEpoch
 
 
 class PlannedBatch(msgspec.Struct, omit_defaults=True):
@@ -18,11 +20,16 @@ class PlannedBatch(msgspec.Struct, omit_defaults=True):
     sets: list[tuple[str, str]]
     """Each task set's name, and its row numbers as ranges such as `0-15 20`."""
     kind: Kind = "train"
+    stage: int = 0
+    epochs: list[SetEpoch] = []
 
     @classmethod
     def of(cls, batch_id: str, picks: Mapping[str, Sequence[int]], kind: Kind = "train") -> Self:
         """Build a batch from the row numbers that were picked from each task set."""
         return cls(batch_id, [(name, _format_ranges(rows)) for name, rows in picks.items()], kind)
+
+    def origin(self, rewound: int | None = None) -> Origin:
+        return Origin(self.sets, self.stage, self.epochs, rewound)
 
     def rows(self) -> Iterator[tuple[str, int]]:
         """Yield the task set's name and the row number of each task, in order."""
@@ -63,6 +70,8 @@ class FeederState(msgspec.Struct):
 
     A restore that recovers exactly this many marks the end of the data again.
     """
+    rewound: int = 0
+    """The position of the latest `Rewound` record that this state takes account of."""
 
     @classmethod
     def of(cls, saved: Mapping[str, Any] | None, folder: Path) -> Self:

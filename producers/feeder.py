@@ -3,6 +3,8 @@
 A batch's rows go into the checkpoint before it is submitted, and stay there until it is finished and archived.
 Submitting is idempotent, so a new feeder starts by submitting those batches again, whether it was the last feeder or
 Redis that died. The checkpoint is written once for each refill of the window, not for each batch.
+
+After a rewind or a fork the checkpoint is out of date, and is worked out again from the journal.
 """
 
 import asyncio
@@ -18,7 +20,8 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError, RollstreamError
 from rollstream.producers import evals
 from rollstream.producers.checkpoint import FeederState, PlannedBatch
-from rollstream.producers.curriculum.mixing import RESUME_HINT, Mix, TaskSource, selector_class
+from rollstream.producers.curriculum.mixing import Mix, TaskSource, selector_class
+from rollstream.producers.replay import FeederReplay
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
@@ -26,10 +29,11 @@ from rollstream.producers.submit import planned_tasks, submit_batch
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
-from rollstream.store.recovery.losses import training_batch_id
+from rollstream.store.recovery.hint import resume_hint
 from rollstream.store.recovery.reading import stored_reading
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
+from rollstream.wire.batch_ids import training_batch_id
 from rollstream.wire.journal import Outcome, Record
 
 log = logging.getLogger(__name__)
@@ -51,19 +55,23 @@ def check_selectors(config: Config) -> None:
 async def run_feeder(config: Config, store: Store) -> None:
     """Run the feeder until every task is submitted, finished and archived.
 
-    If the config has evals it never returns, since more weights may be published.
+    With evals or a trainer it never returns, since more weights may be published, or the run may be rewound.
     """
     while True:
         with ExitStack() as exits:
             try:
-                return await Feeder(config, store, exits).run()
+                if await Feeder(config, store, exits).run():
+                    return
             except ChangedError as error:
                 log.warning("%s, so it is read again", error)
-        await asyncio.sleep(1)
+                await asyncio.sleep(1)
 
 
 class Feeder:
-    """Plans, checkpoints and submits a run's batches. A new one is built if a task file changes while it is read."""
+    """Plans, checkpoints and submits a run's batches.
+
+    A new one is built after a rewind, or if a task file changes while it is read.
+    """
 
     def __init__(self, config: Config, store: Store, exits: ExitStack) -> None:
         self._config, self._store, self._exits, self._stages = config, store, exits, config.plan
@@ -81,10 +89,13 @@ class Feeder:
         self._last_delivery = (-1, 0)
         """The counts of delivered and of dropped tasks when a new delivery was last seen."""
 
-    async def run(self) -> None:
+    async def run(self) -> bool:
+        """Feed the run. Returns True once that is done, or False if the run has been rewound."""
         await self._resume()
         async for _ in self._store.log.watch(lambda: _POLL_INTERVAL):
             ledger, state = await self._store.ledger(), self._state
+            if ledger.rewound != state.rewound:
+                break
             # A wipe and a restore can both happen between two of this process's commands, with no outage to see.
             if rolled_back := self._guard.tripped or ledger.restored != self._restored:
                 self._guard, self._restored = self._store.client.rollback_guard(), ledger.restored
@@ -106,14 +117,22 @@ class Feeder:
                 if not any(batch.kind == "train" for batch in state.open):
                     await self._next_stage()
             elif planned or not ledger.ended:
-                await self._store.batches.end_of_data()
+                await self._store.batches.end_of_data(rewound=state.rewound)
             elif not state.open and not self._config.eval:
-                state.ended_at = ledger.submitted
-                return await self._save()
+                if state.ended_at != ledger.submitted:
+                    state.ended_at = ledger.submitted
+                    await self._save()
+                if not self._config.training:
+                    return True
+        return False
 
     async def _resume(self) -> None:
         """Load the checkpoint, open the current stage, and submit the open batches again."""
         self._state = state = FeederState.of(await self._checkpoint.load(), self._config.dir)
+        if state.rewound != (await self._store.ledger()).rewound:
+            await self._store.notes.feeder.set("finding the tasks that the run has used")
+            async with FeederReplay(self._config, self._store) as replay:
+                self._state = state = await replay.rebuild_checkpoint()
         state.position, state.ended_at = min(state.position, (await self._store.log.head()).position), None
         self._reading = await stored_reading(self._config, self._store.client)
         for source in self._config.eval.tasks if self._config.eval else ():
@@ -132,10 +151,10 @@ class Feeder:
         if not self._stages:
             return
         if state.stage >= len(self._stages):
-            raise InputError(f"the run has reached stage {state.stage + 1}, which the config lacks. {RESUME_HINT}")
+            raise self._refusal(f"the run has reached stage {state.stage + 1}, which the config lacks")
         stage, saved = self._stages[state.stage], {saved.name: saved for saved in state.taskset_states}
         if missing := saved.keys() - {taskset.name for taskset in stage.tasks}:
-            raise InputError(f"the run was started with the task set {min(missing)!r}, which is gone. {RESUME_HINT}")
+            raise self._refusal(f"the run was started with the task set {min(missing)!r}, which is gone")
 
         def read() -> Mix:
             endless = stage.steps is not None
@@ -152,6 +171,9 @@ class Feeder:
         await Checkpoint(self._store.client, self._config.dir, "stage").save({"latest_stage": state.stage})
         if self._config.stages:
             log.info("stage %d of %d %s", state.stage + 1, len(self._stages), stage.name)
+
+    def _refusal(self, change: str) -> InputError:
+        return InputError(f"{change}. Put it back to resume.\n{resume_hint(self._config)}")
 
     async def _next_stage(self) -> None:
         state, self._mix = self._state, None
@@ -211,7 +233,8 @@ class Feeder:
         planned: list[PlannedBatch] = []
         while min(capacity, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
             self._state.latest_iteration += 1
-            planned.append(PlannedBatch.of(training_batch_id(self._state.latest_iteration), picks))
+            planned.append(batch := PlannedBatch.of(training_batch_id(self._state.latest_iteration), picks))
+            batch.stage, batch.epochs = self._state.stage, [mix.sources[name].epoch() for name in picks]
             size = sum(map(len, picks.values()))
             capacity, tasks = capacity - size, tasks - size
         self._stage_submitted = mix.exhausted
@@ -254,7 +277,7 @@ class Feeder:
         for batch in list(planned):
             try:
                 tasks = await self._load_tasks(batch, again)
-                await submit_batch(self._store, batch.id, tasks, batch.kind, plan=batch)
+                await submit_batch(self._store, batch.id, tasks, batch.kind, origin=batch.origin(self._state.rewound))
             except (InputError, LookupError) as error:
                 if not again or isinstance(error, ChangedError):
                     raise

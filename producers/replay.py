@@ -1,6 +1,7 @@
-"""Works out from the journal what the feeder has submitted, so that a repair can submit it again or resume it.
+"""Works out from the journal what the feeder has submitted, to submit it again or to resume it.
 
-Every batch that is read from the task files is checked against the digest of its first submission.
+Every batch that is read from the task files is checked against the digest of its first submission. A run that was
+rewound or forked is replayed from there, since its earlier batches may be of other files.
 """
 
 import asyncio
@@ -13,20 +14,21 @@ import msgspec
 from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
-from rollstream.monitoring.scores import eval_batch_id
 from rollstream.producers import evals
 from rollstream.producers.checkpoint import FeederState, PlannedBatch
 from rollstream.producers.curriculum.mixing import Mix, TaskSource
+from rollstream.producers.curriculum.rewinding import SetProgress, UsedTasks
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.submit import planned_tasks, submit_batch
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
-from rollstream.store.recovery.losses import training_batch_id
 from rollstream.store.recovery.reading import stored_reading
+from rollstream.store.recovery.rewind import JournalLedger
 from rollstream.store.tasks.batches import digest_of
 from rollstream.wire import Task
+from rollstream.wire.batch_ids import eval_batch_id, eval_key, training_batch_id
 from rollstream.wire.journal import Sealed, Submitted
 
 
@@ -86,17 +88,38 @@ class FeederReplay:
         return state
 
     async def _submit(self, batch: PlannedBatch, tasks: list[Task]) -> None:
-        await submit_batch(self._store, batch.id, tasks, "train", wait=False, plan=batch)
+        await submit_batch(self._store, batch.id, tasks, "train", wait=False, origin=batch.origin())
 
     async def _replay(self) -> AsyncIterator[tuple[PlannedBatch, list[Task]]]:
         """Pick each training batch in the journal again, in order, which takes the state to where the feeder's was."""
         self._state, self._mix, self._of_stage, sealed = FeederState(), None, set(), 0
-        async for records in self._history.replay():
+        if rewound := (await self._store.ledger()).rewound:
+            await (ledger := JournalLedger()).catch_up(self._history, until=rewound)
+            await self.start_at_rewind(ledger, self._history)
+            sealed = len(ledger.lineage.steps)
+        async for records in self._history.replay(rewound):
             for record in records:
                 if isinstance(record, Sealed):
                     sealed = record.step
                 elif isinstance(record, Submitted) and record.batch == self._next_id():
                     yield await asyncio.to_thread(self._pick, record, sealed)
+
+    async def start_at_rewind(self, ledger: JournalLedger, history: History) -> list[SetProgress]:
+        """Take the state to the rewind that `ledger` ends with, and return where each task set stands there."""
+        config, rewound = self._config, ledger.lineage.rewinds[-1]
+        evaluated = (eval_key(one.submitted.batch)[1] for one in ledger.kept_evals(rewound.step, is_fork=False))
+        self._state = state = FeederState(position=rewound.position, rewound=rewound.position)
+        state.evaluated = max((version for version in evaluated if version is not None), default=None)
+        if not config.plan:
+            return []
+        used = await asyncio.to_thread(UsedTasks, ledger, history)
+        state.latest_iteration, state.stage = ledger.last_fed(), min(used.stage, len(config.plan) - 1)
+        state.stage_start = used.steps_before_stage if state.stage else 0
+        if not (config.training and config.training.groups_per_step):
+            # A step is then one batch, and the numbers of the withdrawn batches are not used again.
+            state.stage_start += state.latest_iteration - rewound.step
+        self._mix = await asyncio.to_thread(self._new_mix, state.stage)
+        return await used.apply(self._mix, self._open)
 
     def _next_id(self) -> str:
         return training_batch_id(self._state.latest_iteration + 1)
@@ -115,6 +138,7 @@ class FeederReplay:
             # A selector that learns picks other rows now, but moves through its epochs at the same pace.
             if mix.learns and batch.sets and submitted.rows:
                 batch.sets = submitted.rows
+            batch.stage, batch.epochs = submitted.stage, submitted.epochs
             if tasks := self._matching_tasks(batch, stage, submitted):
                 if stage != state.stage:
                     state.stage, state.stage_start, state.position = stage, steps, submitted.position
@@ -154,14 +178,15 @@ class FeederReplay:
         return cache
 
     async def _last_eval(self) -> tuple[int | None, list[PlannedBatch]]:
-        """Return the last version whose eval the feeder began, and all the batches of that eval."""
+        """Return the last version whose eval the feeder began, and its batches unless a rewind has kept that eval."""
         sources = self._config.eval.tasks if self._config.eval else []
         for version in range((await self._store.ledger()).version, -1, -1) if sources else ():
-            if await self._store.batches.get(eval_batch_id(sources[0].name, version, 1)):
+            first = await self._store.batches.get(eval_batch_id(sources[0].name, version, 1))
+            if first and first.position > self._state.rewound:
                 sizes = [await asyncio.to_thread(len, self._open(source)) for source in sources]
                 plans = (evals.plan_batches(source, size, version) for source, size in zip(sources, sizes, strict=True))
                 return version, [batch for plan in plans for batch in plan]
-        return None, []
+        return self._state.evaluated, []
 
 
 def _mismatch(submitted: Submitted) -> InputError:

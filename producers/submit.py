@@ -10,6 +10,7 @@ from rollstream.errors import InputError, StoreFullError
 from rollstream.producers.checkpoint import PlannedBatch
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.store import Store
+from rollstream.store.tasks.batches import Origin
 from rollstream.wire import Kind, Task, decode_task
 
 log = logging.getLogger(__name__)
@@ -51,18 +52,16 @@ def planned_tasks(batch: PlannedBatch, sets: Mapping[str, Sequence[Task]]) -> li
 
 
 async def submit_batch(
-    store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True, plan: PlannedBatch | None = None
+    store: Store, batch_id: str, tasks: list[Task], kind: Kind, *, wait: bool = True, origin: Origin | None = None
 ) -> bool:
     """Submit a batch, and return whether it was new. With `wait`, keep trying while Redis or the disk is full.
 
-    The feeder's batches come with their `plan`.
+    The feeder's batches come with their `origin`.
     """
     waited = False
     while True:
         try:
-            new = await store.batches.submit(
-                batch_id, tasks, kind, from_feeder=bool(plan), rows=plan.sets if plan else None
-            )
+            new = await store.batches.submit(batch_id, tasks, kind, origin=origin)
         except StoreFullError as error:
             if not wait:
                 raise

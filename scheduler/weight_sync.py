@@ -29,6 +29,7 @@ from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.protocol import EngineApi
 from rollstream.errors import FencedError, InputError, RollstreamError
+from rollstream.monitoring.due_evals import outstanding
 from rollstream.scheduler.actor_manager import Replica
 from rollstream.store import Store
 from rollstream.store.tasks.ledger import Ledger
@@ -123,11 +124,11 @@ class WeightSync:
 
     async def _watch_steps(self) -> None:
         """Wake the loop whenever a step is sealed, since colocated engines must then go to sleep."""
-        sealed = 0
         while True:
-            if steps := await self._store.log.steps(sealed, 1024, wait=5):
-                sealed = steps[-1].step
-                self._wake.set()
+            # The last step is read each time, since a rewind lowers it.
+            sealed = (await self._store.log.head()).step
+            self._wake.set()
+            await self._store.log.steps(sealed, 1, wait=1)
 
     async def _reconcile_forever(self) -> None:
         while True:
@@ -204,10 +205,10 @@ class WeightSync:
         elif not engine.load_error:
             return None
         asleep, out_of_sync = self._colocated and view.sealed > (target.step if target else 0), bool(engine.load_error)
-        if asleep and not out_of_sync and (ledger := await self._store.ledger()).pending > ledger.pending_train:
-            # An eval that slept through a step would mix two versions, so the engine stays awake for pending evals. It
-            # also wakes for them after the last step, when no more weights may come.
-            asleep = engine.loaded.asleep and not _has_trained_all(ledger)
+        if asleep and not out_of_sync and await outstanding(self._config, self._store):
+            # An eval that slept through a step would mix two versions, so the engine stays awake for the evals that are
+            # due. It also wakes for them after the last step, when no more weights may come.
+            asleep = engine.loaded.asleep and not _has_trained_all(await self._store.ledger())
         if len(self._engines) < self._config.engine.count:
             # Memory that is freed on a GPU while vLLM starts there makes it fail. The trainer waits for all anyway.
             asleep = asleep and engine.loaded.asleep

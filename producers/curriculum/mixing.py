@@ -1,15 +1,17 @@
 """Mixes the task sets of one stage, and picks the rows of each batch. Its only I/O is reading those sets."""
 
+import base64
 import inspect
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import index as as_int
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rollstream.config import Config
 from rollstream.config.tasks import TaskSetConfig
@@ -17,9 +19,9 @@ from rollstream.errors import InputError, describe
 from rollstream.producers.curriculum.selectors import BUILT_IN
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
+from rollstream.store.recovery.hint import resume_hint
 from rollstream.util.loading import load
-
-RESUME_HINT = "Put it back to resume, or give the run a new `name`"
+from rollstream.wire.journal import SetEpoch
 
 
 class SetState(msgspec.Struct):
@@ -38,6 +40,21 @@ class SetState(msgspec.Struct):
     """The number of tasks by which this set is behind its share of the mix."""
     learned: Any = None
     """The selector's `state_dict()`, if it has one."""
+    used: dict[str, str] = {}
+    """For each epoch that a rewind left unfinished, the rows that were used before it, as a bitmap in base 64.
+
+    Such an epoch consists of the other rows, and `current_index` counts among those.
+    """
+
+
+def _to_bitmap(rows: Collection[int]) -> str:
+    bits = np.zeros(max(rows, default=0) + 1, np.bool_)
+    bits[list(rows)] = True
+    return base64.b64encode(np.packbits(bits).tobytes()).decode()
+
+
+def _from_bitmap(bitmap: str) -> set[int]:
+    return set(np.flatnonzero(np.unpackbits(np.frombuffer(base64.b64decode(bitmap), np.uint8))).tolist())
 
 
 def selector_class(taskset: TaskSetConfig, config: Config) -> Any:
@@ -59,7 +76,8 @@ class TaskSource:
         self.state = state or SetState(taskset.name, taskset.selector)
         self.epochs = taskset.epochs or (None if endless else 1)
         self._sequential = taskset.selector == "sequential"
-        self._check_unchanged()
+        if change := self._change():
+            raise InputError(f"{change}. Put it back to resume.\n{resume_hint(config)}")
         seed = zlib.crc32(f"{config.seed}/{taskset.name}".encode())
         selector = selector_class(taskset, config)
         if not self._sequential:
@@ -69,18 +87,36 @@ class TaskSource:
             if self.state.learned is not None:
                 self._selector.load_state_dict(self.state.learned)
         self.learns = hasattr(self._selector, "feedback")
+        self._unused: tuple[int, list[int]] = -1, []
+        """An epoch of `state.used`, and its other rows in the selector's order."""
 
-    def _check_unchanged(self) -> None:
-        """Raise InputError if the selector, or a row that has been used, differs from what the checkpoint records."""
+    def go_on_after(self, used: Mapping[int, Collection[int]]) -> None:
+        """Move to the first of these epochs, in each of which the given rows have been used already."""
+        state, size = self.state, len(self.cache)
+        if self.learns:
+            # Such a selector repeats rows on purpose, so an epoch is only a number of picks.
+            state.epoch, state.rows = max(used), size
+            state.current_index = min(len(used[state.epoch]), size)
+        else:
+            state.epoch, state.used = min(used), {str(epoch): _to_bitmap(rows) for epoch, rows in used.items()}
+            state.rows = 1 + max(max(rows, default=-1) for rows in used.values()) if self._sequential else size
+
+    def epoch(self) -> SetEpoch:
+        """Return the journal's record of where the set stands."""
+        return SetEpoch(self.taskset.name, self.state.epoch, self.state.rows, self.cache.digest(self.state.rows) or 0)
+
+    def _change(self) -> str | None:
+        """Describe how the selector, or a row that has been used, differs from what the checkpoint records."""
         state, path = self.state, self.taskset.path
         if state.selector != self.taskset.selector:
-            raise InputError(f"{path} was started with the selector {state.selector!r}. {RESUME_HINT}")
+            return f"{path} was started with the selector {state.selector!r}"
         if self.cache.digest(state.rows) != state.digest:
             what = "an edit, a lower `limit`, or other `columns`, `system` or `template`"
-            raise InputError(f"{path}: the first {state.rows:,} tasks differ from those used ({what}). {RESUME_HINT}")
+            return f"{path}: the first {state.rows:,} tasks differ from those used ({what})"
         if state.rows and not self._sequential and len(self.cache) != state.rows:
             sizes = f"{len(self.cache):,} tasks now and had {state.rows:,}"
-            raise InputError(f"{path} has {sizes}; only with the `sequential` selector may a set grow. {RESUME_HINT}")
+            return f"{path} has {sizes}; only with the `sequential` selector may a set grow"
+        return None
 
     @contextmanager
     def _selector_errors(self) -> Iterator[None]:
@@ -102,19 +138,39 @@ class TaskSource:
         if self.epochs is not None and state.epoch >= self.epochs:
             return 0
         # The next epoch starts only when more rows are wanted, so rows added to a finished set join its last epoch.
-        if self.cache.read_up_to(state.current_index + 1) == state.current_index and not self.in_last_epoch:
+        while self._rows_in_epoch(state.current_index + 1) == state.current_index and not self.in_last_epoch:
+            state.used.pop(str(state.epoch), None)
             state.epoch, state.current_index = state.epoch + 1, 0
-        return self.cache.read_up_to(state.current_index + count) - state.current_index
+        return self._rows_in_epoch(state.current_index + count) - state.current_index
 
-    def pick(self, count: int) -> list[int]:
-        """Return the selector's next `count` row numbers, after checking that they are distinct and in range."""
-        state = self.state
+    def _rows_in_epoch(self, most: int) -> int:
+        return self.cache.read_up_to(most) if (unused := self._unused_rows()) is None else min(most, len(unused))
+
+    def _unused_rows(self) -> list[int] | None:
+        """Return the rows of an epoch that a rewind left unfinished, or None for any other epoch."""
+        epoch = self.state.epoch
+        if (bitmap := self.state.used.get(str(epoch))) is None:
+            return None
+        if self._unused[0] != epoch:
+            used = _from_bitmap(bitmap)
+            self._unused = epoch, [row for row in self._select(0, len(self.cache)) if row not in used]
+        return self._unused[1]
+
+    def _select(self, index: int, count: int) -> list[int]:
+        """Return the selector's row numbers, after checking that they are distinct and in range."""
         with self._selector_errors():
-            rows = [as_int(row) for row in self._selector.pick(state.epoch, state.current_index, count)]
-            size = state.current_index + count if self._sequential else len(self.cache)
+            rows = [as_int(row) for row in self._selector.pick(self.state.epoch, index, count)]
+            size = index + count if self._sequential else len(self.cache)
             if len(rows) != count or len(set(rows)) != count or not 0 <= min(rows) <= max(rows) < size:
                 raise InputError(f"pick must return {count} different numbers from 0 to {size - 1}, not {rows!r:.80}")
-        state.current_index, state.rows = state.current_index + count, max(state.rows, size)
+        return rows
+
+    def pick(self, count: int) -> list[int]:
+        """Return the next `count` row numbers."""
+        state, index, unused = self.state, self.state.current_index, self._unused_rows()
+        rows = self._select(index, count) if unused is None else unused[index : index + count]
+        state.current_index = index + count
+        state.rows = max(state.rows, rows[-1] + 1 if self._sequential else len(self.cache))
         return rows
 
     def feedback(self, row: int, rewards: Sequence[float]) -> None:

@@ -29,13 +29,18 @@ class TaskCache(Sequence[Task]):
     """A source's tasks as a sequence that is read lazily. Taking its length reads the whole source."""
 
     def __init__(self, reader: TaskReader, folder: Path) -> None:
-        self.name, self._unread = reader.source.name, reader.encoded()
+        self.name, self._unread, self._mapper = reader.source.name, reader.encoded(), reader.mapper
         folder.mkdir(parents=True, exist_ok=True)
         self._data, self._index = (tempfile.TemporaryFile(dir=folder) for _ in range(2))  # noqa: SIM115
         self._index.write(_ENTRY.pack(0, 0))
         self._count = self._end = self._digest = 0
         self._complete = False
         self._failure: InputError | None = None
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether the rows read so far have ids of their own, and are not just numbered."""
+        return "id" in self._mapper.used
 
     def read_up_to(self, count: int | None) -> int:
         """Read the first `count` rows, or all rows for None, and return how many of those exist."""

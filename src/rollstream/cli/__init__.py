@@ -13,6 +13,7 @@ _MODULES = (
     "init",
     "check",
     "run",
+    "fork",
     "services",
     "join",
     "tasks",

@@ -11,7 +11,7 @@ from rollstream.store.log.history import History
 from rollstream.store.tasks.batches import BatchRecord
 from rollstream.util.bridge import Bridge
 from rollstream.util.formatting import counted
-from rollstream.wire.journal import Lost, Outcome, Retried
+from rollstream.wire.journal import Lost, Outcome, Retried, Rewound
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class AsyncBatch:
         """Yield each task's outcome. See `Batch.outcomes`."""
         record = await self._record()
         wait = self._wait(record, timeout)
-        position, left, head = record.position, record.size, (await self._store.log.head()).position
+        position, left, head = record.position, record.size - record.earlier, (await self._store.log.head()).position
         while left or position < head:
             if not (entries := await self._history.records(position, wait.read_timeout)):
                 await self._record()  # This raises if Redis has lost the batch meanwhile.
@@ -83,6 +83,11 @@ class AsyncBatch:
                     yield entry
                 elif isinstance(entry, Retried | Lost) and entry.batch == self.id:
                     left += isinstance(entry, Retried) or entry.again
+                elif isinstance(entry, Rewound):
+                    for change in (change for change in entry.batches if change.batch == self.id):
+                        if change.withdrawn:
+                            return
+                        left += len(change.requeued)
             if left:
                 await wait.check()
 

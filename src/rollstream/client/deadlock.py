@@ -36,6 +36,8 @@ class DeadlockDetector:
             return None
         if view.serving.lost:
             return view.serving.lost
+        if ledger.awaits_weights:
+            return f"the run goes on after step {ledger.rewound_step}, and the engines lack the weights of that step"
         if ledger.held == "staleness" and not ledger.running + ledger.scoring and view.step == ledger.weights_step:
             return (
                 f"the engines have the weights of step {ledger.weights_step}, "

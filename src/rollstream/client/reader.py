@@ -16,14 +16,17 @@ import msgspec
 from rollstream.client.deadlock import DeadlockDetector
 from rollstream.client.gpu_sharing import SharedGpuWarning, freeing_cache_for_engines
 from rollstream.client.lost import at_end, past_lost, without_lost
+from rollstream.client.replays import warn_of_no_state, warn_of_replay
+from rollstream.client.rewind import Rewind
 from rollstream.client.rollback import HandedOut, is_archived
 from rollstream.client.step import Step
 from rollstream.errors import InputError, UnavailableError
 from rollstream.monitoring.waiting import Wait
 from rollstream.store import Store
 from rollstream.store.log.history import History
-from rollstream.store.log.streams import CursorId
+from rollstream.store.log.streams import CursorId, ReplayError
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.store.recovery.reader_state import ReaderState
 from rollstream.util import formats
 from rollstream.util.bridge import Bridge
 from rollstream.util.gpus import free_gpu_cache
@@ -36,19 +39,6 @@ if TYPE_CHECKING:
     from rollstream.client.dataset import StepDataset
 
 _PAGE_SIZE = 64
-
-
-class _State(msgspec.Struct):
-    """A reader's position, as `state_dict` returns it. Trainers store it in their checkpoints."""
-
-    format: int
-    step: int
-    sealed_at: float | None = None
-    """The time at which `step` was sealed, which tells it from the step of the same number in another run."""
-    offset: int = 0
-    """The offset of the last group that `groups` has passed."""
-    share: tuple[int, int] | None = None
-    """The rank and world size that read `groups` up to `offset`."""
 
 
 class AsyncReader:
@@ -66,10 +56,14 @@ class AsyncReader:
         self._cursor_id = CursorId(name, rank, world_size, secrets.token_hex(8))
         self._claimed = self._is_trainer = self._is_colocated = False
         self._step = self._offset = 0
+        self._handed_before = 0
+        """The last step that this rank had been handed when its cursor was claimed."""
+        self._warns = False
+        """Whether the next replayed step gets a warning."""
         self._handed_out = HandedOut(store.log, history)
         self._shared_gpus = SharedGpuWarning(store)
 
-    async def _claim(self, state: _State | None = None) -> None:
+    async def _claim(self, state: ReaderState | None = None, *, replay: bool = True) -> None:
         """Take over this rank's cursor, fencing its earlier reader: on first use, and again to move it to `state`."""
         if state or not self._claimed:
             pacing = await self._store.weights.pacing()
@@ -77,9 +71,13 @@ class AsyncReader:
             self._is_colocated = self._is_trainer and pacing.colocated_engines > 0
             cursor_id = self._cursor_id._replace(token=secrets.token_hex(8)) if state else self._cursor_id
             step, offset = (state.step, state.offset) if state else (None, None)
-            self._step, self._offset = await self._store.log.move(cursor_id, claim=True, step=step, offset=offset)
+            cursor = await self._store.log.move(cursor_id, claim=True, step=step, offset=offset, no_replay=not replay)
+            self._step, self._offset, self._handed_before = cursor
             self._cursor_id, self._claimed = cursor_id, True
+            self._warns = cursor_id.name == (pacing.trainer or "trainer") and cursor_id.rank == 0
             self._handed_out.reset()
+            if self._warns and self._is_trainer and self._step and not state:
+                warn_of_no_state(cursor_id.name, self._step)
 
     async def steps(self, timeout: float | None = None) -> AsyncIterator[Step]:
         """Yield this rank's share of each step. See `Reader.steps`."""
@@ -89,7 +87,11 @@ class AsyncReader:
             step = await self._read(rest)
             step.lost = lost
             await self._handed_out.advance(sealed, f"step {sealed.step}")
+            await self._store.log.move(self._cursor_id, handed=step.number)
             self._step = step.number
+            if step.replayed and self._warns:
+                self._warns = False
+                warn_of_replay(step, self._handed_before)
             may_not_publish = self._is_colocated and self._cursor_id.world_size > 1
             async with freeing_cache_for_engines(self._store) if may_not_publish else nullcontext():
                 yield step
@@ -155,7 +157,9 @@ class AsyncReader:
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
         ack = partial(self._ack, self._cursor_id, sealed.step)
         staleness, current = max(0, sealed.step - 1 - oldest), await self._current(sealed.step, used, versions)
-        return Step(sealed.step, own_groups, ack, tokens, staleness, lengths, rank, _version=current, _sealed=sealed)
+        step = Step(sealed.step, own_groups, ack, tokens, staleness, lengths, rank, _version=current, _sealed=sealed)
+        step.replayed = sealed.step <= self._handed_before or any(version.abandoned for version in versions.values())
+        return step
 
     async def _current(self, step: int, used: set[int], versions: Mapping[int, Version]) -> int | None:
         """Return the one of the used versions that is certain to be the trainer's weights at the start of a step.
@@ -206,8 +210,9 @@ class AsyncReader:
         what = "the next group"
         wait = Wait(self._store, what, timeout, for_training=True)
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, None)
-        acked_step, _ = await self._store.log.move(self._cursor_id, offset=self._offset)
-        self._step = max(self._step, acked_step)
+        if self._is_trainer:
+            await self._pass_superseded_groups()
+        self._step = max(self._step, (await self._store.log.move(self._cursor_id, offset=self._offset)).step)
         self._offset, count = await past_lost(self._store, self._offset, _PAGE_SIZE)
         payloads = await self._history.groups(self._offset, count)
         while not payloads:
@@ -223,12 +228,22 @@ class AsyncReader:
             payloads = await self._history.groups(self._offset, count, wait.read_timeout)
         return payloads
 
+    async def _pass_superseded_groups(self) -> None:
+        """Move past the groups from before the latest rewind, which the trainer has either used or given up."""
+        if self._offset < (ledger := await self._store.ledger()).rewound_offset:
+            if self._step < ledger.rewound_step:
+                raise InputError(
+                    f"the run went back to step {ledger.rewound_step}, and `groups()` cannot tell the groups of the "
+                    "steps before from the superseded ones: read those with `steps()`"
+                )
+            self._offset = ledger.rewound_offset
+
     async def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
         """Return the reader's position. See `Reader.state_dict`."""
         await self._claim()
         if step is not None and not 0 <= step <= self._step:
             raise InputError(f"cannot save a state at step {step}: this reader has handed out steps up to {self._step}")
-        state = _State(formats.READER_STATE.version, self._step if step is None else step, offset=self._offset)
+        state = ReaderState(formats.READER_STATE.version, self._step if step is None else step, offset=self._offset)
         state.sealed_at = await self._sealed_at(state.step)
         if state.offset:
             state.share = self._cursor_id.rank, self._cursor_id.world_size
@@ -236,20 +251,24 @@ class AsyncReader:
         await self._history.flush(timeout)
         # The model must not be saved beside a state whose step now has other groups than it was trained on.
         await self._handed_out.check()
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(state))
         if self._cursor_id.name == ((await self._store.weights.pacing()).trainer or "trainer"):
-            # If this process cannot see the run's folder, the archiver writes the checkpoint's file.
-            folder = self._folder if self._folder and self._folder.is_dir() else None
-            saved = {"latest_iteration": state.step, "sample_strategy_state": plain}
-            await Checkpoint(self._store.client, folder, "trainer").save(saved)
-        return plain
+            await self._checkpoint().save(state.as_checkpoint())
+        return state.as_dict()
 
-    async def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+    def _checkpoint(self) -> Checkpoint:
+        # If this process cannot see the run's folder, the archiver writes the checkpoint's file.
+        return Checkpoint(
+            self._store.client, self._folder if self._folder and self._folder.is_dir() else None, "trainer"
+        )
+
+    async def load_state_dict(self, state: Mapping[str, Any] | None, *, replay: bool = True) -> None:
         """Move the reader to a saved position. See `Reader.load_state_dict`."""
         if isinstance(state, Mapping) and isinstance(found := state.get("format"), int):
             formats.READER_STATE.check(found, "this reader state")
         try:
-            loaded = _State(formats.READER_STATE.version, 0) if state is None else msgspec.convert(state, _State)
+            loaded = (
+                ReaderState(formats.READER_STATE.version, 0) if state is None else msgspec.convert(state, ReaderState)
+            )
         except msgspec.ValidationError as error:
             raise InputError(f"this is not what a reader's state_dict returned: {error}") from None
         wait = Wait(self._store, "Redis to be restored from the run's folder", None)
@@ -262,9 +281,26 @@ class AsyncReader:
             raise InputError(
                 "with `groups()` each rank needs its own state, and this is that of rank {} of {}".format(*loaded.share)
             )
-        await self._claim(loaded)
+        await (self._claim(loaded) if replay else self._claim_without_replay(loaded))
 
-    async def _mismatch(self, state: _State) -> str | None:
+    async def _claim_without_replay(self, state: ReaderState) -> None:
+        """Claim the cursor at `state`, after rewinding the run if this reader has been past that."""
+        if state.offset:
+            raise InputError("replay=False goes back to a step, and this state was saved by a reader of `groups()`")
+        rewind = Rewind(self._store, self._history, state.step, state.as_checkpoint())
+        while True:
+            try:
+                return await self._claim(state, replay=False)
+            except ReplayError as error:
+                if not self._is_trainer:
+                    raise InputError(
+                        "replay=False changes the run, so only its trainer may ask for it: the reader that the "
+                        f"config's `training.reader` names, which {self._cursor_id.name!r} is not"
+                    ) from None
+                await rewind.attempt(error.rewound)
+                await self._checkpoint().mirror()
+
+    async def _mismatch(self, state: ReaderState) -> str | None:
         """Return why a state is not a position in the log as Redis has it, or None if it is one."""
         head = await self._store.log.head()
         if not (0 <= state.step <= head.step and 0 <= state.offset <= head.offset):
@@ -355,16 +391,19 @@ class Reader:
         """
         return self._bridge.run(self._inner.state_dict(step=step, timeout=timeout))
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | None, *, replay: bool = True) -> None:
         """Move the reader to a saved position, whatever has been acknowledged since.
 
         It then yields exactly the steps that the checkpoint has not seen. Earlier readers of this rank are fenced.
 
         Args:
             state: What `state_dict` returned, or None to go back to the start.
+            replay: Whether the steps that the reader had been handed past that position come again as they were, with
+                `Step.replayed` set. With False the run goes back too, and generates them anew once you have published
+                the checkpoint's weights. Every rank passes the same value.
 
         Raises:
             InputError: The state is malformed, from another run, or saved by another rank that read `groups`.
             FormatError: The state is from a newer release.
         """
-        self._bridge.run(self._inner.load_state_dict(state))
+        self._bridge.run(self._inner.load_state_dict(state, replay=replay))

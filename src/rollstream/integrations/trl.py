@@ -99,16 +99,25 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             raise InputError("this checkpoint was not saved under for_trl, so it does not say which steps it has seen")
         self._sync_every, self._trained = training.sync_every, saved["step"] if saved else 0
         self._reader = self._run.reader(training.reader, args.process_index, args.world_size)
-        self._reader.load_state_dict(saved)
+        # A trainer with no checkpoint is a new experiment, to which an earlier one's rollouts would give a false curve.
+        self._reader.load_state_dict(saved, replay=bool(saved))
         state.stateful_callbacks[_STATE_KEY] = saved or {"format": formats.READER_STATE.version, "step": 0}
         self._publish(args, model)
         self._steps = self._reader.steps()
-        if not self._advance():
+        if not self._advance(args, model):
             raise RollstreamError(f"the run has no step after {self._trained}: its data has ended")
 
-    def _advance(self) -> bool:
-        """Read the next step, and return whether there is one. By the time TRL asks for it, it is too late to stop."""
-        self._step = next(self._steps, None)
+    def _advance(self, args: Any, model: Any) -> bool:
+        """Read the next step, and return whether there is one. By the time TRL asks for it, it is too late to stop.
+
+        A step with no token to train on is passed over, since TRL's optimiser would move the weights even so.
+        """
+        while (step := next(self._steps, None)) and not step.total_tokens:
+            self._trained = step.number
+            if self._trained % self._sync_every == 0:
+                self._publish(args, model)
+            step.ack()
+        self._step = step
         return self._step is not None
 
     def _publish(self, args: Any, model: Any) -> None:
@@ -123,7 +132,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
             if self._trained % self._sync_every == 0 or control.should_training_stop:
                 self._publish(args, model)
             self._step.ack()
-            if not control.should_training_stop and not self._advance():
+            if not control.should_training_stop and not self._advance(args, model):
                 control.should_training_stop, control.should_save = True, args.save_strategy != "no"
         self.on_epoch_end(args, state, control)
 
@@ -147,8 +156,6 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
                 f"this rank has {len(groups)} groups of step {self._step.number}, and TRL asks it for {len(prompts)} "
                 f"completions in groups of {size}: make generation_batch_size groups_per_step * num_generations"
             )
-        if any(group.abandoned for group in groups):
-            log.warning("step %d is replayed, and was sampled by weights that are now lost", self._step.number)
         for rule in sorted({rule for e in self._step.experiences for rule in _reshaped_by(e)} - self._warned_of):
             self._warned_of.add(rule)
             log.warning(

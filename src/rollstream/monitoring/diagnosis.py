@@ -106,6 +106,12 @@ def _weights_not_ready(run: StatusFields) -> Diagnosis | None:
         return Diagnosis("stalled", weights["lost"])
     if weights["loading"] and run["engines"]["healthy"]:
         return Diagnosis("running", f"the engines are taking version {weights['loading'][-1]} of the weights")
+    if run["held"] == "rewind":
+        return Diagnosis("paused", "paused: the trainer is taking the run back to an earlier step")
+    if run["held"] == "weights":
+        return Diagnosis(
+            "paused", f"paused: the run waits for publish_weights with the weights of step {run['sealed']}"
+        )
     if weights["asleep"]:
         return Diagnosis("paused", "paused: the engines sleep while the trainer has their GPUs, until publish_weights")
     return None

@@ -47,6 +47,8 @@ class Key(StrEnum):
     Archive: `archived` (a position), `archived_offset`, `archived_step`, `unarchived_bytes`, `archive_wanted`
     (the position up to which a flush was requested).
     Weights: `version` (the latest), `weights_step` (the trainer step of the oldest weights being served).
+    Rewinds: `rewound` (the latest one's position), `rewound_step`, `rewound_offset` (the last offset before it),
+    `awaited_version` (the first that may generate after it, until one is loaded), `rewinding_until` (a time).
     Runner calls: `calls` and `answered`, the last number of each.
     Gateway: `outside:COUNT`, for each of `agent_sessions.COUNTS`.
     """
@@ -68,7 +70,7 @@ class Key(StrEnum):
     """Hash: a batch's id to its `BatchRecord`.
 
     The record has more fields that only Lua reads: `digest`, `first_seq`, `closing`, `number` (among the training
-    batches) and `enough` (its grace period has begun).
+    batches), `enough` (its grace period has begun) and `kept` (the ids of the tasks that were used before a fork).
     """
     BATCH_ORDER = auto()
     """List: the ids of the training batches that are not yet sealed, in a run where a step is one batch."""
@@ -159,10 +161,20 @@ class Key(StrEnum):
     The score is the group's step where a step is one batch, its place in the order of admission where steps wait for
     stragglers, and otherwise its offset.
     """
+    STEP_COUNTS = auto()
+    """Hash: the counts and rewards of the training outcomes that belong to no step yet (see `lib/step_counts.lua`).
+
+    A delivered group is under its offset. Dropped tasks are added up under `batch:ID` while their batch is in
+    `batch_order`, and otherwise under `next`.
+    """
     STEPS = auto()
     """Stream: `Sealed` records by step, until they are archived and, if the run has a trainer, acknowledged."""
     READERS = auto()
-    """Hash: a reader's name to its `ranks`, each with its owner's `token`, `step`, `offset` and `awaited` step."""
+    """Hash: a reader's name to its `ranks`, each with its owner's `token`, `step`, `offset` and `awaited` step.
+
+    A rank also has the last step that it was `handed`, and `joins`: the step from which another rank has gone on with
+    no replay, until this one does too.
+    """
     ARCHIVE_REQUESTS = auto()
     """Stream: the latest request to archive now or to delete blobs, which wakes the archiver."""
 

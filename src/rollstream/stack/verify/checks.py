@@ -9,8 +9,9 @@ from rollstream.stack.verify.report import Damage
 from rollstream.store import Store
 from rollstream.store.log.archive import Archive, Gap
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint, read_file
-from rollstream.store.recovery.losses import MissingTasks, check_feeder, missing_tasks, training_batch_id
+from rollstream.store.recovery.losses import MissingTasks, check_feeder, missing_tasks
 from rollstream.util.formatting import counted
+from rollstream.wire.batch_ids import training_batch_id
 
 
 def damaged_checkpoints(config: Config) -> dict[Path, Damage]:

@@ -10,18 +10,19 @@ from rollstream.stack.verify.aside import Aside
 from rollstream.store import Store
 from rollstream.store.log.archive import Archive, Segment
 from rollstream.store.log.history import History
+from rollstream.store.log.lineage import Lineage
 from rollstream.store.log.streams import Mark
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.store.recovery.losses import record_lost
 from rollstream.util.formatting import counted
 from rollstream.wire.codec import Payload
-from rollstream.wire.journal import Lost, Outcome, Sealed
+from rollstream.wire.journal import Lost, Outcome
 
 
 async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], aside: Aside) -> list[str]:
     """Write the files that start at these marks again, and return sentences on what became of their groups."""
     archive, history = Archive(config.dir), History(store.log, config.dir)
-    known, step_of = await _read_journal(history)
+    known, lineage = await _read_journal(history)
     in_redis: set[int] = set()
     lost: list[Outcome] = []
     for segment in filter(None, map(archive.at, starts)):
@@ -33,12 +34,12 @@ async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], as
                     lost.append(outcome)
 
     last_step, last_offsets = await _trained(store)
-    delivered = [outcome for outcome in lost if outcome.offset]
+    delivered = [outcome for outcome in lost if outcome.offset and not lineage.is_superseded(outcome)]
     again = {
         outcome.position
         for outcome in delivered
         if outcome.offset > last_offsets[(outcome.offset - 1) % len(last_offsets)]
-        and step_of.get(outcome.offset, last_step + 1) > last_step
+        and (lineage.step_of(outcome) or last_step + 1) > last_step
     }
     await record_lost(store, [(outcome, outcome.position in again) for outcome in lost])
     # The losses are archived before any file is replaced, so that no restore counts a removed group as delivered.
@@ -55,9 +56,9 @@ async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], as
         actions.append(f"Took {counted(len(in_redis), 'damaged group')} from Redis, unchanged.")
     if trained := [outcome for outcome in delivered if outcome.position not in again]:
         actions.append(f"Lost, and not generated again, since the trainer has trained on them: {_names(trained)}.")
-    if undelivered := [outcome for outcome in lost if not outcome.offset]:
+    if undelivered := [outcome for outcome in lost if not outcome.offset or lineage.is_superseded(outcome)]:
         actions.append(f"Lost the samples, but not the scores, of groups that no trainer reads: {_names(undelivered)}.")
-    if steps := sorted({step_of[outcome.offset] for outcome in delivered if outcome.offset in step_of}):
+    if steps := sorted({step for outcome in delivered if (step := lineage.step_of(outcome))}):
         span = (
             f"Step {steps[0]} lacks"
             if len(steps) == 1
@@ -67,16 +68,15 @@ async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], as
     return actions
 
 
-async def _read_journal(history: History) -> tuple[set[int], dict[int, int]]:
-    """Return the positions of the groups that are journalled as lost already, and the step of each sealed offset."""
-    known, step_of = set[int](), dict[int, int]()
+async def _read_journal(history: History) -> tuple[set[int], Lineage]:
+    """Return the positions of the groups that are journalled as lost already, and the run's lineage."""
+    known, lineage = set[int](), Lineage()
     async for records in history.replay():
         for record in records:
+            lineage.add(record)
             if isinstance(record, Lost):
                 known.add(record.outcome_position)
-            elif isinstance(record, Sealed):
-                step_of |= dict.fromkeys(record.offsets, record.step)
-    return known, step_of
+    return known, lineage
 
 
 async def _trained(store: Store) -> tuple[int, list[int]]:

@@ -27,7 +27,7 @@ from rollstream.stack.verify.report import Damage, VerifyReport
 from rollstream.stack.verify.server import start_server
 from rollstream.store import Store
 from rollstream.store.keys import Key
-from rollstream.store.log.archive import Archive, Gap, encode_records
+from rollstream.store.log.archive import Archive, Gap, encode_records, end_of, first_file
 from rollstream.store.log.streams import Mark
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.recovery.losses import MissingTasks
@@ -123,9 +123,12 @@ class _Repair:
             if self._go_back or not records or [records[0].position, records[-1].position] != [start + 1, end]:
                 return gap
             # With its copy in place, the file counts as one whose groups are damaged.
-            self._aside.move(copy := archive.paths(gap.start)[1])
-            with atomic(copy) as file:
-                file.write(encode_records(records))
+            mark = gap.start
+            while part := first_file(records[mark.position - start :]):
+                self._aside.move(copy := archive.paths(mark)[1])
+                with atomic(copy) as file:
+                    file.write(encode_records(part))
+                mark = end_of(mark, part)
         return None
 
     def _cut_back(self, gap: Gap, with_redis: bool) -> None:

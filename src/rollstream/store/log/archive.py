@@ -5,6 +5,9 @@ name: the first wins. Its layout is the header, the records as MessagePack, then
 
 The header and records of each file have a copy in the folder `journal`. Damage to one file thus costs only groups,
 which can be generated again, and never the knowledge of which tasks and steps they were.
+
+A `Rewound` record is the last of its file. Steps thus rise within a file, and the names alone tell which file has the
+latest step of a number.
 """
 
 import os
@@ -27,8 +30,10 @@ from rollstream.store.log.streams import Mark
 from rollstream.util import formats
 from rollstream.util.files import atomic
 from rollstream.wire.codec import Payload
-from rollstream.wire.journal import Lost, Outcome, Record, Sealed
+from rollstream.wire.journal import Lost, Outcome, Record, Rewound, Sealed
 
+FILE_BYTES = 32 << 20
+FILE_RECORDS = 8192
 _MAGIC = b"RSAR"
 _HEADER = struct.Struct("<4sHII")  # magic, format, the records' length, their CRC-32
 _CRC = struct.Struct("<I")
@@ -69,6 +74,23 @@ def read_records(path: Path) -> tuple[list[Record], int]:
     return _records.decode(index), _HEADER.size + length
 
 
+def first_file(records: Sequence[Record]) -> Sequence[Record]:
+    """Return as many of these records as go into the next file."""
+    size = 0
+    for count, record in enumerate(records, 1):
+        size += record.size + len(record.payload) if isinstance(record, Outcome) else 0
+        if size >= FILE_BYTES or count == FILE_RECORDS or isinstance(record, Rewound):
+            return records[:count]
+    return records
+
+
+def end_of(start: Mark, records: Sequence[Record]) -> Mark:
+    """Return the mark at the end of a file that starts at `start` and has these records."""
+    delivered = sum(isinstance(record, Outcome) and record.offset > 0 for record in records)
+    steps = (record.step for record in reversed(records) if isinstance(record, Sealed | Rewound))
+    return Mark(records[-1].position, start.offset + delivered, next(steps, start.step))
+
+
 def describe_group(outcome: Outcome) -> str:
     return f"the group of task {outcome.task_id!r} of batch {outcome.batch!r}"
 
@@ -92,9 +114,7 @@ class Segment:
 
     @cached_property
     def end(self) -> Mark:
-        delivered = sum(isinstance(record, Outcome) and record.offset > 0 for record in self.records)
-        steps = sum(isinstance(record, Sealed) for record in self.records)
-        return Mark(self.records[-1].position, self.start.offset + delivered, self.start.step + steps)
+        return end_of(self.start, self.records)
 
     @cached_property
     def kept(self) -> list[Outcome]:
@@ -269,6 +289,10 @@ class Archive:
 
     def find(self, field: str, number: int) -> Segment | None:
         """Return the file that contains `number`, which is a `position`, an `offset` or a `step`, as `field` says."""
+        if field == "step":
+            # The files are listed each time, since a new one may have superseded the step in one that is known.
+            start = next((start for start in reversed(self.starts()) if start.step < number), None)
+            return segment if start and number <= (segment := self._open(start)).end.step else None
         axis = Mark._fields.index(field)
         for relist in (False, True):
             starts = self.starts() if relist else self._starts

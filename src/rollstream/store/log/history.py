@@ -34,9 +34,12 @@ class History:
             )
         return segment
 
-    async def records(self, after: int, wait: float = 0) -> list[Record]:
-        """Return a page of the records that follow position `after`. It is empty only if there are none yet."""
-        records = await self._log.records(after, _PAGE, wait)
+    async def records(self, after: int, wait: float = 0, *, whole: bool = False) -> list[Record]:
+        """Return a page of the records that follow position `after`. It is empty only if there are none yet.
+
+        With `whole`, a dead task's outcome is sure to have its `payload`.
+        """
+        records = await self._log.records(after, _PAGE, wait, whole=whole)
         if not records or records[0].position == after + 1:
             return records
         return [record for record in self._segment("position", after + 1).records if record.position > after]

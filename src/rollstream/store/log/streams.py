@@ -37,6 +37,23 @@ class CursorId(NamedTuple):
     token: str
 
 
+class Cursor(NamedTuple):
+    """Where one rank of a reader stands."""
+
+    step: int
+    offset: int
+    handed: int
+    """The last step that the rank has ever been handed, unless a rewind has superseded that."""
+
+
+class ReplayError(Exception):
+    """A claim that allows no replay was refused, since the reader has been past its step."""
+
+    def __init__(self, rewound: int) -> None:
+        self.rewound = rewound
+        """The position of the run's latest rewind at the time."""
+
+
 class Log:
     """The log's streams in Redis. `History` also reads what has been trimmed from them."""
 
@@ -159,17 +176,22 @@ class Log:
         step: int | None = None,
         offset: int | None = None,
         awaited: int = 0,
-    ) -> tuple[int, int]:
-        """Advance a reader's cursor, and return its (step, offset).
+        handed: int = 0,
+        no_replay: bool = False,
+    ) -> Cursor:
+        """Advance a reader's cursor, and return it.
 
         With `claim`, this process takes the rank over and may set the cursor anywhere. The previous owner's next move
         raises FencedError.
         """
         args = cursor_id._asdict() | {"claim": claim, "step": step, "offset": offset, "awaited": awaited}
-        code, *cursor = await self._client.run("log/cursor", args)
+        code, *cursor = await self._client.run("log/cursor", args | {"handed": handed, "no_replay": no_replay})
+        if code == b"replay":
+            raise ReplayError(*cursor)
         if code == b"fenced":
             raise FencedError(
                 f"another process has opened reader {cursor_id.name!r} (rank {cursor_id.rank}) since this one did, "
-                "or Redis has been restored from the archive: to go on, open it again and load its saved state"
+                "or the run has been rewound or restored from the archive: to go on, open it again and load its saved "
+                "state"
             )
-        return cursor[0], cursor[1]
+        return Cursor(*cursor)

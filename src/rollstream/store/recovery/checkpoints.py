@@ -50,6 +50,19 @@ def read_file(path: Path, name: Name) -> dict[str, Any] | None:
     return _without_format(state, name)
 
 
+def write_file(path: Path, name: Name, state: Mapping[str, Any]) -> None:
+    """Write a checkpoint's file, unless it has this state already."""
+    whole = {**state, "format": formats.CHECKPOINT.version}
+    whole["crc32"] = _checksum(json.loads(json.dumps(whole)))
+    text = state["url"] if name == "server" else json.dumps(whole, indent=2, sort_keys=True)
+    data = f"{text}\n".encode()
+    with suppress(OSError):
+        if path.read_bytes() == data:
+            return
+    with atomic(path) as file:
+        file.write(data)
+
+
 def _checksum(state: Mapping[str, Any]) -> int:
     """Return the CRC-32 of a file's values, which does not depend on how they are laid out."""
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
@@ -100,16 +113,8 @@ class Checkpoint:
     def _write_mirror(self, state: Mapping[str, Any]) -> None:
         if not self._path:
             return
-        whole = {**state, "format": formats.CHECKPOINT.version}
-        whole["crc32"] = _checksum(json.loads(json.dumps(whole)))
-        text = state["url"] if self._name == "server" else json.dumps(whole, indent=2, sort_keys=True)
-        data = f"{text}\n".encode()
-        with suppress(OSError):
-            if self._path.read_bytes() == data:
-                return
         try:
-            with atomic(self._path) as file:
-                file.write(data)
+            write_file(self._path, self._name, state)
         except OSError as error:
             # The file stays as it was, and resuming from that earlier checkpoint is safe.
             log.warning("cannot write %s, so only Redis has this checkpoint: %s", self._path, error.strerror)

@@ -11,6 +11,7 @@ from rollstream.store.keys import Key
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint
 from rollstream.store.store import Store
 from rollstream.util.formatting import counted
+from rollstream.wire.batch_ids import training_batch_id
 from rollstream.wire.journal import Lost, Outcome, Summary
 
 _RECORDS_PER_SCRIPT = 500
@@ -24,11 +25,6 @@ class MissingTasks(msgspec.Struct):
     count: int
     tasks: list[str]
     """The ids of those whose groups were lost. The others never had an outcome, so the archive lacks their ids."""
-
-
-def training_batch_id(number: int) -> str:
-    """Return the id of the feeder's Nth training batch."""
-    return f"train-{number}"
 
 
 async def record_lost(store: Store, groups: Sequence[tuple[Outcome, bool]]) -> None:

@@ -29,7 +29,7 @@ from rollstream.store.recovery.losses import check_feeder
 from rollstream.store.store import Store, pacing_of
 from rollstream.util import formats
 from rollstream.wire import decode_task
-from rollstream.wire.journal import Closed, Lost, Outcome, Record, Retried, Sealed, Submitted
+from rollstream.wire.journal import Closed, Lost, Outcome, Published, Record, Retried, Rewound, Sealed, Submitted
 
 log = logging.getLogger(__name__)
 
@@ -154,6 +154,9 @@ class _UnfinishedWork:
         self._retried: dict[tuple[str, str], Outcome] = {}
         self._missing: dict[str, set[str]] = {}
         """For each batch, the tasks whose groups were lost, and which have had no outcome since."""
+        self._reopened: set[str] = set()
+        """The batches that a rewind has opened again, and that have not closed since."""
+        self._published_step = 0
 
     def read(self, segments: Iterable[Segment]) -> int:
         """Apply every record of these files, and return the number of files."""
@@ -183,7 +186,13 @@ class _UnfinishedWork:
             if record.again:
                 self._missing.setdefault(record.batch, set()).add(record.task_id)
         elif isinstance(record, Closed):
-            self._closed.add(record.batch)
+            self._reopened.discard(record.batch)
+            if record.batch in self._finished:
+                self._closed.add(record.batch)
+        elif isinstance(record, Published):
+            self._published_step = max(self._published_step, record.step)
+        elif isinstance(record, Rewound):
+            self._rewind(record)
         elif isinstance(record, Sealed):
             for offset in record.offsets:
                 del self._unsealed[offset]
@@ -192,6 +201,23 @@ class _UnfinishedWork:
             if batch in self._closed and len(self._finished[batch]) == self._sizes[batch]:
                 self._closed.remove(batch)
                 del self._finished[batch], self._sizes[batch]
+
+    def _rewind(self, rewound: Rewound) -> None:
+        self._unsealed, self._published_step = {}, rewound.step
+        for change in rewound.batches:
+            batch = change.batch
+            self._closed.discard(batch)
+            for seq in change.dead:
+                del self._dead[seq]
+            if change.withdrawn:
+                self._reopened.discard(batch)
+                for by_batch in (self._sizes, self._finished, self._missing):
+                    by_batch.pop(batch, None)
+            else:
+                self._reopened.add(batch)
+                self._missing.setdefault(batch, set()).update(change.requeued)
+        withdrawn = {change.batch for change in rewound.batches if change.withdrawn}
+        self._retried = {task: dead for task, dead in self._retried.items() if dead.batch not in withdrawn}
 
     def script_arguments(self) -> tuple[dict[str, Any], list[bytes]]:
         """Return the arguments and payloads of `restore_end`."""
@@ -207,6 +233,8 @@ class _UnfinishedWork:
             "retried": heads(self._retried.values()),
             "open": {batch: sorted(tasks) for batch, tasks in self._finished.items()},
             "missing": {batch: sorted(tasks) for batch, tasks in self._missing.items() if tasks},
+            "reopened": sorted(self._reopened),
+            "published_step": self._published_step,
         }
         last = msgspec.msgpack.encode(self._last and _for_lua(self._last))
         return args, [last, *(outcome.payload for outcome in (*self._dead.values(), *self._retried.values()))]

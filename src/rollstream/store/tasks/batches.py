@@ -10,7 +10,7 @@ from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.wire import Kind, Task, decode_task, encode_task
-from rollstream.wire.journal import Closing, Outcome
+from rollstream.wire.journal import Closing, Outcome, SetEpoch
 from rollstream.wire.limits import check_batch, check_task
 
 _RETRIED_AT_ONCE = 1000
@@ -42,6 +42,20 @@ class BatchRecord(msgspec.Struct):
     closed: str | None = None
     """The reason why the batch closed, or None while it is open."""
     metrics: dict[str, Tally] = {}
+    withdrawn: bool = False
+    """Whether a rewind has taken its unused tasks out of the ledger, so that its id may be submitted anew."""
+    earlier: int = 0
+    """How many of its tasks had their outcomes before it was withdrawn and submitted anew."""
+
+
+class Origin(msgspec.Struct):
+    """Where the feeder took a batch from. All but `rewound` goes into the batch's `Submitted` record."""
+
+    rows: Sequence[tuple[str, str]]
+    stage: int = 0
+    epochs: Sequence[SetEpoch] = ()
+    rewound: int | None = None
+    """The latest rewind that the feeder knows of. The batch is ignored if there has been another."""
 
 
 def digest_of(tasks: Sequence[Task], kind: Kind) -> str:
@@ -70,13 +84,12 @@ class Batches:
         kind: Kind = "train",
         closing: Closing | None = None,
         *,
-        from_feeder: bool = False,
-        rows: Sequence[tuple[str, str]] | None = None,
+        origin: Origin | None = None,
     ) -> bool:
         """Queue a whole batch. Returns False if the same batch had been submitted already.
 
-        A batch `from_feeder` never resets the circuit breaker, since the feeder replaces dead tasks by itself. `rows`
-        go into the journal, as `Submitted.rows`.
+        The feeder's batches have an `origin`. They never reset the circuit breaker, since the feeder replaces dead
+        tasks by itself.
         """
         tasks = _with_ids(tasks)
         payloads = [encode_task(task) for task in tasks]
@@ -85,8 +98,9 @@ class Batches:
         check_batch(batch_id, kind, tasks, payloads)
         closing = None if closing == Closing() else closing
         digest = _digest(kind, closing, payloads)
-        args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing, "from_feeder": from_feeder}
-        columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks], "rows": rows}
+        args = {"batch": batch_id, "kind": kind, "digest": digest, "closing": closing, "from_feeder": bool(origin)}
+        args |= msgspec.structs.asdict(origin) if origin else {}
+        columns = {"ids": [task.id for task in tasks], "ns": [task.n for task in tasks]}
         columns["workflows"] = [task.workflow or "" for task in tasks]
         reply = await self._client.run("tasks/submit", args | columns, payloads)
         if reply == b"conflict":
@@ -107,9 +121,12 @@ class Batches:
         if await self._client.run("tasks/close", {"batch": batch_id, "reason": reason, "rest": rest}) == [b"unknown"]:
             raise InputError(f"there is no batch {batch_id!r}")
 
-    async def end_of_data(self, ended: bool = True) -> None:
-        """Signal that no more training tasks will come, or with `ended=False` withdraw that."""
-        await self._client.run("tasks/end_of_data", {"ended": ended})
+    async def end_of_data(self, ended: bool = True, *, rewound: int | None = None) -> None:
+        """Signal that no more training tasks will come, or with `ended=False` withdraw that.
+
+        `rewound` is as in `Origin`.
+        """
+        await self._client.run("tasks/end_of_data", {"ended": ended, "rewound": rewound})
 
     async def dead(self) -> list[Outcome]:
         """List the outcomes of the dead tasks, oldest first."""

@@ -79,7 +79,7 @@ class Ledger(msgspec.Struct, kw_only=True):
     limit: int | None
     """The last step that may be admitted now."""
     held: str | None
-    """Why no task is admitted: `staleness`, `backpressure`, `pipeline`, `journals`, `archive` or `dead`."""
+    """Why no task is admitted, as one of the limits that `lua/lib/pacing.lua` names."""
     breaker: Breaker | None = None
     """The circuit breaker, if `held` is `dead`."""
     full: str | None = None
@@ -88,6 +88,13 @@ class Ledger(msgspec.Struct, kw_only=True):
     """Tasks that a restore could not bring back. They count as submitted once their batch is submitted again."""
     restored: float = 0
     """When Redis was last restored from the archive."""
+    rewound: int = 0
+    """The position of the latest `Rewound` record, or 0."""
+    rewound_step: int = 0
+    rewound_offset: int = 0
+    """The offset of the last group that was delivered before that rewind."""
+    awaits_weights: bool = False
+    """Whether the engines have yet to load weights that may generate after that rewind."""
     leading: bool
     """Whether some scheduler holds the leader lock."""
     now: float
@@ -134,6 +141,10 @@ async def read_ledger(client: RedisClient) -> Ledger:
         full=(meta.get(b"full:disk") or meta.get(b"full:memory") or b"").decode() or None,
         lost=get("lost"),
         restored=float(meta.get(b"restored", 0)),
+        rewound=get("rewound"),
+        rewound_step=get("rewound_step"),
+        rewound_offset=get("rewound_offset"),
+        awaits_weights=view.get("awaits_weights", False),
         leading=view["leading"],
         now=view["now"],
     )

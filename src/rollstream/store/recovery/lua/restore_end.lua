@@ -33,7 +33,7 @@ end
 -- The archive holds no unfinished tasks, so those leave the ledger until their batch is submitted again.
 for id, finished in pairs(args.open) do
   local batch = batch_of(id)
-  local lost = batch.size - #finished
+  local lost = batch.size - (batch.earlier or 0) - #finished
   if lost > 0 then
     batch.lost = lost
     call('HSET', K.finished, id, encode(finished))
@@ -44,11 +44,16 @@ for id, finished in pairs(args.open) do
 end
 
 for id, task_ids in pairs(args.missing) do mark_missing(id, task_ids) end
+for _, id in ipairs(args.reopened) do
+  if batch_of(id).pending == 0 then close(id, 'complete') end
+end
 
 for name, fields in pairs(args.checkpoints) do checkpoint(name, fields) end
 if pacing.trainer then
   set('acked', math.min(args.trained, get('sealed')))
-  call('HSET', K.readers, pacing.trainer, encode({ranks = {{step = get('acked'), offset = 0}}}))
+  -- The archive does not say which steps were handed out, but those that the trainer published weights for were.
+  local rank = {step = get('acked'), offset = 0, handed = math.min(args.published_step, get('sealed'))}
+  call('HSET', K.readers, pacing.trainer, encode({ranks = {rank}}))
 end
 -- A feeder that has finished is no longer running, and so cannot signal the end of the data again.
 if args.ended_at == get('submitted') and get('lost') == 0 then set('ended', 1) end

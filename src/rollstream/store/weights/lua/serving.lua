@@ -9,7 +9,11 @@ local function conclude(number, state, error)
   if not version or version.state ~= 'loading' then return end
   version.state, version.error = state, error
   call('HSET', K.versions, text(number), encode(version))
-  if error then journal('refused', {version = number, reason = error}) end
+  if error then
+    journal('refused', {version = number, reason = error})
+  elseif number >= get('awaited_version') and not version.abandoned then
+    set('awaited_version', 0)
+  end
 end
 for _, number in ipairs(args.loaded) do conclude(number, 'loaded') end
 for _, refusal in ipairs(args.refused) do conclude(refusal[1], 'refused', refusal[2]) end

@@ -10,6 +10,8 @@ end
 -- Deletes the groups and steps that Redis no longer needs: those that are archived and, if the run has a trainer,
 -- acknowledged.
 local function release()
+  -- Until a rewind is archived, `archived_step` is of the steps that it has superseded.
+  if get('archived') < get('rewound') then return end
   local trained = load(K.meta, 'pacing').trainer
   local through = trained and math.min(get('acked'), get('archived_step')) or get('archived_step')
   if trained then

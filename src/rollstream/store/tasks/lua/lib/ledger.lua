@@ -17,13 +17,18 @@ local function batch_of(id)
 end
 
 -- Enters a batch in the ledger, given the journal's record of its submission. Returns the batch's record.
-local function new_batch(id, submission)
+-- `withdrawn` is the record of a batch of the same id that a rewind has withdrawn. Its outcomes carry over.
+local function new_batch(id, submission, withdrawn)
   local kind, size = submission.kind, submission.size
   local batch = {
     kind = kind, size = size, pending = size,
     digest = submission.digest, first_seq = submission.first_seq, closing = submission.closing,
     outcomes = {delivered = 0, evaluated = 0, filtered = 0, stale = 0, cancelled = 0, dead = 0},
   }
+  if withdrawn then
+    batch.size, batch.earlier = size + withdrawn.size, withdrawn.size
+    batch.outcomes, batch.kept = withdrawn.outcomes, withdrawn.kept
+  end
   if kind == 'train' then
     batch.number = add('train_batches', 1)
     if not per_step then call('RPUSH', K.batch_order, id) end
@@ -116,6 +121,7 @@ local function settle(seq, task, verdict, payload)
   local dead_task = verdict.outcome == 'dead' and submitted_task(task.lane, seq).task
   local position = dead_task and journal('outcome', record, 'task', dead_task) or journal('outcome', record)
   batch.last_position = position
+  count_for_step(record)
   if payload then
     add('bytes', record.size)
     add('unarchived_bytes', record.size)

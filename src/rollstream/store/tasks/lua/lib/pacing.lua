@@ -8,6 +8,8 @@
 --   the trainer awaits. That one is let through, or the trainer would wait for ever and never free any memory.
 -- - archive: 0, while the disk is full or the groups not yet archived alone come to `max_bytes`.
 -- - dead: 0, while the circuit breaker is tripped.
+-- - rewind: 0, while the trainer takes the run back to an earlier step.
+-- - weights: 0, from a rewind or a fork until the engines have weights that the trainer has not abandoned.
 -- A task that ends undelivered stops counting towards its step, so another is admitted in its place.
 
 -- Returns what holds most of the memory: the journals, the pipeline, or else the groups in `counter`, as `reason`.
@@ -18,6 +20,8 @@ end
 
 -- Returns the last step whose groups may be admitted now (nil for any), and the name of the limit that applies.
 local function admission_limit()
+  if now < get('rewinding_until') then return 0, 'rewind' end
+  if pacing.trainer and get('awaited_version') > 0 then return 0, 'weights' end
   if tripped() then return 0, 'dead' end
   local limit, reason
   if max_lag then limit, reason = get('weights_step') + max_lag, 'staleness' end
@@ -32,7 +36,10 @@ local function admission_limit()
 end
 
 -- Returns why no eval may be admitted now, or false. Evals never wait for the trainer, which may be waiting for them.
-local function evals_held() return is_full('unarchived_bytes') and backlog('unarchived_bytes', 'archive') end
+local function evals_held()
+  if now < get('rewinding_until') then return 'rewind' end
+  return is_full('unarchived_bytes') and backlog('unarchived_bytes', 'archive')
+end
 
 -- Returns the step that the next training task would be admitted for, given its batch's number.
 local function next_step(batch_number)
