@@ -5,7 +5,9 @@
 #   python train.py run.yaml     # or train_trl.py
 #   python consume.py run.yaml   # optional, beside the trainer: prints each group
 #
-# Checkpoint and weights take about 3 GB in runs/. To start afresh, as for the other trainer, stop `up` and delete it.
+# Run again, train.py resumes, and train_trl.py trains from step 1 on new rollouts. To start everything over, as for the
+# other trainer or another learning rate: rollstream up run.yaml --fresh
+# Each checkpoint takes 1.6 GB in runs/, and a run that is set aside keeps its own.
 name: bigger
 # The engine and the trainer take turns, so one GPU is enough. docs/gpus.md has recipes for more.
 engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct, colocate: true}

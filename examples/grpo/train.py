@@ -1,12 +1,15 @@
 """GRPO in plain torch: python train.py run.yaml. Kill it at any moment, and start it again to resume.
 
-It needs a run that is up and has tasks: run.yaml has the commands.
+It needs a run that is up and has tasks: run.yaml has the commands. To start over, start that run with --fresh.
+A fork's trainer starts from the parent's checkpoint of that step: --start-from runs/bigger/trainer-10.pt
 Under torchrun the model is sharded with FSDP. A checkpoint resumes on any number of ranks.
 """
 
 import argparse
 import json
 import os
+import shutil
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -18,7 +21,6 @@ from transformers import AutoModelForCausalLM
 
 import rollstream as rs
 
-CLIP = 0.2
 WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
@@ -30,33 +32,50 @@ def action_logprobs(model, batch, temperature):
     return (logits[:, :-1][acted].float() / temperature).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
 
 
-def summed_loss(logprobs, batch):
+def summed_loss(logprobs, batch, clip_low, clip_high):
     sampled, advantages = (batch[name][batch["action_mask"]] for name in ("logprobs", "advantages"))
     ratio = (logprobs - sampled).exp()
-    return -torch.min(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).sum()
+    return -torch.min(ratio * advantages, ratio.clamp(1 - clip_low, 1 + clip_high) * advantages).sum()
 
 
-def save(path, model, optimizer, reader, rank):
-    """One file, renamed into place, so that the model and the reader's state cannot disagree."""
+def save(latest, model, optimizer, reader, rank, keep):
+    """One file, renamed into place, so that the model and the reader's state cannot disagree.
+
+    The last `keep` are also linked as trainer-STEP.pt, for forks to start from.
+    """
     weights, moments = get_state_dict(model, optimizer, options=WHOLE)
-    if rank == 0:
-        with open(draft := path.with_suffix(".draft"), "wb") as file:
-            torch.save({"model": weights, "optimizer": moments, "reader": reader.state_dict()}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    if rank != 0:
+        return
+    state = reader.state_dict()
+    with open(draft := latest.with_suffix(".draft"), "wb") as file:
+        torch.save({"model": weights, "optimizer": moments, "reader": state}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(latest)
+    (by_step := latest.with_stem(f"trainer-{state['step']}")).unlink(missing_ok=True)
+    try:
+        os.link(latest, by_step)
+    except OSError:  # This disk has no hard links.
+        shutil.copyfile(latest, by_step)
+    for old in sorted(latest.parent.glob("trainer-*.pt"), key=os.path.getmtime, reverse=True)[keep:]:
+        old.unlink()
 
 
 def restore(path, model, optimizer, reader):
     """Returns the last step that the model has been trained on."""
-    if not path.exists():
-        reader.load_state_dict(None)
+    if path is None:
+        # A trainer with no checkpoint is a new experiment, so it gets none of an earlier one's rollouts.
+        reader.load_state_dict(None, replay=False)
         return 0
-    saved = torch.load(path, weights_only=True)
+    saved, lr = torch.load(path, weights_only=True), optimizer.param_groups[0]["lr"]
     set_state_dict(
         model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"], options=WHOLE
     )
-    reader.load_state_dict(saved["reader"])
+    # The checkpoint brings its own learning rate. With another, the steps that came after it are generated anew.
+    (group,) = optimizer.param_groups
+    reader.load_state_dict(saved["reader"], replay=group["lr"] == lr)
+    group["lr"] = lr
+    print(f"Going on after step {saved['reader']['step']}, from {path}", file=sys.stderr)
     return saved["reader"]["step"]
 
 
@@ -64,8 +83,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
     parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--clip-low", type=float, default=0.2)
+    parser.add_argument("--clip-high", type=float, default=0.2, help="DAPO's clip-higher is 0.28")
     parser.add_argument("--steps", type=int, help="stop after this step; by default, at the end of the data")
     parser.add_argument("--save-every", type=int, default=10)
+    parser.add_argument("--keep", type=int, default=3, help="how many checkpoints to keep by step")
+    parser.add_argument("--start-from", type=Path, help="the checkpoint to start from, until the run has its own")
     parser.add_argument("--max-tokens", type=int, default=4096, help="in one forward pass")
     parser.add_argument("--rendezvous", help="the init_method of torch.distributed; by default, torchrun's")
     options = parser.parse_args(arguments)
@@ -86,33 +109,45 @@ def main(arguments=None):
                 fully_shard(part)
         optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=0)
 
-        path = Path(config.dir, "trainer.pt")
-        trained = restore(path, model, optimizer, reader)
+        latest = Path(config.dir, "trainer.pt")
+        first = restore(latest if latest.exists() else options.start_from, model, optimizer, reader)
+        trained = saved = first
         # The engines may hold the weights of steps that were lost with the last process.
         run.publish_weights(model, step=trained)
 
         left = max(0, options.steps - trained) if options.steps else None
         for step in islice(reader.steps(), left):
-            batches, seen = [part.to_torch(device=device) for part in step.micro_batches(options.max_tokens)], []
-            for batch in batches:
-                logprobs = action_logprobs(model, batch, config.sampling.temperature)
-                seen.append(logprobs.detach())
-                # FSDP averages the gradients over the ranks, and we want the mean over the step's tokens.
-                (summed_loss(logprobs, batch) * world_size / max(step.total_tokens, 1)).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+            report = {"step": step.number, "staleness": step.staleness, "replayed": step.replayed}
+            # Filters can leave a step nothing to train on, and Adam would move the weights even so. Such a step is
+            # still published and acknowledged, since the next one waits for that.
+            if step.total_tokens:
+                batches, seen = [part.to_torch(device=device) for part in step.micro_batches(options.max_tokens)], []
+                for batch in batches:
+                    logprobs = action_logprobs(model, batch, config.sampling.temperature)
+                    seen.append(logprobs.detach())
+                    loss = summed_loss(logprobs, batch, options.clip_low, options.clip_high)
+                    # FSDP averages the gradients over the ranks, and we want the mean over the step's tokens.
+                    (loss * world_size / step.total_tokens).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                report |= rs.mismatch(batches, seen)
             if step.number % config.training.sync_every == 0:
                 run.publish_weights(model, step=step.number, wait=False)
             step.ack()
 
             rewards = [experience.reward for experience in step.experiences]
-            report = {"step": step.number, "reward": sum(rewards) / max(len(rewards), 1), "staleness": step.staleness}
-            report |= rs.mismatch(batches, seen)
+            report["reward"] = sum(rewards) / len(rewards) if rewards else None
             print(json.dumps(report | {"tasks": [f"{g.batch_id}/{g.task_id}" for g in step.groups]}), flush=True)
-            if step.number % options.save_every == 0:
-                save(path, model, optimizer, reader, rank)
-        save(path, model, optimizer, reader, rank)
+            if (trained := step.number) % options.save_every == 0:
+                save(latest, model, optimizer, reader, rank, options.keep)
+                saved = trained
+        if trained != saved:
+            save(latest, model, optimizer, reader, rank, options.keep)
+        if trained == first:
+            print(
+                f"No step is left to train on. To start over: rollstream up {options.config} --fresh", file=sys.stderr
+            )
     if world_size > 1:
         dist.destroy_process_group()
 

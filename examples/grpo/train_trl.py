@@ -1,4 +1,7 @@
-"""The same run, trained by TRL in place of train.py: python train_trl.py run.yaml [STEPS]. Needs the `trl` extra."""
+"""The same run, trained by TRL in place of train.py: python train_trl.py run.yaml [STEPS]. Needs the `trl` extra.
+
+It loads no checkpoint, so each time it trains from step 1, on rollouts that are generated anew.
+"""
 
 import sys
 

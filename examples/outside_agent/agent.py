@@ -32,6 +32,7 @@ while True:
         print(f"task {sample['task']['id']}, sample {sample['sample']}: reward {reward}")
     except openai.APIStatusError as error:
         if error.code == "no_more_tasks":
+            print("The run has no more samples. To play them again, start it with --fresh.", file=sys.stderr)
             break
         if error.code not in ("no_sample_yet", "sample_expired", "sample_cancelled"):
             raise

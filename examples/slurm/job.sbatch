@@ -14,6 +14,8 @@
 # Set engine.count in run.yaml to the number of engines that the other nodes should hold: it is 1 by default.
 # The engine's kind is vllm, since `auto` would start on the CPU before those nodes have joined.
 # The trainer calls rs.connect("run.yaml", timeout=600). A job that is requeued resumes, on whichever nodes it gets.
+# So does one that is submitted again. For another experiment, pass another config: --fresh here would make every
+# requeue start over.
 set -euo pipefail
 config=$1
 shift

@@ -1,6 +1,7 @@
 """Training from a run with the real TRL, unmodified, on a real engine."""
 
 import asyncio
+import math
 import re
 import runpy
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 import rollstream as rs
 from rollstream.errors import InputError
-from tests.support.toy import EXAMPLES, WANTED, toy_tasks
+from tests.support.toy import EXAMPLES, WANTED, toy_tasks, unrewarded
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")]
 
@@ -32,10 +33,11 @@ def trained(toy_rig, tiny_model, tmp_path):
             trainer.train(resume_from_checkpoint=resume)
         return trainer.state
 
-    async def start(tasks, **settings):
-        started = await toy_rig(training={"groups_per_step": 4, "max_staleness": 0}, **settings)
+    async def start(*batches, **settings):
+        started = await toy_rig(**{"training": {"groups_per_step": 4, "max_staleness": 0}} | settings)
         path = started.path
-        await started.run.submit(tasks)
+        for batch in batches:
+            await started.run.submit(batch)
         await started.run.end_of_data()
         return started, lambda **options: asyncio.to_thread(train, path, **options)
 
@@ -60,6 +62,12 @@ async def test_it_learns_from_our_rewards_resumes_exactly_and_stops_with_the_dat
     rewards = [entry["rewards/rollstream/mean"] for entry in state.log_history if "reward" in entry]
     assert rewards[0] < 0.35 and mean(rewards[-5:]) > 0.8
 
+    # A new trainer that cannot learn has a flat curve. Replayed, the run's rollouts would pass 0.5 by these steps.
+    assert mean(rewards[15:20]) > 0.5
+    state = await train(learning_rate=0, max_steps=20, save_strategy="no")
+    flat = [entry["rewards/rollstream/mean"] for entry in state.log_history if "reward" in entry]
+    assert len(flat) == 20 and mean(flat[-5:]) < 0.35
+
 
 async def test_a_checkpoint_that_another_callback_asks_for_resumes_after_its_own_step(trained, tmp_path):
     from transformers import TrainerCallback
@@ -78,6 +86,14 @@ async def test_a_checkpoint_that_another_callback_asks_for_resumes_after_its_own
     await train(save_steps=2, reward_funcs=[watching], callbacks=[Preempted()])
     await train(resume=str(tmp_path / "trl" / "checkpoint-3"), reward_funcs=[watching])
     assert seen == [f"q{index}" for index in range(16)]
+
+
+async def test_a_step_that_is_all_filtered_gets_no_update(trained):
+    batches = [unrewarded(4), toy_tasks(4), unrewarded(4), unrewarded(4), toy_tasks(4), unrewarded(4)]
+    rig, train = await trained(*batches, training={"max_staleness": 0}, pipeline={"operators": ["zero_variance"]})
+    state = await train()
+    assert state.global_step == 2 and (await rig.store.ledger()).acked == 6
+    assert all(math.isfinite(entry["loss"] + entry["reward"]) for entry in state.log_history if "reward" in entry)
 
 
 async def test_settings_that_would_train_on_the_wrong_thing_are_refused(trained):

@@ -21,6 +21,11 @@ def toy_tasks(count, n=8):
     return [rs.Task(id=f"q{i}", prompt=prompts[i], reference=WANTED[prompts[i]], n=n) for i in range(count)]
 
 
+def unrewarded(count, n=8):
+    """Return tasks on which every sample gets 0, so that `zero_variance` filters them."""
+    return [rs.Task(id=f"q{i}", prompt="1111", reference="", n=n) for i in range(count)]
+
+
 @pytest.fixture
 def toy(make_config, tiny_model, tmp_path):
     """Return a function that writes the config of a toy run on the tiny model, and returns its path and settings."""
