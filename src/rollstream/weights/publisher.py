@@ -169,6 +169,7 @@ class Publisher:
         await self._before_announce(timeout)
         held.clear()
         step, in_flight, rolling = await self._paced_step(call.step), bool(how.get("in_flight")), how.get("rolling")
+        await self._store.check_same_run()
         version = await self._store.weights.publish(
             step, name, transport, engines=engines, in_flight=in_flight, rolling=bool(rolling), kind=kind, base=base
         )
