@@ -144,8 +144,7 @@ services:
   # It stays once the config's tasks are in, since Compose takes any exit for a failure.
   feeder:
     <<: *service
-    entrypoint: [sh, -c]
-    command: ["rollstream feeder run.yaml && while touch /tmp/healthy; do sleep 5; done"]
+    command: [feeder, run.yaml, --stay]
 
   gateway:
     <<: *service

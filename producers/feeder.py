@@ -55,7 +55,7 @@ def check_selectors(config: Config) -> None:
 async def run_feeder(config: Config, store: Store) -> None:
     """Run the feeder until every task is submitted, finished and archived.
 
-    With evals or a trainer it never returns, since more weights may be published, or the run may be rewound.
+    If the config has evals it never returns, since more weights may be published.
     """
     while True:
         with ExitStack() as exits:
@@ -65,6 +65,16 @@ async def run_feeder(config: Config, store: Store) -> None:
             except ChangedError as error:
                 log.warning("%s, so it is read again", error)
                 await asyncio.sleep(1)
+
+
+async def feed_after_rewinds(config: Config, store: Store) -> None:
+    """Once `run_feeder` has returned, run it again whenever the trainer rewinds the run. This never returns."""
+    while True:
+        state = await Checkpoint(store.client, None, "explorer").read_hash() or {}
+        async for _ in store.log.watch():
+            if await store.client.counter("rewound") != state.get("rewound", 0):
+                break
+        await run_feeder(config, store)
 
 
 class Feeder:
@@ -119,11 +129,9 @@ class Feeder:
             elif planned or not ledger.ended:
                 await self._store.batches.end_of_data(rewound=state.rewound)
             elif not state.open and not self._config.eval:
-                if state.ended_at != ledger.submitted:
-                    state.ended_at = ledger.submitted
-                    await self._save()
-                if not self._config.training:
-                    return True
+                state.ended_at = ledger.submitted
+                await self._save()
+                return True
         return False
 
     async def _resume(self) -> None:

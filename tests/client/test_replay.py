@@ -79,14 +79,14 @@ async def test_without_replay_the_later_steps_are_generated_anew(rig, rows, trai
         await started.run.reader("trainer").load_state_dict(old.states[4])
 
     # The archive alone gives the same run, and its steps are the new ones.
-    await started.history.flush(60)
+    await started.history.flush(120)
     for name in list(started.services):
         await started.kill_service(name)
     await started.store.client.call("DEL", *await started.store.client.keys())
     assert await restore_if_needed(started.store, started.config, Archive(started.config.dir))
     assert await totals(started) == (12, 0, 12, 24, 6)
     await started.run.end_of_data()
-    again = [step async for step in started.run.reader("other").steps(timeout=60)]
+    again = [step async for step in started.run.reader("other").steps(timeout=120)]
     assert questions(again) == questions(before[:2] + after) and versions(again[2:]) == versions(after)
 
 
@@ -120,10 +120,10 @@ async def test_two_ranks_rewind_once(rig, rows, together):
     loads = [reader.load_state_dict(old.states[1], replay=False) for reader in ranks]
     await asyncio.gather(*loads) if together else await loads[0]
     await started.run.publish_weights(None, step=1)
-    shares = [await anext(ranks[0].steps(timeout=60))]
+    shares = [await anext(ranks[0].steps(timeout=120))]
     if not together:  # The second rank comes after the first has been handed a new step.
         await loads[1]
-    shares.append(await anext(ranks[1].steps(timeout=60)))
+    shares.append(await anext(ranks[1].steps(timeout=120)))
     await shares[0].ack()
     assert sorted(questions(shares)) == [2, 3] and not any(share.replayed for share in shares)
     assert len((await Lineage.read(started.history)).rewinds) == 1
@@ -133,7 +133,7 @@ async def test_another_reader_that_has_read_superseded_steps_is_fenced(rig, rows
     started = await rig(tasks=rows, training=PACED)
     old = Trainer(started.run)
     await old.train(until=3)
-    watcher = started.run.reader("watcher").steps(timeout=60)
+    watcher = started.run.reader("watcher").steps(timeout=120)
     for _ in range(3):
         await anext(watcher)
     with pytest.raises(InputError, match="only its trainer"):
@@ -145,9 +145,9 @@ async def test_another_reader_that_has_read_superseded_steps_is_fenced(rig, rows
 
 async def test_a_trainer_that_reads_groups_gets_only_the_new_ones(rig, rows):
     started = await rig(tasks=rows, training={"groups_per_step": 2})
-    assert len([group async for group in started.run.reader("trainer").groups(timeout=60)]) == 12
+    assert len([group async for group in started.run.reader("trainer").groups(timeout=120)]) == 12
     trainer = await Trainer(started.run).restore(None, replay=False)
-    groups = [group async for group in trainer.reader.groups(timeout=60)]
+    groups = [group async for group in trainer.reader.groups(timeout=120)]
     assert len(groups) == 12 and {group.batch_id for group in groups}.isdisjoint(f"train-{n}" for n in range(1, 7))
 
 

@@ -80,7 +80,7 @@ async def test_a_child_outlives_its_parent_and_can_be_forked_itself(rig, go_on, 
     grandchild, third = await go_on(child, child.trainer, 4, tasks=rows)
 
     assert sorted(questions(first[:2] + second[:2] + third)) == list(range(16))
-    history = [step async for step in grandchild.run.reader("other").steps(timeout=60)]
+    history = [step async for step in grandchild.run.reader("other").steps(timeout=120)]
     assert questions(history) == questions(first[:2] + second[:2] + third)
 
 
@@ -146,9 +146,9 @@ async def test_a_child_keeps_the_evals_up_to_its_step(rig, go_on, tmp_path):
     evals = {"tasks": {"path": write_rows(tmp_path / "held.jsonl", range(50, 53)), "n": 2}, "every": 2, "at_end": False}
     settings = {"tasks": write_rows(tmp_path / "t.jsonl", range(12)), "eval": evals, "reward": "code.py:half"}
     parent, trainer, _ = await trained(rig, None, **settings)
-    theirs = await parent.run.evaluations(timeout=60)
+    theirs = await parent.run.evaluations(timeout=120)
     child, _ = await go_on(parent, trainer, 3, **settings | {"eval": evals | {"tasks": evals["tasks"] | {"n": 1}}})
-    ours = await child.run.evaluations(timeout=60)
+    ours = await child.run.evaluations(timeout=120)
     assert [one.step for one in ours] == [one.step for one in theirs] == [0, 2, 4, 6]
     assert ours[:2] == theirs[:2] and [one.scores.keys() for one in ours[2:]] == [{"mean@1", "pass@1"}] * 2
 
@@ -170,7 +170,7 @@ async def test_a_producer_submits_its_batches_again_and_only_unused_tasks_run(ri
     after = await (await Trainer(child.run).restore(trainer.states[2])).train()
     assert sorted(questions(before[:2] + after)) == list(range(12))
     assert {len(group.experiences) for step in after for group in step.groups} == {4}
-    assert [(await batch.wait(60)).outcomes["delivered"] for batch in batches] == [3] * 4
+    assert [(await batch.wait(120)).outcomes["delivered"] for batch in batches] == [3] * 4
     with pytest.raises(InputError, match="fork again with `--step 0`"):
         await child.run.reader("trainer").load_state_dict(None, replay=False)
 

@@ -6,7 +6,7 @@ from functools import partial
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.local import LocalActors
 from rollstream.pipeline.service import run_pipeline
-from rollstream.producers.feeder import run_feeder
+from rollstream.producers.feeder import feed_after_rewinds, run_feeder
 from rollstream.scheduler.service import Scheduler
 from rollstream.stack.actors import build
 from rollstream.store import Store
@@ -39,8 +39,14 @@ class Rig:
         self.scheduler = await self.start_scheduler("scheduler")
         await self.start_service("pipeline", partial(run_pipeline, engines=self.actors))
         if self.config.sources:
-            await self.start_service("feeder", run_feeder)
+            await self.start_service("feeder", self._feed)
         return self
+
+    async def _feed(self, config, store):
+        """Feed as a stack does, but as two services, so that a test can await the end of the data."""
+        await run_feeder(config, store)
+        if config.training:
+            self.services["finished feeder"] = asyncio.create_task(feed_after_rewinds(config, store))
 
     async def start_scheduler(self, name):
         scheduler = Scheduler(self.config, await self.new_store(), self.actors, name)

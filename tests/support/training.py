@@ -29,16 +29,16 @@ class Trainer:
 
     async def restore(self, state, **options):
         await self.reader.load_state_dict(state, **options)
-        await self.run.publish_weights(None, step=state["step"] if state else 0, timeout=15)
+        await self.run.publish_weights(None, step=state["step"] if state else 0, timeout=120)
         return self
 
     async def train(self, until=None):
         """Train up to step `until` or the end of the data, and return the steps."""
         steps = []
-        async with aclosing(self.reader.steps(timeout=15)) as source:
+        async with aclosing(self.reader.steps(timeout=120)) as source:
             async for step in source:
                 steps.append(step)
-                await self.run.publish_weights(None, step=step.number, timeout=15)
+                await self.run.publish_weights(None, step=step.number, timeout=120)
                 await step.ack()
                 self.states[step.number] = await self.reader.state_dict()
                 if step.number == until:

@@ -52,6 +52,8 @@ class Rewind:
         args = {"after": self._ledger.lineage.position, "rewound": rewound, "record": record, "requeued": heads}
         args["checkpoint"] = as_fields(self._checkpoint)
         if await client.run("recovery/rewind_end", args, [encode_task(task) for task in tasks]):
+            if any(change.withdrawn for change in record.batches):
+                await self._store.notes.feeding.set(True)  # If the feeder has exited, the status now says so.
             await self._history.flush(_ARCHIVE_TIMEOUT)
             self._report(record)
 

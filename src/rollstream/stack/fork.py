@@ -148,7 +148,7 @@ class _Forking:
             records = first_file((await history.records(end.position, whole=True))[: position - end.position])
             kept = [record for record in records if isinstance(record, Outcome) and record.size]
             groups = zip(kept, await history.payloads(kept), strict=True)
-            segment = self._archive.write(end, records, {outcome.position: [group] for outcome, group in groups})
+            segment = self._archive.write(end, records, {outcome.position: bytes(group) for outcome, group in groups})
             self._made.copied, end = self._made.copied + segment.size, segment.end
         for folder in self._archive.paths(end):
             sync(folder.parent)

@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 from rollstream.client.connect import open_store
 from rollstream.cluster.address import read_address, resolve
@@ -117,15 +118,23 @@ async def _scorer(config: Config, store: Store, stop: Stop) -> None:
     await race(run_scorer(config, store), stop, _keep_healthy(store))
 
 
-async def _feeder(config: Config, store: Store, stop: Stop) -> None:
-    from rollstream.producers.feeder import run_feeder
+async def _feeder(config: Config, store: Store, stop: Stop, *, stay: bool = False) -> None:
+    """With `stay`, as in a stack that has a trainer, the feeder does not exit, since the run may be rewound."""
+    from rollstream.producers.feeder import feed_after_rewinds, run_feeder
+
+    async def feed() -> None:
+        await run_feeder(config, store)
+        if stay or (_IS_SUPERVISED and config.training):
+            await feed_after_rewinds(config, store)
 
     if not config.sources:
+        if stay:
+            await race(stop, _keep_healthy(store))
         return
     process = this_process("feeder")
     heartbeats = [] if _IS_SUPERVISED else [store.registry.send_heartbeats(lambda: process)]
     await store.notes.feeding.set(True)
-    ended = await race(run_feeder(config, store), stop, _keep_healthy(store), *heartbeats)
+    ended = await race(feed(), stop, _keep_healthy(store), *heartbeats)
     if isinstance(ended, signal.Signals):
         sys.exit(1)  # The feeder was stopped early, which the supervisor must not take for the end of the files.
     await store.notes.feeding.set(None)
@@ -157,8 +166,8 @@ async def inspect_redis(config: Config, retry_timeout: float) -> None:
         await client.close()
 
 
-async def serve(role: str, config: Config) -> None:
-    """Run one service until it ends, or SIGINT or SIGTERM comes."""
+async def serve(role: str, config: Config, *, stay: bool = False) -> None:
+    """Run one service until it ends, or SIGINT or SIGTERM comes. `stay` is for the feeder."""
     logs.configure(role, config.name, config.logs.format, config.logs.level)
     tune_memory()
     config = config.model_copy(update={"redis": resolve(config).redis})
@@ -181,7 +190,7 @@ async def serve(role: str, config: Config) -> None:
     try:
         # The feeder sets itself up on threads, and every other service on its event loop.
         async with answering(socket, lambda: role == "feeder" or store.registry.is_sending_heartbeats):
-            await ROLES[role](config, store, stop)
+            await (partial(_feeder, stay=True) if stay else ROLES[role])(config, store, stop)
     finally:
         await store.close()
 

@@ -1,6 +1,7 @@
 """The commands that each run one service: `rollstream scheduler`, `feeder`, `pipeline`, `scorer` and `gateway`."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -15,15 +16,27 @@ _ROLES = {
 }
 
 
+Stay = Annotated[
+    bool, typer.Option("--stay", help="Do not exit, so that a trainer can still go back with `replay=False`.")
+]
+
+
+def _serve(role: str, config: ConfigFile, overrides: Overrides, *, stay: bool = False) -> None:
+    import asyncio
+
+    from rollstream.stack.services import serve
+
+    asyncio.run(serve(role, read_config(config, overrides), stay=stay))
+
+
 def _command(role: str) -> Callable[..., None]:
     def command(config: ConfigFile, overrides: Overrides = None) -> None:
-        import asyncio
+        _serve(role, config, overrides)
 
-        from rollstream.stack.services import serve
+    def feeder(config: ConfigFile, overrides: Overrides = None, stay: Stay = False) -> None:
+        _serve(role, config, overrides, stay=stay)
 
-        asyncio.run(serve(role, read_config(config, overrides)))
-
-    return command
+    return feeder if role == "feeder" else command
 
 
 def register(app: typer.Typer) -> None:
