@@ -10,6 +10,7 @@ from rollstream import Task
 from rollstream.cli.handlers.eval_plan import step_of
 from rollstream.client.run import AsyncRun
 from rollstream.errors import InputError
+from rollstream.monitoring.due_evals import due_version
 from rollstream.monitoring.scores import EvalScores
 from rollstream.producers import feeder
 from rollstream.wire.journal import BatchRewind, Outcome, Published, Retried, Rewound, Submitted, Summary
@@ -85,6 +86,22 @@ async def test_evals_under_sync_every(rig, settings, plan, published, wanted):
     for step in published:
         await started.run.publish_weights(None, step=step, wait=False, timeout=15)
     assert await labels(started) == wanted
+
+
+async def test_no_eval_is_due_of_weights_that_are_abandoned_while_that_is_decided(rig, settings, monkeypatch):
+    started = await rig(**settings(every_steps=3))
+    await Trainer(started.run).train(until=4)
+    await started.kill_service("feeder")
+    ledger, weights = await started.store.ledger(), started.store.weights
+
+    async def go_back_after_reading(numbers):
+        monkeypatch.delattr(weights, "versions")
+        found = await weights.versions(numbers)
+        await weights.publish(1)
+        return found
+
+    monkeypatch.setattr(weights, "versions", go_back_after_reading)
+    assert await due_version(started.config, started.store, ledger, 3) is None
 
 
 async def test_with_no_trainer_every_publication_counts(rig, settings):

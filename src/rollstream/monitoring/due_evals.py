@@ -55,14 +55,16 @@ def _count(number: int, version: Version) -> int:
 
 
 async def _is_due(config: Config, store: Store, number: int, last: int | None, *, is_final: bool) -> bool:
-    """Return whether a version that is not abandoned is to be evaluated. With `is_final`, training ended with it."""
+    """Return whether a version is to be evaluated. With `is_final`, training ended with it."""
     if not (plan := config.eval) or number == last:
         return False
     at_end = plan.at_end and is_final
     if not (plan.every or plan.every_steps or at_end or last is None):
         return False
-    version = (await store.weights.versions([number])).get(number, _INITIAL)
     kept = None if last is None else await _last_kept(plan, store, last)
+    # This version is read second, since a trainer that has just gone back past the last eval has abandoned it too.
+    if (version := (await store.weights.versions([number])).get(number, _INITIAL)).abandoned:
+        return False
     if not kept and (plan.at_start or at_end):
         return True
     earlier = kept or (0, _INITIAL)
