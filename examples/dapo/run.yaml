@@ -6,8 +6,7 @@
 #
 # Both resume when they are run again. To start over: rollstream up run.yaml --fresh
 name: dapo
-# An empty system message keeps the model's own long one out of every prompt.
-tasks: {path: tasks.jsonl, n: 8, system: ""}
+tasks: {path: tasks.jsonl, n: 8}
 steps: 8
 engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct, colocate: true}
 sampling: {max_tokens: 24, temperature: 1.0}

@@ -224,6 +224,7 @@ async def test_the_keys_of_a_run_that_is_up_or_is_another_folder_s_are_refused(e
 async def test_secrets_are_not_written_and_a_resume_asks_for_them(tmp_path):
     shape = {"use": "shape", "args": {"key": "response_tokens"}}
     settings = {"cluster": {"env": ["HOME", "KEY=hush"]}, "pipeline": {"operators": [shape]}}
+    settings["sampling"] = {"stop": "***"}
     config = load_config(write_config(tmp_path, engine={"kind": "sim", "args": {"api_key": "hush"}}, **settings))
     async with open_stack(config):
         pass

@@ -9,11 +9,12 @@ import yaml
 
 from rollstream.config import Config
 from rollstream.errors import InputError
-from rollstream.store.recovery.config_changes import HIDDEN
+from rollstream.store.recovery.config_changes import HIDDEN, is_secret
 from rollstream.util.files import atomic
 
 CONFIG_FILE = "run.yaml"
-_HEADING = "# The config that this run was last started with. Any secret is hidden as ***: give it again to resume.\n"
+_PLACEHOLDER = "SECRET_NOT_KEPT"
+_HEADING = "# The config that this run was last started with.\n"
 
 
 def write_config(folder: Path, saved: Mapping[str, Any], successor: Config) -> None:
@@ -23,9 +24,9 @@ def write_config(folder: Path, saved: Mapping[str, Any], successor: Config) -> N
         settings = _rebased(settings, saved["base"], str(successor.base))  # The project may have moved since.
     settings |= {"dir": ".", "redis": "embedded"}
     # Release 0.1 hid the variables' names too.
-    settings["cluster"] |= {"env": [f"HIDDEN={HIDDEN}" if e == HIDDEN else e for e in settings["cluster"]["env"]]}
+    settings["cluster"] |= {"env": [f"NAME={HIDDEN}" if e == HIDDEN else e for e in settings["cluster"]["env"]]}
     with atomic(folder / CONFIG_FILE) as file:
-        file.write((_HEADING + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)).encode())
+        file.write((_HEADING + yaml.safe_dump(_marked(settings), sort_keys=False, allow_unicode=True)).encode())
 
 
 def _rebased(value: Any, old: str, new: str) -> Any:
@@ -37,19 +38,25 @@ def _rebased(value: Any, old: str, new: str) -> Any:
     return new + value.removeprefix(old) if isinstance(value, str) and f"{value}/".startswith(f"{old}/") else value
 
 
+def _marked(value: Any, secret: bool = False) -> Any:
+    """Put the placeholder wherever the run's config has a secret hidden. Elsewhere, `***` may be a real value."""
+    if isinstance(value, dict):
+        return {key: _marked(inner, secret or is_secret(key)) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_marked(inner, secret) for inner in value]
+    return value.replace(HIDDEN, _PLACEHOLDER) if isinstance(value, str) and (secret or "://" in value) else value
+
+
 def check_nothing_hidden(config: Config) -> None:
-    """Raise InputError if the config is that of a run that was set aside, and still lacks one of its secrets."""
-    file = config.dir / CONFIG_FILE
-    if not file.is_file() or not file.read_bytes().startswith(_HEADING.encode()):
-        return
+    """Raise InputError if the config comes from a run that was set aside, and still lacks one of its secrets."""
     if keys := list(_hidden(config.model_dump(mode="json"), ())):
         raise InputError(f"the run did not keep the value of {', '.join(keys)}: give each again, as KEY=VALUE")
 
 
 def _hidden(value: Any, key: tuple[str, ...]) -> Iterator[str]:
-    """Yield the dotted key of each hidden value, and of each URL with a hidden password."""
+    """Yield the dotted key of each value that has the placeholder."""
     if isinstance(value, dict | list):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _hidden(inner, (*key, str(name)))
-    elif isinstance(value, str) and (value == HIDDEN or f"={HIDDEN}" in value or f"{HIDDEN}@" in value):
+    elif isinstance(value, str) and _PLACEHOLDER in value:
         yield ".".join(key)

@@ -31,9 +31,14 @@ def public_copy(config: Config) -> dict[str, Any]:
     return copy
 
 
+def is_secret(key: str) -> bool:
+    """Return whether a key is named like a secret, so that the text under it is hidden."""
+    return bool(_SECRET.search(key))
+
+
 def _hide_secrets(value: Any, secret: bool = False) -> Any:
     if isinstance(value, dict):
-        return {key: _hide_secrets(inner, secret or bool(_SECRET.search(key))) for key, inner in value.items()}
+        return {key: _hide_secrets(inner, secret or is_secret(key)) for key, inner in value.items()}
     if isinstance(value, list):
         return [_hide_secrets(inner, secret) for inner in value]
     if isinstance(value, str):
