@@ -10,6 +10,7 @@ from rollstream.ui.server import serving
 from rollstream.ui.view import View
 from rollstream.util.aio import cancel
 from tests.support.command import write_jsonl
+from tests.support.training import Trainer, forked, write_rows
 from tests.support.waiting import eventually
 
 _WORKFLOW = """
@@ -82,3 +83,27 @@ def trained(rig, tmp_path):
         return started, metrics
 
     return train
+
+
+@pytest.fixture
+async def parent_and_fork(rig, make_config, tmp_path):
+    """Return a parent with rewards of 0, and its fork with rewards of 1, each at step 6.
+
+    The fork is after step 2, and was made when the parent was at step 4.
+    """
+    (tmp_path / "constant.py").write_text("zero = lambda response, task: 0.0\none = lambda response, task: 1.0\n")
+    rows = write_rows(tmp_path / "rows.jsonl", range(12))
+    settings = {
+        "tasks": {"path": rows, "batch_size": 2},
+        "eval": {"tasks": {"path": rows, "name": "held", "limit": 2}, "every_steps": 1, "at_end": False},
+        "training": {"groups_per_step": 2, "max_staleness": 0},
+    }
+    parent = await rig(reward="constant.py:zero", **settings)
+    await (trainer := Trainer(parent.run)).train(4)
+    await parent.run.evaluations(wait=True)
+    child = await forked(rig, make_config, parent, 2, reward="constant.py:one", **settings)
+    await (await Trainer(child.run).restore(trainer.states[2])).train()
+    await child.run.evaluations(wait=True)
+    await trainer.train()
+    await parent.history.flush(timeout=60)
+    return parent, child

@@ -12,6 +12,7 @@ from rollstream import Experience, Group, Task
 from rollstream.errors import InputError
 from rollstream.rendering.tokenizer import ByteTokenizer
 from rollstream.store.recovery.checkpoints import Checkpoint
+from rollstream.ui.index.search_terms import share_matching, terms_of
 from rollstream.ui.rollouts import fits, group_detail, pieces
 from rollstream.ui.server import serving
 from rollstream.ui.view import View
@@ -130,6 +131,29 @@ async def test_curves_are_the_steps_metrics_and_evals_are_the_runs(trained, dash
     assert all(shown.items() >= own.items() for shown, own in zip(found["evals"], evaluations, strict=True))
 
 
+async def test_a_parent_is_read_from_its_archive_or_else_from_what_the_fork_has_of_it(parent_and_fork, dashboard):
+    parent, child = parent_and_fork
+
+    async def rewards(url):
+        found = await get(f"{url}/api/curves?name=reward")
+        curves = {run: found[run]["curves"] for run in ("own", "parent") if run in found}
+        return {run: {point[0]: point[2] for curve in own for point in curve["points"]} for run, own in curves.items()}
+
+    async def has_whole_parent():
+        return (await rewards(url)).get("parent") == dict.fromkeys(range(2, 7), 0)
+
+    url = await dashboard(child)
+    await eventually(has_whole_parent)
+    assert (await rewards(url))["own"] == {1: 0, 2: 0, 3: 1, 4: 1, 5: 1, 6: 1}
+
+    for service in list(parent.services):
+        await parent.kill_service(service)
+    (parent.config.dir / "config.json").write_text(json.dumps({"format": 1, "run_id": "another"}))
+    url = await dashboard(child)
+    (note,) = (await overview_with(url, lambda overview: overview["notes"]))["notes"]
+    assert "may end early" in note and {2, 3, 4} <= (await rewards(url))["parent"].keys() <= {2, 3, 4, 5}
+
+
 async def test_a_search_reads_a_part_for_each_request_and_finds_ids_prompts_and_replies(
     rig, dashboard, workflow, monkeypatch
 ):
@@ -153,6 +177,19 @@ async def test_a_search_reads_a_part_for_each_request_and_finds_ids_prompts_and_
     assert len(await found("reply:\\BOXED{ä}")) == 12 and await found("prompt:boxed") == []
     await get(f"{url}/api/groups?sort=chance", 400)
     await get(f"{url}/api/groups?min_step={10**30}", 400)
+
+
+def test_a_search_counts_the_samples_that_have_all_its_words():
+    def sample(number, *messages, response=""):
+        return Experience(response_ids=[], logprobs=[], sample=number, response=response, messages=list(messages))
+
+    task = Task(prompt="Sail?")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "tide", "arguments": {}}}]}
+    episode = sample(2, *task.messages, call, {"role": "tool", "content": [{"type": "text", "text": "Ebb"}]})
+    samples = [sample(0, response="wait"), sample(1, response="Wait, no"), episode, sample(3, response="no")]
+    group = Group(batch_id="b", task=task, experiences=samples)
+    wanted = {"wait": 0.5, "wait no sail": 0.25, "sail": 1, "reply:tide prompt:ebb": 0.25, "reply:ebb": 0}
+    assert {search: share_matching(terms_of(search), "", group) for search in wanted} == wanted
 
 
 async def test_the_tokenizer_is_that_of_the_run_and_remote_code_is_not_the_runs_to_allow(rig, dashboard, monkeypatch):

@@ -92,7 +92,7 @@ def test_each_curve_takes_only_its_own_groups(journal):
     assert curves.overview_points(journal.index, None)[0].items() >= (wanted | {"eval_reward": 0.25}).items()
     wanted |= {"reward_with_dropped": 1, "stale": 1 / 3, "metrics/m": 1.5, "metrics/n:sum": 5, "reward:max": 1}
     for axis in ("step", "time"):
-        found = {name: [*journal.curve(name, axis=axis)[None].values()][0] for name in wanted}
+        found = {name: journal.curve(name, axis=axis)[None].popitem()[1] for name in wanted}
         assert found == pytest.approx(wanted)
     assert journal.curve("reward", by_set=True) == {"a": {6: 1}, "b": {6: 0}}
 

@@ -9,6 +9,8 @@ import pytest
 from playwright.async_api import expect
 
 from rollstream import Task
+from rollstream.cluster.address import read_address
+from rollstream.config import load_config
 from tests.support.browser import opened
 from tests.support.command import in_background, write_config, write_jsonl
 from tests.support.rig import tasks
@@ -86,7 +88,7 @@ async def test_a_dead_task_that_was_retried_and_delivered_is_not_dead(rig, dashb
         await expect(page.locator("a.row .pill")).to_have_text("dead")
         (tmp_path / "up").write_text("1")
         await started.store.batches.retry([1])
-        await expect(page.locator("a.row .reward")).to_have_text(["1", "–"])
+        await expect(page.locator("a.row .reward")).to_have_text(["1", "\u2013"])
         await expect(page.locator("a.row .pill")).to_have_text("retried")
         await expect(page.locator("#group .title .pill")).to_have_text("retried")
         await expect(page.locator("#dead")).to_be_hidden()
@@ -112,8 +114,13 @@ async def test_a_run_stops_hangs_and_is_replaced_and_the_page_says_so(tmp_path, 
             await expect(state).to_have_text("running")
             await page.evaluate(RECORD_STATES)
             run.send_signal(signal.SIGINT)
+            # The stop is held up, since it could otherwise fall between two of the page's requests.
+            await eventually(lambda: read_address(load_config(config)).stopping)
+            run.send_signal(signal.SIGSTOP)
+            await expect(state).to_have_text("stopping")
+            run.send_signal(signal.SIGCONT)
             await expect(state).to_have_text("stopped")
-            assert await page.evaluate("states") in (["stopping", "stopped"], ["stopped"])
+            assert await page.evaluate("states") == ["stopping", "stopped"]
             await expect(outdated).to_be_hidden()
 
         server.send_signal(signal.SIGSTOP)

@@ -15,7 +15,11 @@ pytestmark = pytest.mark.system
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror='window.ran=1'>"
 GIVEN_REWARDS = """
+    import asyncio
+
     async def solve(task, ctx):
+        if "hang" in task.data:
+            await asyncio.Future()
         chat = ctx.chat(task.messages)
         await chat.generate()
         return chat.experience(reward=task.data["rewards"][ctx.sample])
@@ -121,7 +125,7 @@ async def test_a_step_leads_to_its_groups_and_a_group_to_its_task_in_other_epoch
         await expect(page.locator("a.row .step")).to_have_text(["4"] * 4)
         await expect(page.locator("a.row .measure")).to_have_text(["6"] * 4)
         await expect(page.locator("#count")).to_contain_text(f"mean reward {metrics[4]['rollout/reward']:.3g}")
-        await expect(page.locator("#comparison")).to_contain_text("from steps 1–3 to step 4")
+        await expect(page.locator("#comparison")).to_contain_text("from steps 1\u20133 to step 4")
         await expect(page.locator(".change", has_text="politeness")).to_contain_text("2 ↗ 6")
 
         await page.select_option("[name=taskset]", "hard")
@@ -141,15 +145,34 @@ async def test_a_step_leads_to_its_groups_and_a_group_to_its_task_in_other_epoch
         await page.mouse.move(*await place_of(page, "reward", 3))
         await page.mouse.up()
         await expect(page.locator("#count b")).to_have_text("12 groups")
-        await page.click("text=Zoom to steps 2–4")
+        await page.click("text=Zoom to steps 2\u20134")
         await expect(page.locator('[data-chart="reward"] circle')).to_have_count(3)
         await page.check("#split input")
-        await expect(legend(page, "reward")).to_contain_text("easy 1.3")
-        await expect(legend(page, "reward")).to_contain_text("hard 0.305")
+        await expect(legend(page, "reward")).to_contain_text(re.compile(r"easy 1\.2\d.*hard 0\.305"))
         await page.select_option("#add-chart", "reward:min")
         await expect(legend(page, "reward:min")).to_contain_text("hard 0.3")
         await page.click("text=By time")
         await expect(legend(page, "throughput")).to_contain_text(re.compile(r"^[\d.]+ s"))
+
+
+async def test_a_fork_is_drawn_over_its_parent_and_lists_only_its_own_groups(parent_and_fork, dashboard):
+    parent, child = parent_and_fork
+    async with opened(await dashboard(child)) as page:
+        name, chart = parent.config.name, page.locator('[data-chart="reward"]')
+        await expect(page.locator("#name")).to_contain_text(f"fork of {name} at step 2")
+        await expect(chart.locator(".line.parent circle")).to_have_count(5)
+        await expect(chart.locator(".mark")).to_have_text("fork")
+        x, _ = await place_of(page, "reward", 1)
+        assert (await chart.locator(".mark line").bounding_box())["x"] == pytest.approx(x, abs=1)
+
+        await page.mouse.click(*await place_of(page, "reward", 2))
+        await expect(legend(page, "reward")).to_have_text(f"step 3this fork 1{name} 0")
+        await expect(legend(page, "evals")).to_contain_text("step 3held 1.000 ± 0.000")
+        await expect(legend(page, "evals").locator(".parent")).to_have_text("0.000 ± 0.000")
+        await expect(page.locator("a.row .reward")).to_have_text(["1", "1"])
+        await page.check("[name=superseded]")
+        await expect(page.locator("a.row .reward")).to_have_text(["0", "0"])
+        await expect(page.locator("#group .title").first).to_contain_text("superseded")
 
 
 async def test_the_worst_of_2000_tasks_is_one_click_away_and_any_task_is_found(rig, dashboard, tmp_path):
@@ -164,7 +187,7 @@ async def test_the_worst_of_2000_tasks_is_one_click_away_and_any_task_is_found(r
         await page.click("#columns [value=reward]")
         await expect(title).to_contain_text("Task 34 of batch train-12")
         await page.click("#next")
-        await expect(page.locator("#pages span")).to_have_text("51–100")
+        await expect(page.locator("#pages span")).to_have_text("51\u2013100")
         await page.fill("[name=max_reward]", "0.001")
         await expect(page.locator("a.row .reward")).to_have_text(["0", "0.0005", "0.001"])
         await page.click("#clear")
@@ -240,11 +263,10 @@ async def test_close_rewards_and_long_ids_are_readable_at_any_width(rig, dashboa
     await started.roll([Task(id=f"dead{name}", prompt="?")], batch_id=f"first{name}")
     await started.roll([rewarded(f"{name}a", 100.25)], batch_id=f"second{name}")
     await started.roll([rewarded(f"{name}b", 100.2996, 100.3004, prompt="x" * 300)], batch_id=name)
-    await started.kill_service("scheduler")
-    await started.run.submit([rewarded(f"waiting{name}", 0)], batch_id=f"last{name}")
+    await started.run.submit([Task(id=f"waiting{name}", prompt="?", data={"hang": True})], batch_id=f"last{name}")
 
     async with opened(await dashboard(started), viewport={"width": width, "height": 700}) as page:
-        await expect(page.locator("a.row .reward")).to_have_text(["100.3", "100.25", "–"])
+        await expect(page.locator("a.row .reward")).to_have_text(["100.3", "100.25", "\u2013"])
         await expect(page.locator(".answer .pill")).to_have_text(["reward 100.2996", "reward 100.3004"])
         await expect(page.locator("#waiting")).to_contain_text(f"waiting{name}")
         await expect(page.locator(".chart svg").first).to_be_visible()

@@ -12,7 +12,7 @@ Point = tuple[float, float, float, float, float]
 """The first and last step, or the start and end in seconds; the value; and the least and greatest of any one step."""
 
 MATCHES = "matches"
-"""The name of the curve of the share of delivered groups that match a search."""
+"""The name of the curve of the share of delivered samples that match a search."""
 _MAX_POINTS = 300
 _FEWEST_STEPS_COMPARED = 5
 _OVERVIEW_NAMES = ("reward", "eval_reward", "length", "dropped_length", "staleness", "throughput")

@@ -59,7 +59,11 @@ CREATE INDEX by_batch ON steps (batch);
 CREATE TABLE step_measures (
     name INTEGER, taskset INTEGER, step INTEGER, value REAL, weight REAL, PRIMARY KEY (name, taskset, step)
 ) WITHOUT ROWID;
-CREATE TABLE searched (search TEXT, position INTEGER, hit INTEGER, PRIMARY KEY (search, position)) WITHOUT ROWID;
+CREATE TABLE searched (
+    search TEXT, position INTEGER,
+    hit REAL,  -- The share of the group's samples that match, or null if the group could not be read.
+    PRIMARY KEY (search, position)
+) WITHOUT ROWID;
 """
 
 ALL_SETS = -1

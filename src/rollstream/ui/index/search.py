@@ -14,7 +14,7 @@ from rollstream.errors import FormatError, UnavailableError
 from rollstream.stack.open_run import OpenRun
 from rollstream.ui.index.lists import GroupQuery
 from rollstream.ui.index.outcomes import OutcomeIndex
-from rollstream.ui.index.search_terms import matches, terms_of
+from rollstream.ui.index.search_terms import share_matching, terms_of
 from rollstream.wire import decode_group
 from rollstream.wire.codec import Payload
 from rollstream.wire.journal import Outcome
@@ -91,7 +91,7 @@ def _test(index: OutcomeIndex, search: str, rows: Sequence[sqlite3.Row], payload
         hit = None
         with suppress(FormatError):
             if payload := payloads.get(row["position"]):
-                hit = matches(terms, row["label"], decode_group(payload))
+                hit = share_matching(terms, row["label"], decode_group(payload))
         results.append((search, row["position"], hit))
     if search in index.searches:
         index.db.execute("BEGIN")

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rollstream.errors import InputError
-from rollstream.wire import Group, Message
+from rollstream.monitoring.reduce import by_sample
+from rollstream.wire import Experience, Group, Message
 from rollstream.wire.experience import peek_messages
 
 _TERM = re.compile(r'(?:(prompt|reply):)?(?:"([^"]+)"|(\S+))')
@@ -27,21 +28,27 @@ def terms_of(search: str) -> list[Term]:
     return terms
 
 
-def matches(terms: Sequence[Term], label: str, group: Group) -> bool:
-    """Return whether every term is in the group's text, or in its `label`, which holds its ids."""
-    prompt = _all_text(group.task.messages)
-    replies, others = [one.response for one in group.experiences], [group.task.reference or ""]
-    replies += [one.reasoning for one in group.experiences if one.reasoning]
+def share_matching(terms: Sequence[Term], label: str, group: Group) -> float:
+    """Return the share of a group's samples that have every term, in their text or in `label`, which holds the ids."""
+    task = group.task
+    prompt = f"{_all_text(task.messages)}\n{task.reference or ''}".casefold()
+    left = [term for term in terms if term.scope == "reply" or term.text not in prompt]
+    left = [term for term in left if term.scope or term.text not in label]
+    if not left:
+        return 1
+    samples = by_sample(group)
+    return sum(_has_all(left, experiences, len(task.messages)) for experiences in samples) / max(1, len(samples))
+
+
+def _has_all(terms: Sequence[Term], experiences: Sequence[Experience], prompt_messages: int) -> bool:
+    replies, given = [f"{one.reasoning}\n{one.response}" for one in experiences], list[str]()
     # The experiences of an episode share their messages, so each is read once.
-    later = {id(m): m for one in group.experiences for m in peek_messages(one)[len(group.task.messages) :]}
-    for message in later.values():
-        (replies if message.get("role") == "assistant" else others).append(_all_text([message]))
-    others += [_all_text(peek_messages(one)[: len(group.task.messages)]) for one in group.experiences[:1]]
-    texts = {"prompt": "\n".join([prompt, *others]).casefold(), "reply": "\n".join(replies).casefold()}
-    return all(
-        text in texts[scope] if scope else text in label or text in texts["prompt"] or text in texts["reply"]
-        for scope, text in terms
-    )
+    messages = {id(m): (index, m) for one in experiences for index, m in enumerate(peek_messages(one))}
+    for index, message in messages.values():
+        is_reply = index >= prompt_messages and message.get("role") == "assistant"
+        (replies if is_reply else given).append(_all_text([message]))
+    reply, prompt = "\n".join(replies).casefold(), "\n".join(given).casefold()
+    return all((scope != "prompt" and text in reply) or (scope != "reply" and text in prompt) for scope, text in terms)
 
 
 def text_of(content: object) -> str:

@@ -14,8 +14,8 @@ const CHARTS = {
   logprob: { unit: "per token" },
   zero_variance_groups: { unit: "share" },
   throughput: { unit: "tokens/s" },
-  staleness: { unit: "steps" },
-  matches: { title: "Matches of the search", unit: "share of groups" },
+  staleness: { unit: "steps", exact: true },
+  matches: { title: "Search matches", unit: "share of samples" },
 };
 
 export const DEFAULT_CHARTS = ["reward", "evals", "length", "logprob", "zero_variance_groups", "dropped", "throughput", "staleness"];
@@ -43,7 +43,7 @@ function curveLines(chart, curves, axis) {
     const variant = hasVariants && (name === "reward" && isShaped ? "before operators" : chart.lines[name]);
     return {
       label: [taskset !== null && (taskset || "no set"), variant].filter(Boolean).join(" "),
-      measure: name,
+      exact: chart.exact,
       taskset,
       variant: names.indexOf(name),
       outcome: DROPS.includes(name) ? name : null,
@@ -78,16 +78,23 @@ function evalLines(evals, axis, scoreName, [first, last]) {
   return [...bySet].map(([name, points]) => ({ label: name, taskset: name, exact: true, points: points.sort((a, b) => a.x - b.x) }));
 }
 
-// Return a chart's lines: the run's own, then those of a fork's parent. A task set has one colour on all charts.
+// Return a chart's lines: each of the run's own, followed by the same one of a fork's parent. A task set has one colour on all charts.
 export function linesOf(chart, answer, { axis, score, zoom, tasksets, parent }) {
   const [first, last] = zoom ?? [0, Infinity];
   const of = (drawn, from) => (chart.id === "evals" ? evalLines(drawn.evals, axis, score, [from, last]) : curveLines(chart, drawn.curves, axis));
   const inherited = answer.parent && parent ? of(answer.parent, Math.max(first, parent.step)) : [];
-  const lines = [...of(answer.own, first), ...inherited.map((line) => ({ ...line, ofParent: true }))];
+  const own = of(answer.own, first);
+  const isTwin = (a, b) => a.taskset === b.taskset && a.variant === b.variant;
+  const ofParent = (line, label) => ({ ...line, ofParent: true, label });
+  const isSingle = own.length === 1 && !own[0].label;
+  const lines = [
+    ...own.flatMap((line) => {
+      const twins = inherited.filter((other) => isTwin(line, other)).map((other) => ofParent(other, isSingle ? parent.name : ""));
+      return [isSingle && twins.length ? { ...line, label: "this fork" } : line, ...twins];
+    }),
+    ...inherited.filter((line) => !own.some((other) => isTwin(line, other))).map((line) => ofParent(line, `${parent.name} ${line.label}`)),
+  ];
   const sets = [...new Set([...tasksets, ...lines.map((line) => line.taskset)])];
-  return lines.map((line) => ({
-    ...line,
-    label: line.ofParent ? `${parent.name} ${line.label}`.trim() : line.label || (inherited.length ? "this fork" : ""),
-    colour: line.taskset === null ? (line.ofParent && !line.variant ? "-parent" : line.variant) : sets.indexOf(line.taskset) % COLOURS,
-  }));
+  const colourOf = (line) => (isSingle && line.ofParent ? "-parent" : line.taskset === null ? line.variant : sets.indexOf(line.taskset) % COLOURS);
+  return lines.map((line) => ({ ...line, colour: colourOf(line) }));
 }

@@ -52,26 +52,28 @@ function pick(chart, first, last, line) {
 function showLegend(card) {
   const picked = drawn.axis === "step" && pickedRange();
   const x = pointedAt ?? (picked && picked[0] === picked[1] ? picked[0] : null);
-  const at = ({ points, exact }) =>
-    x === null ? points.at(-1) : exact ? points.findLast((point) => point.x <= x) : points.find((point) => point.x === x || (drawn.axis === "step" && point.from <= x && x <= point.to));
+  const covers = (point) => point.x === x || (drawn.axis === "step" && point.from <= x && x <= point.to);
+  const at = ({ points }) => (x === null ? points.at(-1) : card.key === "evals" ? points.findLast((point) => point.x <= x) : points.find(covers));
   const points = card.lines.map(at);
   const format = distinguishing(points.map((point) => point?.y));
   const text = (point) => (!point ? "–" : card.key === "evals" && point.error !== null ? `${point.y.toFixed(3)} ± ${point.error.toFixed(3)}` : format(point.y));
   const place = points.find(Boolean);
   const placeOf = (point) => (drawn.axis === "step" ? steps(point.from, point.to) : duration(point.x));
-  update(
-    card.querySelector(".legend"),
-    place && el("span.quiet", placeOf(place)),
-    card.lines.map((line, index) =>
-      el(
-        `span.colour${line.colour}${line.ofParent ? ".parent" : ""}${line.dashed ? ".dashed" : ""}`,
-        el("i"),
-        line.label && `${line.label} `,
-        el("b", text(points[index])),
-        points[index] && points[index].x !== place.x && el("span.quiet", ` at ${placeOf(points[index])}`),
-      ),
-    ),
-  );
+  const entries = [];
+  card.lines.forEach((line, index) => {
+    const point = points[index];
+    const entry = el(
+      `span.colour${line.colour}${line.ofParent ? ".parent" : ""}${line.dashed ? ".dashed" : ""}`,
+      el("i"),
+      line.label && `${line.label} `,
+      el("b", text(point)),
+      point && point.x !== place.x && el("span.quiet", ` at ${placeOf(point)}`),
+    );
+    // A parent's line with no label follows the fork's line of the same name.
+    if (line.ofParent && !line.label) entries.at(-1).append(set(entry, { title: "The parent" }));
+    else entries.push(el("span.entry", entry));
+  });
+  update(card.querySelector(".legend"), place && el("span.quiet", placeOf(place)), entries);
   card.querySelector("svg")?.showCursor(pointedAt);
 }
 
@@ -101,6 +103,7 @@ function showSettings(shown) {
     isRange && choices.zoom !== picked.join("-") && button(picked.join("-"), `Zoom to ${steps(...picked)}`),
     zoom() && button("", "Zoom out"),
   );
+  $("jump").hidden = !picked;
 }
 
 function showEvals({ own, pass_reward }) {
@@ -182,3 +185,8 @@ $("range").onclick = ({ target }) => target.matches("button") && choose({ zoom: 
 onChoice(["axis", "split", "added", "removed", "zoom", "search"], loadCharts);
 onChoice(["smoothing", "score", ...PICKED], draw);
 window.addEventListener("resize", draw);
+$("jump").onclick = () => ($("comparison").hidden ? $("rollouts") : $("comparison")).scrollIntoView({ behavior: "smooth" });
+// The button is for when a click on a chart changes a list that is out of sight below it.
+new IntersectionObserver((changes) => $("jump").classList.toggle("needless", changes.at(-1).isIntersecting), {
+  rootMargin: "100000px 0px -120px",
+}).observe($("rollouts"));

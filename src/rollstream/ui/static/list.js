@@ -8,6 +8,7 @@ import { asLink, choices, choose, none, onChoice, run } from "./state.js";
 
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 250;
+const CHART_INTERVAL_MS = 3000;
 const fields = [...$("filters").elements].filter((field) => field.name);
 export const FILTERS = [...fields.map((field) => field.name), "min_seconds", "max_seconds"];
 const QUERY = [...FILTERS, "sort", "ascending", "measure"];
@@ -19,6 +20,7 @@ let isOutOfDate = false;
 let hasFailed = false;
 let isShaped = false;
 let typing = null;
+let chartedAt = 0;
 
 const wanted = () => ({ ...Object.fromEntries(QUERY.map((name) => [name, choices[name]])), ...page });
 
@@ -119,7 +121,10 @@ const load = oneAtATime(async () => {
   showCount(found);
   if (!choices.group && found.rows.length) choose({ group: found.rows[0].position });
   if (!choices.group) fill($("group"), el("p.empty", run.overview.points.length ? "No group matches." : "No task has finished yet."));
-  if (query.search) loadCharts();
+  if (query.search && (!found.unsearched_in_run || Date.now() > chartedAt + CHART_INTERVAL_MS)) {
+    chartedAt = Date.now();
+    loadCharts();
+  }
   // The server reads a part of the run for each request, so a search goes on for as long as the page asks.
   if (found.unsearched_in_run) load();
 });
