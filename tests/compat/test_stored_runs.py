@@ -109,6 +109,23 @@ def test_a_trainer_gets_exactly_the_steps_that_its_checkpoint_has_not_seen(relea
 
 
 @pytest.mark.slow
+def test_a_run_can_be_forked_at_its_trainers_checkpoint(release, overrides, tmp_path):
+    source, child = release / "training", tmp_path / "child.yaml"
+    state = expected(source, "reader_state.json")
+    rollstream("fork", copy_run(source, tmp_path), child, "--step", state["step"], "tasks.n=3", *overrides)
+    with rs.start(child) as run:
+        (reader := run.reader()).load_state_dict(state)
+        groups = []
+        for step in reader.steps(timeout=120):
+            groups += step.groups
+            run.publish_weights(None, step=step.number, timeout=120)
+            step.ack()
+        assert_ledger(run.status(), delivered=16)
+    assert sorted(group.task_id for group in groups) == sorted(f"t{row}" for row in range(4, 16))
+    assert {(one.response, len(group.experiences)) for group in groups for one in group.experiences} == {(NEW, 3)}
+
+
+@pytest.mark.slow
 def test_an_open_gateway_sample_goes_on_from_its_recorded_turn(release, overrides, tmp_path):
     source = release / "gateway"
     config, agent = copy_run(source, tmp_path), expected(source, "agent.json")

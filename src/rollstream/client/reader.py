@@ -210,7 +210,7 @@ class AsyncReader:
         what = "the next group"
         wait = Wait(self._store, what, timeout, for_training=True)
         deadlock = DeadlockDetector(self._store, self._cursor_id.name, what, None)
-        if self._is_trainer:
+        if self._is_trainer and self._offset < await self._store.client.counter("rewound_offset"):
             await self._pass_superseded_groups()
         self._step = max(self._step, (await self._store.log.move(self._cursor_id, offset=self._offset)).step)
         self._offset, count = await past_lost(self._store, self._offset, _PAGE_SIZE)
@@ -230,13 +230,12 @@ class AsyncReader:
 
     async def _pass_superseded_groups(self) -> None:
         """Move past the groups from before the latest rewind, which the trainer has either used or given up."""
-        if self._offset < (ledger := await self._store.ledger()).rewound_offset:
-            if self._step < ledger.rewound_step:
-                raise InputError(
-                    f"the run went back to step {ledger.rewound_step}, and `groups()` cannot tell the groups of the "
-                    "steps before from the superseded ones: read those with `steps()`"
-                )
-            self._offset = ledger.rewound_offset
+        if self._step < (ledger := await self._store.ledger()).rewound_step:
+            raise InputError(
+                f"the run went back to step {ledger.rewound_step}, and `groups()` cannot tell the groups of the "
+                "steps before from the superseded ones: read those with `steps()`"
+            )
+        self._offset = ledger.rewound_offset
 
     async def state_dict(self, *, step: int | None = None, timeout: float = 300) -> dict[str, Any]:
         """Return the reader's position. See `Reader.state_dict`."""

@@ -63,7 +63,10 @@ def parent_in(folder: Path, config: Config) -> Config:
 
 async def fork(parent: Config, child: Config, step: int) -> Fork:
     """Make the folder of `child`, which goes on after `step` of `parent`. It appears whole, or not at all."""
-    require_run(parent)
+    try:
+        require_run(parent)
+    except InputError as error:
+        raise InputError(f"{error}. If it was started with another `name` or `dir`, add `--from FOLDER`") from None
     if child.name == parent.name:
         raise InputError(f"the fork needs another name than its parent's, {parent.name!r}: add name=NAME")
     if child.dir.is_relative_to(parent.dir):

@@ -29,9 +29,9 @@ local function first_usable_version(is_fork)
   for number = get('version'), 1, -1 do
     local version = load(K.versions, text(number))
     if version and version.state ~= 'refused' then
-      if version.abandoned and not is_fork then return get('version') + 1 end
-      -- A fork has none of its parent's files, so its engines start with the model's initial weights.
-      if not version.abandoned then return is_fork and get('version') + 1 or version.state == 'loading' and number or 0 end
+      if not is_fork and not version.abandoned then return version.state == 'loading' and number or 0 end
+      -- A fork's engines start with the model's initial weights, which are right only if every version is abandoned.
+      if not is_fork or not version.abandoned then return get('version') + 1 end
     end
   end
   return 0
@@ -63,6 +63,9 @@ local function count_rewind(record)
   set('rewound_offset', get('offset'))
 
   abandon_after(record.step)
-  if record.parent then call('DEL', K.publications) end
-  set('awaited_version', first_usable_version(record.parent))
+  if record.parent then
+    call('DEL', K.publications)
+    set('awaited_version', 0)
+  end
+  set('awaited_version', math.max(get('awaited_version'), first_usable_version(record.parent)))
 end
