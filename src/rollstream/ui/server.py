@@ -1,9 +1,10 @@
 """The dashboard's HTTP server. It has no route that writes."""
 
 import ipaddress
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any, TypeVar
 
 import msgspec
@@ -58,7 +59,7 @@ async def serving(view: View, host: str, port: int, allowed_hosts: Collection[st
 
 def _routes(view: View) -> web.RouteTableDef:
     routes = web.RouteTableDef()
-    static = {file.name: file.read_bytes() for file in files("rollstream.ui").joinpath("static").iterdir()}
+    static = dict(_files_in(files("rollstream.ui").joinpath("static")))
 
     @routes.get("/health")
     async def health(_: web.Request) -> web.Response:
@@ -97,7 +98,7 @@ def _routes(view: View) -> web.RouteTableDef:
         found = await view.outcome(int(request.match_info["position"]), _query(request, _DetailQuery).skip)
         return _json(found) if found else _json({"error": "there is no outcome at that position"}, 404)
 
-    @routes.get("/{name:[^/]*}")
+    @routes.get("/{name:.*}")
     async def page(request: web.Request) -> web.Response:
         name = request.match_info["name"] or "index.html"
         if name not in static:
@@ -105,6 +106,14 @@ def _routes(view: View) -> web.RouteTableDef:
         return web.Response(body=static[name], content_type=_TYPES[name.rpartition(".")[2]], charset="utf-8")
 
     return routes
+
+
+def _files_in(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _files_in(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry.read_bytes()
 
 
 def _guard(view: View, names: Collection[str]) -> Middleware:

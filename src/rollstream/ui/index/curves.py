@@ -92,7 +92,7 @@ def overview_points(index: OutcomeIndex, now: float | None) -> list[dict[str, fl
 
 
 def comparison(index: OutcomeIndex, first: int, last: int) -> dict[str, Any]:
-    """Return every measure over these steps, and over as many steps before them, but at least a few."""
+    """Return every measure over these steps and over the steps before them, with the greatest change first."""
     last = min(last, index.last_step)
     earlier = max(1, first - max(_FEWEST_STEPS_COMPARED, last - first + 1)), first - 1
 
@@ -115,4 +115,17 @@ def comparison(index: OutcomeIndex, first: int, last: int) -> dict[str, Any]:
         if any(counts := groups(number))
     }
     measures = {name: pair for name in index.names if (pair := values(name, ALL_SETS)) != [None, None]}
-    return {"earlier": earlier if first > 1 else None, "measures": measures, "tasksets": tasksets}
+    return {
+        "earlier": earlier if first > 1 else None,
+        "measures": dict(sorted(measures.items(), key=lambda item: -_size_of_change(index, *item))),
+        "tasksets": tasksets,
+    }
+
+
+def _size_of_change(index: OutcomeIndex, name: str, pair: Sequence[float | None]) -> float:
+    """Return a change as a share of the range that the measure has had in the run, so that any two can be compared."""
+    before, after = pair
+    if before is None or after is None:
+        return 1
+    ((*_, low, high),) = _by_step(index, name, ALL_SETS, 0, index.last_step, 2**62)
+    return abs(after - before) / (high - low) if high > low else 0

@@ -6,13 +6,20 @@ const TIMEOUT_MS = 8000;
 // A request that fails throws an error whose `state` is what the page should call the run meanwhile.
 export async function get(path, query = {}, timeout = TIMEOUT_MS) {
   const pairs = Object.entries(query).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
-  const search = new URLSearchParams(pairs.filter(([, value]) => value !== "" && value !== null && value !== undefined));
+  const search = new URLSearchParams(
+    pairs.filter(([, value]) => value !== "" && value !== null && value !== undefined),
+  );
   let response, body;
   try {
     response = await fetch(`api/${path}?${search}`, { signal: AbortSignal.timeout(timeout) });
     body = await response.json();
   } catch {
-    body = { error: response?.status >= 400 ? `the dashboard's server failed with ${response.status}` : "the dashboard's server does not answer" };
+    body = {
+      error:
+        response?.status >= 400
+          ? `the dashboard's server failed with ${response.status}`
+          : "the dashboard's server does not answer",
+    };
   }
   if (body.error) throw Object.assign(new Error(body.error), { state: body.state ?? "unreachable" });
   return body;

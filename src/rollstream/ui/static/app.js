@@ -1,12 +1,12 @@
 // The dashboard's main script: polls the server every two seconds, and says so whenever what is shown is not live.
 
 import { get } from "./api.js";
-import { refreshCharts } from "./charts.js";
-import { refreshComparison } from "./comparison.js";
+import { refreshCharts } from "./charts/charts.js";
+import { refreshComparison } from "./charts/comparison.js";
 import { $, el, set, update } from "./dom.js";
 import { number } from "./format.js";
-import { refreshGroup } from "./group.js";
-import { FILTERS, refreshList } from "./list.js";
+import { refreshGroup } from "./groups/group.js";
+import { FILTERS, refreshList } from "./groups/list.js";
 import { choices, choose, none, run } from "./state.js";
 import { showStatus } from "./status.js";
 
@@ -33,10 +33,14 @@ function showFailure(error) {
 
 function showNotes({ status, notes, indexed }) {
   const progress = `${number(indexed)} of ${number(status.position)} records`;
-  const reading = status.position - indexed > RECORDS_BEHIND && `Reading the journal: the charts and the list have ${progress}.`;
+  const reading =
+    status.position - indexed > RECORDS_BEHIND && `Reading the journal: the charts and the list have ${progress}.`;
   const warnings = status.warnings.map((warning) => `Warning: ${warning.message}`);
   const all = [reading, ...notes, ...warnings].filter(Boolean);
-  update($("notes"), all.map((note) => el("p.note", note))).hidden = !all.length;
+  update(
+    $("notes"),
+    all.map((note) => el("p.note", note)),
+  ).hidden = !all.length;
 }
 
 async function refresh() {

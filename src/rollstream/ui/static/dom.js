@@ -37,8 +37,21 @@ export function table(headings, rows) {
     element.dataset.heading = headings[index];
     return element;
   };
-  const head = el("thead", el("tr", headings.map((heading) => el("th", heading))));
-  return el("table", head, el("tbody", rows.map((cells) => el("tr", cells.map(cell)))));
+  const head = el(
+    "thead",
+    el(
+      "tr",
+      headings.map((heading) => el("th", heading)),
+    ),
+  );
+  return el(
+    "table",
+    head,
+    el(
+      "tbody",
+      rows.map((cells) => el("tr", cells.map(cell))),
+    ),
+  );
 }
 
 export const $ = (id) => document.getElementById(id);

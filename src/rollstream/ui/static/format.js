@@ -3,7 +3,8 @@
 const formats = new Map();
 
 function withDecimals(value, decimals) {
-  if (!formats.has(decimals)) formats.set(decimals, new Intl.NumberFormat("en-US", { maximumFractionDigits: decimals }));
+  if (!formats.has(decimals))
+    formats.set(decimals, new Intl.NumberFormat("en-US", { maximumFractionDigits: decimals }));
   return formats.get(decimals).format(value).replace(/^-0$/, "0");
 }
 
@@ -26,7 +27,14 @@ export const signed = (value, format = number) => `${value > 0 ? "+" : ""}${form
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-export const steps = (first, last) => (first === last ? `step ${number(first)}` : `steps ${number(first)}–${number(last)}`);
+export const steps = (first, last) =>
+  first === last ? `step ${number(first)}` : `steps ${number(first)}–${number(last)}`;
+
+// Format an eval's score as `rollstream eval` does.
+export function scoreText(score) {
+  if (!score) return "";
+  return score.mean.toFixed(3) + (score.stderr === null ? "" : ` ± ${score.stderr.toFixed(3)}`);
+}
 
 export function duration(seconds) {
   if (seconds === null) return "–";
@@ -56,4 +64,5 @@ const LABELS = {
 };
 
 // Return the name under which one of the server's measures is shown.
-export const labelOf = (measure) => (Object.hasOwn(LABELS, measure) ? LABELS[measure] : measure.replace(/^metrics\//, ""));
+export const labelOf = (measure) =>
+  Object.hasOwn(LABELS, measure) ? LABELS[measure] : measure.replace(/^metrics\//, "");

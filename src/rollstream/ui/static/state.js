@@ -14,13 +14,17 @@ function parse() {
 export let choices = parse();
 
 function adopt(next) {
-  const changed = [...new Set([...Object.keys(choices), ...Object.keys(next)])].filter((name) => choices[name] !== next[name]);
+  const changed = [...new Set([...Object.keys(choices), ...Object.keys(next)])].filter(
+    (name) => choices[name] !== next[name],
+  );
   choices = next;
   for (const [names, listener] of listeners) if (changed.some((name) => names.includes(name))) listener();
 }
 
 function changed(changes) {
-  const pairs = Object.entries({ ...choices, ...changes }).filter(([, value]) => value !== null && value !== "" && value !== false);
+  const pairs = Object.entries({ ...choices, ...changes }).filter(
+    ([, value]) => value !== null && value !== "" && value !== false,
+  );
   return Object.fromEntries(pairs.map(([name, value]) => [name, String(value)]));
 }
 

@@ -6,16 +6,28 @@ import { counted, duration, number } from "./format.js";
 
 function showTiles(run) {
   const tile = (label, value, note, kind = "") =>
-    el(`div.tile${kind}`, el("span.quiet", label), el("span", el("strong", value), note && el("span.quiet", ` ${note}`)));
+    el(
+      `div.tile${kind}`,
+      el("span.quiet", label),
+      el("span", el("strong", value), note && el("span.quiet", ` ${note}`)),
+    );
   const actors = (label, { healthy, count, in_flight, restarts }) =>
-    tile(label, `${healthy}/${count}`, `${number(in_flight)} in flight${restarts ? `, ${counted(restarts, "restart")}` : ""}`);
+    tile(
+      label,
+      `${healthy}/${count}`,
+      `${number(in_flight)} in flight${restarts ? `, ${counted(restarts, "restart")}` : ""}`,
+    );
   const outcomes = Object.entries(run.outcomes)
     .filter(([name, count]) => count || name === "delivered" || name === "dead")
     .map(([name, count]) => tile(name, number(count), "", name === "dead" && count ? ".alarm" : ""));
   const age = run.trainer?.oldest_seconds;
   const cards = [
     run.trainer && [
-      tile("steps trained", `${run.acked}/${run.sealed}`, age !== null && !run.stopped && `next ready for ${duration(age)}`),
+      tile(
+        "steps trained",
+        `${run.acked}/${run.sealed}`,
+        age !== null && !run.stopped && `next ready for ${duration(age)}`,
+      ),
       tile("weights", `v${run.version}`, `of step ${number(run.weights_step)}`),
     ],
     [
@@ -26,7 +38,10 @@ function showTiles(run) {
     [...outcomes, run.mean_reward !== null && tile("mean reward", number(run.mean_reward))],
     !run.stopped && [actors("runners", run.runners), actors("engines", run.engines)],
   ];
-  update($("tiles"), cards.filter(Boolean).map((tiles) => el("div.card", tiles)));
+  update(
+    $("tiles"),
+    cards.filter(Boolean).map((tiles) => el("div.card", tiles)),
+  );
 }
 
 export function showPanel(id, title, headings, rows) {
@@ -36,7 +51,13 @@ export function showPanel(id, title, headings, rows) {
 function showWaiting(run) {
   const step = run.trainer && run.next_step.tasks.length > 0;
   const rows = (step ? run.next_step.tasks : run.oldest).map((task) => [
-    task.task, task.batch, task.state, duration(task.seconds), task.attempt, task.runner, task.last_failure,
+    task.task,
+    task.batch,
+    task.state,
+    duration(task.seconds),
+    task.attempt,
+    task.runner,
+    task.last_failure,
   ]);
   const headings = ["Task", "Batch", "State", "For", "Attempt", "Runner", "Last failure"];
   showPanel("waiting", step ? `Step ${run.next_step.number} waits for` : "Oldest tasks", headings, rows);
@@ -44,7 +65,11 @@ function showWaiting(run) {
 
 function showOperators(run) {
   const rows = Object.entries(run.operators).map(([name, { groups, filtered, errors, seconds }]) => [
-    name, number(groups), number(filtered), number(errors), duration(seconds),
+    name,
+    number(groups),
+    number(filtered),
+    number(errors),
+    duration(seconds),
   ]);
   showPanel("operators", "Operators", ["Name", "Groups", "Filtered", "Errors", "Time"], rows);
 }

@@ -1,7 +1,7 @@
 // One experience of a group: as a conversation, and token by token.
 
-import { el, fill, set } from "./dom.js";
-import { counted, number, signed } from "./format.js";
+import { el, fill, set } from "../dom.js";
+import { counted, number, signed } from "../format.js";
 
 export const HINT = "Point at a token for its id, logprob and version.";
 const DARKEST_LOGPROB = -5;
@@ -9,6 +9,7 @@ const VERSION_COLOURS = 4;
 const LONGEST_OPEN_THOUGHT = 600;
 // The browser lays out a turn of more tokens than this only when it comes into view.
 const MANY_TOKENS = 500;
+const METRICS_IN_HEADING = 2;
 const ROLES = ["system", "user", "assistant", "tool", "reference"];
 
 const roleLabel = (role) => el(`span.role${ROLES.includes(role) ? `.${role}` : ""}`, role);
@@ -46,21 +47,31 @@ function tokens(experience, { colour, versions, readout }) {
   const token = (index, sampled) => {
     const span = set(el("span", pieces ? pieces[index] : `${ids[index]} `), { index });
     if (!sampled) return span;
-    if (colour === "version") span.className = `version${versions.indexOf(experience.versions[index]) % VERSION_COLOURS}`;
+    if (colour === "version")
+      span.className = `version${versions.indexOf(experience.versions[index]) % VERSION_COLOURS}`;
     else span.style.setProperty("--surprise", Math.min(1, logprobs[index] / DARKEST_LOGPROB));
     span.classList.toggle("masked", !mask[index]);
     return span;
   };
   const turns = experience.turns.map(({ start, end, roles, sampled }) => {
     const spans = Array.from({ length: end - start }, (_, offset) => token(start + offset, sampled));
-    return el("div.message", roleLabel(turnLabel(roles, sampled)), el(`div.tokens${sampled ? "" : ".given"}${spans.length > MANY_TOKENS ? ".long" : ""}`, spans));
+    return el(
+      "div.message",
+      roleLabel(turnLabel(roles, sampled)),
+      el(`div.tokens${sampled ? "" : ".given"}${spans.length > MANY_TOKENS ? ".long" : ""}`, spans),
+    );
   });
   const view = el("div.token-view", turns);
   view.onpointerover = ({ target: { index } }) => {
     if (index === undefined) return;
     const [logprob, version] = [logprobs[index], experience.versions[index]];
     const sampled = `logprob ${number(logprob)} (p ${number(Math.exp(logprob))}) · version ${version}`;
-    fill(readout, [`id ${ids[index]}`, version >= 0 ? sampled : "not sampled", !mask[index] && "masked out"].filter(Boolean).join(" · "));
+    fill(
+      readout,
+      [`id ${ids[index]}`, version >= 0 ? sampled : "not sampled", !mask[index] && "masked out"]
+        .filter(Boolean)
+        .join(" · "),
+    );
   };
   view.onpointerleave = () => fill(readout, HINT);
   return view;
@@ -83,18 +94,29 @@ export function sample(experience, context) {
     counted(ids.length, "token") + (masked ? `, ${number(masked)} sampled but masked out` : ""),
     experience.finish_reason !== "stop" && "cut short",
     versions.length > 0 && `version ${versions.join(", ")}`,
-    ...Object.entries(metrics).map(([name, value]) => `${name} ${number(value)}`),
-  ];
+  ].filter(Boolean);
+  const figures = Object.entries(metrics).map(([name, value]) => `${name} ${number(value)}`);
+  if (figures.length <= METRICS_IN_HEADING) facts.push(...figures.splice(0));
   const [format, isShaped] = [context.format, context.isShaped || before !== undefined];
   return el(
     "article.answer",
     el(
       "div.title",
-      el("h3", `Sample ${experience.sample}`, turn > 0 && `, part ${turn + 1}`, " ", el("span.facts", facts.filter(Boolean).join(" · "))),
+      el(
+        "h3",
+        `Sample ${experience.sample}`,
+        turn > 0 && `, part ${turn + 1}`,
+        " ",
+        el("span.facts", facts.join(" · ")),
+      ),
       advantage !== null && el("span.facts", `advantage ${signed(advantage)}`),
       before !== undefined && el("span.pill", `reward ${format(before)} before operators`),
-      el(`span.pill${advantage > 0 ? ".better" : advantage < 0 ? ".worse" : ""}`, `reward ${format(reward)}${isShaped ? " after operators" : ""}`),
+      el(
+        `span.pill${advantage > 0 ? ".better" : advantage < 0 ? ".worse" : ""}`,
+        `reward ${format(reward)}${isShaped ? " after operators" : ""}`,
+      ),
     ),
+    figures.length > 0 && el("div.facts", figures.join(" · ")),
     el(
       "div.views",
       context.view !== "tokens" && el("div.conversation", conversation(experience)),
@@ -102,7 +124,12 @@ export function sample(experience, context) {
         el(
           "div",
           tokens(experience, context),
-          prompt && el("details.facts", el("summary", `Prompt, ${counted(experience.prompt_length, "token")}`), el("pre", prompt)),
+          prompt &&
+            el(
+              "details.facts",
+              el("summary", `Prompt, ${counted(experience.prompt_length, "token")}`),
+              el("pre", prompt),
+            ),
         ),
     ),
   );

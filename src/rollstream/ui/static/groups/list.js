@@ -1,10 +1,10 @@
 // The list of groups, with its filters, its order and its pages.
 
-import { LONG_TIMEOUT_MS, get, oneAtATime } from "./api.js";
-import { loadCharts } from "./charts.js";
-import { $, el, fill, option, reconcile, set, update } from "./dom.js";
-import { counted, distinguishing, duration, labelOf, number } from "./format.js";
-import { asLink, choices, choose, none, onChoice, run } from "./state.js";
+import { LONG_TIMEOUT_MS, get, oneAtATime } from "../api.js";
+import { loadCharts } from "../charts/charts.js";
+import { $, el, fill, option, reconcile, set, update } from "../dom.js";
+import { counted, distinguishing, duration, labelOf, number } from "../format.js";
+import { asLink, choices, choose, none, onChoice, run } from "../state.js";
 
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 250;
@@ -60,19 +60,27 @@ function showRows({ rows }) {
     measure: number(row.measure),
   });
   showColumns(shown);
-  reconcile($("rows"), rows.map((row) => `${choices.run} ${row.position}`), (index) =>
-    set(asLink(el("a.row"), { group: rows[index].position }), { position: String(rows[index].position) }),
+  reconcile(
+    $("rows"),
+    rows.map((row) => `${choices.run} ${row.position}`),
+    (index) => set(asLink(el("a.row"), { group: rows[index].position }), { position: String(rows[index].position) }),
   );
   rows.forEach((row, index) => {
-    const outcome = row.outcome !== "delivered" && set(el(`span.pill.${row.outcome}`, row.outcome), { title: row.reason });
+    const outcome =
+      row.outcome !== "delivered" && set(el(`span.pill.${row.outcome}`, row.outcome), { title: row.reason });
     const [name, values] = [el("span.name", outcome, row.task, " ", el("span.quiet", row.batch)), cells(row)];
-    update($("rows").children[index], name, shown.map(({ sort }) => el(`span.${sort}`, values[sort])));
+    update(
+      $("rows").children[index],
+      name,
+      shown.map(({ sort }) => el(`span.${sort}`, values[sort])),
+    );
   });
   markChosen();
 }
 
 function showCount({ total, reward, unsearched, unreadable, rows }) {
-  const times = choices.min_seconds && choices.max_seconds && [choices.min_seconds, choices.max_seconds].map(Number).map(duration);
+  const times =
+    choices.min_seconds && choices.max_seconds && [choices.min_seconds, choices.max_seconds].map(Number).map(duration);
   const facts = [
     times && `that ended from ${times[0]} to ${times[1]}`,
     reward !== null && `mean reward ${number(reward)}`,
@@ -80,7 +88,14 @@ function showCount({ total, reward, unsearched, unreadable, rows }) {
     unreadable > 0 && `${number(unreadable)} could not be read`,
     choices.search && !run.overview.keeps_text && "this run keeps no replies to search",
   ];
-  update($("count"), el("b", counted(total, "group")), el("span.quiet", facts.filter(Boolean).map((fact) => ` · ${fact}`)));
+  update(
+    $("count"),
+    el("b", counted(total, "group")),
+    el(
+      "span.quiet",
+      facts.filter(Boolean).map((fact) => ` · ${fact}`),
+    ),
+  );
   $("pages").hidden = total <= PAGE_SIZE && !page.skip;
   update($("pages").querySelector("span"), `${number(page.skip + 1)}–${number(page.skip + rows.length)}`);
   $("previous").disabled = !page.skip;
@@ -94,7 +109,11 @@ function markChosen() {
 function showFilters() {
   if (!run.overview) return;
   const sets = [...new Set([...run.overview.tasksets, choices.taskset].filter(Boolean))];
-  update($("filters").elements.taskset, option("", "Any task set"), sets.map((name) => option(name))).hidden = !sets.length;
+  update(
+    $("filters").elements.taskset,
+    option("", "Any task set"),
+    sets.map((name) => option(name)),
+  ).hidden = !sets.length;
   for (const field of fields) {
     if (field.type === "checkbox") field.checked = Boolean(choices[field.name]);
     else if (!typing && field.value !== (choices[field.name] ?? "")) field.value = choices[field.name] ?? "";
@@ -120,7 +139,8 @@ const load = oneAtATime(async () => {
   showRows(found);
   showCount(found);
   if (!choices.group && found.rows.length) choose({ group: found.rows[0].position });
-  if (!choices.group) fill($("group"), el("p.empty", run.overview.points.length ? "No group matches." : "No task has finished yet."));
+  if (!choices.group)
+    fill($("group"), el("p.empty", run.overview.points.length ? "No group matches." : "No task has finished yet."));
   if (query.search && (!found.unsearched_in_run || Date.now() > chartedAt + CHART_INTERVAL_MS)) {
     chartedAt = Date.now();
     loadCharts();
@@ -140,7 +160,8 @@ export function refreshList(hasChanged) {
   showFilters();
   isOutOfDate ||= hasChanged;
   const rows = $("rows");
-  const isInUse = listed?.rows.length && (page.through || rows.scrollTop || rows.matches(":hover, :focus-within, :has(.held)"));
+  const isInUse =
+    listed?.rows.length && (page.through || rows.scrollTop || rows.matches(":hover, :focus-within, :has(.held)"));
   if (hasFailed || (isOutOfDate && !isInUse)) load();
   else $("newer").hidden = !isOutOfDate;
 }
@@ -161,7 +182,10 @@ $("clear").onclick = () => choose(none([...FILTERS, "measure"]), true);
 $("columns").onclick = ({ target: { value: sort } }) => {
   if (!sort) return;
   // The lowest rewards are the ones that are looked for, and so are the longest replies and the latest steps.
-  const ascending = sort === (choices.sort ?? "position") ? !choices.ascending : ["reward", "reward_after", "outcome", "taskset"].includes(sort);
+  const ascending =
+    sort === (choices.sort ?? "position")
+      ? !choices.ascending
+      : ["reward", "reward_after", "outcome", "taskset"].includes(sort);
   choose({ sort, ascending, group: null });
 };
 $("newer").onclick = () => turnTo(0, null);

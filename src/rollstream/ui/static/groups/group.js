@@ -1,10 +1,10 @@
 // The chosen group: its task, how that task did each time that it came up, and its samples.
 
-import { LONG_TIMEOUT_MS, get } from "./api.js";
-import { $, el, fill, option, set } from "./dom.js";
+import { LONG_TIMEOUT_MS, get } from "../api.js";
+import { $, el, fill, option, set } from "../dom.js";
 import { HINT, message, sample, tokenKey } from "./episode.js";
-import { distinguishing, number } from "./format.js";
-import { asLink, choices, choose, onChoice, run } from "./state.js";
+import { distinguishing, number } from "../format.js";
+import { asLink, choices, choose, onChoice, run } from "../state.js";
 
 const VIEWS = { both: "Conversation and tokens", conversation: "Conversation", tokens: "Tokens" };
 let shown = null;
@@ -14,11 +14,18 @@ let needsLoad = true;
 function history(group, format) {
   if (group.history.length < 2) return null;
   const rewards = group.history.map((row) => row.reward).filter(Number.isFinite);
-  const [low, high] = [Math.min(0, ...rewards), Math.max(...rewards, 1e-9)];
+  const [low, high] = [Math.min(0, ...rewards), Math.max(1, ...rewards)];
   const visits = group.history.map((row) => {
-    const when = [row.epoch !== null && `epoch ${row.epoch + 1}`, row.step !== null && `step ${number(row.step)}`].filter(Boolean);
+    const when = [
+      row.epoch !== null && `epoch ${row.epoch + 1}`,
+      row.step !== null && `step ${number(row.step)}`,
+    ].filter(Boolean);
     const outcome = !["delivered", "evaluated"].includes(row.outcome) && el(`span.pill.${row.outcome}`, row.outcome);
-    const link = el("a.visit", el("span.quiet", when.join(", ") || row.batch), el("span", row.reward !== null && el("b", format(row.reward)), outcome));
+    const link = el(
+      "a.visit",
+      el("span.quiet", when.join(", ") || row.batch),
+      el("span", row.reward !== null && el("b", format(row.reward)), outcome),
+    );
     link.style.setProperty("--filled", row.reward === null ? 0 : (row.reward - low) / (high - low));
     link.classList.toggle("chosen", row.position === group.position);
     return asLink(link, { group: row.position });
@@ -32,18 +39,32 @@ function heading(group, format) {
     group.taskset && `set ${group.taskset}`,
     epoch !== null && `epoch ${epoch + 1}`,
     step !== null && `step ${number(step)}`,
-    reward !== null && (after === null ? `mean reward ${format(reward)}` : `mean reward ${format(reward)} before operators, ${format(after)} after`),
+    reward !== null &&
+      (after === null
+        ? `mean reward ${format(reward)}`
+        : `mean reward ${format(reward)} before operators, ${format(after)} after`),
   ];
   return el(
     "div.title",
-    el("h2", `Task ${group.task}`, el("span.quiet", ` of batch ${group.batch}`, facts.filter(Boolean).map((fact) => ` · ${fact}`))),
+    el(
+      "h2",
+      `Task ${group.task}`,
+      el(
+        "span.quiet",
+        ` of batch ${group.batch}`,
+        facts.filter(Boolean).map((fact) => ` · ${fact}`),
+      ),
+    ),
     group.superseded && el("span.pill.stale", "superseded"),
     el(`span.pill.${group.outcome}`, group.outcome),
   );
 }
 
 function chooser(name, label, options) {
-  const select = el("select", Object.entries(options).map(([value, text]) => option(value, text)));
+  const select = el(
+    "select",
+    Object.entries(options).map(([value, text]) => option(value, text)),
+  );
   if (Object.hasOwn(options, choices[name])) select.value = choices[name];
   return el("label", `${label} `, set(select, { name, onchange: () => choose({ [name]: select.value }) }));
 }
@@ -53,7 +74,9 @@ function show() {
   const group = shown;
   const { experiences = [], messages = [], rewards } = group;
   const mean = distinguishing([group.reward, group.reward_after, ...group.history.map((row) => row.reward)]);
-  const versions = [...new Set(experiences.flatMap((one) => [...new Set(one.versions)]))].filter((version) => version >= 0);
+  const versions = [...new Set(experiences.flatMap((one) => [...new Set(one.versions)]))].filter(
+    (version) => version >= 0,
+  );
   const context = {
     view: Object.hasOwn(VIEWS, choices.view) ? choices.view : "both",
     colour: choices.colour,
@@ -72,16 +95,30 @@ function show() {
     group.outcome === "retried" && el("p.note", "This attempt died, and the task was then retried."),
     group.traceback && el("pre", group.traceback),
     history(group, mean),
-    el("div.prompt", messages.map(message), group.reference !== null && group.reference !== undefined && message({ role: "reference", content: group.reference })),
-    unstored && el("p.quiet", `Its samples are not kept. Their rewards were ${rewards.map(distinguishing(rewards)).join(", ")}.`),
+    el(
+      "div.prompt",
+      messages.map(message),
+      group.reference !== null &&
+        group.reference !== undefined &&
+        message({ role: "reference", content: group.reference }),
+    ),
+    unstored &&
+      el("p.quiet", `Its samples are not kept. Their rewards were ${rewards.map(distinguishing(rewards)).join(", ")}.`),
     group.note && el("p.note", group.note),
     experiences.length > 0 && [
-      el(`div.answers.${context.view}`, experiences.map((experience) => sample(experience, context))),
+      el(
+        `div.answers.${context.view}`,
+        experiences.map((experience) => sample(experience, context)),
+      ),
       more,
       el(
         "div.key",
         chooser("view", "Show", VIEWS),
-        context.view !== "conversation" && [chooser("colour", "Colour by", { logprob: "logprob", version: "version" }), tokenKey(context), context.readout],
+        context.view !== "conversation" && [
+          chooser("colour", "Colour by", { logprob: "logprob", version: "version" }),
+          tokenKey(context),
+          context.readout,
+        ],
       ),
     ],
   );
@@ -91,7 +128,9 @@ async function loadMore(button) {
   const group = shown;
   button.disabled = true;
   try {
-    group.experiences.push(...(await get(`outcomes/${group.position}`, { skip: group.experiences.length }, LONG_TIMEOUT_MS)).experiences);
+    group.experiences.push(
+      ...(await get(`outcomes/${group.position}`, { skip: group.experiences.length }, LONG_TIMEOUT_MS)).experiences,
+    );
     if (group === shown) keepingScroll(show);
   } catch (error) {
     fill(button, `Try again: ${error.message}`).disabled = false;

@@ -3,8 +3,8 @@
 // A line has a `label`, a `colour` and `points`, and may be `dashed`, `ofParent` or `exact` (never smoothed). A point has
 // `x`, `y`, the `from` and `to` that it covers on the horizontal axis, and may have a `low`, a `high` and an `error`.
 
-import { set, svg } from "./dom.js";
-import { duration, number } from "./format.js";
+import { set, svg } from "../dom.js";
+import { duration, number } from "../format.js";
 
 const HEIGHT = 150;
 const PAD = { right: 10, top: 8, bottom: 20 };
@@ -35,8 +35,12 @@ function levelsOf(values) {
 
 function ticksOf(axis, [first, last], width) {
   const rough = (last - first) / Math.max(2, Math.floor(width / (axis === "step" && last < 1000 ? 34 : 56)));
-  const step = axis === "step" ? Math.max(1, roundStep(rough)) : (TIME_STEPS.find((one) => one >= rough) ?? roundStep(rough));
-  return multiples(step, Math.ceil(first / step), Math.floor(last / step)).map((x) => [x, axis === "step" ? number(x) : duration(x)]);
+  const step =
+    axis === "step" ? Math.max(1, roundStep(rough)) : (TIME_STEPS.find((one) => one >= rough) ?? roundStep(rough));
+  return multiples(step, Math.ceil(first / step), Math.floor(last / step)).map((x) => [
+    x,
+    axis === "step" ? number(x) : duration(x),
+  ]);
 }
 
 // Return an exponential moving average, corrected so that it does not start from 0.
@@ -50,13 +54,19 @@ function smoothed(points, smoothing) {
 
 function drawLine(line, x, y, smoothing) {
   const { points } = line;
-  const path = (some, key = "y") => some.map((point) => `${x(point.x).toFixed(1)},${y(point[key]).toFixed(1)}`).join(" ");
+  const path = (some, key = "y") =>
+    some.map((point) => `${x(point.x).toFixed(1)},${y(point[key]).toFixed(1)}`).join(" ");
   const isSmoothed = smoothing > 0 && !line.exact && points.length > 2;
   const hasBand = points.some((point) => point.low < point.high);
-  const bars = points.filter((point) => point.error).map((point) => {
-    const [middle, top, bottom] = [x(point.x), y(point.y + point.error), y(point.y - point.error)];
-    return svg("path", { class: "error", d: `M${middle},${top}V${bottom}M${middle - 3},${top}h6M${middle - 3},${bottom}h6` });
-  });
+  const bars = points
+    .filter((point) => point.error)
+    .map((point) => {
+      const [middle, top, bottom] = [x(point.x), y(point.y + point.error), y(point.y - point.error)];
+      return svg("path", {
+        class: "error",
+        d: `M${middle},${top}V${bottom}M${middle - 3},${top}h6M${middle - 3},${bottom}h6`,
+      });
+    });
   const hasDots = points.length <= MOST_DOTS && !isSmoothed;
   return svg(
     "g",
@@ -87,15 +97,21 @@ export function plot(lines, { axis, domain, width, smoothing, marks, picked, lab
   const ticks = ticksOf(axis, domain, right - left).map(([value, text]) =>
     svg("text", { x: x(value), y: HEIGHT - 4, "text-anchor": x(value) > width - 20 ? "end" : "middle" }, text),
   );
-  const marked = marks.filter((mark) => mark.x >= domain[0] && mark.x <= domain[1]).map((mark) => {
-    const isLate = x(mark.x) > right - 50;
-    return svg(
-      "g",
-      { class: "mark" },
-      svg("line", { x1: x(mark.x), x2: x(mark.x), y1: PAD.top, y2: bottom }),
-      svg("text", { x: x(mark.x) + (isLate ? -4 : 4), y: bottom - 4, "text-anchor": isLate ? "end" : "start" }, mark.label),
-    );
-  });
+  const marked = marks
+    .filter((mark) => mark.x >= domain[0] && mark.x <= domain[1])
+    .map((mark) => {
+      const isLate = x(mark.x) > right - 50;
+      return svg(
+        "g",
+        { class: "mark" },
+        svg("line", { x1: x(mark.x), x2: x(mark.x), y1: PAD.top, y2: bottom }),
+        svg(
+          "text",
+          { x: x(mark.x) + (isLate ? -4 : 4), y: bottom - 4, "text-anchor": isLate ? "end" : "start" },
+          mark.label,
+        ),
+      );
+    });
   const band = svg("rect", { class: "picked", y: PAD.top, height: bottom - PAD.top });
   const showBand = (from, to) => {
     band.setAttribute("x", inside(Math.min(from, to)) - 1);
@@ -104,7 +120,16 @@ export function plot(lines, { axis, domain, width, smoothing, marks, picked, lab
   if (picked && picked[1] >= domain[0] && picked[0] <= domain[1]) showBand(x(picked[0]), x(picked[1]));
   const cursor = svg("line", { class: "cursor", x1: -9, x2: -9, y1: PAD.top, y2: bottom });
   const drawn = [...lines].reverse().map((line) => drawLine(line, x, y, smoothing));
-  const image = svg("svg", { width, height: HEIGHT, role: "img", "aria-label": label }, band, grid, ticks, marked, drawn, cursor);
+  const image = svg(
+    "svg",
+    { width, height: HEIGHT, role: "img", "aria-label": label },
+    band,
+    grid,
+    ticks,
+    marked,
+    drawn,
+    cursor,
+  );
 
   const pixelOf = (event) => event.clientX - image.getBoundingClientRect().left;
   const least = (items, cost) => items.reduce((best, item) => (cost(item) < cost(best) ? item : best));
@@ -124,10 +149,19 @@ export function plot(lines, { axis, domain, width, smoothing, marks, picked, lab
     if (start === null) return;
     const [end, height] = [pixelOf(event), event.clientY - image.getBoundingClientRect().top];
     const ends = Math.abs(end - start) < LEAST_DRAG ? [end, end] : [Math.min(start, end), Math.max(start, end)];
-    const [first, last] = ends.map((pixel) => nearest(own.flatMap((line) => line.points), pixel));
+    const [first, last] = ends.map((pixel) =>
+      nearest(
+        own.flatMap((line) => line.points),
+        pixel,
+      ),
+    );
     const distance = (point) => 10 * Math.abs(x(point.x) - x(first.x)) + Math.abs(y(point.y) - height);
     start = null;
-    onPick(first, last, least(own, (line) => distance(nearest(line.points, x(first.x)))));
+    onPick(
+      first,
+      last,
+      least(own, (line) => distance(nearest(line.points, x(first.x)))),
+    );
   };
   image.onpointercancel = () => (start = null);
   image.onpointerleave = () => onPoint(null);
