@@ -36,7 +36,7 @@ _encode = msgspec.msgpack.Encoder(enc_hook=repr, order="deterministic").encode
 
 
 @dataclass(frozen=True)
-class _Use:
+class _UsedTask:
     """One use of a task, by a step that the rewind keeps."""
 
     outcome: Outcome
@@ -69,7 +69,7 @@ class UsedTasks:
         self._batches = [batch for batch in batches if batch.submitted.stage == self.stage]
         began = next((batch.submitted.position for batch in self._batches if batch.outcomes), 0)
         self.steps_before_stage = sum(sealed.position < began for sealed in lineage.steps) if self.stage else 0
-        self._uses: dict[str, list[_Use]] = defaultdict(list)
+        self._uses: dict[str, list[_UsedTask]] = defaultdict(list)
         self._first_epochs: dict[str, int] = {}
         """For each task set, the first epoch that the rewind has left unfinished."""
         self._read_batches()
@@ -81,7 +81,7 @@ class UsedTasks:
             rewinds = bisect_left(self._rewinds, batch.submitted.position)
             for outcome in batch.outcomes.values():
                 if (picked := sets.get(outcome.summary.taskset or "")) and outcome.summary.row is not None:
-                    self._uses[picked.name].append(_Use(outcome, picked))
+                    self._uses[picked.name].append(_UsedTask(outcome, picked))
                     last_used[picked.name] = rewinds, picked.epoch
             if batch.size + batch.dead < batch.submitted.size:
                 for picked in sets.values():
@@ -147,7 +147,7 @@ class UsedTasks:
         return await asyncio.to_thread(move)
 
     async def _rows_of(
-        self, uses: Sequence[_Use], source: TaskSource, open_set: Callable[[TaskSetConfig], TaskCache]
+        self, uses: Sequence[_UsedTask], source: TaskSource, open_set: Callable[[TaskSetConfig], TaskCache]
     ) -> dict[int, int]:
         """Return the row that each of these tasks has now, if it has one, by its outcome's position."""
 

@@ -2,13 +2,18 @@
 
 import json
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
+import rollstream as rs
 from tests.support.command import in_background, read_jsonl, rollstream, write_jsonl
 from tests.support.toy import EXAMPLES, toy_tasks
 
@@ -86,3 +91,14 @@ def test_a_fork_with_another_n_has_its_own_steps_and_both_runs_survive_a_kill(to
         steps = [row["step"] for row in read_jsonl(tmp_path / f"{later_n}.jsonl")]
         expected = [GROUPS * (8 if step <= FORKED_AT else later_n) for step in range(1, STEPS + 1)]
         assert [steps.count(step) for step in range(1, STEPS + 1)] == expected
+
+    # The weights of the last step are still there, so a fork from it generates with them and needs no trainer.
+    rollstream("fork", child, longer := tmp_path / "longer.yaml", "--step", STEPS, "tasks.epochs=2")
+    weights = torch.load(tmp_path / "child" / "trainer.pt", weights_only=True)["model"]
+    shutil.rmtree(tmp_path / "child")
+    with rs.start(longer) as run:
+        step = next(run.reader().steps(timeout=120))
+    (model := AutoModelForCausalLM.from_pretrained(run.config.engine.model)).load_state_dict(weights)
+    batch = step.to_torch()
+    logprobs = runpy.run_path(EXAMPLES / "train.py")["action_logprobs"](model, batch, 1.0)
+    assert step.number == STEPS + 1 and (logprobs - batch["logprobs"][batch["action_mask"]]).abs().max() < 1e-3

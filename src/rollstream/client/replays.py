@@ -13,9 +13,9 @@ def warn_of_replay(step: Step, handed: int) -> None:
     """Warn of the first replayed step. `handed` is the last step that was handed out before."""
     span = f"steps {step.number} to {handed} are" if handed > step.number else f"step {step.number} is"
     log.warning(
-        "%s replayed from before this trainer's checkpoint was loaded: the rollouts are old, so their rewards do not "
-        "show what the present weights can do (see `step.replayed`). To have them generated anew, call "
-        "`load_state_dict(state, replay=False)`. %s. To keep this run as it is, use `rollstream fork`",
+        "%s replayed (see `step.replayed`): the rollouts are from before this trainer went back or restarted, so their "
+        "rewards do not show what its present weights do. To have them generated anew, call "
+        "`load_state_dict(state, replay=False)`. %s. To branch off and keep this run, use `rollstream fork`",
         span,
         _START_OVER,
     )

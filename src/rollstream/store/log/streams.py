@@ -37,7 +37,7 @@ class CursorId(NamedTuple):
     token: str
 
 
-class Cursor(NamedTuple):
+class RankCursor(NamedTuple):
     """Where one rank of a reader stands."""
 
     step: int
@@ -178,7 +178,7 @@ class Log:
         awaited: int = 0,
         handed: int = 0,
         no_replay: bool = False,
-    ) -> Cursor:
+    ) -> RankCursor:
         """Advance a reader's cursor, and return it.
 
         With `claim`, this process takes the rank over and may set the cursor anywhere. The previous owner's next move
@@ -194,4 +194,4 @@ class Log:
                 "or the run has been rewound or restored from the archive: to go on, open it again and load its saved "
                 "state"
             )
-        return Cursor(*cursor)
+        return RankCursor(*cursor)
