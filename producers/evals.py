@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 
 from rollstream.config.tasks import SourceConfig
-from rollstream.monitoring.due_evals import due_version, outstanding
 from rollstream.producers.checkpoint import PlannedBatch
 from rollstream.wire.batch_ids import eval_batch_id
-
-__all__ = ["due_version", "outstanding", "plan_batches"]
 
 
 def plan_batches(source: SourceConfig, size: int, version: int) -> Iterator[PlannedBatch]:

@@ -18,6 +18,7 @@ import msgspec
 from rollstream.config import Config
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError, RollstreamError
+from rollstream.monitoring.due_evals import due_version
 from rollstream.producers import evals
 from rollstream.producers.checkpoint import FeederState, PlannedBatch
 from rollstream.producers.curriculum.mixing import Mix, TaskSource, selector_class
@@ -201,7 +202,7 @@ class Feeder:
         await self._checkpoint.save(msgspec.to_builtins(self._state))
 
     async def _plan_evals(self, ledger: Ledger) -> list[PlannedBatch]:
-        version = await evals.due_version(self._config, self._store, ledger, self._state.evaluated)
+        version = await due_version(self._config, self._store, ledger, self._state.evaluated)
         if version is None or not self._config.eval:
             return []
         planned: list[PlannedBatch] = []

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from rollstream.cli.handlers.eval_plan import eval_config
+from rollstream.monitoring.due_evals import outstanding
 from rollstream.monitoring.reduce import reduce
 from rollstream.monitoring.scores import score
-from rollstream.producers.evals import outstanding
 from rollstream.producers.feeder import run_feeder
 from tests.support.command import SHARED, read_jsonl, write_jsonl
 from tests.support.rig import tasks

@@ -12,7 +12,7 @@ from rollstream.cli.display.summary import summary
 from rollstream.cli.display.tracking import track
 from rollstream.config import Config
 from rollstream.errors import InputError, RollstreamError
-from rollstream.producers.evals import outstanding
+from rollstream.monitoring.due_evals import outstanding
 from rollstream.stack.preflight import warn_if_no_gpu_is_left
 from rollstream.stack.stack import Stack, running
 from rollstream.store.log.archive import Archive
