@@ -158,7 +158,7 @@ async def test_a_search_reads_a_part_for_each_request_and_finds_ids_prompts_and_
     rig, dashboard, workflow, monkeypatch
 ):
     monkeypatch.setattr("rollstream.ui.index.search._CHUNK_GROUPS", 4)
-    monkeypatch.setattr("rollstream.ui.index.search._SECONDS_PER_REQUEST", 0)
+    monkeypatch.setattr("rollstream.ui.index.search._SECONDS_FOR_FIRST_REQUEST", 0)
     started = await rig(workflow=workflow, engine={"args": {"replies": ["\\boxed{Ä}"]}}, sampling={"max_tokens": 20})
     await started.roll([Task(id="7", prompt="Straße nach 北京"), Task(id="17", prompt="?")], batch_id="train-1")
     await started.history.flush(timeout=60)

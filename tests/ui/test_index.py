@@ -187,6 +187,11 @@ def test_the_list_is_filtered_and_sorted_with_what_has_no_value_last(journal):
     assert journal.listed(min_step=2) == [*"cb"] and journal.listed(through=1) == ["a"]
 
 
+def test_a_shaped_group_of_release_0_1_has_both_rewards(journal):
+    journal.step(journal.outcome(rewards=[0.25], metrics={"raw_reward": 0.25, "shaping": -0.5}))
+    assert journal.listed("reward_after") == [-0.25] and journal.curve("reward_after_operators") == {None: {1: -0.25}}
+
+
 def test_a_task_is_followed_across_epochs_and_not_into_another_set(journal):
     for epoch, name in enumerate(["delivered", "dead", "filtered"]):
         sets = [("a", "0"), ("b", "0")] if epoch else [("a", "0")]

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -38,6 +38,8 @@ class View:
         self._config = config
         self._pass_reward = config.eval.pass_reward if config.eval else 1.0
         self._run: OpenRun | None = None
+        self._closed = asyncio.Event()
+        """Set when `_run` is closed."""
         self._run_id = ""
         self._saved_config: dict[str, Any] | None = None
         self._error: str | None = None
@@ -53,12 +55,13 @@ class View:
             self._run_id, self._index, self._gap = run.store.id, OutcomeIndex(self._pass_reward), ""
             self._parent = None
         self._saved_config = await Checkpoint(run.store.client, None, "config").read_hash()
-        self._run, self._error = run, None
+        self._run, self._closed, self._error = run, asyncio.Event(), None
         self._was_stopping &= not run.stopped
         try:
             await race(self._keep_indexing(run), self._keep_indexing_parent(run), self._until_replaced(run))
         finally:
             self._run = None
+            self._closed.set()
 
     def set_unavailable(self, error: RollstreamError) -> None:
         """Record why the run cannot be opened, for the page to show."""
@@ -136,7 +139,14 @@ class View:
         return index
 
     async def status(self) -> RunStatus:
-        return await status(self._open_run.store, stopped=self._open_run.stopped)
+        run, closed = self._open_run, self._closed
+
+        async def until_closed() -> NoReturn:
+            await closed.wait()
+            raise UnavailableError(_OPENING)
+
+        # A request would otherwise go on waiting for the Redis of a stack that has stopped, and report that as a fault.
+        return await race(until_closed(), status(run.store, stopped=run.stopped))
 
     async def overview(self) -> dict[str, Any]:
         """Return the run's status, and what the page needs to know before it asks for curves and lists."""

@@ -14,6 +14,15 @@ TOKENS = "tokens:sum"
 _DROPS = ("filtered", "stale", "cancelled", "dead")
 
 
+def reward_after_operators(outcome: Outcome) -> float | None:
+    """Return a delivered group's mean reward after the operators, or None if they did not change it."""
+    summary = outcome.summary
+    if summary.reward_after_operators is None and outcome.offset and "raw_reward" in summary.metrics:
+        # Release 0.1 did not record this reward, but the metrics of `shape` add up to it.
+        return summary.metrics["raw_reward"] + change if (change := summary.metrics.get("shaping")) else None
+    return summary.reward_after_operators
+
+
 def measures_of(outcome: Outcome) -> dict[str, Measure]:
     """Return an outcome's measures by name. Metrics are of delivered groups only, as in `step.metrics`."""
     summary, rewards = outcome.summary, outcome.summary.rewards
@@ -30,7 +39,7 @@ def measures_of(outcome: Outcome) -> dict[str, Measure]:
         return found
     found["groups:sum"] = 1, 1
     if rewards:
-        after = summary.reward_after_operators
+        after = reward_after_operators(outcome)
         found["reward"] = reward = found["reward_with_dropped"]
         found["reward_after_operators"] = reward if after is None else (after, 1)
         found["reward:min"], found["reward:max"] = (min(rewards), 1), (max(rewards), 1)

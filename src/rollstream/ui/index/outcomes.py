@@ -18,7 +18,7 @@ import msgspec
 
 from rollstream.errors import UnavailableError
 from rollstream.monitoring.scores import EvalScores
-from rollstream.ui.index.measures import TOKENS, Measure, MeasureTotals, combine, measures_of
+from rollstream.ui.index.measures import TOKENS, Measure, MeasureTotals, combine, measures_of, reward_after_operators
 from rollstream.ui.index.timeline import Timeline
 from rollstream.util.logs import redact
 from rollstream.wire.batch_ids import eval_key
@@ -175,7 +175,7 @@ class OutcomeIndex:
                 *(taskset, summary.row, epoch, task.removeprefix(f"{taskset}/")),
                 f"{task}\n{outcome.batch}\n{taskset}\n{reason}".casefold(),
                 fmean(summary.rewards) if summary.rewards else None,
-                summary.reward_after_operators,
+                reward_after_operators(outcome),
                 summary.tokens / summary.samples if summary.samples else None,
                 *(summary.oldest_version, step),
             ),

@@ -19,7 +19,9 @@ from rollstream.wire import decode_group
 from rollstream.wire.codec import Payload
 from rollstream.wire.journal import Outcome
 
-_SECONDS_PER_REQUEST = 0.5
+_SECONDS_PER_REQUEST = 1.5
+_SECONDS_FOR_FIRST_REQUEST = 0.25
+"""The first request is short, so that the page answers at once while a search is being typed."""
 _SEARCHES_KEPT = 8
 _CHUNK_GROUPS = 512
 _CHUNK_BYTES = 8 << 20
@@ -34,8 +36,8 @@ async def advance(index: OutcomeIndex, run: OpenRun, query: GroupQuery) -> dict[
     counts those that pass and could not be read.
     """
     whole_run = GroupQuery(search=query.search, superseded=query.superseded, through=query.through)
-    deadline = time.monotonic() + _SECONDS_PER_REQUEST
-    await index.call(_register, query.search)
+    is_new = await index.call(_register, query.search)
+    deadline = time.monotonic() + (_SECONDS_FOR_FIRST_REQUEST if is_new else _SECONDS_PER_REQUEST)
     for scope in (query, whole_run):
         before = 2**62
         while rows := await index.call(_next_chunk, scope, before):
@@ -46,12 +48,15 @@ async def advance(index: OutcomeIndex, run: OpenRun, query: GroupQuery) -> dict[
     return await index.call(_progress, query, whole_run)
 
 
-def _register(index: OutcomeIndex, search: str) -> None:
+def _register(index: OutcomeIndex, search: str) -> bool:
+    """Make a search the latest, forget the oldest if there are too many, and return whether it is new."""
+    is_new = search not in index.searches
     index.searches.pop(search, None)
     index.searches[search] = None
     if len(index.searches) > _SEARCHES_KEPT:
         del index.searches[oldest := next(iter(index.searches))]
         index.db.execute("DELETE FROM searched WHERE search = ?", (oldest,))
+    return is_new
 
 
 def _next_chunk(index: OutcomeIndex, query: GroupQuery, before: int) -> list[sqlite3.Row]:
