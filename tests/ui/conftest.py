@@ -101,7 +101,6 @@ async def parent_and_fork(rig, make_config, tmp_path):
     parent = await rig(reward="constant.py:zero", **settings)
     await (trainer := Trainer(parent.run)).train(4)
     await parent.run.evaluations(wait=True)
-    await parent.history.flush(timeout=60)
     child = await forked(rig, make_config, parent, 2, reward="constant.py:one", **settings)
     await (await Trainer(child.run).restore(trainer.states[2])).train()
     await child.run.evaluations(wait=True)

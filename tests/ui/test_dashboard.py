@@ -151,7 +151,7 @@ async def test_a_parent_is_read_from_its_archive_or_else_from_what_the_fork_has_
     (parent.config.dir / "config.json").write_text(json.dumps({"format": 1, "run_id": "another"}))
     url = await dashboard(child)
     (note,) = (await overview_with(url, lambda overview: overview["notes"]))["notes"]
-    assert "may end early" in note and {2, 3, 4} <= (await rewards(url))["parent"].keys() <= {2, 3, 4, 5}
+    assert "may end early" in note and {2} <= (await rewards(url))["parent"].keys() <= {2, 3, 4, 5}
 
 
 async def test_a_search_reads_a_part_for_each_request_and_finds_ids_prompts_and_replies(

@@ -10,6 +10,7 @@ from rollstream import Task
 from tests.support.browser import browser_page, opened
 from tests.support.rig import tasks
 from tests.support.scripted import CALL, script, user_file
+from tests.support.training import Trainer, write_rows
 
 pytestmark = pytest.mark.system
 
@@ -170,8 +171,18 @@ async def test_a_fork_is_drawn_over_its_parent_and_lists_only_its_own_groups(par
         await expect(legend(page, "evals")).to_contain_text("step 3held 1.000 ± 0.000")
         await expect(legend(page, "evals").locator(".parent")).to_have_text("0.000 ± 0.000")
         await expect(page.locator("a.row .reward")).to_have_text(["1", "1"])
+
+
+async def test_what_a_rewind_has_superseded_is_listed_only_on_request(rig, dashboard, tmp_path):
+    rows = {"path": write_rows(tmp_path / "rows.jsonl", range(6)), "batch_size": 2}
+    started = await rig(tasks=rows, training={"groups_per_step": 2, "max_staleness": 0})
+    await (trainer := Trainer(started.run)).train()
+    await (await Trainer(started.run).restore(trainer.states[1], replay=False)).train()
+    async with opened(await dashboard(started)) as page:
+        await expect(page.locator("a.row .step")).to_have_text([*"332211"])
+        await expect(page.locator('[data-chart="length"] .mark')).to_have_text("rewind")
         await page.check("[name=superseded]")
-        await expect(page.locator("a.row .reward")).to_have_text(["0", "0"])
+        await expect(page.locator("a.row .step")).to_have_text([*"3322"])
         await expect(page.locator("#group .title").first).to_contain_text("superseded")
 
 
