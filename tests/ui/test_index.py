@@ -173,6 +173,16 @@ def test_a_retried_task_is_dead_in_no_list_and_no_curve(journal):
     assert journal.listed(outcome="retried") == ["t"]
 
 
+def test_a_task_that_died_before_a_fork_and_is_picked_again_is_not_dead(journal):
+    picked_again, _ = journal.outcome("dead", task="again"), journal.outcome("dead", task="still", batch="ended")
+    journal.step(journal.outcome(task="other", rewards=[1]))
+    curve = journal.curve("dead")
+    journal.add(Rewound, step=1, batches=[BatchRewind("b", dead=[picked_again.seq], withdrawn=True)])
+
+    assert [row["task"] for row in lists.dead(journal.index)] == journal.listed(outcome="dead") == ["still"]
+    assert journal.listed(outcome="retried") == ["again"] and journal.curve("dead") == curve
+
+
 def test_the_list_is_filtered_and_sorted_with_what_has_no_value_last(journal):
     journal.step(journal.outcome(task="a", tokens=30, rewards=[0.5], taskset="x", metrics={'odd "name"': 2}))
     journal.outcome("dead", task="b")

@@ -305,6 +305,11 @@ class OutcomeIndex:
             "UPDATE outcomes SET superseded = 1 WHERE kind = 'eval' AND batch IN (SELECT value FROM json_each(?))",
             (withdrawn,),
         )
+        # A withdrawn batch's dead tasks are picked again. The steps that are kept keep their figures all the same.
+        self.db.executemany(
+            "UPDATE outcomes SET outcome = 'retried' WHERE outcome = 'dead' AND seq = ? AND NOT superseded",
+            [(seq,) for one in rewound.batches for seq in one.dead],
+        )
         self.db.execute("DELETE FROM steps WHERE step > ?", (step,))
         self.db.execute("DELETE FROM step_measures WHERE step > ?", (step,))
         self.rewinds.append((msgspec.structs.replace(rewound, batches=[]), self._seconds))
