@@ -197,6 +197,12 @@ def test_the_list_is_filtered_and_sorted_with_what_has_no_value_last(journal):
     assert journal.listed(min_step=2) == [*"cb"] and journal.listed(through=1) == ["a"]
 
 
+@pytest.mark.parametrize(("rewards", "mean"), [([0.1] * 3, 0.1), ([0.7] * 3, 0.7), ([0.1, 0.2], 0.15)])
+def test_a_reward_filter_takes_in_its_bounds(journal, rewards, mean):
+    journal.outcome(rewards=rewards)
+    assert journal.listed(min_reward=mean, max_reward=mean) == ["t"]
+
+
 def test_a_shaped_group_of_release_0_1_has_both_rewards(journal):
     journal.step(journal.outcome(rewards=[0.25], metrics={"raw_reward": 0.25, "shaping": -0.5}))
     assert journal.listed("reward_after") == [-0.25] and journal.curve("reward_after_operators") == {None: {1: -0.25}}

@@ -71,6 +71,11 @@ ALL_SETS = -1
 _decode_measures = msgspec.json.Decoder(dict[int, tuple[float, float]]).decode
 
 
+def _rounded(mean: float) -> float:
+    """Drop a mean's rounding error, or else a filter for 0.7 would miss three rewards of 0.7."""
+    return float(f"{mean:.14g}")
+
+
 class IndexFailedError(UnavailableError):
     """The index's file could not be written or read, so the index must be built again."""
 
@@ -174,7 +179,7 @@ class OutcomeIndex:
                 *(task, outcome.batch, outcome.kind, outcome.outcome, reason),
                 *(taskset, summary.row, epoch, task.removeprefix(f"{taskset}/")),
                 f"{task}\n{outcome.batch}\n{taskset}\n{reason}".casefold(),
-                fmean(summary.rewards) if summary.rewards else None,
+                _rounded(fmean(summary.rewards)) if summary.rewards else None,
                 reward_after_operators(outcome),
                 summary.tokens / summary.samples if summary.samples else None,
                 *(summary.oldest_version, step),
