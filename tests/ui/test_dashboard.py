@@ -192,6 +192,20 @@ def test_a_search_counts_the_samples_that_have_all_its_words():
     assert {search: share_matching(terms_of(search), "", group) for search in wanted} == wanted
 
 
+def test_a_search_finds_what_a_tool_was_called_with_and_not_the_keys_around_it():
+    def found(arguments, search):
+        call = {"id": "1", "type": "function", "function": {"name": "python", "arguments": arguments}}
+        messages = [*task.messages, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        group = Group(
+            batch_id="b", task=task, experiences=[Experience(response_ids=[], logprobs=[], messages=messages)]
+        )
+        return share_matching(terms_of(f"reply:{search}"), "", group)
+
+    task, code = Task(prompt="?"), {"code": 'print("hi")'}
+    assert found(code, 'print("hi")') and found(code, r"print(\"hi\")") and found(json.dumps(code), r"print(\"hi\")")
+    assert found(code, "python") and not any(found(code, key) for key in ("function", "type", "name", "arguments"))
+
+
 async def test_the_tokenizer_is_that_of_the_run_and_remote_code_is_not_the_runs_to_allow(rig, dashboard, monkeypatch):
     loaded = []
     monkeypatch.setattr("rollstream.ui.tokenizers.load_tokenizer", lambda *given: loaded.append(given))

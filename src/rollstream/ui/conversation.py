@@ -1,13 +1,13 @@
 """Describes an experience as a conversation, and divides its tokens among the turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from rollstream.rendering.formats.registry import THOUGHT_MARKERS
-from rollstream.ui.index.search_terms import text_of
+from rollstream.ui.index.search_terms import calls_of, text_of
 from rollstream.wire import Experience, Message, Task
 from rollstream.wire.experience import peek_messages
 
@@ -20,10 +20,9 @@ def shown_message(message: Message) -> ShownMessage:
     reasoning = text_of(message.get("reasoning_content"))
     if role == "assistant" and not reasoning:
         reasoning, content = _split_thought(content)
-    calls = message.get("tool_calls")
     extras = {
         "reasoning": reasoning,
-        "calls": [_shown_call(call) for call in calls] if isinstance(calls, list | tuple) else None,
+        "calls": [{name: text_of(value) for name, value in call.items()} for call in calls_of(message)],
         "call_id": text_of(message.get("tool_call_id")),
     }
     return {"role": role, "content": content} | {name: value for name, value in extras.items() if value}
@@ -36,12 +35,6 @@ def _split_thought(text: str) -> tuple[str, str]:
         if thought.startswith(opening) or (closed and opening not in thought):
             return thought.removeprefix(opening).strip(), rest.lstrip()
     return "", text
-
-
-def _shown_call(call: object) -> dict[str, str]:
-    fields = call if isinstance(call, Mapping) else {"arguments": call}
-    function = inner if isinstance(inner := fields.get("function"), Mapping) else fields
-    return {"id": text_of(fields.get("id"))} | {name: text_of(function.get(name)) for name in ("name", "arguments")}
 
 
 def conversation(task: Task, experience: Experience) -> list[ShownMessage]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rollstream.errors import InputError
@@ -63,6 +63,21 @@ def text_of(content: object) -> str:
     return json.dumps(content, ensure_ascii=False, default=str)
 
 
+def calls_of(message: Message) -> Iterator[dict[str, object]]:
+    """Yield the `id`, `name` and `arguments` of each tool call of a message."""
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list | tuple) else ():
+        fields = call if isinstance(call, Mapping) else {"arguments": call}
+        function = inner if isinstance(inner := fields.get("function"), Mapping) else fields
+        yield {"id": fields.get("id"), "name": function.get("name"), "arguments": function.get("arguments")}
+
+
 def _all_text(messages: Iterable[Message]) -> str:
-    keys = ("reasoning_content", "content", "tool_calls")
-    return "\n".join(text_of(message[key]) for message in messages for key in keys if message.get(key))
+    parts: list[object] = []
+    for message in messages:
+        parts += message.get("reasoning_content"), message.get("content")
+        for call in calls_of(message):
+            # The arguments are found both as the page shows them, which is as JSON, and as the tool got them.
+            arguments = call["arguments"]
+            parts += call["name"], arguments, *(arguments.values() if isinstance(arguments, Mapping) else ())
+    return "\n".join(text_of(part) for part in parts if part)
