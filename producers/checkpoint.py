@@ -10,7 +10,7 @@ from rollstream.errors import DamagedError
 from rollstream.producers.curriculum.mixing import SetState
 from rollstream.store.tasks.batches import Origin
 from rollstream.wire import Kind
-from rollstream.wire.journal import SetEpoch
+from rollstream.wire.journal import BatchStage, SetEpoch
 
 
 class PlannedBatch(msgspec.Struct, omit_defaults=True):
@@ -20,7 +20,7 @@ class PlannedBatch(msgspec.Struct, omit_defaults=True):
     sets: list[tuple[str, str]]
     """Each task set's name, and its row numbers as ranges such as `0-15 20`."""
     kind: Kind = "train"
-    stage: int = 0
+    stage: BatchStage | None = None
     epochs: list[SetEpoch] = []
 
     @classmethod
@@ -61,6 +61,7 @@ class FeederState(msgspec.Struct):
     stage: int = 0
     stage_start: int = 0
     """The number of steps that came before the current stage."""
+    stage_first_batch: int = 1
     position: int = 0
     """The journal position up to which the selectors have been given feedback."""
     evaluated: int | None = None

@@ -35,7 +35,7 @@ from rollstream.store.recovery.reading import stored_reading
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
 from rollstream.wire.batch_ids import training_batch_id
-from rollstream.wire.journal import Outcome, Record
+from rollstream.wire.journal import BatchStage, Outcome, Record
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ class Feeder:
         state, self._mix = self._state, None
         for key in [key for key in self._caches if key[0] == "train"]:
             self._caches.pop(key).close()
-        state.stage, state.taskset_states = state.stage + 1, []
+        state.stage, state.stage_first_batch, state.taskset_states = state.stage + 1, state.latest_iteration + 1, []
         ledger = await self._store.ledger()
         state.stage_start = ledger.sealed if self._groups_per_step else state.latest_iteration
         state.position = ledger.position
@@ -240,10 +240,11 @@ class Feeder:
     def _pick(self, mix: Mix, capacity: int, tasks: float, batches: float) -> list[PlannedBatch]:
         """Pick batches until `capacity` tasks are planned, without exceeding the limits `tasks` and `batches`."""
         planned: list[PlannedBatch] = []
+        stage = BatchStage(self._state.stage, self._stages[self._state.stage].name, self._state.stage_first_batch)
         while min(capacity, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
             self._state.latest_iteration += 1
             planned.append(batch := PlannedBatch.of(training_batch_id(self._state.latest_iteration), picks))
-            batch.stage, batch.epochs = self._state.stage, [mix.sources[name].epoch() for name in picks]
+            batch.stage, batch.epochs = stage, [mix.sources[name].epoch() for name in picks]
             size = sum(map(len, picks.values()))
             capacity, tasks = capacity - size, tasks - size
         self._stage_submitted = mix.exhausted

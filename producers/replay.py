@@ -104,22 +104,24 @@ class FeederReplay:
                 elif isinstance(record, Submitted) and record.batch == self._next_id():
                     yield await asyncio.to_thread(self._pick, record, sealed)
 
-    async def start_at_rewind(self, ledger: JournalLedger, history: History) -> list[SetProgress]:
-        """Take the state to the rewind that `ledger` ends with, and return where each task set stands there."""
+    async def start_at_rewind(self, ledger: JournalLedger, history: History) -> tuple[int, list[SetProgress]]:
+        """Take the state to the rewind that `ledger` ends with. Returns its stage, and where each task set stands."""
         config, rewound = self._config, ledger.lineage.rewinds[-1]
         evaluated = (eval_key(one.submitted.batch)[1] for one in ledger.kept_evals(rewound.step, is_fork=False))
         self._state = state = FeederState(position=rewound.position, rewound=rewound.position)
         state.evaluated = max((version for version in evaluated if version is not None), default=None)
         if not config.plan:
-            return []
+            return 0, []
         used = await asyncio.to_thread(UsedTasks, ledger, history)
-        state.latest_iteration, state.stage = ledger.last_fed(), min(used.stage, len(config.plan) - 1)
-        state.stage_start = used.steps_before_stage if state.stage else 0
+        state.latest_iteration, state.stage = ledger.last_fed(), used.stage_in(config.plan)
+        state.stage_first_batch = used.stage.first_batch
+        # Without `stages`, `steps` counts from the run's first step.
+        state.stage_start = used.steps_before_stage if config.stages else 0
         if not (config.training and config.training.groups_per_step):
             # A step is then one batch, and the numbers of the withdrawn batches are not used again.
             state.stage_start += state.latest_iteration - rewound.step
         self._mix = await asyncio.to_thread(self._new_mix, state.stage)
-        return await used.apply(self._mix, self._open)
+        return state.stage, await used.apply(self._mix, self._open)
 
     def _next_id(self) -> str:
         return training_batch_id(self._state.latest_iteration + 1)
@@ -142,7 +144,7 @@ class FeederReplay:
             if tasks := self._matching_tasks(batch, stage, submitted):
                 if stage != state.stage:
                     state.stage, state.stage_start, state.position = stage, steps, submitted.position
-                    self._of_stage = set()
+                    state.stage_first_batch, self._of_stage = state.latest_iteration + 1, set()
                 self._mix, state.latest_iteration = mix, state.latest_iteration + 1
                 self._of_stage.add(batch.id)
                 return batch, tasks

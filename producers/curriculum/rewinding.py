@@ -9,14 +9,15 @@ import hashlib
 import json
 import logging
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import msgspec
 
-from rollstream.config.tasks import Columns, TaskSetConfig
+from rollstream.config.tasks import Columns, StageConfig, TaskSetConfig
 from rollstream.errors import InputError
 from rollstream.producers.curriculum.mixing import Mix, TaskSource
 from rollstream.producers.sources.task_cache import TaskCache
@@ -25,7 +26,7 @@ from rollstream.store.recovery.rewind import BatchOutcomes, JournalLedger, tasks
 from rollstream.util.formatting import counted
 from rollstream.wire import Task
 from rollstream.wire.batch_ids import training_batch_number
-from rollstream.wire.journal import Outcome, SetEpoch
+from rollstream.wire.journal import BatchStage, Outcome, SetEpoch
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ class _UsedTask:
     outcome: Outcome
     picked: SetEpoch
     """Where its task set stood when the task was picked."""
+    rewinds: int
+    """How many rewinds came before that."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class SetProgress:
     """How many of its rows that epoch has used."""
     unmatched: int
     """How many used tasks of a set of this name match none of its rows now."""
+    edited: int
+    """How many were recognised by their id or their prompt, and differ otherwise."""
+    is_finished: bool
+    """Whether it has nothing left to run."""
 
 
 class UsedTasks:
@@ -65,10 +72,11 @@ class UsedTasks:
         self._rewinds = [rewound.position for rewound in lineage.rewinds]
         self._mappings = {text for one in lineage.rewinds if one.parent for text in one.parent.task_sets}
         batches = [batch for name, batch in ledger.batches.items() if training_batch_number(name)]
-        self.stage = max((batch.submitted.stage for batch in batches if batch.outcomes), default=0)
-        self._batches = [batch for batch in batches if batch.submitted.stage == self.stage]
+        self.stage = next((_stage_of(batch) for batch in reversed(batches) if batch.outcomes), BatchStage())
+        self._batches = [batch for batch in batches if _stage_of(batch).first_batch == self.stage.first_batch]
         began = next((batch.submitted.position for batch in self._batches if batch.outcomes), 0)
-        self.steps_before_stage = sum(sealed.position < began for sealed in lineage.steps) if self.stage else 0
+        is_first = self.stage.first_batch == 1
+        self.steps_before_stage = 0 if is_first else sum(sealed.position < began for sealed in lineage.steps)
         self._uses: dict[str, list[_UsedTask]] = defaultdict(list)
         self._first_epochs: dict[str, int] = {}
         """For each task set, the first epoch that the rewind has left unfinished."""
@@ -81,7 +89,7 @@ class UsedTasks:
             rewinds = bisect_left(self._rewinds, batch.submitted.position)
             for outcome in batch.outcomes.values():
                 if (picked := sets.get(outcome.summary.taskset or "")) and outcome.summary.row is not None:
-                    self._uses[picked.name].append(_UsedTask(outcome, picked))
+                    self._uses[picked.name].append(_UsedTask(outcome, picked, rewinds))
                     last_used[picked.name] = rewinds, picked.epoch
             if batch.size + batch.dead < batch.submitted.size:
                 for picked in sets.values():
@@ -106,6 +114,15 @@ class UsedTasks:
                 sets[name] = SetEpoch(name, epochs[name], rows=0, digest=-1)
             yield batch, sets
 
+    def stage_in(self, stages: Sequence[StageConfig]) -> int:
+        """Return which of these stages goes on: that of the same name, else of the same sets, else the nearest."""
+
+        def likeness(index: int) -> tuple[bool, bool, int]:
+            has_name = bool(self.stage.name) and stages[index].name == self.stage.name
+            return has_name, any(s.name in self._uses for s in stages[index].tasks), -abs(index - self.stage.index)
+
+        return max(range(len(stages)), key=likeness) if self._uses else 0
+
     async def apply(self, mix: Mix, open_set: Callable[[TaskSetConfig], TaskCache]) -> list[SetProgress]:
         """Take a new mix to where the curriculum stands. `open_set` reads a task set with other settings."""
         renamed = [name for name in self._uses if name not in mix.sources]
@@ -121,66 +138,98 @@ class UsedTasks:
             for use in self._uses.get(earlier, ())
             if source.learns or use.picked.epoch >= self._first_epochs[earlier]
         ]
-        rows = await self._rows_of(uses, source, open_set)
-        found = sorted((use for use in uses if use.outcome.position in rows), key=lambda use: use.outcome.position)
+        rows, edited = await self._rows_of(uses, source, open_set)
+        return await asyncio.to_thread(self._move, source, uses, rows, edited)
 
-        def move() -> SetProgress:
-            names = {use.picked.name for use in found}
-            first = self._first_epochs.get(name, max((self._first_epochs[one] for one in names), default=0))
-            used: dict[int, list[int]] = defaultdict(list, {first: []})
-            for use in found:
-                if use.picked.epoch >= first:
-                    used[use.picked.epoch].append(rows[use.outcome.position])
-                if source.learns and use.outcome.summary.rewards:
-                    source.feedback(rows[use.outcome.position], use.outcome.summary.rewards)
-            if found or first:
-                source.go_on_after(used)
-            unmatched = sum(
-                use.picked.name == name and use.picked.epoch >= first and use.outcome.position not in rows
-                for use in uses
-            )
-            if unmatched:
-                log.info("task set %s has no row for %s that it had used", name, counted(unmatched, "task"))
-            epoch = source.state.epoch
-            return SetProgress(name, epoch, len(source.cache), len(used[epoch]), unmatched)
+    def _move(self, source: TaskSource, uses: Sequence[_UsedTask], rows: Mapping[int, int], edited: int) -> SetProgress:
+        """Take a set to its first unfinished epoch, given the `rows` of the used tasks that it has."""
+        name, first = source.taskset.name, self._first_epoch(source.taskset.name, uses, rows)
+        used: dict[int, list[int]] = defaultdict(list, {first or 0: []})
+        unmatched = 0
+        for use in sorted(uses, key=lambda use: use.outcome.position):
+            is_open = use.picked.epoch >= (self._first_epochs[use.picked.name] if first is None else first)
+            if (row := rows.get(use.outcome.position)) is None:
+                unmatched += is_open and use.picked.name == name
+                continue
+            if is_open:
+                used[0 if first is None else use.picked.epoch].append(row)
+            if source.learns and use.outcome.summary.rewards:
+                source.feedback(row, use.outcome.summary.rewards)
+        if any(used.values()):
+            source.go_on_after(used)
+        if unmatched:
+            log.info("task set %s has no row for %s that it had used", name, counted(unmatched, "task"))
+        epoch = source.state.epoch
+        count = len(used[epoch] if source.learns else set(used[epoch]))
+        is_finished = source.epochs is not None and (epoch, count) >= (source.epochs - 1, len(source.cache))
+        return SetProgress(name, epoch, len(source.cache), count, unmatched, edited, is_finished)
 
-        return await asyncio.to_thread(move)
+    def _first_epoch(self, name: str, uses: Sequence[_UsedTask], rows: Mapping[int, int]) -> int | None:
+        """Return the epoch in which a set goes on from an earlier one, or None if it is new and starts at its first.
+
+        It goes on from the set of its name if it has any of the tasks that were used last, and from another if most.
+        """
+        for earlier in dict.fromkeys(use.picked.name for use in uses):
+            latest = self._uses[earlier][-1].rewinds
+            found = [
+                use.outcome.position in rows for use in uses if (use.picked.name, use.rewinds) == (earlier, latest)
+            ]
+            if sum(found) > (0 if earlier == name else len(found) // 2):
+                return self._first_epochs[earlier]
+        return None
 
     async def _rows_of(
         self, uses: Sequence[_UsedTask], source: TaskSource, open_set: Callable[[TaskSetConfig], TaskCache]
-    ) -> dict[int, int]:
-        """Return the row that each of these tasks has now, if it has one, by its outcome's position."""
-
-        def is_unchanged(picked: SetEpoch, caches: Sequence[TaskCache]) -> bool:
-            return any(cache.digest(picked.rows) == picked.digest for cache in caches)
+    ) -> tuple[dict[int, int], int]:
+        """Return the row that each of these tasks has now, by its outcome's position, and how many were edited."""
 
         def unchanged_rows(caches: Sequence[TaskCache]) -> dict[int, int]:
-            return {u.outcome.position: u.outcome.summary.row or 0 for u in uses if is_unchanged(u.picked, caches)}
+            has_rows = cache(lambda count, digest: any(one.digest(count) == digest for one in caches))
+            same = (use for use in uses if has_rows(use.picked.rows, use.picked.digest))
+            return {use.outcome.position: use.outcome.summary.row or 0 for use in same}
 
         caches = [source.cache]
         if len(rows := await asyncio.to_thread(unchanged_rows, caches)) < len(uses):
             caches += await asyncio.to_thread(list, self._as_ancestors_read(source, open_set))
             rows = await asyncio.to_thread(unchanged_rows, caches)
-        if not (moved := {use.outcome.position: use for use in uses if use.outcome.position not in rows}):
-            return rows
+        if not (moved := [use for use in uses if use.outcome.position not in rows]):
+            return rows, 0
 
         index = await asyncio.to_thread(_index, caches)
-        keys: dict[int, list[bytes]] = {position: [] for position in moved}
-        for position, use in moved.items():
+        contents: dict[int, bytes] = {}
+        prompts: dict[int, bytes] = {}
+        async for outcome, task in tasks_of(self._history, [use.outcome for use in moved if use.outcome.size]):
+            contents[outcome.position], prompts[outcome.position] = _content(task), _prompt(task)
+        tasks_by_prompt = Counter(dict(zip(contents.values(), prompts.values(), strict=True)).values())
+
+        def by_content(use: _UsedTask) -> Sequence[int]:
+            return index.get(contents.get(use.outcome.position, b""), ())
+
+        def by_id_or_prompt(use: _UsedTask) -> Sequence[int]:
             if use.picked.name == source.taskset.name and source.cache.has_ids:
-                keys[position].append(_hash("id", use.outcome.task_id.removeprefix(f"{use.picked.name}/")))
-        async for outcome, task in tasks_of(self._history, [use.outcome for use in moved.values() if use.outcome.size]):
-            keys[outcome.position] = [_content(task), *keys[outcome.position], _prompt(task)]
-        taken = {(use.picked.epoch, rows[use.outcome.position]) for use in uses if use.outcome.position in rows}
-        # Each task takes its surest match before any takes a looser one. Rows that are alike stand for one use each.
-        for choice in range(3):
-            for position, use in moved.items():
-                alike = index.get(keys[position][choice], ()) if choice < len(keys[position]) else ()
-                free = (row for row in alike if source.learns or (use.picked.epoch, row) not in taken)
-                if position not in rows and (row := next(free, None)) is not None:
-                    rows[position] = row
-                    taken.add((use.picked.epoch, row))
-        return rows
+                return index.get(_hash("id", use.outcome.task_id.removeprefix(f"{use.picked.name}/")), ())
+            # An environment's tasks often share their prompt, which then identifies none of them.
+            alike = index.get(prompt := prompts.get(use.outcome.position, b""), ())
+            return alike if len(set(alike)) == tasks_by_prompt[prompt] == 1 else ()
+
+        def by_both(use: _UsedTask) -> Sequence[int]:
+            named = set(by_id_or_prompt(use))
+            return [row for row in by_content(use) if row in named] if named else ()
+
+        def match() -> int:
+            taken = {(use.picked.epoch, rows[use.outcome.position]) for use in uses if use.outcome.position in rows}
+            edited = 0
+            # Each task takes its surest match before any takes a looser one. Equal rows stand for one use each.
+            for candidates in (by_both, by_content, by_id_or_prompt):
+                for use in (use for use in moved if use.outcome.position not in rows):
+                    free = (row for row in candidates(use) if source.learns or (use.picked.epoch, row) not in taken)
+                    if (row := next(free, None)) is not None:
+                        rows[use.outcome.position] = row
+                        taken.add((use.picked.epoch, row))
+                        edited += candidates is by_id_or_prompt and use.outcome.position in contents
+            return edited
+
+        return rows, await asyncio.to_thread(match)
 
     def _as_ancestors_read(
         self, source: TaskSource, open_set: Callable[[TaskSetConfig], TaskCache]
@@ -190,17 +239,21 @@ class UsedTasks:
             settings = json.loads(text)
             taskset = source.taskset.model_copy(update=settings | {"columns": Columns(**settings["columns"])})
             try:
-                if taskset != source.taskset and len(cache := open_set(taskset)) == len(source.cache):
-                    yield cache
+                if taskset != source.taskset and len(theirs := open_set(taskset)) == len(source.cache):
+                    yield theirs
             except InputError:  # Those settings were for other files.
                 continue
+
+
+def _stage_of(batch: BatchOutcomes) -> BatchStage:
+    return batch.submitted.stage or BatchStage()
 
 
 def _index(caches: Sequence[TaskCache]) -> dict[bytes, list[int]]:
     """Return the rows that have each id, content and prompt."""
     index: dict[bytes, list[int]] = defaultdict(list)
-    for cache in caches:
-        for row, task in enumerate(cache):
+    for tasks in caches:
+        for row, task in enumerate(tasks):
             for key in (_hash("id", task.id), _content(task), _prompt(task)):
                 index[key].append(row)
     return index

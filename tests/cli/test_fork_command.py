@@ -35,6 +35,14 @@ def test_the_new_config_is_the_old_one_with_the_changes(config, tmp_path, capsys
     assert "4 of 6 tasks used in epoch 1" in said and "weights: the parent's of step 2" in said
 
 
+def test_it_names_what_differs_from_the_settings_that_the_parent_ran_with(config, tmp_path, capsys):
+    main(config, tmp_path / "late.yaml", 3, ["tasks.n=4"], None)
+    said = capsys.readouterr().out
+    # The parent ran with 8 tokens, which its file does not say.
+    assert "tasks.n was 1 and is now 4" in said and "sampling.max_tokens was 8 and is now 256" in said
+    assert "nothing is left to run" in said and "the parent's trainer has only reached step 2" in said
+
+
 def test_in_another_folder_it_names_the_same_files_and_no_secret(config, tmp_path):
     main(config, new := tmp_path / "configs" / "other.yaml", 1, ["name=named"], None)
     child, parent = load_config(new), load_config(config)

@@ -113,6 +113,34 @@ async def test_a_row_with_an_id_stays_used_when_its_text_is_edited(rig, go_on, t
     assert sorted(questions(after)) == [4, 5, 6, 7, 100, 101, 102, 103]
 
 
+@pytest.mark.parametrize("ids", [True, False])
+async def test_rows_that_share_a_prompt_are_told_apart_by_their_other_columns(rig, go_on, tmp_path, ids):
+    def write(numbers):
+        return write_rows(tmp_path / "t.jsonl", numbers, ids, prompt=lambda n: "Fix it.", repo=lambda n: n)
+
+    parent, trainer, _ = await trained(rig, 3, tasks=write(range(8)))
+    child, after = await go_on(parent, trainer, 2, tasks=write([0, 2, 4, 5, 6, 7]))
+    assert sorted(group.task.data["repo"] for step in after for group in step.groups) == [4, 5, 6, 7]
+    assert (child.made.sets[0].used, child.made.sets[0].unmatched) == (2, 2)
+
+
+@pytest.mark.parametrize(("name", "numbers"), [("t", range(100, 104)), ("other", [0, 100, 101, 102, 103])])
+async def test_other_tasks_start_at_their_first_epoch(rig, go_on, tmp_path, name, numbers):
+    parent, trainer, _ = await trained(rig, 4, tasks={"path": write_rows(tmp_path / "t.jsonl", range(4)), "epochs": 3})
+    _, after = await go_on(parent, trainer, 4, tasks=write_rows(tmp_path / f"{name}.jsonl", numbers))
+    assert sorted(questions(after)) == [100, 101, 102, 103]
+
+
+@pytest.mark.parametrize("names", [["mid", "hard"], ["new", "easy", "mid", "hard"], ["mid"]], ids="-".join)
+async def test_the_stage_is_found_in_another_list_of_stages(rig, go_on, tmp_path, names):
+    sets = {"easy": range(2), "mid": range(10, 18), "hard": range(20, 22), "new": range(30, 32)}
+    stages = {name: {"tasks": write_rows(tmp_path / f"{name}.jsonl", numbers)} for name, numbers in sets.items()}
+    parent, trainer, _ = await trained(rig, 3, stages=[stages[name] for name in ("easy", "mid", "hard")])
+    child, after = await go_on(parent, trainer, 2, until=4, stages=[stages[name] for name in names])
+    after = after[:1] + await (await Trainer(child.run).restore(child.trainer.states[3], replay=False)).train()
+    assert sorted(questions(after)) == [*range(12, 18), *(sets["hard"] if "hard" in names else ())]
+
+
 async def test_dead_tasks_run_again_and_filtered_ones_only_after_the_step(rig, go_on, tmp_path):
     path = write_rows(tmp_path / "t.jsonl", range(12), fails=lambda n: n == 1, flat=lambda n: n in (0, 9))
     common = {"tasks": {"path": path, "n": 2}, "reward": "code.py:half", "scheduler": {"retries": 0}}

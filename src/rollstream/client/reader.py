@@ -306,10 +306,13 @@ class AsyncReader:
             return (
                 f"this state is at step {state.step}, group {state.offset}, and run {self._store.name!r} has only "
                 f"reached step {head.step}, group {head.offset}: it is from another run, "
-                "or a repair has taken this one back. Load an earlier checkpoint"
+                "or `replay=False`, a fork or a repair has taken this one back. Load an earlier checkpoint"
             )
         if state.sealed_at and await self._sealed_at(state.step) not in (None, state.sealed_at):
-            return f"this state is from another run: its step {state.step} is not that of {self._store.name!r}"
+            return (
+                f"this state is from another run: its step {state.step} is not that of {self._store.name!r}. A step "
+                "that `replay=False` or a fork has superseded counts as another run's"
+            )
         return None
 
     async def _sealed_at(self, number: int) -> float | None:

@@ -14,8 +14,8 @@ def warn_of_replay(step: Step, handed: int) -> None:
     span = f"steps {step.number} to {handed} are" if handed > step.number else f"step {step.number} is"
     log.warning(
         "%s replayed (see `step.replayed`): the rollouts are from before this trainer went back or restarted, so their "
-        "rewards do not show what its present weights do. To have them generated anew, call "
-        "`load_state_dict(state, replay=False)`. %s. To branch off and keep this run, use `rollstream fork`",
+        "rewards do not show what its present weights do. To have them generated anew, pass "
+        "`replay=False` to `load_state_dict` or `for_trl`. %s. To branch off and keep this run, use `rollstream fork`",
         span,
         _START_OVER,
     )

@@ -85,16 +85,16 @@ class Rewind:
             step,
         )
         withdrawn = {one.batch for one in record.batches if one.withdrawn}
-        filtered = sum(
-            outcome.outcome == "filtered" and (lineage.step_of(outcome) or step + 1) > step
+        dropped = sum(
+            outcome.outcome != "dead" and not outcome.size and (lineage.step_of(outcome) or step + 1) > step
             for name, batch in self._ledger.batches.items()
             if name not in withdrawn
             for outcome in batch.outcomes.values()
         )
-        if filtered:
+        if dropped:
             log.warning(
-                "%s that came through `submit` and were filtered after step %d will not run again, since the archive "
-                "does not have them. To have them, submit them in a new batch, or use `rollstream fork`",
-                counted(filtered, "task"),
+                "%s that came through `submit` and were filtered or cancelled after step %d will not run again, since "
+                "the archive does not have them. To have them, submit them in a new batch, or use `rollstream fork`",
+                counted(dropped, "task"),
                 step,
             )

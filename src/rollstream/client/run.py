@@ -240,7 +240,12 @@ class Run:
         return self._bridge.run(self._inner.new_eval_metrics(wait=wait, timeout=timeout))
 
     def for_trl(
-        self, *, reward_funcs: Sequence[Any] = (), callbacks: Sequence[Any] = (), **how: Unpack[Delivery]
+        self,
+        *,
+        reward_funcs: Sequence[Any] = (),
+        callbacks: Sequence[Any] = (),
+        replay: bool = True,
+        **how: Unpack[Delivery],
     ) -> dict[str, Any]:
         """Return keyword arguments that make TRL's `GRPOTrainer` train from this run and publish its weights.
 
@@ -250,11 +255,13 @@ class Run:
             reward_funcs: TRL reward functions to add to the run's reward. They get the tasks' messages as `prompts`,
                 and also `reference` and `task_id`.
             callbacks: Further callbacks for the trainer.
+            replay: As in `Reader.load_state_dict`, for a trainer that resumes from a checkpoint. One that has no
+                checkpoint never replays.
             **how: The options of `Delivery`, for every publication.
         """
         from rollstream.integrations.trl import trainer_arguments
 
-        return trainer_arguments(self, reward_funcs, callbacks, how)
+        return trainer_arguments(self, reward_funcs, callbacks, how, replay)
 
     def scale(self, runners: int) -> None:
         """Set the number of runners until the run is started again. The call does not wait for the change.

@@ -37,10 +37,14 @@ class TrainedRun(Protocol):
 
 
 def trainer_arguments(
-    run: TrainedRun, reward_funcs: Sequence[Callable[..., Any]], callbacks: Sequence[Any], how: Delivery
+    run: TrainedRun,
+    reward_funcs: Sequence[Callable[..., Any]],
+    callbacks: Sequence[Any],
+    how: Delivery,
+    replay: bool = True,
 ) -> dict[str, Any]:
     """Return the keyword arguments for `GRPOTrainer`. See `Run.for_trl`."""
-    callback = _RunCallback(run, how, needs_rewards=not reward_funcs)
+    callback = _RunCallback(run, how, needs_rewards=not reward_funcs, replay=replay)
     return {
         "train_dataset": Dataset.from_dict({"prompt": [""] * _PLACEHOLDER_PROMPTS}),
         "rollout_func": callback.rollout,
@@ -76,8 +80,8 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
     _reader: Reader
     _steps: Iterator[Step]
 
-    def __init__(self, run: TrainedRun, how: Delivery, needs_rewards: bool) -> None:
-        self._run, self._how, self._needs_rewards = run, how, needs_rewards
+    def __init__(self, run: TrainedRun, how: Delivery, needs_rewards: bool, replay: bool) -> None:
+        self._run, self._how, self._needs_rewards, self._replay = run, how, needs_rewards, replay
         self._step: Step | None = None
         self._warned_of: set[str] = set()
         self._trained = 0
@@ -100,7 +104,7 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         self._sync_every, self._trained = training.sync_every, saved["step"] if saved else 0
         self._reader = self._run.reader(training.reader, args.process_index, args.world_size)
         # A trainer with no checkpoint is a new experiment, to which an earlier one's rollouts would give a false curve.
-        self._reader.load_state_dict(saved, replay=bool(saved))
+        self._reader.load_state_dict(saved, replay=self._replay and bool(saved))
         state.stateful_callbacks[_STATE_KEY] = saved or {"format": formats.READER_STATE.version, "step": 0}
         self._publish(args, model)
         self._steps = self._reader.steps()

@@ -29,12 +29,12 @@ from rollstream.stack.open_run import OpenRun, open_run
 from rollstream.store.log.archive import Archive, first_file
 from rollstream.store.log.streams import Mark
 from rollstream.store.recovery.checkpoints import FILES, Checkpoint, read_file, write_file
-from rollstream.store.recovery.config_changes import public_copy
+from rollstream.store.recovery.config_changes import all_differences, public_copy
 from rollstream.store.recovery.model_folders import is_same
 from rollstream.store.recovery.reader_state import ReaderState
 from rollstream.store.recovery.reading import reading_of
 from rollstream.store.recovery.resume import require_run
-from rollstream.store.recovery.rewind import JournalLedger
+from rollstream.store.recovery.rewind import JournalLedger, is_submitted
 from rollstream.util import formats
 from rollstream.util.files import sync
 from rollstream.wire.journal import Outcome, Parent, Published, Record
@@ -44,7 +44,14 @@ from rollstream.wire.journal import Outcome, Parent, Published, Record
 class Fork:
     """What a fork has made."""
 
+    changes: list[str] = field(default_factory=list)
+    """Each setting that differs from what the parent last ran with, which may include overrides."""
+    stage: int = 0
     sets: list[SetProgress] = field(default_factory=list)
+    submitted: int | None = None
+    """How many tasks that came through `submit` are used, or None if the parent had no such batch."""
+    trained: int | None = None
+    """The last step that the parent's trainer has acknowledged or saved, or None if it has no trainer."""
     linked: int = 0
     """The bytes of archive files that the child shares with its parent."""
     copied: int = 0
@@ -112,8 +119,15 @@ class _Forking:
 
         # The feeder does this again when it starts, with the files as they are then. Here it refuses bad ones early.
         async with FeederReplay(self._child.model_copy(update={"dir": self._draft}), store) as replay:
-            self._made.sets = await replay.start_at_rewind(ledger, history)
-        self._write_checkpoints(ledger, stored, feeder)
+            self._made.stage, self._made.sets = await replay.start_at_rewind(ledger, history)
+        self._write_checkpoints(ledger, stored, feeder, has_weights=bool(publication and publication.transport))
+
+        self._made.changes = all_differences(stored, self._child)
+        if submitted := [batch for batch in ledger.batches.values() if is_submitted(batch, feeder)]:
+            self._made.submitted = sum(batch.size for batch in submitted)
+        if stored["training"]:
+            saved = await Checkpoint(store.client, None, "trainer").read_hash() or {}
+            self._made.trained = max((await store.ledger()).acked, saved.get("latest_iteration", 0))
         return self._made
 
     async def _last_needed_position(self) -> int:
@@ -166,7 +180,7 @@ class _Forking:
         is_whole = last.kind != "delta" and last.engines is None and last.version not in ledger.refused
         is_adapter = bool(training and training.weights == "adapter")
         fits = is_same("model", stored, now) and is_adapter == (last.kind == "adapter")
-        if not (training and is_whole and (last.transport is None or (last.transport == "folder" and fits))):
+        if not (is_whole and (last.transport is None or (last.transport == "folder" and fits))):
             return None
         if last.transport:
             source, target = (folder / "weights" / last.name for folder in (self._parent.dir, self._draft))
@@ -182,8 +196,11 @@ class _Forking:
         self._made.weights_step = last.step
         return msgspec.structs.replace(last, version=ledger.publications[-1].version + 1)
 
-    def _write_checkpoints(self, ledger: JournalLedger, stored: Mapping[str, Any], feeder: Mapping[str, Any]) -> None:
-        identity = {"run_id": secrets.token_hex(6), "reading": reading_of(stored), "copy_id": "", "is_new_fork": True}
+    def _write_checkpoints(
+        self, ledger: JournalLedger, stored: Mapping[str, Any], feeder: Mapping[str, Any], has_weights: bool
+    ) -> None:
+        identity = {"run_id": secrets.token_hex(6), "reading": reading_of(stored), "copy_id": ""}
+        identity |= {"is_new_fork": True, "has_weights": has_weights}
         write_file(self._draft / FILES["config"], "config", public_copy(self._child) | identity)
         sealed_at = ledger.lineage.steps[-1].time if self._step else None
         state = ReaderState(formats.READER_STATE.version, self._step, sealed_at)

@@ -106,6 +106,15 @@ class SetEpoch(msgspec.Struct, array_like=True):
     """The checksum of the set's first `rows` rows, which tells whether a row number still means the same task."""
 
 
+class BatchStage(msgspec.Struct, array_like=True):
+    """The stage that the feeder picked a batch in."""
+
+    index: int = 0
+    name: str = ""
+    first_batch: int = 1
+    """The number of the stage's first batch. It identifies the stage in a fork too, whose list of stages may differ."""
+
+
 class Submitted(Entry, tag="submitted"):
     """The record of a batch's submission."""
 
@@ -120,10 +129,10 @@ class Submitted(Entry, tag="submitted"):
     closing: Closing = msgspec.field(default_factory=Closing)
     rows: list[tuple[str, str]] = []
     """For a batch of the feeder, its `PlannedBatch.sets`, from which a repair reads its tasks again."""
-    stage: int = 0
-    """For a training batch of the feeder, its stage, from 0."""
+    stage: BatchStage | None = None
+    """For a training batch of the feeder, its stage. Formats before 4 have none."""
     epochs: list[SetEpoch] = []
-    """For a training batch of the feeder, the epoch of each set in `rows`. Formats before 4 have none."""
+    """For a training batch of the feeder, the epoch of each set in `rows`, likewise."""
 
 
 class Outcome(Entry, tag="outcome"):

@@ -35,6 +35,9 @@ def main(config: Config, out: Path, selection: Selection, skip_damaged: bool) ->
 async def export_run(config: Config, out: Path, selection: Selection, omitted: Omissions) -> tuple[int, int]:
     """Write the file. Returns its number of rows, and the number of tasks that the run has lost."""
     async with open_run(config) as run:
+        last = (await run.store.log.head()).step
+        if selection.steps and min(first for first, _ in selection.steps.ranges) > last:
+            raise InputError(f"--steps: the run has only reached step {last}")
         # Where Redis was restored only up to a gap, the archive reaches further.
         archive, end = Archive(config.dir), (await run.store.log.head()).position
         end = max([end, *(start.position for start in archive.starts())])

@@ -8,10 +8,11 @@ from pathlib import Path
 from rollstream.config import Config, load_config
 from rollstream.config.derive import derive
 from rollstream.errors import InputError
+from rollstream.producers.curriculum.rewinding import SetProgress
 from rollstream.stack.fork import Fork, fork, parent_in
 from rollstream.store.recovery.resume import MOVE_PLAN
 from rollstream.util.files import atomic
-from rollstream.util.formatting import counted, size
+from rollstream.util.formatting import counted, one_line, size
 from rollstream.util.logs import printable
 
 
@@ -45,17 +46,35 @@ def main(source: Path, target: Path, step: int, changes: Sequence[str], parent_f
 def _report(parent: Config, child: Config, step: int, made: Fork, target: Path) -> Iterator[str]:
     yield f"Forked {parent.name!r} after step {step} as {child.name!r}, in {child.dir}"
     yield f"  archive: {size(made.linked)} shared with the parent, {size(made.copied)} copied"
+    for change in made.changes:
+        yield f"  changed: {one_line(change, 200)}"
+    if child.stages:
+        yield f"  stage: {made.stage + 1} of {len(child.stages)} {child.stages[made.stage].name}".rstrip()
     for one in made.sets:
-        line = f"  task set {one.name}: {one.used:,} of {counted(one.rows, 'task')} used in epoch {one.epoch + 1}"
-        if one.unmatched:
-            line += f"; {counted(one.unmatched, 'used task')} not found in it, so any edited one counts as new"
-        yield line
-    if child.training and made.weights_step is None:
+        yield f"  task set {one.name}: {'; '.join(_progress(one))}"
+    if made.submitted is not None:
+        used = counted(made.submitted, "used task")
+        yield f"  batches: submit them again. The {used} are skipped only under the same batch and task ids"
+    if made.weights_step is None:
         yield f"  weights: nothing is generated until the trainer publishes those of step {step}"
-    elif child.training and made.weights_step:
-        yield f"  weights: the parent's of step {made.weights_step}"
     else:
-        yield "  weights: the model's own"
+        yield (
+            f"  weights: the parent's of step {made.weights_step}"
+            if made.weights_step
+            else "  weights: the model's own"
+        )
+    if made.trained is not None and made.trained < step:
+        yield f"  warning: the parent's trainer has only reached step {made.trained}, yet the later ones count as used"
     command = f"rollstream {'up' if child.training or not child.plan else 'run'} {shlex.quote(str(target))}"
     trainer = f", and the trainer from its checkpoint of step {step}" if child.training and step else ""
     yield f"Start it with `{command}`{trainer}."
+
+
+def _progress(one: SetProgress) -> Iterator[str]:
+    yield f"{one.used:,} of {counted(one.rows, 'task')} used in epoch {one.epoch + 1}"
+    if one.edited:
+        yield f"{one.edited:,} matched only by id or prompt"
+    if one.unmatched:
+        yield f"{counted(one.unmatched, 'used task')} not found in it, so any edited one counts as new"
+    if one.is_finished:
+        yield "nothing is left to run without more `epochs`"

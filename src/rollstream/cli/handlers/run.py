@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from rollstream.cli import exits
@@ -11,12 +12,13 @@ from rollstream.cli.display.pace import Pace
 from rollstream.cli.display.summary import summary
 from rollstream.cli.display.tracking import track
 from rollstream.config import Config
-from rollstream.errors import InputError, RollstreamError
+from rollstream.errors import FormatError, InputError, RollstreamError
 from rollstream.monitoring.due_evals import outstanding
 from rollstream.stack.preflight import warn_if_no_gpu_is_left
 from rollstream.stack.stack import Stack, running
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
+from rollstream.store.recovery.checkpoints import FILES, read_file
 from rollstream.store.recovery.losses import describe_missing
 from rollstream.util.aio import race
 from rollstream.util.formatting import counted
@@ -63,6 +65,9 @@ async def _run(config: Config, arguments: Sequence[str], stay_up: bool, listen: 
 async def _work(
     config: Config, arguments: Sequence[str], stay_up: bool, listen: str | None, fresh: bool, stacks: list[Stack]
 ) -> int:
+    is_new_fork = False
+    with suppress(FormatError, OSError):  # The stack's start reports these.
+        is_new_fork = "is_new_fork" in (read_file(config.dir / FILES["config"], "config") or {})
     async with running(config, listen, fresh=fresh) as stack:
         stacks.append(stack)
         engine = config.engine.model or config.engine.kind
@@ -72,7 +77,7 @@ async def _work(
         else:
             await asyncio.to_thread(warn_if_no_gpu_is_left, config)
         ledger = await stack.store.ledger()
-        if ledger.submitted:
+        if ledger.submitted and not is_new_fork:
             ended = f"{ledger.submitted - ledger.pending:,} of its {counted(ledger.submitted, 'task')} have ended"
             print(f"It resumes: {ended}. To start over instead, add --fresh.", file=sys.stderr)
         if not stay_up and not config.plan:

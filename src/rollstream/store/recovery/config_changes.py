@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from rollstream.config.root import Config
@@ -16,6 +15,7 @@ _SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|
 # These keys of a task set may change. The feeder checks the rows themselves, so a file may move or grow, and a run may
 # be made longer.
 _CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding", "reading", "columns.images"}
+_PLACE_KEYS = ("name", "dir", "base", "redis", "ray")
 # Release 0.1 stored none of these keys of a task set, and its runs had these values.
 _ADDED_KEYS: dict[str, Any] = {"chat_template_kwargs": {}, "columns.tools": None}
 
@@ -55,8 +55,29 @@ def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -
     old = dict(_fixed_settings(before))
     changes = [(key, old[key], value) for key, value in _fixed_settings(now) if old.get(key, value) != value]
     changes += _model_changes(before, now) if generated else ()
-    show = partial(json.dumps, ensure_ascii=False)
-    return [f"{key} was {show(was)} and is now {show(value)}" for key, was, value in changes]
+    return [_describe(*change) for change in changes]
+
+
+def all_differences(before: Mapping[str, Any], config: Config) -> list[str]:
+    """Describe each change from the config `before`, but for those of the run's name and place."""
+    now = {key: value for key, value in public_copy(config).items() if key not in _PLACE_KEYS}
+    return [_describe(*change) for change in _changes("", before, now)]
+
+
+def _changes(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the dotted key and both values of each innermost difference. A setting that `old` lacks is a newer one."""
+    if isinstance(old, dict) and isinstance(new, dict) and (not key or (old and old.keys() <= new.keys())):
+        for name in (name for name in new if name in old or key.endswith(("args", "sampling", "reward"))):
+            yield from _changes(f"{key}.{name}".lstrip("."), old.get(name), new[name])
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _changes(f"{key}.{index}" if len(old) > 1 else key, *pair)
+    elif old != new:
+        yield key, old, new
+
+
+def _describe(key: str, was: Any, value: Any) -> str:
+    return f"{key} was {json.dumps(was, ensure_ascii=False)} and is now {json.dumps(value, ensure_ascii=False)}"
 
 
 def _model_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -126,6 +126,8 @@ async def _restore(store: Store, config: Config, folder: _Folder, run_id: str, l
         "ended_at": mirrors.get("explorer", {}).get("ended_at"),
     }
     await client.run("recovery/restore_end", args, payloads)
+    if "is_new_fork" in mirrors.get("config", {}):  # A fork has no Redis until its first start.
+        return
     log.warning(
         "Redis had lost run %r or gone back in time, and is restored from %s up to step %d. Unfinished tasks of the "
         "config's files are fed again; batches that came through the API must be submitted again under the same ids",

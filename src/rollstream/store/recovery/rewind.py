@@ -53,6 +53,12 @@ class BatchOutcomes:
     """How many of the withdrawn tasks were dead."""
 
 
+def is_submitted(batch: BatchOutcomes, feeder: Mapping[str, Any]) -> bool:
+    """Return whether a batch is of training tasks that a user submitted. `feeder` is the feeder's checkpoint."""
+    is_fed = feeder.get("latest_iteration") and training_batch_number(batch.submitted.batch)
+    return batch.submitted.kind == "train" and not is_fed
+
+
 class JournalLedger:
     """The ledger's batches as the journal has them. Give `add` every record, in order."""
 
@@ -137,9 +143,9 @@ class JournalLedger:
 
         The caller sets the record's position and time.
         """
-        rewound, fed = Rewound(step, parent=parent, position=0, time=0), feeder.get("latest_iteration")
+        rewound = Rewound(step, parent=parent, position=0, time=0)
         first = self.batches.get(training_batch_id(1))
-        if step and feeder.get("stage") and first and not first.submitted.epochs:
+        if step and feeder.get("stage") and first and not first.submitted.stage:
             raise InputError(
                 "this run was begun by an earlier release, which did not record the stage of each batch, and is past "
                 "its first stage: it can go back only to step 0"
@@ -151,8 +157,8 @@ class JournalLedger:
             if name in kept_evals:
                 continue
             unused = [outcome for outcome in batch.outcomes.values() if not self._is_used(outcome, step)]
-            is_submitted = batch.submitted.kind == "train" and not (fed and training_batch_number(name))
-            if is_submitted and not parent:
+            is_users = is_submitted(batch, feeder)
+            if is_users and not parent:
                 self._check_not_before_fork(step)
                 if not batch.withdrawn and sealed_at.get(name, 0) < batch.submitted.position:
                     rewound.order.append(name)
@@ -160,9 +166,9 @@ class JournalLedger:
                 unused = sorted((outcome for outcome in unused if outcome.size), key=lambda outcome: outcome.seq)
                 if unused:
                     rewound.batches.append(BatchRewind(name, _fewer(unused), requeued=[end.task_id for end in unused]))
-            elif unused or len(batch.outcomes) < batch.size or (is_submitted and not batch.withdrawn):
+            elif unused or len(batch.outcomes) < batch.size or (is_users and not batch.withdrawn):
                 dead = [outcome.seq for outcome in unused if outcome.outcome == "dead"]
-                kept = [task for task, end in batch.outcomes.items() if is_submitted and self._is_used(end, step)]
+                kept = [task for task, end in batch.outcomes.items() if is_users and self._is_used(end, step)]
                 rewound.batches.append(BatchRewind(name, _fewer(unused), dead, withdrawn=True, kept=kept))
             undone += unused
         rewound.totals = _totals_without(undone)

@@ -10,7 +10,7 @@ from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.wire import Kind, Task, decode_task, encode_task
-from rollstream.wire.journal import Closing, Outcome, SetEpoch
+from rollstream.wire.journal import BatchStage, Closing, Outcome, SetEpoch
 from rollstream.wire.limits import check_batch, check_task
 
 _RETRIED_AT_ONCE = 1000
@@ -52,7 +52,7 @@ class Origin(msgspec.Struct):
     """Where the feeder took a batch from. All but `rewound` goes into the batch's `Submitted` record."""
 
     rows: Sequence[tuple[str, str]]
-    stage: int = 0
+    stage: BatchStage | None = None
     epochs: Sequence[SetEpoch] = ()
     rewound: int | None = None
     """The latest rewind that the feeder knows of. The batch is ignored if there has been another."""

@@ -33,14 +33,17 @@ if args.claim and rank.token ~= args.token then
   rank.handed, rank.joins = math.max(rank.handed or 0, rank.step), nil
   rank.token, rank.step, rank.offset = args.token, args.step or least('step'), args.offset or rank.offset
   rank.awaited = nil
-  if trainer then set('awaited', 0) end
+  if trainer then
+    set('awaited', 0)
+    set('rewinding_until', 0) -- An earlier trainer may have died while it paused the run.
+  end
   if trainer and args.step and args.offset == 0 then abandon_after(args.step) end
 elseif not rank or rank.token ~= args.token then
   return {'fenced'}
 else
   rank.step, rank.offset = math.max(rank.step, args.step or 0), math.max(rank.offset, args.offset or 0)
   rank.awaited = math.max(rank.awaited or 0, args.awaited or 0)
-  rank.handed = math.max(rank.handed or 0, args.handed or 0)
+  rank.handed, rank.joins = math.max(rank.handed or 0, args.handed or 0), nil
 end
 -- A trainer that reads groups acknowledges no steps, so a step counts as acknowledged once the cursor is past all of
 -- its groups.

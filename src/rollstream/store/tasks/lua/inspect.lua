@@ -11,5 +11,5 @@ if not held and next_in('evals')[1] then held = evals_held() end
 return {call('HGETALL', K.meta), encode({
   now = now, limit = limit, held = held or nil, live = call('HLEN', K.live),
   unsealed = call('ZCARD', K.unsealed), leading = call('EXISTS', K.leader) == 1, breaker = breaker_report(),
-  awaits_weights = pacing.trainer and get('awaited_version') > 0,
+  awaits_weights = get('awaited_version') > 0,
 })}

@@ -21,7 +21,7 @@ end
 -- Returns the last step whose groups may be admitted now (nil for any), and the name of the limit that applies.
 local function admission_limit()
   if now < get('rewinding_until') then return 0, 'rewind' end
-  if pacing.trainer and get('awaited_version') > 0 then return 0, 'weights' end
+  if get('awaited_version') > 0 then return 0, 'weights' end
   if tripped() then return 0, 'dead' end
   local limit, reason
   if max_lag then limit, reason = get('weights_step') + max_lag, 'staleness' end
