@@ -14,6 +14,7 @@ from rollstream.config import load_config
 from tests.support.browser import opened
 from tests.support.command import in_background, write_config, write_jsonl
 from tests.support.rig import tasks
+from tests.support.training import Trainer, write_rows
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.system
@@ -94,6 +95,19 @@ async def test_a_dead_task_that_was_retried_and_delivered_is_not_dead(rig, dashb
         await expect(page.locator("#dead")).to_be_hidden()
         await page.select_option("[name=outcome]", "dead")
         await expect(page.locator("#count")).to_have_text("0 groups")
+
+
+async def test_an_open_group_is_marked_when_a_rewind_supersedes_it(rig, dashboard, tmp_path):
+    rows = {"path": write_rows(tmp_path / "rows.jsonl", range(6)), "batch_size": 2}
+    started = await rig(tasks=rows, training={"groups_per_step": 2, "max_staleness": 0})
+    await (trainer := Trainer(started.run)).train()
+    async with opened(await dashboard(started)) as page:
+        title = page.locator("#group > .title")
+        await expect(title).to_contain_text("step 3")
+        await page.locator(".conversation .text").select_text()
+        await Trainer(started.run).restore(trainer.states[1], replay=False)
+        await expect(title.locator(".pill")).to_have_text(["superseded", "delivered"])
+        assert await page.evaluate(SELECTED) != ""
 
 
 @pytest.mark.parametrize("redis", ["embedded", "external"])

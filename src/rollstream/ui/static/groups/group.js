@@ -10,6 +10,11 @@ const VIEWS = { both: "Conversation and tokens", conversation: "Conversation", t
 let shown = null;
 let requests = 0;
 let needsLoad = true;
+// How many rewinds the run had when the shown group was asked for.
+let rewindsSeen = 0;
+
+const meanFormat = (group) =>
+  distinguishing([group.reward, group.reward_after, ...group.history.map((row) => row.reward)]);
 
 function history(group, format) {
   if (group.history.length < 2) return null;
@@ -73,7 +78,7 @@ function show() {
   if (!shown) return;
   const group = shown;
   const { experiences = [], messages = [], rewards } = group;
-  const mean = distinguishing([group.reward, group.reward_after, ...group.history.map((row) => row.reward)]);
+  const mean = meanFormat(group);
   const versions = [...new Set(experiences.flatMap((one) => [...new Set(one.versions)]))].filter(
     (version) => version >= 0,
   );
@@ -147,13 +152,14 @@ async function load() {
   const request = ++requests;
   needsLoad = !run.overview;
   if (needsLoad || !/^[1-9]\d*$/.test(choices.group)) return ([shown] = [null, fill($("group"))]);
+  const rewinds = run.overview.rewinds.length;
   $("group").classList.add("loading");
   try {
     const group = await get(`outcomes/${choices.group}`, { skip: 0 }, LONG_TIMEOUT_MS);
     if (request !== requests) return;
     const isSame = shown?.position === group.position && shown.run === group.run;
     if (!(isSame && group.ask_again)) {
-      shown = group;
+      [shown, rewindsSeen] = [group, rewinds];
       show();
       if (!isSame) $("group").scrollTop = 0;
     }
@@ -166,19 +172,24 @@ async function load() {
   $("group").classList.remove("loading");
 }
 
-// Change only the heading of a dead task that has been retried, since its traceback may be being read.
-async function showIfRetried(group) {
-  const latest = await get(`outcomes/${group.position}`).catch(() => group);
-  if (group !== shown || latest.outcome === group.outcome) return;
-  shown = latest;
-  $("group").firstElementChild.replaceWith(heading(latest, number));
+// Change only the heading of a group that has been retried or superseded, since the rest may be being read.
+async function refreshHeading(group) {
+  const rewinds = run.overview.rewinds.length;
+  const latest = await get(`outcomes/${group.position}`, { skip: 0 }, LONG_TIMEOUT_MS).catch(() => null);
+  if (group !== shown || latest?.run !== group.run) return;
+  rewindsSeen = rewinds;
+  if (latest.outcome === group.outcome && latest.superseded === group.superseded) return;
+  set(group, { outcome: latest.outcome, superseded: latest.superseded });
+  $("group").firstElementChild.replaceWith(heading(group, meanFormat(group)));
 }
 
 // Load the chosen group if that has yet to succeed. One that is shown is never redrawn, so that it can be read.
 export function refreshGroup() {
   const isStillDead = ({ position }) => run.overview.dead.some((row) => row.position === position);
+  const mayHaveChanged = (group) =>
+    rewindsSeen !== run.overview.rewinds.length || (group.outcome === "dead" && !isStillDead(group));
   if (needsLoad) load();
-  else if (shown?.outcome === "dead" && !isStillDead(shown)) showIfRetried(shown);
+  else if (shown && mayHaveChanged(shown)) refreshHeading(shown);
 }
 
 onChoice(["group", "run"], load);
