@@ -148,7 +148,15 @@ async def test_a_parent_is_read_from_its_archive_or_else_from_what_the_fork_has_
 
     for service in list(parent.services):
         await parent.kill_service(service)
+    # This leaves the folder as a fresh start does.
+    moved = parent.config.dir.rename(parent.config.dir.with_name("moved"))
+    (earlier := parent.config.dir / "earlier").mkdir(parents=True)
+    moved.rename(earlier / "1")
     (parent.config.dir / "config.json").write_text(json.dumps({"format": 1, "run_id": "another"}))
+    url = await dashboard(child)
+    await eventually(has_whole_parent)
+
+    (earlier / "1").rename(moved)
     url = await dashboard(child)
     (note,) = (await overview_with(url, lambda overview: overview["notes"]))["notes"]
     assert "may end early" in note and {2} <= (await rewards(url))["parent"].keys() <= {2, 3, 4, 5}

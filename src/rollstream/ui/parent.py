@@ -36,7 +36,7 @@ class ParentRun:
         self.note = ""
         """Why the parent's curves may end early."""
         self._id, self._folder = parent.id, Path(parent.dir)
-        self._archive = Archive(self._folder)
+        self._found_in, self._archive = self._folder, Archive(self._folder)
 
     async def catch_up(self, fork_history: History) -> None:
         """Index what the parent has archived since the last call. Its folder is only read."""
@@ -53,7 +53,11 @@ class ParentRun:
             self.note = f"The curves of the parent {self.name!r} may end early: {error}"
 
     def _later_records(self) -> list[Record]:
-        if id_in_folder(self._folder) != self._id:
-            raise UnavailableError(f"it is no longer in {self._folder}")
+        if id_in_folder(self._found_in) != self._id:
+            # A fresh start moves the parent into one of the folders of earlier runs.
+            folders = (self._folder, *self._folder.glob("earlier/[0-9]*"))
+            if not (found := next((folder for folder in folders if id_in_folder(folder) == self._id), None)):
+                raise UnavailableError(f"it is no longer in {self._folder}")
+            self._found_in, self._archive = found, Archive(found)
         segment = self._archive.find("position", self.index.position + 1)
         return [record for record in segment.records if record.position > self.index.position] if segment else []
