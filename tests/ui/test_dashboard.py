@@ -17,6 +17,7 @@ from rollstream.ui.rollouts import fits, group_detail, pieces
 from rollstream.ui.server import serving
 from rollstream.ui.view import View
 from tests.support.rig import tasks
+from tests.support.training import Trainer
 from tests.support.waiting import eventually
 
 
@@ -160,6 +161,15 @@ async def test_a_parent_is_read_from_its_archive_or_else_from_what_the_fork_has_
     url = await dashboard(child)
     (note,) = (await overview_with(url, lambda overview: overview["notes"]))["notes"]
     assert "may end early" in note and {2} <= (await rewards(url))["parent"].keys() <= {2, 3, 4, 5}
+
+
+async def test_a_parent_that_has_gone_back_to_before_the_fork_is_said_to_have(parent_and_fork, dashboard):
+    parent, child = parent_and_fork
+    url = await dashboard(child)
+    await Trainer(parent.run).restore(None, replay=False)
+    await parent.history.flush(timeout=60)
+    (note,) = (await overview_with(url, lambda overview: overview["notes"]))["notes"]
+    assert "has since gone back to step 0" in note
 
 
 async def test_a_search_reads_a_part_for_each_request_and_finds_ids_prompts_and_replies(

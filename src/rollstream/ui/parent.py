@@ -34,7 +34,7 @@ class ParentRun:
         self.name, self.step, self.fork_position = parent.name, step, fork_position
         self.index = OutcomeIndex(pass_reward)
         self.note = ""
-        """Why the parent's curves may end early."""
+        """Why the parent's curves may end early, or do not meet the fork's."""
         self._id, self._folder = parent.id, Path(parent.dir)
         self._found_in, self._archive = self._folder, Archive(self._folder)
 
@@ -46,11 +46,20 @@ class ParentRun:
                 await add_in_parts(self.index, [record for record in records if record.position < self.fork_position])
             while records := await asyncio.to_thread(self._later_records):
                 await add_in_parts(self.index, records)
-            self.note = ""
+            self.note = self._note_on_rewinds()
         except IndexFailedError:
             raise
         except (OSError, FormatError, UnavailableError) as error:
             self.note = f"The curves of the parent {self.name!r} may end early: {error}"
+
+    def _note_on_rewinds(self) -> str:
+        steps = [rewound.step for rewound, _ in self.index.rewinds if rewound.position >= self.fork_position]
+        if (step := min(steps, default=self.step)) >= self.step:
+            return ""
+        return (
+            f"The parent {self.name!r} has since gone back to step {step}, so its curves are not of the steps"
+            " that this run was forked from."
+        )
 
     def _later_records(self) -> list[Record]:
         if id_in_folder(self._found_in) != self._id:
