@@ -231,6 +231,16 @@ async def test_both_rewards_are_labelled_where_an_operator_changes_them(rig, das
         await expect(page.locator(".answer").first.locator(".pill")).to_have_text(pills)
 
 
+async def test_the_three_rewards_of_one_task_set_are_drawn_differently(rig, dashboard, tmp_path):
+    user_file(tmp_path, GIVEN_REWARDS)
+    started = await rig(workflow="user.py:solve", pipeline={"operators": ["zero_variance", "user.py:penalize"]})
+    await started.roll([rewarded("mixed", 1, 0), rewarded("solved", 1, 1)])
+    async with opened(f"{await dashboard(started)}/#split=true&axis=step") as page:
+        lines = page.locator('[data-chart="reward"] polyline')
+        await expect(lines).to_have_count(3)
+        assert len(set(await lines.evaluate_all("all => all.map(one => getComputedStyle(one).strokeDasharray)"))) == 3
+
+
 @pytest.mark.parametrize("lacking", ["nothing", "tokenizer", "text"])
 async def test_a_masked_episode_reads_as_a_conversation(rig, dashboard, monkeypatch, tmp_path, lacking):
     def refuse(*_):

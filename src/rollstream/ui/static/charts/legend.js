@@ -34,7 +34,7 @@ export function showLegend(card, axis, pointedAt, pickedRange) {
   card.lines.forEach((line, index) => {
     const point = points[index];
     const entry = el(
-      `span.colour${line.colour}${line.ofParent ? ".parent" : ""}${line.dashed ? ".dashed" : ""}`,
+      `span.colour${line.colour}${line.ofParent ? ".parent" : ""}.pattern${line.pattern ?? 0}`,
       el("i"),
       line.label && `${line.label} `,
       (point || !line.ofParent) && el("b", text(point)),

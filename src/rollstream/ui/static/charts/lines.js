@@ -63,7 +63,7 @@ function curveLines(chart, curves, axis) {
       taskset,
       variant: names.indexOf(name),
       outcome: DROPS.includes(name) ? name : null,
-      dashed: taskset !== null && name !== names[0],
+      pattern: taskset === null ? 0 : names.indexOf(name),
       points: points.map(([from, to, y, low, high]) => ({
         x: axis === "step" ? (from + to) / 2 : to,
         from,

@@ -1,7 +1,8 @@
 // Draws one line chart in SVG, and turns pointing, clicking and dragging on it into calls.
 //
-// A line has a `label`, a `colour` and `points`, and may be `dashed`, `ofParent` or `exact` (never smoothed). A point has
-// `x`, `y`, the `from` and `to` that it covers on the horizontal axis, and may have a `low`, a `high` and an `error`.
+// A line has a `label`, a `colour` and `points`, may have a `pattern` of dashes, and may be `ofParent` or `exact` (never
+// smoothed). A point has `x`, `y`, the `from` and `to` that it covers on the horizontal axis, and may have a `low`, a
+// `high` and an `error`.
 
 import { set, svg } from "../dom.js";
 import { duration, number } from "../format.js";
@@ -70,7 +71,7 @@ function drawLine(line, x, y, smoothing) {
   const hasDots = points.length <= MOST_DOTS && !isSmoothed;
   return svg(
     "g",
-    { class: `line colour${line.colour}${line.dashed ? " dashed" : ""}${line.ofParent ? " parent" : ""}` },
+    { class: `line colour${line.colour} pattern${line.pattern ?? 0}${line.ofParent ? " parent" : ""}` },
     hasBand && svg("polygon", { points: `${path(points, "high")} ${path([...points].reverse(), "low")}` }),
     isSmoothed && svg("polyline", { class: "raw", points: path(points) }),
     svg("polyline", { points: path(isSmoothed ? smoothed(points, smoothing) : points) }),
