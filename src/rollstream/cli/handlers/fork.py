@@ -12,7 +12,7 @@ from rollstream.producers.curriculum.rewinding import SetProgress
 from rollstream.stack.fork import Fork, fork, parent_in
 from rollstream.store.recovery.resume import MOVE_PLAN
 from rollstream.util.files import atomic
-from rollstream.util.formatting import counted, one_line, size
+from rollstream.util.formatting import counted, size
 from rollstream.util.logs import printable
 
 
@@ -47,7 +47,7 @@ def _report(parent: Config, child: Config, step: int, made: Fork, target: Path) 
     yield f"Forked {parent.name!r} after step {step} as {child.name!r}, in {child.dir}"
     yield f"  archive: {size(made.linked)} shared with the parent, {size(made.copied)} copied"
     for change in made.changes:
-        yield f"  changed: {one_line(change, 200)}"
+        yield f"  changed: {change}"
     if child.stages:
         yield f"  stage: {made.stage + 1} of {len(child.stages)} {child.stages[made.stage].name}".rstrip()
     for one in made.sets:

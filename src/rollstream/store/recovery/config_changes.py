@@ -7,6 +7,7 @@ from typing import Any
 
 from rollstream.config.root import Config
 from rollstream.store.recovery.model_folders import is_same
+from rollstream.util.formatting import one_line
 from rollstream.util.logs import redact
 
 HIDDEN = "***"
@@ -15,6 +16,7 @@ _SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|
 # These keys of a task set may change. The feeder checks the rows themselves, so a file may move or grow, and a run may
 # be made longer.
 _CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding", "reading", "columns.images"}
+_VALUE_LENGTH = 200
 _PLACE_KEYS = ("name", "dir", "base", "redis", "ray")
 # Release 0.1 stored none of these keys of a task set, and its runs had these values.
 _ADDED_KEYS: dict[str, Any] = {"chat_template_kwargs": {}, "columns.tools": None}
@@ -77,7 +79,8 @@ def _changes(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _describe(key: str, was: Any, value: Any) -> str:
-    return f"{key} was {json.dumps(was, ensure_ascii=False)} and is now {json.dumps(value, ensure_ascii=False)}"
+    old, new = (one_line(json.dumps(one, ensure_ascii=False), _VALUE_LENGTH) for one in (was, value))
+    return f"{key} was {old} and is now {new}"
 
 
 def _model_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
