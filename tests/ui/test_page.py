@@ -230,6 +230,10 @@ async def test_both_rewards_are_labelled_where_an_operator_changes_them(rig, das
         pills = ["reward 1 before operators"] * (operator == "shape") + ["reward 0.5 after operators"]
         await expect(page.locator(".answer").first.locator(".pill")).to_have_text(pills)
 
+        await page.set_viewport_size({"width": 360, "height": 700})
+        lines = "one => { const all = new Range(); all.selectNodeContents(one); return all.getClientRects().length; }"
+        assert await page.locator("#columns [value=reward_after]").evaluate(lines) <= 3
+
 
 async def test_the_three_rewards_of_one_task_set_are_drawn_differently(rig, dashboard, tmp_path):
     user_file(tmp_path, GIVEN_REWARDS)
