@@ -110,7 +110,9 @@ class Served:
         from rollstream.engines.transformers.adapters import Adapter
 
         await self.engine.ping()
-        return sum(type(each) is Adapter for each in gc.get_objects())
+        # Earlier tests of this process may have left adapters of other engines.
+        layers = set(self.engine._model.modules())
+        return sum(type(each) is Adapter and not layers.isdisjoint(each._matrices) for each in gc.get_objects())
 
     async def stream(self, request):
         """Start a request, and return its task and its chunks once it has a first chunk."""

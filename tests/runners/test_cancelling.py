@@ -76,11 +76,19 @@ async def test_after_a_trainers_restore_a_waited_for_task_is_generated_again_at_
     await eventually(lambda: run.user.RUNS["long"])
     await run.rig.run.publish_weights(None, step=0)
     run.user.GO.set()
-    await eventually(lambda: long_calls[5:] == ["aborted"])
 
-    await run.rig.run.publish_weights(None, step=1)
+    async def is_queued_again():
+        return (await run.rig.store.ledger()).queued == 1 and "running" not in long_calls
+
+    # The task is cancelled at the first write of its journal, which may come before the call that is held.
+    await eventually(is_queued_again)
+    assert len(long_calls) <= 6
+    long_calls += ["never made"] * (6 - len(long_calls))
+
+    version = (await run.rig.run.publish_weights(None, step=1)).version
     assert (await batch.wait(timeout=120)).outcomes["delivered"] == 1
-    assert (run.user.RUNS["long"], len(long_calls)) == (2, 6 + 40)
+    (experience,) = (await run.rig.delivered())[-1].experiences
+    assert run.user.RUNS["long"] == 2 and {span[2] for span in experience.spans} == {version}
 
 
 async def test_a_failure_with_no_retry_left_stops_the_other_samples(staged, stage):
