@@ -43,6 +43,11 @@ def test_it_names_what_differs_from_the_settings_that_the_parent_ran_with(config
     assert "nothing is left to run" in said and "the parent's trainer has only reached step 2" in said
 
 
+def test_text_that_looks_like_a_number_stays_text(config, tmp_path):
+    main(config, new := tmp_path / "stops.yaml", 1, ["sampling.stop=['1e5', '010', '12:30', 'no']"], None)
+    assert list(load_config(new).sampling.stop) == ["1e5", "010", "12:30", "no"]
+
+
 def test_in_another_folder_it_names_the_same_files_and_no_secret(config, tmp_path):
     main(config, new := tmp_path / "configs" / "other.yaml", 1, ["name=named"], None)
     child, parent = load_config(new), load_config(config)

@@ -6,11 +6,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import yaml
-
 from rollstream.config.read import load_section
 from rollstream.config.root import Config
-from rollstream.config.yaml_text import read_yaml
+from rollstream.config.yaml_text import as_yaml, read_yaml
 
 
 def derive(source: Path, overrides: Iterable[str], target: Path, beside: Path) -> tuple[Config, str]:
@@ -33,4 +31,4 @@ def derive(source: Path, overrides: Iterable[str], target: Path, beside: Path) -
         }
         # Only the sections that have paths are replaced, since `redis` may name a secret as `${NAME}`.
         raw |= {key: value for key, value in resolved.items() if getattr(moved, key) != getattr(config, key)}
-    return config, yaml.safe_dump(raw, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
+    return config, as_yaml(raw)

@@ -36,7 +36,7 @@ async def export_run(config: Config, out: Path, selection: Selection, omitted: O
     """Write the file. Returns its number of rows, and the number of tasks that the run has lost."""
     async with open_run(config) as run:
         last = (await run.store.log.head()).step
-        if selection.steps and min(first for first, _ in selection.steps.ranges) > last:
+        if selection.steps and not selection.evals and min(first for first, _ in selection.steps.ranges) > last:
             raise InputError(f"--steps: the run has only reached step {last}")
         # Where Redis was restored only up to a gap, the archive reaches further.
         archive, end = Archive(config.dir), (await run.store.log.head()).position

@@ -5,9 +5,8 @@ from os.path import relpath
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rollstream.config import Config
+from rollstream.config.yaml_text import as_yaml
 from rollstream.errors import InputError
 from rollstream.store.recovery.config_changes import HIDDEN, is_secret
 from rollstream.util.files import atomic
@@ -26,7 +25,7 @@ def write_config(folder: Path, saved: Mapping[str, Any], successor: Config) -> N
     # Release 0.1 hid the variables' names too.
     settings["cluster"] |= {"env": [f"NAME={HIDDEN}" if e == HIDDEN else e for e in settings["cluster"]["env"]]}
     with atomic(folder / CONFIG_FILE) as file:
-        file.write((_HEADING + yaml.safe_dump(_marked(settings), sort_keys=False, allow_unicode=True)).encode())
+        file.write((_HEADING + as_yaml(_marked(settings))).encode())
 
 
 def _rebased(value: Any, old: str, new: str) -> Any:
