@@ -30,7 +30,7 @@ from rollstream.producers.submit import planned_tasks, submit_batch
 from rollstream.store import Store
 from rollstream.store.log.history import History
 from rollstream.store.recovery.checkpoints import Checkpoint
-from rollstream.store.recovery.hint import resume_hint
+from rollstream.store.recovery.hint import put_back_error
 from rollstream.store.recovery.reading import stored_reading
 from rollstream.store.tasks.ledger import Ledger
 from rollstream.wire import Kind, Task
@@ -160,10 +160,10 @@ class Feeder:
         if not self._stages:
             return
         if state.stage >= len(self._stages):
-            raise self._refusal(f"the run has reached stage {state.stage + 1}, which the config lacks")
+            raise put_back_error(self._config, f"the run has reached stage {state.stage + 1}, which the config lacks")
         stage, saved = self._stages[state.stage], {saved.name: saved for saved in state.taskset_states}
         if missing := saved.keys() - {taskset.name for taskset in stage.tasks}:
-            raise self._refusal(f"the run was started with the task set {min(missing)!r}, which is gone")
+            raise put_back_error(self._config, f"the run was started with the task set {min(missing)!r}, which is gone")
 
         def read() -> Mix:
             endless = stage.steps is not None
@@ -180,9 +180,6 @@ class Feeder:
         await Checkpoint(self._store.client, self._config.dir, "stage").save({"latest_stage": state.stage})
         if self._config.stages:
             log.info("stage %d of %d %s", state.stage + 1, len(self._stages), stage.name)
-
-    def _refusal(self, change: str) -> InputError:
-        return InputError(f"{change}. Put it back to resume.\n{resume_hint(self._config)}")
 
     async def _next_stage(self) -> None:
         state, self._mix = self._state, None

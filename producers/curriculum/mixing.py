@@ -19,7 +19,7 @@ from rollstream.errors import InputError, describe
 from rollstream.producers.curriculum.selectors import BUILT_IN
 from rollstream.producers.sources.task_cache import TaskCache
 from rollstream.producers.sources.text import ChangedError
-from rollstream.store.recovery.hint import resume_hint
+from rollstream.store.recovery.hint import put_back_error
 from rollstream.util.loading import load
 from rollstream.wire.journal import SetEpoch
 
@@ -77,7 +77,7 @@ class TaskSource:
         self.epochs = taskset.epochs or (None if endless else 1)
         self._sequential = taskset.selector == "sequential"
         if change := self._change():
-            raise InputError(f"{change}. Put it back to resume.\n{resume_hint(config)}")
+            raise put_back_error(config, change)
         seed = zlib.crc32(f"{config.seed}/{taskset.name}".encode())
         selector = selector_class(taskset, config)
         if not self._sequential:

@@ -42,11 +42,7 @@ async def evaluations(
     """Return the scores of every eval so far. With `wait`, first wait for the evals that are due."""
     if wait:
         await _wait_for_evals(config, store, timeout, unless_halted=False)
-    return await scores.evaluations(history, _pass_reward(config))
-
-
-def _pass_reward(config: Config | None) -> float:
-    return config.eval.pass_reward if config and config.eval else 1.0
+    return await scores.evaluations(history, scores.pass_reward_of(config))
 
 
 class NewEvals:
@@ -54,7 +50,7 @@ class NewEvals:
 
     def __init__(self, config: Config | None, store: Store, history: History) -> None:
         self._config, self._store, self._history = config, store, history
-        self._scores = scores.EvalScores(_pass_reward(config))
+        self._scores = scores.EvalScores(scores.pass_reward_of(config))
         self._last: Record | None = None
         self._handed_out: dict[tuple[str, int | None], scores.Evaluation] = {}
         self._lock = asyncio.Lock()
@@ -81,7 +77,7 @@ class NewEvals:
         if last := self._last:
             found = await self._history.records(last.position - 1)
             if not found or found[0].time != last.time:
-                self._scores, self._last = scores.EvalScores(_pass_reward(self._config)), None
+                self._scores, self._last = scores.EvalScores(scores.pass_reward_of(self._config)), None
         async for records in self._history.replay(self._scores.position):
             for self._last in records:
                 self._scores.add(self._last)

@@ -86,7 +86,7 @@ class Rewind:
         )
         withdrawn = {one.batch for one in record.batches if one.withdrawn}
         dropped = sum(
-            outcome.outcome != "dead" and not outcome.size and (lineage.step_of(outcome) or step + 1) > step
+            outcome.outcome != "dead" and not outcome.size and not lineage.is_within(outcome, step)
             for name, batch in self._ledger.batches.items()
             if name not in withdrawn
             for outcome in batch.outcomes.values()

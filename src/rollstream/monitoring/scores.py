@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from rollstream.config import Config
 from rollstream.monitoring.reduce import reduce
 from rollstream.store.log.history import History
 from rollstream.wire.batch_ids import eval_key
@@ -84,6 +85,11 @@ class Evaluation:
         """Return the heading, mean@n and pass@n as one line of text."""
         names = [name for name in self.scores if name.startswith(("mean@", "pass@"))]
         return f"{self.heading()}: {', '.join(f'{n} {self.scores[n]}' for n in names[:1] + names[-1:]) or 'no score'}"
+
+
+def pass_reward_of(config: Config | None) -> float:
+    """Return the least reward that counts as a pass in a run's evals."""
+    return config.eval.pass_reward if config and config.eval else 1.0
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:

@@ -5,9 +5,7 @@ from statistics import fmean, pstdev
 
 from rollstream.monitoring.reduce import by_sample, reduce, summarize
 from rollstream.wire import Group
-from rollstream.wire.journal import RECOVERY, StepCounts
-
-_DROPPED = ("filtered", "stale", "cancelled", "dead")
+from rollstream.wire.journal import DROPPED, RECOVERY, StepCounts
 
 
 def of_step(
@@ -25,7 +23,7 @@ def of_step(
     metrics |= {"groups": len(groups), "samples": len(lengths), "action_tokens": actions, "staleness": staleness}
     metrics["replayed"] = replayed
     if counts:
-        metrics |= {f"groups_{outcome}": getattr(counts, outcome) for outcome in _DROPPED}
+        metrics |= {f"groups_{outcome}": getattr(counts, outcome) for outcome in DROPPED}
         if counts.reward is not None:
             metrics["reward_before_filtering"] = counts.reward
     if rewards:

@@ -143,7 +143,8 @@ class _Forking:
         return max((ledger.last_loss, *(record.position for record in needed)))
 
     def _kept_publications(self, ledger: JournalLedger) -> list[Published]:
-        return [one for one in ledger.publications if one.step <= self._step and not ledger.lineage.is_superseded(one)]
+        published = ledger.lineage.publications.values()
+        return [one for one in published if one.step <= self._step and not ledger.lineage.is_superseded(one)]
 
     async def _share_archive(self, position: int) -> Mark:
         """Give the child the parent's log up to at least `position`, and return where it ends."""
@@ -194,7 +195,7 @@ class _Forking:
                 shutil.rmtree(target, ignore_errors=True)
                 return None
         self._made.weights_step = last.step
-        return msgspec.structs.replace(last, version=ledger.publications[-1].version + 1)
+        return msgspec.structs.replace(last, version=max(ledger.lineage.publications) + 1)
 
     def _write_checkpoints(
         self, ledger: JournalLedger, stored: Mapping[str, Any], feeder: Mapping[str, Any], has_weights: bool

@@ -16,7 +16,7 @@ from rollstream.config import Config
 from rollstream.errors import RollstreamError
 from rollstream.stack.embedded import server_command
 from rollstream.stack.folder import FolderLock, locked
-from rollstream.stack.fresh.set_aside import as_new, set_aside, was_interrupted
+from rollstream.stack.fresh.set_aside import as_new, set_aside
 from rollstream.stack.fresh.settings import check_nothing_hidden
 from rollstream.stack.listening import Listening, prepare
 from rollstream.stack.liveness import limits, probe, redis_report
@@ -30,6 +30,7 @@ from rollstream.stack.torn_copy import mend_if_torn
 from rollstream.stack.verify.aof import naming_damage
 from rollstream.store import Store
 from rollstream.store.log.history import History
+from rollstream.store.recovery.resume import was_interrupted
 from rollstream.store.registry import HEARTBEAT_INTERVAL, Process, this_process
 from rollstream.store.tasks.cleanups import Cleanups
 from rollstream.util.aio import cancel, race

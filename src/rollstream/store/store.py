@@ -70,9 +70,14 @@ class Store:
                 raise InputError(f"this Redis has no run named {self.name!r}; start it with `rollstream up`")
         return self
 
+    async def current_id(self) -> str | None:
+        """Return the id of the run that has this store's name now, or None if Redis has no such run."""
+        found = await self.client.call("HGET", self.client.key(Key.META), "id")
+        return found.decode() if found else None
+
     async def check_same_run(self) -> None:
         """Raise FencedError if a fresh start has put another run in the place of the one that was opened."""
-        if (found := await self.client.call("HGET", self.client.key(Key.META), "id")) and found.decode() != self.id:
+        if await self.current_id() not in (None, self.id):
             raise FencedError(f"run {self.name!r} has been started over since this process connected: connect again")
 
     async def ledger(self) -> Ledger:

@@ -6,7 +6,8 @@ from pathlib import Path
 from rollstream.errors import FormatError, UnavailableError
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
-from rollstream.store.recovery.checkpoints import FILES, read_file
+from rollstream.store.recovery.checkpoints import peek_config
+from rollstream.store.recovery.resume import EARLIER
 from rollstream.ui.index.outcomes import IndexFailedError, OutcomeIndex
 from rollstream.wire.journal import Parent, Record
 
@@ -15,10 +16,7 @@ _RECORDS_PER_CALL = 512
 
 def id_in_folder(folder: Path) -> str | None:
     """Return the id of the run that a folder holds, or None if it holds none or cannot be read."""
-    try:
-        return (read_file(folder / FILES["config"], "config") or {}).get("run_id")
-    except (OSError, FormatError):
-        return None
+    return peek_config(folder).get("run_id")
 
 
 async def add_in_parts(index: OutcomeIndex, records: list[Record]) -> None:
@@ -64,7 +62,7 @@ class ParentRun:
     def _later_records(self) -> list[Record]:
         if id_in_folder(self._found_in) != self._id:
             # A fresh start moves the parent into one of the folders of earlier runs.
-            folders = (self._folder, *self._folder.glob("earlier/[0-9]*"))
+            folders = (self._folder, *self._folder.glob(f"{EARLIER}/[0-9]*"))
             if not (found := next((folder for folder in folders if id_in_folder(folder) == self._id), None)):
                 raise UnavailableError(f"it is no longer in {self._folder}")
             self._found_in, self._archive = found, Archive(found)

@@ -9,6 +9,7 @@ import msgspec
 from rollstream.cluster.address import read_address
 from rollstream.config import Config
 from rollstream.errors import FormatError, RollstreamError, UnavailableError
+from rollstream.monitoring.scores import pass_reward_of
 from rollstream.monitoring.status import RunStatus, status
 from rollstream.stack.folder import in_use
 from rollstream.stack.open_run import OpenRun
@@ -36,7 +37,7 @@ class View:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._pass_reward = config.eval.pass_reward if config.eval else 1.0
+        self._pass_reward = pass_reward_of(config)
         self._run: OpenRun | None = None
         self._closed = asyncio.Event()
         """Set when `_run` is closed."""

@@ -11,6 +11,8 @@ from rollstream.wire.task import Kind
 
 OutcomeName = Literal["delivered", "evaluated", "filtered", "stale", "cancelled", "dead"]
 OUTCOMES: tuple[OutcomeName, ...] = get_args(OutcomeName)
+DROPPED: tuple[OutcomeName, ...] = ("filtered", "stale", "cancelled", "dead")
+"""The outcomes of a training task that reaches no trainer."""
 RECOVERY = ("tokens_resumed", "tokens_redone", "episodes_diverged", "episodes_restarted")
 """What a sample that has met a crash counts. Each count that is not 0 is among its metrics, as `NAME:sum`."""
 

@@ -10,7 +10,7 @@ from rollstream.config.derive import derive
 from rollstream.errors import InputError
 from rollstream.producers.curriculum.rewinding import SetProgress
 from rollstream.stack.fork import Fork, fork, parent_in
-from rollstream.store.recovery.resume import MOVE_PLAN
+from rollstream.store.recovery.resume import EARLIER
 from rollstream.util.files import atomic
 from rollstream.util.formatting import counted, size
 from rollstream.util.logs import printable
@@ -23,7 +23,7 @@ def main(source: Path, target: Path, step: int, changes: Sequence[str], parent_f
     if parent_folder:
         parent = parent_in(parent_folder, parent)
     # A fork of a run that was set aside must outlive the folder of such runs, which is there to be deleted.
-    is_set_aside = parent.dir.parent.name == MOVE_PLAN.parts[0]
+    is_set_aside = parent.dir.parent.name == EARLIER
     child, text = derive(source, changes, target, parent.dir.parent.parent if is_set_aside else parent.dir)
     try:
         with atomic(target, overwrite=False) as file:

@@ -4,7 +4,6 @@ import asyncio
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 
 from rollstream.cli import exits
@@ -12,13 +11,13 @@ from rollstream.cli.display.pace import Pace
 from rollstream.cli.display.summary import summary
 from rollstream.cli.display.tracking import track
 from rollstream.config import Config
-from rollstream.errors import FormatError, InputError, RollstreamError
+from rollstream.errors import InputError, RollstreamError
 from rollstream.monitoring.due_evals import outstanding
 from rollstream.stack.preflight import warn_if_no_gpu_is_left
 from rollstream.stack.stack import Stack, running
 from rollstream.store.log.archive import Archive
 from rollstream.store.log.history import History
-from rollstream.store.recovery.checkpoints import FILES, read_file
+from rollstream.store.recovery.checkpoints import peek_config
 from rollstream.store.recovery.losses import describe_missing
 from rollstream.util.aio import race
 from rollstream.util.formatting import counted
@@ -65,9 +64,7 @@ async def _run(config: Config, arguments: Sequence[str], stay_up: bool, listen: 
 async def _work(
     config: Config, arguments: Sequence[str], stay_up: bool, listen: str | None, fresh: bool, stacks: list[Stack]
 ) -> int:
-    is_new_fork = False
-    with suppress(FormatError, OSError):  # The stack's start reports these.
-        is_new_fork = "is_new_fork" in (read_file(config.dir / FILES["config"], "config") or {})
+    is_new_fork = "is_new_fork" in peek_config(config.dir)
     async with running(config, listen, fresh=fresh) as stack:
         stacks.append(stack)
         engine = config.engine.model or config.engine.kind

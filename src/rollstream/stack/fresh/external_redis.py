@@ -33,12 +33,6 @@ _PAGE = 32
 Command = tuple[Any, ...]
 
 
-async def run_id(store: Store) -> str | None:
-    """Return the id of the run that has the store's name, or None if Redis has no such run."""
-    found = await store.client.call("HGET", store.client.key(Key.META), "id")
-    return found.decode() if found else None
-
-
 async def stopped_run(store: Store, config: Config, saved: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the `config` checkpoint of the old run's keys, which may be empty, or None if Redis has none of them.
 
@@ -46,7 +40,7 @@ async def stopped_run(store: Store, config: Config, saved: Mapping[str, Any]) ->
     """
     if store.name != config.name and await _has_begun(config):
         raise _name_is_taken(config)
-    if not (found := await run_id(store)):
+    if not (found := await store.current_id()):
         return None
     formats.REDIS_KEYS.check(await store.client.counter("format"), f"run {store.name!r}")
     in_redis = await Checkpoint(store.client, None, "config").read_hash() or {}

@@ -9,7 +9,7 @@ from typing import Any
 from rollstream.config import Config
 from rollstream.errors import InputError
 from rollstream.store.recovery.checkpoints import FILES
-from rollstream.store.recovery.resume import MOVE_PLAN
+from rollstream.store.recovery.resume import EARLIER
 
 _HEX = "[0-9a-f]"
 _SERVICES = ("redis", "ray", "pipeline", "pipeline-*", "scorer", "scorer-*", "gateway", "feeder", "scheduler")
@@ -28,7 +28,7 @@ _OURS = (
     *(f"logs/{name}.{ending}" for name in _LOGGERS for ending in ("log", "log.1", "error")),
 )
 """Patterns for what rollstream writes. A project may have `logs`, `weights` or `evals` of its own."""
-_FOLDERS_OWN = (MOVE_PLAN.parts[0], "folder.json", "owner", "address.json", "lost+found")
+_FOLDERS_OWN = (EARLIER, "folder.json", "owner", "address.json", "lost+found")
 """The names that belong to the folder, and not to any one run in it. So do the lock files."""
 
 

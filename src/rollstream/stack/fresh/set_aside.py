@@ -34,7 +34,7 @@ from rollstream.stack.supervision.runtime import runtime_dir
 from rollstream.store import Store
 from rollstream.store.recovery.checkpoints import FILES, read_file
 from rollstream.store.recovery.config_changes import public_copy
-from rollstream.store.recovery.resume import MOVE_PLAN, has_run
+from rollstream.store.recovery.resume import MOVE_PLAN, has_run, was_interrupted
 from rollstream.util import formats
 from rollstream.util.files import atomic, sync
 from rollstream.util.logs import printable
@@ -56,11 +56,6 @@ class _MovePlan(msgspec.Struct):
     copied_id: str | None
     """The id of the run whose keys the draft has a copy of, and which are to be deleted from the external Redis."""
     format: int = formats.MOVE_PLAN.version
-
-
-def was_interrupted(folder: Path) -> bool:
-    """Return whether a fresh start was killed while it was moving this folder's run."""
-    return (folder / MOVE_PLAN).exists()
 
 
 def as_new(config: Config) -> Config:
@@ -86,7 +81,7 @@ async def set_aside(config: Config) -> Path | None:
             store = Store(config.redis, plan.name if plan else saved.get("name", config.name), _RETRY_TIMEOUT)
             exits.push_async_callback(store.close)
         try:
-            if not plan or (store and plan.copied_id and await external_redis.run_id(store) == plan.copied_id):
+            if not plan or (store and plan.copied_id and await store.current_id() == plan.copied_id):
                 plan = await _prepare(config, saved, store, runtime)
             if not plan:
                 return None
@@ -129,7 +124,7 @@ async def _prepare(config: Config, saved: dict[str, Any], store: Store | None, r
 
     (folder / MOVE_PLAN).unlink(missing_ok=True)
     shutil.rmtree(draft, ignore_errors=True)
-    copied_id = await external_redis.run_id(store) if store and in_redis is not None else None
+    copied_id = await store.current_id() if store and in_redis is not None else None
     try:
         write_stamp(draft, stamp.copy_id, torn=stamp.torn)
         if store and copied_id:

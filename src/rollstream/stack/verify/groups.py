@@ -39,7 +39,7 @@ async def repair_groups(config: Config, store: Store, starts: Sequence[Mark], as
         outcome.position
         for outcome in delivered
         if outcome.offset > last_offsets[(outcome.offset - 1) % len(last_offsets)]
-        and (lineage.step_of(outcome) or last_step + 1) > last_step
+        and not lineage.is_within(outcome, last_step)
     }
     await record_lost(store, [(outcome, outcome.position in again) for outcome in lost])
     # The losses are archived before any file is replaced, so that no restore counts a removed group as delivered.

@@ -26,7 +26,8 @@ class Lineage:
         self._dropped: dict[str, list[int]] = {}
         """The positions of the other training outcomes that have no step yet, by batch."""
         self._sealed_batches: dict[str, int] = {}
-        self._versions: dict[int, Published] = {}
+        self.publications: dict[int, Published] = {}
+        """Every publication by version, in order."""
         self._superseded: set[int] = set()
         self._withdrawn_at: dict[str, int] = {}
 
@@ -48,7 +49,7 @@ class Lineage:
         elif isinstance(record, Sealed):
             self._seal(record)
         elif isinstance(record, Published):
-            self._versions[record.version] = record
+            self.publications[record.version] = record
         elif isinstance(record, Rewound):
             self._rewind(record)
 
@@ -68,7 +69,7 @@ class Lineage:
             del self._step_at[position]
         self._superseded.update(later, self._unsealed.values(), *self._dropped.values())
         self._superseded.update(sealed.position for sealed in self.steps[rewound.step :])
-        self._superseded.update(one.position for one in self._versions.values() if one.step > rewound.step)
+        self._superseded.update(one.position for one in self.publications.values() if one.step > rewound.step)
         del self.steps[rewound.step :], self._members[rewound.step :]
         self._unsealed, self._dropped = {}, {}
         self._sealed_batches = {batch: step for batch, step in self._sealed_batches.items() if step <= rewound.step}
@@ -82,9 +83,13 @@ class Lineage:
         """
         return self._step_at.get(outcome.position)
 
+    def is_within(self, outcome: Outcome, step: int) -> bool:
+        """Return whether an outcome belongs to one of the steps 1 to `step`."""
+        return self._step_at.get(outcome.position, step + 1) <= step
+
     def step_of_version(self, version: int) -> int:
         """Return the last step that a version of the weights was trained on."""
-        return self._versions[version].step if version in self._versions else 0
+        return self.publications[version].step if version in self.publications else 0
 
     def is_superseded(self, record: Record) -> bool:
         """Return whether a rewind has taken back a step, an outcome, a publication or an eval's submission."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from rollstream.errors import DamagedError
+from rollstream.errors import DamagedError, FormatError
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.util import formats
@@ -48,6 +48,13 @@ def read_file(path: Path, name: Name) -> dict[str, Any] | None:
     if ("crc32" in state or state.get("format") == 2) and state.pop("crc32", None) != _checksum(state):
         raise DamagedError(f"{path} is damaged: it does not match its checksum")
     return _without_format(state, name)
+
+
+def peek_config(folder: Path) -> dict[str, Any]:
+    """Return a folder's `config` checkpoint, or an empty one if it has none that can be read. This reports no fault."""
+    with suppress(FormatError, OSError):
+        return read_file(folder / FILES["config"], "config") or {}
+    return {}
 
 
 def write_file(path: Path, name: Name, state: Mapping[str, Any]) -> None:

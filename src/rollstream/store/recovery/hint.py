@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollstream.config import Config
-from rollstream.errors import FormatError
+from rollstream.errors import FormatError, InputError
 from rollstream.store.log.archive import Archive
-from rollstream.store.recovery.checkpoints import FILES, read_file
+from rollstream.store.recovery.checkpoints import FILES, peek_config, read_file
 from rollstream.util.logs import redact
 
 _IDENTITY_KEYS = ("name", "dir")
@@ -33,6 +33,11 @@ def resume_hint(config: Config, *, overrides: Sequence[str] = (), can_fork: bool
     return "\n".join([*lines, _as_command([command, path, *overrides, *options, "--fresh"])])
 
 
+def put_back_error(config: Config, change: str) -> InputError:
+    """Return the refusal to resume with a change to the run's task sets or stages."""
+    return InputError(f"{change}. Put it back to resume.\n{resume_hint(config)}")
+
+
 def _as_command(words: Sequence[str]) -> str:
     return f"  rollstream {shlex.join(map(redact, words))}"
 
@@ -48,10 +53,8 @@ def _unused_file(config_file: str | None) -> str:
 
 def _is_renamed(config: Config) -> bool:
     """Return whether the run in the config's folder has another name than the config."""
-    with suppress(FormatError, OSError):
-        saved = read_file(config.dir / FILES["config"], "config")
-        return bool(saved and saved.get("name") != config.name)
-    return False
+    saved = peek_config(config.dir)
+    return bool(saved and saved.get("name") != config.name)
 
 
 def _latest_step(folder: Path) -> str:

@@ -19,7 +19,9 @@ from rollstream.store.recovery.reading import reading_of
 from rollstream.store.recovery.restore import matches_journal, restore_if_needed
 from rollstream.store.store import Store
 
-MOVE_PLAN = Path("earlier", ".moving", "plan.json")
+EARLIER = "earlier"
+"""The folder, within a run's, into which a fresh start moves the old run."""
+MOVE_PLAN = Path(EARLIER, ".moving", "plan.json")
 """The file that a run's folder has while a fresh start is moving the run out of it."""
 
 
@@ -103,9 +105,14 @@ def has_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("redis", FILES["config"])) or bool(Archive(folder).starts())
 
 
+def was_interrupted(folder: Path) -> bool:
+    """Return whether a fresh start has begun to move this folder's run, and has not finished."""
+    return (folder / MOVE_PLAN).exists()
+
+
 def check_not_moving(config: Config) -> None:
     """Raise InputError if some of the run's files may have been moved by a fresh start, and others not yet."""
-    if (config.dir / MOVE_PLAN).exists():
+    if was_interrupted(config.dir):
         raise InputError(
             f"the run in {config.dir} is being set aside. If that was interrupted, `rollstream run` or `up` finishes it"
         )

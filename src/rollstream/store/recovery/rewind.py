@@ -27,7 +27,6 @@ from rollstream.wire.journal import (
     Outcome,
     OutcomeName,
     Parent,
-    Published,
     Record,
     Refused,
     Retried,
@@ -66,7 +65,6 @@ class JournalLedger:
         self.lineage = Lineage()
         self.batches: dict[str, BatchOutcomes] = {}
         """The batches by id, in the order of their latest submission."""
-        self.publications: list[Published] = []
         self.refused: set[int] = set()
         """The versions that the engines could not load."""
         self.last_loss = 0
@@ -96,8 +94,6 @@ class JournalLedger:
                     del outcomes[record.task_id]
         elif isinstance(record, Refused):
             self.refused.add(record.version)
-        elif isinstance(record, Published):
-            self.publications.append(record)
         elif isinstance(record, Rewound):
             for change in record.batches:
                 self._apply(change, record.step)
@@ -113,7 +109,7 @@ class JournalLedger:
             batch.dead += len(change.dead)
 
     def _is_used(self, outcome: Outcome, step: int) -> bool:
-        return outcome.outcome != "dead" and (self.lineage.step_of(outcome) or step + 1) <= step
+        return outcome.outcome != "dead" and self.lineage.is_within(outcome, step)
 
     def last_fed(self) -> int:
         """Return the number of the last training batch that the feeder has submitted."""
@@ -126,7 +122,9 @@ class JournalLedger:
             if batch.submitted.kind == "eval" and not batch.withdrawn:
                 version = eval_key(name)[1]
                 evals.setdefault(eval_key(name)[0] if version is None else version, []).append(batch)
-        later = (one for one in self.publications if one.step > step and not self.lineage.is_superseded(one))
+        later = (
+            one for one in self.lineage.publications.values() if one.step > step and not self.lineage.is_superseded(one)
+        )
         first_later = next((one.position for one in later), self.lineage.position + 1)
 
         def is_kept(key: object, batches: list[BatchOutcomes]) -> bool:

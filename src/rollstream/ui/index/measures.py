@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
-from rollstream.wire.journal import Outcome
+from rollstream.wire.journal import DROPPED, Outcome
 
 Measure = Sequence[float]
 """A value, and its weight in a mean."""
@@ -11,7 +11,6 @@ Measure = Sequence[float]
 METRIC = "metrics/"
 """The prefix of the names of a group's own metrics, which keeps them apart from the names in this module."""
 TOKENS = "tokens:sum"
-_DROPS = ("filtered", "stale", "cancelled", "dead")
 
 
 def reward_after_operators(outcome: Outcome) -> float | None:
@@ -29,7 +28,7 @@ def measures_of(outcome: Outcome) -> dict[str, Measure]:
     found: dict[str, Measure] = {TOKENS: (summary.tokens, 1)}
     if outcome.kind == "eval":
         return found | ({"eval_reward": (fmean(rewards), 1)} if rewards else {})
-    found |= {name: (int(outcome.outcome == name), 1) for name in _DROPS}
+    found |= {name: (int(outcome.outcome == name), 1) for name in DROPPED}
     delivered = outcome.outcome == "delivered"
     if summary.samples:
         found["length" if delivered else "dropped_length"] = summary.tokens / summary.samples, 1
