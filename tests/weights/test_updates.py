@@ -16,6 +16,7 @@ import pytest
 import rollstream as rs
 from tests.support.command import write_config
 from tests.support.started import EVERY_CASE
+from tests.support.waiting import eventually
 
 # The reference is always computed in float32, so in bfloat16 the engine's own rounding is in the error.
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
@@ -75,7 +76,12 @@ class Trainer:
         await self.assert_served("replaced")
         await self.publish("delta", **how)
         await self.assert_served("replaced, then delta")
-        assert (await self.run.status())["engines"]["restarts"] == 1
+
+        async def restarts():
+            return (await self.run.status())["engines"]["restarts"]
+
+        # The count reaches the status with the scheduler's next heartbeat.
+        assert await eventually(restarts) == 1
 
 
 def largest_error(model, experiences):
