@@ -14,6 +14,7 @@ from rollstream.episodes.grader import Graders
 from rollstream.episodes.journal.steps import require_scope
 from rollstream.episodes.sampler import AttemptContext
 from rollstream.errors import InputError, PermanentError
+from rollstream.rendering.images import processor_spec
 from rollstream.runners.adapters import Adapter, InstancePool, adapt
 from rollstream.runners.agent_session import outside
 from rollstream.runners.cleanup import CleanupTracker, load_hooks
@@ -52,6 +53,7 @@ class Executor:
             raise InputError("the `tools` workflow needs functions under the config's `tools`")
         self._graders = Graders(config)
         self._sampling = Sampling(**config.sampling.model_dump())
+        self._processor = processor_spec(config.engine)
         self._sessions = AgentSessions(store.client) if store else None
         self.hooks = hooks = load_hooks(config)
         self._cleanups = (
@@ -106,6 +108,8 @@ class Executor:
             raise PermanentError(f"workflow {name!r} returned {result!r:.80}, not an experience or a list of them")
         for turn, experience in enumerate(experiences):
             experience.sample, experience.turn, experience.seed = ctx.sample, turn, ctx.seed
+            if experience.media and not experience.processor:
+                experience.processor = self._processor
             if grader and experience.reward is None and "reward_from" not in experience.info:
                 await grader.grade(experience, task, ctx.models if grader.needs_models else None)
             # Messages that are only the prompt and the response are not stored, since they follow from those.

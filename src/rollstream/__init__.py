@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from rollstream.engines.protocol import Constraint as Constraint
     from rollstream.engines.protocol import Engine as Engine
     from rollstream.engines.protocol import EngineInfo as EngineInfo
-    from rollstream.engines.protocol import Media as Media
     from rollstream.engines.protocol import Request as Request
     from rollstream.episodes.journal.steps import recorded as recorded
     from rollstream.errors import RollstreamError as RollstreamError
@@ -56,6 +55,10 @@ if TYPE_CHECKING:
     from rollstream.wire.journal import Closing as Closing
     from rollstream.wire.journal import Outcome as Outcome
     from rollstream.wire.journal import Summary as Summary
+    from rollstream.wire.media import Media as Media
+    from rollstream.wire.media import ProcessorSpec as ProcessorSpec
+    from rollstream.wire.media import image as image
+    from rollstream.wire.tokens import Scores as Scores
     from rollstream.wire.tokens import Tokens as Tokens
     from rollstream.workflows.chat import Chat as Chat
     from rollstream.workflows.chat import Reply as Reply
@@ -82,12 +85,13 @@ _EXPORTS = {
     "Evaluation": "rollstream.monitoring.scores",
     "Experience": "rollstream.wire",
     "Group": "rollstream.wire",
-    "Media": "rollstream.engines.protocol",
+    "Media": "rollstream.wire.media",
     "MicroBatch": "rollstream.client.step",
     "Model": "rollstream.engines.models",
     "Models": "rollstream.engines.models",
     "Opening": "rollstream.client.opening",
     "Outcome": "rollstream.wire.journal",
+    "ProcessorSpec": "rollstream.wire.media",
     "Publication": "rollstream.client.publication",
     "Reader": "rollstream.client.reader",
     "Recording": "rollstream.workflows.openai_client",
@@ -98,6 +102,7 @@ _EXPORTS = {
     "RunnerCall": "rollstream.client.calls",
     "Sampling": "rollstream.wire",
     "Score": "rollstream.monitoring.scores",
+    "Scores": "rollstream.wire.tokens",
     "Step": "rollstream.client.step",
     "StepDataset": "rollstream.client.dataset",
     "Summary": "rollstream.wire.journal",
@@ -107,6 +112,7 @@ _EXPORTS = {
     "collate": "rollstream.client.collate",
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",
+    "image": "rollstream.wire.media",
     "mismatch": "rollstream.client.logprob_gap",
     "read_tasks": "rollstream.producers.sources.reader",
     "recorded": "rollstream.episodes.journal.steps",

@@ -17,7 +17,7 @@ from rollstream.engines.chunks import PartialReply
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.clock import SampleClock
 from rollstream.engines.host import EngineHost
-from rollstream.engines.protocol import Constraint, Media, Request
+from rollstream.engines.protocol import Constraint, Request
 from rollstream.engines.registry import make_engine
 from rollstream.engines.sim import expected
 from rollstream.errors import InputError, PermanentError, RollstreamError
@@ -25,6 +25,7 @@ from rollstream.stack.actors import build
 from rollstream.stack.preflight import preflight
 from rollstream.util.seeds import derive
 from rollstream.wire import Sampling
+from rollstream.wire.media import Media
 from rollstream.wire.tokens import Tokens
 from tests.support.rig import tasks
 from tests.support.waiting import eventually

@@ -9,6 +9,7 @@ from rollstream.config.section import Section, base_of
 from rollstream.util.loading import suggest
 
 _BUILT_IN_KINDS = ("auto", "vllm", "transformers", "openai", "sim")
+MAX_TOP_LOGPROBS = 1024
 
 
 class EngineConfig(Section):
@@ -29,6 +30,10 @@ class EngineConfig(Section):
     """Variables for the chat template, such as `enable_thinking: false`."""
     tool_format: str = "auto"
     """How the model writes tool calls: `auto`, a [built-in format](models.md#tool-formats), or your `file.py:name`."""
+    processor_kwargs: dict[str, Any] = {}
+    """Settings of a vision model's [image processor](images.md), such as `do_image_splitting: false`."""
+    routed_experts: bool = False
+    """Deliver the [experts that each token was routed to](experts.md), for a mixture of experts."""
     url: str | None = None
     """The server's base URL for `openai`, such as http://127.0.0.1:8000/v1."""
     count: int = Field(1, ge=1)
@@ -142,6 +147,8 @@ class SamplingConfig(Section):
     """Sample from the tokens that are at least this share as likely as the likeliest; 0 is all."""
     repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
     """Above 1, make the tokens that are in the prompt or the reply so far less likely."""
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    """Deliver the ids and logprobs of this many of the [likeliest tokens](top-k.md) at each step."""
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """The capabilities that an engine declares, and the refusal of a config or a request that needs another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rollstream.config import Config
 from rollstream.config.root import POLICY
@@ -8,11 +8,12 @@ from rollstream.engines.protocol import EngineInfo, Request
 from rollstream.errors import InputError, PermanentError
 from rollstream.util.loading import suggest
 from rollstream.wire import Sampling
+from rollstream.wire.media import Media
 
 _DEFAULTS = Sampling()
 SETTINGS = frozenset(Sampling.__struct_fields__) - {"max_tokens"}
 """The capabilities that are named after a sampling setting. An engine without one gets only the setting's default."""
-_KNOWN = SETTINGS | {"constraint", "image", "chunks", "sleep", "adapter"}
+_KNOWN = SETTINGS | {"constraint", "image", "routed_experts", "score_top_logprobs", "chunks", "sleep", "adapter"}
 _UNUSED_WHEN_GREEDY = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -39,6 +40,10 @@ class Capabilities:
             raise InputError(f"engine.colocate: {self._refusal('sleep')}")
         if uses_adapters(config, model) and "adapter" not in self:
             raise InputError(f"training.weights: {self._refusal('adapter')}")
+        if config.engines[model].routed_experts and "routed_experts" not in self:
+            raise InputError(f"engine.routed_experts: {self._refusal('routed_experts')}")
+        if config.engines[model].processor_kwargs and "image" not in self:
+            raise InputError(f"engine.processor_kwargs: {self._refusal('image')}")
         if model == POLICY:
             for overrides in [source.sampling for source in config.sources] or [{}]:
                 for name in self._unmet_settings(Sampling(**config.sampling.model_dump() | overrides)):
@@ -51,9 +56,18 @@ class Capabilities:
                 raise PermanentError(self._refusal(name))
         if request.constraint and "constraint" not in self:
             raise PermanentError(self._refusal("constraint"))
-        for media in request.media:
-            if media.kind not in self:
-                raise PermanentError(self._refusal(media.kind))
+        self._check_media(request.media)
+
+    def check_score(self, top_logprobs: int, media: Sequence[Media]) -> None:
+        """Raise PermanentError if the engine cannot score with these arguments."""
+        if top_logprobs and "score_top_logprobs" not in self:
+            raise PermanentError(self._refusal("score_top_logprobs"))
+        self._check_media(media)
+
+    def _check_media(self, media: Sequence[Media]) -> None:
+        for one in media:
+            if one.kind not in self:
+                raise PermanentError(self._refusal(one.kind))
 
     def _unmet_settings(self, sampling: Sampling) -> Iterator[str]:
         for name in self._lacking_settings:

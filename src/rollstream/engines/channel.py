@@ -15,6 +15,8 @@ from rollstream.engines.host import EngineDiedError
 from rollstream.engines.protocol import Completion, EngineApi, ServingState
 from rollstream.errors import describe
 from rollstream.wire import Floats, Ids
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores
 
 # A channel with more than `_BATCHING_ABOVE` pending requests waits `_BATCHING_DELAY` seconds between calls. Both
 # values come from the `long_tail` benchmark.
@@ -78,10 +80,12 @@ class EngineChannel:
             clock.clear(pending)
         return reply.joined()
 
-    async def score(self, tokens: Ids, clock: SampleClock) -> Floats:
+    async def score(
+        self, tokens: Ids, clock: SampleClock, top_logprobs: int = 0, media: tuple[Media, ...] = ()
+    ) -> Floats | Scores:
         clock.set(call := object(), self._paused_seconds)
         try:
-            return await self.actor.remote.score(self._caller, tokens)
+            return await self.actor.remote.score(self._caller, tokens, top_logprobs, media)
         except (ActorLostError, EngineDiedError) as error:
             self.loss = str(error)
             self.close()

@@ -67,6 +67,7 @@ class PartialReply:
             sampling=msgspec.structs.replace(request.sampling, max_tokens=request.sampling.max_tokens - self.length),
             seed=derive(request.seed, self.length),
             offset=self.length,
+            input_start=len(request.prompt) + self.length - 1,
         )
 
     def joined(self) -> Tokens:

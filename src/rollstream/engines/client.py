@@ -10,6 +10,7 @@ import copy
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self, TypeVar
 
 from rollstream.cluster.handles import ActorLostError, Directory, Handle
@@ -25,6 +26,8 @@ from rollstream.errors import PermanentError
 from rollstream.rendering.renderer import Renderer, load_renderer
 from rollstream.wire import Floats, Ids
 from rollstream.wire.leases import EngineCrash
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -101,8 +104,8 @@ class EngineClient:
 
         `isolates` says whether the process ever sends isolated requests.
         """
-        self._settings, self._base, self._directory = config.engines[model], config.base, directory
-        self.name = f"{model}:{self._settings.model}"
+        self.settings, self._base, self._directory = config.engines[model], config.base, directory
+        self.name = f"{model}:{self.settings.model}"
         """The model's name in the config, with the folder or repository that it stands for."""
         self._pools = [_ChannelPool(caller)]
         """The channels for ordinary requests, and then those for isolated ones."""
@@ -147,7 +150,7 @@ class EngineClient:
         if not self._loaded:
             info = await actor.remote.info()
             source = info.tokenizer, info.trust_remote_code, info.revision
-            self._loaded = info, await asyncio.to_thread(load_renderer, self._settings, self._base, source)
+            self._loaded = info, await asyncio.to_thread(load_renderer, self.settings, self._base, source)
 
     @property
     def connected(self) -> list[ActorId]:
@@ -167,8 +170,16 @@ class EngineClient:
         """Sample the rest of a reply, and return all of it. If the engine dies, it goes on from its last chunk."""
         return self._route(EngineChannel.generate, reply, affinity, clock)
 
-    def score(self, tokens: Ids, affinity: Affinity, clock: SampleClock | None = None) -> Awaitable[Floats]:
-        return self._route(EngineChannel.score, tokens, affinity, clock or SampleClock())
+    def score(
+        self,
+        tokens: Ids,
+        affinity: Affinity,
+        clock: SampleClock | None = None,
+        top_logprobs: int = 0,
+        media: tuple[Media, ...] = (),
+    ) -> Awaitable[Floats | Scores]:
+        method = partial(EngineChannel.score, top_logprobs=top_logprobs, media=media)
+        return self._route(method, tokens, affinity, clock or SampleClock())
 
     async def _route(self, method: _Method[A, R], argument: A, affinity: Affinity, clock: SampleClock) -> R:
         """Call `method` on an engine, and again on another if that one dies, until the request is a suspect."""

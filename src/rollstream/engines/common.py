@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -11,10 +11,12 @@ from pydantic import ValidationError
 
 from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section, explain
-from rollstream.engines.protocol import Request
+from rollstream.engines.protocol import Engine, Request
 from rollstream.errors import InputError, PermanentError, describe
-from rollstream.wire import Ids
-from rollstream.wire.tokens import Tokens
+from rollstream.wire import Floats, Ids
+from rollstream.wire.experience import TOP_IDS, TOP_LOGPROBS
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores, Tokens
 
 S = TypeVar("S", bound=Section)
 
@@ -84,6 +86,12 @@ def stop_ids_of(request: Request) -> list[int]:
     return [] if request.sampling.ignore_eos else [int(token) for token in request.stop_ids]
 
 
+async def score_with(engine: Engine, tokens: Ids, top_logprobs: int, media: tuple[Media, ...]) -> Floats | Scores:
+    """Call `score` with only the options that are in use, since an engine need not take those that it lacks."""
+    options: dict[str, Any] = {"top_logprobs": top_logprobs, "media": media}
+    return await engine.score(tokens, **{name: value for name, value in options.items() if value})
+
+
 def reply_fault(request: Request, tokens: Tokens, *, whole: bool = True) -> str | None:
     """Describe what is wrong with a reply from code that is not ours, or return None. `whole` is false for a chunk."""
     sampling, ids, logprobs = request.sampling, tokens.ids, tokens.logprobs
@@ -97,6 +105,12 @@ def reply_fault(request: Request, tokens: Tokens, *, whole: bool = True) -> str 
     for name, array in tokens.arrays.items():
         if array.shape[:1] != ids.shape:
             return f"{len(ids)} tokens, and an array {name!r} of shape {array.shape}"
+    for name in (TOP_IDS, TOP_LOGPROBS) if sampling.top_logprobs else ():
+        if name not in tokens.arrays or tokens.arrays[name].shape[1:] != (sampling.top_logprobs,):
+            return f"no array {name!r} with {sampling.top_logprobs} entries for each token"
+    for name, array in tokens.input_arrays.items() if whole else ():
+        if len(array) != (inputs := len(request.prompt) - request.input_start + len(ids) - 1):
+            return f"an input array {name!r} of shape {array.shape}, where the model has read {inputs} new tokens"
     starts, ends = [start for start, _, _ in tokens.spans], [end for _, end, _ in tokens.spans]
     if [*starts, len(ids)] != [0, *ends] or starts != sorted(starts):
         return f"{len(ids)} tokens, and version spans {tokens.spans} that do not cover them"

@@ -13,6 +13,7 @@ from rollstream.config import Config
 from rollstream.config.root import POLICY
 from rollstream.engines.capabilities import Capabilities, uses_adapters
 from rollstream.engines.codec import decode_request, encode
+from rollstream.engines.common import score_with
 from rollstream.engines.isolation import Reservation, is_isolated
 from rollstream.engines.protocol import Collected, Engine, EngineAnswer, EngineApi, EngineInfo, Request, ServingState
 from rollstream.engines.registry import make_engine, resolve_kind
@@ -23,7 +24,8 @@ from rollstream.weights.loader import Gate, LoadedWeights, WeightLoader
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids
 from rollstream.wire.journal import Published
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores, Tokens
 from rollstream.wire.weights import Layout
 
 _NO_GATE = nullcontext()
@@ -156,10 +158,13 @@ class EngineHost(Supervised, EngineApi):
                 await engine.generate(probe_request())
         self.report()
 
-    async def score(self, caller: str, tokens: Ids) -> Floats:
+    async def score(
+        self, caller: str, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()
+    ) -> Floats | Scores:
         try:
             async with self._admitted(self._caller(caller)) as engine:
-                return await engine.score(tokens)
+                self._capabilities.check_score(top_logprobs, media)
+                return await score_with(engine, tokens, top_logprobs, media)
         except Exception as error:
             raise self._portable_error(error) from None
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from rollstream.cluster.handles import Directory
 from rollstream.config import Config
-from rollstream.config.engine import SamplingConfig
+from rollstream.config.engine import MAX_TOP_LOGPROBS, SamplingConfig
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.protocol import Completion, Request
 from rollstream.errors import ContextFullError as ContextFullError  # Release 0.1.0 has it at this path.
@@ -25,6 +25,9 @@ from rollstream.util.aio import cancel
 from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
 from rollstream.wire import Floats, Ids, Message, Sampling
+from rollstream.wire.media import Media
+from rollstream.wire.messages import media_of
+from rollstream.wire.tokens import Scores
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +65,10 @@ class ModelCaller:
             request.seed = secrets.randbits(62)
         return client.generate(request, Affinity())
 
-    def score(self, client: EngineClient, tokens: Ids) -> Awaitable[Floats]:
-        return client.score(tokens, Affinity())
+    def score(
+        self, client: EngineClient, tokens: Ids, top_logprobs: int, media: tuple[Media, ...]
+    ) -> Awaitable[Floats | Scores]:
+        return client.score(tokens, Affinity(), None, top_logprobs, media)
 
 
 class Model:
@@ -93,23 +98,27 @@ class Model:
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         return self._bridge.call(self._reply(messages, with_overrides(Sampling(), sampling), seed))
 
-    def score(self, tokens: ArrayLike) -> Any:
+    def score(self, tokens: ArrayLike, *, top_logprobs: int = 0, media: Sequence[Media] = ()) -> Any:
         """Compute the logprobs of a sequence, at temperature 1.
 
         Args:
             tokens: A flat sequence of ids in this model's vocabulary, from 2 up to its `max_length` long.
+            top_logprobs: How many of the likeliest tokens to return for each place, if any.
+            media: The images that the sequence has placeholders for, such as `Experience.media`.
 
         Returns:
-            A float32 array with the logprob of each token but the first.
+            A float32 array with the logprob of each token but the first. With `top_logprobs` it is the first field
+            of a `Scores`.
         """
-        return self._bridge.call(self._score(np.asarray(tokens, np.int32)))
+        return self._bridge.call(self._score(np.asarray(tokens, np.int32), top_logprobs, tuple(media)))
 
     async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int | None) -> str:
         await self._client.ready()
-        renderer = self._client.renderer
-        prompt = renderer.prompt(Conversation(checked(messages)))
+        renderer, messages = self._client.renderer, checked(messages)
+        await renderer.prepare(media := media_of(messages))
+        prompt = renderer.prompt(Conversation(messages))
         request = fit_request(self._client, prompt.ids, sampling, seed or 0)
-        request.stop_ids = renderer.stop_ids()
+        request.stop_ids, request.media = renderer.stop_ids(), media
         completion = await self._caller.generate(self._client, request, seeded=seed is not None)
         completion = cut_at_stop(renderer.tokenizer, completion, sampling.stop)
         text = renderer.tokenizer.decode(completion.ids)
@@ -118,12 +127,16 @@ class Model:
             text = renderer.parse(prompt, completion.ids, text, end_token).content
         return before_stop(text, sampling.stop)
 
-    async def _score(self, tokens: Ids) -> Floats:
+    async def _score(self, tokens: Ids, top_logprobs: int, media: tuple[Media, ...]) -> Floats | Scores:
         await self._client.ready()
         limit = self._client.info.max_length
         if tokens.ndim != 1 or not 2 <= len(tokens) <= limit:
             raise PermanentError(f"score takes a flat list of 2 to {limit} token ids, not shape {tokens.shape}")
-        return await self._caller.score(self._client, tokens)
+        if not isinstance(top_logprobs, int) or not 0 <= top_logprobs <= MAX_TOP_LOGPROBS:
+            raise PermanentError(f"top_logprobs is a number from 0 to {MAX_TOP_LOGPROBS}, not {top_logprobs!r:.40}")
+        if not all(isinstance(one, Media) for one in media):
+            raise PermanentError("score takes `media` as rs.image returns them, and as `Experience.media` has them")
+        return await self._caller.score(self._client, tokens, top_logprobs, media)
 
 
 class Models:

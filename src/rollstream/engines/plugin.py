@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 
 from rollstream.config.engine import EngineConfig
-from rollstream.engines.common import reply_fault
+from rollstream.engines.common import reply_fault, score_with
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.util.loading import load
 from rollstream.wire import Floats, Ids
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores, Tokens
 
 _COROUTINES = ("start", "generate", "score", "load", "load_adapter", "sleep", "wake", "wake_and_load", "close")
 
@@ -82,6 +83,7 @@ class PluginEngine(Engine):
             given.finish_reason,
             [(int(start), int(end), int(version)) for start, end, version in given.spans],
             {name: np.asarray(array) for name, array in given.arrays.items()},
+            {name: np.asarray(array) for name, array in given.input_arrays.items()},
         )
         fault = reply_fault(request, tokens, whole=whole)
         if not fault and (wrong := {version for *_, version in tokens.spans} - set(self._versions[since:])):
@@ -93,11 +95,15 @@ class PluginEngine(Engine):
     def is_queued(self, request: Request) -> bool:
         return self._inner.is_queued(request)
 
-    async def score(self, tokens: Ids) -> Floats:
-        logprobs = np.asarray(await self._inner.score(tokens), np.float32)
-        if logprobs.shape != (len(tokens) - 1,):
-            raise PermanentError(f"the engine {self.config.kind!r} did not score each token but the first")
-        return logprobs
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats | Scores:
+        given, count = await score_with(self._inner, tokens, top_logprobs, media), len(tokens) - 1
+        if not top_logprobs:
+            if (logprobs := np.asarray(given, np.float32)).shape == (count,):
+                return logprobs
+        elif isinstance(given, Scores) and list(map(np.shape, given)) == [(count,), *[(count, top_logprobs)] * 2]:
+            own, ids, top = given
+            return Scores(np.asarray(own, np.float32), np.asarray(ids, np.int32), np.asarray(top, np.float32))
+        raise PermanentError(f"the engine {self.config.kind!r} did not score each token but the first")
 
     async def load(self, folder: Path, version: int) -> None:
         with self._loading(version):

@@ -14,7 +14,8 @@ from rollstream.weights.loader import LoadedWeights
 from rollstream.weights.transports.registry import Transports
 from rollstream.wire import Floats, Ids, Sampling
 from rollstream.wire.journal import Published
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores, Tokens
 from rollstream.wire.weights import Layout
 
 
@@ -48,15 +49,6 @@ class Constraint(msgspec.Struct, frozen=True):
     """The texts to choose from."""
 
 
-class Media(msgspec.Struct, frozen=True):
-    """An input other than text, for which the prompt has placeholder tokens."""
-
-    kind: str
-    """`image`. An engine must have the capability of this name."""
-    data: bytes
-    """The content of its file."""
-
-
 class Request(msgspec.Struct, array_like=True):
     """A request for one completion. The caller ensures that the prompt and `max_tokens` fit in `max_length`."""
 
@@ -71,13 +63,15 @@ class Request(msgspec.Struct, array_like=True):
     constraint: Constraint | None = None
     """What the reply must match, if anything."""
     media: tuple[Media, ...] = ()
-    """The prompt's media, in the order of their placeholders."""
+    """The prompt's media, in the order of their placeholders, which `prompt` has in their expanded form."""
     chunk_tokens: int = 0
     """The number of tokens after which the caller wants the next chunk of the reply, or 0 for no chunks."""
     chunk_seconds: float = 0
     """The time between chunks that the caller prefers. An engine may hold a chunk back, and let it grow, until then."""
     offset: int = 0
     """How many of the prompt's last tokens are the start of this reply, which was interrupted. It may be ignored."""
+    input_start: int = 0
+    """The index in the prompt at which the reply's `input_arrays` start. The caller has the rows before it."""
 
 
 OnChunk = Callable[[Tokens], None]
@@ -124,11 +118,14 @@ class Engine(ABC):
         """
         return False
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats | Scores:
         """Return the logprob, at temperature 1, of each token but the first, given the tokens before it.
 
         Args:
             tokens: The token ids of a sequence.
+            top_logprobs: If this is not 0, return `Scores` with as many of the likeliest tokens. It is passed only to
+                an engine with the capability `score_top_logprobs`.
+            media: As in a `Request`. It is passed only to an engine with the capability `image`.
         """
         raise PermanentError(f"the engine {self.config.kind!r} cannot score tokens: it has no `score` method")
 
@@ -230,8 +227,10 @@ class EngineApi(ActorApi, Protocol):
     def forget(self, callers: Sequence[str]) -> Awaitable[None]:
         """Abort the requests of callers that have died."""
 
-    def score(self, caller: str, tokens: Ids) -> Awaitable[Floats]:
-        """Return the logprob of each token but the first."""
+    def score(
+        self, caller: str, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()
+    ) -> Awaitable[Floats | Scores]:
+        """Return what `Engine.score` does."""
 
     def reserve(self, caller: str) -> Awaitable[None]:
         """Hold all other callers' requests. Returns once none is running, and the engine has passed `self_test`."""

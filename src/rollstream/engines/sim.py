@@ -20,6 +20,7 @@ from rollstream.engines.watchdog import EngineCore
 from rollstream.rendering.stops import completes_stop
 from rollstream.rendering.tokenizer import load_tokenizer
 from rollstream.wire import Floats, Ids
+from rollstream.wire.media import Media
 from rollstream.wire.tokens import Tokens
 
 _TABLE_SIZE = 1 << 18
@@ -120,7 +121,7 @@ class SimEngine(Engine, EngineCore):
                     return len(reply)
         return None
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
         return _table()[1][tokens[1:] % _TABLE_SIZE]
 
     async def load(self, folder: Path, version: int) -> None:

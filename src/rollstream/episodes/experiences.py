@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError
-from rollstream.wire import Experience, Ids, Sampling
+from rollstream.wire import Experience, Ids
+from rollstream.wire.messages import media_of
 from rollstream.wire.sharing.messages import MOST_WITH_COPIES, isolate_messages
 
 Reward = float | Sequence[float] | None
@@ -39,6 +42,8 @@ def experiences(
     if len(prompts) <= MOST_WITH_COPIES:
         prompts = [ids if ids.flags.writeable else ids.copy() for ids in prompts]
     built = [_experience(*parts, info) for parts in zip(prompts, chains, rewards, strict=True)]
+    if turns[-1].completion.input_arrays:
+        _add_input_arrays(built, [chain[-1] for chain in chains])
     if len(turns) > 1:
         isolate_messages(built)
     built[-1].metrics = _parsing_metrics(turns) | {name: float(value) for name, value in metrics.items()}
@@ -71,8 +76,7 @@ def _chains(turns: Sequence[Turn]) -> list[list[Turn]]:
     return list(by_last.values())
 
 
-def _distribution(sampling: Sampling) -> tuple[float, ...]:
-    return sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p, sampling.repetition_penalty
+_distribution = attrgetter("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "top_logprobs")
 
 
 def _prompts(turns: list[Turn]) -> list[Ids]:
@@ -93,6 +97,20 @@ def _prompts(turns: list[Turn]) -> list[Ids]:
             ids = joined[: start + len(ids)]
         prompts.append(ids)
     return prompts[::-1]
+
+
+def _add_input_arrays(built: list[Experience], last_turns: list[Turn]) -> None:
+    """Give each experience the rows of every turn up to its last. Those that start a later one's are views of these."""
+    joined: dict[Turn, dict[str, NDArray[Any]]] = {}
+    for experience, last in zip(built[::-1], last_turns[::-1], strict=True):
+        if last not in joined:
+            path, names = last.path(), last.completion.input_arrays
+            whole = {name: np.concatenate([turn.completion.input_arrays[name] for turn in path]) for name in names}
+            for array in whole.values():
+                array.flags.writeable = False
+            joined = dict.fromkeys(path, whole) | joined
+        inputs = len(experience.prompt_ids) + len(experience.response_ids) - 1
+        experience.input_arrays = {name: array[:inputs] for name, array in joined[last].items()}
 
 
 def _experience(prompt: Ids, chain: list[Turn], reward: Any, info: Mapping[str, Any]) -> Experience:
@@ -130,4 +148,5 @@ def _experience(prompt: Ids, chain: list[Turn], reward: Any, info: Mapping[str, 
         parsed_content=None if last.parsed.content == last.text else last.parsed.content,
         messages=last.messages,
         info=dict(info),
+        media=media_of(last.messages),
     )

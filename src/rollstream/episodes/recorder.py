@@ -20,6 +20,8 @@ from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message, Sampling
 from rollstream.wire.experience import CONSTRAINED
+from rollstream.wire.media import Media
+from rollstream.wire.messages import media_of
 from rollstream.wire.sharing.arrays import common_length
 
 
@@ -33,9 +35,15 @@ class PolicySampler(Protocol):
         """Render and encode a conversation that extends no turn."""
 
     async def sample(
-        self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
+        self,
+        prompt: Ids,
+        sampling: Sampling,
+        stop_ids: tuple[int, ...],
+        constraint: Constraint | None,
+        media: tuple[Media, ...],
+        input_start: int,
     ) -> tuple[Completion, int]:
-        """Return a reply, and the seed that it was sampled with."""
+        """Return a reply, and the seed that it was sampled with. The arguments are those of a `Request`."""
 
 
 @dataclass(eq=False, slots=True)
@@ -99,6 +107,8 @@ class Recorder:
         with a call: of the tool that it names, or of any.
         """
         renderer, messages = self.renderer, checked(messages)
+        if media := media_of(messages):
+            await renderer.prepare(media)
         kwargs = {**self._template_kwargs, **template_kwargs} if template_kwargs else self._template_kwargs
         parent = self._find_parent(messages, tools, kwargs)
         if self.turns:
@@ -112,8 +122,10 @@ class Recorder:
         extended = parent
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
+        # The parent's last token is the first that the model has yet to read.
+        stop_ids, input_start = renderer.stop_ids(tools), len(ids) - len(prompt.ids) - 1 if parent else 0
         try:
-            completion, seed = await self._policy.sample(ids, sampling, renderer.stop_ids(tools), constraint)
+            completion, seed = await self._policy.sample(ids, sampling, stop_ids, constraint, media, input_start)
         except ContextFullError:
             if self.turns:
                 (extended or self.turns[-1]).overflow = True

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from rollstream.config.root import POLICY
 from rollstream.engines.chunks import CHUNK_SECONDS, PartialReply
 from rollstream.engines.client import Affinity, EngineClient
-from rollstream.engines.codec import encode
+from rollstream.engines.codec import decode_scores, encode
 from rollstream.engines.models import ModelCaller, fit_request
 from rollstream.engines.protocol import Completion, Constraint, Request
 from rollstream.episodes.journal.entries import Cancelled, Chunk, Returned
@@ -26,7 +24,8 @@ from rollstream.store.episodes.agent_sessions import AgentSessions
 from rollstream.util.seeds import derive
 from rollstream.wire import Floats, Ids, Sampling
 from rollstream.wire.leases import Lease
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores, Tokens
 
 _CHUNK_TOKENS = 8
 """The fewest tokens in a chunk. vLLM's outputs have as many, and each costs its front end some CPU time."""
@@ -64,8 +63,8 @@ class AttemptContext:
     """The samples that are on offer to outside agents, and that none has opened."""
     first_prompt: tuple[Conversation, Prompt] | None = None
     """The cache of `Sampler.first_prompt`: its last argument and result."""
-    last_digest: tuple[Ids, tuple[object, ...], bytes] | None = None
-    """The prompt, settings and digest of the latest turn, which a task's samples share for their first."""
+    last_digest: tuple[Ids, tuple[Media, ...], tuple[object, ...], bytes] | None = None
+    """The prompt, media, settings and digest of the latest turn, which a task's samples share for their first."""
 
 
 class Sampler(ModelCaller):
@@ -97,7 +96,13 @@ class Sampler(ModelCaller):
         return attempt.first_prompt[1]
 
     async def sample(
-        self, prompt: Ids, sampling: Sampling, stop_ids: tuple[int, ...], constraint: Constraint | None
+        self,
+        prompt: Ids,
+        sampling: Sampling,
+        stop_ids: tuple[int, ...],
+        constraint: Constraint | None,
+        media: tuple[Media, ...],
+        input_start: int,
     ) -> tuple[Completion, int]:
         attempt, journal = self.attempt, self.journal
         client, scope = attempt.models[POLICY], self.scope()
@@ -108,10 +113,11 @@ class Sampler(ModelCaller):
             )
         request = fit_request(client, prompt, sampling, self.seed)
         request.stop_ids, request.constraint = stop_ids, constraint
-        settings, last = (scope.key, "turn", request.sampling, stop_ids, constraint), attempt.last_digest
-        if not last or last[0] is not prompt or last[1] != settings:
-            last = attempt.last_digest = prompt, settings, _digest(client, prompt, settings)
-        key = scope.next_key(last[2])
+        request.media, request.input_start = media, input_start
+        settings, last = (scope.key, "turn", request.sampling, stop_ids, constraint, input_start), attempt.last_digest
+        if not last or last[0] is not prompt or last[1:3] != (media, settings):
+            last = attempt.last_digest = prompt, media, settings, _digest(client, prompt, media, settings)
+        key = scope.next_key(last[3])
         if self.started or (journal.loaded and journal.has_seed(self.seed)):
             request.seed = derive(self.seed, key.hex())
         self.started = True
@@ -120,22 +126,23 @@ class Sampler(ModelCaller):
 
     async def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Completion:
         scope, seed = self.scope(), str(request.seed) if seeded else None
-        key = scope.next_key(
-            _digest(client, request.prompt, (scope.key, "reply", request.sampling, request.stop_ids, seed))
-        )
+        settings = scope.key, "reply", request.sampling, request.stop_ids, seed
+        key = scope.next_key(_digest(client, request.prompt, request.media, settings))
         if not seeded:
             request.seed = derive(self.seed, key.hex())
         return await self._reply(client, request, scope, key, Affinity(), set())
 
-    async def score(self, client: EngineClient, tokens: Ids) -> Floats:
+    async def score(
+        self, client: EngineClient, tokens: Ids, top_logprobs: int, media: tuple[Media, ...]
+    ) -> Floats | Scores:
         journal, scope = self.journal, self.scope()
-        key = scope.next_key(_digest(client, tokens, (scope.key, "score")))
+        key = scope.next_key(_digest(client, tokens, media, (scope.key, "score", top_logprobs)))
         if (record := journal.claim(key)) and record.value is not None:
-            return np.frombuffer(record.value, "<f4")
+            return decode_scores(record.value)
         await journal.finish_replay()
-        logprobs = await client.score(tokens, Affinity(), journal.clock)
-        journal.add(Returned(key, scope.key, logprobs.astype("<f4").tobytes()))
-        return logprobs
+        scores = await client.score(tokens, Affinity(), journal.clock, top_logprobs, media)
+        journal.add(Returned(key, scope.key, encode(scores)))
+        return scores
 
     async def _reply(
         self, client: EngineClient, request: Request, scope: Scope, key: bytes, affinity: Affinity, versions: set[int]
@@ -167,9 +174,12 @@ class Sampler(ModelCaller):
         return completion
 
 
-def _digest(client: EngineClient, tokens: Ids, settings: tuple[object, ...]) -> bytes:
+def _digest(client: EngineClient, tokens: Ids, media: tuple[Media, ...], settings: tuple[object, ...]) -> bytes:
     """Return the digest of a model call. `settings` are its scope's key, and all else that decides the answer."""
-    return hashlib.blake2b(encode((client.name, settings, tokens)), digest_size=16).digest()
+    # Images of one size have the same placeholders, so the tokens alone do not tell them apart.
+    images = media and ([one.digest for one in media], client.settings.processor_kwargs)
+    call = client.name, client.settings.routed_experts, settings, tokens, images
+    return hashlib.blake2b(encode(call), digest_size=16).digest()
 
 
 def _add_chunk(journal: Journal, key: bytes, scope: bytes, seed: int, versions: set[int], chunk: Tokens) -> None:

@@ -4,10 +4,12 @@ A workflow makes its calls again on a rerun, and an agent does not. So these rec
 """
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from rollstream.engines.protocol import Completion
 from rollstream.episodes.recorder import Turn
@@ -15,6 +17,10 @@ from rollstream.rendering.formats.protocol import ParsedReply
 from rollstream.rendering.tool_calls import Tools
 from rollstream.util import formats
 from rollstream.wire import Message, Sampling, Span
+from rollstream.wire.messages import with_media
+
+_StoredArrays = dict[str, tuple[str, list[int], bytes]]
+"""The type, shape and data of each of a reply's named arrays."""
 
 
 class _CallRecord(msgspec.Struct):
@@ -27,7 +33,7 @@ class _CallRecord(msgspec.Struct):
     """For a call that got no reply, the calls so far after whose turns no further reply would fit."""
     parent: int = 0
     messages: list[Message] = []
-    """The messages that follow the parent's."""
+    """The messages that follow the parent's, with each image as a data URL."""
     tools: Tools = None
     bridge_ids: bytes = msgspec.field(default=b"", name="between")
     ids: bytes = b""
@@ -39,13 +45,13 @@ class _CallRecord(msgspec.Struct):
     template_kwargs: Mapping[str, Any] = {}
     parsed: ParsedReply | None = None
     """The reply's parts. Format 1 has none."""
-    arrays: dict[str, tuple[str, list[int], bytes]] = {}
-    """The type, shape and data of each of the reply's named arrays."""
+    arrays: _StoredArrays = {}
+    input_arrays: _StoredArrays = {}
 
 
 def encode_turn(turn: Turn, parent: int) -> bytes:
     """Encode a call that got a reply. `parent` is the number of the call that it extends, or 0."""
-    return msgspec.json.encode(_record_of(turn, parent))
+    return msgspec.json.encode(_record_of(turn, parent), enc_hook=attrgetter("data_url"))
 
 
 def encode_refusal(overflowed: list[int]) -> bytes:
@@ -86,23 +92,29 @@ def _record_of(turn: Turn, parent: int) -> _CallRecord:
         text=turn.text,
         template_kwargs=turn.template_kwargs,
         parsed=turn.parsed,
-        arrays={
-            name: (array.dtype.str, list(array.shape), array.tobytes()) for name, array in completion.arrays.items()
-        },
+        arrays=_store(completion.arrays),
+        input_arrays=_store(completion.input_arrays),
     )
+
+
+def _store(arrays: Mapping[str, NDArray[Any]]) -> _StoredArrays:
+    return {name: (array.dtype.str, list(array.shape), array.tobytes()) for name, array in arrays.items()}
+
+
+def _load(stored: _StoredArrays) -> dict[str, NDArray[Any]]:
+    return {name: np.frombuffer(data, kind).reshape(shape) for name, (kind, shape, data) in stored.items()}
 
 
 def _turn_of(record: _CallRecord, parent: Turn | None) -> Turn:
     ids, logprobs = np.frombuffer(record.ids, "<i4"), np.frombuffer(record.logprobs, "<f4")
-    arrays = {name: np.frombuffer(data, kind).reshape(shape) for name, (kind, shape, data) in record.arrays.items()}
     content = record.messages[-1]["content"]
     return Turn(
         parent,
-        [*(parent.messages if parent else ()), *record.messages],
+        [*(parent.messages if parent else ()), *with_media(record.messages)],
         parent.tools if parent else record.tools,
         record.template_kwargs,
         np.frombuffer(record.bridge_ids, "<i4"),
-        Completion(ids, logprobs, record.finish_reason, record.spans, arrays),
+        Completion(ids, logprobs, record.finish_reason, record.spans, _load(record.arrays), _load(record.input_arrays)),
         record.sampling,
         record.text,
         record.parsed or ParsedReply(content, content),

@@ -1,13 +1,15 @@
 """The renderer, which owns all that depends on a model's family: prompts, bridges, stop tokens and parsing.
 
-It relies on three invariants:
+It relies on four invariants:
 
 - No message is lost. Every shape of conversation is rendered once with placeholders, which must all be in the result.
 - A reply is never encoded again. The bridge to the next turn is the text that the template puts after a stand-in for
   the reply, so it does not matter how the template rewrites earlier turns.
 - Tools are offered only if the calls that the template renders are parsed back exactly (`round_trip`).
+- No image is lost. The template must write one placeholder for each, which is then expanded as the processor would.
 """
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,19 +19,23 @@ from typing import Any
 import numpy as np
 
 from rollstream.config.engine import EngineConfig
-from rollstream.errors import PermanentError
+from rollstream.errors import InputError, PermanentError
 from rollstream.rendering import round_trip
 from rollstream.rendering.conversation import Conversation, Prompt, checked
 from rollstream.rendering.formats import registry
 from rollstream.rendering.formats.protocol import ParsedReply
+from rollstream.rendering.images import ImageProcessor
 from rollstream.rendering.reply_text import ReplyDecoder
 from rollstream.rendering.round_trip import CallFormat, TurnEnd
-from rollstream.rendering.template import ANSWER, QUESTION, RAW, ChatTemplate, placeholder, read_template
+from rollstream.rendering.template import ANSWER, IMAGE, QUESTION, RAW, ChatTemplate, placeholder, read_template
 from rollstream.rendering.tokenizer import load_tokenizer
 from rollstream.rendering.tool_calls import ToolCall, Tools
 from rollstream.rendering.tool_support import ToolSupport, calling, link_results, new_call_id, probe_call
+from rollstream.util.formatting import counted
 from rollstream.util.seeds import derive
 from rollstream.wire import Ids, Message
+from rollstream.wire.media import Media, ProcessorSpec
+from rollstream.wire.messages import media_of, text_of
 
 _MAX_SHAPES = 1024
 _REPLY = placeholder("argument")
@@ -38,8 +44,15 @@ _REPLY = placeholder("argument")
 class Renderer:
     """Turns messages into token ids and a reply's ids into reasoning, content and tool calls, for one model."""
 
-    def __init__(self, template: ChatTemplate, tool_format: str = registry.AUTO, base: Path = Path()) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tool_format: str = registry.AUTO,
+        base: Path = Path(),
+        images: ImageProcessor | None = None,
+    ) -> None:
         self.template, self.tokenizer = template, template.tokenizer
+        self.images = images or ImageProcessor(ProcessorSpec(""))
         markers = template.thought_markers or registry.THINK
         self._chosen = None if tool_format == registry.AUTO else registry.named(tool_format, markers, base)
         self._plain = round_trip.plain_format(template)
@@ -61,20 +74,26 @@ class Renderer:
         """Whether a thought's markers are in a reply's text, which they are not if they are special tokens."""
         return self._decoder.markers_are_text
 
+    async def prepare(self, media: Sequence[Media]) -> None:
+        """Process these images on a thread, so that a prompt which has them does not block the event loop."""
+        if media and not self.images.is_prepared(media):
+            await asyncio.to_thread(self._expansions, media)
+
     def render(self, messages: Sequence[Message], tools: Tools = None, kwargs: Mapping[str, Any] = {}) -> str:
         """Return the prompt as the model sees it. Raises PermanentError if any message would not be in it."""
         return self._render_whole(Conversation(checked(messages), tools, kwargs), 0)
 
     def prompt(self, conversation: Conversation, first_new: int = 0) -> Prompt:
         """Render and encode a whole conversation. The template may drop messages before the index `first_new`."""
-        return self._encode(self._render_whole(conversation, first_new), conversation)
+        text = self._render_whole(conversation, first_new)
+        return self._encode(self._expand_images(text, conversation.messages), conversation)
 
     def bridge(self, conversation: Conversation, replied: int, end_token: str) -> Prompt | None:
         """Return what follows the reply at index `replied` up to the next one, or None if that is not well defined.
 
         `end_token` is the token with which the model ended that reply, if it did.
         """
-        messages = link_results(self.template, conversation.messages)
+        messages = self._as_text(conversation)
         call_end = self._calls.end if "tool_calls" in messages[replied] else None
         closing, end = self._closing(call_end, messages[replied]), call_end or self._answer_end
         for index, message in enumerate(messages[: replied + 1]):
@@ -87,6 +106,7 @@ class Renderer:
         text = tail(messages)
         if not text or not text.startswith(closing) or self._lost(messages, replied + 1, conversation, tail):
             return None
+        text = self._expand_images(text, conversation.messages[replied + 1 :])
         if end_token and end_token in closing:
             text = text[closing.index(end_token) :]
         elif end_token or call_end:
@@ -158,6 +178,38 @@ class Renderer:
     def _token_ids(self, *tokens: str) -> tuple[int, ...]:
         return tuple(sorted(self.tokenizer.added_tokens[token] for token in tokens if token))
 
+    def _as_text(self, conversation: Conversation) -> list[Message]:
+        """Return the messages with each result linked to its call, and with `IMAGE` in their text for each image."""
+        return [
+            message if type(message["content"]) is str else message | {"content": text_of(message["content"], IMAGE)}
+            for message in link_results(self.template, conversation.messages)
+        ]
+
+    def _expansions(self, media: Sequence[Media]) -> list[str]:
+        try:
+            return self.images.expansions(media)
+        except InputError as error:
+            raise PermanentError(str(error)) from None
+
+    def _expand_images(self, text: str, messages: Sequence[Message]) -> str:
+        """Expand the placeholders in the text that these messages were rendered to."""
+        if not (media := media_of(messages)):
+            return text
+        expansions, mark = self._expansions(media), self.images.placeholder
+        first, *rest = text.split(mark)
+        if len(rest) > len(media):
+            raise PermanentError(
+                f"the messages have {counted(len(media), 'image')} and {len(rest)} placeholders: take {mark} out of "
+                "their text, since the chat template writes it for each image"
+            )
+        if len(rest) < len(media):
+            roles = " or ".join(sorted({repr(message["role"]) for message in messages if media_of([message])}))
+            raise PermanentError(
+                f"{self.template.name} writes {mark} for {len(rest)} of {counted(len(media), 'image')} in messages "
+                f"with the role {roles}: use another role, or give another `engine.chat_template`"
+            )
+        return first + "".join(map(str.__add__, expansions, rest))
+
     def _render(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any]) -> str:
         if tools:
             calls = self._calls
@@ -171,7 +223,7 @@ class Renderer:
         def render(messages: Sequence[Message]) -> str:
             return self._render(messages, conversation.tools, conversation.kwargs)
 
-        messages = link_results(self.template, conversation.messages)
+        messages = self._as_text(conversation)
         text = render(messages)
         if lost := self._lost(messages, first_new, conversation, render):
             raise PermanentError(
@@ -249,7 +301,7 @@ def load_renderer(
     tokenizer = load_tokenizer(*source, jinja)
     label = "the chat template " + (config.chat_template or f"of {source[0] or f'the {config.kind} engine'}")
     template = ChatTemplate(tokenizer, label, config.chat_template_kwargs, raw=config.chat_template == RAW)
-    return Renderer(template, config.tool_format, base)
+    return Renderer(template, config.tool_format, base, ImageProcessor.of(config))
 
 
 def check_settings(config: EngineConfig, base: Path) -> None:

@@ -33,6 +33,8 @@ def placeholder(label: object) -> str:
     return f"{label}x{_SECRET}x{label}"
 
 
+IMAGE = placeholder("image")
+"""What stands for an image in a message's text, until the template gets a part for it."""
 QUESTION: Message = {"role": "user", "content": placeholder("question")}
 ANSWER: Message = {"role": "assistant", "content": placeholder("answer"), "reasoning_content": placeholder("thought")}
 
@@ -131,7 +133,11 @@ class ChatTemplate:
     def _adapt(self, message: Message) -> Message:
         if "reasoning_content" in message:
             message = {"thinking": message["reasoning_content"]} | message  # This is gpt-oss's name for it.
-        return message | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else message
+        if IMAGE in (text := message["content"]):
+            pieces = filter(None, re.split(f"({IMAGE})", text))
+            parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+            return message | {"content": parts}
+        return message | {"content": [{"type": "text", "text": text}]} if self._takes_parts else message
 
     def check_variables(self, kwargs: Mapping[str, Any]) -> None:
         """Refuse a variable that the template never reads, since the setting would be lost without a word."""

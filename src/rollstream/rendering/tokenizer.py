@@ -1,6 +1,9 @@
 """The tokenizer interface that the renderer needs, with its Hugging Face and byte implementations."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,6 +74,8 @@ class HuggingFaceTokenizer:
             raise InputError(f"the tokenizer of {name} did not load: {describe(error)}") from error
         self.inner: Any = inner
         """The transformers tokenizer, for libraries that take one."""
+        if not template and "image" not in str(inner.chat_template):
+            template = _vision_template(name, revision)
         own = inner.chat_template = template or inner.chat_template
         # Some tokenizers have several templates, such as one more for tools.
         self.template: str | None = "\n".join(own.values()) if isinstance(own, dict) else own or None
@@ -92,6 +97,16 @@ class HuggingFaceTokenizer:
 
     def decode(self, ids: Ids, *, special: bool = False) -> str:
         return str(self.inner.decode(ids.tolist(), skip_special_tokens=not special))
+
+
+def _vision_template(name: str, revision: str | None) -> str | None:
+    """Return the template that a vision model keeps for its processor. Its tokenizer may have none, or one for text."""
+    from transformers import utils
+
+    with suppress(OSError):
+        if path := utils.cached_file(name, "chat_template.json", revision=revision):
+            return str(json.loads(Path(path).read_bytes())["chat_template"])
+    return None
 
 
 def load_tokenizer(

@@ -20,13 +20,13 @@ class Format:
 
 
 REDIS_KEYS = Format(5)
-PAYLOAD = Format(3)
+PAYLOAD = Format(4)
 ARCHIVE = Format(4)
 CHECKPOINT = Format(2)
 READER_STATE = Format(1)
 SCORER_JOB = Format(2)
-GATEWAY_RECORD = Format(3)
-EPISODE_JOURNAL = Format(1)
+GATEWAY_RECORD = Format(4)
+EPISODE_JOURNAL = Format(2)
 WEIGHT_DELTA = Format(1)
 RAW_COPY = Format(1)
 ADDRESS_FILE = Format(2)

@@ -6,13 +6,15 @@ shares that of the group's first.
 A group that is large, or whose experiences overlap, has format 3: the sizes of three MessagePack parts, those parts,
 and then the data of its arrays. The parts are a table of the arrays, a tree of the messages (`wire/sharing/` has both)
 and the rest of the group. Any other group keeps format 2, which is faster to handle.
+
+Format 4 is laid out as format 3. It marks a task or a group that has media, `input_arrays` or `top_logprobs`.
 """
 
 import io
 import struct
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,6 +23,8 @@ from msgspec.msgpack import Decoder, Encoder
 from rollstream.errors import FormatError, InputError
 from rollstream.util import formats
 from rollstream.wire.experience import NO_IDS, Experience, Group
+from rollstream.wire.media import is_image
+from rollstream.wire.messages import with_media
 from rollstream.wire.sharing import arrays
 from rollstream.wire.sharing.messages import MessageTree, give_messages, take_messages
 from rollstream.wire.task import Task
@@ -29,13 +33,14 @@ T = TypeVar("T")
 Payload = bytes | bytearray | memoryview
 
 _SAMPLING_SINCE_2 = ("stop", "min_p", "repetition_penalty")
+_IN_PARTS = (b"\x03", b"\x04")
 _PART_SIZES = struct.Struct("<QQQ")
 _ENCODING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError)
 
 
 _encoder = Encoder(enc_hook=arrays.pack_inline)
 _tasks = Decoder(Task, ext_hook=arrays.view_inline)
-_groups = Decoder(Group, ext_hook=arrays.view_inline, dec_hook=arrays.require_array)
+_groups = Decoder(Group, ext_hook=arrays.view_inline, dec_hook=arrays.require_type)
 _tables = Decoder(list[arrays.StoredArray])
 
 
@@ -61,9 +66,20 @@ def _without_derived_messages(task: Task) -> Task:
 def encode_task(task: Task) -> bytes:
     # A task that format 1 can hold keeps that format, since a batch that is submitted again must have the same bytes.
     is_new = task.tools or task.chat_template_kwargs or any(name in task.sampling for name in _SAMPLING_SINCE_2)
+    version = 4 if "top_logprobs" in task.sampling else 2 if is_new else 1
+
+    def pack(value: Any) -> Any:
+        nonlocal version
+        version = 4 if is_image(value) else version
+        return arrays.pack_inline(value)
+
     try:
-        return b"T%c%b" % (2 if is_new else 1, _encoder.encode(_without_derived_messages(task)))
-    except _ENCODING_ERRORS as error:
+        task = _without_derived_messages(task)
+        if isinstance(task.messages, list) and (messages := with_media(task.messages)) != task.messages:
+            task = msgspec.structs.replace(task, messages=messages)
+        body = msgspec.msgpack.encode(task, enc_hook=pack)
+        return b"T%c%b" % (version, body)
+    except (*_ENCODING_ERRORS, InputError) as error:
         raise InputError(f"task {task.id!r}: {error}") from None
 
 
@@ -90,6 +106,8 @@ def encode_group(group: Group) -> bytes:
         prompt = experience.prompt_ids
         if not len(prompt):
             raise InputError(f"an experience of task {group.task_id!r} has no prompt tokens")
+        if experience.input_arrays:  # The copy below may have no prompt to check these against.
+            experience.check()
         shared = bool(stored) and (prompt is first or np.array_equal(prompt, first))
         # `replace` builds the experience anew, which checks again any field that was assigned since.
         stored.append(copy := msgspec.structs.replace(experience, prompt_ids=NO_IDS if shared else prompt))
@@ -104,16 +122,17 @@ def encode_group(group: Group) -> bytes:
         writer.share(stored)
         tree = take_messages(stored, encode)
         body = encode(compact)
-        if not tree and not writer.table:
+        is_new = writer.media or any(one.input_arrays or one.sampling.top_logprobs for one in stored)
+        if not tree and not writer.table and not is_new:
             return b"G\x02" + body
-        return _join_parts(body, encode(tree), writer)
+        return _join_parts(4 if is_new else 3, body, encode(tree), writer)
     except _ENCODING_ERRORS as error:
         raise InputError(f"an experience of task {group.task_id!r}: {error}") from None
 
 
-def _join_parts(body: bytes, tree: bytes, writer: arrays.ArrayWriter) -> bytes:
+def _join_parts(version: int, body: bytes, tree: bytes, writer: arrays.ArrayWriter) -> bytes:
     table = _encoder.encode(writer.table)
-    parts = (b"G\x03", _PART_SIZES.pack(len(table), len(tree), len(body)), table, tree, body)
+    parts = (b"G%c" % version, _PART_SIZES.pack(len(table), len(tree), len(body)), table, tree, body)
     start = _aligned(sum(map(len, parts)))
     # A BytesIO lets its bytes be filled in place, and then gives them up without a copy.
     payload = io.BytesIO(bytes(start + writer.size))
@@ -132,7 +151,7 @@ def _decode_parts(data: memoryview) -> Group:
     table, tree, body = (data[start:end] for start, end in pairwise(ends))
     # The arrays are aligned within the whole payload, which has two bytes before `data`.
     reader = arrays.ArrayReader(_tables.decode(table), data[_aligned(2 + ends[-1]) - 2 :])
-    group = msgspec.msgpack.decode(body, type=Group, ext_hook=reader.view, dec_hook=arrays.require_array)
+    group = msgspec.msgpack.decode(body, type=Group, ext_hook=reader.view, dec_hook=arrays.require_type)
     if messages := msgspec.msgpack.decode(tree, type=MessageTree | None, ext_hook=reader.view):
         give_messages(messages, group.experiences)
     return group
@@ -145,12 +164,12 @@ def copied_bytes(data: Payload) -> int:
         size = _PART_SIZES.unpack_from(parts)[0]
         return arrays.copied_bytes(_tables.decode(parts[_PART_SIZES.size :][:size]))
 
-    return _decode(b"G", data, in_table) if data[1:2] == b"\x03" else 0
+    return _decode(b"G", data, in_table) if bytes(data[1:2]) in _IN_PARTS else 0
 
 
 def decode_group(data: Payload) -> Group:
     """Return the group in a payload. Its arrays are views, so a `bytearray` must not be changed afterwards."""
-    group = _decode(b"G", data, _decode_parts if data[1:2] == b"\x03" else _groups.decode)
+    group = _decode(b"G", data, _decode_parts if bytes(data[1:2]) in _IN_PARTS else _groups.decode)
     for experience in group.experiences:
         if not len(experience.prompt_ids):
             experience.prompt_ids = group.experiences[0].prompt_ids

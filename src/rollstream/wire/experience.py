@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstream.errors import InputError
+from rollstream.wire.media import Media, ProcessorSpec
 from rollstream.wire.sharing.read_only import SharedDict, editable
 from rollstream.wire.task import Kind, Message, Sampling, Task
 
@@ -21,6 +22,13 @@ _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 NO_IDS: Ids = np.empty(0, np.int32)
 CONSTRAINED = "constrained"
 """The name in `Experience.arrays` of the mask of tokens that were sampled under a constraint."""
+TOP_IDS, TOP_LOGPROBS = "top_ids", "top_logprobs"
+"""The names in `Experience.arrays` of the sampler's likeliest tokens, likeliest first: int32 and float32 [tokens, k].
+
+A token that could not be sampled, as under `top_p`, has the logprob -inf, and any id of the vocabulary.
+"""
+ROUTED_EXPERTS = "routed_experts"
+"""The name in `Experience.input_arrays` of each token's experts: [tokens, layers that have experts, top_k]."""
 
 
 class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
@@ -68,6 +76,12 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     """Numbers to report, which are reduced into the metrics of its step, batch or eval."""
     info: dict[str, Any] = {}
     """Other values for rewards, operators and the trainer: numbers, text, lists, dicts or numpy arrays."""
+    input_arrays: dict[str, NDArray[Any]] = {}
+    """Named arrays with a row for each token that the model read, such as expert routes: all `tokens` but the last."""
+    media: tuple[Media, ...] = ()
+    """The images that `tokens` has placeholders for, in order."""
+    processor: ProcessorSpec | None = None
+    """The processor that turns `media` into the model's inputs. The runner sets it if there are any."""
 
     def __post_init__(self) -> None:
         self.prompt_ids = np.asarray(self.prompt_ids, _INT32)
@@ -90,6 +104,9 @@ class Experience(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
             for name, array in (("logprobs", self.logprobs), ("mask", self.mask), *self.arrays.items()):
                 if array is not None and len(array) != length:
                     raise InputError(f"an experience has {length} response tokens but {len(array)} {name}")
+        for name, array in self.input_arrays.items():
+            if len(array) != (inputs := len(self.prompt_ids) + length - 1) and len(self.prompt_ids):
+                raise InputError(f"an experience has {inputs} tokens before its last but {len(array)} {name}")
         for start, end, _ in self.spans:
             if not 0 <= start <= end <= length:
                 raise InputError(f"an experience has {length} response tokens but a version span {start}..{end}")

@@ -3,7 +3,8 @@
 A message is a dict in the format of OpenAI and of chat templates:
 
 - `role`.
-- `content`: text, or a list of parts such as `{"type": "text", "text": "2+2?"}`.
+- `content`: text, or a list of parts such as `{"type": "text", "text": "2+2?"}`. In a normalized message it is a list
+  only if it has an image, whose part is then `{"type": "image", "image": Media}`.
 - For an assistant, `reasoning_content` and `tool_calls`. A call's `arguments` are a dict, or JSON text of one.
 - For a tool's result, `tool_call_id`.
 
@@ -11,35 +12,55 @@ Any other key is passed on to the chat template.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from rollstream.errors import InputError
+from rollstream.wire.media import Media, image, is_image, is_inline
 from rollstream.wire.task import Message
 
+Content = str | list[dict[str, Any]]
+"""The content of a normalized message."""
+ImageLoader = Callable[[Any], Media]
+"""Returns the image for a part that does not hold one, given its path or address, or None if it names neither."""
+
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_SOURCES = ("image", "image_url", "url", "bytes", "path")
+_NEUTRAL_KEYS = ("type", "mime_type", "format", "index", "uuid", "cache_control")
 
 
-def normalize(messages: Sequence[Message]) -> list[Message]:
-    """Return copies of the messages in which every content is text and every call's arguments are a dict.
+def _inline_only(source: Any) -> Media:
+    if source is None:
+        raise InputError("the part holds no image")
+    raise InputError(
+        f"{source!r:.120} is not opened or fetched: give the image as a data URL, or in Python as rs.image(path)"
+    )
 
-    Raises InputError for a message that no chat template could be trusted to render, such as one with an image.
+
+def normalize(messages: Sequence[Message], load: ImageLoader = _inline_only) -> list[Message]:
+    """Return copies of the messages in which every content is `Content` and every call's arguments are a dict.
+
+    Raises InputError for a message that no chat template could be trusted to render, such as one with a video.
     """
     normal = []
     for number, message in enumerate(messages, 1):
         try:
-            normal.append(_normalize(message))
-        except ValueError as error:
+            normal.append(_normalize(message, load))
+        except (ValueError, InputError) as error:
             raise InputError(f"message {number} {error}") from None
     return normal
 
 
-def _normalize(message: Message) -> Message:
+def _normalize(message: Message, load: ImageLoader) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError("has no `role`")
     normal = dict(message)
     if type(content := normal.get("content")) is not str:
-        normal["content"] = _text(content)
+        normal["content"] = _content(content, load)
+        if normal["role"] == "assistant" and not isinstance(normal["content"], str):
+            raise ValueError("is an assistant's and has an image, which no reply can have")
     if calls := normal.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise ValueError(f"has `tool_calls` that are not a list: {calls!r:.80}")
@@ -47,26 +68,109 @@ def _normalize(message: Message) -> Message:
     return normal
 
 
-def _text(content: object) -> str:
+def _content(content: object, load: ImageLoader) -> Content:
     if content is None or isinstance(content, str):
         return content or ""
+    if is_image(content):
+        content = [content]
     if not isinstance(content, list | tuple):
         raise ValueError(f"has content that is neither text nor a list of parts: {content!r:.80}")
-    return "".join(map(_text_of_part, content))
+    return join_pieces([_piece(part, load) for part in content])
 
 
-def _text_of_part(part: object) -> str:
+def _piece(part: object, load: ImageLoader) -> str | Media:
     if isinstance(part, str):
         return part
+    if is_image(part):
+        part = {"type": "image", "image": part}
     if not isinstance(part, Mapping):
-        raise ValueError(f"has a content part that is neither text nor an object: {part!r:.80}")
-    # A part with no `type` is known by its keys. Parquet gives every part the keys of all the others, with nulls.
-    kind = part.get("type") or " and ".join(str(key) for key, value in part.items() if value is not None)
+        raise ValueError(f"has a content part that is neither text, an image nor an object: {part!r:.80}")
+    if (kind := _kind(part)) in _IMAGE_PARTS:
+        try:
+            return image(source) if is_inline(source := image_source(part)) else load(source)
+        except InputError as error:
+            raise ValueError(f"has an image that cannot be used: {error}") from None
     if kind not in _TEXT_PARTS:
-        raise ValueError(f"has a content part of type {kind!r:.40}, and only text content is supported")
+        raise ValueError(f"has a content part of type {kind!r:.40}, and only text and images are supported")
     if not isinstance(text := part.get("text"), str):
         raise ValueError("has a text part with no `text`")
     return text
+
+
+def _kind(part: Mapping[str, Any]) -> Any:
+    # A part with no `type` is known by its keys. Parquet gives every part the keys of all the others, with nulls.
+    return part.get("type") or " and ".join(str(key) for key, value in part.items() if value is not None)
+
+
+def holds_image(part: object) -> bool:
+    """Return whether a value is an image, or a content part that holds one and does not merely name it."""
+    if isinstance(part, Mapping):
+        return _kind(part) in _IMAGE_PARTS and is_inline(_innermost(part))
+    return is_image(part)
+
+
+def _innermost(holder: Any) -> Any:
+    while isinstance(holder, Mapping):
+        holder = _inner(holder)
+    return holder
+
+
+def _inner(holder: Mapping[str, Any]) -> Any:
+    return next((holder[key] for key in _IMAGE_SOURCES if holder.get(key) not in (None, "", b"")), None)
+
+
+def image_source(holder: Any) -> Any:
+    """Return the bytes, path or address in an image's part or cell, however that nests it, or None if it has none.
+
+    Raises InputError for a key that might ask for other pixels, such as `max_pixels`.
+    """
+    while isinstance(holder, Mapping):
+        for key in holder.keys() - {*_IMAGE_SOURCES, *_NEUTRAL_KEYS}:
+            if holder[key] is not None and (key != "detail" or holder[key] == "low"):
+                raise InputError(
+                    f"its `{key!s:.40}` cannot be honoured: `engine.processor_kwargs` sets the size of all images"
+                )
+        holder = _inner(holder)
+    return holder
+
+
+def join_pieces(pieces: Sequence[str | Media]) -> Content:
+    """Return the content that has these texts and images, in order."""
+    parts: list[dict[str, Any]] = []
+    for is_text, run in groupby(filter(None, pieces), lambda piece: isinstance(piece, str)):
+        if is_text:
+            parts.append({"type": "text", "text": "".join(map(str, run))})
+        else:
+            parts += [{"type": "image", "image": media} for media in run]
+    return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+def text_of(content: Content, image_text: str = "<image>") -> str:
+    """Return a normalized content as text, with `image_text` in place of each image."""
+    return content if isinstance(content, str) else "".join(part.get("text", image_text) for part in content)
+
+
+def media_of(messages: Sequence[Message]) -> tuple[Media, ...]:
+    """Return the images of normalized messages, in order."""
+    lists = [content for message in messages if type(content := message["content"]) is not str]
+    return tuple([part["image"] for parts in lists for part in parts if "image" in part]) if lists else ()
+
+
+def with_media(messages: list[Message]) -> list[Message]:
+    """Return messages in which each part that holds an image is normalized, and all else is as it was given.
+
+    A task is stored like this, so that an image which was a data URL is not in its group a second time.
+    """
+
+    def stored(part: Any) -> Any:
+        return {"type": "image", "image": image(image_source(part))} if holds_image(part) else part
+
+    def converted(message: Any) -> Any:
+        content = message.get("content") if isinstance(message, dict) else None
+        parts = [content] if type(content) is not str and is_image(content) else content
+        return message | {"content": list(map(stored, parts))} if isinstance(parts, list | tuple) else message
+
+    return list(map(converted, messages))
 
 
 def _call(call: object) -> dict[str, Any]:

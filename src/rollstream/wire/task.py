@@ -33,6 +33,8 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """The least probability of a token to sample from, as a share of the likeliest token's."""
     repetition_penalty: float = 1.0
     """The penalty on tokens that are in the prompt or the reply so far, as in vLLM and transformers. 1 is none."""
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to deliver for each sampled one, as the arrays `top_ids` and `top_logprobs`."""
 
 
 class Task(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """Sampled tokens with all that is known about each, as they travel from an engine to an experience."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,6 +24,12 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
     """`(start, end, version)` for each range of `ids` that one version of the weights sampled."""
     arrays: dict[str, NDArray[Any]] = {}
     """Further named arrays with a row for each token. They are delivered in `Experience.arrays`."""
+    input_arrays: dict[str, NDArray[Any]] = {}
+    """Named arrays with a row for each token that the model read to sample these, such as expert routes.
+
+    The rows end with the token before the last of `ids`. They start at `Request.input_start` in a reply's first chunk,
+    and where the chunk before ended in any other. They are delivered in `Experience.input_arrays`.
+    """
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -40,6 +46,10 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
             self.finish_reason if last == len(self) else "",
             [span for span in clipped if span[0] < span[1]],
             {name: array[part] for name, array in self.arrays.items()},
+            {
+                name: array[first and len(array) - len(self) + first : len(array) - len(self) + last]
+                for name, array in self.input_arrays.items()
+            },
         )
 
     @staticmethod
@@ -51,11 +61,11 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
         """
         if len(chunks) == 1:
             return chunks[0]
-        names = chunks[0].arrays.keys()
+        names, input_names = chunks[0].arrays.keys(), chunks[0].input_arrays.keys()
         spans: list[Span] = []
         offset = 0
         for chunk in chunks:
-            if differing := chunk.arrays.keys() ^ names:
+            if differing := (chunk.arrays.keys() ^ names) | (chunk.input_arrays.keys() ^ input_names):
                 raise RollstreamError(f"only some chunks of a reply have the array {min(differing)!r}")
             for start, end, version in chunk.spans:
                 continues = spans and spans[-1][1:] == (offset + start, version)
@@ -67,4 +77,16 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
             chunks[-1].finish_reason,
             spans,
             {name: np.concatenate([chunk.arrays[name] for chunk in chunks]) for name in names},
+            {name: np.concatenate([chunk.input_arrays[name] for chunk in chunks]) for name in input_names},
         )
+
+
+class Scores(NamedTuple):
+    """What a model says of each token of a sequence but the first, at temperature 1, given the tokens before it."""
+
+    logprobs: Floats
+    """The logprob of the token that is there."""
+    top_ids: Ids
+    """The `k` likeliest tokens for its place, likeliest first, as `[tokens - 1, k]`."""
+    top_logprobs: Floats
+    """Their logprobs."""

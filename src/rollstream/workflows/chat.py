@@ -15,6 +15,8 @@ from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
 from rollstream.wire.experience import NO_IDS
+from rollstream.wire.media import Media, is_image
+from rollstream.wire.messages import Content, text_of
 from rollstream.workflows.constraints import constraint_of
 from rollstream.workflows.tools import Toolbox
 
@@ -55,16 +57,17 @@ class Chat:
         self._toolbox = toolbox
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
-    def add(self, role: str, content: str | Sequence[str | Mapping[str, Any]], **fields: Any) -> None:
+    def add(self, role: str, content: str | Media | Sequence[str | Media | Mapping[str, Any]], **fields: Any) -> None:
         """Add a message that the model did not write. Its tokens are masked out.
 
         Args:
             role: The message's role, such as `user` or `tool`. If the last message is an added `assistant` one,
                 `generate` continues it.
-            content: The message's text, or a list of parts such as `{"type": "text", "text": ...}`.
+            content: The message's text, or a list of texts, [images](images.md) from `rs.image`, and parts such as
+                `{"type": "text", "text": ...}`.
             **fields: Further fields of the message, such as `tool_call_id`.
         """
-        if not isinstance(content, str | list | tuple):
+        if not isinstance(content, str | list | tuple) and not is_image(content):
             raise PermanentError(f"a message's content is text, not {content!r:.80}")
         self.messages += checked([{"role": role, "content": content, **fields}])
 
@@ -107,7 +110,7 @@ class Chat:
             reply: The reply whose `tool_calls` to run.
 
         Returns:
-            A list with the text of each result.
+            A list with the text of each result, in which an image is `<image>`.
         """
         if running_loop():
             return self._bridge.call(self._run_tools(reply.tool_calls))
@@ -180,6 +183,6 @@ class Chat:
     async def _run_tools(self, calls: Sequence[ToolCall]) -> list[str]:
         return [self._add_result(call, await self._toolbox.run(call)) for call in calls]
 
-    def _add_result(self, call: ToolCall, result: str) -> str:
+    def _add_result(self, call: ToolCall, result: Content) -> str:
         self.add("tool", result, tool_call_id=call.id)
-        return result
+        return text_of(result)

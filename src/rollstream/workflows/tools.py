@@ -8,12 +8,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollstream.episodes.journal.steps import recording_text
-from rollstream.errors import PermanentError, RollstreamError, describe
+from rollstream.episodes.journal.steps import recording_content
+from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util import user_code
 from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
+from rollstream.wire.media import Media, image, is_image
+from rollstream.wire.messages import Content, holds_image, image_source, join_pieces
 from rollstream.workflows.tool_schemas import parameters_of, schema_of
 
 Tool = Callable[..., Any] | dict[str, Any]
@@ -43,17 +45,17 @@ class Toolbox:
         calls = self._runs.total() + self._invalid_calls
         return rates | {"invalid_tool_call_rate": self._invalid_calls / calls}
 
-    async def run(self, call: ToolCall) -> str:
-        """Run a call and return the text for the model. That may be an error, which the model is to learn from."""
+    async def run(self, call: ToolCall) -> Content:
+        """Run a call and return its result for the model. That may be an error, which the model is to learn from."""
         try:
-            return _as_text(await user_code.call(self._bind(call)))
+            return _as_content(await user_code.call(self._bind(call)))
         except Exception as error:
             return self._error_text(call, error)
 
-    def run_blocking(self, call: ToolCall, bridge: Bridge) -> str:
+    def run_blocking(self, call: ToolCall, bridge: Bridge) -> Content:
         """Run a call as `run` does, but on the caller's thread, which may be the only one that the tool works on."""
         try:
-            return _as_text(user_code.call_blocking(self._bind(call), bridge))
+            return _as_content(user_code.call_blocking(self._bind(call), bridge))
         except Exception as error:
             return self._error_text(call, error)
 
@@ -71,7 +73,7 @@ class Toolbox:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise _InvalidCallError("; ".join(faults)) from None
         self._runs[call.name] += 1
-        function = recording_text(function, _as_text)
+        function = recording_content(function, _as_content)
         return partial(function, **{parameters.model_fields[field].alias: value for field, value in checked})
 
     def _error_text(self, call: ToolCall, error: Exception) -> str:
@@ -89,7 +91,29 @@ class _InvalidCallError(Exception):
     """The model called a tool that does not exist, or with invalid arguments."""
 
 
-def _as_text(result: object) -> str:
-    """Return a tool's result as text that UTF-8 can encode: a string as it is, and anything else as JSON."""
-    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+def _as_content(result: object) -> Content:
+    """Return a tool's result as a message's content: a string as it is, images as parts, and anything else as JSON."""
+    if any(map(holds_image, parts := result if isinstance(result, list | tuple) else [result])):
+        try:
+            return join_pieces([_as_piece(part) for part in parts])
+        except InputError as error:
+            raise PermanentError(f"a tool returned an image that cannot be used: {error}") from None
+    return _as_text(result)
+
+
+def _as_piece(part: Any) -> str | Media:
+    if holds_image(part):
+        return image(image_source(part))
+    return _as_text(part["text"] if isinstance(part, Mapping) and part.keys() == {"type", "text"} else part)
+
+
+def _as_text(value: object) -> str:
+    """Return a value as text that UTF-8 can encode."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
     return text.encode(errors="replace").decode()
+
+
+def _as_json(value: object) -> str:
+    if is_image(value):
+        raise PermanentError("a tool's result has an image inside another value: return it alone, or in a flat list")
+    return str(value)

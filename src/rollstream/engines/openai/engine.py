@@ -26,6 +26,7 @@ from rollstream.engines.tokenizer import last_id, open_tokenizer
 from rollstream.engines.vllm.sampling import check_temperature
 from rollstream.errors import InputError, PermanentError, RollstreamError, UnavailableError, describe
 from rollstream.wire import Floats, Ids
+from rollstream.wire.media import Media
 from rollstream.wire.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -132,7 +133,7 @@ class OpenAIEngine(Engine):
             await matcher.verify(reply, f"{self._server.url} must be a `vllm serve` with {options}")
         return reply
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
         if len(tokens) == 1:
             return np.empty(0, np.float32)
         *given, last = tokens.tolist()

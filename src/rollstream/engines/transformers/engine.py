@@ -33,6 +33,7 @@ from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.weights.architecture import MODEL_BUILD_LOCK, model_class
 from rollstream.wire import Floats, Ids
+from rollstream.wire.media import Media
 from rollstream.wire.tokens import Tokens
 
 log = logging.getLogger(__name__)
@@ -175,7 +176,7 @@ class TransformersEngine(Engine, EngineCore):
         except Exception as error:
             self._die(describe(error))
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
         check_ids(tokens, self._vocab_size)
         return await self._on_model_thread(self._batcher.score, tokens)
 

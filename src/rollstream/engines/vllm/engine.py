@@ -28,6 +28,7 @@ from rollstream.engines.vllm.weights import VllmWeights
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
 from rollstream.wire import Floats, Ids
+from rollstream.wire.media import Media
 from rollstream.wire.tokens import Tokens
 
 
@@ -167,7 +168,7 @@ class VllmEngine(Engine, EngineCore):
         finally:
             self._queued.discard(key)
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
         check_ids(tokens, self._vocab_size)
         if len(tokens) == 1:
             return np.empty(0, np.float32)

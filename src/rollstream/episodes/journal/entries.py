@@ -63,7 +63,7 @@ class Totals(msgspec.Struct, omit_defaults=True):
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=arrays.pack_inline)
 _decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
-    tuple[Totals, list[Entry]], ext_hook=arrays.view_inline, dec_hook=arrays.require_array
+    tuple[Totals, list[Entry]], ext_hook=arrays.view_inline, dec_hook=arrays.require_type
 )
 
 

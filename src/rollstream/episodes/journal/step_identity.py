@@ -17,6 +17,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from rollstream.errors import PermanentError, describe
+from rollstream.wire.media import image, is_image
 
 
 def name_of(function: Any) -> str:
@@ -89,6 +90,8 @@ class _Description:
             return dict(value)
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if is_image(value):
+            return image(value).digest
         if hasattr(type(value), "_step_identity"):
             return [value._step_identity()]
         if hasattr(type(value), "__array__") and not (array := np.asarray(value)).dtype.hasobject:

@@ -54,16 +54,16 @@ def recorded(tool: Callable[..., Any] | None = None, once: bool = False) -> Any:
     return marked
 
 
-def recording_text(function: Callable[..., Any], as_text: Callable[[Any], str]) -> Callable[..., Any]:
-    """Return a marked tool in a form that records the text which the model is shown, so that any result can be stored.
+def recording_content(function: Callable[..., Any], as_content: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Return a marked tool in a form that records what the model is shown, so that any result can be stored.
 
     Any other function is returned as it is.
     """
     if inspect.ismethod(function):
-        return MethodType(recording_text(function.__func__, as_text), function.__self__)
+        return MethodType(recording_content(function.__func__, as_content), function.__self__)
     # A decorator around a marked function copies the attribute, and must not be skipped.
     marked, tool, once = getattr(function, "_recorded", (None, function, False))
-    return _mark(tool, once, as_text) if marked is function else function
+    return _mark(tool, once, as_content) if marked is function else function
 
 
 def _mark(tool: Callable[..., Any], once: bool, convert: _Convert) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """What a step returned or raised, as bytes. Nothing is pickled, and reading imports no module."""
 
+import copy
 import sys
 from contextlib import suppress
 from functools import reduce
@@ -31,7 +32,7 @@ def _pack(value: Any) -> Any:
 
 
 def _unpack(code: int, data: memoryview) -> Any:
-    return arrays.view_inline(code, data).copy()
+    return copy.deepcopy(arrays.view_inline(code, data))
 
 
 _encode = msgspec.msgpack.Encoder(enc_hook=_pack).encode

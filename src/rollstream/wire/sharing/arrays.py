@@ -4,12 +4,15 @@ Either kind is a MessagePack extension. An inline array's code names its type, a
 The other kind's data is a range of rows of an entry in the table. So an array that is a prefix of a longer one costs
 nothing to store, and is read as a view of it. An entry that branches off another stores only its own rows, and is the
 one thing that reading has to copy.
+
+Media are extensions too. In a group each distinct one is an entry of the table, however many messages have it.
 """
 
 import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +21,7 @@ from msgspec.msgpack import Ext
 from numpy.typing import NDArray
 
 from rollstream.wire.experience import Experience
+from rollstream.wire.media import Media, image, is_image
 
 Array = NDArray[Any]
 
@@ -26,6 +30,8 @@ _CODES = {dtype: code for code, dtype in enumerate(_TYPES)}
 # This is added to the code of an array that is not flat. Such an array's data starts with its rank and shape as uint32.
 _SHAPED = 64
 _IN_TABLE = 127
+# The data of these is the kind and a zero byte, and then the file or its range in the table.
+_MEDIA, _MEDIA_IN_TABLE = 125, 126
 _RANGE = struct.Struct("<IQQ")
 ALIGNMENT = 8
 _INLINE_BYTES = 1 << 20
@@ -56,6 +62,9 @@ def pack_inline(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         if isinstance(value, np.generic):
             return value.item()
+        if is_image(value):
+            media = _as_media(value)
+            return Ext(_MEDIA, b"%b\0%b" % (media.kind.encode(), media.data))
         raise TypeError(f"a {type(value).__name__} cannot be stored; use numbers, text, lists, dicts or numpy arrays")
     code = _CODES.get(value.dtype)
     if code is None:
@@ -65,15 +74,23 @@ def pack_inline(value: Any) -> Any:
     return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
 
 
-def require_array(_: type, value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        raise TypeError("expected an array")
+def _as_media(value: Any) -> Media:
+    return value if isinstance(value, Media) else image(value)
+
+
+def require_type(expected: type, value: Any) -> Any:
+    """Check that an extension gave the array or the media that a field is for. This is the decoder's hook."""
+    if not isinstance(value, Media if expected is Media else np.ndarray):
+        raise TypeError("expected media" if expected is Media else "expected an array")
     return value
 
 
 def view_inline(code: int, data: memoryview) -> Any:
     if code < _SHAPED:
         return np.frombuffer(data, _TYPES[code])
+    if code == _MEDIA:
+        kind, _, file = bytes(data).partition(b"\0")
+        return Media(kind.decode(), file)
     rank = int.from_bytes(data[:4], "little")
     shape = np.frombuffer(data, "<u4", rank, 4)
     return np.frombuffer(data[4 + 4 * rank :], _TYPES[code - _SHAPED]).reshape(shape)
@@ -101,17 +118,24 @@ class ArrayWriter:
         self._placed: dict[int, tuple[Rows, Array]] = {}
         """Where each array is, by its `id`. The array is kept so that no other gets that id."""
         self._roots: dict[object, _Sequence] = {}
+        self.media: dict[Media, Rows] = {}
+        """Where each distinct one of the group's media is."""
 
     def pack(self, value: Any) -> Any:
         """Return what MessagePack stores for a value that it does not know. This is the encoder's hook."""
         if not isinstance(value, np.ndarray):
-            return pack_inline(value)
+            return self._pack_media(_as_media(value)) if is_image(value) else pack_inline(value)
         if not (placed := self._placed and self._placed.get(id(value))):
             self._inline += value.nbytes
             if self._inline <= _INLINE_BYTES or not _fits_table(value):
                 return pack_inline(value)
             placed = self._placed[id(value)] = self._append(value), value
         return Ext(_IN_TABLE, _RANGE.pack(*placed[0]))
+
+    def _pack_media(self, media: Media) -> Ext:
+        if media not in self.media:
+            self.media[media] = self._append(np.frombuffer(media.data, np.uint8))
+        return Ext(_MEDIA_IN_TABLE, b"%b\0%b" % (media.kind.encode(), _RANGE.pack(*self.media[media])))
 
     def share(self, experiences: Sequence[Experience]) -> None:
         """Find the prefixes that the experiences' arrays have in common. All but the first may have empty prompts."""
@@ -124,7 +148,8 @@ class ArrayWriter:
             prompt = experience.prompt_ids if len(experience.prompt_ids) else experiences[0].prompt_ids
             if len(experience.response_ids):  # A later turn's prompt has this response right after this prompt.
                 self._place(experience.response_ids, (nodes[id(prompt)], len(prompt)))
-        for array in _longest_first(a for e in experiences for a in (e.logprobs, e.mask, *e.arrays.values())):
+        others = ((e.logprobs, e.mask, *e.arrays.values(), *e.input_arrays.values()) for e in experiences)
+        for array in _longest_first(chain.from_iterable(others)):
             self._place(array)
 
     def write(self, target: memoryview) -> None:
@@ -172,6 +197,7 @@ class ArrayReader:
 
     def __init__(self, table: Sequence[StoredArray], data: memoryview) -> None:
         self._entries: list[Array] = []
+        self._media: dict[bytes, Media] = {}
         for entry in table:
             array = _view(entry, data)
             if entry.prefix:
@@ -180,7 +206,12 @@ class ArrayReader:
             self._entries.append(array)
 
     def view(self, code: int, data: memoryview) -> Any:
-        """Return the array that an extension stands for. This is the decoder's hook."""
+        """Return the array or the media that an extension stands for. This is the decoder's hook."""
+        if code == _MEDIA_IN_TABLE:
+            if (key := bytes(data)) not in self._media:
+                kind, _, rows = key.partition(b"\0")
+                self._media[key] = Media(kind.decode(), self._rows(*_RANGE.unpack(rows)).tobytes())
+            return self._media[key]
         return self._rows(*_RANGE.unpack(data)) if code == _IN_TABLE else view_inline(code, data)
 
     def _rows(self, entry: int, start: int, stop: int) -> Array:
@@ -217,7 +248,7 @@ def _may_overlap(experiences: Sequence[Experience]) -> bool:
     """Return False for the usual group, of one prompt and unrelated responses, which is not worth a search."""
     heads = set()
     for index, experience in enumerate(experiences):
-        if index and len(experience.prompt_ids):
+        if index and (len(experience.prompt_ids) or experience.input_arrays):
             return True
         # Responses with 64 tokens in common agree on these three, and others rarely do.
         if len(ids := experience.response_ids) >= 64:
