@@ -52,7 +52,7 @@ class ScriptedModel:
         self.tokenizer, self.first_prompt = self.renderer.tokenizer, self.renderer.prompt
         self.recorder = Recorder(self)
 
-    async def sample(self, prompt, sampling, stop_ids, constraint):
+    async def sample(self, prompt, sampling, stop_ids, constraint, media, input_start):
         self.prompt, self.stops = self.text(prompt), {self.text([token]) for token in stop_ids}
         ids = np.concatenate([self.tokenizer.encode(piece) for piece in self._pieces])
         return Tokens(ids, np.full(len(ids), -1, np.float32), self._reason, [(0, len(ids), 0)]), len(
