@@ -40,6 +40,8 @@ def test_padded_arrays_line_up_with_the_tokens():
             "on_policy": [[0, 0, 0, 0, 1], [0, 1, 0, 0, 0]],
             "teacher": [[0, 0, 1, 2, 3], [0, 4, 0, 0, 0]],
             "rewards": [1, np.nan],
+            **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), (1, 1)),
+            **dict.fromkeys(("top_k", "min_p"), (0, 0)),
         },
     )
 

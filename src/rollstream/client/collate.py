@@ -1,17 +1,29 @@
 """Collates experiences into arrays. Entry [i, t] of a per-token array is about token [i, t]: nothing is shifted."""
 
+import logging
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.client.media_inputs import MediaInputs, media_inputs
 from rollstream.errors import InputError
 from rollstream.wire import Experience, Group, Sampling
-from rollstream.wire.experience import CONSTRAINED
+from rollstream.wire.experience import (
+    CONSTRAINED,
+    TEACHER_LOGPROBS,
+    TEACHER_TOP_IDS,
+    TEACHER_TOP_LOGPROBS,
+    TOP_IDS,
+    TOP_LOGPROBS,
+)
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -19,6 +31,20 @@ ON_POLICY = "on_policy"
 """The name of the mask of tokens whose logprobs the trainer's own forward pass must give."""
 
 _PER_TOKEN = {"action_mask": np.bool_, "logprobs": np.float32, "advantages": np.float32, CONSTRAINED: np.bool_}
+MEDIA = "media"
+SETTINGS = ("temperature", "min_p", "top_k", "top_p", "repetition_penalty")
+"""The fields of `Sampling` that shape the distribution. A batch has each as an array, with an entry per experience."""
+_RAGGED = (TOP_IDS, TOP_LOGPROBS, TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS)
+"""The arrays that a batch has even if some experiences lack them or have a smaller k, since each task may choose."""
+
+
+class Collated(dict[str, Any]):
+    """A batch. Without images it lists only arrays, which a loop over its items may rely on, yet gives `media` too."""
+
+    def __missing__(self, name: str) -> MediaInputs:
+        if name != MEDIA:
+            raise KeyError(name)
+        return MediaInputs()
 
 
 def collate(
@@ -28,7 +54,8 @@ def collate(
     *,
     packed: bool = False,
     version: int | None = None,
-) -> dict[str, "torch.Tensor"]:
+    processor: Any = None,
+) -> dict[str, Any]:
     """Return the batch that `Step.to_torch` gives, for groups of any steps, such as those drawn from a replay buffer.
 
     Args:
@@ -38,22 +65,38 @@ def collate(
         packed: Whether to join the experiences into one row with no padding, instead of a row for each.
         version: The `Publication.version` of the weights that the trainer has now, whose tokens `on_policy` marks. By
             default it marks none, since groups alone do not say how far the trainer has come.
+        processor: As for `Step.to_numpy`.
 
     Raises:
-        InputError: An item is neither a group nor an experience.
+        InputError: An item is neither a group nor an experience, or as for `Step.to_numpy`.
     """
     experiences: list[Experience] = []
     for item in groups:
         if not isinstance(item, Group | Experience):
             raise InputError(f"collate takes rs.Group or rs.Experience objects, not {type(item).__name__}")
         experiences += item.experiences if isinstance(item, Group) else [item]
-    return to_tensors(pack(experiences, version) if packed else pad(experiences, pad_id, version), device)
+    return to_tensors(to_arrays(experiences, pad_id, packed, version, processor), device)
 
 
-def to_tensors(arrays: Arrays, device: "torch.device | str | None") -> dict[str, "torch.Tensor"]:
+def to_arrays(
+    experiences: Sequence[Experience], pad_id: int, packed: bool, version: int | None, processor: Any
+) -> Collated:
+    """Collate experiences, padded or packed, with the inputs for their images."""
+    batch = Collated(pack(experiences, version) if packed else pad(experiences, pad_id, version))
+    if any(experience.media for experience in experiences):
+        if MEDIA in batch:
+            raise InputError(f"the experiences have both images and an array called {MEDIA!r}: rename the array")
+        batch[MEDIA] = media_inputs(experiences, None if packed else pad_id, processor)
+    return batch
+
+
+def to_tensors(batch: dict[str, Any], device: "torch.device | str | None") -> Collated:
     import torch
 
-    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    return Collated(
+        (name, (value if isinstance(value, MediaInputs) else torch.from_numpy(value)).to(device))
+        for name, value in batch.items()
+    )
 
 
 def length_of(experience: Experience) -> int:
@@ -96,6 +139,7 @@ def _fill(
     arrays: Arrays = {name: np.zeros(shape, dtype) for name, dtype in _PER_TOKEN.items()}
     arrays |= {"input_ids": np.full(shape, pad_id, np.int64), "versions": np.full(shape, -1, np.int64)}
     extra, on_policy = _allocate_extra(experiences, shape), np.zeros(shape, np.bool_)
+    inputs = _allocate_inputs(experiences, shape)
     for experience, (row, first) in zip(experiences, starts, strict=True):
         response = row, slice(first + experience.prompt_length, first + length_of(experience))
         advantage, mask = experience.advantage, experience.action_mask
@@ -109,10 +153,21 @@ def _fill(
         if version is not None and not _is_reshaped(experience.sampling):
             on_policy[response] = mask & (arrays["versions"][response] == version) & ~arrays[CONSTRAINED][response]
         for name, array in extra.items():
-            array[response] = experience.arrays[name]
+            _place(array[response], experience.arrays.get(name), mask)
+        for name, array in inputs.items():
+            array[row, first : first + length_of(experience) - 1] = experience.input_arrays[name]
     arrays["rewards"] = np.array([np.nan if e.reward is None else e.reward for e in experiences], np.float32)
-    # A workflow's own array of this name was delivered before ours existed, and still is.
-    return {ON_POLICY: on_policy} | extra | arrays
+    settings = {name: np.array([getattr(e.sampling, name) for e in experiences], np.float32) for name in SETTINGS}
+    # A workflow's own array of one of these names was delivered before ours existed, and still is.
+    return {ON_POLICY: on_policy} | settings | extra | inputs | arrays
+
+
+def _place(target: NDArray[Any], given: NDArray[Any] | None, mask: NDArray[np.bool_]) -> None:
+    """Copy an experience's array into its part of the batch. A logprob that it lacks for an action token is NaN."""
+    if (given is None or given.shape != target.shape) and target.dtype.kind == "f":
+        target[mask] = np.nan
+    if given is not None:
+        target[tuple(map(slice, given.shape))] = given
 
 
 def _is_reshaped(sampling: Sampling) -> bool:
@@ -122,12 +177,38 @@ def _is_reshaped(sampling: Sampling) -> bool:
 
 
 def _allocate_extra(experiences: Sequence[Experience], shape: tuple[int, int]) -> Arrays:
-    """Allocate zeros for each entry of `Experience.arrays` that all experiences have, with the same shape per token."""
-    return {
-        name: np.zeros(shape + first.shape[1:], first.dtype)
-        for name, first in (experiences[0].arrays if experiences else {}).items()
-        if all(name in e.arrays and e.arrays[name].shape[1:] == first.shape[1:] for e in experiences)
-    }
+    """Allocate zeros for each entry of `Experience.arrays` that is ours, or that all have in one shape per token."""
+    allocated: Arrays = {}
+    for name in dict.fromkeys(name for e in experiences for name in e.arrays if name != CONSTRAINED):
+        given = [e.arrays[name] for e in experiences if name in e.arrays]
+        shapes = {array.shape[1:] for array in given}
+        if (len(given) == len(experiences) and len(shapes) == 1) or (name in _RAGGED and _differ_in_k_only(shapes)):
+            allocated[name] = np.zeros(shape + max(shapes), given[0].dtype)
+        else:
+            _warn_once(f"the batch leaves out the array {name!r}: not all its experiences have it in the same shape")
+    return allocated
+
+
+def _differ_in_k_only(shapes: set[tuple[int, ...]]) -> bool:
+    return {len(shape) for shape in shapes} in ({0}, {1})
+
+
+@lru_cache(256)
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+def _allocate_inputs(experiences: Sequence[Experience], shape: tuple[int, int]) -> Arrays:
+    """Allocate zeros for each entry of `Experience.input_arrays`. All must have it: no value can stand for a route."""
+    allocated: Arrays = {}
+    for name, one in {name: array for e in experiences for name, array in e.input_arrays.items()}.items():
+        given = [e.input_arrays[name] for e in experiences if name in e.input_arrays]
+        if len(given) < len(experiences):
+            raise InputError(f"only {len(given)} of a batch's {len(experiences)} experiences have {name!r}")
+        if any(array.shape[1:] != one.shape[1:] for array in given):
+            raise InputError(f"the experiences of a batch have {name!r} in different shapes, as of different models")
+        allocated[name] = np.zeros(shape + one.shape[1:], np.result_type(*{array.dtype for array in given}))
+    return allocated
 
 
 def split(lengths_by_rank: Sequence[Sequence[int]], rank: int, max_tokens: int, packed: bool) -> list[list[int]]:

@@ -158,6 +158,10 @@ class AsyncReader:
         ack = partial(self._ack, self._cursor_id, sealed.step)
         staleness, current = max(0, sealed.step - 1 - oldest), await self._current(sealed.step, used, versions)
         step = Step(sealed.step, own_groups, ack, tokens, staleness, lengths, rank, _version=current, _sealed=sealed)
+        if sealed.offsets and not own_groups:
+            # This rank's padding rows need the arrays that the other ranks' rows have, such as expert routes.
+            (payload,) = await self._history.groups_at(sealed.offsets[:1])
+            step._like = next(iter(decode_group(payload).experiences), None)
         step.replayed = sealed.step <= self._handed_before or any(version.abandoned for version in versions.values())
         return step
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollstream.client.collate import Arrays, length_of, pack, pad, split, to_tensors
+from rollstream.client.collate import length_of, split, to_arrays, to_tensors
 from rollstream.monitoring.step import of_step
 from rollstream.wire import Experience, Group
 from rollstream.wire.journal import Sealed
@@ -27,35 +27,43 @@ class MicroBatch:
     packed: bool
     """Whether the arrays are packed into one row instead of padded."""
     _like: Experience | None = field(default=None, repr=False)
-    """An experience of the step, whose `arrays` give the names and shapes for a padding row."""
+    """An experience of the step, whose arrays give the names and shapes for a padding row."""
     _version: int | None = field(default=None, repr=False)
     """The version of the weights that the trainer has at the start of the step, if it has published those."""
 
-    def to_numpy(self, pad_id: int = 0) -> Arrays:
+    def to_numpy(self, pad_id: int = 0, *, processor: Any = None) -> dict[str, Any]:
         """Return the experiences as the arrays that `Step.to_numpy` describes.
 
         Args:
             pad_id: The token id to pad `input_ids` with.
+            processor: As for `Step.to_numpy`.
         """
         experiences = self.experiences or [_padding_row(pad_id, self._like)]
-        return pack(experiences, self._version) if self.packed else pad(experiences, pad_id, self._version)
+        return to_arrays(experiences, pad_id, self.packed, self._version, processor)
 
-    def to_torch(self, pad_id: int = 0, device: "torch.device | str | None" = None) -> dict[str, "torch.Tensor"]:
+    def to_torch(
+        self, pad_id: int = 0, device: "torch.device | str | None" = None, *, processor: Any = None
+    ) -> dict[str, Any]:
         """Return the arrays of `to_numpy` as torch tensors.
 
         Args:
             pad_id: The token id to pad `input_ids` with.
             device: The device to put the tensors on. By default, the CPU.
+            processor: As for `Step.to_numpy`.
         """
-        return to_tensors(self.to_numpy(pad_id), device)
+        return to_tensors(self.to_numpy(pad_id, processor=processor), device)
 
 
 def _padding_row(token: int, like: Experience | None) -> Experience:
     """Return a fully masked experience, since a sharded model needs every rank in every forward and backward pass."""
     ids = np.array([token], np.int32)
-    arrays = {name: np.zeros((1, *a.shape[1:]), a.dtype) for name, a in (like.arrays if like else {}).items()}
-    zero = np.zeros(1, np.float32)
-    return Experience(prompt_ids=ids, response_ids=ids, logprobs=zero, mask=np.zeros(1, np.bool_), arrays=arrays)
+    row = Experience(prompt_ids=ids, response_ids=ids, logprobs=np.zeros(1, np.float32), mask=np.zeros(1, np.bool_))
+    if like:
+        row.arrays, row.input_arrays = (
+            {name: np.zeros((1, *array.shape[1:]), array.dtype) for name, array in arrays.items()}
+            for arrays in (like.arrays, like.input_arrays)
+        )
+    return row
 
 
 @dataclass
@@ -88,6 +96,8 @@ class Step:
     Its rewards then say nothing about the trainer's present weights.
     """
     _sealed: Sealed | None = field(default=None, repr=False)
+    _like: Experience | None = field(default=None, repr=False)
+    """An experience of another rank, if this one has none, whose arrays give the names and shapes for a padding row."""
 
     @property
     def experiences(self) -> list[Experience]:
@@ -99,18 +109,24 @@ class Step:
         """The metrics of this rank's groups, flat and ready for wandb or TensorBoard. docs/monitoring.md lists them."""
         return of_step(self.groups, self.staleness, self._sealed.counts if self._sealed else None, self.replayed)
 
-    def to_numpy(self, pad_id: int = 0, *, packed: bool = False) -> Arrays:
+    def to_numpy(self, pad_id: int = 0, *, packed: bool = False, processor: Any = None) -> dict[str, Any]:
         """Return this rank's experiences as named arrays. On a rank with no groups they have no tokens.
 
         Args:
             pad_id: The token id to pad `input_ids` with, on the right.
             packed: Whether to join the experiences into one row with no padding, instead of a row for each.
+            processor: The transformers processor to make the images' inputs with, under the run's `processor_kwargs`.
+                By default the one that the experiences name is loaded, once, and without `trust_remote_code`.
 
         Returns:
             `input_ids`, `action_mask`, `logprobs`, `advantages`, `versions`, `constrained` and `on_policy` for each
-            token, and `rewards` for each experience. Padded arrays add `attention_mask`, and packed ones `position_ids`
-            and `cu_seqlens`. Any of `Experience.arrays` that all experiences have come too. Entry `[i, t]` is about
-            token `[i, t]`, so compare it with the logits at `t - 1`. A missing reward or advantage is NaN.
+            token, and `rewards` and the sampling settings for each experience. Padded arrays add `attention_mask`, and
+            packed ones `position_ids` and `cu_seqlens`. `Experience.arrays` and `Experience.input_arrays` come too, and
+            `media` has the model's keyword arguments for the images. Entry `[i, t]` is about token `[i, t]`, so compare
+            it with the logits at `t - 1`. A missing reward or advantage is NaN. See [the batch](training.md#the-batch).
+
+        Raises:
+            InputError: Only some experiences have expert routes, or the images cannot be made into one model's inputs.
         """
         # No padding row is added here: under a loss that is a mean, it would turn every rank's gradients into NaN.
         if not self.groups and any(self._lengths):
@@ -119,19 +135,25 @@ class Step:
                 self._rank,
                 self.number,
             )
-        return pack(self.experiences, self._version) if packed else pad(self.experiences, pad_id, self._version)
+        return to_arrays(self.experiences, pad_id, packed, self._version, processor)
 
     def to_torch(
-        self, pad_id: int = 0, device: "torch.device | str | None" = None, *, packed: bool = False
-    ) -> dict[str, "torch.Tensor"]:
+        self,
+        pad_id: int = 0,
+        device: "torch.device | str | None" = None,
+        *,
+        packed: bool = False,
+        processor: Any = None,
+    ) -> dict[str, Any]:
         """Return the arrays of `to_numpy` as torch tensors.
 
         Args:
             pad_id: The token id to pad `input_ids` with, on the right.
             device: The device to put the tensors on. By default, the CPU.
             packed: Whether to join the experiences into one row with no padding, instead of a row for each.
+            processor: As for `Step.to_numpy`.
         """
-        return to_tensors(self.to_numpy(pad_id, packed=packed), device)
+        return to_tensors(self.to_numpy(pad_id, packed=packed, processor=processor), device)
 
     def micro_batches(self, max_tokens: int, *, packed: bool = False) -> list[MicroBatch]:
         """Split this rank's experiences into micro-batches. Every rank gets the same number, as DDP and FSDP need.
@@ -147,5 +169,5 @@ class Step:
         lengths = list(self._lengths)
         lengths[self._rank] = [length_of(experience) for experience in experiences]
         parts = split(lengths, self._rank, max_tokens, packed)
-        like = experiences[0] if experiences else None
+        like = experiences[0] if experiences else self._like
         return [MicroBatch([experiences[index] for index in part], packed, like, self._version) for part in parts]

@@ -177,11 +177,16 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
         return {name: [row[name] for row in rows] for name in padding}
 
     def _check(self, group: Group, size: int, temperature: float) -> None:
-        """Raise if TRL would train wrongly on a group: for its size, its temperature or a missing reward."""
+        """Raise if TRL would train wrongly on a group: for its size, images or temperature, or a missing reward."""
         task, experiences = f"task {group.task_id!r}", group.experiences
         if len(experiences) > size or len({experience.sample for experience in experiences}) < len(experiences):
             raise InputError(
                 f"{task} has {len(experiences)} experiences, and TRL takes {size} samples with one experience each"
+            )
+        if any(experience.media for experience in experiences):
+            raise InputError(
+                f"{task} has images, and for_trl would train without their pixels: use a trainer that passes "
+                'batch["media"] to the model, as examples/grpo/train.py does'
             )
         if other := {experience.sampling.temperature for experience in experiences} - {temperature}:
             raise InputError(f"{task} was sampled at temperature {min(other)}, and GRPOConfig has {temperature}")

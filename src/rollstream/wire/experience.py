@@ -27,6 +27,8 @@ TOP_IDS, TOP_LOGPROBS = "top_ids", "top_logprobs"
 
 A token that could not be sampled, as under `top_p`, has the logprob -inf, and any id of the vocabulary.
 """
+TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS = "teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs"
+"""The names in `Experience.arrays` of the fields of a teacher's `Scores`, which the operator `teacher` adds."""
 ROUTED_EXPERTS = "routed_experts"
 """The name in `Experience.input_arrays` of each token's experts: [tokens, layers that have experts, top_k]."""
 
