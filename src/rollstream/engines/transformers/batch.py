@@ -2,12 +2,11 @@
 
 import inspect
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
@@ -15,7 +14,12 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from rollstream.engines.transformers.adapters import Adapter
 from rollstream.engines.transformers.cache import SharedLayer, padding_mask
 from rollstream.engines.transformers.generation import Generation
-from rollstream.wire import Floats, Ids
+from rollstream.engines.transformers.vision import RopeDeltas, image_inputs
+from rollstream.errors import PermanentError, RollstreamError, describe
+from rollstream.rendering.images import ImageProcessor
+from rollstream.wire import Ids
+from rollstream.wire.media import Media
+from rollstream.wire.tokens import Scores
 
 _PREFILL_TOKENS = 2048
 """The approximate limit on the prompt tokens that one step prefills, so that aborts and weight updates wait little."""
@@ -61,8 +65,10 @@ class Batcher:
     the generations of one prompt can share a batch.
     """
 
-    def __init__(self, model: Any, max_batch: int) -> None:
-        self._model, self._max_batch = model, max_batch
+    def __init__(self, model: Any, max_batch: int, processor: ImageProcessor | None = None) -> None:
+        """Without a `processor`, the model is given no images, and its image token is like any other."""
+        self._model, self._max_batch, self._processor = model, max_batch, processor
+        self._rope_deltas = RopeDeltas(model)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
         self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
@@ -95,14 +101,35 @@ class Batcher:
         self._batches = []
 
     @torch.inference_mode()
-    def score(self, tokens: Ids) -> Floats:
-        ids = self._tensor(tokens.tolist())
-        with self.policy.applied():
-            logits = self._model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+    def score(self, tokens: Ids, top_logprobs: int = 0, media: Sequence[Media] = ()) -> Scores:
+        with self._whole_sequence(tokens.tolist(), media) as inputs, self.policy.applied():
+            logits = self._model(**inputs, use_cache=False).logits[0, :-1]
+        found = []
         # The logits are converted in pieces, since a long sequence's take gigabytes in float32.
-        pieces = zip(logits.split(256), ids[1:, None].split(256), strict=True)
-        found = torch.cat([piece.float().log_softmax(-1).gather(-1, wanted) for piece, wanted in pieces])
-        return np.asarray(found[:, 0].cpu().numpy(), np.float32)
+        for piece, wanted in zip(logits.split(256), inputs["input_ids"][0, 1:, None].split(256), strict=True):
+            logprobs = piece.float().log_softmax(-1)
+            top = logprobs.topk(top_logprobs)
+            found.append((logprobs.gather(-1, wanted)[:, 0], top.indices.int(), top.values))
+        return Scores(*(torch.cat(pieces).cpu().numpy() for pieces in zip(*found, strict=True)))
+
+    @contextmanager
+    def _whole_sequence(self, tokens: list[int], media: Sequence[Media]) -> Iterator[dict[str, Tensor]]:
+        """Give the inputs for a forward pass from a sequence's start. If it has images, a failure is the request's.
+
+        The pixels are processed here and not kept, since those of a long queue of requests would take gigabytes.
+        """
+        self._rope_deltas.take()
+        if media and not self._processor:
+            raise PermanentError("this engine takes no images")
+        try:
+            images = image_inputs(self._processor, self._model, tokens, media) if self._processor else {}
+            yield {"input_ids": self._tensor([tokens]), **images}
+        except Exception as error:
+            if isinstance(error, PermanentError) or not media:
+                raise
+            # Memory may be free again by the next attempt.
+            kind = RollstreamError if isinstance(error, torch.OutOfMemoryError | MemoryError) else PermanentError
+            raise kind(f"the model cannot read the request's images: {describe(error)}") from error
 
     def _drop_ended(self) -> None:
         for batch in self._batches:
@@ -110,15 +137,15 @@ class Batcher:
         self._batches = [batch for batch in self._batches if batch.generations]
 
     def _admit(self) -> list[list[Generation]]:
-        """Take the waiting generations that fit, grouped by prompt so that a task's samples share one prefill."""
+        """Take the waiting generations that fit, grouped by prompt and images, so that samples share one prefill."""
         free_rows, budget = self._max_batch - sum(len(batch.generations) for batch in self._batches), _PREFILL_TOKENS
-        by_prompt: dict[tuple[int, ...], list[Generation]] = {}
+        by_prompt: dict[tuple[tuple[int, ...], tuple[Media, ...]], list[Generation]] = {}
         while self._waiting and free_rows:
-            key = tuple(self._waiting[0].tokens)
+            key = tuple(self._waiting[0].tokens), tuple(self._waiting[0].request.media)
             if key not in by_prompt and budget <= 0:
                 break
             if (generation := self._waiting.popleft()).live:
-                free_rows, budget = free_rows - 1, budget - (0 if key in by_prompt else len(key))
+                free_rows, budget = free_rows - 1, budget - (0 if key in by_prompt else len(generation.tokens))
                 by_prompt.setdefault(key, []).append(generation)
         return list(by_prompt.values())
 
@@ -126,8 +153,16 @@ class Batcher:
         """Run the prompt that these generations share, sample a token for each, and add the unfinished to a batch."""
         # A shared cache keeps every position even of a sliding window, which the model's mask then applies.
         cache = DynamicCache() if self._plain_attention else DynamicCache(config=self._model.config)
-        logits = self._forward(self.policy, cache, input_ids=self._tensor([generations[0].tokens]))[0]
+        try:
+            with self._whole_sequence(generations[0].tokens, generations[0].request.media) as inputs:
+                logits = self._forward(self.policy, cache, **inputs)[0]
+        except RollstreamError as error:
+            for generation in generations:
+                generation.outcome = type(error)(str(error))
+            return
+        rope_delta = self._rope_deltas.take()
         for generation in generations:
+            generation.rope_delta = rope_delta
             generation.extend(logits, self.policy.version)
         if not (generations := [generation for generation in generations if generation.live]):
             return
@@ -145,8 +180,10 @@ class Batcher:
     def _decode(self, batch: _DecodeBatch) -> list[Generation]:
         inputs = {"input_ids": self._tensor([generation.tokens[-1:] for generation in batch.generations])}
         if self._plain_attention:
-            lengths = self._tensor([len(generation.tokens) for generation in batch.generations])
-            inputs |= {"attention_mask": padding_mask(lengths), "position_ids": lengths[:, None] - 1}
+            inputs["attention_mask"] = padding_mask(self._tensor([len(each.tokens) for each in batch.generations]))
+        if self._plain_attention or self._rope_deltas:
+            positions = [[len(each.tokens) - 1 + each.rope_delta] for each in batch.generations]
+            inputs["position_ids"] = self._tensor(positions)
         rows = self._forward(batch.policy, batch.cache, **inputs)
         for generation, logits in zip(batch.generations, rows, strict=True):
             generation.extend(logits, batch.policy.version)
@@ -155,7 +192,11 @@ class Batcher:
     def _forward(self, policy: Policy, cache: Any, **inputs: Tensor) -> Any:
         with policy.applied():
             output = self._model(**inputs, **self._last_logits_only, **{self._cache_name: cache}, use_cache=True)
-        return output.logits[:, -1]
+        logits = output.logits[:, -1]
+        if self._processor:
+            # A sampled image token would have no image, and the trainer's forward pass would fail on it.
+            logits[:, self._processor.token_id : self._processor.token_id + 1] = -torch.inf
+        return logits
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self._model.device)

@@ -29,17 +29,19 @@ from rollstream.engines.transformers.batch import Batcher, Policy
 from rollstream.engines.transformers.checkpoints import read_checkpoint
 from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.engines.transformers.generation import Generation
+from rollstream.engines.transformers.vision import open_processor
 from rollstream.engines.watchdog import EngineCore
-from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.weights.architecture import MODEL_BUILD_LOCK, model_class
+from rollstream.errors import InputError, PermanentError, RollstreamError, describe
+from rollstream.weights.architecture import MODEL_BUILD_LOCK, model_classes
 from rollstream.wire import Floats, Ids
 from rollstream.wire.media import Media
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.tokens import Scores, Tokens
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_CAPABILITIES = frozenset({"constraint", "chunks", "sleep", "adapter", "image", "score_top_logprobs"})
 _MIN_PARAMETERS_FOR_THREADS = 5_000_000
 """The model size below which several threads are slower than one."""
 
@@ -114,7 +116,12 @@ class TransformersEngine(Engine, EngineCore):
         transformers_logging.disable_progress_bar()
         self._tokenizer = open_tokenizer(self.config)
         hf_config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
-        model = model_class(hf_config).from_pretrained(
+        processor, remedies = None, {}
+        try:
+            processor = open_processor(self.config, hf_config)
+        except InputError as error:
+            remedies["image"] = str(error)
+        model = model_classes(hf_config)[-1 if processor else 0].from_pretrained(
             name,
             dtype=args.dtype or ("float32" if self._device == "cpu" else "auto"),
             trust_remote_code=args.trust_remote_code,
@@ -132,7 +139,7 @@ class TransformersEngine(Engine, EngineCore):
         log.info("loaded %s on %s in %s, with %d threads", name, self._device, model.dtype, torch.get_num_threads())
         ends = model.generation_config.eos_token_id
         self._end_ids = {self._tokenizer.inner.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._batcher = Batcher(model, args.max_batch)
+        self._batcher = Batcher(model, args.max_batch, processor)
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if longest and (self.config.max_length or 0) > longest:
             raise InputError(f"engine.max_length is {self.config.max_length}, and {name} takes {longest} tokens")
@@ -140,12 +147,13 @@ class TransformersEngine(Engine, EngineCore):
             self.config.max_length or longest or 32_768,
             self.config.tokenizer or name,
             args.trust_remote_code,
-            capabilities=SETTINGS | {"constraint", "chunks", "sleep", "adapter"},
+            capabilities=SETTINGS | _CAPABILITIES - remedies.keys(),
+            remedies=remedies,
             dtype=str(model.dtype).removeprefix("torch."),
         )
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
-        check_ids(request.prompt, self._vocab_size)
+        self._check_input(request.prompt, request.sampling.top_logprobs)
         generation = Generation(request, self._tokenizer, self._end_ids, await self._grammars.matcher(request))
         self.check()
         listener = _Listener(asyncio.get_running_loop().create_future(), on_chunk, ChunkTimer(request))
@@ -176,9 +184,15 @@ class TransformersEngine(Engine, EngineCore):
         except Exception as error:
             self._die(describe(error))
 
-    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats | Scores:
+        self._check_input(tokens, top_logprobs)
+        scores = await self._on_model_thread(self._batcher.score, tokens, top_logprobs, media)
+        return scores if top_logprobs else scores.logprobs
+
+    def _check_input(self, tokens: Ids, top_logprobs: int) -> None:
         check_ids(tokens, self._vocab_size)
-        return await self._on_model_thread(self._batcher.score, tokens)
+        if not 0 <= top_logprobs <= (size := self._model.config.get_text_config().vocab_size):
+            raise PermanentError(f"top_logprobs is {top_logprobs}, and the model's vocabulary has {size} tokens")
 
     async def load(self, folder: Path, version: int) -> None:
         await self._on_model_thread(self._swap, folder, version)

@@ -13,6 +13,7 @@ from rollstream.errors import RollstreamError
 from rollstream.rendering.stops import completes_stop
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.wire import Sampling, Span
+from rollstream.wire.experience import TOP_IDS, TOP_LOGPROBS
 from rollstream.wire.tokens import Tokens
 
 
@@ -29,7 +30,10 @@ class Generation:
         """The prompt and the reply so far."""
         self.reply: list[int] = []
         self._logprobs: list[float] = []
+        self._likeliest: list[tuple[list[int], list[float]]] = []
         self._spans: list[Span] = []
+        self.rope_delta = 0
+        """What to add to a sampled token's index to get its position. Only images under M-RoPE make it other than 0."""
         self._generator: torch.Generator | None = None
         self._seen: Tensor | None = None
         self.outcome: Tokens | Exception | None = None
@@ -61,7 +65,11 @@ class Generation:
         """Return the reply's tokens from index `first` on."""
         ids, logprobs = np.array(self.reply[first:], np.int32), np.array(self._logprobs[first:], np.float32)
         spans = [(max(start - first, 0), end - first, version) for start, end, version in self._spans if end > first]
-        return Tokens(ids, logprobs, finish_reason, spans)
+        tokens = Tokens(ids, logprobs, finish_reason, spans)
+        if self._likeliest:
+            top_ids, top_logprobs = zip(*self._likeliest[first:], strict=True)
+            tokens.arrays = {TOP_IDS: np.array(top_ids, np.int32), TOP_LOGPROBS: np.array(top_logprobs, np.float32)}
+        return tokens
 
     def _sample(self, logits: Tensor, version: int) -> tuple[int, float]:
         # The generations of one prompt share their first logits, so nothing here may change them in place.
@@ -75,19 +83,21 @@ class Generation:
             self._seen[self.tokens[-1]] = True
             logits = torch.where(self._seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
         self._generator = self._generator or torch.Generator(logits.device).manual_seed(self.request.seed)
-        token, logprob = sample(logits, self.request.sampling, self._generator)
-        if not np.isfinite(logprob):
+        token, logprobs = sample(logits, self.request.sampling, self._generator)
+        if not np.isfinite(logprob := float(logprobs[token])):
             raise RollstreamError(f"version {version} of the weights gives logits that are not numbers")
         if self._matcher:
             self._matcher.advance(token)
+        if self.request.sampling.top_logprobs:
+            top = logprobs.topk(self.request.sampling.top_logprobs)
+            self._likeliest.append((top.indices.tolist(), top.values.tolist()))
         return token, logprob
 
 
-def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tuple[int, float]:
-    """Sample a token, and return it with its logprob after temperature, min_p, top_k and top_p."""
+def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tuple[int, Tensor]:
+    """Sample a token, and return it with every token's logprob after temperature, min_p, top_k and top_p."""
     if sampling.temperature == 0:
-        token = int(logits.argmax())
-        return token, float(logits.log_softmax(-1)[token])
+        return int(logits.argmax()), logits.log_softmax(-1)
     logits = (logits - logits.max()) / max(sampling.temperature, 1e-6)
     if sampling.min_p:
         logits = logits.masked_fill(logits.exp() < sampling.min_p, -torch.inf)
@@ -99,5 +109,4 @@ def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tu
     logprobs = logits.log_softmax(-1)
     # The Gumbel-max trick, unlike a cumulative sum, hardly ever picks another token because of a batch's rounding.
     noise = -torch.rand(len(logits), generator=generator, dtype=torch.float64, device=logits.device).log()
-    token = int((logprobs.exp() / noise).argmax())
-    return token, float(logprobs[token])
+    return int((logprobs.exp() / noise).argmax()), logprobs
