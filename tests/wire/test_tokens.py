@@ -10,6 +10,8 @@ from rollstream.wire.tokens import Tokens
 
 IDS = np.arange(10, 16, dtype=np.int32)
 REPLY = Tokens(IDS, -IDS.astype(np.float32), "stop", [(0, 2, 7), (2, 3, 8), (3, 6, 9)], {"top": np.c_[IDS, IDS + 1]})
+READ = np.arange(7, 15)
+"""The ids that the model read to sample `REPLY`, after the prompt 7, 8, 9."""
 
 
 def as_lists(tokens):
@@ -28,6 +30,18 @@ def test_a_slice_keeps_every_field_aligned_and_ends_the_reply_only_at_its_end():
 def test_joining_undoes_any_slicing():
     for first, second in itertools.combinations_with_replacement(range(7), 2):
         assert as_lists(Tokens.join([REPLY[:first], REPLY[first:second], REPLY[second:]])) == as_lists(REPLY)
+
+
+def test_input_arrays_have_the_prompts_rows_in_the_first_slice_and_end_before_its_last_token():
+    reply = Tokens(IDS, REPLY.logprobs, "stop", REPLY.spans, {}, {"read": READ})
+    assert [reply[part].input_arrays["read"].tolist() for part in np.s_[:2, 2:4, -1:]] == [
+        [7, 8, 9, 10],
+        [11, 12],
+        [14],
+    ]
+    for first, second in itertools.combinations_with_replacement(range(7), 2):
+        joined = Tokens.join([reply[:first], reply[first:second], reply[second:]])
+        assert joined.input_arrays["read"].tolist() == READ.tolist()
 
 
 def test_chunks_with_different_arrays_are_not_joined():

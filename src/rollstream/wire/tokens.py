@@ -39,6 +39,8 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
         first, last, step = part.indices(len(self))
         if step != 1:
             raise ValueError("tokens cannot be sliced with a step")
+        # Input arrays are counted from their end, since the first token also has the rows of the prompt.
+        inputs = slice(first and first - len(self), last - len(self) or None) if first < last else slice(0)
         clipped = ((max(start, first) - first, min(end, last) - first, version) for start, end, version in self.spans)
         return Tokens(
             self.ids[part],
@@ -46,10 +48,7 @@ class Tokens(msgspec.Struct, array_like=True, eq=False):
             self.finish_reason if last == len(self) else "",
             [span for span in clipped if span[0] < span[1]],
             {name: array[part] for name, array in self.arrays.items()},
-            {
-                name: array[first and len(array) - len(self) + first : len(array) - len(self) + last]
-                for name, array in self.input_arrays.items()
-            },
+            {name: array[inputs] for name, array in self.input_arrays.items()},
         )
 
     @staticmethod
