@@ -6,7 +6,7 @@ image has the same tokens and pixels in whatever conversation or batch it is.
 
 import threading
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from rollstream.wire.media import Media, ProcessorSpec, image
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 """The processors' outputs that have an entry for each token, which is 1 at an image's."""
 _CACHED_EXPANSIONS = 4096
-_CACHED_PIXELS = 8
+_CACHED_BYTES = 256 << 20
+"""The most bytes of pixel inputs to keep, for a task's other samples and an episode's later turns."""
 
 
 class Processed(NamedTuple):
@@ -31,6 +32,10 @@ class Processed(NamedTuple):
     """The tokens that its placeholder expands to, with any that mark its start, its end or its tiles."""
     inputs: dict[str, NDArray[Any]]
     """The model's inputs for it, such as `pixel_values`."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
 
 
 def processor_spec(config: EngineConfig) -> ProcessorSpec:
@@ -53,7 +58,8 @@ class ImageProcessor:
         self.spec, self._trust_remote_code, self._loaded = spec, trust_remote_code, loaded
         self._lock = threading.RLock()
         self._expansions: dict[str, str] = {}
-        self._process_cached = lru_cache(_CACHED_PIXELS)(self._process)
+        self._processed: dict[str, Processed] = {}
+        self._processed_bytes = 0
 
     @classmethod
     def of(cls, config: EngineConfig) -> "ImageProcessor":
@@ -98,7 +104,12 @@ class ImageProcessor:
     def process(self, media: Media) -> Processed:
         """Return the processor's output for an image. The arrays are shared, and must not be changed."""
         with self._lock:
-            return self._process_cached(media)
+            if not (processed := self._processed.pop(media.digest, None)):
+                self._processed_bytes += (processed := self._process(media)).nbytes
+            self._processed[media.digest] = processed
+            while self._processed_bytes > _CACHED_BYTES:
+                self._processed_bytes -= self._processed.pop(next(iter(self._processed))).nbytes
+        return processed
 
     def _process(self, media: Media) -> Processed:
         inner, images = self._inner, [[media.to_pil()]]
@@ -114,7 +125,7 @@ class ImageProcessor:
         return Processed(ids, {name: np.asarray(value) for name, value in output.items()})
 
     def is_prepared(self, media: Sequence[Media]) -> bool:
-        """Return whether `expand` would return at once for these images."""
+        """Return whether `expansions` would return at once for these images."""
         return all(one.digest in self._expansions for one in media)
 
     def expansions(self, media: Sequence[Media]) -> list[str]:
@@ -123,7 +134,9 @@ class ImageProcessor:
 
     def _expansion(self, media: Media) -> str:
         with self._lock:
-            ids = self.process(media).ids.tolist()
+            if known := self._expansions.get(media.digest):  # Another thread had the lock for the same image.
+                return known
+            ids = self._process(media).ids.tolist()  # A runner has no use for the pixels, and does not keep them.
             text: str = self._inner.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             if len(self._expansions) >= _CACHED_EXPANSIONS:
                 del self._expansions[next(iter(self._expansions))]

@@ -94,8 +94,10 @@ def image(source: "str | os.PathLike[str] | bytes | Image | Media") -> Media:
         InputError: It is no whole PNG, JPEG, WebP, GIF, BMP or TIFF file of one frame, or is over 10 MiB or 50 million
             pixels.
     """
+    if isinstance(source, Media):
+        return source
     if is_inline(source):
-        return _checked_image(source if isinstance(source, Media) else Media("image", _bytes_of(source)))
+        return _checked_image(_bytes_of(source))
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"an image is a path, bytes, a data URL or a PIL image, not {type(source).__name__}")
     if "://" in (path := os.fspath(source)):
@@ -104,7 +106,7 @@ def image(source: "str | os.PathLike[str] | bytes | Image | Media") -> Media:
         if Path(path).exists() and not Path(path).is_file():
             raise InputError("it is not a file")
         with open(path, "rb") as file:
-            return _checked_image(Media("image", file.read(MAX_IMAGE_BYTES + 1)))
+            return _checked_image(file.read(MAX_IMAGE_BYTES + 1))
     except (OSError, ValueError, InputError) as error:
         raise InputError(f"cannot read {path!r:.200}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -137,10 +139,10 @@ def _bytes_of(source: Any) -> bytes:
     return file.getvalue()
 
 
-def _checked_image(media: Media) -> Media:
-    if len(media.data) > MAX_IMAGE_BYTES:
+def _checked_image(data: bytes) -> Media:
+    if len(data) > MAX_IMAGE_BYTES:
         raise InputError(f"the image takes more than the limit of {MAX_IMAGE_BYTES:,} bytes")
-    if media.digest not in _checked:
+    if (media := Media("image", data)).digest not in _checked:
         media.to_pil()
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()

@@ -1,5 +1,6 @@
 """Runs the tool calls that the model makes, on plain Python functions."""
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -48,7 +49,9 @@ class Toolbox:
     async def run(self, call: ToolCall) -> Content:
         """Run a call and return its result for the model. That may be an error, which the model is to learn from."""
         try:
-            return _as_content(await user_code.call(self._bind(call)))
+            result = await user_code.call(self._bind(call))
+            # To encode or check an image takes long enough to hold up the runner's other samples.
+            return await asyncio.to_thread(_as_content, result) if _parts_of(result) else _as_text(result)
         except Exception as error:
             return self._error_text(call, error)
 
@@ -93,7 +96,7 @@ class _InvalidCallError(Exception):
 
 def _as_content(result: object) -> Content:
     """Return a tool's result as a message's content: a string as it is, images as parts, and anything else as JSON."""
-    if any(map(holds_image, parts := result if isinstance(result, list | tuple) else [result])):
+    if parts := _parts_of(result):
         try:
             return join_pieces([_as_piece(part) for part in parts])
         except InputError as error:
@@ -101,10 +104,17 @@ def _as_content(result: object) -> Content:
     return _as_text(result)
 
 
+def _parts_of(result: object) -> Sequence[object]:
+    """Return a result's parts if any of them is an image, and otherwise none."""
+    parts = result if isinstance(result, list | tuple) else [result]
+    return parts if any(map(holds_image, parts)) else ()
+
+
 def _as_piece(part: Any) -> str | Media:
     if holds_image(part):
         return image(image_source(part))
-    return _as_text(part["text"] if isinstance(part, Mapping) and part.keys() == {"type", "text"} else part)
+    is_text = isinstance(part, Mapping) and part.get("type") == "text" and "text" in part
+    return _as_text(part["text"] if is_text else part)
 
 
 def _as_text(value: object) -> str:
