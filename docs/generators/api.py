@@ -36,11 +36,12 @@ The import paths that these names had in 0.1.0 keep working, and so does `rollst
 TOPICS = {
     "Start and connect": "start connect Run Config RunnerCall Answer",
     "Submit": "read_tasks Run.submit Run.batch Run.end_of_data Closing Batch BatchStatus Outcome Summary",
-    "Read and train": "Run.reader Reader Step MicroBatch StepDataset collate mismatch Run.for_trl",
+    "Read and train": "Run.reader Reader Step MicroBatch StepDataset collate sampler_logprobs mismatch Run.for_trl",
     "Weights": "Run.publish_weights Delivery Publication",
     "Evals": "Run.evaluations Evaluation Score",
     "Workflows": "Context Chat Reply ToolCall Recording Models Model Scores recorded",
     "Images": "image Media ProcessorSpec",
+    "Mixtures of experts": "replay_routes",
     "Rewards": "rewards.math rewards.exact rewards.format rewards.length rewards.symbolic rewards.code rewards.judge",
     "Your own engine": "Engine EngineInfo Request Constraint Tokens",
     "Data types": "Task Sampling Experience Group",

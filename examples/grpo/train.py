@@ -17,19 +17,29 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import rollstream as rs
 
 WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
-def action_logprobs(model, batch, temperature):
-    """Position t predicts token t + 1, and rollstream's arrays are about the token at their own position."""
-    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
-    acted = batch["action_mask"][:, 1:]
-    tokens = batch["input_ids"][:, 1:][acted]
-    return (logits[:, :-1][acted].float() / temperature).log_softmax(-1).gather(-1, tokens[:, None])[:, 0]
+def load_model(engine):
+    revision = engine.args.get("revision")
+    if not hasattr(AutoConfig.from_pretrained(engine.model, revision=revision), "vision_config"):
+        return AutoModelForCausalLM.from_pretrained(engine.model, revision=revision, dtype=torch.float32)
+    model = AutoModelForImageTextToText.from_pretrained(engine.model, revision=revision, dtype=torch.float32)
+    # Only the language model is trained. FSDP needs the same gradients on every rank, and one may have no image.
+    model.requires_grad_(False)
+    for part in (model.get_decoder(), model.get_output_embeddings()):
+        part.requires_grad_(True)
+    return model
+
+
+def action_logprobs(model, batch):
+    """The logprobs of the sampled tokens, under the temperature and any truncation that they were sampled with."""
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], **batch["media"]}
+    return rs.sampler_logprobs(model(**inputs, use_cache=False).logits, batch)[batch["action_mask"]]
 
 
 def summed_loss(logprobs, batch, clip_low, clip_high):
@@ -99,13 +109,12 @@ def main(arguments=None):
         torch.cuda.set_device(device)  # FSDP and NCCL use the current device, which is otherwise 0 on every rank.
     with rs.connect(options.config, timeout=120) as run:
         config, reader = run.config, run.reader(run.config.training.reader, rank, world_size)
-        revision = config.engine.args.get("revision")
-        model = AutoModelForCausalLM.from_pretrained(config.engine.model, revision=revision, dtype=torch.float32)
-        model.to(device)
+        model = load_model(config.engine).to(device)
         if world_size > 1:
             backend = "gloo" if device == "cpu" else "nccl"
             dist.init_process_group(backend, options.rendezvous, rank=rank, world_size=world_size)
-            for part in (*model.model.layers, model):
+            # A vision tower stays with the root, since a rank whose batch has no image would not run it.
+            for part in (*model.get_decoder().layers, model):
                 fully_shard(part)
         optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=0)
 
@@ -123,7 +132,7 @@ def main(arguments=None):
             if step.total_tokens:
                 batches, seen = [part.to_torch(device=device) for part in step.micro_batches(options.max_tokens)], []
                 for batch in batches:
-                    logprobs = action_logprobs(model, batch, config.sampling.temperature)
+                    logprobs = action_logprobs(model, batch)
                     seen.append(logprobs.detach())
                     loss = summed_loss(logprobs, batch, options.clip_low, options.clip_high)
                     # FSDP averages the gradients over the ranks, and we want the mean over the step's tokens.

@@ -11,13 +11,19 @@ import numpy as np
 from rollstream.config import Config
 from rollstream.config.pipeline import Use
 from rollstream.config.plugin import Plugin
-from rollstream.errors import PermanentError
+from rollstream.errors import InputError, PermanentError
+from rollstream.pipeline.operators.distillation import check_teacher, teacher
 from rollstream.wire import Group
 from rollstream.wire.failure import Failure, FailureError
 
-BUILT_IN = {name: f"rollstream.pipeline.operators.advantages:{name}" for name in ("grpo", "dr_grpo", "rloo")} | {
-    name: f"rollstream.pipeline.operators.built_in:{name}"
-    for name in ("zero_variance", "threshold", "invalid_reward", "mask_truncated", "shape", "pass_rate")
+BUILT_IN = {
+    name: f"rollstream.pipeline.operators.{module}:{name}"
+    for module, names in {
+        "advantages": ("grpo", "dr_grpo", "rloo"),
+        "built_in": ("zero_variance", "threshold", "invalid_reward", "mask_truncated", "shape", "pass_rate"),
+        "distillation": ("teacher",),
+    }.items()
+    for name in names
 }
 _LARGEST = float(np.finfo(np.float32).max)
 """A trainer gets rewards and advantages as float32, in which anything larger is infinite."""
@@ -42,14 +48,21 @@ class Operator:
         self._args: dict[str, Any] = use.args | ({"models": models} if plugin.takes("models") else {})
         self._lock = asyncio.Lock()
         try:
-            plugin.signature.bind(None, **self._args)
-            for name, type_ in get_type_hints(plugin.function).items() if plugin.runs_inline else ():
+            bound = plugin.signature.bind(None, **self._args)
+            hints = get_type_hints(plugin.function, include_extras=True) if use.use in BUILT_IN else {}
+            for name, type_ in hints.items():
                 if name in use.args:
                     self._args[name] = msgspec.convert(use.args[name], type_, strict=False)
         except TypeError as error:
             raise plugin.refusal(f"is {error}") from None
         except msgspec.ValidationError as error:
             raise plugin.refusal(f"has a bad {name!r}: {error}") from None
+        if plugin.function is teacher:
+            bound.apply_defaults()
+            try:
+                check_teacher(config, bound.arguments["model"])
+            except InputError as error:
+                raise plugin.refusal(f"cannot run: {error}") from None
 
     async def __call__(self, group: Group) -> Group | None:
         if self.plugin.runs_inline or self.plugin.is_async:

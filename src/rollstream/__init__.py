@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from rollstream.client.publication import Publication as Publication
     from rollstream.client.reader import AsyncReader as AsyncReader
     from rollstream.client.reader import Reader as Reader
+    from rollstream.client.renormalise import sampler_logprobs as sampler_logprobs
+    from rollstream.client.route_replay import replay_routes as replay_routes
     from rollstream.client.run import AsyncRun as AsyncRun
     from rollstream.client.run import Run as Run
     from rollstream.client.step import MicroBatch as MicroBatch
@@ -116,12 +118,14 @@ _EXPORTS = {
     "mismatch": "rollstream.client.logprob_gap",
     "read_tasks": "rollstream.producers.sources.reader",
     "recorded": "rollstream.episodes.journal.steps",
+    "replay_routes": "rollstream.client.route_replay",
+    "sampler_logprobs": "rollstream.client.renormalise",
     "start": "rollstream.stack.start",
     "start_async": "rollstream.stack.start",
 }
 _SUBMODULES = ("errors", "rewards")
 # These names import openai and torch, which `from rollstream import *` must not need.
-_NEED_EXTRAS = ("Recording", "StepDataset")
+_NEED_EXTRAS = ("Recording", "StepDataset", "replay_routes", "sampler_logprobs")
 
 __all__ = [name for name in (*_EXPORTS, *_SUBMODULES) if name not in _NEED_EXTRAS]
 

@@ -364,7 +364,9 @@ async def test_a_sample_says_so_and_still_has_the_longest_prompt(findings_on, mo
 async def test_nothing_is_found_in_any_shipped_config(engine):
     assert len(SHIPPED) > 5
     for path in SHIPPED:
-        assert problems(await check(load_config(path, engine))) == [], path
+        # A teacher must have the policy's tokenizer.
+        models = [f"models.{name}={{kind: sim}}" for name in load_config(path).models if engine]
+        assert problems(await check(load_config(path, engine + models))) == [], path
 
 
 @pytest.mark.model

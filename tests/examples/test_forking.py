@@ -100,5 +100,5 @@ def test_a_fork_with_another_n_has_its_own_steps_and_both_runs_survive_a_kill(to
         step = next(run.reader().steps(timeout=120))
     (model := AutoModelForCausalLM.from_pretrained(run.config.engine.model)).load_state_dict(weights)
     batch = step.to_torch()
-    logprobs = runpy.run_path(EXAMPLES / "train.py")["action_logprobs"](model, batch, 1.0)
+    logprobs = runpy.run_path(EXAMPLES / "train.py")["action_logprobs"](model, batch)
     assert step.number == STEPS + 1 and (logprobs - batch["logprobs"][batch["action_mask"]]).abs().max() < 1e-3

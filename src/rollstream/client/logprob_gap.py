@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstream.client.collate import ON_POLICY
+from rollstream.client.collate import MEDIA, ON_POLICY
 from rollstream.errors import InputError
+from rollstream.wire.experience import ROUTED_EXPERTS
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def mismatch(
     problems = {
         "shift": _shift(engine, trainer, finite, acted, tolerance),
         "invalid": f"{invalid.sum()} of {acted.sum()} action tokens have no finite logprob" if invalid.any() else None,
-        "gap": _gap(engine[finite & judged], trainer[finite & judged], tolerance),
+        "gap": _gap(engine[finite & judged], trainer[finite & judged], tolerance, batch),
     }
     if cause := next((cause for cause, text in problems.items() if text), None):
         now = time.monotonic()
@@ -75,7 +76,7 @@ def mismatch(
     return {f"mismatch/{name}": float(value) for name, value in (metrics | {"warning": bool(cause)}).items()}
 
 
-def _gap(engine: NDArray[Any], trainer: NDArray[Any], tolerance: float) -> str | None:
+def _gap(engine: NDArray[Any], trainer: NDArray[Any], tolerance: float, batch: Any) -> str | None:
     """Return a warning if the logprobs of these on-policy tokens differ by more than rounding."""
     if not len(engine):
         return None
@@ -91,8 +92,23 @@ def _gap(engine: NDArray[Any], trainer: NDArray[Any], tolerance: float) -> str |
     )
     return (
         f"the trainer's logprobs of {len(engine)} on-policy tokens differ from the engine's by {gap:.3f} on average, "
-        f"and rounding explains {allowed:.3f}. {causes} `rollstream check --engine` tests the engine's side."
+        f"and rounding explains {allowed:.3f}. {_likely_causes(batch)}{causes} "
+        "`rollstream check --engine` tests the engine's side."
     )
+
+
+def _likely_causes(batch: Any) -> str:
+    """Return a sentence for each thing in the batch that a plain forward pass would leave out."""
+    parts = [batch] if isinstance(batch, Mapping) else batch
+    causes = {
+        'The batch has images: does the model get `**batch["media"]`? ': any(
+            isinstance(part.get(MEDIA), Mapping) and part[MEDIA] for part in parts
+        ),
+        "The batch has expert routes: does the forward pass run under `rs.replay_routes`? ": any(
+            ROUTED_EXPERTS in part for part in parts
+        ),
+    }
+    return "".join(text for text, applies in causes.items() if applies)
 
 
 def _shift(

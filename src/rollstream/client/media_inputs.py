@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
 _UNPACKABLE = ("grid_thw", "token_type_ids")
-"""The endings of the inputs from which a model derives its positions (M-RoPE) or its attention mask, a row at a time."""
+"""The endings of the inputs from which a model derives each row's positions (M-RoPE) or attention mask."""
 
 
 class MediaInputs(dict[str, Any]):
