@@ -152,7 +152,8 @@ async def test_a_reply_that_breaks_its_request_is_an_error(server, choice, sampl
 async def test_a_score_of_minus_9999_is_an_error(server):
     engine = await server.start()
     last = {"top_logprobs": [{"token_id:5": -1.0}]}
-    server.complete = answering({"prompt_logprobs": [None, {"4": {"logprob": -9999.0}}], "logprobs": last})
+    given = [None, {"4": {"logprob": -9999.0}}, {"5": {"logprob": -1.0}}]
+    server.complete = answering({"prompt_logprobs": given, "logprobs": last})
     with pytest.raises(PermanentError, match="the logprob -9999"):
         await engine.score(np.array([3, 4, 5], np.int32))
 

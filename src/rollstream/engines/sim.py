@@ -16,12 +16,14 @@ from rollstream.config.section import Section
 from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.common import read_args, stop_ids_of
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
+from rollstream.engines.tokenizer import last_id
 from rollstream.engines.watchdog import EngineCore
 from rollstream.rendering.stops import completes_stop
-from rollstream.rendering.tokenizer import load_tokenizer
+from rollstream.rendering.tokenizer import HuggingFaceTokenizer, load_tokenizer
 from rollstream.wire import Floats, Ids
+from rollstream.wire.experience import TOP_IDS, TOP_LOGPROBS
 from rollstream.wire.media import Media
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.tokens import Scores, Tokens
 
 _TABLE_SIZE = 1 << 18
 
@@ -62,7 +64,7 @@ class SimEngine(Engine, EngineCore):
     """An `Engine` whose reply depends only on the request, and which records versions but loads no weights."""
 
     # It has no distribution, so any setting that would reshape one is met.
-    capabilities = SETTINGS | {"chunks", "sleep", "adapter"}
+    capabilities = SETTINGS | {"chunks", "sleep", "adapter", "score_top_logprobs"}
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config)
@@ -73,6 +75,7 @@ class SimEngine(Engine, EngineCore):
         name = self.config.tokenizer
         tokenizer = self._tokenizer = await asyncio.to_thread(load_tokenizer, name)
         self._letters = np.array([tokenizer.encode(letter)[-1] for letter in string.ascii_lowercase], np.int32)
+        self._vocab_size = last_id(tokenizer) + 1 if isinstance(tokenizer, HuggingFaceTokenizer) else 256
         self._replies = [tokenizer.encode(reply + tokenizer.eos) for reply in self._args.replies]
         return EngineInfo(min(self.config.max_length or 32_768, _TABLE_SIZE), name, capabilities=self.capabilities)
 
@@ -108,7 +111,18 @@ class SimEngine(Engine, EngineCore):
             ids = self._letters[ids - ord("a")]
         if length := self._length_at_stop(request, ids):
             ids, ended = ids[:length], True
-        return Tokens(ids, logprobs[: len(ids)], "stop" if ended else "length", [(0, len(ids), self.version)])
+        tokens = Tokens(ids, logprobs[: len(ids)], "stop" if ended else "length", [(0, len(ids), self.version)])
+        if count := request.sampling.top_logprobs:
+            tokens.arrays[TOP_IDS], tokens.arrays[TOP_LOGPROBS] = self._likeliest(ids, tokens.logprobs, count)
+        return tokens
+
+    def _likeliest(self, ids: Ids, logprobs: Floats, count: int) -> tuple[Ids, Floats]:
+        """Return a top-k in which each given token comes first, and the ids after it each take half of what is left."""
+        ranks = np.arange(count, dtype=np.int32)
+        with np.errstate(divide="ignore"):
+            top = np.log(-np.expm1(logprobs))[:, None] - (ranks * math.log(2)).astype(np.float32)
+        top[:, 0], top[:, self._vocab_size :] = logprobs, -np.inf
+        return np.where(ranks, (ids[:, None] + ranks) % self._vocab_size, ids[:, None]), top
 
     def _length_at_stop(self, request: Request, ids: Ids) -> int | None:
         """Return the number of tokens up to the first stop token or the end of a stop string, if there is one."""
@@ -121,8 +135,9 @@ class SimEngine(Engine, EngineCore):
                     return len(reply)
         return None
 
-    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
-        return _table()[1][tokens[1:] % _TABLE_SIZE]
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats | Scores:
+        logprobs = _table()[1][tokens[1:] % _TABLE_SIZE]
+        return Scores(logprobs, *self._likeliest(tokens[1:], logprobs, top_logprobs)) if top_logprobs else logprobs
 
     async def load(self, folder: Path, version: int) -> None:
         self.version = version

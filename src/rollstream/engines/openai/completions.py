@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from rollstream.engines.chunks import ChunkTimer
-from rollstream.engines.common import reply_fault
+from rollstream.engines.common import NO_LOGPROB, reply_fault
 from rollstream.engines.openai.server import Server, ServerRefusedError
 from rollstream.engines.openai.weights import ServerWeights
 from rollstream.engines.protocol import OnChunk, Request
 from rollstream.engines.vllm.sampling import vllm_constraint, vllm_settings
+from rollstream.engines.vllm.scores import Position, Predictions, likeliest
 from rollstream.errors import InputError, RollstreamError, UnavailableError
 from rollstream.wire import Ids
+from rollstream.wire.experience import TOP_IDS, TOP_LOGPROBS
 from rollstream.wire.tokens import Tokens
 
 _MAX_STOP_STRINGS = 4
@@ -29,6 +31,14 @@ class Completions:
     async def post(self, prompt: Ids, **settings: Any) -> dict[str, Any]:
         """Send a request, and return the first choice of the response."""
         return self._choice(await self._server.api("/completions", self._body(prompt, settings)))
+
+    async def predict(self, prompt: Ids, settings: dict[str, Any]) -> Predictions:
+        """Send one of the requests of `score_by`."""
+        # If the penalty were omitted, the server would take it from the model's generation_config.json.
+        choice = await self.post(prompt, return_tokens_as_token_ids=True, repetition_penalty=1, **settings)
+        given = choice["prompt_logprobs"][1:] if "prompt_logprobs" in settings else []
+        positions = [{int(token): entry["logprob"] for token, entry in position.items()} for position in given]
+        return Predictions(positions, _position(choice["logprobs"]["top_logprobs"][0]))
 
     async def whole(self, request: Request) -> Tokens:
         """Request a reply, and raise unless the response has the exact token ids and a logprob for each."""
@@ -87,7 +97,16 @@ class Completions:
         given = [choice.get("logprobs") or {} for choice in choices]
         logprobs = [logprob for each in given for logprob in each.get("token_logprobs") or ()]
         reason, spans = choices[-1].get("finish_reason") or "", [(0, len(ids), self._weights.version)]
-        return Tokens(np.array(ids, np.int32), np.array(logprobs, np.float32), reason, spans)
+        tokens = Tokens(np.array(ids, np.int32), np.array(logprobs, np.float32), reason, spans)
+        if count := request.sampling.top_logprobs:
+            try:
+                top_ids, top = likeliest([_position(top) for each in given for top in each["top_logprobs"]], count)
+            except (LookupError, TypeError, ValueError, AttributeError):
+                raise InputError(
+                    f"{url} does not give the ids of each token's {count} likeliest alternatives"
+                ) from None
+            tokens.arrays = {TOP_IDS: top_ids, TOP_LOGPROBS: np.where(top > NO_LOGPROB, top, -np.inf)}
+        return tokens
 
     def _checked(self, request: Request, tokens: Tokens, *, whole: bool) -> Tokens:
         if whole and tokens.finish_reason not in ("stop", "length"):
@@ -97,9 +116,16 @@ class Completions:
         return tokens
 
 
+def _position(top_logprobs: dict[str, float]) -> Position:
+    """Read the logprobs of a place by token id. Raises ValueError for a token that is given as its text."""
+    return {int(key.partition("token_id:")[2]): float(logprob) for key, logprob in top_logprobs.items()}
+
+
 def _settings(request: Request) -> dict[str, Any]:
     settings = vllm_settings(request)
     settings["return_token_ids"] = True
+    if request.sampling.top_logprobs:
+        settings["return_tokens_as_token_ids"] = True
     if request.sampling.stop:
         settings["stop"] = settings["stop"][:_MAX_STOP_STRINGS]
     if request.constraint:

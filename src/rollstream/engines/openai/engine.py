@@ -18,16 +18,17 @@ from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.common import NO_LOGPROB, check_model, read_args
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.openai.completions import Completions
-from rollstream.engines.openai.probes import can_stream, missing_settings, probe
+from rollstream.engines.openai.probes import can_stream, gives_top_logprobs, missing_settings, probe
 from rollstream.engines.openai.server import Server, ServerRefusedError
 from rollstream.engines.openai.weights import DEV_MODE, ServerWeights
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import last_id, open_tokenizer
 from rollstream.engines.vllm.sampling import check_temperature
+from rollstream.engines.vllm.scores import score_by
 from rollstream.errors import InputError, PermanentError, RollstreamError, UnavailableError, describe
 from rollstream.wire import Floats, Ids
 from rollstream.wire.media import Media
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.tokens import Scores, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class OpenAIEngine(Engine):
         self._server = Server(self.config.url or "", self._args.api_key_env)
         self._weights = ServerWeights(self._server)
         self._completions = completions = Completions(self._server, self._weights, self._name)
-        max_length = self._max_length(await self._wait_for_server())
+        self._length = self._max_length(await self._wait_for_server())
         await self._weights.open()
         try:
             await completions.whole(probe())
@@ -73,9 +74,14 @@ class OpenAIEngine(Engine):
             log.warning("%s streams no token ids, so a reply that a crash interrupts starts again", self._server.url)
             missing["chunks"] = "use a server that streams token ids, such as `vllm serve`"
         missing["adapter"] = "use the `vllm` engine, or publish `full` or `delta` weights"
-        capabilities = (SETTINGS | {"constraint", "chunks", "sleep"}).difference(missing)
+        missing["image"] = "a server's `/completions` takes no images beside token ids: use `vllm` or `transformers`"
+        missing["routed_experts"] = "use the `vllm` engine on a GPU, or the `transformers` engine"
+        if not await gives_top_logprobs(completions.whole):
+            remedy = f"{self._server.url} does not give them by token id: use `vllm serve`, with --max-logprobs above 1"
+            missing |= dict.fromkeys(("top_logprobs", "score_top_logprobs"), remedy)
+        capabilities = (SETTINGS | {"constraint", "chunks", "sleep", "score_top_logprobs"}).difference(missing)
         tokenizer = self.config.tokenizer or self.config.model
-        return EngineInfo(max_length, tokenizer, self._args.trust_remote_code, None, capabilities, missing)
+        return EngineInfo(self._length, tokenizer, self._args.trust_remote_code, None, capabilities, missing)
 
     async def _check_tokenizer_fits(self) -> None:
         """Raise InputError if the server's model lacks the tokenizer's last id.
@@ -133,30 +139,15 @@ class OpenAIEngine(Engine):
             await matcher.verify(reply, f"{self._server.url} must be a `vllm serve` with {options}")
         return reply
 
-    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
-        if len(tokens) == 1:
-            return np.empty(0, np.float32)
-        *given, last = tokens.tolist()
-        # A prompt must be shorter than the model's length, so the last token is scored as a candidate next token.
-        settings = {
-            "prompt_logprobs": 0,
-            "logprobs": 1,
-            "logprob_token_ids": [last],
-            "return_tokens_as_token_ids": True,
-            # If this were omitted, the server would take it from the model's generation_config.json.
-            "repetition_penalty": 1,
-        }
-        async with self._track_request():
-            choice = await self._completions.post(tokens[:-1], max_tokens=1, temperature=0, **settings)
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats | Scores:
         try:
-            pairs = zip(choice["prompt_logprobs"][1:], given[1:], strict=True)
-            found = [position[str(token)]["logprob"] for position, token in pairs]
-            logprobs = np.array([*found, choice["logprobs"]["top_logprobs"][0][f"token_id:{last}"]], np.float32)
-        except (LookupError, TypeError, ValueError):
+            async with self._track_request():
+                scores = await score_by(self._completions.predict, tokens, top_logprobs, self._length)
+        except (LookupError, TypeError, ValueError, AttributeError):
             raise PermanentError(f"{self._server.url} cannot score given tokens, as `vllm serve` can") from None
-        if not (logprobs > NO_LOGPROB).all():
-            raise PermanentError(f"{self._server.url} returned the logprob {logprobs.min():g}, which stands for none")
-        return logprobs
+        if not (lowest := np.append(scores.logprobs, scores.top_logprobs).min(initial=0)) > NO_LOGPROB:
+            raise PermanentError(f"{self._server.url} returned the logprob {lowest:g}, which stands for none")
+        return scores if top_logprobs else scores.logprobs
 
     @asynccontextmanager
     async def _track_request(self) -> AsyncIterator[None]:
@@ -171,7 +162,8 @@ class OpenAIEngine(Engine):
                 yield
             except (ServerRefusedError, UnavailableError) as error:
                 if isinstance(error, ServerRefusedError) and error.status in (400, 413, 422):
-                    raise PermanentError(str(error)) from None
+                    limited = "logprobs" in str(error) and "max allowed" in str(error)
+                    raise PermanentError(f"{error}{': raise its --max-logprobs' * limited}") from None
                 if not await self._is_sound():
                     self._fatal_error = str(error)
                 raise

@@ -11,6 +11,7 @@ from rollstream.engines.openai.server import ServerRefusedError
 from rollstream.engines.protocol import OnChunk, Request
 from rollstream.errors import RollstreamError
 from rollstream.wire import Sampling
+from rollstream.wire.experience import TOP_LOGPROBS
 from rollstream.wire.tokens import Tokens
 
 Complete = Callable[[Request], Awaitable[Tokens]]
@@ -41,6 +42,14 @@ async def can_stream(stream: Callable[[Request, OnChunk], Awaitable[Tokens]]) ->
     """Return whether a streamed reply has each of its token ids once, with a logprob."""
     with suppress(RollstreamError):
         return len(await stream(msgspec.structs.replace(probe(), chunk_tokens=_LENGTH), lambda _: None)) == _LENGTH
+    return False
+
+
+async def gives_top_logprobs(complete: Complete) -> bool:
+    """Return whether a reply comes with the ids and logprobs of each place's likeliest tokens."""
+    with suppress(RollstreamError):
+        reply = await complete(probe(temperature=0, top_logprobs=2))
+        return bool((reply.arrays[TOP_LOGPROBS][:, 0] == reply.logprobs).all())
     return False
 
 

@@ -3,13 +3,13 @@
 import asyncio
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 from rollstream.config.engine import EngineConfig
@@ -21,15 +21,21 @@ from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
 from rollstream.engines.vllm import resources, setup
 from rollstream.engines.vllm.adapters import Adapters, LoraVersion, adapter_arguments, leave_experts_unadapted
+from rollstream.engines.vllm.images import Images
 from rollstream.engines.vllm.output import OutputTail
 from rollstream.engines.vllm.replies import StreamedReply, spans_of, tokens_of
+from rollstream.engines.vllm.routes import RouteLayout
 from rollstream.engines.vllm.sampling import check_temperature, vllm_constraint, vllm_settings
+from rollstream.engines.vllm.scores import Predictions, score_by
 from rollstream.engines.vllm.weights import VllmWeights
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
+from rollstream.rendering.images import ImageProcessor
 from rollstream.wire import Floats, Ids
 from rollstream.wire.media import Media
-from rollstream.wire.tokens import Tokens
+from rollstream.wire.tokens import Scores, Tokens
+
+_CAPABILITIES = SETTINGS | {"constraint", "chunks", "sleep", "adapter", "image", "routed_experts", "score_top_logprobs"}
 
 
 class VllmEngine(Engine, EngineCore):
@@ -39,6 +45,8 @@ class VllmEngine(Engine, EngineCore):
         super().__init__(config)
         self._on_cpu = setup.is_cpu_build()
         self._adapters: Adapters | None = None
+        self._images: Images | None = None
+        self._routes: RouteLayout | None = None
         self._output = OutputTail()
         self._numbers = itertools.count()
         self._queued: set[int] = set()
@@ -58,10 +66,16 @@ class VllmEngine(Engine, EngineCore):
             self._adapters = Adapters(self._llm)
             if self._on_cpu:
                 await self._llm.collective_rpc("use_cpu_expert_kernels")
-        model, missing = self._llm.model_config, setup.missing_capabilities(self._llm.vllm_config)
+        model, missing = self._llm.model_config, setup.missing_capabilities(self._llm.vllm_config, self.config)
+        try:
+            self._images = await Images.open(self._llm, self.config)
+        except InputError as error:
+            missing["image"] = str(error)
+        if self.config.routed_experts:
+            self._routes = await RouteLayout.of(self._llm)
         self._vocab_size = model.get_vocab_size()
         self._grammars = Grammars(self._llm.get_tokenizer, self._vocab_size)
-        capabilities = (SETTINGS | {"constraint", "chunks", "sleep", "adapter"}).difference(missing)
+        capabilities = _CAPABILITIES.difference(missing)
         length, revision = model.max_model_len, self.config.tokenizer_source[1]
         dtype = str(model.dtype).removeprefix("torch.")
         return EngineInfo(length, model.tokenizer, model.trust_remote_code, revision, capabilities, missing, dtype)
@@ -69,6 +83,8 @@ class VllmEngine(Engine, EngineCore):
     def _open(self) -> None:
         check_model(self.config)
         setup.prepare_environment(self.config, self._on_cpu)
+        if self.config.processor_kwargs:
+            _ = ImageProcessor.of(self.config).probe  # A wrong setting gets a clearer error from this than from vLLM.
         from vllm import AsyncEngineArgs
         from vllm.config import StructuredOutputsConfig
         from vllm.v1.engine.async_llm import AsyncLLM
@@ -80,6 +96,7 @@ class VllmEngine(Engine, EngineCore):
         try:
             arguments["structured_outputs_config"] = StructuredOutputsConfig(**arguments["structured_outputs_config"])
             settings = resources.engine_config(arguments)
+            setup.allow_top_logprobs(settings, self.config)
             if self.uses_adapters:
                 leave_experts_unadapted(settings)
             if self.config.tokenizer:
@@ -95,6 +112,7 @@ class VllmEngine(Engine, EngineCore):
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         check_temperature(request.sampling)
+        self._check_top_logprobs(request.sampling.top_logprobs)
         matcher = await self._grammars.matcher(request)
         if self._adapters:
             reply = await self._generate_on_adapters(self._adapters, request, on_chunk)
@@ -103,10 +121,17 @@ class VllmEngine(Engine, EngineCore):
         else:
             outputs: list[Any] = []
             await self._sample(id(request), request, request.sampling.max_tokens, outputs.append)
-            reply = tokens_of(outputs, spans_of(outputs[-1]))
+            reply = tokens_of(request, outputs, spans_of(outputs[-1]), self._routes)
         if matcher:
             await matcher.verify(reply, "its grammar failed in mid-reply, as the engine's log says")
         return reply
+
+    def _check_top_logprobs(self, count: int) -> None:
+        self.check()
+        if count > self._vocab_size:
+            raise PermanentError(f"top_logprobs is {count}, and the model's vocabulary has {self._vocab_size} tokens")
+        if count > (limit := self._llm.model_config.max_logprobs):
+            raise PermanentError(f"top_logprobs is {count}, and vLLM gives {limit}: raise engine.args.max_logprobs")
 
     def is_queued(self, request: Request) -> bool:
         return id(request) in self._queued
@@ -128,12 +153,11 @@ class VllmEngine(Engine, EngineCore):
             if (tokens := reply.joined()).finish_reason:
                 return tokens
             rest = PartialReply(request, [tokens]).remaining()
-            await self._resumed.wait()
 
     async def _generate_on_adapters(self, adapters: Adapters, request: Request, on_chunk: OnChunk | None) -> Tokens:
         """Run a request on the current adapter. If an update in flight aborts it, the reply goes on under the next."""
         interval = max(request.chunk_tokens, 1) if on_chunk else request.sampling.max_tokens
-        reply, rest = StreamedReply(request, on_chunk, on_adapters=True), request
+        reply, rest = StreamedReply(request, on_chunk, on_adapters=True, routes=self._routes), request
         while True:
             with adapters.use() as adapter:
                 on_output = partial(reply.add, version=adapter.version)
@@ -160,33 +184,45 @@ class VllmEngine(Engine, EngineCore):
             self._queued.discard(key)
             on_output(output)
 
+        settings = _sampling_params(request) | {"stream_interval": interval}
+        if self._images:
+            # A sampled image token would have no image. Only the server's API clamps a bias to a finite value.
+            settings["logit_bias"] = {self._images.token_id: -math.inf}
+        if request.media and not (abortable or self._adapters or self._llm.vllm_config.use_v2_model_runner):
+            # The V1 model runner never gets the pixels of an image that is in the prefix cache. It would crash when it
+            # prefilled this request again after an update.
+            settings["skip_reading_prefix_cache"] = True
         self._queued.add(key)
         try:
-            await self._run(
-                request.prompt, pass_on, abortable, lora, stream_interval=interval, **_sampling_params(request)
-            )
+            await self._run(request.prompt, request.media, settings, pass_on, abortable, lora)
         finally:
             self._queued.discard(key)
 
-    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats:
+    async def score(self, tokens: Ids, top_logprobs: int = 0, media: tuple[Media, ...] = ()) -> Floats | Scores:
         check_ids(tokens, self._vocab_size)
-        if len(tokens) == 1:
-            return np.empty(0, np.float32)
-        # A prompt must be shorter than the model's length, so the last token is scored as a candidate next token.
-        settings = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0, "logprob_token_ids": [int(tokens[-1])]}
+        self._check_top_logprobs(top_logprobs)
+        versions: list[int] = []
+
+        async def predict(prompt: Ids, parameters: dict[str, Any]) -> Predictions:
+            result = await self._run(prompt, media, parameters, lora=adapter.request)
+            versions.append(spans_of(result.outputs[0])[-1][2])
+            given = list(map(_position, result.prompt_logprobs[1:])) if result.prompt_logprobs else []
+            return Predictions(given, _position(result.outputs[0].logprobs[0]))
+
         with self._adapters.use() if self._adapters else nullcontext(LoraVersion(0)) as adapter:
-            result = await self._run(tokens[:-1], None, False, adapter.request, **settings)
-        positions = [*result.prompt_logprobs[1:], result.outputs[0].logprobs[0]]
-        pairs = zip(positions, tokens[1:].tolist(), strict=True)
-        return np.array([position[token].logprob for position, token in pairs], np.float32)
+            scores = await score_by(predict, tokens, top_logprobs, self._llm.model_config.max_model_len)
+        if len(set(versions)) > 1:  # The weights were updated between its two requests.
+            return await self.score(tokens, top_logprobs, media)
+        return scores if top_logprobs else scores.logprobs
 
     async def _run(
         self,
         prompt: Ids,
+        media: tuple[Media, ...],
+        parameters: dict[str, Any],
         on_output: Callable[[Any], None] | None = None,
         abortable: bool = False,
         lora: Any = None,
-        **settings: Any,
     ) -> Any:
         """Run one request with these sampling parameters, and return vLLM's final output.
 
@@ -199,12 +235,18 @@ class VllmEngine(Engine, EngineCore):
 
         self.check()
         check_ids(prompt, self._vocab_size)
+        if media and not self._images:
+            raise PermanentError("this engine takes no images")
+        inputs = await self._images.prompt(prompt, media) if self._images else tokens_input(prompt.tolist())
+        # An update may have begun meanwhile, and vLLM refuses a request while it is paused.
+        while not self._resumed.is_set():
+            await self._resumed.wait()
         name, kind = str(next(self._numbers)), RequestOutputKind.DELTA if on_output else RequestOutputKind.FINAL_ONLY
         if abortable:
             self._abortable[name] = False
         try:
-            params = SamplingParams(**settings, detokenize=bool(settings.get("stop")), output_kind=kind)
-            outputs = self._llm.generate(tokens_input(prompt.tolist()), params, name, lora_request=lora)
+            params = SamplingParams(**parameters, detokenize=bool(parameters.get("stop")), output_kind=kind)
+            outputs = self._llm.generate(inputs, params, name, lora_request=lora)
             # The generator aborts its request if it is cancelled or closed early.
             async with aclosing(outputs):
                 async for result in outputs:
@@ -223,9 +265,10 @@ class VllmEngine(Engine, EngineCore):
         await self._weights.check(folder)
         # Clearing the cache also preempts running requests, which are prefilled again and so keep no stale KV cache.
         # For that reason it costs the GPU nothing more to abort a request and to send the rest of it again.
-        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        # It clears the cache of the vision tower's outputs too.
         self._resumed.clear()
         try:
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
             with self._replacing_weights():
                 await self._restart_requests()
                 await self._weights.reload(folder, version)
@@ -308,4 +351,9 @@ def _sampling_params(request: Request) -> dict[str, Any]:
     from vllm.sampling_params import StructuredOutputsParams
 
     constraint = request.constraint and StructuredOutputsParams(**vllm_constraint(request.constraint))
-    return vllm_settings(request) | {"structured_outputs": constraint, "flat_logprobs": True}
+    own = {"structured_outputs": constraint, "flat_logprobs": True, "routed_experts_prompt_start": request.input_start}
+    return vllm_settings(request) | own
+
+
+def _position(logprobs: Any) -> dict[int, float]:
+    return {token: entry.logprob for token, entry in logprobs.items()}

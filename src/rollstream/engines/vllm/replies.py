@@ -6,16 +6,24 @@ import numpy as np
 
 from rollstream.engines.chunks import ChunkTimer
 from rollstream.engines.protocol import OnChunk, Request
+from rollstream.engines.vllm.routes import RouteLayout
 from rollstream.errors import RollstreamError
 from rollstream.wire import Span
+from rollstream.wire.experience import ROUTED_EXPERTS, TOP_IDS, TOP_LOGPROBS
 from rollstream.wire.tokens import Tokens
 
 
 class StreamedReply:
     """One reply, from the outputs of one or more consecutive vLLM requests. All but the last of those were aborted."""
 
-    def __init__(self, request: Request, on_chunk: OnChunk | None, on_adapters: bool = False) -> None:
-        """`on_adapters` says that the versions are those of adapters, which vLLM's own spans do not show."""
+    def __init__(
+        self, request: Request, on_chunk: OnChunk | None, on_adapters: bool = False, routes: RouteLayout | None = None
+    ) -> None:
+        """`on_adapters` says that the versions are those of adapters, which vLLM's own spans do not show.
+
+        A reply with `routes` can have no `on_chunk`.
+        """
+        self._request, self._routes = request, routes
         self._on_chunk, self._timer, self._on_adapters = on_chunk, ChunkTimer(request), on_adapters
         self._chunks: list[Tokens] = []
         self._unsent: list[Any] = []
@@ -33,13 +41,14 @@ class StreamedReply:
             if not self._on_adapters and ours != spans_of(output):
                 raise RollstreamError(f"the chunks of a reply have the spans {ours}, and vLLM {spans_of(output)}")
         elif unsent and self._on_chunk and self._timer.take(unsent):
-            self._chunks.append(tokens_of(self._unsent, self._unsent_spans))
+            self._chunks.append(tokens_of(self._request, self._unsent, self._unsent_spans))
             self._unsent, self._unsent_spans = [], []
             self._on_chunk(self._chunks[-1])
 
     def joined(self) -> Tokens:
         """Return the reply so far, once a request has ended. It has no `finish_reason` if that was aborted."""
-        return Tokens.join([*self._chunks, tokens_of(self._unsent, self._unsent_spans.copy())])
+        rest = tokens_of(self._request, self._unsent, self._unsent_spans.copy(), self._routes)
+        return Tokens.join([*self._chunks, rest])
 
 
 def _extend(spans: list[Span], count: int, version: int) -> int:
@@ -55,13 +64,20 @@ def spans_of(output: Any) -> list[Span]:
     return [(span.start, span.end, int(span.version)) for span in output.weight_versions]
 
 
-def tokens_of(outputs: list[Any], spans: list[Span]) -> Tokens:
-    """Return the tokens of consecutive outputs."""
+def tokens_of(request: Request, outputs: list[Any], spans: list[Span], routes: RouteLayout | None = None) -> Tokens:
+    """Return the tokens of consecutive outputs. With `routes`, they must be all of the reply's so far."""
     ids = np.array([token for output in outputs for token in output.token_ids], np.int32)
-    # Each position lists the sampled token first.
-    flat = [output.logprobs for output in outputs]
-    logprobs = np.array([each.logprobs[start] for each in flat for start in each.start_indices], np.float32)
-    if not np.isfinite(logprobs).all():
+    # Each position lists the sampled token, and then the likeliest in order, which may hold it again.
+    shape = len(ids), 1 + request.sampling.top_logprobs
+    logprobs = np.array([value for output in outputs for value in output.logprobs.logprobs], np.float32).reshape(shape)
+    if not np.isfinite(logprobs[:, 0]).all():
         raise RollstreamError("the weights give logits that are not numbers")
     reason = outputs[-1].finish_reason
-    return Tokens(ids, logprobs, reason if reason in ("stop", "length") else "", spans)
+    tokens = Tokens(ids, logprobs[:, 0].copy(), reason if reason in ("stop", "length") else "", spans)
+    if request.sampling.top_logprobs:
+        listed = np.array([token for output in outputs for token in output.logprobs.token_ids], np.int32).reshape(shape)
+        tokens.arrays = {TOP_IDS: listed[:, 1:].copy(), TOP_LOGPROBS: logprobs[:, 1:].copy()}
+    if routes and len(ids):
+        parts = [output.routed_experts for output in outputs if output.routed_experts is not None]
+        tokens.input_arrays = {ROUTED_EXPERTS: routes.rows(request, len(ids), parts)}
+    return tokens

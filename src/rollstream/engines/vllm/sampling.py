@@ -29,7 +29,7 @@ def vllm_settings(request: Request) -> dict[str, Any]:
         "min_p": sampling.min_p,
         "repetition_penalty": sampling.repetition_penalty,
         "ignore_eos": sampling.ignore_eos,
-        "logprobs": 0,
+        "logprobs": sampling.top_logprobs,
     }
     if stop_ids := stop_ids_of(request):
         settings["stop_token_ids"] = stop_ids

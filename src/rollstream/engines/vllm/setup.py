@@ -10,9 +10,10 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from rollstream.config.engine import EngineConfig
+from rollstream.config.engine import MAX_TOP_LOGPROBS, EngineConfig
 from rollstream.engines.common import cpu_threads
 from rollstream.engines.vllm.resources import gpu_arguments, prepare_gpu_environment
+from rollstream.engines.vllm.routes import NO_CHUNKS
 from rollstream.engines.vllm.worker import EXTENSION
 from rollstream.errors import InputError
 from rollstream.util.loading import suggest
@@ -76,6 +77,17 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
         if value != _FIXED_ARGUMENTS.get(key, value):
             raise InputError(f"engine.args.{key} must be {_FIXED_ARGUMENTS[key]!r}, or logprobs would be wrong")
     defaults: dict[str, Any] = {"model": config.model, "max_model_len": config.max_length}
+    # Where vLLM normalises pixels inside the model, they cannot be compared with the trainer's.
+    defaults |= {"mm_processor_kwargs": dict(config.processor_kwargs) or None, "mm_device_do_normalize": False}
+    if config.routed_experts:
+        if on_cpu:
+            raise InputError(
+                "engine.routed_experts: vLLM captures routes only in its V2 model runner, which the CPU build cannot "
+                "run without Triton: use a GPU, or the `transformers` engine"
+            )
+        if not config.args.get("enable_return_routed_experts", True):
+            raise InputError("engine.args.enable_return_routed_experts must be true with engine.routed_experts")
+        defaults |= {"enable_return_routed_experts": True}
     if config.tokenizer:
         if config.args.get("tokenizer", config.tokenizer) != config.tokenizer:
             raise InputError("engine.tokenizer and engine.args.tokenizer differ: keep the first")
@@ -95,11 +107,18 @@ def engine_arguments(config: EngineConfig, on_cpu: bool, known: Collection[str])
     return defaults | config.args | grammars | _FIXED_ARGUMENTS
 
 
-def missing_capabilities(settings: Any) -> dict[str, str]:
-    """Return the capabilities that the user's arguments have cost a vLLM of these settings, each with its remedy."""
+def allow_top_logprobs(settings: Any, config: EngineConfig) -> None:
+    """Raise vLLM's limit of 20 to ours, unless the user has set one. More than the vocabulary would crash its core."""
+    wanted, size = config.args.get("max_logprobs", MAX_TOP_LOGPROBS), settings.model_config.get_vocab_size()
+    # Scoring a sequence of the model's whole length takes two.
+    settings.model_config.max_logprobs = size if wanted < 0 else min(max(wanted, 2), size)
+
+
+def missing_capabilities(settings: Any, config: EngineConfig) -> dict[str, str]:
+    """Return the capabilities that the user's config has cost a vLLM of these settings, each with its remedy."""
+    missing = {"chunks": NO_CHUNKS} if config.routed_experts else {"routed_experts": "set engine.routed_experts"}
     if settings.model_config.skip_tokenizer_init:
-        return dict.fromkeys(("stop", "constraint"), "take skip_tokenizer_init out of engine.args")
-    missing = {}
+        return missing | dict.fromkeys(("stop", "constraint"), "take skip_tokenizer_init out of engine.args")
     if any(getattr(settings.structured_outputs_config, key) != value for key, value in _GRAMMARS.items()):
         missing["constraint"] = f"engine.args.structured_outputs_config must keep {_GRAMMARS}"
     if settings.speculative_config:

@@ -55,6 +55,14 @@ class Extension:
                     layer.quant_method = UnquantizedFusedMoEMethod(layer.moe_config)
                     layer.quant_method.process_weights_after_loading(layer)
 
+    def expert_layers(self: Any) -> list[int]:
+        """Return the indices of the layers that have experts. These are the modules whose routes vLLM captures."""
+        from vllm.model_executor.layers.fused_moe.layer import MoERunner
+        from vllm.model_executor.layers.fused_moe.routed_experts_capturer import RoutedExpertsCaptureSource
+
+        modules = self.model_runner.get_model().modules()
+        return [module.layer_id for module in modules if isinstance(module, MoERunner | RoutedExpertsCaptureSource)]
+
     def unadapted_layers(self: Any, keys: list[str]) -> list[str]:
         """Return those of an adapter's tensors that this worker would not apply. vLLM skips most without a word."""
         from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
