@@ -55,7 +55,8 @@ async def check_rewards(config: Config, graders: Graders, tasksets: Sequence[Tas
 
 def _no_reward(config: Config, tasksets: Sequence[TaskSet]) -> Finding:
     plain = any(is_plain(config, taskset.tasks[0]) for taskset in tasksets)
-    if plain and (config.training or config.eval):
+    distils = any(operator.use == "teacher" for operator in config.pipeline.operators)
+    if plain and ((config.training and not distils) or config.eval):
         message = "the config has no `reward` and the workflow gives none, so nothing will be scored"
         return Finding("warning", "no_reward", "reward", message, remedy="Set `reward`.")
     why = "the config has no `reward`" + ("" if plain else ", so the workflow gives it")
