@@ -97,6 +97,7 @@ class WeightSync:
             kind, layout = await replica.actor.remote.layout()
             policy, training = self._config.engine, self._config.training
             model_spec = ModelSpec(kind, policy.model, policy.count, layout, training.weights if training else "full")
+            model_spec.images = "image" in (await replica.actor.remote.info()).capabilities
             await self._store.weights.set_model_spec(model_spec)
             self._model_spec_stored = True
         engine = _EngineState(replica, await replica.actor.remote.adopt(self._epoch))

@@ -35,6 +35,8 @@ class ModelSpec(msgspec.Struct, omit_defaults=True):
     """The model's tensors, or None if there is no model to compare with."""
     weights: Literal["full", "delta", "adapter"] = "full"
     """The run's `training.weights`."""
+    images: bool = False
+    """Whether the engines take images, and so never sample the image token."""
 
 
 class Version(msgspec.Struct, omit_defaults=True):
