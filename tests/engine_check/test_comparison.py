@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from copy import deepcopy
 
 import pytest
 
@@ -9,7 +10,9 @@ from rollstream.engine_check import limits, scratch_run
 from rollstream.engine_check.comparison import check_real_engine
 from rollstream.errors import InputError
 from rollstream.stack.folder import locked
+from tests.support.command import write_jsonl
 from tests.support.rig import Rig
+from tests.support.vision import png, tiny_llava
 
 pytestmark = pytest.mark.slow
 
@@ -30,10 +33,11 @@ def check(make_config, tiny_model, monkeypatch):
 
     monkeypatch.setattr(scratch_run, "running", on_a_rig)
 
-    def run(weights="full", **engine):
+    def run(weights="full", tasks=None, **engine):
         engine = {"kind": "transformers", "model": str(tiny_model)} | engine
         training = {"weights": weights, "max_staleness": 0}
-        return check_real_engine(make_config(engine=engine, training=training, sampling={"temperature": 0.7}))
+        given = {"engine": engine, "training": training, "sampling": {"temperature": 0.7}}
+        return check_real_engine(make_config(**given | ({"tasks": tasks} if tasks else {})))
 
     return run
 
@@ -82,6 +86,35 @@ async def test_one_matrix_that_the_second_update_leaves_stale_shows_in_bfloat16(
     findings = await check(args={"dtype": "bfloat16"})
     assert results(findings) == [*STARTED, ("weight_update", "ok"), ("weight_update", "error")]
     assert "stale or wrong" in findings[-1].message
+
+
+@pytest.fixture
+def with_images(tmp_path):
+    """The settings of a check whose model takes images, and whose second task has one."""
+    (tmp_path / "red.png").write_bytes(png())
+    rows = [{"prompt": "No image", "images": []}, {"prompt": "<image>What is this?", "images": ["red.png"]}]
+    write_jsonl(tmp_path / "tasks.jsonl", rows)
+    return {"tasks": str(tmp_path / "tasks.jsonl"), "model": str(tiny_llava(tmp_path / "llava"))}
+
+
+async def test_a_vision_tower_that_the_second_update_leaves_stale_shows(check, with_images, engine_class, monkeypatch):
+    load = engine_class.load
+
+    async def load_all_but_the_tower(self, folder, version):
+        kept = deepcopy(self._model.model.vision_tower.state_dict())
+        await load(self, folder, version)
+        if version == 2:
+            self._model.model.vision_tower.load_state_dict(kept)
+
+    monkeypatch.setattr(engine_class, "load", load_all_but_the_tower)
+    findings = await check(**with_images)
+    assert results(findings) == [*STARTED, ("weight_update", "ok"), ("weight_update", "error")]
+    assert "288 logprobs after text and 96 after an image" in findings[1].message
+
+
+async def test_a_vision_model_passes_on_text_though_it_never_samples_the_image_token(check, with_images):
+    findings = await check("adapter", model=with_images["model"])
+    assert results(findings) == [*STARTED, *[("weight_update", "ok")] * 2, ("logprobs", "not_checked")]
 
 
 async def test_logprobs_that_are_slightly_wrong_in_float32_end_the_check(check, engine_class, monkeypatch):

@@ -14,6 +14,7 @@ from rollstream.engine_check import limits
 from rollstream.engine_check.scratch_run import ScratchRun, scratch_run
 from rollstream.errors import RollstreamError, describe
 from rollstream.monitoring.waiting import Wait
+from rollstream.rendering.images import ImageProcessor
 from rollstream.util.aio import race
 from rollstream.util.formatting import size
 from rollstream.wire import Experience, Floats
@@ -73,6 +74,7 @@ class _EngineCheck:
         self._config = config
         self._adapter = bool(config.training and config.training.weights == "adapter")
         self._quantisation_gap = 0.0
+        self._processor: ImageProcessor | None = None
         self.findings: list[Finding] = []
         self.stage = "engine", "it does not start"
         """The kind of finding that an error is from now on, and the start of its message."""
@@ -87,6 +89,8 @@ class _EngineCheck:
             await wait.check()
             await asyncio.sleep(0.1)
         self.stage = "engine", "it does not generate"
+        if model_spec.images:
+            self._processor = ImageProcessor.of(self._config.engine)
         self._samples = await run.sample()
         dtype = model_spec.layout and model_spec.layout.dtype
         self._dtype = dtype or "bfloat16"
@@ -103,6 +107,8 @@ class _EngineCheck:
                 for _ in range(_UPDATES):
                     if not await self._check_update(run):
                         break
+            if model_spec.images and not any(each.media for each in self._samples):
+                self.report("not_checked", "logprobs", "logprobs after an image, since the first tasks have none")
         except _NoForwardPassError as error:
             compared = any(finding.kind == "logprobs" for finding in self.findings)
             what = "weight updates" if compared else "logprobs and weight updates"
@@ -165,39 +171,41 @@ class _EngineCheck:
     def _verdict(self, gap: float) -> str:
         tokens = sum(len(each.response_ids) for each in self._samples)
         figures = f"{gap:.2g} on average, {'within' if gap <= self._tolerance else 'beyond'} the {self._tolerance:.2g}"
+        if after_images := sum(len(each.response_ids) for each in self._samples if each.media):
+            parts = f"{tokens - after_images} logprobs after text and {after_images} after an image"
+            return f"{parts} differ from a forward pass by at most {figures} that rounding explains"
         return f"{tokens} logprobs differ from a forward pass by {figures} that rounding explains"
 
     @_forward_pass()
     def _load(self, dtype: str | None) -> None:
         from rollstream.engine_check.reference import load_model
 
-        self._model = load_model(self._config.engine, dtype)
+        self._model = load_model(self._config.engine, dtype, images=self._processor is not None)
 
     @_forward_pass()
     def _compare(self) -> float:
         """Run the forward pass of the samples, set the tolerance, and return the engine's mean gap."""
-        from rollstream.engine_check.reference import logprobs_of, mean_gap, tolerance_of
+        from rollstream.engine_check.reference import logprobs_of, mean_gaps, tolerance_of
 
-        self._exact = logprobs_of(self._model, self._samples)
-        self._tolerance = tolerance_of(self._model, self._samples, self._exact, self._dtype)
+        self._exact = logprobs_of(self._model, self._samples, self._processor)
+        self._tolerance = tolerance_of(self._model, self._samples, self._processor, self._exact, self._dtype)
         self._tolerance += 2 * self._quantisation_gap
         if not np.isfinite(self._tolerance + self._exact.sum()):
             raise FloatingPointError(f"its activations overflow {self._dtype}")
-        return mean_gap(np.concatenate([each.logprobs for each in self._samples]), self._exact)
+        return max(mean_gaps(self._samples, np.concatenate([each.logprobs for each in self._samples]), self._exact))
 
     @_forward_pass()
     def _change(self, update: int) -> float:
         """Change the weights until the last samples' logprobs have moved far enough, and return by how much."""
         from rollstream.engine_check import changes
-        from rollstream.engine_check.reference import logprobs_of, mean_gap
+        from rollstream.engine_check.reference import logprobs_of, mean_gaps
 
         if self._adapter and update == 1:
             self._model = changes.with_adapter(self._model, self._config.engine.args.get("max_lora_rank"))
         change = changes.change_adapter if self._adapter else changes.change_weights
         for attempt in range(_MAX_CHANGES):
             change(self._model, update * _MAX_CHANGES + attempt)
-            if (
-                moved := mean_gap(logprobs_of(self._model, self._samples), self._exact)
-            ) >= _WANTED_MOVE * self._tolerance:
+            changed = logprobs_of(self._model, self._samples, self._processor)
+            if (moved := min(mean_gaps(self._samples, changed, self._exact))) >= _WANTED_MOVE * self._tolerance:
                 break
         return moved

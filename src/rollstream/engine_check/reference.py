@@ -4,6 +4,7 @@ It runs on the CPU, so that the engine has its GPU to itself. The weights are he
 is converted to float32 only while it runs, so the pass needs little more memory than one copy of them.
 """
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +15,9 @@ from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from rollstream.config.engine import EngineConfig
-from rollstream.weights.architecture import MODEL_BUILD_LOCK, loading_options, model_class
+from rollstream.engines.transformers.vision import RopeDeltas
+from rollstream.rendering.images import ImageProcessor
+from rollstream.weights.architecture import MODEL_BUILD_LOCK, loading_options, model_classes
 from rollstream.wire import Experience, Floats
 
 _ROUNDING_FACTOR = 3
@@ -23,44 +26,69 @@ _LEAST_TOLERANCE = {"bfloat16": 0.02, "float16": 0.005}
 _LEAST_FLOAT32_TOLERANCE = 0.002
 
 
-def load_model(config: EngineConfig, dtype: str | None) -> Any:
-    """Load the engine's model on the CPU, in `dtype` or else in that of its checkpoint."""
+def load_model(config: EngineConfig, dtype: str | None, images: bool = False) -> Any:
+    """Load the engine's model on the CPU, in `dtype` or else in its checkpoint's. `images` adds its vision tower."""
     transformers_logging.disable_progress_bar()
     options, overrides = loading_options(config.args), config.args.get("hf_overrides") or {}
     hf_config = AutoConfig.from_pretrained(config.model, **options, **overrides)
     with MODEL_BUILD_LOCK:
-        model = model_class(hf_config).from_pretrained(
+        model = model_classes(hf_config)[-1 if images else 0].from_pretrained(
             config.model, config=hf_config, dtype=dtype or "auto", attn_implementation="eager", **options
         )
     return model.eval().requires_grad_(False)
 
 
-def logprobs_of(model: Any, experiences: Sequence[Experience], rounded_to: str | None = None) -> Floats:
+def logprobs_of(
+    model: Any, experiences: Sequence[Experience], processor: ImageProcessor | None = None, rounded_to: str | None = None
+) -> Floats:
     """Return the logprobs of the experiences' responses, joined, by a pass in float32 with no cache.
 
-    With `rounded_to`, every module's output is rounded to that dtype. A real 16-bit pass is very slow on most CPUs.
+    `processor` is that of an engine that takes images. With `rounded_to`, every module's output is rounded to that
+    dtype. A real 16-bit pass is very slow on most CPUs.
     """
-    # Padding on the right needs no mask, since no token attends to a later one.
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.tokens).long() for each in experiences], batch_first=True)
+    # An image may take thousands of tokens, to which no other row should be padded.
+    batches = [[each for each in experiences if not each.media], *([each] for each in experiences if each.media)]
+    found = {}
     with torch.no_grad(), _in_float32(model), _rounding(model, rounded_to):
-        logits = model(input_ids=ids, use_cache=False).logits
-    found = []
-    for row, each in enumerate(experiences):
+        for batch in filter(None, batches):
+            found |= dict(zip(map(id, batch), _batch_logprobs(model, batch, processor), strict=True))
+    return np.concatenate([found[id(each)] for each in experiences])
+
+
+def _batch_logprobs(model: Any, batch: Sequence[Experience], processor: ImageProcessor | None) -> Iterator[Floats]:
+    # Padding on the right needs no mask, since no token attends to a later one.
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.tokens).long() for each in batch], batch_first=True)
+    inputs: dict[str, Any] = {}
+    if processor and batch[0].media:
+        inputs = {name: torch.tensor(array) for name, array in processor.inputs([batch[0].media], ids.numpy()).items()}
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            inputs["logits_to_keep"] = len(batch[0].response_ids) + 1
+    logits = model(input_ids=ids, use_cache=False, **inputs).logits
+    RopeDeltas(model).take()
+    if processor:
+        logits[..., processor.token_id : processor.token_id + 1] = -torch.inf
+    skipped = ids.shape[1] - logits.shape[1]
+    for row, each in enumerate(batch):
         start, end = each.prompt_length, len(each.tokens)
-        scaled = logits[row, start - 1 : end - 1].float() / each.sampling.temperature
-        found.append(scaled.log_softmax(-1).gather(-1, ids[row, start:end, None])[:, 0].numpy())
-    return np.concatenate(found)
+        scaled = logits[row, start - 1 - skipped : end - 1 - skipped].float() / each.sampling.temperature
+        yield scaled.log_softmax(-1).gather(-1, ids[row, start:end, None])[:, 0].numpy()
 
 
-def tolerance_of(model: Any, experiences: Sequence[Experience], exact: Floats, dtype: str) -> float:
+def tolerance_of(
+    model: Any, experiences: Sequence[Experience], processor: ImageProcessor | None, exact: Floats, dtype: str
+) -> float:
     """Return the mean gap from the `exact` logprobs that rounding explains, for this model in this dtype."""
     if dtype not in _LEAST_TOLERANCE:
         return _LEAST_FLOAT32_TOLERANCE
-    return _LEAST_TOLERANCE[dtype] + _ROUNDING_FACTOR * mean_gap(logprobs_of(model, experiences, dtype), exact)
+    rounded = logprobs_of(model, experiences, processor, dtype)
+    return _LEAST_TOLERANCE[dtype] + _ROUNDING_FACTOR * max(mean_gaps(experiences, rounded, exact))
 
 
-def mean_gap(first: Floats, second: Floats) -> float:
-    return float(np.abs(first - second).mean())
+def mean_gaps(experiences: Sequence[Experience], first: Floats, second: Floats) -> list[float]:
+    """Return the mean gap after text, and then any after images, so that the first cannot dilute the second."""
+    has_image = np.concatenate([np.full(len(each.response_ids), bool(each.media)) for each in experiences])
+    gaps = np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf)
+    return [float(gaps[has_image == wanted].mean()) for wanted in np.unique(has_image)]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The throwaway run in which the engine is checked. It shares no folder, Redis or Ray with the user's run."""
 
+import asyncio
 import hashlib
 import logging
 import os
@@ -8,7 +9,9 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from rollstream.check.task_sets import read_start, sources_of
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.address import resolve
 from rollstream.config import Config
@@ -19,11 +22,15 @@ from rollstream.stack.folder import in_use
 from rollstream.stack.stack import Stack, running
 from rollstream.util.logs import printable, redact
 from rollstream.wire import Experience, Task
+from rollstream.wire.media import Media
+from rollstream.wire.messages import images_in
 
 log = logging.getLogger(__name__)
 
 _REPLY_TOKENS = 48
 _LOG_LINES = 30
+_TASKS_SEARCHED = 200
+"""How many tasks at the start of each set are searched for an image."""
 # The prompts are the same in every round, and one is long, so that a prefix that stays cached through an update shows.
 _PROMPTS = (
     "A train leaves at 9:40 and travels 210 km at 84 km an hour. It then waits for 25 minutes, and returns at 70 km an "
@@ -37,8 +44,8 @@ _PROMPTS = (
 class ScratchRun:
     """A run with one engine, in which each round of samples is a step."""
 
-    def __init__(self, stack: Stack, temperature: float) -> None:
-        self.stack, self._temperature = stack, temperature
+    def __init__(self, stack: Stack, temperature: float, image: Media | None) -> None:
+        self.stack, self._temperature, self._image = stack, temperature, image
         self.client = AsyncRun(stack.store, stack.config.dir, resolve(stack.config))
         self._steps = self.client.reader().steps()
         self.step = 0
@@ -47,9 +54,12 @@ class ScratchRun:
     async def sample(self) -> list[Experience]:
         """Sample replies at temperature 1 and at the user's. Colocated engines are asleep when this returns."""
         limit = self.stack.config.engine.max_length
+        contents: list[Any] = [prompt[: limit and limit // 3] for prompt in _PROMPTS]
+        if self._image:
+            contents.append([{"type": "image", "image": self._image}, {"type": "text", "text": "Describe this."}])
         tasks = [
-            Task(prompt=prompt[: limit and limit // 3], sampling={"temperature": temperature})
-            for prompt in _PROMPTS
+            Task(messages=[{"role": "user", "content": content}], sampling={"temperature": temperature})
+            for content in contents
             for temperature in (1.0, self._temperature or 1.0)
         ]
         async for outcome in (await self.client.submit(tasks, f"round-{self.step}")).outcomes():
@@ -64,13 +74,24 @@ class ScratchRun:
 @asynccontextmanager
 async def scratch_run(config: Config) -> AsyncIterator[ScratchRun]:
     """Start the config's engine in a run of its own, and remove every trace of that run on exit."""
+    image = await asyncio.to_thread(_first_image, config)
     with _folder_beside(config.dir) as folder:
         try:
             async with running(_scratch_config(config, folder)) as stack:
-                yield ScratchRun(stack, config.sampling.temperature)
+                yield ScratchRun(stack, config.sampling.temperature, image)
         except RollstreamError:
             _show_engine_log(folder)
             raise
+
+
+def _first_image(config: Config) -> Media | None:
+    """Return an image from the config's tasks, if those at the start of a set have one."""
+    for source, kind in sources_of(config):
+        with suppress(InputError):  # The check of the tasks reports a set that cannot be read.
+            for task in read_start(config, source, kind, _TASKS_SEARCHED).tasks:
+                for image in images_in(task.messages):
+                    return image
+    return None
 
 
 def _scratch_config(config: Config, folder: Path) -> Config:

@@ -31,11 +31,6 @@ def model_classes(hf_config: Any) -> list[Any]:
     return found or [transformers.AutoModelForCausalLM]
 
 
-def model_class(hf_config: Any) -> Any:
-    """Return the auto class that loads a model for generating text."""
-    return model_classes(hf_config)[0]
-
-
 class Architecture:
     """The engines' model, as this process can build it."""
 
