@@ -14,11 +14,15 @@ import pytest_asyncio
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS
+from rollstream.engines.chunks import PartialReply
 from rollstream.engines.protocol import Constraint
 from rollstream.errors import InputError, PermanentError
 from rollstream.wire import Sampling
+from rollstream.wire.media import Media
 from rollstream.wire.tokens import Tokens
-from tests.support.conformance import END, Subject, ask, asking, assert_stops_at_5, distribution, ids
+from tests.support.conformance import END, Subject, ask, asking, assert_stops_at_5, distribution, ids, penalised
+from tests.support.started import started
+from tests.support.vision import VisionReference, noise, png
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -135,9 +139,9 @@ async def test_a_reply_ends_with_the_end_token_unless_that_is_ignored(real):
     assert (len(longer.ids), longer.ids[: len(short.ids)].tolist()) == (40, short.ids.tolist())
 
 
-async def test_a_built_in_engine_takes_every_sampling_setting_and_no_media(subject):
+async def test_a_built_in_engine_takes_every_sampling_setting_and_no_image_for_a_text_model(subject):
     further = {"sim": {"adapter"}, "openai": {"constraint"}}.get(subject.kind, {"adapter", "constraint"})
-    assert set(subject.info.capabilities) == SETTINGS | {"chunks", "sleep"} | further
+    assert set(subject.info.capabilities) == SETTINGS | {"chunks", "sleep", "score_top_logprobs"} | further
 
 
 async def free_reply(subject, wanted, **sampling):
@@ -425,3 +429,137 @@ async def test_sleeping_and_waking_changes_no_reply(subject):
     await subject.engine.wake()
     subject.engine.check()
     assert (await subject.engine.generate(request)).ids.tolist() == before.ids.tolist()
+
+
+def assert_likeliest(top_ids, top_logprobs, count, expected=None):
+    """Assert that each row has the `count` likeliest tokens of its row of `expected` logprobs, if there is a model."""
+    assert (top_ids.dtype, top_logprobs.dtype) == (np.int32, np.float32)
+    assert top_ids.shape == top_logprobs.shape == (len(top_ids), count) and (top_ids >= 0).all()
+    for row_ids, row in zip(top_ids, top_logprobs, strict=True):
+        assert len(set(row_ids[row > -np.inf])) == (row > -np.inf).sum() and np.exp(row).sum() < 1.001
+    if expected is not None:
+        np.testing.assert_allclose(top_logprobs, -np.sort(-expected)[:, :count], atol=1e-3, rtol=0)
+        kept = top_logprobs > -np.inf
+        np.testing.assert_allclose(
+            top_logprobs[kept], np.take_along_axis(expected, top_ids, 1)[kept], atol=1e-3, rtol=0
+        )
+
+
+def assert_top_logprobs(subject, request, reply):
+    """Assert that a reply has the top-k of the distribution that each token was sampled from, if it asked for one."""
+    subject.assert_exact(request, reply)
+    sampling, tokens, expected = request.sampling, np.concatenate([request.prompt, reply.ids]), []
+    if not sampling.top_logprobs:
+        assert not reply.arrays
+        return
+    for start, end, version in reply.spans if subject.kind != "sim" else ():
+        rows = subject.logits(tokens, version)
+        for at in range(len(request.prompt) + start, len(request.prompt) + end):
+            expected.append(distribution(penalised(rows[at - 1], tokens[:at], sampling.repetition_penalty), sampling))
+    assert len(reply.arrays["top_ids"]) == len(reply)
+    top = reply.arrays["top_ids"], reply.arrays["top_logprobs"]
+    assert_likeliest(*top, sampling.top_logprobs, np.array(expected) if expected else None)
+
+
+async def test_top_logprobs_are_of_the_distribution_sampled_from_whatever_shares_the_batch(subject):
+    settings = [
+        {"top_logprobs": 1},
+        {},
+        {"top_logprobs": 20, "temperature": 0.7},
+        {"top_logprobs": 3, "temperature": 0},
+        {"top_logprobs": 8, "top_k": 3},
+        {"top_logprobs": 12, "top_p": 0.3, "temperature": 0.5},
+        {"top_logprobs": 5, "min_p": 0.4, "repetition_penalty": 1.4},
+    ]
+    requests = [ask(ids(3 + 5 * n, n), n, tokens=6 + n, **given) for n, given in enumerate(settings)]
+    replies, _ = await asyncio.gather(subject.all(requests), subject.engine.score(ids(20)))
+    for request, reply in zip(requests, replies, strict=True):
+        assert_top_logprobs(subject, request, reply)
+
+
+async def test_top_logprobs_survive_chunks_an_update_a_resume_and_a_stop_string(subject):
+    request, chunks, begun = asking(ask(ids(9), tokens=100, top_logprobs=4), chunk_tokens=7), [], asyncio.Event()
+    running = asyncio.create_task(subject.engine.generate(request, lambda chunk: (chunks.append(chunk), begun.set())))
+    await begun.wait()
+    await subject.swap()
+    assert_top_logprobs(subject, request, await running)
+    assert_top_logprobs(subject, request, Tokens.join(chunks))
+
+    partial = PartialReply(request, chunks[:1])
+    partial.add(await subject.engine.generate(partial.remaining()))
+    assert_top_logprobs(subject, request, partial.joined())
+
+    request, free = await free_reply(subject, lambda free: min(free[:5]) > END and len(set(free[:5])) == 5)
+    request = ask(request.prompt, request.seed, 400, stop=(subject.text(free[2:5]),), top_logprobs=4)
+    reply = await subject.engine.generate(request)
+    assert reply.ids.tolist() == free[:5]
+    assert_top_logprobs(subject, request, reply)
+
+
+@pytest.mark.parametrize("length", [1, 2, 30, LENGTH])
+async def test_an_engine_scores_with_the_likeliest_tokens(subject, length):
+    scores, expected = await subject.engine.score(tokens := ids(length), top_logprobs=5), None
+    np.testing.assert_allclose(scores.logprobs, await subject.engine.score(tokens), atol=1e-3, rtol=0)
+    if subject.kind != "sim":
+        expected = np.array([distribution(row, Sampling()) for row in subject.logits(tokens, subject.version)])[:-1]
+    assert len(scores.top_ids) == length - 1
+    assert_likeliest(scores.top_ids, scores.top_logprobs, 5, expected)
+
+
+async def test_more_top_logprobs_than_the_vocabulary_fail_that_request_alone(real):
+    if real.kind == "openai":
+        pytest.skip("the server has a limit of its own")
+    good = asyncio.create_task(real.engine.generate(request := ask(ids(7))))
+    with pytest.raises(PermanentError, match="vocabulary"):
+        await real.engine.generate(ask(ids(5), top_logprobs=49))
+    with pytest.raises(PermanentError, match="vocabulary"):
+        await real.engine.score(ids(5), top_logprobs=49)
+    real.assert_exact(request, await good)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=KINDS[1:3])
+async def seeing(request, tmp_path_factory):
+    """Return an engine that has the capability `image`, and the reference for its model."""
+    reference = VisionReference(tmp_path_factory.mktemp("vision"))
+    async with started(reference.folder, request.param, max_length=LENGTH) as engine:
+        yield engine, reference
+
+
+async def test_replies_and_scores_depend_on_each_requests_own_images(seeing):
+    (engine, reference), first, second = seeing, noise(0, 48, 16), noise(1, 20, 20)
+    text = "a prompt that is long enough to be kept in a prefix cache. " * 3
+    cases = [(f"@{text}", first), (f"@{text}", second), (text,), ("@ or @?", first, second), ("@ or @?", second, first)]
+    requests = [reference.ask(*case) for case in cases]
+    for _ in range(2):
+        replies = await asyncio.gather(*map(engine.generate, requests))
+        assert max(reference.gaps(*pair).max() for pair in zip(requests, replies, strict=True)) < 1e-3
+    assert reference.gaps(requests[0], replies[1]).max() > 0.02
+
+    tokens, media = requests[-1].prompt, requests[-1].media
+    scores = await engine.score(tokens, top_logprobs=3, media=media)
+    expected = reference.logits(tokens, media)[:-1].log_softmax(-1).numpy()
+    np.testing.assert_allclose(scores.logprobs, expected[np.arange(len(expected)), tokens[1:]], atol=1e-3, rtol=0)
+    assert_likeliest(scores.top_ids, scores.top_logprobs, 3, expected)
+
+
+async def test_the_image_token_is_never_sampled(seeing):
+    engine, reference = seeing
+    requests = [reference.ask("hi", seed=seed, tokens=60, temperature=2) for seed in range(16)]
+    for request, reply in zip(requests, await asyncio.gather(*map(engine.generate, requests)), strict=True):
+        assert reference.image_token not in reply.ids and reference.gaps(request, reply).max() < 1e-3
+
+
+async def test_images_that_are_broken_or_do_not_match_their_tokens_fail_that_request_alone(seeing):
+    (engine, reference), image = seeing, noise(0, 48, 16)
+    running = asyncio.create_task(engine.generate(good := reference.ask("see @ here", image, tokens=60)))
+    for media, why in [
+        ((), "its 0 images"),
+        ((image, image), "its 2 images"),
+        ((Media("image", png()[:60]),), "image"),
+    ]:
+        with pytest.raises(PermanentError, match=why):
+            await engine.generate(asking(good, media=media))
+        with pytest.raises(PermanentError, match=why):
+            await engine.score(good.prompt, media=media)
+    assert reference.gaps(good, await running).max() < 1e-3
+    engine.check()

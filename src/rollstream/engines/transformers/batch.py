@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from rollstream.engines.transformers.adapters import Adapter
 from rollstream.engines.transformers.cache import SharedLayer, padding_mask
 from rollstream.engines.transformers.generation import Generation
+from rollstream.engines.transformers.routes import RouteRecorder
 from rollstream.engines.transformers.vision import RopeDeltas, image_inputs
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.rendering.images import ImageProcessor
@@ -65,9 +66,11 @@ class Batcher:
     the generations of one prompt can share a batch.
     """
 
-    def __init__(self, model: Any, max_batch: int, processor: ImageProcessor | None = None) -> None:
+    def __init__(
+        self, model: Any, max_batch: int, processor: ImageProcessor | None, recorder: RouteRecorder | None = None
+    ) -> None:
         """Without a `processor`, the model is given no images, and its image token is like any other."""
-        self._model, self._max_batch, self._processor = model, max_batch, processor
+        self._model, self._max_batch, self._processor, self._recorder = model, max_batch, processor, recorder
         self._rope_deltas = RopeDeltas(model)
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
@@ -155,7 +158,7 @@ class Batcher:
         cache = DynamicCache() if self._plain_attention else DynamicCache(config=self._model.config)
         try:
             with self._whole_sequence(generations[0].tokens, generations[0].request.media) as inputs:
-                logits = self._forward(self.policy, cache, **inputs)[0]
+                ((logits, routes),) = self._forward(self.policy, cache, **inputs)
         except RollstreamError as error:
             for generation in generations:
                 generation.outcome = type(error)(str(error))
@@ -163,7 +166,7 @@ class Batcher:
         rope_delta = self._rope_deltas.take()
         for generation in generations:
             generation.rope_delta = rope_delta
-            generation.extend(logits, self.policy.version)
+            generation.extend(logits, self.policy.version, routes)
         if not (generations := [generation for generation in generations if generation.live]):
             return
         if not self._plain_attention:
@@ -185,18 +188,20 @@ class Batcher:
             positions = [[len(each.tokens) - 1 + each.rope_delta] for each in batch.generations]
             inputs["position_ids"] = self._tensor(positions)
         rows = self._forward(batch.policy, batch.cache, **inputs)
-        for generation, logits in zip(batch.generations, rows, strict=True):
-            generation.extend(logits, batch.policy.version)
+        for generation, (logits, routes) in zip(batch.generations, rows, strict=True):
+            generation.extend(logits, batch.policy.version, routes)
         return batch.generations
 
-    def _forward(self, policy: Policy, cache: Any, **inputs: Tensor) -> Any:
-        with policy.applied():
+    def _forward(self, policy: Policy, cache: Any, **inputs: Tensor) -> list[tuple[Tensor, Any]]:
+        """Return for each row the logits to sample its next token from, and its tokens' routes or None."""
+        with policy.applied(), self._recorder.recording() if self._recorder else nullcontext():
             output = self._model(**inputs, **self._last_logits_only, **{self._cache_name: cache}, use_cache=True)
         logits = output.logits[:, -1]
         if self._processor:
             # A sampled image token would have no image, and the trainer's forward pass would fail on it.
             logits[:, self._processor.token_id : self._processor.token_id + 1] = -torch.inf
-        return logits
+        routes = self._recorder.take(len(logits)) if self._recorder else [None] * len(logits)
+        return list(zip(logits, routes, strict=True))
 
     def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, device=self._model.device)

@@ -29,6 +29,8 @@ from rollstream.engines.transformers.batch import Batcher, Policy
 from rollstream.engines.transformers.checkpoints import read_checkpoint
 from rollstream.engines.transformers.cpu import pack, packable_layers
 from rollstream.engines.transformers.generation import Generation
+from rollstream.engines.transformers.image_check import check_family
+from rollstream.engines.transformers.routes import RouteRecorder
 from rollstream.engines.transformers.vision import open_processor
 from rollstream.engines.watchdog import EngineCore
 from rollstream.errors import InputError, PermanentError, RollstreamError, describe
@@ -139,7 +141,12 @@ class TransformersEngine(Engine, EngineCore):
         log.info("loaded %s on %s in %s, with %d threads", name, self._device, model.dtype, torch.get_num_threads())
         ends = model.generation_config.eos_token_id
         self._end_ids = {self._tokenizer.inner.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._batcher = Batcher(model, args.max_batch, processor)
+        try:
+            if processor:
+                check_family(model, processor, self._tokenizer)
+        except InputError as error:
+            processor, remedies["image"] = None, str(error)
+        self._batcher = Batcher(model, args.max_batch, processor, recorder := self._route_recorder())
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if longest and (self.config.max_length or 0) > longest:
             raise InputError(f"engine.max_length is {self.config.max_length}, and {name} takes {longest} tokens")
@@ -147,10 +154,16 @@ class TransformersEngine(Engine, EngineCore):
             self.config.max_length or longest or 32_768,
             self.config.tokenizer or name,
             args.trust_remote_code,
-            capabilities=SETTINGS | _CAPABILITIES - remedies.keys(),
+            capabilities=SETTINGS | (_CAPABILITIES - remedies.keys()) | ({"routed_experts"} if recorder else set()),
             remedies=remedies,
             dtype=str(model.dtype).removeprefix("torch."),
         )
+
+    def _route_recorder(self) -> RouteRecorder | None:
+        try:
+            return RouteRecorder(self._model) if self.config.routed_experts else None
+        except InputError as error:
+            raise InputError(f"engine.routed_experts: {error}") from None
 
     async def generate(self, request: Request, on_chunk: OnChunk | None = None) -> Tokens:
         self._check_input(request.prompt, request.sampling.top_logprobs)

@@ -1,9 +1,11 @@
 """One request in the transformers engine: how its next token is sampled, and where its reply ends."""
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollstream.engines.common import stop_ids_of
@@ -13,7 +15,7 @@ from rollstream.errors import RollstreamError
 from rollstream.rendering.stops import completes_stop
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.wire import Sampling, Span
-from rollstream.wire.experience import TOP_IDS, TOP_LOGPROBS
+from rollstream.wire.experience import ROUTED_EXPERTS, TOP_IDS, TOP_LOGPROBS
 from rollstream.wire.tokens import Tokens
 
 
@@ -31,6 +33,8 @@ class Generation:
         self.reply: list[int] = []
         self._logprobs: list[float] = []
         self._likeliest: list[tuple[list[int], list[float]]] = []
+        self._routes: list[NDArray[Any]] = []
+        """For each token of the reply, the routes of the tokens that the model first read to sample it."""
         self._spans: list[Span] = []
         self.rope_delta = 0
         """What to add to a sampled token's index to get its position. Only images under M-RoPE make it other than 0."""
@@ -43,8 +47,11 @@ class Generation:
     def live(self) -> bool:
         return self.outcome is None and not self.aborted
 
-    def extend(self, logits: Tensor, version: int) -> None:
-        """Sample one more token from `logits`, and set `outcome` if the reply has ended or failed."""
+    def extend(self, logits: Tensor, version: int, routes: NDArray[Any] | None = None) -> None:
+        """Sample one more token from `logits`, and set `outcome` if the reply has ended or failed.
+
+        `routes` are those of the tokens that the forward pass read, if the engine records them.
+        """
         sampling, done = self.request.sampling, len(self.reply)
         try:
             token, logprob = self._sample(logits.float(), version)
@@ -54,6 +61,9 @@ class Generation:
         self.tokens.append(token)
         self.reply.append(token)
         self._logprobs.append(logprob)
+        if routes is not None:
+            # A prefill after a preemption reads earlier tokens again. They keep the routes that they were sampled with.
+            self._routes.append(routes[-1 if done else self.request.input_start :].copy())
         start = self._spans.pop()[0] if self._spans and self._spans[-1][2] == version else done
         self._spans.append((start, done + 1, version))
         if token in self._stop_ids or (sampling.stop and completes_stop(self._tokenizer, self.reply, sampling.stop)):
@@ -69,6 +79,8 @@ class Generation:
         if self._likeliest:
             top_ids, top_logprobs = zip(*self._likeliest[first:], strict=True)
             tokens.arrays = {TOP_IDS: np.array(top_ids, np.int32), TOP_LOGPROBS: np.array(top_logprobs, np.float32)}
+        if self._routes:
+            tokens.input_arrays = {ROUTED_EXPERTS: np.concatenate(self._routes[first:])}
         return tokens
 
     def _sample(self, logits: Tensor, version: int) -> tuple[int, float]:

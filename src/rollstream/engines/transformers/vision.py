@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError
@@ -15,9 +16,7 @@ from rollstream.wire.media import Media
 
 def open_processor(config: EngineConfig, hf_config: Any) -> ImageProcessor:
     """Return the model's image processor, once it has processed an image. Raises InputError if there is none."""
-    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-    if type(hf_config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not hf_config.sub_configs.get("vision_config"):
+    if type(hf_config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not hasattr(hf_config, "vision_config"):
         raise InputError(f"{config.model} is a text model, and takes no images")
     processor = ImageProcessor.of(config)
     _ = processor.probe
