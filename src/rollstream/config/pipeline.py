@@ -47,7 +47,7 @@ class PipelineConfig(Section):
     advantage: Use | None = Field("grpo", validate_default=True)
     """The advantage estimator, which runs last: `grpo`, `dr_grpo`, `rloo`, your own operator, or null for none."""
     timeout: float = Field(60, gt=0)
-    """Seconds that one of your own operators may take for one group."""
+    """Seconds that `teacher`, or one of your own operators, may take for one group."""
     workers: int = Field(1, ge=1)
     """Pipeline processes that `run` and `up` start."""
     max_groups: int = Field(256, ge=1)
