@@ -20,7 +20,7 @@ def with_rest(logprobs):
 
 
 def summed_kl(model, batch):
-    """KL(student || teacher) over the teacher's top k and the rest, summed over the places where the student sampled."""
+    """KL(student || teacher) over the teacher's top k and the rest, summed over the student's sampled tokens."""
     logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
     acted = batch["action_mask"]
     # Position t predicts token t + 1, and rollstream's arrays are about the token at their own position.

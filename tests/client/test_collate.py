@@ -1,5 +1,6 @@
 """Collating experiences into padded and packed arrays, and splitting a step into micro-batches."""
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from rollstream.client.collate import pack, pad, split
 from rollstream.client.step import MicroBatch, Step
 from rollstream.errors import InputError
 from rollstream.wire import Experience
+from tests.support.rig import tasks
 
 TWO_TURNS = Experience(
     prompt_ids=[1, 2],
@@ -108,3 +110,55 @@ def test_groups_from_a_replay_buffer_collate_as_their_step_does(options):
     assert rs.collate([], **options)["input_ids"].numel() == 0
     with pytest.raises(InputError, match="not Step"):
         rs.collate([Step(1, groups, print)])
+
+
+def with_routes(experience, dtype=np.uint8, layers=2):
+    """Return the experience with routes in which every expert of a token is that token's id."""
+    routes = np.broadcast_to(experience.tokens[:-1, None, None], (len(experience.tokens) - 1, layers, 3)).astype(dtype)
+    return msgspec.structs.replace(experience, input_arrays={"routed_experts": routes})
+
+
+def test_routes_line_up_with_every_token_but_each_sequences_last():
+    experiences = [with_routes(TWO_TURNS), with_routes(UNSCORED)]
+    padded, packed = pad(experiences, 99)["routed_experts"], pack(experiences)["routed_experts"]
+    assert (padded.shape, packed.shape, padded.dtype) == ((2, 5, 2, 3), (1, 7, 2, 3), np.uint8)
+    assert padded[..., 1, 2].tolist() == [[1, 2, 3, 4, 0], [8, 0, 0, 0, 0]]
+    assert packed[..., 1, 2].tolist() == [[1, 2, 3, 4, 0, 8, 0]]
+    assert MicroBatch([], True, experiences[0]).to_numpy()["routed_experts"].shape == (1, 2, 2, 3)
+
+
+def test_routes_that_only_some_experiences_have_are_refused():
+    with pytest.raises(InputError, match="only 1 of a batch's 2 experiences have 'routed_experts'"):
+        pad([UNSCORED, with_routes(TWO_TURNS)])
+    with pytest.raises(InputError, match="different shapes"):
+        pack([with_routes(UNSCORED, layers=1), with_routes(TWO_TURNS)])
+
+
+def test_top_k_logprobs_that_an_experience_lacks_are_nan_and_an_array_that_is_left_out_is_named(caplog):
+    def with_top(k):
+        arrays = {"top_ids": np.full((1, k), 7, np.int32), "top_logprobs": np.full((1, k), -1, np.float32)}
+        return msgspec.structs.replace(UNSCORED, arrays=arrays | {f"own of {k}": np.ones(1)})
+
+    batch = pack([with_top(1), TWO_TURNS, with_top(2)])
+    np.testing.assert_equal(batch["top_ids"][batch["action_mask"]], [[7, 0], [0, 0], [0, 0], [7, 7]])
+    np.testing.assert_equal(
+        batch["top_logprobs"][batch["action_mask"]], [[-1, np.nan], [np.nan] * 2, [np.nan] * 2, [-1, -1]]
+    )
+    assert not batch["top_logprobs"][~batch["action_mask"]].any()
+    assert "own of 1" not in batch and "leaves out the array 'own of 1'" in caplog.text
+
+
+async def test_the_padding_row_of_a_rank_with_no_groups_has_the_arrays_of_the_others(rig, tmp_path):
+    (tmp_path / "ops.py").write_text(
+        "import numpy as np\n"
+        "def add(group):\n"
+        "    for one in group.experiences:\n"
+        "        one.arrays = {'own': np.ones((len(one.response_ids), 5))}\n"
+        "        one.input_arrays = {'routed_experts': np.ones((len(one.tokens) - 1, 2, 3), np.uint8)}\n"
+        "    return group\n"
+    )
+    rig = await rig(pipeline={"operators": ["ops.py:add"]})
+    await rig.roll(tasks(1))
+    step = await anext(rig.run.reader(rank=1, world_size=2).steps(timeout=60))
+    (batch,) = (part.to_numpy() for part in step.micro_batches(4096))
+    assert not step.groups and (batch["own"].shape, batch["routed_experts"].shape) == ((1, 2, 5), (1, 2, 2, 3))

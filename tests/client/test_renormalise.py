@@ -177,7 +177,9 @@ async def test_the_ratio_is_1_on_a_run_of_the_transformers_engine(toy_rig, tiny_
     batch = rs.collate(await rig.delivered(), version=0)
     logits = load_tiny_model(tiny_model, dtype)(batch["input_ids"], batch["attention_mask"]).logits
     gap = rs.mismatch(batch, rs.sampler_logprobs(logits, batch), on_policy=True)
-    plain = (logits[:, :-1].float() / batch["temperature"].where(batch["temperature"] > 0, 1)[:, None, None]).log_softmax(-1)
+    plain = (
+        logits[:, :-1].float() / batch["temperature"].where(batch["temperature"] > 0, 1)[:, None, None]
+    ).log_softmax(-1)
     control = rs.mismatch(batch, plain.gather(-1, batch["input_ids"][:, 1:, None])[..., 0])
     print(f"{dtype}: {gap}, and with the temperature alone {control}")
     assert gap["mismatch/tokens"] == len(settings) * 4 * 12

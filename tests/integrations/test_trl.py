@@ -107,6 +107,18 @@ async def test_settings_that_would_train_on_the_wrong_thing_are_refused(trained)
             await train(**options)
 
 
+async def test_a_group_with_images_is_refused(trained, tmp_path):
+    (tmp_path / "ops.py").write_text(
+        "import rollstream as rs, PIL.Image\n"
+        "def add(group):\n"
+        "    group.experiences[-1].media = (rs.image(PIL.Image.new('RGB', (8, 8))),)\n"
+        "    return group\n"
+    )
+    _, train = await trained(toy_tasks(4), pipeline={"operators": ["ops.py:add"]})
+    with pytest.raises(InputError, match="has images, and for_trl would train without their pixels"):
+        await train()
+
+
 async def test_each_rule_of_sampling_that_trl_does_not_apply_is_warned_of_once(trained, tmp_path, caplog):
     (tmp_path / "pick.py").write_text(
         "async def pick(task, ctx):\n"

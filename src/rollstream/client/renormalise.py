@@ -46,7 +46,7 @@ class _Draws(NamedTuple):
 def sampler_logprobs(logits: Tensor, batch: Mapping[str, Any], *, image_token_id: int | None = None) -> Tensor:
     """Return the trainer's logprob of each action token, [renormalised as the sampler did](top-k.md#renormalising).
 
-    At the weights that sampled a token this is `batch["logprobs"]`, so that the importance ratio is 1. This needs torch.
+    At the weights that sampled a token this is `batch["logprobs"]`, so the importance ratio is 1. This needs torch.
 
     Args:
         logits: The model's output for `batch["input_ids"]`, as it is: not shifted, and not divided by a temperature.
