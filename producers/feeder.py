@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 
 MIN_WINDOW = 1024
 """The smallest window of queued tasks that the feeder refills, unless a selector learns from results."""
+_WINDOW_BYTES = 128 << 20
+"""The window has fewer tasks where they would take more than this, as with large images, but at least two batches."""
 _POLL_INTERVAL = 0.1
 """Seconds between polls. Admission and new weights add nothing to the journal, so watching it is not enough."""
 _RECONCILE_INTERVAL = 1.0
@@ -76,6 +78,12 @@ async def feed_after_rewinds(config: Config, store: Store) -> None:
             if await store.client.counter("rewound") != state.get("rewound", 0):
                 break
         await run_feeder(config, store)
+
+
+def _within_bytes(mix: Mix, window: int) -> int:
+    """Return how many of `window` tasks may be queued, going by the size of those that have been read."""
+    size = max(1, *(source.cache.mean_bytes for source in mix.sources.values()))
+    return min(window, max(2 * mix.batch_size, _WINDOW_BYTES // size))
 
 
 class Feeder:
@@ -228,22 +236,24 @@ class Feeder:
         window = max(MIN_WINDOW, 4 * runners.count * runners.slots)
         if mix.learns:  # The window is small, since rows that are picked early cannot benefit from later results.
             window = max(2 * mix.batch_size, self._groups_per_step or 0)
-        if self._stage_submitted or tasks <= 0 or ledger.queued > window // 2:
+        if self._stage_submitted or tasks <= 0 or ledger.queued > _within_bytes(mix, window) // 2:
             return []
         if mix.learns:
             await self._give_feedback(mix)
-        return await asyncio.to_thread(self._pick, mix, window - ledger.queued, tasks, batches)
+        return await asyncio.to_thread(self._pick, mix, window, ledger.queued, tasks, batches)
 
-    def _pick(self, mix: Mix, capacity: int, tasks: float, batches: float) -> list[PlannedBatch]:
-        """Pick batches until `capacity` tasks are planned, without exceeding the limits `tasks` and `batches`."""
+    def _pick(self, mix: Mix, window: int, queued: int, tasks: float, batches: float) -> list[PlannedBatch]:
+        """Pick batches until the window is full, without exceeding the limits `tasks` and `batches`."""
         planned: list[PlannedBatch] = []
         stage = BatchStage(self._state.stage, self._stages[self._state.stage].name, self._state.stage_first_batch)
-        while min(capacity, tasks, batches - len(planned)) > 0 and (picks := mix.pick(int(min(mix.batch_size, tasks)))):
+        while min(_within_bytes(mix, window) - queued, tasks, batches - len(planned)) > 0:
+            if not (picks := mix.pick(int(min(mix.batch_size, tasks)))):
+                break
             self._state.latest_iteration += 1
             planned.append(batch := PlannedBatch.of(training_batch_id(self._state.latest_iteration), picks))
             batch.stage, batch.epochs = stage, [mix.sources[name].epoch() for name in picks]
             size = sum(map(len, picks.values()))
-            capacity, tasks = capacity - size, tasks - size
+            queued, tasks = queued + size, tasks - size
         self._stage_submitted = mix.exhausted
         return planned
 

@@ -12,6 +12,7 @@ from rollstream.producers.sources.reader import TaskReader
 from rollstream.store import Store
 from rollstream.store.tasks.batches import Origin
 from rollstream.wire import Kind, Task, decode_task
+from rollstream.wire.limits import MAX_BATCH_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,14 @@ def check_start(reader: TaskReader) -> Iterator[bytes]:
     payloads, start, size = (payload for _, payload in reader.encoded()), [], 0
     for payload in islice(payloads, _CHECKED_ROWS):
         start.append(payload)
-        if (size := size + len(payload)) > _CHECKED_BYTES:
+        size += len(payload)
+        # A run cannot resume with another `batch_size`, so one that is too large must be found before it starts.
+        if size > MAX_BATCH_BYTES and len(start) <= reader.source.batch_size:
+            raise InputError(
+                f"{reader.source.path}: its first {len(start):,} tasks take more than a batch's limit of "
+                f"{MAX_BATCH_BYTES:,} bytes: lower `batch_size`, which is {reader.source.batch_size:,}"
+            )
+        if size > _CHECKED_BYTES and len(start) >= reader.source.batch_size:
             break
     return chain(start, payloads)
 

@@ -27,13 +27,14 @@ from rollstream.util.formatting import counted
 from rollstream.wire import Task
 from rollstream.wire.batch_ids import training_batch_number
 from rollstream.wire.journal import BatchStage, Outcome, SetEpoch
+from rollstream.wire.sharing.arrays import for_digest
 
 log = logging.getLogger(__name__)
 
 MAPPING_KEYS = ("columns", "system", "template")
 """The settings of a task set that change what task a row becomes, but not which rows there are."""
 
-_encode = msgspec.msgpack.Encoder(enc_hook=repr, order="deterministic").encode
+_encode = msgspec.msgpack.Encoder(enc_hook=for_digest, order="deterministic").encode
 
 
 @dataclass(frozen=True)

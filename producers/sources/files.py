@@ -33,6 +33,8 @@ class SourceFile(NamedTuple):
     unit: str
     """What messages call a row's position: `line` or `row`."""
     records: Iterator[SourceRow]
+    folder: Path = Path()
+    """Where the relative paths in its rows start."""
 
     def place(self, line: int | None) -> str:
         """Describe a position in the file, for a message."""
@@ -45,9 +47,9 @@ def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[Sourc
     `known` has the column names by which a table's header is recognized.
     """
     if source.path.startswith(HUB) or arrow.is_saved_dataset(Path(source.path)):
-        yield SourceFile(
-            source.path, "row", arrow.dataset_records(source.path.removeprefix(HUB), source.subset, source.split)
-        )
+        name = source.path.removeprefix(HUB)
+        records = arrow.dataset_records(name, source.subset, source.split)
+        yield SourceFile(source.path, "row", records, Path(name if Path(name).is_dir() else ""))
     elif source.path == STDIN:
         with io.FileIO(sys.stdin.fileno(), closefd=False) as file:
             yield _read_file("standard input", file, source, known)
@@ -56,7 +58,7 @@ def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[Sourc
             with naming_errors(SourceFile(str(path), "", iter(()))):
                 file = io.FileIO(str(path))
             with file:
-                yield _read_file(str(path), file, source, known)
+                yield _read_file(str(path), file, source, known)._replace(folder=path.parent)
 
 
 @contextmanager
@@ -98,13 +100,18 @@ def _existing_parent(path: Path) -> Path:
 
 
 def _read_file(name: str, file: io.FileIO, source: SourceConfig, known: Collection[str]) -> SourceFile:
-    """Detect whether a file is Parquet or text, and start reading it."""
+    """Detect whether a file is Parquet, Arrow or text, and start reading it."""
     with naming_errors(SourceFile(name, "", iter(()))):
         stream, head = text.unpacked(file)
-        if head.startswith(b"PAR1") or name.lower().endswith(".parquet"):
+        is_parquet = head.startswith(b"PAR1") or name.lower().endswith(".parquet")
+        if is_parquet or head.startswith(arrow.ARROW_FILE) or name.lower().endswith(".arrow"):
             # Parquet is read from its end, so a stream that cannot seek is read into memory whole.
             seekable = file.seekable() and isinstance(stream, io.BufferedReader)
-            return SourceFile(name, "row", arrow.parquet_records(file if seekable else io.BytesIO(stream.read())))
+            whole = file if seekable else io.BytesIO(stream.read())
+            if is_parquet:
+                return SourceFile(name, "row", arrow.parquet_records(whole))
+            whole.seek(0)
+            return SourceFile(name, "row", arrow.arrow_records(whole, is_stream=not head.startswith(arrow.ARROW_FILE)))
         for magic, what in _UNSUPPORTED_FORMATS.items():
             if head.startswith(magic):
                 raise UnreadableError(f"this is {what}: save it as CSV, JSONL or Parquet, gzipped if you like")

@@ -10,6 +10,7 @@ from rollstream.config import Config
 from rollstream.config.read import load_section
 from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError
+from rollstream.producers.sources.arrow import object_records
 from rollstream.producers.sources.files import SourceFile, naming_errors, source_files
 from rollstream.producers.sources.record import SourceRow
 from rollstream.producers.sources.row_mapper import RowMapper
@@ -64,9 +65,7 @@ class TaskReader:
         if self._rows is None:
             found: Iterable[SourceFile] = source_files(self.source, self.mapper.known)
         else:
-            found = [
-                SourceFile("the rows", "row", (SourceRow(number, row) for number, row in enumerate(self._rows, 1)))
-            ]
+            found = [SourceFile("the rows", "row", object_records(self._rows))]
         for file in found:
             with naming_errors(file):
                 for pair in self._tasks(file):
@@ -91,7 +90,7 @@ class TaskReader:
                     raise ValueError(record.problem)
                 if self._latest:
                     self._compare_readings(self._latest, file, record)
-                task = self.mapper.task(record, self.count + self.skipped, self.count)
+                task = self.mapper.task(record, self.count + self.skipped, self.count, file.folder)
                 if task.id in lines:
                     hint = "name another column in `columns.id`, or set it to false to number the rows"
                     raise ValueError(f"the id {task.id!r} is on {file.unit} {lines[task.id]} too: {hint}")
@@ -112,7 +111,7 @@ class TaskReader:
 
     def _compare_readings(self, latest: RowMapper, file: SourceFile, record: SourceRow) -> None:
         """Warn, once for the source, if a new run would make something else of a row."""
-        old, new = (_try_to_map(mapper, record) for mapper in (self.mapper, latest))
+        old, new = (_try_to_map(mapper, record, file.folder) for mapper in (self.mapper, latest))
         if isinstance(old, Task) and isinstance(new, Task):
             fields = [name for name in _COMPARED if getattr(old, name) != getattr(new, name)]
             change = f"it would differ in {', '.join(fields)}" if fields else ""
@@ -123,10 +122,11 @@ class TaskReader:
         if change:
             self._latest = None
             log.warning(
-                "%s: a new run would read this row differently (%s). This run goes on reading its files as release 0.1 "
-                "did, which began it. For a task set that it has not used yet, set `reading: 2`",
+                "%s: a new run would read this row differently (%s). This run goes on reading its files as it did when "
+                "it began. For a task set that it has not used yet, set `reading: %d`",
                 file.place(record.line),
                 change,
+                formats.TASK_READING.version,
             )
 
     def _check_names(self, owner: Task | SourceConfig) -> None:
@@ -136,9 +136,9 @@ class TaskReader:
                 raise ValueError(f"the config's `{key}` does not list {name!r:.80}: {suggest(name, listed)}")
 
 
-def _try_to_map(mapper: RowMapper, record: SourceRow) -> Task | ValueError:
+def _try_to_map(mapper: RowMapper, record: SourceRow, folder: Path) -> Task | ValueError:
     try:
-        return mapper.task(record, 0, 0)
+        return mapper.task(record, 0, 0, folder)
     except ValueError as error:
         return error
 

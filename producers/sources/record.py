@@ -19,6 +19,8 @@ class SourceRow(NamedTuple):
     """A table's row without the white space around its quoted cells, if any has some."""
     columnar: bool = False
     """Whether the file gives each nested map the keys of all the others in its column, with nulls."""
+    image_columns: tuple[tuple[str, ...], ...] = ()
+    """The columns, or the keys within them, whose type is that of an image."""
 
 
 class UnreadableError(Exception):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -23,7 +24,7 @@ from rollstream.producers.sources.columns import (
     value_at,
 )
 from rollstream.producers.sources.layouts import conversations
-from rollstream.producers.sources.layouts.images import refuse_images
+from rollstream.producers.sources.layouts.images import RowImages, image_columns, refuse_images
 from rollstream.producers.sources.layouts.known import ACCEPTED, LAYOUTS, PARTS, PROMPT, REFERENCE, RowLayout
 from rollstream.producers.sources.layouts.parts import PromptParts
 from rollstream.producers.sources.layouts.tools import parse_tools
@@ -53,7 +54,7 @@ class RowMapper:
     such as `reward` or `sampling`, or a `{placeholder}` of the template.
 
     Stored runs hold digests of their tasks, so what a `reading` makes of a row must never change. Reading 1 is that of
-    release 0.1, which has no layouts and strips every cell of a table.
+    release 0.1, which has no layouts and strips every cell of a table. Reading 2 refuses every row with an image.
     """
 
     def __init__(self, source: SourceConfig, reading: int = formats.TASK_READING.version) -> None:
@@ -62,7 +63,12 @@ class RowMapper:
         if source.template is not None and not self._placeholders:
             raise InputError(f"the template of {source.name} names no column: write {{prompt}} where the prompt goes")
         if self._is_first_reading and source.columns.tools:
-            raise InputError(f"task set {source.name} is read as in release 0.1: `columns.tools` needs `reading: 2`")
+            raise InputError(f"task set {source.name} is read as in release 0.1: `columns.tools` needs `reading: 3`")
+        self._reads_images = reading >= 3
+        if source.columns.images and not self._reads_images:
+            raise InputError(
+                f"task set {source.name} is read as when its run began: `columns.images` needs `reading: 3`"
+            )
         self._shows_prompt = source.template is None or "prompt" in self._placeholders
         defaults = DEFAULT_COLUMNS | ({} if self._is_first_reading else _SINCE_2)
         self._configured: dict[str, Any] = source.columns.model_dump(include=set(defaults))
@@ -101,10 +107,11 @@ class RowMapper:
         found = {role: [find_column(keys, name) for name in names] for role, names in candidates.items()}
         return {role: list(filter(None, paths)) for role, paths in found.items() if any(paths)}
 
-    def task(self, record: SourceRow, number: int, row: int) -> Task:
+    def task(self, record: SourceRow, number: int, row: int, folder: Path) -> Task:
         """Build the task for one row, or raise ValueError with the cause.
 
-        `number` counts all earlier rows, and is the default id. `row` counts only those that became tasks.
+        `number` counts all earlier rows, and is the default id. `row` counts only those that became tasks. The
+        relative paths of images start at `folder`.
         """
         columns, source = (self._is_first_reading and record.stripped) or record.columns, self._source
         if isinstance(columns, str) and self._configured["prompt"] is None:
@@ -115,13 +122,20 @@ class RowMapper:
         with_prompt = (p for p in fitting if any(value_at(columns, path) is not None for path in p.get("prompt", ())))
         paths = next(with_prompt, fitting[0]) if len(fitting) > 1 else fitting[0]
         found = self._find(paths, columns, record)
-        if "images" in found:
+        images = self._images(found, paths, columns, record, folder) if self._reads_images else None
+        if "images" in found and not images:
             refuse_images(found["images"])
         tools = parse_tools(found["tools"].value, columnar=record.columnar) if "tools" in found else []
         if self._configured.get("tools") and "tools" in found and not tools and parse_cell(found["tools"].value):
             raise ValueError(f"the column {found['tools'].name!r} has no schemas of tools")
 
-        messages, reference, used = self._prompt(found, paths, columns, record)
+        messages, reference, used = self._prompt(found, paths, columns, record, images)
+        data = self._data(found, paths, columns)
+        if images:
+            images.place(messages)
+            for path in images.columns:
+                data = _without(data, path)
+            used |= {f"images {n}" if n > 1 else "images": ".".join(path) for n, path in enumerate(images.columns, 1)}
         used |= {role: cell.name for role, cell in found.items() if role not in (*PARTS, "prompt", "images")}
         if not tools:
             used.pop("tools", None)
@@ -132,7 +146,7 @@ class RowMapper:
             messages=messages,
             reference=None if reference is None else as_text(reference),
             n=_parse_n(found["n"].value) if "n" in found else source.n,
-            data=self._data(found, paths, columns),
+            data=data,
             workflow=found["workflow"].value if "workflow" in found else source.workflow,
             reward=found["reward"].value if "reward" in found else source.reward,
             workflow_args=source.workflow_args | _map(found, "workflow_args"),
@@ -177,6 +191,25 @@ class RowMapper:
                 raise ValueError(f"there is no column {name!r} for the {role}; {_listing(columns)}")
         return found
 
+    def _images(
+        self, found: dict[str, Cell], paths: _Paths, columns: Mapping[Any, Any], record: SourceRow, folder: Path
+    ) -> RowImages:
+        """Load the images in a row's columns. Where the template names such a column, `found` gets their marks."""
+        images, configured = RowImages(folder), self._configured["images"]
+        if configured is None:
+            prompt = found["prompt"].path[0] if "prompt" in found else None
+            for group in image_columns(tuple(columns), record.image_columns):
+                if not images.columns:
+                    images.read_columns(columns, [path for path in group if path[0] != prompt])
+            # JSON can leave out the column of a row that has lost its image.
+            images.expected |= "images" in self.used
+        elif configured:
+            images.read_columns(columns, paths["images"][:1])
+        if images.columns:
+            for role in (role for role in found if role.startswith("{") and found[role].path in images.columns):
+                found[role] = found[role]._replace(value=images.columns[found[role].path])
+        return images
+
     def _data(self, found: Mapping[str, Cell], paths: _Paths, columns: Mapping[Any, Any]) -> dict[str, Any]:
         """Return the columns that stay in `task.data`, which include all that stay there in reading 1."""
         data = dict(columns)
@@ -188,7 +221,12 @@ class RowMapper:
         return data
 
     def _prompt(
-        self, found: Mapping[str, Cell], paths: _Paths, columns: Mapping[Any, Any], record: SourceRow
+        self,
+        found: Mapping[str, Cell],
+        paths: _Paths,
+        columns: Mapping[Any, Any],
+        record: SourceRow,
+        images: RowImages | None,
     ) -> tuple[list[Message], Any, dict[str, str]]:
         """Return a row's messages, its reference, and by role the further columns that those came from."""
         source, reference = self._source, found["reference"].value if "reference" in found else None
@@ -200,7 +238,8 @@ class RowMapper:
         elif self._is_first_reading:
             messages = conversations.as_written(found["prompt"].value)
         else:
-            messages = conversations.as_text_messages(found["prompt"].value, columnar=record.columnar)
+            texts = images.as_text if images else conversations.text_only
+            messages = conversations.as_text_messages(found["prompt"].value, texts, columnar=record.columnar)
         if len(messages) > 1 or (messages and self._shows_prompt):
             used["prompt"] = found["prompt"].name
         if not found.keys().isdisjoint(PARTS):
@@ -264,6 +303,15 @@ class RowMapper:
         if self._is_first_reading and (later := settings.keys() - _SAMPLING_IN_1):
             raise ValueError(f"sampling: unknown key {min(later)!r}")
         return settings
+
+
+def _without(columns: Any, path: ColumnPath) -> Any:
+    """Return a copy of a map without the value at `path`."""
+    if not isinstance(columns, Mapping) or path[0] not in columns:
+        return columns
+    if len(path) > 1:
+        return {**columns, path[0]: _without(columns[path[0]], path[1:])}
+    return {key: value for key, value in columns.items() if key != path[0]}
 
 
 @lru_cache(maxsize=128)

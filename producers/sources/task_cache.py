@@ -18,11 +18,12 @@ import msgspec
 from rollstream.errors import InputError
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.wire import Task, decode_task
+from rollstream.wire.sharing.arrays import for_digest
 
 _ENTRY = struct.Struct("<QI")
 """An index entry: the offset at which a row ends, and the digest of all rows up to and including it."""
 _ENTRY_PAIR = struct.Struct("<QIQI")
-_encode = msgspec.msgpack.Encoder(enc_hook=repr).encode
+_encode = msgspec.msgpack.Encoder(enc_hook=for_digest).encode
 
 
 class TaskCache(Sequence[Task]):
@@ -41,6 +42,11 @@ class TaskCache(Sequence[Task]):
     def has_ids(self) -> bool:
         """Whether the rows read so far have ids of their own, and are not just numbered."""
         return "id" in self._mapper.used
+
+    @property
+    def mean_bytes(self) -> int:
+        """The mean size of the tasks read so far."""
+        return self._end // max(1, self._count)
 
     def read_up_to(self, count: int | None) -> int:
         """Read the first `count` rows, or all rows for None, and return how many of those exist."""

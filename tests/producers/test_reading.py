@@ -97,7 +97,7 @@ async def test_a_new_run_reads_the_same_files_anew_and_keeps_that_reading(config
 async def test_the_check_before_the_start_reads_as_the_run_does(config, make_config):
     config = make_config(tasks={"path": "plots.jsonl"})
     (config.base / "plots.jsonl").write_text(FILES["plots.jsonl"].partition("\n")[2])
-    with pytest.raises(InputError, match="has an image"):
+    with pytest.raises(InputError, match="cannot read"):
         check_tasks(config)
     await begin(config)
     check_tasks(config)
@@ -128,6 +128,6 @@ async def test_a_file_that_the_release_submitted_is_not_submitted_again(config, 
 
 
 async def test_the_reading_of_a_later_release_is_refused(config):
-    await begin(config, reading=3)
-    with pytest.raises(FormatError, match=r"reading of its task files has format 3 .* upgrade"):
+    await begin(config, reading=4)
+    with pytest.raises(FormatError, match=r"reading of its task files has format 4 .* upgrade"):
         await feed(config)

@@ -1,12 +1,13 @@
 """Turns a prompt's column into messages: text, OpenAI's `role` and `content`, or ShareGPT's `from` and `value`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollstream.producers.sources.columns import parse_cell, without_nulls
 from rollstream.wire import Message
-from rollstream.wire.messages import normalize
+from rollstream.wire.media import Media
+from rollstream.wire.messages import media_of, normalize
 
 _OPENAI = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
 _SHAREGPT = re.compile(r"""\[\s*\{\s*["'](from|value)["']""")
@@ -36,8 +37,16 @@ def as_written(prompt: Any) -> list[Message]:
     return [{key: value for key, value in message.items() if value is not None} for message in prompt]
 
 
-def as_text_messages(prompt: Any, *, columnar: bool) -> list[Message]:
-    """Return a prompt as checked messages whose content is text. ShareGPT's turns are understood too.
+def text_only(messages: Sequence[Message]) -> list[str]:
+    """Check messages, and return the content of each. Raises ValueError for an image, as reading 2 does."""
+    normal = normalize(messages, lambda _: Media("image", b""))
+    if media_of(normal):
+        raise ValueError("a message has an image, which needs `reading: 3`")
+    return [message["content"] for message in normal]
+
+
+def as_text_messages(prompt: Any, texts: Callable[[list[Message]], list[str]], *, columnar: bool) -> list[Message]:
+    """Return a prompt as checked messages, whose content is the text that `texts` gives. ShareGPT's are understood too.
 
     In a `columnar` file, each tool call has the arguments of all the others, with nulls, so those are dropped.
     """
@@ -52,9 +61,9 @@ def as_text_messages(prompt: Any, *, columnar: bool) -> list[Message]:
         prompt = [_from_sharegpt(turn, index) for index, turn in enumerate(prompt, 1)]
     messages = as_written(prompt)
     # Tool calls stay in the form that the file has, which is where workflows look for them.
-    for message, normal in zip(messages, normalize(messages), strict=True):
+    for message, content in zip(messages, texts(messages), strict=True):
         if "content" in message:
-            message["content"] = normal["content"]
+            message["content"] = content
     return messages
 
 

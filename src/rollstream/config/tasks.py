@@ -31,8 +31,8 @@ class Columns(Section):
     """A column that gives each row its own number of samples."""
     tools: str | Literal[False] | None = None
     """The column with the schemas of the tools to offer the model. By default `tools`, if it holds schemas."""
-    images: Literal[False] | None = None
-    """False ignores the columns `images` and `image`. Otherwise a row that has an image there is refused."""
+    images: str | Literal[False] | None = None
+    """The column with the row's [images](tasks.md#images). By default `images`, `image` and any of an image's type."""
 
 
 class TaskSettings(Section):
@@ -84,8 +84,8 @@ class SourceConfig(TaskSettings):
     """The split of a Hugging Face data set. By default its only one, or `train`."""
     subset: str | None = None
     """The subset of a Hugging Face data set that has several, such as `main`."""
-    reading: Literal[1, 2] | None = None
-    """[How rows are read](tasks.md#runs-of-release-01): 1 is as in release 0.1. By default, as when the run began."""
+    reading: Literal[1, 2, 3] | None = None
+    """[How rows are read](tasks.md#runs-of-release-01): 1 as in release 0.1, 3 with images. By default, the run's."""
 
     @model_validator(mode="before")
     @classmethod

@@ -156,6 +156,27 @@ def media_of(messages: Sequence[Message]) -> tuple[Media, ...]:
     return tuple([part["image"] for parts in lists for part in parts if "image" in part]) if lists else ()
 
 
+def pieces_of(content: object) -> list[Any]:
+    """Return the texts and the images of a stored content, which need not be normalized. Any other part is as it is."""
+
+    def piece(part: Any) -> Any:
+        if isinstance(part, Mapping) and isinstance(part.get("image"), Media):
+            return part["image"]
+        return part["text"] if isinstance(part, Mapping) and isinstance(part.get("text"), str) else part
+
+    return list(map(piece, content)) if isinstance(content, list | tuple) else [] if content is None else [content]
+
+
+def images_in(messages: Sequence[Message]) -> list[Media]:
+    """Return the images of stored messages, which need not be normalized."""
+    return [piece for message in messages for piece in pieces_of(message.get("content")) if isinstance(piece, Media)]
+
+
+def labelled_text(content: object) -> str:
+    """Return a stored content as text for a person, in which each image is a short label with its digest."""
+    return "".join(map(str, pieces_of(content)))
+
+
 def with_media(messages: list[Message]) -> list[Message]:
     """Return messages in which each part that holds an image is normalized, and all else is as it was given.
 

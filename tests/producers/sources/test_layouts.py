@@ -301,8 +301,8 @@ def test_text_parts_work_with_a_template_a_system_prompt_and_a_last_reply(read):
     assert read([{"messages": messages}], "t.parquet")[0].prompt == "2+2?"
 
 
-@pytest.mark.parametrize("kind", ["image", "image_url", "input_audio", "video"])
-def test_a_part_that_is_not_text_is_refused_with_its_row(read, kind):
+@pytest.mark.parametrize("kind", ["input_audio", "video"])
+def test_a_part_that_is_neither_text_nor_an_image_is_refused_with_its_row(read, kind):
     rows = [{"messages": [{"role": "user", "content": parts("x") + more}]} for more in ([], [{"type": kind}])]
     with pytest.raises(InputError, match=f"row 2: message 1 has a content part of type '{kind}'"):
         read(rows, "t.parquet")
@@ -317,9 +317,9 @@ def test_a_part_that_is_not_text_is_refused_with_its_row(read, kind):
         ("Image", "localhost:5000/env@sha256:ab", "https://example.com/1"),
     ],
 )
-def test_a_row_with_an_image_is_refused_until_the_column_is_ignored(read, column, blank, image):
+def test_a_row_with_a_bad_image_is_refused_until_the_column_is_ignored(read, column, blank, image):
     rows = [{"prompt": "x", column: value} for value in (blank, image)]
-    with pytest.raises(InputError, match=f"row 2: the column '{column}' has an image.*`columns.images` to false"):
+    with pytest.raises(InputError, match=f"row 2: the column '{column}': .*`columns.images` .* is false"):
         read(rows, "t.parquet")
     assert [task.data for task in read(rows, "t.parquet", columns={"images": False})] == [
         {column: blank},

@@ -74,6 +74,16 @@ def pack_inline(value: Any) -> Any:
     return Ext(code + _SHAPED, np.array([value.ndim, *value.shape], "<u4").tobytes() + value.tobytes())
 
 
+def as_json(value: Array | Media) -> Any:
+    """Return what JSON has for a decoded value that it lacks. This is the encoder's hook."""
+    return value.data_url if isinstance(value, Media) else value.tolist()
+
+
+def for_digest(value: object) -> str:
+    """Return what stands in a digest for a value that MessagePack lacks. An image counts by its content."""
+    return value.digest if isinstance(value, Media) else repr(value)
+
+
 def _as_media(value: Any) -> Media:
     return value if isinstance(value, Media) else image(value)
 
