@@ -132,7 +132,7 @@ class _Episode:
         CURRENT_SCOPE.set(Scope(journal, key))
         try:
             sampling = self._ctx._attempt.sampling
-            answer, turn = await complete(openai_chat.read_request(request), self._recorder, sampling)
+            answer, turn = await complete(await openai_chat.read_request(request), self._recorder, sampling)
         except RollstreamError as error:
             answer, turn = openai_chat.error_response(502, "engine_error", describe(error)), None
         if turn:

@@ -288,7 +288,7 @@ async def test_bad_requests_are_named_and_leave_the_sample_usable(gateway, serve
         ("/v1/embeddings", {}, 404, "/v1/embeddings"),
         ("/samples/abc/reward", {"reward": 1}, 404, "no such sample"),
         (chat, {"messages": []}, 400, "length >= 1"),
-        (chat, {"messages": picture}, 400, "only text"),
+        (chat, {"messages": picture}, 400, "holds no image"),
         (chat, {"messages": [{"role": "user", "content": "\ud800 alone"}]}, 400, "surrogate"),
         (chat, {"messages": QUESTION, "n": 2}, 400, "n must be 1"),
         (chat, {"messages": QUESTION, "functions": [{"name": "add"}]}, 400, "use `tools`"),

@@ -16,11 +16,14 @@ from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, error_resp
 from rollstream.store.episodes.agent_sessions import AgentVerdict, SampleGoneError
 from rollstream.util.aio import cancel
 from rollstream.wire.limits import MAX_TASK_BYTES
+from rollstream.wire.sharing.arrays import as_json
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 KEEP_ALIVE = 5.0
 """Seconds between the comments that keep a streamed response open while it waits."""
+MAX_BODY_BYTES = 2 * MAX_TASK_BYTES
+"""The limit of a request. It has room for the largest task, whose images grow by a third in base 64."""
 _SAMPLE_GONE_ERRORS = {
     "unknown": (404, "there is no such sample"),
     "finished": (409, "this sample has been finished"),
@@ -44,7 +47,7 @@ class Routes:
         self._model = config.engine.model or config.engine.kind
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=MAX_TASK_BYTES)
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         sample = "/samples/{id:[0-9a-f]+}"
         app.add_routes(
             [
@@ -66,6 +69,9 @@ class Routes:
             if request.path != "/health":
                 self._authorize(request)
             return await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            why = f"a request may take {MAX_BODY_BYTES:,} bytes, with all its images in base 64: send smaller ones"
+            return _respond(error_response(413, "invalid_request", why))
         except web.HTTPClientError as error:
             return _respond(
                 error_response(error.status, "invalid_request", f"{request.method} {request.path}: {error.text}")
@@ -107,7 +113,7 @@ class Routes:
             "sample": opened.sample,
             "task": {
                 "id": task.id,
-                "messages": task.messages,
+                "messages": openai_chat.with_image_urls(task.messages),
                 "reference": task.reference,
                 "data": task.data,
                 "tools": task.tools,
@@ -126,7 +132,7 @@ class Routes:
             raise InputError(
                 "POST /samples first; then use its base_url, or send its id as the header Rollstream-Sample"
             )
-        chat = openai_chat.read_request(body)
+        chat = await openai_chat.read_request(body)
         # The official clients count their retries here. A retry must get the recorded reply, not a second one.
         repeat = headers.get("X-Stainless-Retry-Count", "0") != "0"
         answering = asyncio.create_task(self._samples.call(sample_id, body, headers.get("Idempotency-Key"), repeat))
@@ -179,5 +185,5 @@ def _refusal_of(error: RollstreamError) -> HttpAnswer:
 def _respond(answer: HttpAnswer) -> web.Response:
     # By default OpenAI's clients retry 409 and 502 too, and would get the same answer.
     headers = {"Retry-After": "1"} if answer.status == 503 else {"X-Should-Retry": "false"}
-    body = msgspec.json.Encoder(enc_hook=lambda array: array.tolist()).encode(answer.body)
+    body = msgspec.json.encode(answer.body, enc_hook=as_json)
     return web.Response(status=answer.status, body=body, content_type="application/json", headers=headers)

@@ -1,9 +1,11 @@
 """Requests and responses of OpenAI's chat completions API, for both the gateway and `ctx.openai()`."""
 
+import asyncio
 import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,7 +13,8 @@ import msgspec
 from rollstream.errors import InputError
 from rollstream.rendering.tool_calls import ToolCall, Tools
 from rollstream.wire import Message
-from rollstream.wire.messages import normalize
+from rollstream.wire.media import Media
+from rollstream.wire.messages import images_in, normalize, pieces_of
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Json = dict[str, Any]
@@ -81,7 +84,7 @@ class _ResponseFormat(msgspec.Struct):
             raise ValueError("response_format has no `json_schema.schema`")
 
 
-class ChatRequest(msgspec.Struct):
+class ChatRequest(msgspec.Struct, dict=True):
     """The supported fields of a chat completion request.
 
     Other fields are ignored. Among them are temperature, top_p and seed, since the run sets the distribution.
@@ -111,11 +114,10 @@ class ChatRequest(msgspec.Struct):
             raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
         if self.schema and self.tools and self.tool_choice != "none":
             raise ValueError("response_format would leave the model no way to call the tools: set tool_choice to none")
-        _ = self.conversation
 
-    @property
+    @cached_property
     def conversation(self) -> tuple[list[Message], Tools]:
-        """The request's messages and tools."""
+        """The request's messages and tools. Its images must be data URLs: no file is opened, and nothing fetched."""
         tools = [{"type": "function", "function": tool.function} for tool in self.tools or ()]
         return normalize([_message(message) for message in self.messages]), tools or None
 
@@ -141,7 +143,7 @@ class HttpAnswer(msgspec.Struct):
     body: Json
 
 
-def read_request(body: bytes) -> ChatRequest:
+async def read_request(body: bytes) -> ChatRequest:
     """Parse a request's body, and raise InputError if it is malformed or asks for something unsupported."""
     try:
         request = msgspec.json.decode(body, type=ChatRequest)
@@ -149,6 +151,10 @@ def read_request(body: bytes) -> ChatRequest:
         for name, instead in _REFUSED_FIELDS.items():
             if name in fields and msgspec.json.decode(fields[name]):
                 raise ValueError(f"`{name}` is not supported: use {instead}")
+        # Only parts can hold an image, which has to be decoded to be checked.
+        if any(isinstance(message.content, list) for message in request.messages):
+            await asyncio.to_thread(lambda: request.conversation)
+        _ = request.conversation
         return request
     except (ValueError, RecursionError) as error:
         raise InputError(f"bad chat completion request: {error}") from None
@@ -172,6 +178,17 @@ def _message(given: _Message) -> Message:
     if given.tool_calls:
         message["tool_calls"] = msgspec.to_builtins(given.tool_calls)
     return message
+
+
+def with_image_urls(messages: Sequence[Message]) -> list[Message]:
+    """Return a task's messages with each image as the part that a client sends."""
+
+    def part(piece: Any) -> Any:
+        if isinstance(piece, Media):
+            return {"type": "image_url", "image_url": {"url": piece.data_url}}
+        return {"type": "text", "text": piece} if isinstance(piece, str) else piece
+
+    return [m | {"content": list(map(part, pieces_of(m["content"])))} if images_in([m]) else m for m in messages]
 
 
 def response(

@@ -83,7 +83,7 @@ class Recording:
         if http.url.path != "/v1/chat/completions":
             return _http.Response(404, json=openai_chat.error_response(404, "not_found", "only chat completions").body)
         try:
-            request = openai_chat.read_request(http.content)
+            request = await openai_chat.read_request(http.content)
         except InputError as error:
             return _http.Response(400, json=openai_chat.error_response(400, "invalid_request", str(error)).body)
         answer, turn = await complete(request, self._recorder, self._sampling)
