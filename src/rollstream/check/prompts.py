@@ -14,12 +14,16 @@ from rollstream.check.task_sets import TaskSet, bare_answers, is_plain, question
 from rollstream.check.templates import NoTokenizerError, Schemas, configured_round_trips, renderer_of, round_trip
 from rollstream.config import Config
 from rollstream.errors import InputError, PermanentError
+from rollstream.rendering.conversation import Conversation, checked
 from rollstream.rendering.renderer import Renderer
 from rollstream.rewards.references import text_of
 from rollstream.wire import Task
+from rollstream.wire.messages import images_in
 
 _LONGEST = 100
 """How many of a set's longest prompts are measured first, so that a sample misses no prompt that is too long."""
+_CHARACTERS_PER_IMAGE = 4000
+"""The length of text that an image is taken for in choosing those."""
 _MODEL_OPTIONS = ("revision", "trust_remote_code")
 _MAX_MEASURED = 10_000
 _ROUND_TRIP_SECONDS = 1.0
@@ -69,6 +73,10 @@ def _max_length(config: Config) -> int | None:
     return None
 
 
+def _rough_length(task: Task) -> int:
+    return sum(map(len, map(text_of, task.messages))) + _CHARACTERS_PER_IMAGE * len(images_in(task.messages))
+
+
 class _PromptChecker:
     def __init__(self, config: Config, renderer: Renderer, schemas: Schemas) -> None:
         self._config, self._renderer, self._schemas = config, renderer, schemas
@@ -107,31 +115,46 @@ class _PromptChecker:
         yield from islice(distinct.values(), _MAX_SHOWN)
 
     def prompts(self, taskset: TaskSet, seconds: float) -> Iterator[Finding]:
-        longest = heapq.nlargest(_LONGEST, taskset.tasks, key=lambda task: sum(map(len, map(text_of, task.messages))))
+        longest = heapq.nlargest(_LONGEST, taskset.tasks, key=_rough_length)
+        if any(images_in(task.messages) for task in longest):
+            # Loading the processor would use up the time for the prompts. Each of them reports a failure.
+            with suppress(InputError):
+                _ = self._renderer.images.probe
         ordered = {id(task): task for task in (taskset.tasks[0], *longest, *taskset.shuffled[:_MAX_MEASURED])}
         measured: list[_Measured] = []
         refused: list[tuple[Task, str]] = []
         for task in within(seconds, (task for task in ordered.values() if task.messages)):
             try:
-                text = self._renderer.render(task.messages, self._tools(task) or None, task.chat_template_kwargs)
+                text, length = self._render(task)
             except PermanentError as error:
                 refused.append((task, str(error)))
                 continue
             max_tokens = task.sampling.get("max_tokens", self._config.sampling.max_tokens)
-            measured.append(_Measured(task, len(self._renderer.tokenizer.encode(text)), max_tokens))
+            measured.append(_Measured(task, length, max_tokens))
             if len(measured) == 1:
                 how = "the model sees" if is_plain(self._config, task) else "a workflow that sends it unchanged shows"
-                message = f"{how} task {task.id!r} as these {measured[0].length:,} tokens"
+                message = f"{how} task {task.id!r} as these {length:,} tokens"
+                message += ", with each image's placeholder expanded" * bool(images_in(task.messages))
                 yield Finding("ok", "prompt", taskset.subject, message).at(task, text)
         examined = len(measured) + len(refused)
         for task, reason, count in by_cause(one for one in refused if one[1] not in self._broken):
             message = f"{taskset.some(count, examined)} cannot be rendered"
             remedy = "Mend those rows, or set `engine.chat_template`."
+            if images_in(task.messages):
+                remedy += " Images need a vision model. If the questions need none, set `columns.images: false`."
             yield self._certain_if_plain(task, "unrendered", taskset, message).at(task, reason, remedy, count)
         if measured:
             yield from self._lengths(taskset, measured, examined)
             yield from self._special_tokens(taskset)
             yield from self._long_answers(taskset, measured[-_ROWS_SEARCHED:])
+
+    def _render(self, task: Task) -> tuple[str, int]:
+        """Return a task's prompt, and its length with the tokens that its images expand to."""
+        renderer, settings = self._renderer, (self._tools(task) or None, task.chat_template_kwargs)
+        text = renderer.render(task.messages, *settings)
+        if images_in(task.messages):
+            return text, len(renderer.prompt(Conversation(checked(task.messages), *settings)).ids)
+        return text, len(renderer.tokenizer.encode(text))
 
     def _certain_if_plain(self, task: Task, kind: str, taskset: TaskSet, message: str) -> Finding:
         """Return an error, or a warning if the task has a workflow that may never send its messages as they are."""

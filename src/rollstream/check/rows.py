@@ -10,6 +10,7 @@ from rollstream.producers.sources.columns import column_of, parse_cell
 from rollstream.rewards.references import text_of
 from rollstream.util.formatting import counted
 from rollstream.wire import Task
+from rollstream.wire.messages import labelled_text
 
 _PART_OF_QUESTION = re.compile(
     r"(?i)body|contexts?|passages?|paragraphs?|article|story|documents?|table|premise|hypothesis|sentence[ _]?\d?"
@@ -43,7 +44,7 @@ def _duplicates(config: Config, taskset: TaskSet) -> Iterator[Finding]:
     firsts: dict[tuple[str, str], Task] = {}
     repeats: list[tuple[Task, Task]] = []
     for task in taskset.tasks:
-        system = "".join(text_of(message) for message in task.messages if message["role"] == "system")
+        system = "".join(labelled_text(m.get("content")) for m in task.messages if m["role"] == "system")
         if (first := firsts.setdefault((system, identity_of(config, task)), task)) is not task:
             repeats.append((first, task))
     if not repeats:

@@ -15,8 +15,9 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start
 from rollstream.rewards.final_answer import final_answer
-from rollstream.rewards.references import accepted_answers, text_of
+from rollstream.rewards.references import accepted_answers
 from rollstream.wire import Kind, Task, decode_task
+from rollstream.wire.messages import labelled_text
 
 T = TypeVar("T")
 
@@ -88,8 +89,8 @@ def is_plain(config: Config, task: Task) -> bool:
 
 
 def question_of(task: Task) -> str:
-    """Return the text of all of a task's messages but the system prompt."""
-    return "\n".join(text_of(message) for message in task.messages if message["role"] != "system")
+    """Return the text of all of a task's messages but the system prompt. Each image is a label with its digest."""
+    return "\n".join(labelled_text(message.get("content")) for message in task.messages if message["role"] != "system")
 
 
 def bare_answers(task: Task) -> list[str]:

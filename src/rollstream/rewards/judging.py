@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
-from rollstream.errors import PermanentError, RollstreamError
+from rollstream.errors import ContextFullError, PermanentError, RollstreamError
 from rollstream.rewards.references import questions_of
 from rollstream.rewards.thoughts import content_of
 from rollstream.wire import Experience, Task
+from rollstream.wire.media import Media
+from rollstream.wire.messages import join_pieces, pieces_of
 
 PROMPT = """Grade the response to this question.
 
@@ -39,6 +41,7 @@ async def judge(
     scale: float = 10,
     max_tokens: int = 512,
     temperature: float = 0,
+    images: bool = True,
 ) -> float:
     """Ask an auxiliary model to grade the response, and return the last `Score: N` of its reply divided by `scale`.
 
@@ -53,6 +56,8 @@ async def judge(
         scale: The highest score.
         max_tokens: The most tokens in the judge's reply.
         temperature: The judge's sampling temperature.
+        images: Whether `{question}` shows the judge the task's images, which takes a vision model. False is for a judge
+            that can grade by the reference alone. It never gets an image that a tool returned.
 
     Raises:
         RollstreamError: The reply has no score from 0 to `scale`. That is never taken for a 0.
@@ -61,17 +66,32 @@ async def judge(
         raise PermanentError("the judge's prompt has no {response}")
     if not (content := content_of(response, experience)).strip():
         return 0.0
-    fields = {
-        "question": "\n\n".join(questions_of(task)),
-        "reference": "(none)" if task.reference is None else task.reference,
-        "response": content,
-        "scale": f"{scale:g}",
+    fields: dict[str, list[str | Media]] = {
+        "{question}": _question(task) if images else ["\n\n".join(questions_of(task))],
+        "{reference}": ["(none)" if task.reference is None else task.reference],
+        "{response}": [content],
+        "{scale}": [f"{scale:g}"],
     }
     # The fields are filled in one pass, so that other braces in the prompt or in the values stay text.
-    text = re.sub(r"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), prompt)
-    messages = [{"role": "user", "content": text}]
-    reply = await models[model].reply(messages, max_tokens=max_tokens, temperature=temperature)
+    asked = join_pieces([piece for text in re.split(r"(\{\w+\})", prompt) for piece in fields.get(text, [text])])
+    messages = [{"role": "user", "content": asked}]
+    try:
+        reply = await models[model].reply(messages, max_tokens=max_tokens, temperature=temperature)
+    except PermanentError as error:
+        if isinstance(asked, str) or isinstance(error, ContextFullError):
+            raise
+        raise PermanentError(f"{error}. To judge without the task's images, give the reward `images: false`") from None
     scores = _SCORE.findall(content_of(reply))
     if not scores or not 0 <= float(scores[-1]) <= scale:
         raise RollstreamError(f"the judge gave no `Score: N` from 0 to {scale:g}; its reply ends {reply[-200:]!r}")
     return float(scores[-1]) / scale
+
+
+def _question(task: Task) -> list[str | Media]:
+    """Return the texts and the images of the task's user messages, and the images of its other messages."""
+    pieces: list[str | Media] = []
+    for message in task.messages:
+        kinds = (str, Media) if message.get("role") == "user" else (Media,)
+        if own := [piece for piece in pieces_of(message.get("content")) if isinstance(piece, kinds)]:
+            pieces += ["\n\n", *own]
+    return pieces[1:]

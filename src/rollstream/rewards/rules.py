@@ -95,6 +95,7 @@ class _JudgeRules(Rules):
     scale: float = Field(10, gt=0)
     max_tokens: int = Field(512, ge=1)
     temperature: float = Field(0, ge=0)
+    images: bool = True
 
     def check_settings(self, config: Config, max_tokens: int | None) -> None:
         if not config.models:

@@ -18,6 +18,7 @@ from rollstream.util.formatting import counted, one_line
 from rollstream.util.logs import redact
 from rollstream.wire import Group, decode_group
 from rollstream.wire.journal import Outcome
+from rollstream.wire.messages import labelled_text
 
 Row = tuple[str, str]
 
@@ -75,7 +76,7 @@ async def _best_early_offset(history: History) -> int:
 def _example(group: Group) -> list[Row]:
     """Return rows that show a group's prompt and its best reply, which among equals is one that finished."""
     best = max(group.experiences, key=lambda experience: (experience.reward or 0, experience.finish_reason == "stop"))
-    prompt = str(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
+    prompt = labelled_text(group.task.messages[-1].get("content")) if group.task.messages else group.task_id
     answer = one_line(best.response) or f"({counted(len(best.response_ids), 'token')})"
     reward = "" if best.reward is None else f"  (reward {best.reward:g})"
     return [("Sample", one_line(prompt)), ("", f"-> {answer}{reward}")]

@@ -29,6 +29,7 @@ from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.runners.executor import Executor
 from rollstream.stack.actors import build
 from rollstream.util import user_code
+from rollstream.util.formatting import with_runs_counted
 from rollstream.util.logs import printable
 from rollstream.util.seeds import derive
 from rollstream.wire import Experience, Group, Task, decode_group, encode_group
@@ -147,6 +148,7 @@ def _format_experience(task: Task, experience: Experience, tokenizer: Tokenizer)
     for is_trained, run in groupby(trained):
         end = start + len(list(run))
         text = tokenizer.decode(tokens[start:end], special=True)
+        text = with_runs_counted(text) if experience.media and not is_trained else text
         lines.append(f"  {'trained' if is_trained else 'masked':<8}{end - start:>5} tokens  {text!r}")
         start = end
     return "\n".join([*lines, *(f"  {name} = {value:g}" for name, value in experience.metrics.items())])

@@ -15,6 +15,7 @@ from rollstream.producers.sources.reader import TaskReader
 from rollstream.util.formatting import counted
 from rollstream.util.logs import for_stdout
 from rollstream.wire import Task
+from rollstream.wire.messages import labelled_text
 
 _TASKS_SHOWN = 3
 
@@ -56,7 +57,7 @@ def _describe(reader: TaskReader) -> None:
 
 
 def _show(task: Task) -> list[str]:
-    rows = [(str(message["role"]), message.get("content")) for message in task.messages]
+    rows: list[tuple[str, object]] = [(str(m["role"]), labelled_text(m.get("content"))) for m in task.messages]
     rows += [("tools", [tool["function"]["name"] for tool in task.tools])] * bool(task.tools)
     rows += [("reference", task.reference)] + [("data", task.data)] * bool(task.data)
     shown = (f"  {label:<11}{value!r:.300}" for label, value in rows)
