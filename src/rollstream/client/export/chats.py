@@ -12,6 +12,7 @@ from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.wire import Experience, Group, Message
 from rollstream.wire.experience import peek_messages
+from rollstream.wire.sharing.arrays import for_digest
 
 
 def messages_of(group: Group, turn: Experience) -> list[Message]:
@@ -75,7 +76,7 @@ def _by_prompt(group: Group) -> list[list[ScoredChat]]:
             reward = turn.reward if len(chats) > 1 and turn.reward is not None else reward_of(sample)
             if reward is not None and math.isfinite(reward):
                 opening = list(takewhile(lambda message: message["role"] != "assistant", messages))
-                key = msgspec.msgpack.encode(opening, order="deterministic")
+                key = msgspec.msgpack.encode(opening, order="deterministic", enc_hook=for_digest)
                 found.setdefault(key, []).append(ScoredChat(messages, reward))
     return list(found.values())
 

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,21 @@ import msgspec
 import numpy as np
 
 from rollstream.client.export.chats import conversations, messages_of, pairs_of
+from rollstream.client.export.columns import TOKEN_FIELDS, ExportColumns
 from rollstream.client.export.groups import GroupSource, Omissions
+from rollstream.client.export.images import IMAGE_COLUMNS, save_beside, without_images
 from rollstream.client.export.steps import StepRanges
 from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.store.log.history import History
 from rollstream.util.files import atomic
 from rollstream.wire import Experience, Group
+from rollstream.wire.messages import images_in
+from rollstream.wire.sharing.arrays import as_json, for_digest
 
 Row = dict[str, Any]
 
-_encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
+_encode = msgspec.json.Encoder(enc_hook=as_json).encode
 
 
 @dataclass(frozen=True)
@@ -57,23 +63,26 @@ async def export(history: History, end: int, path: Path, selection: Selection, o
     count, omitted = 0, omitted or Omissions()
     source = GroupSource(history, end, omitted, evals=selection.evals, steps=selection.steps)
     await source.read_steps()
+    columns, types = ExportColumns(chat=selection.chat, pairs=selection.pairs), None
+    if suffix == ".parquet":
+        from rollstream.client.export.parquet import SourceColumns, Writer
+
+        types = SourceColumns()
     try:
         with atomic(path) as file:
-            if suffix == ".jsonl":
-                async for rows in _rows(source, selection, omitted):
-                    count += len(rows)
-                    file.writelines(_encode(row) + b"\n" for row in rows)
-                return count
-            from rollstream.client.export.parquet import SourceColumns, Writer
-
-            # Parquet needs its schema before any row, and even the last group may add a column, so read twice.
-            columns = SourceColumns()
+            # Even the last group may add a column, or an image that changes the form of all messages, so read twice.
             async for page in source.pages():
-                columns.add([_source_columns(group, selection) for group, _ in page])
-            with Writer(file, _own_columns(selection), columns) as writer:
-                async for rows in _rows(source, selection, omitted):
+                for group, _ in page:
+                    columns.add(group)
+                if types:
+                    types.add([group.task.data for group, _ in page])
+            with Writer(file, columns, types) if types else nullcontext() as writer:
+                async for rows in _rows(source, selection, columns, omitted):
                     count += len(rows)
-                    writer.write(rows)
+                    if writer:
+                        writer.write(rows)
+                    else:
+                        file.writelines(_json_line(row, columns, path) for row in rows)
     except OSError as error:
         if isinstance(error, ConnectionError):
             raise
@@ -81,21 +90,27 @@ async def export(history: History, end: int, path: Path, selection: Selection, o
     return count
 
 
-async def _rows(source: GroupSource, selection: Selection, omitted: Omissions) -> AsyncIterator[list[Row]]:
+def _json_line(row: Row, columns: ExportColumns, path: Path) -> bytes:
+    return _encode(row | {name: [save_beside(path, one) for one in row[name]] for name in columns.images}) + b"\n"
+
+
+async def _rows(
+    source: GroupSource, selection: Selection, columns: ExportColumns, omitted: Omissions
+) -> AsyncIterator[list[Row]]:
     seen: set[bytes] = set()
 
     def own_rows(group: Group) -> Iterator[Row]:
         if selection.pairs:
             return _pair_rows(group, selection, seen, omitted)
-        to_rows = _chat_rows if selection.chat else _token_rows
+        to_rows = _chat_rows if selection.chat else partial(_token_rows, columns=columns)
         return (row for sample in _select_samples(group, selection, seen) for row in to_rows(group, sample))
 
     async for page in source.pages():
         yield [
             {"batch_id": group.batch_id, "task_id": group.task_id, "taskset": group.task.taskset, "step": step}
-            | row
+            | _with_image_columns(row, columns)
             | {"reference": group.task.reference}
-            | _source_columns(group, selection)
+            | {columns.source_name(name): value for name, value in group.task.data.items()}
             for group, step in page
             for row in own_rows(group)
         ]
@@ -114,7 +129,10 @@ def _select_samples(group: Group, selection: Selection, seen: set[bytes]) -> Ite
     for sample in samples:
         if selection.unique:
             # Chats are compared as text, since different tokens can spell the same conversation.
-            content = [messages_of(group, turn) if selection.chat else turn.tokens.tobytes() for turn in sample]
+            # Images of one size have the same tokens.
+            content = [
+                messages_of(group, turn) if selection.chat else (turn.tokens.tobytes(), turn.media) for turn in sample
+            ]
             if not _is_new(content, seen):
                 continue
         yield sample
@@ -125,49 +143,29 @@ def _select_samples(group: Group, selection: Selection, seen: set[bytes]) -> Ite
 def _is_new(content: object, seen: set[bytes]) -> bool:
     """Return whether `seen` lacks the digest of some content, and add it."""
     before = len(seen)
-    seen.add(hashlib.blake2b(msgspec.msgpack.encode(content), digest_size=12).digest())
+    seen.add(hashlib.blake2b(msgspec.msgpack.encode(content, enc_hook=for_digest), digest_size=12).digest())
     return len(seen) > before
 
 
-_GROUP = ("batch_id", "task_id", "taskset", "step")
-_KEYS = (*_GROUP, "sample", "turn")
-_ARRAYS = ("tokens", "prompt_length", "logprobs", "action_mask", "versions", "constrained")
-_TOKEN_COLUMNS = (
-    *_KEYS,
-    *_ARRAYS,
-    "reward",
-    "advantage",
-    "finish_reason",
-    "prompt",
-    "response",
-    "metrics",
-    "reference",
-)
-_CHAT_COLUMNS = (*_KEYS, "messages", "reward", "finish_reason", "reference")
-_PAIR_COLUMNS = (*_GROUP, "prompt", "chosen", "rejected", "chosen_reward", "rejected_reward", "reference")
-_MISREAD_IN_PAIRS = ("messages", "completion", "label", "image", "images")
-"""The columns from which TRL would take a file of pairs for another kind of data set."""
+def _with_image_columns(row: Row, columns: ExportColumns) -> Row:
+    """Move the images of a row's messages into their own columns, in place."""
+    for name in columns.chats if columns.images else ():
+        row[name], row[IMAGE_COLUMNS[name]] = without_images(row[name])
+    return row
 
 
-def _own_columns(selection: Selection) -> tuple[str, ...]:
-    """Return the columns that rollstream itself writes."""
-    return _PAIR_COLUMNS if selection.pairs else _CHAT_COLUMNS if selection.chat else _TOKEN_COLUMNS
-
-
-def _source_columns(group: Group, selection: Selection) -> Row:
-    """Return the task's other columns from its file, with `source_` before any name that is taken."""
-    taken = _own_columns(selection) + (_MISREAD_IN_PAIRS if selection.pairs else ())
-    return {f"source_{name}" if name in taken else name: value for name, value in group.task.data.items()}
-
-
-def _token_rows(group: Group, sample: list[Experience]) -> Iterator[Row]:
+def _token_rows(group: Group, sample: list[Experience], columns: ExportColumns) -> Iterator[Row]:
     task = group.task
-    prompt = task.prompt if task.prompt is not None else _encode(task.messages).decode()
+    messages = without_images(task.messages)[0] if images_in(task.messages) else task.messages
+    prompt = task.prompt if task.prompt is not None else _encode(messages).decode()
+    fields = ("sample", "turn", *TOKEN_FIELDS, "reward", "advantage", "finish_reason")
     for turn in sample:
         yield (
-            {name: getattr(turn, name) for name in ("sample", "turn", *_ARRAYS, "reward", "advantage", "finish_reason")}
-            | {"prompt": prompt, "response": turn.response}
-            | {"metrics": _encode(turn.metrics).decode()}
+            {name: getattr(turn, name) for name in fields}
+            | {"prompt": prompt, "response": turn.response, "metrics": _encode(turn.metrics).decode()}
+            | dict.fromkeys(columns.images, turn.media)
+            | dict.fromkeys(columns.arrays)
+            | dict(columns.arrays_of(turn))
         )
 
 

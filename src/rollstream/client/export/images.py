@@ -1,0 +1,42 @@
+"""Lays out an export's images as TRL and `datasets` read them: bare parts in the messages, and a column of files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rollstream.util.files import atomic
+from rollstream.wire import Message
+from rollstream.wire.media import Media
+from rollstream.wire.messages import pieces_of
+
+IMAGE_COLUMNS = {"messages": "images", "prompt": "images", "chosen": "chosen_images", "rejected": "rejected_images"}
+"""The column that has the images of each column of messages."""
+
+
+def without_images(messages: Sequence[Message]) -> tuple[list[Message], list[Media]]:
+    """Return messages with a bare part for each image, and those images.
+
+    Every content becomes a list of parts, since a column has one type.
+    """
+    images: list[Media] = []
+
+    def part(piece: Any) -> Any:
+        if isinstance(piece, Media):
+            images.append(piece)
+            return {"type": "image"}
+        return {"type": "text", "text": piece} if isinstance(piece, str) else piece
+
+    return [message | {"content": list(map(part, pieces_of(message.get("content"))))} for message in messages], images
+
+
+def file_name(media: Media) -> str:
+    return f"{media.digest}.{media.mime_type.removeprefix('image/')}"
+
+
+def save_beside(export: Path, media: Media) -> str:
+    """Write an image into the folder beside a JSONL file, unless it is there. Returns its path from that file."""
+    folder = export.with_suffix(".images")
+    if not (path := folder / file_name(media)).exists():
+        with atomic(path) as file:
+            file.write(media.data)
+    return f"{folder.name}/{path.name}"
