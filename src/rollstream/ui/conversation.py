@@ -10,17 +10,25 @@ from rollstream.rendering.formats.registry import THOUGHT_MARKERS
 from rollstream.ui.index.search_terms import calls_of, text_of
 from rollstream.wire import Experience, Message, Task
 from rollstream.wire.experience import peek_messages
+from rollstream.wire.media import Media
+from rollstream.wire.messages import pieces_of
 
 ShownMessage = dict[str, Any]
 
 
 def shown_message(message: Message) -> ShownMessage:
-    """Return a message as text: its `role` and `content`, and any `reasoning`, `calls` and `call_id`."""
+    """Return a message as text: its `role` and `content`, and any `reasoning`, `calls` and `call_id`.
+
+    If it has images, `parts` has their digests among its texts.
+    """
+    pieces = pieces_of(message.get("content"))
     role, content = str(message.get("role")), text_of(message.get("content"))
     reasoning = text_of(message.get("reasoning_content"))
     if role == "assistant" and not reasoning:
         reasoning, content = _split_thought(content)
     extras = {
+        "parts": any(isinstance(piece, Media) for piece in pieces)
+        and [{"image": piece.digest} if isinstance(piece, Media) else text_of(piece) for piece in pieces],
         "reasoning": reasoning,
         "calls": [{name: text_of(value) for name, value in call.items()} for call in calls_of(message)],
         "call_id": text_of(message.get("tool_call_id")),

@@ -1,5 +1,6 @@
 """Describes one group for the page: each experience as a conversation, and token by token."""
 
+import io
 from functools import cache
 from itertools import takewhile
 from typing import Any
@@ -8,12 +9,17 @@ import numpy as np
 
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.ui.conversation import ShownMessage, conversation, shown_message, turns
+from rollstream.util.formatting import with_runs_counted
 from rollstream.wire import Experience, Group, Ids
+from rollstream.wire.experience import peek_messages
+from rollstream.wire.media import Media
+from rollstream.wire.messages import images_in
 
 _MAX_TOKENS_PER_CHARACTER = 4
 _TOKENS_PER_PAGE = 40_000
 _EXPERIENCES_PER_PAGE = 64
 _COMPARED_CHARACTERS = 12
+_BROWSERS_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif", "image/bmp")
 
 
 def group_detail(group: Group, tokenizer: Tokenizer | None, skip: int | None = None) -> dict[str, Any]:
@@ -39,6 +45,7 @@ def _experience(
     experience: Experience, prompt: list[ShownMessage], messages: list[ShownMessage], tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, messages, strict=False)))
+    text = tokenizer.decode(experience.prompt_ids, special=True) if tokenizer else None
     return {
         "sample": experience.sample,
         "turn": experience.turn,
@@ -51,13 +58,29 @@ def _experience(
         "conversation": messages[shared:] if shared == len(prompt) else messages,
         "turns": turns(experience, messages),
         "prompt_length": experience.prompt_length,
-        "prompt": tokenizer.decode(experience.prompt_ids, special=True) if tokenizer else None,
+        "prompt": with_runs_counted(text) if text and experience.media else text,
+        "images": [one.digest for one in experience.media],
         "ids": experience.response_ids.tolist(),
         "pieces": pieces(tokenizer, experience.tokens, experience.prompt_length) if tokenizer else None,
         "logprobs": experience.logprobs.tolist(),
         "mask": experience.action_mask.tolist(),
         "versions": experience.versions.tolist(),
     }
+
+
+def images_of(group: Group) -> dict[str, Media]:
+    """Return every image that a group's description can name, by digest."""
+    messages = [*group.task.messages, *(message for one in group.experiences for message in peek_messages(one))]
+    found = [*images_in(messages), *(media for one in group.experiences for media in one.media)]
+    return {media.digest: media for media in set(found)}
+
+
+def for_browser(media: Media) -> tuple[bytes, str]:
+    """Return an image's file and its type, which is found from its content. One that browsers lack becomes a PNG."""
+    if (kind := media.mime_type) in _BROWSERS_TYPES:
+        return media.data, kind
+    media.to_pil().save(file := io.BytesIO(), "PNG")
+    return file.getvalue(), "image/png"
 
 
 def fits(tokenizer: Tokenizer, group: Group) -> bool:

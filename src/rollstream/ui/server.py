@@ -23,9 +23,10 @@ Query = TypeVar("Query", bound=msgspec.Struct)
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     # The page builds no markup from data. If it ever did, this policy would keep that from running or fetching.
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
@@ -97,6 +98,12 @@ def _routes(view: View) -> web.RouteTableDef:
     async def outcome(request: web.Request) -> web.Response:
         found = await view.outcome(int(request.match_info["position"]), _query(request, _DetailQuery).skip)
         return _json(found) if found else _json({"error": "there is no outcome at that position"}, 404)
+
+    @routes.get("/api/outcomes/{position:[1-9][0-9]{0,17}}/images/{digest:[0-9a-f]{64}}")
+    async def image(request: web.Request) -> web.Response:
+        if not (found := await view.image(int(request.match_info["position"]), request.match_info["digest"])):
+            return _json({"error": "the group at that position has no such image"}, 404)
+        return web.Response(body=found[0], content_type=found[1])
 
     @routes.get("/{name:.*}")
     async def page(request: web.Request) -> web.Response:

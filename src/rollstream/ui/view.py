@@ -24,6 +24,7 @@ from rollstream.util.aio import race
 from rollstream.util.logs import redact
 from rollstream.wire import decode_group
 from rollstream.wire.journal import Outcome
+from rollstream.wire.media import Media
 
 _POLL_INTERVAL = 0.5
 _CATCH_UP_WAIT = 1.0
@@ -48,6 +49,8 @@ class View:
         self._index, self._gap = OutcomeIndex(self._pass_reward), ""
         self._parent: ParentRun | None = None
         self._tokenizers = TokenizerLoader()
+        self._images: dict[str, Media] = {}
+        """The images of the group that was read last, by digest, since the page asks for each by itself."""
 
     async def watch(self, run: OpenRun) -> None:
         """Answer queries from this open run, and keep the index up to date, until another run takes its place."""
@@ -222,12 +225,25 @@ class View:
         shown |= {"run": run_id, "traceback": redact(outcome.traceback), "rewards": outcome.summary.rewards}
         if outcome.size:
             group = decode_group((await run.history.payloads([outcome]))[0])
+            self._images = await asyncio.to_thread(rollouts.images_of, group)
             tokenizer, notice = await self._tokenizers.get(engine_of_run(self._config.engine, self._saved_config))
             is_inherited = any(rewound.parent and rewound.position > position for rewound, _ in index.rewinds)
             if tokenizer and is_inherited and not await asyncio.to_thread(rollouts.fits, tokenizer, group):
                 tokenizer, notice = None, {"note": _OTHER_TOKENIZER}
             shown |= await asyncio.to_thread(rollouts.group_detail, group, tokenizer, skip) | notice
         return shown
+
+    async def image(self, position: int, digest: str) -> tuple[bytes, str] | None:
+        """Return the file and the type of an image of the group at a journal position, or None if it has no such."""
+        if not (media := self._images.get(digest)):
+            history = self._open_run.history
+            outcome = next(iter(await history.records(position - 1)), None)
+            if not isinstance(outcome, Outcome) or not outcome.size:
+                return None
+            group = decode_group((await history.payloads([outcome]))[0])
+            self._images = await asyncio.to_thread(rollouts.images_of, group)
+            media = self._images.get(digest)
+        return await asyncio.to_thread(rollouts.for_browser, media) if media else None
 
 
 def _contents(index: OutcomeIndex, now: float | None) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample
 from rollstream.wire import Experience, Group, Message
 from rollstream.wire.experience import peek_messages
+from rollstream.wire.media import Media
+from rollstream.wire.messages import pieces_of
 
 _TERM = re.compile(r'(?:(prompt|reply):)?(?:"([^"]+)"|(\S+))')
 _MAX_TERMS = 64
@@ -52,14 +54,11 @@ def _has_all(terms: Sequence[Term], experiences: Sequence[Experience], prompt_me
 
 
 def text_of(content: object) -> str:
-    """Return a message's content, or a call's arguments, as text."""
-    if content is None or isinstance(content, str):
-        return content or ""
+    """Return a message's content without its images, or a call's arguments, as text."""
+    if content is None or isinstance(content, str | Media):
+        return content if isinstance(content, str) else ""
     if isinstance(content, list | tuple):
-        texts = (part.get("text") if isinstance(part, dict) else None for part in content)
-        return "".join(
-            text if isinstance(text, str) else text_of(part) for text, part in zip(texts, content, strict=True)
-        )
+        return "".join(map(text_of, pieces_of(content)))
     return json.dumps(content, ensure_ascii=False, default=str)
 
 

@@ -9,16 +9,26 @@ const VERSION_COLOURS = 4;
 const LONGEST_OPEN_THOUGHT = 600;
 // The browser lays out a turn of more tokens than this only when it comes into view.
 const MANY_TOKENS = 500;
+// So many equal tokens in a row that were not sampled, as an image's placeholders are, show as one with their count.
+const SHORTEST_RUN = 4;
 const METRICS_IN_HEADING = 2;
 const ROLES = ["system", "user", "assistant", "tool", "reference"];
 
 const roleLabel = (role) => el(`span.role${ROLES.includes(role) ? `.${role}` : ""}`, role);
 
-export function message({ role, content, reasoning, calls = [], call_id }) {
+// An image of the group at a journal position, as a link to its full size.
+function image(digest, position) {
+  const src = `api/outcomes/${position}/images/${digest}`;
+  const picture = set(el("img"), { src, alt: `image ${digest.slice(0, 12)}`, loading: "lazy" });
+  return set(el("a.image", picture), { href: src, target: "_blank" });
+}
+
+export function message({ role, content, parts, reasoning, calls = [], call_id }, position) {
+  const body = parts?.map((part) => (part.image ? image(part.image, position) : el("div.text", part)));
   const thought = reasoning && el("details.reasoning", el("summary", "reasoning"), el("div.text", reasoning));
   const call = ({ name, arguments: values, id }) =>
     el("div.call", el("span.quiet", "calls "), el("b", name), ` ${values}`, id && el("span.quiet", ` ${id}`));
-  const isEmpty = !content && !reasoning && !calls.length;
+  const isEmpty = !content && !parts && !reasoning && !calls.length;
   return el(
     "div.message",
     roleLabel(role),
@@ -26,26 +36,44 @@ export function message({ role, content, reasoning, calls = [], call_id }) {
       "div",
       thought && set(thought, { open: reasoning.length <= LONGEST_OPEN_THOUGHT }),
       call_id && el("div.facts", `result of ${call_id}`),
-      isEmpty ? el("span.quiet", "(empty)") : content && el("div.text", content),
+      isEmpty ? el("span.quiet", "(empty)") : (body ?? (content && el("div.text", content))),
       calls.map(call),
     ),
   );
 }
 
-function conversation({ conversation, turns, pieces }) {
-  if (conversation.length) return conversation.map(message);
-  if (!pieces) return el("p.quiet", "The run kept no text, and there is no tokenizer to decode its tokens.");
-  return turns.map(({ start, end, roles, sampled }) =>
-    message({ role: turnLabel(roles, sampled), content: pieces.slice(start, end).join("") }),
-  );
+function conversation(experience, { position }) {
+  const { conversation, turns, pieces, images } = experience;
+  if (conversation.length) return conversation.map((one) => message(one, position));
+  const shown = images.length > 0 && message({ role: "images", parts: images.map((image) => ({ image })) }, position);
+  if (!pieces) return [shown, el("p.quiet", "The run kept no text, and there is no tokenizer to decode its tokens.")];
+  const decoded = (turn) => {
+    const texts = runs(experience, turn).map(({ text }) => text);
+    return message({ role: turnLabel(turn.roles, turn.sampled), content: texts.join("") });
+  };
+  return [shown, turns.map(decoded)];
+}
+
+// Return the `index` and the `text` of each token of a turn, where one stands for each run of an image's placeholders.
+function runs({ ids, pieces, images }, { start, end, sampled }) {
+  const found = [];
+  for (let index = start; index < end; ) {
+    let count = 1;
+    while (images.length && !sampled && index + count < end && ids[index + count] === ids[index]) count++;
+    if (count < SHORTEST_RUN) count = 1;
+    const text = pieces ? pieces[index] : `${ids[index]} `;
+    found.push({ index, text: count > 1 ? `${text}×${count} ` : text });
+    index += count;
+  }
+  return found;
 }
 
 const turnLabel = (roles, sampled) => roles.join(", ") || (sampled ? "assistant" : "context");
 
 function tokens(experience, { colour, versions, readout }) {
-  const { ids, pieces, logprobs, mask } = experience;
-  const token = (index, sampled) => {
-    const span = set(el("span", pieces ? pieces[index] : `${ids[index]} `), { index });
+  const { ids, logprobs, mask } = experience;
+  const token = ({ index, text }, sampled) => {
+    const span = set(el("span", text), { index });
     if (!sampled) return span;
     if (colour === "version")
       span.className = `version${versions.indexOf(experience.versions[index]) % VERSION_COLOURS}`;
@@ -54,7 +82,7 @@ function tokens(experience, { colour, versions, readout }) {
     return span;
   };
   const turns = experience.turns.map(({ start, end, roles, sampled }) => {
-    const spans = Array.from({ length: end - start }, (_, offset) => token(start + offset, sampled));
+    const spans = runs(experience, { start, end, sampled }).map((run) => token(run, sampled));
     return el(
       "div.message",
       roleLabel(turnLabel(roles, sampled)),
@@ -119,7 +147,7 @@ export function sample(experience, context) {
     figures.length > 0 && el("div.facts", figures.join(" · ")),
     el(
       "div.views",
-      context.view !== "tokens" && el("div.conversation", conversation(experience)),
+      context.view !== "tokens" && el("div.conversation", conversation(experience, context)),
       context.view !== "conversation" &&
         el(
           "div",

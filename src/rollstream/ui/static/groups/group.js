@@ -85,6 +85,7 @@ function show() {
   const context = {
     view: Object.hasOwn(VIEWS, choices.view) ? choices.view : "both",
     colour: choices.colour,
+    position: group.position,
     versions: versions.sort((a, b) => a - b),
     readout: el("span.readout", HINT),
     format: distinguishing(experiences.flatMap((one) => [one.reward, one.metrics.raw_reward])),
@@ -102,7 +103,7 @@ function show() {
     history(group, mean),
     el(
       "div.prompt",
-      messages.map(message),
+      messages.map((one) => message(one, group.position)),
       group.reference !== null &&
         group.reference !== undefined &&
         message({ role: "reference", content: group.reference }),
