@@ -6,7 +6,7 @@ engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct, gpus: 0}
 models:
   # It must have the student's tokenizer.
   teacher: {model: HuggingFaceTB/SmolLM2-360M-Instruct, gpus: 0}
-sampling: {max_tokens: 32, temperature: 1.0}
+sampling: {max_tokens: 32, temperature: 1.0}  # Most replies are cut, and a warning says so. Their tokens still teach.
 # There is no reward, and so there are no advantages.
 pipeline:
   operators: [{use: teacher, args: {top_logprobs: 16}}]
