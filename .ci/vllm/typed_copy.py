@@ -16,6 +16,11 @@ TYPES = {
     "vllm.config.VllmConfig": ["settings", "engine_config"],
     "vllm.outputs.CompletionOutput": ["output", "outputs", "_unsent"],
     "vllm.outputs.RequestOutput": ["_run"],
+    "vllm.logprobs.LogprobsOnePosition": ["logprobs"],
+    "vllm.inputs.MultiModalInput": ["result"],
+    "vllm.multimodal.inputs.MultiModalKwargsItem": ["inputs"],
+    "vllm.multimodal.processing.BaseProcessingInfo": ["processing"],
+    "vllm.multimodal.inputs.PlaceholderRange": ["placeholder"],
     "vllm.lora.request.LoRARequest": ["lora", "request"],
     "vllm.v1.worker.gpu_worker.Worker": ["worker", "self"],
 }

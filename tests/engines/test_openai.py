@@ -18,6 +18,7 @@ from rollstream.engines.registry import make_engine
 from rollstream.engines.watchdog import Watchdog
 from rollstream.errors import InputError, PermanentError, RollstreamError
 from rollstream.wire import Sampling
+from tests.support.started import started
 from tests.support.waiting import eventually
 
 KEY = "sk-do-not-print"
@@ -147,6 +148,23 @@ async def test_a_reply_that_breaks_its_request_is_an_error(server, choice, sampl
     with pytest.raises(InputError, match=why):
         await engine.generate(msgspec.structs.replace(ask(**sampling), stop_ids=(9,)))
     engine.check()
+
+
+@pytest.mark.parametrize("top", [None, {"4": 0.0, "7": -9.0}, {"token_id:4": 0.0}])
+async def test_a_server_that_gives_no_top_k_by_token_id_lacks_the_capability(server, top):
+    server.complete = answering(GOOD | {"logprobs": {"token_logprobs": [0.0, 0.0], "top_logprobs": [top, top]}})
+    await server.start()
+    with pytest.raises(PermanentError, match=r"'top_logprobs'.*does not give them by token id"):
+        server.capabilities.check_request(ask(top_logprobs=2))
+    assert "score_top_logprobs" not in server.capabilities
+
+
+@pytest.mark.vllm
+async def test_more_top_logprobs_than_a_real_server_allows_name_its_option(vllm_url, tiny_model):
+    async with started(tiny_model, "openai", url=vllm_url, args={"api_key_env": "SERVER_KEY"}) as engine:
+        for too_many in (engine.generate(ask(top_logprobs=21)), engine.score(np.array([3, 4], np.int32), 21)):
+            with pytest.raises(PermanentError, match=r"max allowed: 20.*raise its --max-logprobs"):
+                await too_many
 
 
 async def test_a_score_of_minus_9999_is_an_error(server):

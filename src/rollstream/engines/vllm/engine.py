@@ -188,8 +188,8 @@ class VllmEngine(Engine, EngineCore):
         if self._images:
             # A sampled image token would have no image. Only the server's API clamps a bias to a finite value.
             settings["logit_bias"] = {self._images.token_id: -math.inf}
-        if request.media and not (abortable or self._adapters or self._llm.vllm_config.use_v2_model_runner):
-            # The V1 model runner never gets the pixels of an image that is in the prefix cache. It would crash when it
+        if request.media and not (abortable or self._adapters) and setup.has_v1_runner(self._llm.vllm_config):
+            # That runner never gets the pixels of an image that is in the prefix cache. It would crash when it
             # prefilled this request again after an update.
             settings["skip_reading_prefix_cache"] = True
         self._queued.add(key)

@@ -56,7 +56,8 @@ class Images:
     def __init__(self, llm: Any, processor: ImageProcessor) -> None:
         self._llm, self._tokenizer, self.token_id = llm, llm.get_tokenizer(), processor.token_id
         self._placeholder = int(self._tokenizer.convert_tokens_to_ids(processor.placeholder))
-        self._limit = llm.renderer.get_mm_processor().info.allowed_mm_limits["image"]
+        processing: Any = llm.renderer.get_mm_processor().info
+        self._limit = processing.allowed_mm_limits["image"]
 
     @classmethod
     async def open(cls, llm: Any, config: EngineConfig) -> "Images":
@@ -75,6 +76,9 @@ class Images:
             raise InputError(f"vLLM fails on a test image: {cause}") from error
         if processor.token_id >= llm.model_config.get_vocab_size():
             raise InputError(f"the image token of {config.model} is outside its vocabulary")
+        is_image = ours.ids == processor.token_id
+        if any((types != is_image).any() for name, types in ours.inputs.items() if name.endswith("token_type_ids")):
+            raise InputError(f"{config.model} attends in both directions beyond its images, which is not supported")
         for name in sorted(ours.inputs.keys() & theirs.keys()):
             if _differ(ours.inputs[name], theirs[name]):
                 raise InputError(
@@ -105,18 +109,20 @@ class Images:
         """Run vLLM's processor on an image, which it does on a thread of its own."""
         from vllm.inputs import TokensPrompt
 
-        prompt = TokensPrompt(
-            prompt_token_ids=[self._placeholder],
-            multi_modal_data={"image": [await asyncio.to_thread(media.to_pil)]},
-            multi_modal_uuids={"image": [media.digest]},
-        )
         try:
+            prompt = TokensPrompt(
+                prompt_token_ids=[self._placeholder],
+                multi_modal_data={"image": [await asyncio.to_thread(media.to_pil)]},
+                multi_modal_uuids={"image": [media.digest]},
+            )
             # vLLM's usual cache leaves out the pixels that it has rendered before, and trusts that the core has them.
             # That is false after a request that was cancelled or refused in between. This one always gives them.
             (result,) = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         except Exception as error:
             raise PermanentError(f"vLLM's image processor refuses {media}: {describe(error)}") from error
-        assert result["type"] == "multimodal"
+        return self._read(result)
+
+    def _read(self, result: Any) -> _Rendered:
         (place,) = result["mm_placeholders"]["image"]
         ids = result["prompt_token_ids"][place.offset : place.offset + place.length]
         # Gemma 3 puts line breaks around an image, which the tokenizer merges with those of the text beside it.
