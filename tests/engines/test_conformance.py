@@ -520,7 +520,7 @@ async def test_more_top_logprobs_than_the_vocabulary_fail_that_request_alone(rea
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=KINDS[1:3])
 async def seeing(request, tmp_path_factory):
     """Return an engine that has the capability `image`, and the reference for its model."""
-    reference = VisionReference(tmp_path_factory.mktemp("vision"))
+    reference = VisionReference(tmp_path_factory.mktemp("vision"), "idefics3")
     async with started(reference.folder, request.param, max_length=LENGTH) as engine:
         yield engine, reference
 

@@ -84,7 +84,7 @@ async def test_an_untested_family_is_refused_by_name_if_its_positions_are_wrong(
     assert "'qwen3_vl_moe' cannot take images here: after an image, the sampled logprobs" in info.remedies["image"]
 
 
-async def test_a_model_whose_prompt_attends_in_both_directions_is_refused(tmp_path):
+async def test_paligemma_fails_the_check_and_serves_only_text(tmp_path):
     info = await described(tiny_vision_model(tmp_path, "paligemma"))
     assert "image" not in info.capabilities and "'paligemma' cannot take images" in info.remedies["image"]
 

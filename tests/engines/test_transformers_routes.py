@@ -15,6 +15,7 @@ from tests.support.conformance import ask, asking, ids
 from tests.support.experts import LAYERS, TOP_K, experts_run, save_tiny_moe
 from tests.support.started import started
 from tests.support.tiny import load_tiny_model
+from tests.support.vision import VisionReference, noise, without_video_processors
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +99,24 @@ async def test_routes_and_top_k_survive_a_reply_that_resumes_midway_and_ends_at_
     np.testing.assert_allclose(reply.arrays["top_logprobs"], top.values, atol=1e-3)
 
 
+async def test_the_tokens_of_an_image_have_routes_that_replay(tmp_path):
+    with without_video_processors():
+        reference = VisionReference(tmp_path, "qwen3_vl_moe")
+        request = reference.ask("see @ here", noise(0, 48, 16))
+        async with started(tmp_path, routed_experts=True) as engine:
+            reply = await engine.generate(request)
+    sampled = {"response_ids": reply.ids, "logprobs": reply.logprobs, "input_arrays": reply.input_arrays}
+    experience = rs.Experience(prompt_ids=request.prompt, media=request.media, **sampled)
+    batch = rs.collate([experience], processor=reference.processor)
+    _, own = experts_run(reference.model, batch["input_ids"], **batch["media"])
+    np.testing.assert_array_equal(own[0, :-1], recorded(reply))
+
+    batch["routed_experts"][0, :-1] = (own[0, :-1] + 1) % 8
+    with rs.replay_routes(reference.model, batch):
+        _, ran = experts_run(reference.model, batch["input_ids"], **batch["media"])
+    assert torch.equal(ran[0, :-1], batch["routed_experts"][0, :-1].long().sort().values)
+
+
 WORKFLOW = """
 async def solve(task, ctx):
     chat = ctx.chat(task.messages)
@@ -116,7 +135,8 @@ async def sampled_groups(rig, tmp_path, dtype, tasks):
     engine = {"kind": "transformers", "model": str(folder), "routed_experts": True, "args": {"dtype": dtype}}
     sampling = {"max_tokens": 24, "stop": ["a", "b", "c"], "top_logprobs": 4}
     running = await rig(engine=engine, sampling=sampling, workflow="moe_flow.py:solve", runners={"count": 1})
-    status = await running.roll([rs.Task(id=str(number), prompt=f"{number} is?", n=4) for number in range(tasks)])
+    questions = [rs.Task(id=str(number), prompt=f"{number} is?", n=4) for number in range(tasks)]
+    status = await running.roll(questions, batch_id="fixed")  # The seeds derive from the id of the batch.
     assert status.outcomes["delivered"] == tasks
     return folder, await running.delivered()
 
