@@ -26,6 +26,12 @@ async def test_an_image_for_a_text_model_is_an_error_with_its_row(findings_on):
     assert "is a text model" in found.example
 
 
+async def test_a_made_up_experience_has_the_tasks_images(findings_on):
+    code = "def grade(response, task, experience):\n    return len(experience.media[0].data) * (response == '2')\n"
+    findings = await findings_on(rows=ROWS, files={"seeing.py": code}, reward="seeing.py:grade")
+    assert [finding.status for finding in of_kind(findings, "reward_fails", "setup")] == ["ok"]
+
+
 async def test_one_question_about_other_images_is_no_duplicate_and_no_leak(findings_on, tmp_path):
     async def problems(rows, held_out):
         write_jsonl(tmp_path / "held.jsonl", [{"question": "How red?", "image": held_out.data_url, "answer": "0"}])

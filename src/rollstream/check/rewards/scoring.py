@@ -20,6 +20,7 @@ from rollstream.errors import RollstreamError, describe
 from rollstream.pipeline.scoring.confine import confined
 from rollstream.util.bridge import BackgroundBridge
 from rollstream.wire import Experience, Sampling, Task
+from rollstream.wire.messages import images_in
 
 MAX_CALL_SECONDS = 8.0
 """The longest that a check waits for one call, however long the part's own timeout is."""
@@ -132,6 +133,7 @@ class ReplyScorer:
             response=reply,
             reasoning=thought.removeprefix("<think>").strip() if closed else "",
             parsed_content=content.strip() if closed else None,
+            media=tuple(images_in(task.messages)),
         )
         fill_messages(experience, task)
         return experience
