@@ -22,9 +22,18 @@ ROUNDING = 0.02
 """The most by which float16 may move these models' logprobs, on average."""
 
 
+def vision_reference(folder, family, seed):
+    """Return a tiny model's reference. A Qwen's processor is saved with no part for videos, which vLLM insists on."""
+    import transformers as hf
+
+    if video := {"qwen2_5_vl": hf.Qwen2VLVideoProcessor, "qwen3_vl": hf.Qwen3VLVideoProcessor}.get(family):
+        video(patch_size=4).save_pretrained(folder)
+    return VisionReference(folder, family, seed)
+
+
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
 async def test_replies_to_images_have_the_logprobs_of_a_forward_pass_also_after_an_update(family, tmp_path):
-    references = [VisionReference(tmp_path / str(seed), family, seed) for seed in (0, 1)]
+    references = [vision_reference(tmp_path / str(seed), family, seed) for seed in (0, 1)]
     first, second, text = noise(0, 48, 16), noise(1, 48, 16), "a prompt that is long enough for a prefix cache. " * 3
     cases = [(f"@{text}", first), (f"@{text}", second), (text,), ("@ or @?", first, second)]
     args = ARGS | {"limit_mm_per_prompt": {"image": 2, "video": 0}}

@@ -39,7 +39,10 @@ def load_model(config: EngineConfig, dtype: str | None, images: bool = False) ->
 
 
 def logprobs_of(
-    model: Any, experiences: Sequence[Experience], processor: ImageProcessor | None = None, rounded_to: str | None = None
+    model: Any,
+    experiences: Sequence[Experience],
+    processor: ImageProcessor | None = None,
+    rounded_to: str | None = None,
 ) -> Floats:
     """Return the logprobs of the experiences' responses, joined, by a pass in float32 with no cache.
 
@@ -48,7 +51,7 @@ def logprobs_of(
     """
     # An image may take thousands of tokens, to which no other row should be padded.
     batches = [[each for each in experiences if not each.media], *([each] for each in experiences if each.media)]
-    found = {}
+    found: dict[int, Floats] = {}
     with torch.no_grad(), _in_float32(model), _rounding(model, rounded_to):
         for batch in filter(None, batches):
             found |= dict(zip(map(id, batch), _batch_logprobs(model, batch, processor), strict=True))
