@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 import rollstream as rs
 
 COLOURS = ("red", "green", "blue")
-QUESTION = "Say 1 if red, 2 if green, 3 if blue."
+QUESTION = "Colour?\n1. Red\n2. Green\n3. Blue\nGive the number only."
 SIDE = 64
 
 
