@@ -166,6 +166,13 @@ async def test_a_vllm_that_processes_images_unlike_the_trainer_takes_none(served
         await Images.open(served.engine._llm, served.engine.config.model_copy(update=changed))
 
 
+@on_one_engine
+async def test_the_cpu_build_takes_no_images_for_a_model_that_attends_within_them(served, monkeypatch):
+    monkeypatch.setitem(vars(served.engine._llm.vllm_config.model_config), "is_mm_prefix_lm", True)
+    with pytest.raises(InputError, match="would make them causal"):
+        await Images.open(served.engine._llm, served.engine.config)
+
+
 def test_expansions_are_found_side_by_side_and_may_not_share_a_token():
     tiles, plain = np.array([7, 9, 9, 8, 9, 7]), np.array([9, 9])
     assert find_expansions(np.array([1, *tiles, *plain, *plain, 2]), [tiles, plain, plain], 9) == [1, 7, 9]
@@ -185,8 +192,10 @@ def look():
 async def flow(task, ctx):
     chat = ctx.chat(task.messages, tools=[look])
     chat.add("assistant", '<tool_call>{"name": "look", "arguments": {}}</tool_call>')
-    await chat.run_tools(await chat.generate())
-    await chat.generate()
+    reply = await chat.generate()
+    if task.data["looks"]:
+        await chat.run_tools(reply)
+        await chat.generate()
     return chat.experience(1.0)
 """
 
@@ -203,8 +212,9 @@ async def test_smolvlm_with_an_image_from_a_tool_before_and_after_an_update_of_i
         logprobs = logits.log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
         return float((logprobs - batch["logprobs"][:, 1:])[batch["action_mask"][:, 1:]].abs().max())
 
-    async def sample():
-        await started.run.submit([rs.Task(messages=[{"role": "user", "content": [RED, "What is this?"]}])])
+    async def sample(looks):
+        messages = [{"role": "user", "content": [RED, "What is this?"]}]
+        await started.run.submit([rs.Task(messages=messages, data={"looks": looks})])
         step = await anext(steps)
         await step.ack()
         return step.groups[0].experiences
@@ -216,11 +226,11 @@ async def test_smolvlm_with_an_image_from_a_tool_before_and_after_an_update_of_i
     engine["args"] = {"skip_mm_profiling": True, "max_num_seqs": 4, "max_num_batched_tokens": 512}
     engine["args"]["limit_mm_per_prompt"] = {"image": {"count": 2, "width": 64, "height": 64}}  # For a short warm-up.
     (tmp_path / "user.py").write_text(EPISODE)
-    settings = {"sampling": {"max_tokens": 6, "ignore_eos": True}, "training": {"max_staleness": 0}}
+    settings = {"sampling": {"max_tokens": 6, "ignore_eos": True, "temperature": 0}, "training": {"max_staleness": 0}}
     with mock.patch.dict(os.environ):  # vLLM sets variables that other tests' processes should not inherit.
         started = await rig(engine=engine, workflow="user.py:flow", runners={"count": 1}, **settings)
         steps = started.run.reader().steps(timeout=400)
-        first = await sample()
+        first = await sample(looks=True)
     assert [one.to_pil().size for one in first[0].media] == [(32, 32), (60, 90)]
     before = gap(first)
 
@@ -228,7 +238,7 @@ async def test_smolvlm_with_an_image_from_a_tool_before_and_after_an_update_of_i
         for layer in model.model.vision_model.encoder.layers:
             layer.mlp.fc2.weight.mul_(0.5)
     await started.run.publish_weights(model, step=1)
-    second = await sample()
-    after, stale = gap(second), gap(first)
-    print(f"\nat most {before:.1e} off, and {after:.1e} after an update that moves logprobs by up to {stale:.2f}")
-    assert max(second[0].versions) == 1 and max(before, after) < 1e-3 < stale / 10
+    second = await sample(looks=False)  # Each image takes seconds, and the first is the one that was cached.
+    after, moved = gap(second), np.abs(first[0].logprobs[:6] - second[0].logprobs[:6]).max()
+    print(f"\nat most {before:.1e} off, and {after:.1e} after an update that moves logprobs by up to {moved:.2f}")
+    assert max(second[0].versions) == 1 and max(before, after) < 1e-3 < moved / 10

@@ -1,4 +1,4 @@
-"""Images and expert routes on vLLM's GPU model runner. These tests have never run."""
+"""Images and expert routes on vLLM's GPU model runner. These tests have never run on a GPU."""
 
 import asyncio
 from importlib.util import find_spec

@@ -45,6 +45,8 @@ def image_obstacle(settings: Any, config: EngineConfig) -> str | None:
         return "`limit_mm_per_prompt` or `language_model_only` in engine.args allows no image"
     if (config.args.get("mm_processor_kwargs") or config.processor_kwargs) != config.processor_kwargs:
         return "move engine.args.mm_processor_kwargs to engine.processor_kwargs, which the trainer applies too"
+    if model.is_mm_prefix_lm and settings.device_config.device_type == "cpu":
+        return "an image's tokens attend in both directions in this model, and vLLM's CPU build would make them causal"
     if settings.speculative_config:
         return "with engine.args.speculative_config, vLLM cannot keep the image token from being sampled"
     return None
