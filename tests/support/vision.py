@@ -163,6 +163,7 @@ def _qwen(hf, family):
         tower |= {"fullatt_block_indexes": [], "window_size": 16}
     else:
         processor, text["head_dim"] = hf.Qwen3VLProcessor, 32
+        text["rope_parameters"]["mrope_interleaved"] = True  # transformers assumes this, and vLLM reads it.
         tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     if family == "qwen3_5":  # With linear attention, only the samples of one prompt share a batch.
         text |= {"layer_types": ["linear_attention", "full_attention"], "partial_rotary_factor": 1.0}
