@@ -265,7 +265,7 @@ class VllmEngine(Engine, EngineCore):
         await self._weights.check(folder)
         # Clearing the cache also preempts running requests, which are prefilled again and so keep no stale KV cache.
         # For that reason it costs the GPU nothing more to abort a request and to send the rest of it again.
-        # It clears the cache of the vision tower's outputs too.
+        # The cache of the vision tower's outputs is cleared with it.
         self._resumed.clear()
         try:
             await self._llm.pause_generation(mode="keep", clear_cache=True)
