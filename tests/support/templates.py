@@ -52,12 +52,10 @@ class ScriptedModel:
         self.tokenizer, self.first_prompt = self.renderer.tokenizer, self.renderer.prompt
         self.recorder = Recorder(self)
 
-    async def sample(self, prompt, sampling, stop_ids, constraint, media, input_start):
-        self.prompt, self.stops = self.text(prompt), {self.text([token]) for token in stop_ids}
-        ids = np.concatenate([self.tokenizer.encode(piece) for piece in self._pieces])
-        return Tokens(ids, np.full(len(ids), -1, np.float32), self._reason, [(0, len(ids), 0)]), len(
-            self.recorder.turns
-        )
+    async def sample(self, request):
+        self.prompt, self.stops = self.text(request.prompt), {self.text([token]) for token in request.stop_ids}
+        ids, request.seed = np.concatenate(list(map(self.tokenizer.encode, self._pieces))), len(self.recorder.turns)
+        return Tokens(ids, np.full(len(ids), -1, np.float32), self._reason, [(0, len(ids), 0)])
 
     async def says(self, messages, *pieces, tools=None, reason="stop", stop=(), **options):
         self._pieces, self._reason = pieces, reason

@@ -45,15 +45,13 @@ def with_overrides(sampling: Sampling, overrides: Mapping[str, Any]) -> Sampling
         raise PermanentError(f"bad sampling settings {dict(overrides)!r}: {error}") from None
 
 
-def fit_request(client: EngineClient, prompt: Ids, sampling: Sampling, seed: int) -> Request:
-    """Build a request whose `max_tokens` is cut to fit the model's context. Raises ContextFullError if none fit."""
-    limit = client.info.max_length
-    available = limit - len(prompt)
-    if available < 1:
-        raise ContextFullError(f"the prompt has {len(prompt)} tokens, and prompt and reply may have {limit} together")
-    if sampling.max_tokens > available:
-        sampling = msgspec.structs.replace(sampling, max_tokens=available)
-    return Request(prompt, sampling, seed)
+def fit_request(client: EngineClient, request: Request) -> None:
+    """Cut a request's `max_tokens` to fit the model's context. Raises ContextFullError if no token fits."""
+    length, limit = len(request.prompt), client.info.max_length
+    if length >= limit:
+        raise ContextFullError(f"the prompt has {length} tokens, and prompt and reply may have {limit} together")
+    if request.sampling.max_tokens > limit - length:
+        request.sampling = msgspec.structs.replace(request.sampling, max_tokens=limit - length)
 
 
 class ModelCaller:
@@ -117,8 +115,8 @@ class Model:
         renderer, messages = self._client.renderer, checked(messages)
         await renderer.prepare(media := media_of(messages))
         prompt = renderer.prompt(Conversation(messages))
-        request = fit_request(self._client, prompt.ids, sampling, seed or 0)
-        request.stop_ids, request.media = renderer.stop_ids(), media
+        request = Request(prompt.ids, sampling, seed or 0, renderer.stop_ids(), media=media)
+        fit_request(self._client, request)
         completion = await self._caller.generate(self._client, request, seeded=seed is not None)
         completion = cut_at_stop(renderer.tokenizer, completion, sampling.stop)
         text = renderer.tokenizer.decode(completion.ids)

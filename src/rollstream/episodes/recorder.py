@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
-from rollstream.engines.protocol import Completion, Constraint
+from rollstream.engines.protocol import Completion, Constraint, Request
 from rollstream.errors import ContextFullError, PermanentError
 from rollstream.rendering.conversation import Conversation, Prompt, checked
 from rollstream.rendering.formats.protocol import ParsedReply
@@ -20,7 +20,6 @@ from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message, Sampling
 from rollstream.wire.experience import CONSTRAINED
-from rollstream.wire.media import Media
 from rollstream.wire.messages import media_of
 from rollstream.wire.sharing.arrays import common_length
 
@@ -34,16 +33,8 @@ class PolicySampler(Protocol):
     def first_prompt(self, conversation: Conversation) -> Prompt:
         """Render and encode a conversation that extends no turn."""
 
-    async def sample(
-        self,
-        prompt: Ids,
-        sampling: Sampling,
-        stop_ids: tuple[int, ...],
-        constraint: Constraint | None,
-        media: tuple[Media, ...],
-        input_start: int,
-    ) -> tuple[Completion, int]:
-        """Return a reply, and the seed that it was sampled with. The arguments are those of a `Request`."""
+    async def sample(self, request: Request) -> Completion:
+        """Return a reply. This sets the request's seed, and cuts its `max_tokens` to fit the context."""
 
 
 @dataclass(eq=False, slots=True)
@@ -123,9 +114,10 @@ class Recorder:
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
         # The parent's last token is the first that the model has yet to read.
-        stop_ids, input_start = renderer.stop_ids(tools), len(ids) - len(prompt.ids) - 1 if parent else 0
+        input_start = len(ids) - len(prompt.ids) - 1 if parent else 0
+        request = Request(ids, sampling, 0, renderer.stop_ids(tools), constraint, media, input_start=input_start)
         try:
-            completion, seed = await self._policy.sample(ids, sampling, stop_ids, constraint, media, input_start)
+            completion = await self._policy.sample(request)
         except ContextFullError:
             if self.turns:
                 (extended or self.turns[-1]).overflow = True
@@ -134,7 +126,7 @@ class Recorder:
             arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
             completion = msgspec.structs.replace(completion, arrays=arrays)
         read_calls = read_calls and not constraint
-        completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, seed)
+        completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, request.seed)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
         if not parent:

@@ -14,7 +14,7 @@ from rollstream.engines.chunks import CHUNK_SECONDS, PartialReply
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.codec import decode_scores, encode
 from rollstream.engines.models import ModelCaller, fit_request
-from rollstream.engines.protocol import Completion, Constraint, Request
+from rollstream.engines.protocol import Completion, Request
 from rollstream.episodes.journal.entries import Cancelled, Chunk, Returned
 from rollstream.episodes.journal.journal import CURRENT_SCOPE, Journal, Scope
 from rollstream.errors import PermanentError
@@ -95,15 +95,7 @@ class Sampler(ModelCaller):
             attempt.first_prompt = conversation, self.renderer.prompt(conversation)
         return attempt.first_prompt[1]
 
-    async def sample(
-        self,
-        prompt: Ids,
-        sampling: Sampling,
-        stop_ids: tuple[int, ...],
-        constraint: Constraint | None,
-        media: tuple[Media, ...],
-        input_start: int,
-    ) -> tuple[Completion, int]:
+    async def sample(self, request: Request) -> Completion:
         attempt, journal = self.attempt, self.journal
         client, scope = attempt.models[POLICY], self.scope()
         if scope.is_step:
@@ -111,18 +103,15 @@ class Sampler(ModelCaller):
                 "a recorded step cannot generate in a chat, since a rerun that skips the step would lack those turns: "
                 'generate outside the step, or use ctx.models["policy"] for a reply that is not trained on'
             )
-        request = fit_request(client, prompt, sampling, self.seed)
-        request.stop_ids, request.constraint = stop_ids, constraint
-        request.media, request.input_start = media, input_start
-        settings, last = (scope.key, "turn", request.sampling, stop_ids, constraint, input_start), attempt.last_digest
+        fit_request(client, request)
+        prompt, media, last = request.prompt, request.media, attempt.last_digest
+        settings = scope.key, "turn", request.sampling, request.stop_ids, request.constraint, request.input_start
         if not last or last[0] is not prompt or last[1:3] != (media, settings):
             last = attempt.last_digest = prompt, media, settings, _digest(client, prompt, media, settings)
         key = scope.next_key(last[3])
-        if self.started or (journal.loaded and journal.has_seed(self.seed)):
-            request.seed = derive(self.seed, key.hex())
-        self.started = True
-        completion = await self._reply(client, request, scope, key, attempt.affinity, journal.versions)
-        return completion, request.seed
+        is_later = self.started or (journal.loaded and journal.has_seed(self.seed))
+        request.seed, self.started = derive(self.seed, key.hex()) if is_later else self.seed, True
+        return await self._reply(client, request, scope, key, attempt.affinity, journal.versions)
 
     async def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Completion:
         scope, seed = self.scope(), str(request.seed) if seeded else None
