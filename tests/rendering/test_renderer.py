@@ -56,8 +56,8 @@ def test_text_is_in_the_prompt_whether_or_not_it_comes_in_parts(renderer_of, tem
 @pytest.mark.parametrize(
     "part", [{"type": "image_url", "image_url": {"url": "x.png"}}, {"type": "image"}, {"image": "x"}]
 )
-def test_an_image_is_refused(renderer_of, part):
-    with pytest.raises(PermanentError, match=r"message 2 has a content part of type 'image.*only text"):
+def test_a_part_that_only_names_an_image_is_refused(renderer_of, part):
+    with pytest.raises(PermanentError, match="message 2 has an image that cannot be used"):
         renderer_of("qwen3_vl").render([SYSTEM, {"role": "user", "content": [part, "What is it?"]}])
 
 
