@@ -25,7 +25,7 @@ WORKFLOW = """
         if "later" in task.data and ctx.sample:
             messages += [{"role": "user", "content": [{"type": "image", "image": task.data["later"]}]}, messages[-1]]
         made = rs.Experience(prompt_ids=[1], response_ids=[2, 3], logprobs=[-1, -2], reward=ctx.sample)
-        made.messages, made.media = messages, tuple(images_in(messages))
+        made.messages, made.media = messages, images_in(messages)
         if task.id == "noise":
             made.arrays = {"top_logprobs": np.array([[-1, -np.inf], [-2, -3]], np.float32), "reward": np.ones(2)}
             made.input_arrays = {"routed_experts": np.arange(12, dtype=np.uint8).reshape(2, 3, 2)}
@@ -57,7 +57,7 @@ async def exported(rig, tmp_path):
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 async def test_chats_are_read_back_as_tasks_and_store_each_image_once(exported, name, tmp_path):
     tasks = list(rs.read_tasks(path := await exported(name, chat=True)))
-    assert [images_in(task.messages) for task in tasks] == [[]] * 2 + [[NOISE]] * 8 + [[RED], [RED, BLUE]]
+    assert [images_in(task.messages) for task in tasks] == [()] * 2 + [(NOISE,)] * 8 + [(RED,), (RED, BLUE)]
     assert [part.get("text") for part in tasks[2].messages[0]["content"]] == ["a", None, "b"]
     assert (tasks[0].prompt, tasks[0].data["source_images"], tasks[2].reference) == ("plain", [], "reply 0")
     assert tasks[-1].data["later"].strip('"') == BLUE.data_url

@@ -26,7 +26,7 @@ WORKFLOW = """
         return rs.Experience(
             prompt_ids=list(b"<image>" * 500 + b"Which colour?"), response_ids=ids, logprobs=-1.0 * sampled,
             mask=sampled,
-            spans=[(0, 4, 0), (3004, 3006, 0)], messages=messages, media=tuple(images_in(messages)), response="ok",
+            spans=[(0, 4, 0), (3004, 3006, 0)], messages=messages, media=images_in(messages), response="ok",
         )
 """
 

@@ -15,7 +15,7 @@ from rollstream.util import formats
 from rollstream.wire import decode_group, encode_group
 from rollstream.wire.codec import decode_task, encode_task
 from rollstream.wire.media import MAX_IMAGE_BYTES
-from rollstream.wire.messages import media_of, normalize, text_of
+from rollstream.wire.messages import images_in, labelled_text, normalize
 from tests.support.vision import png
 
 RED, BLUE = rs.image(png("red")), rs.image(png("blue"))
@@ -107,8 +107,8 @@ def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
 def test_each_form_of_an_image_part_gives_the_same_message(part):
     content = content_of("a", {"type": "text", "text": "b"}, part, "", BLUE)
     assert content == [{"type": "text", "text": "ab"}, *({"type": "image", "image": one} for one in (RED, BLUE))]
-    assert content_of(*content) == content and text_of(content) == "ab<image><image>"
-    assert media_of([{"content": "text"}, {"content": content}]) == (RED, BLUE)
+    assert content_of(*content) == content and labelled_text(content, "<image>") == "ab<image><image>"
+    assert images_in([{"content": "text"}, {"content": content}]) == (RED, BLUE)
 
 
 def test_a_message_opens_no_file_and_drops_no_setting(tmp_path):
@@ -135,7 +135,7 @@ def test_a_group_stores_each_image_once_as_its_original_bytes():
     def sample(number):
         messages = normalize([*task.messages, {"role": "tool", "content": [rs.image(bytearray(second))]}])
         arrays = {"prompt_ids": [1], "response_ids": [2], "logprobs": [0]}
-        return rs.Experience(**arrays, sample=number, messages=messages, media=media_of(messages))
+        return rs.Experience(**arrays, sample=number, messages=messages, media=images_in(messages))
 
     payload = encode_group(rs.Group(batch_id="b", task=task, experiences=list(map(sample, range(8)))))
     assert payload.count(first) == payload.count(second) == 1 and len(payload) < len(first + second) + 2500

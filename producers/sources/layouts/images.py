@@ -19,7 +19,7 @@ from rollstream.util.formatting import counted
 from rollstream.wire import Message
 from rollstream.wire.limits import MAX_TASK_BYTES
 from rollstream.wire.media import Media, image, is_inline
-from rollstream.wire.messages import image_source, join_pieces, normalize
+from rollstream.wire.messages import image_source, join_pieces, normalize, pieces_of
 
 # In agents' tasks, `image` often names a container, as in `python:3.12` or `ghcr.io/org/env@sha256:…`.
 _CONTAINER = re.compile(r"(?!data:|file:)[a-z0-9][\w./-]*+(?::\d++/[\w./-]++)?[:@]\w[\w.:@-]*+")
@@ -123,10 +123,7 @@ class RowImages:
     def as_text(self, messages: Sequence[Message]) -> list[str]:
         """Check messages, and return the content of each as text with a mark for each image."""
         contents = (message["content"] for message in normalize(list(map(self._with_parts, messages)), self._load))
-        return [
-            content if isinstance(content, str) else "".join(p.get("text") or self._mark(p["image"]) for p in content)
-            for content in contents
-        ]
+        return ["".join(p if isinstance(p, str) else self._mark(p) for p in pieces_of(one)) for one in contents]
 
     def _with_parts(self, message: Message) -> Message:
         """Return a message with a mark for each part that has an `index` into the row's images."""
@@ -194,6 +191,4 @@ def _put_before_question(messages: list[Message], images: Sequence[Media]) -> No
     if not any(message["role"] == "user" for message in messages):
         messages.append({"role": "user", "content": ""})
     question = next(message for message in reversed(messages) if message["role"] == "user")
-    content = question["content"]
-    rest = [content] if isinstance(content, str) else [part.get("text") or part["image"] for part in content]
-    question["content"] = join_pieces([*images, *rest])
+    question["content"] = join_pieces([*images, *pieces_of(question["content"])])

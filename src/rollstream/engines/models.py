@@ -26,7 +26,7 @@ from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
 from rollstream.wire import Floats, Ids, Message, Sampling
 from rollstream.wire.media import Media
-from rollstream.wire.messages import media_of
+from rollstream.wire.messages import images_in
 from rollstream.wire.tokens import Scores
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class Model:
     async def _reply(self, messages: Sequence[Message], sampling: Sampling, seed: int | None) -> str:
         await self._client.ready()
         renderer, messages = self._client.renderer, checked(messages)
-        await renderer.prepare(media := media_of(messages))
+        await renderer.prepare(media := images_in(messages))
         prompt = renderer.prompt(Conversation(messages))
         request = Request(prompt.ids, sampling, seed or 0, renderer.stop_ids(), media=media)
         fit_request(self._client, request)
@@ -129,7 +129,8 @@ class Model:
         await self._client.ready()
         limit = self._client.info.max_length
         if tokens.ndim != 1 or not 2 <= len(tokens) <= limit:
-            raise PermanentError(f"score takes a flat list of 2 to {limit} token ids, not shape {tokens.shape}")
+            why = f": that is the max_length of {self._client.name}" if tokens.size > limit else ""
+            raise PermanentError(f"score takes a flat list of 2 to {limit} token ids, not shape {tokens.shape}{why}")
         if not isinstance(top_logprobs, int) or not 0 <= top_logprobs <= MAX_TOP_LOGPROBS:
             raise PermanentError(f"top_logprobs is a number from 0 to {MAX_TOP_LOGPROBS}, not {top_logprobs!r:.40}")
         if not all(isinstance(one, Media) for one in media):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError
 from rollstream.wire import Experience, Ids
-from rollstream.wire.messages import media_of
+from rollstream.wire.messages import images_in
 from rollstream.wire.sharing.messages import MOST_WITH_COPIES, isolate_messages
 
 Reward = float | Sequence[float] | None
@@ -148,5 +148,5 @@ def _experience(prompt: Ids, chain: list[Turn], reward: Any, info: Mapping[str, 
         parsed_content=None if last.parsed.content == last.text else last.parsed.content,
         messages=last.messages,
         info=dict(info),
-        media=media_of(last.messages),
+        media=images_in(last.messages),
     )

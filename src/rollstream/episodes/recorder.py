@@ -20,7 +20,7 @@ from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message, Sampling
 from rollstream.wire.experience import CONSTRAINED
-from rollstream.wire.messages import media_of
+from rollstream.wire.messages import images_in
 from rollstream.wire.sharing.arrays import common_length
 
 
@@ -98,7 +98,7 @@ class Recorder:
         with a call: of the tool that it names, or of any.
         """
         renderer, messages = self.renderer, checked(messages)
-        if media := media_of(messages):
+        if media := images_in(messages):
             await renderer.prepare(media)
         kwargs = {**self._template_kwargs, **template_kwargs} if template_kwargs else self._template_kwargs
         parent = self._find_parent(messages, tools, kwargs)

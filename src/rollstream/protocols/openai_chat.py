@@ -14,7 +14,7 @@ from rollstream.errors import InputError
 from rollstream.rendering.tool_calls import ToolCall, Tools
 from rollstream.wire import Message
 from rollstream.wire.media import Media
-from rollstream.wire.messages import images_in, normalize, pieces_of
+from rollstream.wire.messages import images_in, normalize, parts_of
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Json = dict[str, Any]
@@ -183,12 +183,10 @@ def _message(given: _Message) -> Message:
 def with_image_urls(messages: Sequence[Message]) -> list[Message]:
     """Return a task's messages with each image as the part that a client sends."""
 
-    def part(piece: Any) -> Any:
-        if isinstance(piece, Media):
-            return {"type": "image_url", "image_url": {"url": piece.data_url}}
-        return {"type": "text", "text": piece} if isinstance(piece, str) else piece
+    def part(media: Media) -> Json:
+        return {"type": "image_url", "image_url": {"url": media.data_url}}
 
-    return [m | {"content": list(map(part, pieces_of(m["content"])))} if images_in([m]) else m for m in messages]
+    return [m | {"content": parts_of(m["content"], part)} if images_in([m]) else m for m in messages]
 
 
 def response(

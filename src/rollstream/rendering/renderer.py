@@ -35,7 +35,7 @@ from rollstream.util.formatting import counted
 from rollstream.util.seeds import derive
 from rollstream.wire import Ids, Message
 from rollstream.wire.media import Media, ProcessorSpec
-from rollstream.wire.messages import media_of, text_of
+from rollstream.wire.messages import images_in, labelled_text
 
 _MAX_SHAPES = 1024
 _REPLY = placeholder("argument")
@@ -181,7 +181,9 @@ class Renderer:
     def _as_text(self, conversation: Conversation) -> list[Message]:
         """Return the messages with each result linked to its call, and with `IMAGE` in their text for each image."""
         return [
-            message if type(message["content"]) is str else message | {"content": text_of(message["content"], IMAGE)}
+            message
+            if type(content := message["content"]) is str
+            else message | {"content": labelled_text(content, IMAGE)}
             for message in link_results(self.template, conversation.messages)
         ]
 
@@ -193,7 +195,7 @@ class Renderer:
 
     def _expand_images(self, text: str, messages: Sequence[Message]) -> str:
         """Expand the placeholders in the text that these messages were rendered to."""
-        if not (media := media_of(messages)):
+        if not (media := images_in(messages)):
             return text
         expansions, mark = self._expansions(media), self.images.placeholder
         first, *rest = text.split(mark)
@@ -203,7 +205,7 @@ class Renderer:
                 "their text, since the chat template writes it for each image"
             )
         if len(rest) < len(media):
-            roles = " or ".join(sorted({repr(message["role"]) for message in messages if media_of([message])}))
+            roles = " or ".join(sorted({repr(message["role"]) for message in messages if images_in([message])}))
             raise PermanentError(
                 f"{self.template.name} writes {mark} for {len(rest)} of {counted(len(media), 'image')} in messages "
                 f"with the role {roles}: use another role, or give another `engine.chat_template`"

@@ -145,17 +145,6 @@ def join_pieces(pieces: Sequence[str | Media]) -> Content:
     return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
 
 
-def text_of(content: Content, image_text: str = "<image>") -> str:
-    """Return a normalized content as text, with `image_text` in place of each image."""
-    return content if isinstance(content, str) else "".join(part.get("text", image_text) for part in content)
-
-
-def media_of(messages: Sequence[Message]) -> tuple[Media, ...]:
-    """Return the images of normalized messages, in order."""
-    lists = [content for message in messages if type(content := message["content"]) is not str]
-    return tuple([part["image"] for parts in lists for part in parts if "image" in part]) if lists else ()
-
-
 def pieces_of(content: object) -> list[Any]:
     """Return the texts and the images of a stored content, which need not be normalized. Any other part is as it is."""
 
@@ -167,14 +156,26 @@ def pieces_of(content: object) -> list[Any]:
     return list(map(piece, content)) if isinstance(content, list | tuple) else [] if content is None else [content]
 
 
-def images_in(messages: Sequence[Message]) -> list[Media]:
-    """Return the images of stored messages, which need not be normalized."""
-    return [piece for message in messages for piece in pieces_of(message.get("content")) if isinstance(piece, Media)]
+def images_in(messages: Sequence[Message]) -> tuple[Media, ...]:
+    """Return the images of stored messages, in order."""
+    lists = [content for message in messages if type(content := message.get("content")) is not str]
+    return tuple(piece for parts in lists for piece in pieces_of(parts) if isinstance(piece, Media)) if lists else ()
 
 
-def labelled_text(content: object) -> str:
-    """Return a stored content as text for a person, in which each image is a short label with its digest."""
-    return "".join(map(str, pieces_of(content)))
+def labelled_text(content: object, label: str = "") -> str:
+    """Return a stored content as text, with `label` for each image. By default that shows its digest and size."""
+    return "".join(label if label and isinstance(piece, Media) else str(piece) for piece in pieces_of(content))
+
+
+def parts_of(content: object, image_part: Callable[[Media], Any]) -> list[Any]:
+    """Return a stored content as a list of parts, in which each image has the form that `image_part` gives it."""
+
+    def part(piece: Any) -> Any:
+        if isinstance(piece, Media):
+            return image_part(piece)
+        return {"type": "text", "text": piece} if isinstance(piece, str) else piece
+
+    return list(map(part, pieces_of(content)))
 
 
 def with_media(messages: list[Message]) -> list[Message]:

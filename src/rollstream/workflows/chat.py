@@ -16,7 +16,7 @@ from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Ids, Message, Sampling
 from rollstream.wire.experience import NO_IDS
 from rollstream.wire.media import Media, is_image
-from rollstream.wire.messages import Content, text_of
+from rollstream.wire.messages import Content, labelled_text
 from rollstream.workflows.constraints import constraint_of
 from rollstream.workflows.tools import Toolbox
 
@@ -185,4 +185,4 @@ class Chat:
 
     def _add_result(self, call: ToolCall, result: Content) -> str:
         self.add("tool", result, tool_call_id=call.id)
-        return text_of(result)
+        return labelled_text(result, "<image>")

@@ -133,7 +133,7 @@ class ReplyScorer:
             response=reply,
             reasoning=thought.removeprefix("<think>").strip() if closed else "",
             parsed_content=content.strip() if closed else None,
-            media=tuple(images_in(task.messages)),
+            media=images_in(task.messages),
         )
         fill_messages(experience, task)
         return experience

@@ -2,31 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rollstream.util.files import atomic
 from rollstream.wire import Message
 from rollstream.wire.media import Media
-from rollstream.wire.messages import pieces_of
+from rollstream.wire.messages import images_in, parts_of
 
 IMAGE_COLUMNS = {"messages": "images", "prompt": "images", "chosen": "chosen_images", "rejected": "rejected_images"}
 """The column that has the images of each column of messages."""
 
 
-def without_images(messages: Sequence[Message]) -> tuple[list[Message], list[Media]]:
+def without_images(messages: Sequence[Message]) -> tuple[list[Message], tuple[Media, ...]]:
     """Return messages with a bare part for each image, and those images.
 
     Every content becomes a list of parts, since a column has one type.
     """
-    images: list[Media] = []
-
-    def part(piece: Any) -> Any:
-        if isinstance(piece, Media):
-            images.append(piece)
-            return {"type": "image"}
-        return {"type": "text", "text": piece} if isinstance(piece, str) else piece
-
-    return [message | {"content": list(map(part, pieces_of(message.get("content"))))} for message in messages], images
+    bare = [
+        message | {"content": parts_of(message.get("content"), lambda _: {"type": "image"})} for message in messages
+    ]
+    return bare, images_in(messages)
 
 
 def file_name(media: Media) -> str:
