@@ -28,6 +28,7 @@ from rollstream.producers.sources.layouts.images import RowImages, image_columns
 from rollstream.producers.sources.layouts.known import ACCEPTED, LAYOUTS, PARTS, PROMPT, REFERENCE, RowLayout
 from rollstream.producers.sources.layouts.parts import PromptParts
 from rollstream.producers.sources.layouts.tools import parse_tools
+from rollstream.producers.sources.layouts.unshown_media import refuse_unshown_media
 from rollstream.producers.sources.record import SourceRow
 from rollstream.producers.sources.table import normalize_name
 from rollstream.util import formats
@@ -135,6 +136,8 @@ class RowMapper:
             images.place(messages)
             for path in images.columns:
                 data = _without(data, path)
+            if self._configured["images"] is None:
+                refuse_unshown_media(data, messages, folder)
             used |= {f"images {n}" if n > 1 else "images": ".".join(path) for n, path in enumerate(images.columns, 1)}
         used |= {role: cell.name for role, cell in found.items() if role not in (*PARTS, "prompt", "images")}
         if not tools:

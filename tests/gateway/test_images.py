@@ -129,6 +129,10 @@ async def test_a_bad_image_or_a_text_model_is_refused_off_the_event_loop(gateway
         assert said in (await agent.say(sample, [part(url)], expect=400))["message"]
     assert threads and threading.current_thread() not in threads
 
+    with pytest.raises(openai.BadRequestError, match="has `images` beside its `content`"):
+        messages = [{"role": "user", "content": "What is this?", "images": [RED.data_url]}]
+        await agent.client(sample).chat.completions.create(model="any", messages=messages)
+
     body = io.BytesIO(bytes(MAX_BODY_BYTES + 1))
     refusal = await agent.post(f"{sample['base_url']}/chat/completions", expect=413, data=body)
     assert "33,554,432 bytes, with all its images" in refusal["message"]

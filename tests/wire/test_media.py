@@ -47,6 +47,12 @@ def test_a_pil_image_is_stored_without_loss():
     assert np.array_equal(rs.image(noise(0)).to_pil(), noise(0))
 
 
+def test_a_photo_that_outgrows_the_limit_as_a_png_is_refused_with_that_cause(monkeypatch):
+    monkeypatch.setattr("rollstream.wire.media.MAX_IMAGE_BYTES", 50)
+    with pytest.raises(InputError, match=r"stored as a PNG.*give a photo as its JPEG's path"):
+        rs.image(Image.new("RGB", (32, 32)))
+
+
 def test_the_model_sees_an_image_as_a_viewer_shows_it():
     turned = Image.Exif()
     turned[0x0112] = 6
@@ -102,6 +108,8 @@ def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
         {"image": {"bytes": RED.data, "path": "red.png"}},
         {"type": "image_url", "image_url": {"url": RED.data_url, "detail": "auto"}},
         {"type": "input_image", "image_url": RED.data_url},
+        {"type": "image", "image": RED.data, "text": ""},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": RED.data_url[22:]}},
     ],
 )
 def test_each_form_of_an_image_part_gives_the_same_message(part):
@@ -125,6 +133,8 @@ def test_a_message_opens_no_file_and_drops_no_setting(tmp_path):
             content_of(part)
     with pytest.raises(InputError, match="is an assistant's and has an image"):
         content_of(RED, role="assistant")
+    with pytest.raises(InputError, match="message 1 has `images` beside its `content`"):
+        normalize([{"role": "user", "content": "a", "images": [RED]}])
 
 
 def test_a_group_stores_each_image_once_as_its_original_bytes():

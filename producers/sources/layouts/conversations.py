@@ -7,7 +7,7 @@ from typing import Any
 from rollstream.producers.sources.columns import parse_cell, without_nulls
 from rollstream.wire import Message
 from rollstream.wire.media import Media
-from rollstream.wire.messages import images_in, normalize
+from rollstream.wire.messages import IMAGE_KEYS, images_in, normalize
 
 _OPENAI = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
 _SHAREGPT = re.compile(r"""\[\s*\{\s*["'](from|value)["']""")
@@ -39,7 +39,8 @@ def as_written(prompt: Any) -> list[Message]:
 
 def text_only(messages: Sequence[Message]) -> list[str]:
     """Check messages, and return the content of each. Raises ValueError for an image, as reading 2 does."""
-    normal = normalize(messages, lambda _: Media("image", b""))
+    # Reading 2 did not look at what is beside a message's content.
+    normal = normalize([message | dict.fromkeys(IMAGE_KEYS) for message in messages], lambda _: Media("image", b""))
     if images_in(normal):
         raise ValueError("a message has an image, which needs `reading: 3`")
     return [message["content"] for message in normal]

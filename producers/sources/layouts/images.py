@@ -23,9 +23,7 @@ from rollstream.wire.messages import image_source, join_pieces, normalize, piece
 
 # In agents' tasks, `image` often names a container, as in `python:3.12` or `ghcr.io/org/env@sha256:…`.
 _CONTAINER = re.compile(r"(?!data:|file:)[a-z0-9][\w./-]*+(?::\d++/[\w./-]++)?[:@]\w[\w.:@-]*+")
-_IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)$", re.I)
-_BASE64_STARTS = ("iVBORw0KGgo", "/9j/")
-"""How a PNG and a JPEG begin in base 64."""
+IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)$", re.I)
 _COLUMN = re.compile(r"images?|image_?(\d{1,3})")
 _FALLBACK_COLUMN = re.compile(r"image_(path|file|url)s?")
 """These often only say where the image in another column came from."""
@@ -33,7 +31,7 @@ _MARK = secrets.token_hex(16)
 _PLACEHOLDER = re.compile(rf"<image>|<image[ _](?P<number>\d{{1,3}})>|<{_MARK} (?P<index>\d*)>")
 _BARE = Media("image", b"")
 """Stands for a part that holds no image, and so takes the next one of the row's columns."""
-_REMEDY = "`columns.images` names the column with the images, or is false if the question needs none"
+REMEDY = "`columns.images` names the column with the images, or is false if the question needs none"
 
 
 def refuse_images(cell: Cell) -> None:
@@ -87,7 +85,7 @@ class RowImages:
                 sources = (image_source(item) for item in items if not _is_blank(item))
                 marks = [self._mark(self._load(source)) for source in sources if source is not None]
             except ValueError as error:
-                raise ValueError(f"the column {'.'.join(path)!r}: {error}. {_REMEDY}") from None
+                raise ValueError(f"the column {'.'.join(path)!r}: {error}. {REMEDY}") from None
             if marks:
                 self.columns[path] = "".join(marks)
             if (named := _COLUMN.fullmatch(normalize_name(str(path[0])))) and named[1]:
@@ -95,15 +93,13 @@ class RowImages:
         self._in_columns = len(self._images)
 
     def _is_container(self, text: str) -> bool:
-        is_alike = len(text) < 256 and _CONTAINER.fullmatch(text) and not _IMAGE_FILE.search(text)
+        is_alike = len(text) < 256 and _CONTAINER.fullmatch(text) and not IMAGE_FILE.search(text)
         return bool(is_alike) and not (self._folder / text).is_file()
 
     def _load(self, source: Any) -> Media:
         if source is None:
             return _BARE
         if isinstance(source, str) and not is_inline(source := source.strip()):
-            if source.startswith(_BASE64_STARTS):
-                return image(f"data:;base64,{source}")
             if source.lower().startswith("file:") and (url := urlsplit(source)).netloc in ("", "localhost"):
                 source = unquote(url.path)
             if "://" not in source:
@@ -127,8 +123,6 @@ class RowImages:
 
     def _with_parts(self, message: Message) -> Message:
         """Return a message with a mark for each part that has an `index` into the row's images."""
-        if any(message.get(key) for key in ("image", "images")):
-            raise ValueError("a message has images beside its `content`: make them parts of it, or a column of the row")
         if not isinstance(parts := message.get("content"), list) or message["role"] == "assistant":
             return message
         return message | {"content": list(map(self._indexed, parts))}
@@ -136,7 +130,7 @@ class RowImages:
     def _indexed(self, part: Any) -> Any:
         if not isinstance(part, Mapping) or part.get("type") != "image" or type(part.get("index")) is not int:
             return part
-        if image_source({key: value for key, value in part.items() if value != ""}) is not None:
+        if image_source(part) is not None:
             return part
         if not 0 <= part["index"] < self._in_columns:
             raise ValueError(f"a part has the index {part['index']}, and {self._count()}")
@@ -166,6 +160,10 @@ class RowImages:
         if 0 < len(unplaced) < self._in_columns:
             raise ValueError(f"the prompt has no placeholder for image {min(unplaced) + 1}, and {self._count()}")
         if unplaced:
+            names = [normalize_name(".".join(path)) for path in self.columns]
+            # Such a column is mostly a copy, as MathVista's `decoded_image` is, or a mask or a solution.
+            if not {"image", "images"}.isdisjoint(names) and not all(map(_COLUMN.fullmatch, names)):
+                raise ValueError(f"{self._count()}, and no placeholder says that all belong in the prompt. {REMEDY}")
             _put_before_question(messages, self._images[: self._in_columns])
 
     def _split(self, text: str) -> Iterator[str | int | None]:

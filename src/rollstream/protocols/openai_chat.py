@@ -55,6 +55,8 @@ class _Message(msgspec.Struct):
     tool_calls: list[_MessageToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    images: list[Any] | None = None
+    """Ollama's place for images, which is read so that it can be refused."""
 
 
 class _NamedToolChoice(msgspec.Struct):
@@ -175,6 +177,8 @@ def _message(given: _Message) -> Message:
         message["tool_call_id"] = given.tool_call_id
     if given.name and given.role != "assistant":
         message["name"] = given.name
+    if given.images:
+        message["images"] = given.images
     if given.tool_calls:
         message["tool_calls"] = msgspec.to_builtins(given.tool_calls)
     return message

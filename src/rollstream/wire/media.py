@@ -9,6 +9,7 @@ import binascii
 import hashlib
 import io
 import os
+import re
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,9 @@ MAX_IMAGE_BYTES = 10 << 20
 MAX_IMAGE_PIXELS = 50_000_000
 # Pillow knows more formats, and reads some of them by running another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_FILE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a", re.S)
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/")
+"""How a PNG and a JPEG begin in base 64."""
 _MAX_CHECKED = 1 << 16
 _checked: set[str] = set()
 """The digests of images that have decoded, since an agent sends each of its images again with every turn."""
@@ -119,13 +123,20 @@ def is_image(value: object) -> bool:
 def is_inline(source: object) -> bool:
     """Return whether a source holds its image, so that `image` opens no file for it."""
     if isinstance(source, str):
-        return source[:5].lower() == "data:"
+        return source[:5].lower() == "data:" or source.startswith(_BASE64_STARTS)
     return isinstance(source, bytes | bytearray | memoryview) or is_image(source)
+
+
+def looks_like_image(value: object) -> bool:
+    """Return whether a value that might be anything is an image, or starts as the file of one does."""
+    if isinstance(value, str):
+        return value.startswith(("data:image/", *_BASE64_STARTS))
+    return bool(_FILE_START.match(value)) if isinstance(value, bytes | bytearray) else is_image(value)
 
 
 def _bytes_of(source: Any) -> bytes:
     if isinstance(source, str):
-        header, _, encoded = source.partition(",")
+        header, _, encoded = (";base64", "", source) if source.startswith(_BASE64_STARTS) else source.partition(",")
         if not header.lower().endswith(";base64"):
             raise InputError(f"an image's data URL must be in base64, and this starts {source!r:.40}")
         try:
@@ -136,6 +147,11 @@ def _bytes_of(source: Any) -> bytes:
         return bytes(source)
     _check_pixels(source)
     _to_rgb(source).save(file := io.BytesIO(), "PNG")
+    if file.tell() > MAX_IMAGE_BYTES:
+        raise InputError(
+            f"a PIL image is stored as a PNG, and this one then takes more than the limit of {MAX_IMAGE_BYTES:,} "
+            "bytes: give a photo as its JPEG's path or bytes, or make it smaller"
+        )
     return file.getvalue()
 
 

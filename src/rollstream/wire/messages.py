@@ -12,7 +12,7 @@ Any other key is passed on to the chat template.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from itertools import groupby
 from typing import Any
 
@@ -27,8 +27,11 @@ ImageLoader = Callable[[Any], Media]
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_SOURCES = ("image", "image_url", "url", "bytes", "path")
-_NEUTRAL_KEYS = ("type", "mime_type", "format", "index", "uuid", "cache_control")
+_IMAGE_SOURCES = ("image", "image_url", "url", "bytes", "path", "source", "data")
+"""The keys that lead to a part's image. The last two are those of Anthropic's API and of MCP."""
+_NEUTRAL_KEYS = ("type", "mime_type", "mimeType", "media_type", "format", "index", "uuid", "cache_control")
+IMAGE_KEYS = ("image", "images")
+"""The keys under which Ollama's format has a message's images beside its content, where no template looks."""
 
 
 def _inline_only(source: Any) -> Media:
@@ -57,8 +60,11 @@ def _normalize(message: Message, load: ImageLoader) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError("has no `role`")
     normal = dict(message)
+    for key in IMAGE_KEYS:
+        if (beside := normal.get(key)) is not None and (not isinstance(beside, Sized) or len(beside)):
+            raise ValueError(f"has `{key}` beside its `content`, which the model would not see: make them parts of it")
     if type(content := normal.get("content")) is not str:
-        normal["content"] = _content(content, load)
+        normal["content"] = normal_content(content, load)
         if normal["role"] == "assistant" and not isinstance(normal["content"], str):
             raise ValueError("is an assistant's and has an image, which no reply can have")
     if calls := normal.pop("tool_calls", None):
@@ -68,7 +74,8 @@ def _normalize(message: Message, load: ImageLoader) -> Message:
     return normal
 
 
-def _content(content: object, load: ImageLoader) -> Content:
+def normal_content(content: object, load: ImageLoader = _inline_only) -> Content:
+    """Return a message's content in its normal form, or raise ValueError with what it `has` that is wrong."""
     if content is None or isinstance(content, str):
         return content or ""
     if is_image(content):
@@ -104,15 +111,11 @@ def _kind(part: Mapping[str, Any]) -> Any:
 
 def holds_image(part: object) -> bool:
     """Return whether a value is an image, or a content part that holds one and does not merely name it."""
-    if isinstance(part, Mapping):
-        return _kind(part) in _IMAGE_PARTS and is_inline(_innermost(part))
-    return is_image(part)
-
-
-def _innermost(holder: Any) -> Any:
-    while isinstance(holder, Mapping):
-        holder = _inner(holder)
-    return holder
+    if not isinstance(part, Mapping) or _kind(part) not in _IMAGE_PARTS:
+        return is_image(part)
+    while isinstance(part, Mapping):
+        part = _inner(part)
+    return is_inline(part)
 
 
 def _inner(holder: Mapping[str, Any]) -> Any:
@@ -126,7 +129,7 @@ def image_source(holder: Any) -> Any:
     """
     while isinstance(holder, Mapping):
         for key in holder.keys() - {*_IMAGE_SOURCES, *_NEUTRAL_KEYS}:
-            if holder[key] is not None and (key != "detail" or holder[key] == "low"):
+            if holder[key] not in (None, "") and (key != "detail" or holder[key] == "low"):
                 raise InputError(
                     f"its `{key!s:.40}` cannot be honoured: `engine.processor_kwargs` sets the size of all images"
                 )

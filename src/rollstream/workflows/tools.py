@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rollstream.episodes.journal.steps import recording_content
-from rollstream.errors import InputError, PermanentError, RollstreamError, describe
+from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util import user_code
 from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
-from rollstream.wire.media import Media, image, is_image
-from rollstream.wire.messages import Content, holds_image, image_source, join_pieces
+from rollstream.wire.media import looks_like_image
+from rollstream.wire.messages import Content, holds_image, normal_content
 from rollstream.workflows.tool_schemas import parameters_of, schema_of
 
 Tool = Callable[..., Any] | dict[str, Any]
+_NAMING_KEYS = ("image", "image_url")
 """A function, or its JSON schema in OpenAI's format."""
 
 
@@ -98,21 +99,30 @@ def _as_content(result: object) -> Content:
     """Return a tool's result as a message's content: a string as it is, images as parts, and anything else as JSON."""
     if parts := _parts_of(result):
         try:
-            return join_pieces([_as_piece(part) for part in parts])
-        except InputError as error:
-            raise PermanentError(f"a tool returned an image that cannot be used: {error}") from None
+            return normal_content([_as_part(part) for part in parts])
+        except ValueError as error:
+            raise PermanentError(f"a tool's result {error}") from None
     return _as_text(result)
 
 
 def _parts_of(result: object) -> Sequence[object]:
     """Return a result's parts if any of them is an image, and otherwise none."""
-    parts = result if isinstance(result, list | tuple) else [result]
-    return parts if any(map(holds_image, parts)) else ()
+    given = result if isinstance(result, list | tuple) else [result]
+    # An MCP client's parts are pydantic models.
+    parts = [dict(part) if isinstance(part, BaseModel) and hasattr(part, "type") else part for part in given]
+    return parts if any(map(_is_image_part, parts)) else ()
 
 
-def _as_piece(part: Any) -> str | Media:
-    if holds_image(part):
-        return image(image_source(part))
+def _is_image_part(part: object) -> bool:
+    """Return whether a value is meant as an image. A record that names one among other fields is only data."""
+    if isinstance(part, Mapping):
+        return holds_image(part) or any(part.keys() == {"type", key} and part["type"] == key for key in _NAMING_KEYS)
+    return not isinstance(part, str) and looks_like_image(part)
+
+
+def _as_part(part: Any) -> object:
+    if _is_image_part(part):
+        return part if isinstance(part, Mapping) else {"type": "image", "image": part}
     is_text = isinstance(part, Mapping) and part.get("type") == "text" and "text" in part
     return _as_text(part["text"] if is_text else part)
 
@@ -124,6 +134,6 @@ def _as_text(value: object) -> str:
 
 
 def _as_json(value: object) -> str:
-    if is_image(value):
+    if looks_like_image(value):
         raise PermanentError("a tool's result has an image inside another value: return it alone, or in a flat list")
     return str(value)

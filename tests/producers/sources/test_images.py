@@ -154,7 +154,15 @@ def test_a_hugging_face_image_column_keeps_its_bytes_under_any_name(tmp_path):
         ({"prompt": "a", "image": "https://example.invalid/a.png"}, "is an address, and none is fetched"),
         ({"prompt": user({"type": "image_url", "image_url": "s3://bucket/a"})}, "message 1 .* is an address"),
         ({"prompt": "a", "images": [{"image": "red.png", "max_pixels": 9}]}, "`max_pixels` cannot be honoured"),
-        ({"messages": [{"role": "user", "content": "a", "images": ["red.png"]}]}, "images beside its `content`"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["red.png"]}]}, "`images` beside its `content`"),
+        (
+            {"prompt": "a", "file_name": "red.png"},
+            "'file_name' has an image, and the prompt has none. `columns.images`",
+        ),
+        ({"prompt": "a", "img_path": "elsewhere/1.JPG"}, "'img_path' has an image"),
+        ({"prompt": "a", "extra_info": {"plot": URL}}, "'extra_info.plot' has an image"),
+        ({"prompt": "<video>", "videos": [{"video": "a.mp4"}]}, "'videos' has video or audio"),
+        ({"prompt": "a", "image": "red.png", "audio": "a.wav"}, "'audio' has video or audio"),
     ],
 )
 def test_a_bad_image_is_refused_with_its_row_or_skipped(read, tmp_path, row, cause):
@@ -165,6 +173,27 @@ def test_a_bad_image_is_refused_with_its_row_or_skipped(read, tmp_path, row, cau
     with pytest.raises(InputError, match=f"tasks.jsonl, line 2: .*{cause}"):
         read(rows)
     assert [task.id for task in read(rows, skip_bad_rows=True)] == ["0", "2"]
+
+
+def test_a_placeholder_whose_image_is_in_an_unknown_column_is_refused(read):
+    with pytest.raises(InputError, match="line 1: the column 'figure' has an image"):
+        read([{"prompt": "<image>", "figure": [None, "https://example.invalid/a.png"]}])
+
+
+def test_a_column_that_the_question_does_not_need_is_kept(read):
+    others = {"file_name": "to write.png", "thumb_img": "https://example.invalid/a.png", "video": "A title", "audio": 1}
+    assert read([{"prompt": "a", **others}])[0].data == others
+    assert read([{"prompt": "a", "image": URL, "file_name": "red.png"}])[0].data == {"file_name": "red.png"}
+    row = {"prompt": "a", "file_name": "red.png", "audio": "a.wav"}
+    assert read([row], columns={"images": False})[0].prompt == "a"
+    assert shown(read([row], columns={"images": "file_name"})[0]) == [RED, "a"]
+
+
+def test_a_copy_of_the_image_in_another_column_is_not_shown_as_a_second(read):
+    rows = [{"prompt": "a", "image": "red.png", "decoded_image": {"bytes": RED, "path": None}}]
+    with pytest.raises(InputError, match=r"2 images in 'image', 'decoded_image', and no placeholder.*`columns.images`"):
+        read(rows, "t.parquet")
+    assert shown(read(rows, "t.parquet", columns={"images": "decoded_image"})[0]) == [RED, "a"]
 
 
 def test_a_run_of_reading_2_goes_on_without_the_rows_that_it_skipped(tmp_path, caplog):
