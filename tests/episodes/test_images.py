@@ -1,7 +1,10 @@
 """Episodes with images on a real engine: their logprobs against the trainer's, and their resumption after a crash."""
 
+import shutil
+
 import numpy as np
 import pytest
+from pydantic import BaseModel
 
 import rollstream as rs
 from rollstream.errors import PermanentError
@@ -117,10 +120,19 @@ async def test_an_image_for_a_text_model_kills_its_task_with_the_cause(rig):
     assert outcome.outcome == "dead" and "is a text model, and takes no images" in outcome.reason
 
 
+class McpImage(BaseModel):
+    type: str = "image"
+    data: str = RED.data_url.partition(",")[2]
+    mimeType: str = "image/png"
+    annotations: None = None
+
+
 @pytest.mark.parametrize(
     ("result", "content"),
     [
         (RED, [RED]),
+        (RED.data, [RED]),
+        (["a", McpImage(), McpImage().model_dump()], ["a", RED, RED]),
         ({"type": "image_url", "image_url": {"url": RED.data_url}}, [RED]),
         (("a", RED, {"type": "text", "text": "b"}, {"n": np.int8(1)}, BLUE), ["a", RED, 'b{"n": "1"}', BLUE]),
     ],
@@ -133,9 +145,41 @@ async def test_a_tool_returns_images_alone_or_in_a_list(result, content):
     assert [part.get("image") or part["text"] for part in parts] == content
 
 
-async def test_an_image_inside_a_tools_json_is_refused_and_not_shown_as_its_name():
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        ({"screen": RED}, "an image inside another value"),
+        ({"screen": RED.data}, "an image inside another value"),
+        ([RED, {"type": "image", "image": "red.png"}], "'red.png' is not opened or fetched"),
+        ({"type": "image_url", "image_url": {"url": "https://example.invalid/a"}}, "is not opened or fetched"),
+    ],
+)
+async def test_an_image_that_the_model_would_get_as_text_is_refused(result, cause):
     def look():
-        return {"screen": RED}
+        return result
 
-    with pytest.raises(PermanentError, match="an image inside another value"):
+    with pytest.raises(PermanentError, match=cause):
         await Toolbox([look]).run(rs.ToolCall("1", "look", {}))
+
+
+async def test_a_record_about_an_image_stays_json():
+    def search():
+        return [{"type": "image", "url": "a.png", "source": "a site"}, {"data": np.arange(2)}, b"ab"]
+
+    assert (await Toolbox([search]).run(rs.ToolCall("1", "search", {}))).startswith('[{"type": "image", "url"')
+
+
+@pytest.mark.slow
+async def test_groups_from_before_the_models_folder_moved_still_collate(rig, llava, tmp_path):
+    first, second = shutil.copytree(llava, tmp_path / "first"), tmp_path / "second"
+    started = await rig(engine={"kind": "transformers", "model": str(first)}, sampling=SAMPLING)
+    await started.roll(task())
+    await started.stop()
+    started.services.clear()
+    started = await rig(engine={"kind": "transformers", "model": str(first.rename(second))}, sampling=SAMPLING)
+    await started.roll(task())
+    await started.run.end_of_data()
+    groups = [group async for group in started.run.reader("groups").groups()]
+    steps = [step async for step in started.run.reader("steps").steps()]
+    for read in (groups, [group for step in steps for group in step.groups]):
+        assert len(read) == 2 and gap(load(second), read) < 1e-3

@@ -16,6 +16,7 @@ import msgspec
 from rollstream.client.deadlock import DeadlockDetector
 from rollstream.client.gpu_sharing import SharedGpuWarning, freeing_cache_for_engines
 from rollstream.client.lost import at_end, past_lost, without_lost
+from rollstream.client.moved_model import follow_moved_model
 from rollstream.client.replays import warn_of_no_state, warn_of_replay
 from rollstream.client.rewind import Rewind
 from rollstream.client.rollback import HandedOut, is_archived
@@ -154,6 +155,7 @@ class AsyncReader:
         tokens = sum(layout.action_tokens for layout in layouts)
         used = {version for layout in layouts for version in layout.versions}
         versions = await self._mark_abandoned(own_groups, used)
+        await follow_moved_model(self._store, own_groups)
         oldest = min((versions[number].step if number in versions else 0 for number in used), default=sealed.step)
         ack = partial(self._ack, self._cursor_id, sealed.step)
         staleness, current = max(0, sealed.step - 1 - oldest), await self._current(sealed.step, used, versions)
@@ -201,6 +203,7 @@ class AsyncReader:
                 if (offset - 1) % cursor_id.world_size == cursor_id.rank
             }
             await self._mark_abandoned(list(page.values()), {v for group in page.values() for v in _versions_in(group)})
+            await follow_moved_model(self._store, list(page.values()))
             for self._offset, group in page.items():
                 yield group
                 if self._cursor_id is not cursor_id:  # A state was loaded meanwhile.
