@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import pytest_asyncio
 
+import rollstream as rs
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.chunks import PartialReply
@@ -475,6 +476,30 @@ async def test_top_logprobs_are_of_the_distribution_sampled_from_whatever_shares
     replies, _ = await asyncio.gather(subject.all(requests), subject.engine.score(ids(20)))
     for request, reply in zip(requests, replies, strict=True):
         assert_top_logprobs(subject, request, reply)
+
+
+async def test_a_trainer_renormalises_to_the_engines_logprobs(real):
+    import torch
+
+    rules = [
+        {"top_p": 0.8, "top_k": 9, "min_p": 0.05},
+        {"top_p": 0.9, "top_logprobs": 2},
+        {"top_k": 3, "top_logprobs": 4},
+    ]
+    requests = [ask(ids(5), n, tokens=12, temperature=0.7, **rule) for n, rule in enumerate(rules)]
+    for request, reply in zip(requests, await real.all(requests), strict=True):
+        sampled = {"response_ids": reply.ids, "logprobs": reply.logprobs, "arrays": reply.arrays}
+        batch = rs.collate([one := rs.Experience(prompt_ids=request.prompt, sampling=request.sampling, **sampled)])
+        logits = torch.as_tensor(real.logits(one.tokens, real.version))[None]
+        torch.testing.assert_close(rs.sampler_logprobs(logits, batch), batch["logprobs"], atol=1e-3, rtol=0)
+
+
+async def test_top_logprobs_survive_an_event_loop_that_falls_behind_the_model(subject):
+    # vLLM then merges the outputs that have queued up, and lists their tokens in another way.
+    request = asking(ask(ids(9), tokens=40, top_logprobs=20), chunk_tokens=1)
+    delays = [0.5 * (subject.kind == "vllm")] * 2
+    reply = await subject.engine.generate(request, lambda _: time.sleep(delays.pop() if delays else 0))
+    assert_top_logprobs(subject, request, reply)
 
 
 async def test_top_logprobs_survive_chunks_an_update_a_resume_and_a_stop_string(subject):

@@ -8,7 +8,7 @@ from rollstream.engines.chunks import ChunkTimer
 from rollstream.engines.protocol import OnChunk, Request
 from rollstream.engines.vllm.routes import RouteLayout
 from rollstream.errors import RollstreamError
-from rollstream.wire import Span
+from rollstream.wire import Floats, Ids, Span
 from rollstream.wire.experience import ROUTED_EXPERTS, TOP_IDS, TOP_LOGPROBS
 from rollstream.wire.tokens import Tokens
 
@@ -67,17 +67,35 @@ def spans_of(output: Any) -> list[Span]:
 def tokens_of(request: Request, outputs: list[Any], spans: list[Span], routes: RouteLayout | None = None) -> Tokens:
     """Return the tokens of consecutive outputs. With `routes`, they must be all of the reply's so far."""
     ids = np.array([token for output in outputs for token in output.token_ids], np.int32)
-    # Each position lists the sampled token, and then the likeliest in order, which may hold it again.
-    shape = len(ids), 1 + request.sampling.top_logprobs
-    logprobs = np.array([value for output in outputs for value in output.logprobs.logprobs], np.float32).reshape(shape)
-    if not np.isfinite(logprobs[:, 0]).all():
+    listed = [output.logprobs for output in outputs]
+    logprobs = np.array([each.logprobs[start] for each in listed for start in each.start_indices], np.float32)
+    if len(logprobs) != len(ids):
+        raise RollstreamError(f"vLLM gave {len(ids)} tokens and {len(logprobs)} logprobs")
+    if not np.isfinite(logprobs).all():
         raise RollstreamError("the weights give logits that are not numbers")
     reason = outputs[-1].finish_reason
-    tokens = Tokens(ids, logprobs[:, 0].copy(), reason if reason in ("stop", "length") else "", spans)
+    tokens = Tokens(ids, logprobs, reason if reason in ("stop", "length") else "", spans)
     if request.sampling.top_logprobs:
-        listed = np.array([token for output in outputs for token in output.logprobs.token_ids], np.int32).reshape(shape)
-        tokens.arrays = {TOP_IDS: listed[:, 1:].copy(), TOP_LOGPROBS: logprobs[:, 1:].copy()}
+        tokens.arrays[TOP_IDS], tokens.arrays[TOP_LOGPROBS] = _likeliest(listed, request.sampling.top_logprobs)
     if routes and len(ids):
         parts = [output.routed_experts for output in outputs if output.routed_experts is not None]
         tokens.input_arrays = {ROUTED_EXPERTS: routes.rows(request, len(ids), parts)}
     return tokens
+
+
+def _likeliest(listed: list[Any], count: int) -> tuple[Ids, Floats]:
+    """Return the ids and logprobs of the likeliest tokens, given the `FlatLogprobs` of consecutive outputs.
+
+    A position lists the sampled token, and then the likeliest in order, which may hold it again. Where vLLM has merged
+    outputs that were waiting to be read, it has dropped that repeat. Either way the last `count` entries are the top.
+    """
+    ids, logprobs = [], []
+    for each in listed:
+        for start, end in zip(each.start_indices, each.end_indices, strict=True):
+            if end - start not in (count, count + 1):
+                raise RollstreamError(f"vLLM gave {end - start} logprobs for a token, and top_logprobs is {count}")
+            ids += each.token_ids[end - count : end]
+            logprobs += each.logprobs[end - count : end]
+    top_ids, top = np.array(ids, np.int32).reshape(-1, count), np.array(logprobs, np.float32).reshape(-1, count)
+    order = np.argsort(-top, kind="stable")
+    return np.take_along_axis(top_ids, order, 1), np.take_along_axis(top, order, 1)
