@@ -10,6 +10,8 @@ import json
 import os
 import shutil
 import sys
+import warnings
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import rollstream as rs
+from rollstream.errors import InputError
 
 WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
@@ -39,7 +42,15 @@ def load_model(engine):
 def action_logprobs(model, batch):
     """The logprobs of the sampled tokens, under the temperature and any truncation that they were sampled with."""
     inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], **batch["media"]}
-    return rs.sampler_logprobs(model(**inputs, use_cache=False).logits, batch)[batch["action_mask"]]
+    with rs.replay_routes(model, batch) if "routed_experts" in batch else nullcontext():
+        logits = model(**inputs, use_cache=False).logits
+    try:
+        logprobs = rs.sampler_logprobs(logits, batch)
+    except InputError as error:
+        warnings.warn(f"{error}. Until then this trainer ignores that rule, which biases its gradient.", stacklevel=1)
+        ignored = {"constrained": batch["constrained"] & False, "repetition_penalty": torch.ones(len(logits))}
+        logprobs = rs.sampler_logprobs(logits, batch | ignored)
+    return logprobs[batch["action_mask"]]
 
 
 def summed_loss(logprobs, batch, clip_low, clip_high):

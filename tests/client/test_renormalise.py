@@ -63,7 +63,7 @@ def gradient(logprobs, logits):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("k", [1, 4, VOCABULARY])
+@pytest.mark.parametrize("k", [0, 1, 4, VOCABULARY])
 def test_values_and_gradients_are_those_of_each_rows_own_distribution(k, packed, monkeypatch):
     import torch
 
@@ -148,9 +148,6 @@ def test_no_float32_copy_of_the_logits_is_kept_for_the_backward_pass():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"top_p": 0.9}, "under top_p without top_logprobs"),
-        ({"top_k": 3}, "under top_k without"),
-        ({"min_p": 0.1}, "under min_p without"),
         ({"allowed": ALLOWED}, "under a constraint without"),
         ({"repetition_penalty": 1.1, "top_logprobs": 5}, "repetition_penalty"),
     ],

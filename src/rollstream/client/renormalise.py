@@ -4,8 +4,8 @@ A logprob is `z[token] - logsumexp(z + w)`, where `z` are the logits over the te
 for a token that the sampler kept and -inf for one that it dropped. Which those are is known in one of three ways:
 
 - The top-k logprobs cover the kept tokens. They are then the kept tokens, at any weights.
-- They do not, under `min_p`, `top_k` or `top_p`. The rest are those that the same rule keeps of the trainer's logits.
-  Scaling the rest to the sampler's tail mass instead would hide from the ratio any mass that moves into the tail.
+- They do not, or there are none, under `min_p`, `top_k` or `top_p`. The rest are those that the same rule keeps of the
+  trainer's logits. Scaling them to the sampler's tail mass would hide from the ratio any mass that moves into the tail.
 - They do not, under a constraint, whose grammar the trainer lacks. Only there is the tail scaled to its known mass.
 """
 
@@ -58,8 +58,8 @@ def sampler_logprobs(logits: Tensor, batch: Mapping[str, Any], *, image_token_id
         outside `action_mask`.
 
     Raises:
-        InputError: A token was sampled under `repetition_penalty`; or under `min_p`, `top_k`, `top_p` or a constraint
-            without `top_logprobs`; or the logits do not fit the batch.
+        InputError: A token was sampled under `repetition_penalty`, or under a constraint without `top_logprobs`; or the
+            logits do not fit the batch.
     """
     acted = _tensor(batch, "action_mask", logits.device).bool()
     if logits.shape[:-1] != acted.shape:
@@ -108,14 +108,12 @@ def _draws(batch: Mapping[str, Any], rows: Tensor, columns: Tensor) -> _Draws:
     else:
         top_ids, top_logprobs = torch.zeros_like(rows)[:, None], torch.full_like(temperature, torch.nan)[:, None]
     sampled, constrained = temperature > 0, per_token(CONSTRAINED).bool()
-    rules = {"min_p": sampled & (min_p > 0), "top_k": sampled & (top_k > 0), "top_p": sampled & (top_p < 1)}
-    for rule, applied in (rules | {"a constraint": constrained}).items():
-        if (applied & top_logprobs[:, 0].isnan()).any():
-            raise InputError(
-                f"tokens were sampled under {rule} without top_logprobs, so the batch does not say which tokens the "
-                "sampler kept: set sampling.top_logprobs, or clear their action_mask"
-            )
-    truncated = rules["min_p"] | rules["top_k"] | rules["top_p"]
+    if (constrained & top_logprobs[:, 0].isnan()).any():
+        raise InputError(
+            "tokens were sampled under a constraint without top_logprobs, so the batch does not say which tokens the "
+            "sampler kept: set sampling.top_logprobs, or clear their action_mask"
+        )
+    truncated = sampled & ((min_p > 0) | (top_k > 0) | (top_p < 1))
     temperature = temperature.where(sampled, 1)  # Greedy decoding reports the logprobs of temperature 1.
     token = per_token("input_ids").long()
     return _Draws(token, temperature, min_p, top_k.long(), top_p, truncated, constrained, top_ids, top_logprobs)
@@ -138,7 +136,7 @@ def _logprobs(logits: Tensor, draws: _Draws, image_token_id: int | None) -> Tens
 def _log_weights(scaled: Tensor, draws: _Draws) -> Tensor:
     """Return the log of each token's weight in the sampler's normaliser."""
     listed = draws.top_logprobs.isfinite()
-    top_ids = draws.top_ids.where(listed, draws.top_ids[:, :1])
+    top_ids = draws.top_ids.where(listed, draws.top_ids[:, :1].where(listed[:, :1], draws.token[:, None]))
     mass = draws.top_logprobs.exp().nansum(-1)
     has_tail = (mass < 1 - _NO_TAIL) & ~draws.top_logprobs.isneginf().any(-1)
     # The sampled token always counts, also once the weights have moved so far that the rule would drop it.
