@@ -21,11 +21,13 @@ def with_rest(logprobs):
 
 def summed_kl(model, batch):
     """KL(student || teacher) over the teacher's top k and the rest, summed over the student's sampled tokens."""
-    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
-    acted = batch["action_mask"]
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], **batch["media"]}
+    logits, acted = model(**inputs, use_cache=False).logits, batch["action_mask"]
     # Position t predicts token t + 1, and rollstream's arrays are about the token at their own position.
     student = logits[:, :-1][acted[:, 1:]].float().log_softmax(-1)
-    student = with_rest(student.gather(-1, batch["teacher_top_ids"][acted].long()))
+    # A teacher's embedding may have more rows than the student's, who gives those ids no probability.
+    ids, size = batch["teacher_top_ids"][acted].long(), logits.shape[-1]
+    student = with_rest(student.gather(-1, ids.clamp(max=size - 1)).masked_fill(ids >= size, -1e4))
     teacher = with_rest(batch["teacher_top_logprobs"][acted])
     return (student.exp() * (student - teacher)).sum()
 

@@ -41,18 +41,18 @@ async def _score(experience: Experience, model: Model, top_logprobs: int) -> Non
 
 
 def check_teacher(config: Config, model: str) -> None:
-    """Raise InputError unless the config has this auxiliary model, with the same vocabulary as the policy."""
+    """Raise InputError unless the config has this auxiliary model, and it reads each of the policy's ids alike."""
     if model not in config.models:
         raise InputError(f"the config's `models` has no {model!r}: {suggest(model, config.models)}")
     engines = config.engine, config.models[model]
     if engines[0].tokenizer_source == engines[1].tokenizer_source:
         return
     ours, theirs = map(_vocabulary, engines)
-    if differing := [index for index in ours.keys() | theirs.keys() if ours.get(index) != theirs.get(index)]:
+    if differing := [index for index, token in ours.items() if theirs.get(index) != token]:
         first = min(differing)
         raise InputError(
             f"the tokenizer of models.{model} differs from the policy's in {len(differing):,} ids, so it would score "
-            f"another text: id {first} is {ours.get(first)!r:.40} to the policy, and {theirs.get(first)!r:.40} to it"
+            f"another text: id {first} is {ours[first]!r:.40} to the policy, and {theirs.get(first)!r:.40} to it"
         )
 
 

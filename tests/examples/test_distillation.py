@@ -4,6 +4,7 @@ import asyncio
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -54,3 +55,16 @@ async def test_the_students_kl_to_its_teacher_falls_and_not_that_to_another_mode
     assert {(one.reward, one.advantage) for group in await rig.delivered() for one in group.experiences} == {
         (None, None)
     }
+
+
+@pytest.mark.slow
+def test_an_id_that_only_the_teachers_embedding_has_counts_as_one_that_the_student_never_samples(tiny_model):
+    from tests.support.tiny import load_tiny_model
+
+    summed_kl, student = runpy.run_path(EXAMPLE / "train.py")["summed_kl"], load_tiny_model(tiny_model)
+    arrays = {"teacher_top_ids": np.array([[5, 1000]]), "teacher_top_logprobs": np.log([[0.5, 0.3]], dtype=np.float32)}
+    batch = rs.collate([rs.Experience(prompt_ids=[3, 4], response_ids=[5], logprobs=[0], arrays=arrays)])
+    p = student(batch["input_ids"]).logits[0, 1].softmax(-1)[5].item()
+    (loss := summed_kl(student, batch)).backward()
+    assert loss.item() == pytest.approx(p * np.log(p / 0.5) + (1 - p) * np.log((1 - p) / 0.2), abs=1e-5)
+    assert all(parameter.grad.isfinite().all() for parameter in student.parameters())

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import rollstream as rs
+from rollstream.engines.capabilities import Capabilities
+from rollstream.engines.protocol import EngineInfo
 from rollstream.errors import InputError
 from rollstream.pipeline.operators.chain import Chain
 
@@ -70,6 +72,25 @@ def test_a_teacher_that_the_config_lacks_is_refused_at_start(make_config, models
         Chain(make_config(models=models, pipeline={"operators": [{"use": "teacher", "args": args}]}))
 
 
+def test_a_teachers_engine_that_gives_no_top_k_is_refused_as_it_starts(make_config):
+    def check(model, **args):
+        models = {name: {"kind": "sim"} for name in ("teacher", "judge")}
+        config = make_config(models=models, pipeline={"operators": [{"use": "teacher", "args": args}]})
+        Capabilities("plain", EngineInfo(100, None)).check_config(config, model)
+
+    check("teacher")
+    check("judge", top_logprobs=4)
+    with pytest.raises(InputError, match=r"operator 'teacher'.*'plain' lacks the capability 'score_top_logprobs'"):
+        check("teacher", top_logprobs=4)
+
+
+async def test_a_group_that_is_too_long_for_the_teacher_is_dead_with_the_cause(rig):
+    started = await rig(models={"teacher": {"kind": "sim", "max_length": 8}}, pipeline={"operators": ["teacher"]})
+    await started.roll([rs.Task(prompt="a long question")])
+    (dead,) = await started.store.batches.dead()
+    assert "max_length of teacher" in dead.reason
+
+
 @pytest.mark.slow
 def test_a_teacher_whose_ids_mean_other_tokens_is_refused_at_start(make_config, tiny_model, tmp_path):
     teacher = shutil.copytree(tiny_model, tmp_path / "teacher")
@@ -78,6 +99,9 @@ def test_a_teacher_whose_ids_mean_other_tokens_is_refused_at_start(make_config, 
     Chain(config)
     tokenizer = json.loads((path := teacher / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["only the teacher's"] = len(vocabulary)
+    path.write_text(json.dumps(tokenizer))
+    Chain(config)
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(InputError, match=r"differs from the policy's in 2 ids.*id 3 is 'a' to the policy, and 'b'"):

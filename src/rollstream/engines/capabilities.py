@@ -44,6 +44,9 @@ class Capabilities:
             raise InputError(f"engine.routed_experts: {self._refusal('routed_experts')}")
         if config.engines[model].processor_kwargs and "image" not in self:
             raise InputError(f"engine.processor_kwargs: {self._refusal('image')}")
+        for use in config.pipeline.operators if "score_top_logprobs" not in self else ():
+            if use.use == "teacher" and use.args.get("model", "teacher") == model and use.args.get("top_logprobs"):
+                raise InputError(f"`top_logprobs` of the operator {use.name!r}: {self._refusal('score_top_logprobs')}")
         if model == POLICY:
             for overrides in [source.sampling for source in config.sources] or [{}]:
                 for name in self._unmet_settings(Sampling(**config.sampling.model_dump() | overrides)):
