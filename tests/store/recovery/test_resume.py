@@ -42,12 +42,13 @@ async def test_a_change_of_meaning_is_refused_with_each_difference(finished, mak
     if wiped:
         await started.store.client.call("DEL", *await started.store.client.keys())
         await started.store.close()
-    changed = make_config(tasks=settings["tasks"] | {"n": 8}, engine={"model": "large"}, seed=1)
+    changed = make_config(tasks=settings["tasks"] | {"n": 8}, engine={"model": "large", "routed_experts": True}, seed=1)
     for owns_folder in (True, False):
         with pytest.raises(InputError) as refusal:
             await resume(changed, owns_folder)
         for difference in ("seed was 0 and is now 1", 'engine.model was "small" and is now "large"', "tasks.n was 2"):
             assert difference in str(refusal.value)
+        assert "engine.routed_experts was false and is now true" in str(refusal.value)
     await resume(started.config)
 
 
@@ -61,7 +62,7 @@ async def test_another_tokenizer_or_prompt_is_refused_also_where_the_stored_conf
         saved = await checkpoint.load()
         (taskset,) = saved["tasks"]
         del saved["engine"]["tokenizer"], taskset["chat_template_kwargs"], taskset["columns"]["tools"]
-        del taskset["columns"]["images"], taskset["reading"]
+        del taskset["columns"]["images"], taskset["reading"], saved["engine"]["routed_experts"]
         await checkpoint.save(saved)
     changes = {"chat_template_kwargs": {"enable_thinking": False}, "columns": {"tools": False}}
     with pytest.raises(InputError) as refusal:
@@ -101,7 +102,7 @@ async def test_a_model_that_has_generated_nothing_may_be_corrected(make_config):
     store = await open_store(config.redis, config.name, 10, config, owns_folder=True)
     await store.batches.submit("a", tasks(1))
     await store.close()
-    await resume(make_config(engine={"model": "typo", "tokenizer": "its own"}))
+    await resume(make_config(engine={"model": "typo", "tokenizer": "its own", "routed_experts": True}))
     with pytest.raises(InputError, match="seed was 0"):
         await resume(make_config(engine={"model": "typo"}, seed=1))
 

@@ -51,12 +51,15 @@ def _hide_secrets(value: Any, secret: bool = False) -> Any:
 def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -> list[str]:
     """Describe each change from the config `before` that would alter what the run's data means.
 
-    The names of the model and its tokenizer may still be corrected as long as nothing has been `generated`.
+    The model, its tokenizer and `routed_experts` may still be corrected as long as nothing has been `generated`.
     """
     now = public_copy(config)
     old = dict(_fixed_settings(before))
     changes = [(key, old[key], value) for key, value in _fixed_settings(now) if old.get(key, value) != value]
     changes += _model_changes(before, now) if generated else ()
+    # A step could otherwise have groups with routes and groups without, of which no batch can be made.
+    if generated and (had := before["engine"].get("routed_experts", False)) != config.engine.routed_experts:
+        changes.append(("engine.routed_experts", had, not had))
     return [_describe(*change) for change in changes]
 
 

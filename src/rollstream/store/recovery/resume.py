@@ -60,7 +60,8 @@ async def resume(store: Store, config: Config, *, owns_folder: bool, despite_dam
         generated = bool(ledger.scoring or any(ledger.samples.values())) if ledger else begun
         changes = differences(before, config, generated=generated) if begun else []
         if before.get("is_new_fork"):  # Its config may be edited until it starts, but not the model of its weights.
-            changes = [change for change in changes if change.startswith("engine.") and before["has_weights"]]
+            of_model = ("engine.model", "engine.tokenizer")
+            changes = [change for change in changes if change.startswith(of_model) and before["has_weights"]]
         if changes:
             raise InputError(
                 f"run {config.name!r} cannot resume with a config that changes what its data means: "
