@@ -124,11 +124,14 @@ async def test_each_rule_of_sampling_that_trl_does_not_apply_is_warned_of_once(t
         "async def pick(task, ctx):\n"
         "    chat = ctx.chat(task.messages)\n"
         "    await chat.generate(choices=['1', 'a'], ignore_eos=False)\n"
-        "    return chat.experience()\n"
+        "    one = chat.experience()\n"
+        "    one.input_arrays = {'routed_experts': one.tokens[1:, None, None]}\n"
+        "    return one\n"
     )
     _, train = await trained(toy_tasks(8), workflow="pick.py:pick", sampling={"min_p": 0.1})
     assert (await train()).global_step == 2
     assert re.findall("sampled under (.*?), and TRL", caplog.text) == ["a constraint", "min_p"]
+    assert caplog.text.count("TRL does not replay expert routes") == 1
 
 
 async def test_the_example_scripts_work_together(toy_rig, monkeypatch, capsys):

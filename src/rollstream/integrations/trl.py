@@ -19,6 +19,7 @@ from rollstream.util import formats
 from rollstream.weights.publisher import Delivery
 from rollstream.weights.sources.ranks import is_sharded
 from rollstream.wire import Experience, Group
+from rollstream.wire.experience import ROUTED_EXPERTS
 
 log = logging.getLogger(__name__)
 
@@ -160,7 +161,8 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
                 f"this rank has {len(groups)} groups of step {self._step.number}, and TRL asks it for {len(prompts)} "
                 f"completions in groups of {size}: make generation_batch_size groups_per_step * num_generations"
             )
-        for rule in sorted({rule for e in self._step.experiences for rule in _reshaped_by(e)} - self._warned_of):
+        experiences = self._step.experiences
+        for rule in sorted({rule for e in experiences for rule in _reshaped_by(e)} - self._warned_of):
             self._warned_of.add(rule)
             log.warning(
                 "step %d has tokens that were sampled under %s, and TRL trains on them as if they were not, "
@@ -168,6 +170,9 @@ class _RunCallback(TrainerCallback):  # type: ignore[misc]
                 self._step.number,
                 rule,
             )
+        if ROUTED_EXPERTS not in self._warned_of and any(ROUTED_EXPERTS in e.input_arrays for e in experiences):
+            self._warned_of.add(ROUTED_EXPERTS)
+            log.warning("TRL does not replay expert routes, so engine.routed_experts has no effect on its training")
         padding = _padding_row(trainer.processing_class.eos_token_id)
         rows: list[dict[str, Any]] = []
         for group in groups:
