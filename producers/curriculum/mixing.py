@@ -111,7 +111,7 @@ class TaskSource:
         if state.selector != self.taskset.selector:
             return f"{path} was started with the selector {state.selector!r}"
         if self.cache.digest(state.rows) != state.digest:
-            what = "an edit, a lower `limit`, or other `columns`, `system` or `template`"
+            what = "an edit of a row or its image, a lower `limit`, or other `columns`, `system` or `template`"
             return f"{path}: the first {state.rows:,} tasks differ from those used ({what})"
         if state.rows and not self._sequential and len(self.cache) != state.rows:
             sizes = f"{len(self.cache):,} tasks now and had {state.rows:,}"

@@ -49,6 +49,8 @@ async def test_a_change_of_meaning_is_refused_with_each_difference(finished, mak
         for difference in ("seed was 0 and is now 1", 'engine.model was "small" and is now "large"', "tasks.n was 2"):
             assert difference in str(refusal.value)
         assert "engine.routed_experts was false and is now true" in str(refusal.value)
+    with pytest.raises(InputError, match=r'engine.processor_kwargs was \{\} and is now \{"max_pixels": 9\}'):
+        await resume(make_config(**settings | {"engine": {"model": "small", "processor_kwargs": {"max_pixels": 9}}}))
     await resume(started.config)
 
 

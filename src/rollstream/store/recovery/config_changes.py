@@ -20,6 +20,8 @@ _VALUE_LENGTH = 200
 _PLACE_KEYS = ("name", "dir", "base", "redis", "ray")
 # Release 0.1 stored none of these keys of a task set, and its runs had these values.
 _ADDED_KEYS: dict[str, Any] = {"chat_template_kwargs": {}, "columns.tools": None}
+_BATCH_SETTINGS: dict[str, Any] = {"routed_experts": False, "processor_kwargs": {}}
+"""The engine's settings on which the groups of a trainer's batch must agree, with their values in release 0.1."""
 
 
 def public_copy(config: Config) -> dict[str, Any]:
@@ -51,15 +53,15 @@ def _hide_secrets(value: Any, secret: bool = False) -> Any:
 def differences(before: Mapping[str, Any], config: Config, *, generated: bool) -> list[str]:
     """Describe each change from the config `before` that would alter what the run's data means.
 
-    The model, its tokenizer and `routed_experts` may still be corrected as long as nothing has been `generated`.
+    The model, its tokenizer and `_BATCH_SETTINGS` may still be corrected as long as nothing has been `generated`.
     """
     now = public_copy(config)
     old = dict(_fixed_settings(before))
     changes = [(key, old[key], value) for key, value in _fixed_settings(now) if old.get(key, value) != value]
     changes += _model_changes(before, now) if generated else ()
-    # A step could otherwise have groups with routes and groups without, of which no batch can be made.
-    if generated and (had := before["engine"].get("routed_experts", False)) != config.engine.routed_experts:
-        changes.append(("engine.routed_experts", had, not had))
+    for key, default in _BATCH_SETTINGS.items() if generated else ():
+        if (had := before["engine"].get(key, default)) != now["engine"][key]:
+            changes.append((f"engine.{key}", had, now["engine"][key]))
     return [_describe(*change) for change in changes]
 
 
