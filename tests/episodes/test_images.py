@@ -150,6 +150,7 @@ async def test_a_tool_returns_images_alone_or_in_a_list(result, content):
     [
         ({"screen": RED}, "an image inside another value"),
         ({"screen": RED.data}, "an image inside another value"),
+        (np.asarray(RED.to_pil()), "has pixels as an array"),
         ([RED, {"type": "image", "image": "red.png"}], "'red.png' is not opened or fetched"),
         ({"type": "image_url", "image_url": {"url": "https://example.invalid/a"}}, "is not opened or fetched"),
     ],

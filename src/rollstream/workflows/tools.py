@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from rollstream.episodes.journal.steps import recording_content
@@ -136,4 +137,6 @@ def _as_text(value: object) -> str:
 def _as_json(value: object) -> str:
     if looks_like_image(value):
         raise PermanentError("a tool's result has an image inside another value: return it alone, or in a flat list")
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,)):
+        raise PermanentError("a tool's result has pixels as an array: return `PIL.Image.fromarray` of it")
     return str(value)
