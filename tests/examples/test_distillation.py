@@ -43,7 +43,7 @@ async def test_the_students_kl_to_its_teacher_falls_and_not_that_to_another_mode
     shipped = yaml.safe_load((EXAMPLE / "run.yaml").read_text())
     models = {"teacher": {"kind": "transformers", "model": str(teacher)}}
     rig = await toy_rig(reward={}, models=models, pipeline=shipped["pipeline"], training=shipped["training"])
-    await rig.run.submit([rs.Task(prompt=prompt, n=8) for prompt in PROMPTS * 40])
+    await rig.run.submit([rs.Task(prompt=prompt, n=8) for prompt in PROMPTS * 40], "fixed")  # The seeds derive from it.
     await rig.run.end_of_data()
     await asyncio.to_thread(runpy.run_path(EXAMPLE / "train.py")["main"], [str(rig.path), "--lr=3e-3"])
 
