@@ -120,8 +120,8 @@ async def test_a_vision_model_passes_on_text_though_it_never_samples_the_image_t
 async def test_logprobs_that_are_slightly_wrong_in_float32_end_the_check(check, engine_class, monkeypatch):
     generate = engine_class.generate
 
-    async def slightly_wrong(*args):
-        tokens = await generate(*args)
+    async def slightly_wrong(self, request, on_chunk=None):
+        tokens = await generate(self, request)  # Chunks of a slow reply would be delivered unchanged.
         tokens.logprobs = tokens.logprobs - 0.005
         return tokens
 
