@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from rollstream.config.engine import EngineConfig
+from rollstream.rendering.images import processor_spec
 from rollstream.store import Store
 from rollstream.store.recovery.checkpoints import Checkpoint
 from rollstream.wire import Group
@@ -21,6 +23,7 @@ async def follow_moved_model(store: Store, groups: Sequence[Group]) -> None:
     ]
     if not named or not (saved := await Checkpoint(store.client, None, "config").read_hash()):
         return
-    if os.path.isabs(folder := saved["engine"].get("model") or "") and await asyncio.to_thread(os.path.isdir, folder):
+    folder = processor_spec(EngineConfig.model_construct(**saved["engine"])).name
+    if os.path.isabs(folder) and await asyncio.to_thread(os.path.isdir, folder):
         for experience in named:
             experience.processor = experience.processor and msgspec.structs.replace(experience.processor, name=folder)
