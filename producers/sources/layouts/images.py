@@ -18,7 +18,7 @@ from rollstream.producers.sources.table import normalize_name
 from rollstream.util.formatting import counted
 from rollstream.wire import Message
 from rollstream.wire.limits import MAX_TASK_BYTES
-from rollstream.wire.media import Media, image, is_inline
+from rollstream.wire.media import BASE64_STARTS, Media, as_data_url, image, is_inline
 from rollstream.wire.messages import image_source, join_pieces, normalize, pieces_of
 
 # In agents' tasks, `image` often names a container, as in `python:3.12` or `ghcr.io/org/env@sha256:…`.
@@ -99,7 +99,9 @@ class RowImages:
     def _load(self, source: Any) -> Media:
         if source is None:
             return _BARE
-        if isinstance(source, str) and not is_inline(source := source.strip()):
+        if isinstance(source, str) and (source := source.strip()).startswith(BASE64_STARTS):
+            source = as_data_url(source)
+        elif isinstance(source, str) and not is_inline(source):
             if source.lower().startswith("file:") and (url := urlsplit(source)).netloc in ("", "localhost"):
                 source = unquote(url.path)
             if "://" not in source:

@@ -28,7 +28,7 @@ MAX_IMAGE_PIXELS = 50_000_000
 # Pillow knows more formats, and reads some of them by running another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _FILE_START = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a", re.S)
-_BASE64_STARTS = ("iVBORw0KGgo", "/9j/")
+BASE64_STARTS = ("iVBORw0KGgo", "/9j/")
 """How a PNG and a JPEG begin in base 64."""
 _MAX_CHECKED = 1 << 16
 _checked: set[str] = set()
@@ -123,20 +123,25 @@ def is_image(value: object) -> bool:
 def is_inline(source: object) -> bool:
     """Return whether a source holds its image, so that `image` opens no file for it."""
     if isinstance(source, str):
-        return source[:5].lower() == "data:" or source.startswith(_BASE64_STARTS)
+        return source[:5].lower() == "data:"
     return isinstance(source, bytes | bytearray | memoryview) or is_image(source)
+
+
+def as_data_url(encoded: str) -> str:
+    """Return bare base 64 as a data URL. It needs no type, which is read from the file itself."""
+    return encoded if is_inline(encoded) else f"data:;base64,{encoded}"
 
 
 def looks_like_image(value: object) -> bool:
     """Return whether a value that might be anything is an image, or starts as the file of one does."""
     if isinstance(value, str):
-        return value.startswith(("data:image/", *_BASE64_STARTS))
+        return value.startswith(("data:image/", *BASE64_STARTS))
     return bool(_FILE_START.match(value)) if isinstance(value, bytes | bytearray) else is_image(value)
 
 
 def _bytes_of(source: Any) -> bytes:
     if isinstance(source, str):
-        header, _, encoded = (";base64", "", source) if source.startswith(_BASE64_STARTS) else source.partition(",")
+        header, _, encoded = source.partition(",")
         if not header.lower().endswith(";base64"):
             raise InputError(f"an image's data URL must be in base64, and this starts {source!r:.40}")
         try:

@@ -17,7 +17,7 @@ from itertools import groupby
 from typing import Any
 
 from rollstream.errors import InputError
-from rollstream.wire.media import Media, image, is_image, is_inline
+from rollstream.wire.media import Media, as_data_url, image, is_image, is_inline
 from rollstream.wire.task import Message
 
 Content = str | list[dict[str, Any]]
@@ -119,7 +119,8 @@ def holds_image(part: object) -> bool:
 
 
 def _inner(holder: Mapping[str, Any]) -> Any:
-    return next((holder[key] for key in _IMAGE_SOURCES if holder.get(key) not in (None, "", b"")), None)
+    key = next((key for key in _IMAGE_SOURCES if holder.get(key) not in (None, "", b"")), "")
+    return as_data_url(holder[key]) if key == "data" and isinstance(holder[key], str) else holder.get(key)
 
 
 def image_source(holder: Any) -> Any:
