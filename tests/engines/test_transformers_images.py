@@ -158,3 +158,28 @@ async def test_a_trainer_publishes_its_vision_tower_too(family, weights, rig, tm
     found = logits[:, :-1].log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
     assert set(batch["versions"][batch["action_mask"]].tolist()) == {1}
     assert (found - batch["logprobs"][:, 1:])[batch["action_mask"][:, 1:]].abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("weights", ["full", "adapter"])
+async def test_a_trainer_of_the_language_model_alone_still_publishes(weights, rig, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from tests.support.tiny import perturb, with_lora
+
+    reference = VisionReference(tmp_path / "model", "qwen3_5")
+    model = AutoModelForCausalLM.from_pretrained(reference.folder)
+    assert not any("visual" in name for name in model.state_dict())
+    engine = {"kind": "transformers", "model": str(reference.folder)}
+    run = (await rig(engine=engine, training={"weights": weights, "groups_per_step": 2}, runners={"count": 1})).run
+    model = with_lora(model, ["q_proj", "v_proj", "down_proj"]) if weights == "adapter" else model
+    await run.publish_weights(perturb(model, 1, spread=0.05), step=1)
+
+    await run.submit([rs.Task(prompt="what?", n=2), rs.Task(messages=[{"role": "user", "content": [WIDE]}])])
+    groups = (await anext(run.reader().steps(timeout=60))).groups
+    batch = rs.collate([group for group in groups if group.task.prompt])
+    with torch.no_grad():
+        logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    found = rs.sampler_logprobs(logits, batch, image_token_id=reference.image_token)
+    assert set(batch["versions"][batch["action_mask"]].tolist()) == {1}
+    assert (found - batch["logprobs"]).abs().max() < 1e-3
