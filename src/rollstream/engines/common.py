@@ -81,6 +81,16 @@ def check_ids(tokens: Ids, vocab_size: int) -> None:
         raise PermanentError(f"token id {unknown[0]} is outside the model's vocabulary of {vocab_size}")
 
 
+def check_top_logprobs(count: int, vocab_size: int) -> None:
+    if count > vocab_size:
+        raise PermanentError(f"top_logprobs is {count}, and the model's vocabulary has {vocab_size} tokens")
+
+
+def route_dtype(num_experts: int) -> type[np.integer[Any]]:
+    """Return the smallest type for the index of an expert that torch can compute with."""
+    return np.uint8 if num_experts <= 256 else np.int16
+
+
 def stop_ids_of(request: Request) -> list[int]:
     """Return the request's stop tokens, which `ignore_eos` turns off as it does the model's own."""
     return [] if request.sampling.ignore_eos else [int(token) for token in request.stop_ids]

@@ -20,7 +20,7 @@ from rollstream.config.engine import EngineConfig
 from rollstream.config.section import Section
 from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.chunks import ChunkTimer
-from rollstream.engines.common import check_ids, check_model, cpu_threads, read_args
+from rollstream.engines.common import check_ids, check_model, check_top_logprobs, cpu_threads, read_args
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
@@ -33,7 +33,7 @@ from rollstream.engines.transformers.image_check import check_family
 from rollstream.engines.transformers.routes import RouteRecorder
 from rollstream.engines.transformers.vision import open_processor
 from rollstream.engines.watchdog import EngineCore
-from rollstream.errors import InputError, PermanentError, RollstreamError, describe
+from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.weights.architecture import MODEL_BUILD_LOCK, model_classes
 from rollstream.wire import Floats, Ids
 from rollstream.wire.media import Media
@@ -204,8 +204,7 @@ class TransformersEngine(Engine, EngineCore):
 
     def _check_input(self, tokens: Ids, top_logprobs: int) -> None:
         check_ids(tokens, self._vocab_size)
-        if not 0 <= top_logprobs <= (size := self._model.config.get_text_config().vocab_size):
-            raise PermanentError(f"top_logprobs is {top_logprobs}, and the model's vocabulary has {size} tokens")
+        check_top_logprobs(top_logprobs, self._model.config.get_text_config().vocab_size)
 
     async def load(self, folder: Path, version: int) -> None:
         await self._on_model_thread(self._swap, folder, version)

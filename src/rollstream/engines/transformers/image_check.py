@@ -48,10 +48,8 @@ def _mean_gap(model: Any, processor: ImageProcessor, tokenizer: Tokenizer) -> fl
     prompt = np.array([*text, *processor.process(media[0]).ids, *text], np.int32)
     # The longer request makes the image's row a padded one, and is prefilled after it.
     requests = Request(prompt, _SAMPLING, 0, media=media), Request(np.resize(text, len(prompt) + 4), _SAMPLING, 0)
-    generations, batcher = (
-        [Generation(request, tokenizer, (), None) for request in requests],
-        Batcher(model, 2, processor),
-    )
+    generations = [Generation(request, tokenizer, (), None) for request in requests]
+    batcher = Batcher(model, 2, processor)
     batcher.step(generations)
     while batcher.busy:
         batcher.step([])

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollstream.engines.common import route_dtype
 from rollstream.errors import InputError
 from rollstream.util.experts import moe_layers
 
@@ -19,7 +20,7 @@ class RouteRecorder:
     def __init__(self, model: Any) -> None:
         """Raises InputError unless a forward pass of the model gives one route for each token in each layer."""
         self._layers = moe_layers(model)
-        self._dtype = np.uint8 if max(layer.num_experts for layer in self._layers) <= 256 else np.int16
+        self._dtype = route_dtype(max(layer.num_experts for layer in self._layers))
         self._seen: list[list[Tensor]] = []
         ids = torch.zeros((1, 3), dtype=torch.long, device=model.device)
         with torch.inference_mode(), self.recording():

@@ -15,7 +15,7 @@ import psutil
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.capabilities import SETTINGS
 from rollstream.engines.chunks import PartialReply
-from rollstream.engines.common import check_ids, check_model
+from rollstream.engines.common import check_ids, check_model, check_top_logprobs
 from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Engine, EngineInfo, OnChunk, Request
 from rollstream.engines.tokenizer import check_tokenizer_fits, open_tokenizer
@@ -128,8 +128,7 @@ class VllmEngine(Engine, EngineCore):
 
     def _check_top_logprobs(self, count: int) -> None:
         self.check()
-        if count > self._vocab_size:
-            raise PermanentError(f"top_logprobs is {count}, and the model's vocabulary has {self._vocab_size} tokens")
+        check_top_logprobs(count, self._vocab_size)
         if count > (limit := self._llm.model_config.max_logprobs):
             raise PermanentError(f"top_logprobs is {count}, and vLLM gives {limit}: raise engine.args.max_logprobs")
 

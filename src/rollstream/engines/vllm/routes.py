@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstream.engines.common import route_dtype
 from rollstream.engines.protocol import Request
 from rollstream.errors import PermanentError
 
@@ -45,4 +46,4 @@ class RouteLayout:
             raise PermanentError(f"vLLM gave routes that are not {self.top_k} different experts out of {self.experts}")
         if np.count_nonzero(given) != np.count_nonzero(routes):
             raise PermanentError(f"vLLM gave routes for other layers than {self.layers}, which have the experts")
-        return routes.astype(np.uint8 if self.experts <= 256 else np.int16, order="C")
+        return routes.astype(route_dtype(self.experts), order="C")
