@@ -54,7 +54,8 @@ def gap(model, experiences):
     batch = rs.collate(experiences)
     with torch.no_grad():
         logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], **batch["media"]).logits
-    logits[..., model.config.image_token_id] = -torch.inf
+    if logits.shape[-1] < 1000:  # The engine never samples the image token, which only a tiny model finds likely.
+        logits[..., model.config.image_token_id] = -torch.inf
     logprobs = logits[:, :-1].log_softmax(-1).gather(-1, batch["input_ids"][:, 1:, None])[..., 0]
     return float((logprobs - batch["logprobs"][:, 1:])[batch["action_mask"][:, 1:]].abs().max())
 
