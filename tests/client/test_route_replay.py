@@ -154,14 +154,6 @@ def test_other_checkpointing_replays_inside_the_block_and_is_refused_after_it(ho
     torch.testing.assert_close(gradients(model), expected)
 
 
-@pytest.fixture
-def process_group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 def sharded(model):
     from torch.distributed.fsdp import fully_shard
 
@@ -186,17 +178,25 @@ def adapted(model):
     return with_lora(model, ["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj", "gate.weight"])
 
 
-@pytest.mark.filterwarnings("ignore:FSDP is switching")
-@pytest.mark.parametrize("wrap", [torch.nn.parallel.DistributedDataParallel, sharded, flat_sharded, adapted])
-def test_a_wrapped_model_replays_too(wrap, process_group):
+def replay_in_each_wrapper(rank, store):
+    torch.distributed.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=1)
     model, batch = tiny_moe(), rs.collate(experiences())
     expected = replayed_loss(model, batch)
     model.gradient_checkpointing_enable()
-    wrapped = wrap(copy.deepcopy(model)).train()
-    loss = replayed_loss(wrapped, batch)
-    loss.backward()
-    torch.testing.assert_close(loss, expected)
-    assert any(each.grad is not None for each in wrapped.parameters())
+    for wrap in (torch.nn.parallel.DistributedDataParallel, sharded, flat_sharded, adapted):
+        wrapped = wrap(copy.deepcopy(model)).train()
+        loss = replayed_loss(wrapped, batch)
+        loss.backward()
+        assert torch.isclose(loss, expected, atol=1e-5), wrap
+        assert any(each.grad is not None for each in wrapped.parameters()), wrap
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.system
+def test_a_wrapped_model_replays_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # gloo's threads can outlive their process group, and would crash every child that a later test's scorer forks.
+    torch.multiprocessing.spawn(replay_in_each_wrapper, (tmp_path / "store",))
 
 
 def test_the_padding_row_of_a_rank_with_no_experience_has_no_route():
