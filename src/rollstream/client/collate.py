@@ -19,6 +19,7 @@ from rollstream.wire.experience import (
     TOP_IDS,
     TOP_LOGPROBS,
 )
+from rollstream.wire.task import DISTRIBUTION_SETTINGS
 
 if TYPE_CHECKING:
     import torch
@@ -32,8 +33,6 @@ ON_POLICY = "on_policy"
 
 _PER_TOKEN = {"action_mask": np.bool_, "logprobs": np.float32, "advantages": np.float32, CONSTRAINED: np.bool_}
 MEDIA = "media"
-SETTINGS = ("temperature", "min_p", "top_k", "top_p", "repetition_penalty")
-"""The fields of `Sampling` that shape the distribution. A batch has each as an array, with an entry per experience."""
 _RAGGED = (TOP_IDS, TOP_LOGPROBS, TEACHER_LOGPROBS, TEACHER_TOP_IDS, TEACHER_TOP_LOGPROBS)
 """The arrays that a batch has even if some experiences lack them or have a smaller k, since each task may choose."""
 
@@ -157,7 +156,9 @@ def _fill(
         for name, array in inputs.items():
             array[row, first : first + length_of(experience) - 1] = experience.input_arrays[name]
     arrays["rewards"] = np.array([np.nan if e.reward is None else e.reward for e in experiences], np.float32)
-    settings = {name: np.array([getattr(e.sampling, name) for e in experiences], np.float32) for name in SETTINGS}
+    settings = {
+        name: np.array([getattr(e.sampling, name) for e in experiences], np.float32) for name in DISTRIBUTION_SETTINGS
+    }
     # A workflow's own array of one of these names was delivered before ours existed, and still is.
     return {ON_POLICY: on_policy} | settings | extra | inputs | arrays
 

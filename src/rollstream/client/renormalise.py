@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollstream.client.collate import MEDIA, SETTINGS
+from rollstream.client.collate import MEDIA
 from rollstream.errors import InputError
 from rollstream.wire.experience import CONSTRAINED, TOP_IDS, TOP_LOGPROBS
+from rollstream.wire.task import DISTRIBUTION_SETTINGS
 
 _CHUNK_LOGITS = 1 << 24
 """How many logits are in float32 at once."""
@@ -97,7 +98,7 @@ def _draws(batch: Mapping[str, Any], rows: Tensor, columns: Tensor) -> _Draws:
     experience = rows
     if "cu_seqlens" in batch:
         experience = torch.bucketize(columns, _tensor(batch, "cu_seqlens", rows.device), right=True) - 1
-    settings = {name: _tensor(batch, name, rows.device)[experience] for name in SETTINGS}
+    settings = {name: _tensor(batch, name, rows.device)[experience] for name in DISTRIBUTION_SETTINGS}
     for name in (name for name, values in settings.items() if values.ndim != 1):
         raise InputError(f"the experiences' own array {name!r} hides the batch's sampling setting: rename the array")
     temperature, min_p, top_k, top_p, penalty = settings.values()

@@ -13,8 +13,11 @@ from rollstream.errors import PermanentError
 from rollstream.wire import Experience, Ids
 from rollstream.wire.messages import images_in
 from rollstream.wire.sharing.messages import MOST_WITH_COPIES, isolate_messages
+from rollstream.wire.task import DISTRIBUTION_SETTINGS
 
 Reward = float | Sequence[float] | None
+
+_chain_settings = attrgetter(*DISTRIBUTION_SETTINGS, "top_logprobs")
 
 
 def experiences(
@@ -70,13 +73,10 @@ def _chains(turns: Sequence[Turn]) -> list[list[Turn]]:
     for turn in turns:
         parent = turn.parent
         # An experience records one set of sampling settings for all its logprobs, so a change starts a new chain.
-        follows = parent and _distribution(parent.sampling) == _distribution(turn.sampling)
+        follows = parent and _chain_settings(parent.sampling) == _chain_settings(turn.sampling)
         chain = by_last[turn] = by_last.pop(parent, []) if parent and follows else []
         chain.append(turn)
     return list(by_last.values())
-
-
-_distribution = attrgetter("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "top_logprobs")
 
 
 def _prompts(turns: list[Turn]) -> list[Ids]:

@@ -109,8 +109,9 @@ class Sampler(ModelCaller):
         if not last or last[0] is not prompt or last[1:3] != (media, settings):
             last = attempt.last_digest = prompt, media, settings, _digest(client, prompt, media, settings)
         key = scope.next_key(last[3])
-        is_later = self.started or (journal.loaded and journal.has_seed(self.seed))
-        request.seed, self.started = derive(self.seed, key.hex()) if is_later else self.seed, True
+        is_first = not self.started and not (journal.loaded and journal.has_seed(self.seed))
+        request.seed = self.seed if is_first else derive(self.seed, key.hex())
+        self.started = True
         return await self._reply(client, request, scope, key, attempt.affinity, journal.versions)
 
     async def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Completion:

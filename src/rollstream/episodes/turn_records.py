@@ -4,7 +4,6 @@ A workflow makes its calls again on a rerun, and an agent does not. So these rec
 """
 
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -18,6 +17,7 @@ from rollstream.rendering.tool_calls import Tools
 from rollstream.util import formats
 from rollstream.wire import Message, Sampling, Span
 from rollstream.wire.messages import with_media
+from rollstream.wire.sharing.arrays import as_json
 
 _StoredArrays = dict[str, tuple[str, list[int], bytes]]
 """The type, shape and data of each of a reply's named arrays."""
@@ -51,7 +51,7 @@ class _CallRecord(msgspec.Struct):
 
 def encode_turn(turn: Turn, parent: int) -> bytes:
     """Encode a call that got a reply. `parent` is the number of the call that it extends, or 0."""
-    return msgspec.json.encode(_record_of(turn, parent), enc_hook=attrgetter("data_url"))
+    return msgspec.json.encode(_record_of(turn, parent), enc_hook=as_json)
 
 
 def encode_refusal(overflowed: list[int]) -> bytes:

@@ -37,6 +37,10 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """How many of the likeliest tokens to deliver for each sampled one, as the arrays `top_ids` and `top_logprobs`."""
 
 
+DISTRIBUTION_SETTINGS = ("temperature", "min_p", "top_k", "top_p", "repetition_penalty")
+"""The fields of `Sampling` that shape the distribution."""
+
+
 class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One prompt, to be sampled `n` times. Give either `prompt` or `messages`."""
 
