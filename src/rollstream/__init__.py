@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from rollstream.client.connect import connect as connect
     from rollstream.client.connect import connect_async as connect_async
     from rollstream.client.dataset import StepDataset as StepDataset
-    from rollstream.client.logprob_gap import mismatch as mismatch
+    from rollstream.client.forward.logprob_gap import mismatch as mismatch
+    from rollstream.client.forward.renormalise import sampler_logprobs as sampler_logprobs
+    from rollstream.client.forward.route_replay import replay_routes as replay_routes
     from rollstream.client.opening import Opening as Opening
     from rollstream.client.publication import AsyncPublication as AsyncPublication
     from rollstream.client.publication import Publication as Publication
     from rollstream.client.reader import AsyncReader as AsyncReader
     from rollstream.client.reader import Reader as Reader
-    from rollstream.client.renormalise import sampler_logprobs as sampler_logprobs
-    from rollstream.client.route_replay import replay_routes as replay_routes
     from rollstream.client.run import AsyncRun as AsyncRun
     from rollstream.client.run import Run as Run
     from rollstream.client.step import MicroBatch as MicroBatch
@@ -115,11 +115,11 @@ _EXPORTS = {
     "connect": "rollstream.client.connect",
     "connect_async": "rollstream.client.connect",
     "image": "rollstream.wire.media",
-    "mismatch": "rollstream.client.logprob_gap",
+    "mismatch": "rollstream.client.forward.logprob_gap",
     "read_tasks": "rollstream.producers.sources.reader",
     "recorded": "rollstream.episodes.journal.steps",
-    "replay_routes": "rollstream.client.route_replay",
-    "sampler_logprobs": "rollstream.client.renormalise",
+    "replay_routes": "rollstream.client.forward.route_replay",
+    "sampler_logprobs": "rollstream.client.forward.renormalise",
     "start": "rollstream.stack.start",
     "start_async": "rollstream.stack.start",
 }

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import rollstream as rs
-from rollstream.client import logprob_gap
 from rollstream.client.collate import pack, pad
+from rollstream.client.forward import logprob_gap
 from rollstream.client.step import MicroBatch, Step
 from rollstream.errors import InputError
 from tests.support.rig import tasks

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rollstream as rs
-from rollstream.client import logprob_gap
+from rollstream.client.forward import logprob_gap
 from rollstream.client.step import Step
 from rollstream.errors import InputError, PermanentError
 from tests.support.vision import FAMILIES, image_markup, png, tiny_llava, tiny_vision_model, without_video_processors

@@ -6,7 +6,7 @@ import json
 import msgspec
 import pytest
 
-from rollstream.client import deadlock
+from rollstream.client.reading import deadlock
 from rollstream.client.run import AsyncRun
 from rollstream.errors import FencedError, FormatError, InputError, RollstreamError, UnavailableError, WaitTimeoutError
 from rollstream.store.log.history import History

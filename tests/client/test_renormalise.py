@@ -67,7 +67,7 @@ def gradient(logprobs, logits):
 def test_values_and_gradients_are_those_of_each_rows_own_distribution(k, packed, monkeypatch):
     import torch
 
-    monkeypatch.setattr("rollstream.client.renormalise._CHUNK_LOGITS", 37 * VOCABULARY)
+    monkeypatch.setattr("rollstream.client.forward.renormalise._CHUNK_LOGITS", 37 * VOCABULARY)
     settings = [each | {"top_logprobs": k + row % 2 * (k < 9)} for row, each in enumerate(TRUNCATIONS)] + UNTRUNCATED
     logits = random_logits(len(settings), 30).requires_grad_()
     rows = [logits[row, : 30 - row] for row in range(len(settings))]

@@ -20,7 +20,7 @@ PACED = {"groups_per_step": 2, "max_staleness": 1}
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(feeder, "_POLL_INTERVAL", 0.01)
-    monkeypatch.setattr("rollstream.client.deadlock.GRACE", 0.2)
+    monkeypatch.setattr("rollstream.client.reading.deadlock.GRACE", 0.2)
 
 
 @pytest.fixture

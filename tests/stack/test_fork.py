@@ -31,7 +31,7 @@ async def flaky(task, ctx):
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(feeder, "_POLL_INTERVAL", 0.01)
-    monkeypatch.setattr("rollstream.client.deadlock.GRACE", 0.2)
+    monkeypatch.setattr("rollstream.client.reading.deadlock.GRACE", 0.2)
     (tmp_path / "code.py").write_text(CODE)
 
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rollstream.client.deadlock import DeadlockDetector
 from rollstream.client.gpu_sharing import SharedGpuWarning, freeing_cache_for_engines
-from rollstream.client.lost import at_end, past_lost, without_lost
-from rollstream.client.moved_model import follow_moved_model
-from rollstream.client.replays import warn_of_no_state, warn_of_replay
-from rollstream.client.rewind import Rewind
-from rollstream.client.rollback import HandedOut, is_archived
+from rollstream.client.reading.deadlock import DeadlockDetector
+from rollstream.client.reading.lost import at_end, past_lost, without_lost
+from rollstream.client.reading.moved_model import follow_moved_model
+from rollstream.client.reading.replays import warn_of_no_state, warn_of_replay
+from rollstream.client.reading.rewind import Rewind
+from rollstream.client.reading.rollback import HandedOut, is_archived
 from rollstream.client.step import Step
 from rollstream.errors import InputError, UnavailableError
 from rollstream.monitoring.waiting import Wait

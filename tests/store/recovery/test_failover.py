@@ -8,7 +8,7 @@ import pytest
 
 import rollstream as rs
 from rollstream.client.connect import connect_async
-from rollstream.client.rollback import is_archived
+from rollstream.client.reading.rollback import is_archived
 from rollstream.errors import FencedError, UnavailableError
 from rollstream.pipeline.service import run_pipeline
 from rollstream.store.log.archive import Archive
