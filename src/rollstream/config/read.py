@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,11 +60,11 @@ def _apply_override(raw: dict[str, Any], override: str) -> None:
     *parents, last = dotted.split(".")
     node: Any = raw
     try:
-        for key in parents:
+        for parent, key in pairwise(["", *parents]):
             node, slot = _slot(node, key)
             if isinstance(node, dict) and node.get(slot) is None:
                 node[slot] = {}
-            elif slot == "tasks" and isinstance(node[slot], str):
+            elif (parent if isinstance(slot, int) else slot) == "tasks" and isinstance(node[slot], str):
                 node[slot] = {"path": node[slot]}
             node = node[slot]
         node, slot = _slot(node, last)
