@@ -11,6 +11,7 @@ from rollstream.store.log.history import History
 from rollstream.store.tasks.batches import BatchRecord
 from rollstream.util.bridge import Bridge
 from rollstream.util.formatting import counted
+from rollstream.wire import Group, decode_group
 from rollstream.wire.journal import Lost, Outcome, Retried, Rewound
 
 
@@ -33,7 +34,7 @@ class BatchStatus:
 
 
 class AsyncBatch:
-    """The asyncio twin of `Batch`. Iterate over `outcomes` with `async for`, and await the other methods."""
+    """The asyncio twin of `Batch`. Iterate over `outcomes` and `groups` with `async for`, and await the other methods."""
 
     def __init__(self, store: Store, history: History, batch_id: str) -> None:
         self._store, self._history = store, history
@@ -91,6 +92,13 @@ class AsyncBatch:
             if left:
                 await wait.check()
 
+    async def groups(self, timeout: float | None = None) -> AsyncIterator[Group]:
+        """Yield the batch's groups. See `Batch.groups`."""
+        async for outcome in self.outcomes(timeout):
+            if outcome.outcome in ("delivered", "evaluated"):
+                (payload,) = await self._history.payloads([outcome])
+                yield decode_group(payload)
+
     async def cancel(self, reason: str = "cancelled") -> None:
         """Close the batch and cancel its unfinished tasks. See `Batch.cancel`."""
         await self._store.batches.cancel(self.id, reason)
@@ -138,6 +146,17 @@ class Batch:
             WaitTimeoutError: The time ran out. The batch goes on.
         """
         return self._bridge.iterate(self._inner.outcomes(timeout))
+
+    def groups(self, timeout: float | None = None) -> Iterator[Group]:
+        """Yield the group of each task that is delivered or evaluated, as they finish. No reader's position moves.
+
+        Args:
+            timeout: The most seconds for the whole iteration, or None for no limit.
+
+        Raises:
+            WaitTimeoutError: The time ran out. The batch goes on.
+        """
+        return self._bridge.iterate(self._inner.groups(timeout))
 
     def cancel(self, reason: str = "cancelled") -> None:
         """Close the batch, and cancel its queued, running and lost tasks. Groups that the pipeline has go on.
