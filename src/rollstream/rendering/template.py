@@ -125,7 +125,7 @@ class ChatTemplate:
 
     def _run(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any], open_reply: bool) -> str:
         if self.is_raw:
-            return self.tokenizer.bos + "".join(message["content"] for message in messages)
+            return str(kwargs.get("bos_token", self.tokenizer.bos)) + "".join(message["content"] for message in messages)
         return self.tokenizer.render(
             list(map(self._adapt, messages)), open_reply=open_reply, tools=tools, kwargs=kwargs
         )
@@ -161,7 +161,7 @@ class ChatTemplate:
 
     @cached_property
     def _variables(self) -> set[str]:
-        return _variables_of(self.source) - _RESERVED if self.source else set()
+        return _variables_of(self.source) - _RESERVED if self.source else {"bos_token"} if self.is_raw else set()
 
 
 def read_template(config: EngineConfig, base: Path) -> str | None:
