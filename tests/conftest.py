@@ -21,12 +21,14 @@ pytest_plugins = [
     "tests.support.obedient",
     "tests.support.stage",
     "tests.support.toy",
+    "tests.support.trl",
 ]
 
 # Before anything imports Ray, in this process or in one that it starts.
 os.environ.update(QUIET | ray_head.joining_environment())
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # As in the services. With torch and transformers loaded, the default spends a tenth of this process's time collecting.
 gc.set_threshold(50_000, 10, 10)
 

@@ -34,7 +34,7 @@ class BatchStatus:
 
 
 class AsyncBatch:
-    """The asyncio twin of `Batch`. Iterate over `outcomes` and `groups` with `async for`, and await the other methods."""
+    """The asyncio twin of `Batch`. Use `async for` with `outcomes` and `groups`, and await the other methods."""
 
     def __init__(self, store: Store, history: History, batch_id: str) -> None:
         self._store, self._history = store, history

@@ -259,7 +259,7 @@ class Run:
                 checkpoint never replays.
             **how: The options of `Delivery`, for every publication.
         """
-        from rollstream.integrations.trl import trainer_arguments
+        from rollstream.integrations.trl.unmodified import trainer_arguments
 
         return trainer_arguments(self, reward_funcs, callbacks, how, replay)
 

@@ -31,7 +31,7 @@ def start_or_join(
     settings: Settings,
     origin: str,
     *,
-    defaults: Settings = {},
+    defaults: Mapping[str, Any] = {},
     per_task: Container[str] = (),
     fresh: bool = False,
 ) -> Run:
@@ -64,7 +64,7 @@ def load_with_model(path: str | Path, model: str | None) -> Config:
     return load_config(path, _as_overrides({_MODEL: model}) if model else ())
 
 
-def overrides_for(config: Config, settings: Settings, origin: str, defaults: Settings = {}) -> list[str]:
+def overrides_for(config: Config, settings: Settings, origin: str, defaults: Mapping[str, Any] = {}) -> list[str]:
     """Return the overrides that give a config these settings, or raise InputError if it sets one otherwise."""
     given = config.model_dump(mode="json", exclude_unset=True)
     if clashes := [text for _, _, text in _differences(given, settings, origin)]:

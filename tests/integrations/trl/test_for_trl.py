@@ -100,7 +100,7 @@ async def test_settings_that_would_train_on_the_wrong_thing_are_refused(trained)
     _, train = await trained(toy_tasks(4))
     for options, message in [
         ({"temperature": 0.5}, "sampled at temperature 1.0"),
-        ({"num_generations": 4}, "has 8 experiences"),
+        ({"num_generations": 4}, "has 8 samples"),
         ({"gradient_accumulation_steps": 1}, "generation_batch_size"),
     ]:
         with pytest.raises(InputError, match=message):
