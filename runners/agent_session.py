@@ -17,7 +17,13 @@ from rollstream.episodes.recorder import Recorder, Turn
 from rollstream.episodes.turn_records import decode_turns, encode_refusal, encode_turn
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.protocols import openai_chat
-from rollstream.store.episodes.agent_sessions import NAMED_GROUP_PREFIX, AgentSession, AgentVerdict, SessionPoll
+from rollstream.store.episodes.agent_sessions import (
+    ABANDONED,
+    NAMED_GROUP_PREFIX,
+    AgentSession,
+    AgentVerdict,
+    SessionPoll,
+)
 from rollstream.util.aio import cancel, wait_for
 from rollstream.wire import Experience, Task
 from rollstream.workflows.context import Context
@@ -42,6 +48,12 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
             while not poll:
                 episode = _Episode(session, ctx)
                 poll = await episode.play(changed)
+                if poll and msgspec.json.decode(poll.verdict, type=AgentVerdict).error == ABANDONED:
+                    # The journal stays, and answers each call of the next agent that has the same prompt.
+                    await session.expire()
+                    poll, ctx._sampler.started = None, False
+                    if not lease.batch.startswith(NAMED_GROUP_PREFIX):
+                        ctx._deadline.suspend()
     except asyncio.CancelledError:
         if ctx.time_left > 0:
             raise

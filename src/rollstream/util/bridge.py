@@ -61,6 +61,10 @@ class Bridge:
     def close(self) -> None:
         """Cancel the calls from other threads that are running, and refuse later ones."""
         self._closed = True
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        """Cancel the calls from other threads that are running."""
         for future in list(self._calls):
             future.cancel()
 

@@ -7,8 +7,8 @@ The gateway (`AgentSessions`) puts an agent's calls and its verdict in Redis. Th
 
 import asyncio
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ from rollstream.wire.leases import Lease
 
 NAMED_GROUP_PREFIX = "gateway/"
 """The prefix of the id of a batch that holds one group which an agent named."""
+ABANDONED = "its agent has stopped, and another may play it"
+"""The `error` of a verdict after which the sample is offered again at once, at the cost of no retry."""
 COUNTS = ("opened", "calls", "rewarded", "failed", "expired", "cancelled")
 _REMEMBER_SECONDS = 3600
 """Seconds for which the end of a sample is remembered, so that its reward can be posted again."""
@@ -151,6 +153,18 @@ class AgentSessions:
         if code not in (b"ok", b"repeat", b"conflict", b"turns"):
             raise SampleGoneError(code)
         return code.decode(), found[0] if found else 0
+
+    async def open_ids(self, queue: str) -> list[str]:
+        """Return the ids of a queue's samples that agents have opened and not finished."""
+        sessions = map(msgspec.msgpack.decode, await self.client.call("HVALS", self.client.key(Key.OUTSIDE)))
+        return [session["id"] for session in sessions if (session["state"], session["queue"]) == ("open", queue)]
+
+    async def abandon(self, sample_ids: Iterable[str]) -> None:
+        """Have those of these samples that are still open offered again, from their first call."""
+        verdict = msgspec.json.encode(AgentVerdict(error=ABANDONED))
+        for sample_id in sample_ids:
+            with suppress(SampleGoneError):
+                await self.finish(sample_id, verdict, rewarded=False, turns=None)
 
     async def sweep(self) -> None:
         """Remove the sessions whose samples are no longer pending, and forget sample ids that ended long ago."""
