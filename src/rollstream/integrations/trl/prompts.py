@@ -21,9 +21,13 @@ def rendering_settings(trainer: Any, config: Config, prompt: Any) -> tuple[dict[
     if source and source != config.engine.model:
         defaults["engine.tokenizer"] = source
     if isinstance(prompt, str):
+        if trainer.tools:
+            raise InputError("`tools` need prompts that are lists of messages, and train_dataset has text")
         settings["engine.chat_template"] = RAW
         if tokenizer.bos_token and tokenizer.bos_token_id not in tokenizer("text")["input_ids"]:
             settings["engine.chat_template_kwargs.bos_token"] = ""
+    elif trainer.chat_template:  # For tools, TRL replaces a template that rewrites earlier turns.
+        defaults["engine.chat_template"] = _save(trainer.chat_template, Path(trainer.args.output_dir))
     elif not trainer._is_vlm and isinstance(template := tokenizer.chat_template, str):
         saved = (
             AutoTokenizer.from_pretrained(source, trust_remote_code=trainer.args.trust_remote_code) if source else None
@@ -34,7 +38,7 @@ def rendering_settings(trainer: Any, config: Config, prompt: Any) -> tuple[dict[
 
 
 def _save(template: str, folder: Path) -> str:
-    """Write a template that the script has set on its tokenizer, and return the file's path."""
+    """Write a template that the model's folder lacks, and return the file's path."""
     path = folder.resolve() / f"rollstream-{hashlib.sha256(template.encode()).hexdigest()[:12]}.jinja"
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as file:

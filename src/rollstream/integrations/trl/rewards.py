@@ -31,7 +31,7 @@ def task_rows(rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
     absent = dict.fromkeys(name for task in tasks for name in task.data if name not in _NOT_COLUMNS)
     return [
         {name: task.data.get(name) for name in absent}
-        | {"prompt": _as_trl_messages(task.messages), "reference": task.reference, "task_id": task.id}
+        | {"prompt": as_trl_messages(task.messages), "reference": task.reference, "task_id": task.id}
         for task in tasks
     ]
 
@@ -43,10 +43,10 @@ def conversation_after_prompt(rollout: Rollout) -> list[Message] | None:
         start = len(prompt)
     else:  # The workflow wrote its own prompt.
         start = next((index for index, message in enumerate(messages) if message["role"] == "assistant"), 0)
-    return _as_trl_messages(messages[start:]) if len(messages) > start + 1 else None
+    return as_trl_messages(messages[start:]) if len(messages) > start + 1 else None
 
 
-def _as_trl_messages(messages: Sequence[Message]) -> list[Message]:
+def as_trl_messages(messages: Sequence[Message]) -> list[Message]:
     """Return messages with PIL images, and with a tool's name on its result in place of the ids of calls."""
     names: dict[str | None, str] = {}
     converted = normalize(messages)

@@ -67,6 +67,8 @@ def settings_of(trainer: Any, config: Config) -> tuple[dict[str, Any], dict[str,
     settings = {f"sampling.{name}": value for name, value in sampling.items()}
     settings |= {f"engine.chat_template_kwargs.{name}": value for name, value in trainer.chat_template_kwargs.items()}
     settings["tasks.n"] = args.num_generations
+    if trainer.tools:
+        settings |= {"workflow": "outside", "tools": []}
     if args.vllm_max_model_length:
         settings["engine.max_length"] = args.vllm_max_model_length
     # Without `groups_per_step` a step is one submitted batch, which for a data set is exactly TRL's.

@@ -9,7 +9,7 @@ import logging
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,7 @@ from rollstream.integrations.trl.rollouts import (
     token_columns,
 )
 from rollstream.integrations.trl.settings import check_supported
+from rollstream.integrations.trl.tools import ToolLoop
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self.reward_weights: Tensor = torch.cat([self.reward_weights, torch.ones(1)])
         dataset = self.train_dataset if self._has_dataset else None
         self._source.dictate(self, dataset)
+        self._tool_loop = ToolLoop(self) if self.tools else None
 
         self._is_open = False
         self._feeder: DatasetFeeder | None = None
@@ -147,7 +149,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         with self._source.opened(self, starts_over=starts_over) as (run, template), _temporarily(self, _is_open=True):
             self._run, self._tasks = run, TaskMaker(template, with_columns=self._run_scores)
             self._callback.attach(run)
-            yield
+            template.tools = self._tool_loop.schemas if self._tool_loop else []
+            with self._tool_loop.serving(run) if self._tool_loop else nullcontext():
+                yield
 
     def _run_epoch(self, *positional: Any, **named: Any) -> None:
         if not self._has_begun:
@@ -246,9 +250,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._check_first_prompt(prompts)
         with _temporarily(self, tools=[]):  # The tools have run already.
             prompt_ids, completion_ids, mask, completions, *rest = super()._generate(prompts)
+        conversation = self._tool_loop.completion if self._tool_loop else conversation_after_prompt
         for index, rollout in enumerate(self._rollouts):
             if rollout and not isinstance(completions[index], str):
-                completions[index] = conversation_after_prompt(rollout) or completions[index]
+                completions[index] = conversation(rollout) or completions[index]
+        if self._tool_loop:
+            self._tool_loop.log_frequencies(self._rollouts, self._mode)
         return prompt_ids, completion_ids, mask, completions, *rest
 
     def _check_first_prompt(self, prompts: list[Any]) -> None:
