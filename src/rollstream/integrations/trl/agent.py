@@ -58,7 +58,7 @@ class BackgroundAgent:
             with suppress(RollstreamError):
                 self._bridge.run(cancel(task))
             if self._error:
-                raise self._error
+                raise self._error from self._error.__cause__  # This hides the error of the wait that it ended.
 
     async def _run(self) -> None:
         try:
