@@ -77,6 +77,8 @@ services:
       <<: *check
       interval: 2s
       retries: 6
+      # Docker starts no other check while one runs, and the one that is running may freeze with the server.
+      timeout: 1m${REDIS_FROZEN_AFTER:-20}s
       # The image has no Python. A second of silence counts unless a thread is running, or waiting for a CPU or the disk.
       test: |
         timeout 5 redis-cli ping | grep -q PONG && exit

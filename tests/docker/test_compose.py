@@ -3,11 +3,11 @@
 import json
 import os
 import secrets
-import signal
 import urllib.error
 import urllib.request
 from contextlib import suppress
 
+import psutil
 import pytest
 import yaml
 
@@ -116,13 +116,19 @@ def fetch(compose, service, port, path, key=""):
 
 
 def freeze(container, name=None):
-    """Stop a container's processes of this name, or all of them, and return how often it has been restarted."""
-    for line in docker("top", container, "-o", "pid,comm").stdout.splitlines()[1:]:
-        pid, command = line.split(maxsplit=1)
-        if name in (None, command.strip()):
-            with suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGSTOP)
-    return restarts(container)
+    """Stop a service's processes of this name, or all of them, and return how often it has been restarted.
+
+    A health check that happens to be running is no child of the container's init, and is spared.
+    """
+    before, init = (
+        restarts(container),
+        psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", container).stdout)),
+    )
+    for process in (init, *init.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            if name in (None, process.name()):
+                process.suspend()
+    return before
 
 
 def restarts(container):
@@ -139,7 +145,13 @@ def freeze_everything(compose, worker, scheduler):
         container: freeze(container, "gcs_server" if name == "ray-head" else None)
         for name, container in containers.items()
     }
-    until(lambda: all(restarts(container) > count for container, count in before.items()), TIMEOUT)
+    try:
+        until(lambda: all(restarts(container) > count for container, count in before.items()), TIMEOUT)
+    except AssertionError as error:
+        for name, container in containers.items():
+            if restarts(container) == before[container]:
+                error.add_note(f"{name} is still frozen:\n{docker('top', container, '-o', 'pid,stat,args').stdout}")
+        raise
     assert "its gcs_server is stopped" in docker("logs", containers["ray-head"]).stderr
 
 

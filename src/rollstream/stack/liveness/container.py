@@ -1,7 +1,7 @@
 """Ends a container whose service has frozen, since Docker restarts one that exits but not one that is unhealthy.
 
 A health check that has failed runs `python -m rollstream.stack.liveness.container CONFIG`. It watches the service until
-that is healthy, answers or has frozen. Docker starts each check anew, so the check cannot freeze with the service.
+that is healthy, answers or has frozen. Docker starts each check anew, so a freeze of the service spares later ones.
 """
 
 import os
