@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+VERL_VENV ?= .venv-verl
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
@@ -9,7 +10,7 @@ BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
-.PHONY: bench bytecode check-vllm demo docs test test-fast test-gpu test-model test-system test-vllm lint wheels
+.PHONY: bench bytecode check-vllm demo docs test test-fast test-gpu test-model test-system test-verl test-vllm lint wheels
 
 demo: $(VENV)/.demo
 	@test -e runs/demo/run.yaml || $(BIN)/rollstream init runs/demo >/dev/null
@@ -17,10 +18,10 @@ demo: $(VENV)/.demo
 	@echo "(To have the rollstream command, first type: source $(BIN)/activate)"
 
 test: bytecode
-	$(PYTEST) $(BY_FILE) -m "not model and not system and not vllm and not gpu"
+	$(PYTEST) $(BY_FILE) -m "not model and not system and not vllm and not verl and not gpu"
 
 test-fast: bytecode
-	$(PYTEST) -m "not slow and not model and not system and not vllm and not gpu"
+	$(PYTEST) -m "not slow and not model and not system and not vllm and not verl and not gpu"
 
 test-model: bytecode
 	$(PYTEST) -m "model and not vllm"
@@ -28,6 +29,10 @@ test-model: bytecode
 # Only the files that have such tests, since others import packages that this environment lacks.
 test-vllm: $(VLLM_VENV)/.vllm
 	$(VLLM_VENV)/bin/python -m pytest -q $(BY_FILE) -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
+
+# verl runs in an environment of its own, and the run that it joins in the main one.
+test-verl: bytecode $(VERL_VENV)/.verl
+	ROLLSTREAM_TEST_PYTHON=$(abspath $(BIN))/python $(VERL_VENV)/bin/python -m pytest -q -m verl tests/integrations/verl
 
 # GPU_PYTHON names an interpreter that has the packages already. These tests need no Ray.
 test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/.gpu)
@@ -83,4 +88,8 @@ $(GPU_VENV)/.gpu: pyproject.toml
 
 $(VLLM_VENV)/.vllm: pyproject.toml .ci/vllm/requirements.txt .ci/vllm/make-venv
 	PYTHON=$(PYTHON) .ci/vllm/make-venv $(VLLM_VENV)
+	@touch $@
+
+$(VERL_VENV)/.verl: pyproject.toml .ci/verl/requirements.txt .ci/verl/make-venv
+	PYTHON=$(PYTHON) .ci/verl/make-venv $(VERL_VENV)
 	@touch $@
