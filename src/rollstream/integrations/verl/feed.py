@@ -16,7 +16,7 @@ from rollstream.errors import InputError, RollstreamError
 from rollstream.integrations.verl.rows import Row, RowTasks
 
 
-class _Submitted(NamedTuple):
+class _Drawn(NamedTuple):
     rows: list[Row]
     loader_state: dict[str, Any]
 
@@ -40,7 +40,7 @@ class VerlFeed:
         self.number = 0
         """The last step that was read."""
         self._published = 0
-        self._submitted: dict[int, _Submitted] = {}
+        self._submitted: dict[int, _Drawn] = {}
         self._loader_state: dict[str, Any] = {}
 
     def restore(self, state: dict[str, Any] | None, *, replay: bool) -> None:
@@ -76,7 +76,7 @@ class VerlFeed:
                 f"has changed. Change it back, or go on in a new run (`rollstream fork --step {self.number}`), or "
                 "start over (`rollstream up --fresh`)"
             ) from None
-        self._submitted[number] = _Submitted(rows, copy.deepcopy(self._loader.state_dict()))
+        self._submitted[number] = _Drawn(rows, copy.deepcopy(self._loader.state_dict()))
 
     def finish(self) -> None:
         """Acknowledge the last step that was read, after publishing the weights if that is due."""
