@@ -17,7 +17,7 @@ from rollstream.errors import InputError
 from rollstream.stack.folder import in_use
 from rollstream.stack.start import start
 from rollstream.store.recovery.checkpoints import Checkpoint
-from rollstream.store.recovery.config_changes import public_copy
+from rollstream.store.recovery.config_changes import HIDDEN, public_copy
 
 Settings = Mapping[str, Any]
 
@@ -126,7 +126,8 @@ def _differences(config: Mapping[str, Any], settings: Settings, origin: str) -> 
             stages = [f"stages.{index}" for index in range(len(config.get("stages", ())))]
             places += [f"{section}.{key}" for section in (*stages, *_task_sets(config))]
         for place in places:
-            if (value := _at(config, place)) is not _UNSET and value != wanted:
+            # A run's copy of its config hides what is named like a secret, as `bos_token` is.
+            if (value := _at(config, place)) not in (_UNSET, HIDDEN, wanted):
                 yield place, value, f"{place} is {json.dumps(value)}, and {origin} needs {json.dumps(wanted)}"
 
 
