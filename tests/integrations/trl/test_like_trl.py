@@ -111,6 +111,7 @@ async def test_eval_dataset_is_sampled_from_the_present_weights(trl_run):
     assert max(logged(trainer, "eval_sampling/sampling_logp_difference/max")) < 1e-4
     assert max(logged(trainer, "sampling/sampling_logp_difference/max")) > 0.1
     assert "eval_reward" in await asyncio.to_thread(trainer.evaluate, held_out)
+    assert "test_loss" in (await asyncio.to_thread(trainer.predict, held_out)).metrics
 
 
 async def test_lora_goes_as_an_adapter(trl_run):

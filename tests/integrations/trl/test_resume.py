@@ -54,3 +54,13 @@ async def test_a_resume_with_other_rows_or_of_another_trainers_checkpoint_is_ref
     trl_trainer(options, reward_funcs=Recording(), train_dataset=toy_dataset()).train()
     with pytest.raises(InputError, match="not saved under rollstream"):
         await rig.train(options, resume=first, reward_funcs=Recording(), train_dataset=toy_dataset())
+
+
+async def test_a_resume_is_exact_where_updates_lie_across_steps(trl_run, tmp_path):
+    options = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 5, "optim": "sgd"}
+    options |= {"learning_rate": 0.1, "save_strategy": "steps", "save_steps": 2, "max_completion_length": 32}
+    rig = await trl_run(sampling={"max_tokens": 32})
+    usual = {"reward_funcs": Recording(), "train_dataset": toy_dataset()}
+    whole = await rig.train(options, **usual)
+    resumed = await rig.train(options, resume=str(tmp_path / "trl" / "checkpoint-2"), **usual)
+    assert largest_gap(whole.model, resumed.model) == 0

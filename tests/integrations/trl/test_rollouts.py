@@ -105,3 +105,11 @@ async def test_expert_routes_are_replayed(trl_run, tmp_path):
         trainer = await rig.train(options, model=str(folder), reward_funcs=Recording(), train_dataset=toy_dataset())
         gaps.append(max(logged(trainer, GAP)))
     assert gaps[1] < 0.06 < gaps[0]
+
+
+async def test_a_step_whose_tasks_all_fail_and_the_early_end_are_warned_of(trl_run, caplog):
+    too_long = {"prompt": [{"role": "user", "content": "a" * 600}]}
+    rig, dataset = await trl_run(), toy_dataset(4).map(lambda row: too_long if row["number"] < 2 else row)
+    trainer = await rig.train({"shuffle_dataset": False}, reward_funcs=Recording(), train_dataset=dataset)
+    assert trainer.state.global_step == 1
+    assert "step 1 has no token to train on" in caplog.text and "ended, after 1 of 2 updates" in caplog.text

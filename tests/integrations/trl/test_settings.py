@@ -43,6 +43,21 @@ def test_the_settings_of_trls_own_engines_are_named_as_unused(trl_trainer, tmp_p
     assert "no effect: vllm_gpu_memory_utilization, vllm_mode" in caplog.text and trainer.args.use_vllm
 
 
+def test_evaluate_is_refused_under_colocate(trl_trainer, tmp_path):
+    path = write_config(tmp_path, engine={"colocate": True}, training={"max_staleness": 0})
+    trainer = trl_trainer(run=path, reward_funcs=Recording(), train_dataset=toy_dataset(2))
+    with pytest.raises(InputError, match="engines sleep"):
+        trainer.evaluate(toy_dataset(2))
+
+
+@pytest.mark.system
+def test_evaluate_leaves_a_stopped_run_alone(trl_trainer, tmp_path):
+    path = write_config(tmp_path, engine={"kind": "transformers"})
+    trainer = trl_trainer(run=path, reward_funcs=Recording(), train_dataset=toy_dataset(2))
+    assert trainer.evaluate(toy_dataset(2))["eval_sampling/sampling_logp_difference/max"] < 1e-4
+    assert not list((tmp_path / "runs").iterdir())
+
+
 async def test_a_run_that_is_up_must_sample_and_render_as_trl_would(trl_run, tiny_model):
     from transformers import AutoTokenizer
 

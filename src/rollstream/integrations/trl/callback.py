@@ -4,6 +4,7 @@ A step of the run is one of TRL's generation batches. TRL trains on it for `step
 passes, each a forward and a backward pass on one micro-batch, whichever of them end in an update of the weights.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any, Protocol, Unpack
 
@@ -13,10 +14,14 @@ from rollstream.client.reader import Reader
 from rollstream.client.step import Step
 from rollstream.config import Config
 from rollstream.errors import InputError
+from rollstream.integrations.trl.adapters import publishable
 from rollstream.util import formats
 from rollstream.weights.publisher import Delivery
 from rollstream.weights.sources.ranks import is_sharded
 
+log = logging.getLogger(__name__)
+
+_CAUSES = "`rollstream status` counts the tasks that were filtered, and `rollstream dead list` has those that failed"
 _READER_KEY, _PASSES_KEY = "rollstream", "rollstream_passes"
 """The keys of `TrainerState.stateful_callbacks`, which TRL saves in a checkpoint's trainer_state.json."""
 
@@ -82,6 +87,8 @@ class RunCallback(TrainerCallback):  # type: ignore[misc]
         while not self.step and (step := next(self._steps, None)):
             self.step = step
             if not step.total_tokens:
+                if args.process_index == 0:
+                    log.warning("step %d has no token to train on, and makes no update: %s", step.number, _CAUSES)
                 self._finish(step, args, state, model)
         return self.step
 
@@ -89,12 +96,19 @@ class RunCallback(TrainerCallback):  # type: ignore[misc]
         """Read the next step, and stop the trainer if there is none. When TRL asks for it, it is too late to stop."""
         if not control.should_training_stop and not self.read(args, state, model):
             control.should_training_stop, control.should_save = True, args.save_strategy != "no"
+            if args.process_index == 0:
+                log.warning("the run's data has ended, after %d of %d updates", state.global_step, state.max_steps)
 
-    def publish(self, args: Any, state: Any, model: Any) -> None:
-        """Send the engines the trainer's weights, unless they have them. Every rank calls this."""
-        if self._published != (now := (state.global_step, self.trained)):
+    def publish(self, args: Any, state: Any, model: Any, step: int | None = None) -> None:
+        """Send the engines the weights, as those of `step` or else of `trained`, unless they have them.
+
+        Every rank calls this.
+        """
+        step = self.trained if step is None else step
+        if self._published != (now := (state.global_step, step)):
             if args.process_index == 0 or is_sharded(model):
-                self._run.publish_weights(model, step=self.trained, **self._how)
+                with publishable(model, args.output_dir) as weights:
+                    self._run.publish_weights(weights, step=step, **self._how)
             self._published = now
 
     def _finish(self, step: Step, args: Any, state: Any, model: Any, *, is_last: bool = False) -> None:

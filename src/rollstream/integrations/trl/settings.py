@@ -3,18 +3,28 @@
 import dataclasses
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoConfig
 from trl import GRPOConfig
 
 from rollstream.config import Config, SamplingConfig
 from rollstream.config.read import load_section
 from rollstream.errors import InputError
+from rollstream.integrations.trl.adapters import fits_an_adapter
 
 log = logging.getLogger(__name__)
 
 ORIGIN = "the trainer"
+SAVE_THE_MODEL = (
+    "save the model and its tokenizer with `save_pretrained`, and make that folder the run's `engine.model`"
+)
+NO_EVAL_UNDER_COLOCATE = (
+    "under engine.colocate the engines sleep while TRL would evaluate: use the run's `eval` section instead of "
+    "eval_dataset and evaluate()"
+)
 _GENERATION_KWARGS = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
 """transformers' names for settings of `sampling`. vLLM's names are ours."""
 _TOP_LOGPROBS, _MAX_TOP_LOGPROBS = 64, 1024
@@ -78,13 +88,25 @@ def settings_of(trainer: Any, config: Config) -> tuple[dict[str, Any], dict[str,
     defaults: dict[str, Any] = {"training.max_staleness": 0, "seed": args.seed}
     if name := source_of(model):
         defaults["engine.model"] = name
-    if hasattr(model, "peft_config"):
+    if args.trust_remote_code and config.engine.kind != "sim" and not config.engine.is_plugin:
+        defaults["engine.args.trust_remote_code"] = True
+    if fits_an_adapter(model):
         defaults["training.weights"] = "adapter"
     if args.vllm_importance_sampling_correction and (sampling["top_k"] or sampling["top_p"] < 1 or sampling["min_p"]):
         defaults["sampling.top_logprobs"] = min(
             sampling["top_k"] or _TOP_LOGPROBS, _MAX_TOP_LOGPROBS, text_config.vocab_size
         )
     return settings, defaults
+
+
+def check_vocabulary(trainer: Any, config: Config) -> None:
+    """Raise InputError if the script has resized the embeddings of the model that the engines load."""
+    model, saved = trainer.model, None
+    if (name := source_of(model)) and name == config.engine.model:
+        with suppress(OSError, ValueError):  # The engines say why they cannot load it.
+            saved = AutoConfig.from_pretrained(name, trust_remote_code=trainer.args.trust_remote_code)
+    if saved and (theirs := saved.get_text_config().vocab_size) != (ours := model.config.get_text_config().vocab_size):
+        raise InputError(f"the trainer's model has {ours} tokens, and {name} has {theirs}: {SAVE_THE_MODEL}")
 
 
 def source_of(loaded: Any) -> str | None:
@@ -112,8 +134,10 @@ def check_supported(args: GRPOConfig, config: Config, given: dict[str, Any]) -> 
         "`tools` go with a train_dataset: for the run's own tasks, list them under `tools` in its config": (
             not has_dataset and given.get("tools")
         ),
-        "under engine.colocate the engines sleep while TRL would evaluate: use the run's `eval` section instead of "
-        "eval_dataset": config.engine.colocate and given.get("eval_dataset") is not None,
+        "DeepSpeed ZeRO-3 is not supported, since its shards cannot be published: use FSDP or ZeRO-2": (
+            args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3
+        ),
+        NO_EVAL_UNDER_COLOCATE: config.engine.colocate and given.get("eval_dataset") is not None,
         "TRL computes the advantages, so pipeline.advantage would have no effect: set GRPOConfig.scale_rewards": (
             advantage and advantage != type(config.pipeline)().advantage
         ),

@@ -36,7 +36,7 @@ def write_adapter(source: Source | Path, layout: Layout | None, architecture: Ar
             "with `training.weights: adapter`, publish a peft model whose LoRA adapter is active and not merged, "
             "or the folder of a saved adapter"
         )
-    _check_only_lora(source, layers)
+    check_only_lora(source, layers)
     in_peft = {lora.base_name(name): name for name in source.tensors.shapes if not lora.ADAPTER_PARTS.search(name)}
     on_disk = {name: name for name in in_peft}
     if layout and source.pretrained:
@@ -78,7 +78,7 @@ def _open_saved(folder: Path, architecture: Architecture) -> Source:
     return replace(source, tensors=Tensors(on_meta.shapes, read), trainable=trained)
 
 
-def _check_only_lora(source: Source, layers: list[lora.LoraLayer]) -> None:
+def check_only_lora(source: Source, layers: list[lora.LoraLayer]) -> None:
     """Raise InputError if the model differs from its base by more than plain LoRA on linear layers."""
     output_layer = source.pretrained and source.pretrained.get_output_embeddings()
     for layer in layers:
