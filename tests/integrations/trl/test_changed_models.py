@@ -68,6 +68,7 @@ async def test_a_template_variable_that_is_named_like_a_secret_is_no_clash(trl_r
     await asyncio.to_thread(check)
 
 
+@pytest.mark.system
 async def test_a_resume_on_another_day_takes_the_prompts_that_have_the_earlier_date(
     trl_run, tokenizer, tmp_path, monkeypatch
 ):
@@ -101,6 +102,7 @@ def test_only_plain_lora_goes_as_an_adapter_by_default(trl_trainer, tmp_path, lo
     assert trainer._source._defaults.get("training.weights") == weights
 
 
+@pytest.mark.system
 async def test_other_adapters_are_merged(trl_run):
     from peft import LoraConfig
 

@@ -44,6 +44,7 @@ async def test_a_resumed_trainer_ends_with_the_same_weights(trl_run, tmp_path, s
     assert longer.state.global_step == 16 and sorted(calls[-2] + calls[-1]) == list(range(8))
 
 
+@pytest.mark.system
 async def test_a_resume_with_other_rows_or_of_another_trainers_checkpoint_is_refused(trl_run, trl_trainer, tmp_path):
     rig, options = await trl_run(), {"save_strategy": "steps", "save_steps": 1}
     await rig.train(options, reward_funcs=Recording(), train_dataset=toy_dataset())
@@ -56,6 +57,7 @@ async def test_a_resume_with_other_rows_or_of_another_trainers_checkpoint_is_ref
         await rig.train(options, resume=first, reward_funcs=Recording(), train_dataset=toy_dataset())
 
 
+@pytest.mark.system
 async def test_a_resume_is_exact_where_updates_lie_across_steps(trl_run, tmp_path):
     options = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 5, "optim": "sgd"}
     options |= {"learning_rate": 0.1, "save_strategy": "steps", "save_steps": 2, "max_completion_length": 32}

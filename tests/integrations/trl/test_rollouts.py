@@ -91,6 +91,7 @@ async def test_an_episode_of_several_experiences_trains_as_the_one_sequence_that
     assert roles == [["assistant"], ["assistant", "user", "assistant"]]
 
 
+@pytest.mark.system
 async def test_expert_routes_are_replayed(trl_run, tmp_path):
     from tests.support.experts import tiny_moe
     from tests.support.tiny import save_tiny_tokenizer
