@@ -125,6 +125,11 @@ class GRPOTrainer(RolloutTrainer):
         step = callback.read(args, self.state, self.model)
         self._check_feeder()
         if step and callback.passes and self._resumed_from:
+            if step.lost:
+                raise InputError(
+                    f"{self._resumed_from} is from the middle of step {step.number}, of which a repair has found "
+                    "groups lost: take a checkpoint from the end of a step"
+                )
             rows = args.per_device_train_batch_size * args.steps_per_generation
             self._rollouts_by_mode["train"] = rollouts_of(step, self, rows)
             self._buffered_inputs = checkpoints.load_micro_batches(self._resumed_from, args)
