@@ -26,8 +26,9 @@ INTRODUCTION = """
 import rollstream as rs  # Every name below is under `rs`: rs.connect, rs.Task, rs.rewards.math, rs.errors.InputError.
 ```
 
-The public interface is this page, the [config](config.md), the [commands](cli.md) and the HTTP routes of the
-[gateway](gateway.md) and of [monitoring](monitoring.md). **Everything else is internal** and may change in any release:
+The public interface is this page, the [config](config.md), the [commands](cli.md), the HTTP routes of the
+[gateway](gateway.md) and of [monitoring](monitoring.md), and what the pages on [TRL](trl.md) and [verl](verl.md) name.
+**Everything else is internal** and may change in any release:
 other modules, names that start with `_`, and the constructors of the objects that you are handed, such as `Run`.
 
 The import paths that these names had in 0.1.0 keep working, and so does `rollstream.engines.vllm_worker.Extension`.

@@ -3,16 +3,15 @@
     python train.py HuggingFaceTB/SmolLM2-135M-Instruct --output_dir out --max_steps 40
 
 It takes any of GRPOConfig's options, and resumes with `--resume_from_checkpoint out/checkpoint-N`. It differs from a
-script for plain TRL in the import of GRPOTrainer and in `run=`.
+script for plain TRL in one import and in `run=`.
 """
 
 import string
 
 from datasets import Dataset
 from transformers import HfArgumentParser
-from trl import GRPOConfig
 
-from rollstream.integrations.trl import GRPOTrainer
+from rollstream.integrations.trl import GRPOConfig, GRPOTrainer
 
 ALPHABETS = {"reply like 1234": string.digits, "reply like abcd": "abcdefghij"}
 dataset = Dataset.from_list(

@@ -249,7 +249,8 @@ class Run:
     ) -> dict[str, Any]:
         """Return keyword arguments that make TRL's `GRPOTrainer` train from this run and publish its weights.
 
-        It needs the `trl` extra, and a run that was connected by a config with a `training` section.
+        It needs the `trl` extra, and a run that was connected by a config with a `training` section. [Our own
+        `GRPOTrainer`](trl.md) does more.
 
         Args:
             reward_funcs: TRL reward functions to add to the run's reward. They get the tasks' messages as `prompts`,

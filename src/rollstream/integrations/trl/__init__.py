@@ -1,5 +1,8 @@
 """Trains with TRL on a run's rollouts. docs/trl.md describes it."""
 
+from trl import GRPOConfig
+
 from rollstream.integrations.trl.trainer import GRPOTrainer
 
-__all__ = ["GRPOTrainer"]
+# Scripts import both names on one line, which is then all that changes.
+__all__ = ["GRPOConfig", "GRPOTrainer"]
