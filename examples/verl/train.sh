@@ -15,8 +15,9 @@ rollstream=(
 export RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_ENABLE_UV_RUN_RUNTIME_ENV=0
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token HF_HUB_DISABLE_TELEMETRY=1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
-private=$(mktemp -d)
-trap 'rm -rf "$private"' EXIT
+private=$PWD/runs/verl-home
+mkdir -p "$private"
+rm -f "$private/ranks"
 echo 'provider: {type: local}' >"$private/ray_bootstrap_config.yaml"
 # torch.distributed's ranks meet in a file, since its TCP store would listen on every interface.
 export DIST_INIT_METHOD=file://$private/ranks
@@ -26,7 +27,7 @@ one_machine=(
   +ray_kwargs.ray_init.runtime_env.env_vars.HOME="$HOME"
 )
 
-HOME=$private python -m verl.trainer.main_ppo "${rollstream[@]}" "${one_machine[@]}" \
+HOME=$private exec python -m verl.trainer.main_ppo "${rollstream[@]}" "${one_machine[@]}" \
   algorithm.adv_estimator=grpo \
   data.train_files=train.parquet \
   data.val_files=test.parquet \
