@@ -41,7 +41,6 @@ ENVIRONMENT = {
     "VERL_USE_EXTERNAL_MODULES": "cpu_platform",
     "VERL_ENGINE_DEVICE": "cuda",
     "TORCHDYNAMO_DISABLE": "1",
-    "TQ_NUM_THREADS": "1",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",

@@ -127,6 +127,8 @@ class Bench:
         self._exits.callback(trainer._run.close)
         trainer._init_tokenizer()
         trainer._init_dataloader()
+        # Left to the garbage collector, a loader waits five seconds for each of its workers.
+        self._exits.callback(lambda: getattr(trainer.train_dataloader._iterator, "_shutdown_workers", list)())
         return trainer
 
     def trainer(self, *overrides, reward="custom"):
