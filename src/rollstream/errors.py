@@ -15,6 +15,10 @@ class InputError(RollstreamError, ValueError):
     """The exit status for bad usage or input."""
 
 
+class BatchConflictError(InputError):
+    """A batch was submitted under an id that the run has for other content."""
+
+
 class FormatError(RollstreamError):
     """Stored data is damaged, or comes from a newer release."""
 

@@ -19,7 +19,7 @@ from torch.utils.data import Subset
 from trl.data_utils import prepare_multimodal_messages
 
 from rollstream.client.run import Run
-from rollstream.errors import InputError, RollstreamError
+from rollstream.errors import BatchConflictError, InputError, RollstreamError
 from rollstream.producers.sources.columns import as_text, find_column, value_at
 from rollstream.producers.sources.layouts.known import REFERENCE
 from rollstream.wire import Group, Message, Task
@@ -208,9 +208,7 @@ class DatasetFeeder:
         ]
         try:
             self._run.submit(tasks, f"{_BATCH_PREFIX}{number}")
-        except InputError as error:
-            if "other content" not in str(error):
-                raise
+        except BatchConflictError:
             raise InputError(
                 f"the run was given another generation batch {number} before: the data set, its seed, the batch size "
                 "or the tasks' settings have changed. Change that back to resume, or start the run with --fresh"

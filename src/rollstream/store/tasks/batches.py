@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rollstream.errors import InputError
+from rollstream.errors import BatchConflictError, InputError
 from rollstream.store.blobs.reference import SCRIPT_BYTES
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
@@ -104,7 +104,9 @@ class Batches:
         columns["workflows"] = [task.workflow or "" for task in tasks]
         reply = await self._client.run("tasks/submit", args | columns, payloads)
         if reply == b"conflict":
-            raise InputError(f"batch {batch_id!r} was submitted before with other content; give this one a new id")
+            raise BatchConflictError(
+                f"batch {batch_id!r} was submitted before with other content; give this one a new id"
+            )
         return bool(reply == b"ok")
 
     async def get(self, batch_id: str) -> BatchRecord | None:
