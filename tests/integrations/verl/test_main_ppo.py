@@ -56,7 +56,7 @@ class Job:
         up = [python, "-m", "rollstream", "up", "run.yaml", f"engine.model={model}", "runners.count=1"]
         self.run = processes.spawn(up, os.environ, Path(f"{name}-run.log"))
         arguments = [*ON_A_CPU.split(), *FOR_THE_TEST.split(), f"actor_rollout_ref.model.path={model}"]
-        files = {"VERL_FILE_LOGGER_PATH": f"{name}.jsonl", "TMPDIR": scratch, "RAY_TMPDIR": scratch}
+        files = {"VERL_FILE_LOGGER_PATH": f"{name}.jsonl"} | dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_HOME"), scratch)
         self.verl = processes.spawn(["./train.sh", *arguments], os.environ | ENVIRONMENT | files, Path(f"{name}.log"))
         exits.callback(self.stop)
 

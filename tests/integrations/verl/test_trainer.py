@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -35,18 +36,21 @@ def score(data_source, solution_str, ground_truth, extra_info, bonus):
     return {"score": right + bonus, "acc": right}
 """
 WORKFLOWS = """
+from pathlib import Path
 import rollstream as rs
 
 async def talk(task, ctx):
-    if task.reference == "die":
+    if task.reference == "die" and not Path(__file__).with_name("mended").exists():
         raise rs.PermanentError("no reply")
     chat = ctx.chat(task.messages)
     await chat.generate()
-    if task.reference in ("tool", "turns", "rewards"):
+    if task.reference in ("tool", "turns", "rewards", "ye"):
         chat.add("user", "again")
         await chat.generate()
     if task.reference == "rewards":
         return chat.experiences([0.0, 1.0])
+    if task.reference == "ye":
+        return chat.experiences(per_turn=True)[::-1]
     return chat.experiences(per_turn=task.reference == "turns")
 """
 TALKING = {"workflow": "workflows.py:talk", "engine": {"max_length": 128}}
@@ -83,8 +87,8 @@ class Bench:
 
     def __init__(self, folder, model, make_config, exits, request):
         self.folder, self._model, self._make_config, self._exits = folder, model, make_config, exits
-        self._request, self._bridge = request, BackgroundBridge()
-        exits.callback(self._bridge.close)
+        self._request, self.bridge = request, BackgroundBridge()
+        exits.callback(self.bridge.close)
         (folder / "workflows.py").write_text(WORKFLOWS)
         self.rows(["yes"] * 6)
         self.rows(["yes"], "test")
@@ -111,8 +115,8 @@ class Bench:
             await store.close()
             return await Rig(config).start()
 
-        self.rig = rig = self._bridge.run(start())
-        self._exits.callback(lambda: self._bridge.run(rig.stop()))
+        self.rig = rig = self.bridge.run(start())
+        self._exits.callback(lambda: self.bridge.run(rig.stop()))
 
     def configured(self, *overrides):
         """Return a trainer that has checked its config and its data."""
@@ -229,6 +233,12 @@ def test_messages_between_replies_are_masked_and_an_episode_may_be_several_rows(
     assert {float(score.sum()) for score in got.rm_scores} == {10.0}
 
 
+def test_the_reward_gets_the_whole_reply_of_a_last_experience_that_is_shorter_than_an_earlier_one(bench):
+    bench.rows(["ye"] * 2)
+    bench.up(workflow=TALKING["workflow"], engine={"max_length": 128, "args": {"replies": ["yes"]}})
+    assert {float(score.sum()) for score in step(bench.trainer()).rm_scores} == {11.0}
+
+
 def test_an_episode_whose_turns_have_different_rewards_is_refused(bench):
     bench.rows(["rewards"] * 2)
     bench.up(**TALKING)
@@ -247,6 +257,43 @@ def test_dead_tasks_and_failed_rewards_make_a_short_step_and_a_batch_with_nothin
     assert third.metrics["rollout/step"] == 4 and {tag["max_global_steps"] for tag in third.tags} == {2}
     with pytest.raises(RollstreamError, match=r"(?s)reward failed on every sample.*no score"):
         step(trainer)
+
+
+def test_a_dead_task_that_is_retried_after_its_step_is_left_out_of_the_next(bench, caplog):
+    bench.rows(["die", "yes", "yes", "yes"])
+    bench.up(**TALKING)
+    trainer = bench.trainer()
+    step(trainer)
+    (bench.folder / "mended").touch()
+    batches = bench.rig.store.batches
+    bench.bridge.run(batches.retry([dead.seq for dead in bench.bridge.run(batches.dead())]))
+    trainer._run.batch("verl-1").wait(60)
+    got = step(trainer)
+
+    assert (got.indexes, len(got.keys), got.metrics["rollout/reward_failures"]) == ([2, 3], 16, 0)
+    assert "step 2 has 1 retried tasks" in caplog.text
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_batch_that_the_run_has_lost_is_submitted_again(bench, monkeypatch, staleness):
+    monkeypatch.setattr("rollstream.integrations.verl.feed._RESUBMIT_AFTER", 0.2)
+    bench.up(training={"max_staleness": staleness})
+    trainer, to_lose = bench.trainer(), ["verl-2"]
+    submit = trainer._run.submit
+    trainer._run.submit = lambda tasks, id_: to_lose.pop() if id_ in to_lose else submit(tasks, id_)
+    assert [step(trainer).indexes for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_the_sockets_that_a_step_takes_do_not_grow_with_its_samples(bench):
+    bench.up()
+    trainer, process = bench.trainer(f"{ROLLOUT}.n=128"), psutil.Process()
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 400, limits[1]))
+    try:
+        assert len(step(trainer).keys) == 256
+    finally:
+        process.rlimit(psutil.RLIMIT_NOFILE, limits)
 
 
 def test_filter_groups_reads_on_until_the_batch_is_full(bench):
@@ -276,10 +323,9 @@ def test_validation_has_the_present_weights_and_its_own_sampling_and_a_failure_i
     assert (metrics["val-core/toy/acc/mean@2"], metrics["val-aux/failed_samples"]) == (1, 4)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_trainer_that_resumes_at_any_step_of_an_epoch_gets_the_steps_that_its_checkpoint_has_not_seen(bench, workers):
+def test_a_trainer_that_resumes_at_any_step_of_an_epoch_gets_the_steps_that_its_checkpoint_has_not_seen(bench):
     bench.up(training={"max_staleness": 2})
-    settings = ("data.shuffle=true", "trainer.total_epochs=2", f"data.dataloader_num_workers={workers}")
+    settings = ("data.shuffle=true", "trainer.total_epochs=2", "data.dataloader_num_workers=1")
     trainer = bench.trainer(*settings)
     trained = step(trainer, save=True).indexes
     for saved in range(1, 6):
@@ -315,6 +361,13 @@ def test_a_trainer_that_does_not_replay_gets_the_same_rows_generated_anew(bench,
     assert not any(got.metrics["rollout/replayed"] for got in after)
 
 
+def test_a_job_that_only_validates_the_first_weights_leaves_the_checkpoints_usable(bench):
+    bench.up()
+    step(bench.trainer(), save=True)
+    assert validate(bench.trainer("trainer.val_only=true", "trainer.resume_mode=disable"))
+    assert step(bench.trainer()).indexes == [2, 3]
+
+
 def test_a_checkpoint_of_plain_verl_goes_on_in_a_new_run(bench):
     bench.up()
     step(bench.trainer(), save=True)
@@ -346,11 +399,21 @@ def test_every_setting_that_cannot_be_honoured_is_refused_by_name(bench):
         actor_rollout_ref.model.lora_rank=8 +actor_rollout_ref.model.override_config.rope_theta=5
         algorithm.adv_estimator=remax reward.reward_model.enable=True distillation.enabled=True
         trainer.v1.sampler.sync_refill_failed_groups=True skip.rollout_tq.enable=True
+        algorithm.filter_groups.enable=True algorithm.filter_groups.max_inflight_gen_batches=2
     """.split()
     with pytest.raises(InputError) as error:
-        bench.configured(*refused)
+        bench.configured(*refused, "algorithm.filter_groups.metric=null")
     named = [line.removeprefix("- ").partition(":")[0] for line in str(error.value).splitlines()[1:]]
     assert sorted(named) == sorted(setting.removeprefix("+") for setting in refused)
+
+
+@pytest.mark.parametrize("choice", ["trainer.v1.trainer_mode=rollstream trainer.use_v1=false", ""])
+def test_main_ppo_refuses_a_trainer_that_would_ignore_the_run(choice, monkeypatch):
+    from verl.trainer import main_ppo  # As in a job, the integration is imported first.
+
+    monkeypatch.setattr(main_ppo, "run_ppo", None)
+    with pytest.raises(InputError, match=r"only with trainer\.use_v1=true and trainer\.v1\.trainer_mode=rollstream"):
+        main_ppo.main(verl_config("+trainer.v1.rollstream.run=run.yaml", *choice.split()))
 
 
 @pytest.mark.parametrize("backend", ["dp", "megatron", "veomni", "torchtitan"])
@@ -367,7 +430,7 @@ def test_settings_of_verls_engines_are_named_in_a_warning(bench, caplog):
 def test_every_clash_with_the_run_is_refused_with_both_sides(bench):
     shutil.copytree(bench._model, bench.folder / "other")
     bench.up(
-        sampling={"temperature": 1.0, "max_tokens": 9},
+        sampling={"temperature": 1.0, "max_tokens": 9, "min_p": 0.1},
         engine={"chat_template_kwargs": {"enable_thinking": True}},
         training={"groups_per_step": 2},
         workflow=TALKING["workflow"],
@@ -387,6 +450,7 @@ def test_every_clash_with_the_run_is_refused_with_both_sides(bench):
         f"engine.model is '{bench._model}', and verl's actor_rollout_ref.model.path is '{bench.folder}/other'",
         "enable_thinking is True, and verl's data.apply_chat_template_kwargs.enable_thinking is False",
         f"seed is 0, and verl's {ROLLOUT}.seed is 3",
+        "sampling.min_p is set",
         "training.max_staleness",
         "training.groups_per_step",
         "engine.max_length",

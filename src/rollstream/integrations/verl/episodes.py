@@ -19,6 +19,9 @@ from rollstream.wire import Experience, Group
 
 log = logging.getLogger(__name__)
 
+_WRITES_AT_ONCE = 32
+"""Each write in flight holds sockets of TransferQueue's, and a step may have more samples than a process may open."""
+
 
 @dataclass
 class VerlEpisode:
@@ -106,7 +109,8 @@ class EpisodeWriter:
         """
 
         async def score(episode: VerlEpisode) -> None:
-            await self._worker._compute_score(episode.outputs, episode.columns)
+            # verl's reward managers read only the last output, and misjudge its length in a batch with the others.
+            await self._worker._compute_score(episode.outputs[-1:], episode.columns)
             if not math.isfinite(reward := episode.value("reward")):
                 raise ValueError(f"the reward is {reward}")
             for experience in episode.experiences:
@@ -121,9 +125,14 @@ class EpisodeWriter:
 
     def write(self, episodes: Sequence[VerlEpisode], uids: Sequence[str], step: int, *, validation: bool) -> None:
         """Put the episodes where verl's replay buffer takes them from. Any of `uids` with none counts as failed."""
-        put = self._worker._agent_loop_postprocess
-        writes = [put(one.outputs, validation, **one.columns | {"global_steps": step}) for one in episodes]
-        if error := next(filter(None, self._gather(writes)), None):
+        slots = asyncio.Semaphore(_WRITES_AT_ONCE)
+
+        async def put(episode: VerlEpisode) -> None:
+            async with slots:
+                columns = episode.columns | {"global_steps": step}
+                await self._worker._agent_loop_postprocess(episode.outputs, validation, **columns)
+
+        if error := next(filter(None, self._gather([put(episode) for episode in episodes])), None):
             raise error
         finished = {episode.row["uid"] for episode in episodes}
         statuses = ["finished" if uid in finished else "failure" for uid in uids]

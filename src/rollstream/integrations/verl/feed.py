@@ -6,14 +6,22 @@ the same ids, which adds nothing to a run that has them.
 """
 
 import copy
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rollstream.client.run import Run
 from rollstream.client.step import Step
 from rollstream.config import TrainingConfig
-from rollstream.errors import InputError, RollstreamError
+from rollstream.errors import BatchConflictError, InputError, RollstreamError, WaitTimeoutError
 from rollstream.integrations.verl.rows import Row, RowTasks
+from rollstream.wire import Group
+
+log = logging.getLogger(__name__)
+
+_RESUBMIT_AFTER = 120.0
+"""The seconds of waiting for a step after which its batch is submitted again."""
 
 
 class _Drawn(NamedTuple):
@@ -40,43 +48,51 @@ class VerlFeed:
         self.number = 0
         """The last step that was read."""
         self._published = 0
-        self._submitted: dict[int, _Drawn] = {}
+        self._drawn: dict[int, _Drawn] = {}
         self._loader_state: dict[str, Any] = {}
 
     def restore(self, state: dict[str, Any] | None, *, replay: bool) -> None:
         """Go on from a reader's state, or with None from the run's start. The loader and model are restored by now."""
-        self.reader.load_state_dict(state, replay=replay and state is not None)
+        self.reader.load_state_dict(state, replay=replay)
         self.number = self._published = state["step"] if state else 0
-        self._steps = self.reader.steps()
         self._publish(self.number)
 
-    def read(self, steps_left: int) -> tuple[Step, list[Row]]:
-        """Return the next step and the rows of its batch. `steps_left` counts this one, and bounds the read-ahead."""
+    def read(self, steps_left: int) -> tuple[Step, list[Group], list[Row]]:
+        """Return the next step, with the groups and the rows of its batch.
+
+        `steps_left` counts this step, and bounds the read-ahead.
+        """
         window = min((self._training.max_staleness or 0) + self._training.sync_every, steps_left)
-        for number in range(self.number + 1, self.number + 1 + window):
-            if number not in self._submitted:
-                self._submit(number)
-        if not (step := next(self._steps, None)):
+        if not (step := self._await_step(range(self.number + 1, self.number + 1 + window))):
             raise RollstreamError(f"the run's data has ended before step {self.number + 1}")
-        if others := {group.batch_id for group in step.groups} - {_batch_id(step.number)}:
+        if others := {group.batch_id for group in step.groups} - set(map(_batch_id, range(1, step.number + 1))):
             raise InputError(f"step {step.number} is the batch {min(others)!r}: only verl may submit to this run")
+        groups = [group for group in step.groups if group.batch_id == _batch_id(step.number)]
+        if late := len(step.groups) - len(groups):
+            log.warning("step %d has %d retried tasks of earlier steps, which are left out", step.number, late)
         self._step, self.number = step, step.number
-        rows, self._loader_state = self._submitted.pop(step.number)
-        return step, rows
+        rows, self._loader_state = self._drawn.pop(step.number)
+        return step, groups, rows
+
+    def _await_step(self, window: range) -> Step | None:
+        # A crash of Redis can lose the last batches, so all that are unread are submitted each time, in their order.
+        while True:
+            for number in window:
+                self._submit(number)
+            with suppress(WaitTimeoutError):
+                return next(self.reader.steps(_RESUBMIT_AFTER), None)
 
     def _submit(self, number: int) -> None:
-        rows = self._next_rows()
+        if number not in self._drawn:
+            self._drawn[number] = _Drawn(self._next_rows(), copy.deepcopy(self._loader.state_dict()))
         try:
-            self._run.submit(self._tasks.make(rows), _batch_id(number))
-        except InputError as error:
-            if "other content" not in str(error):
-                raise
+            self._run.submit(self._tasks.make(self._drawn[number].rows), _batch_id(number))
+        except BatchConflictError:
             raise InputError(
                 f"the run already has other tasks for step {number}: verl's data, batch size, `rollout.n` or sampling "
                 f"has changed. Change it back, or go on in a new run (`rollstream fork --step {self.number}`), or "
-                "start over (`rollstream up --fresh`)"
+                "start over (`rollstream up --fresh`, with no checkpoint)"
             ) from None
-        self._submitted[number] = _Drawn(rows, copy.deepcopy(self._loader.state_dict()))
 
     def finish(self) -> None:
         """Acknowledge the last step that was read, after publishing the weights if that is due."""

@@ -10,6 +10,7 @@ from rollstream.errors import RollstreamError
 from rollstream.integrations.verl.episodes import EpisodeWriter, VerlEpisode, episodes_of
 from rollstream.integrations.verl.feed import VerlFeed
 from rollstream.integrations.verl.rows import Row, RowTasks, rows_of
+from rollstream.monitoring.reduce import by_sample
 from rollstream.wire import Group
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,9 @@ class VerlRollouts:
         kept: list[list[VerlEpisode]] = []
         counts, read, fruitless = Counter[str](), 0, 0
         while True:
-            delivered, rows = self._feed.read(steps_left)
-            groups = self._scored(delivered.groups, rows, step - delivered.number)
-            counts["rollout/reward_failures"] += int(delivered.metrics["rollout/samples"]) - sum(map(len, groups))
+            delivered, sampled, rows = self._feed.read(steps_left)
+            groups = self._scored(sampled, rows, step - delivered.number)
+            counts["rollout/reward_failures"] += sum(len(by_sample(group)) for group in sampled) - sum(map(len, groups))
             if metric:
                 varied = [group for group in groups if len(group) == 1 or len({e.value(metric) for e in group}) > 1]
                 counts["training/filter_groups/evicted_samples"] += len(groups) - len(varied)

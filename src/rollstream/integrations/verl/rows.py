@@ -27,14 +27,20 @@ class RowTasks:
     """Makes tasks under verl's settings."""
 
     def __init__(self, config: Any, tokenizer: Any) -> None:
-        self._config, self._tokenizer, self._rollout = config, tokenizer, config.actor_rollout_ref.rollout
-        self._template_kwargs = _plain(dict(config.data.apply_chat_template_kwargs), "data.apply_chat_template_kwargs")
+        data, rollout = config.data, config.actor_rollout_ref.rollout
+        # A look-up in verl's config takes longer than making a task, so each is done once.
+        self._media_columns = data.image_key, data.video_key, data.audio_key
+        self._not_data = {*_ADDED_BY_VERL, data.prompt_key}
+        self._n = {False: rollout.n, True: rollout.val_kwargs.n}
+        self._sampling = {validation: sampling_of(config, validation=validation) for validation in (False, True)}
+        self._tokenizer = tokenizer
+        self._prompt_limit = None if data.filter_overlong_prompts else rollout.prompt_length
+        self._template_kwargs = _plain(dict(data.apply_chat_template_kwargs), "data.apply_chat_template_kwargs")
 
     def check(self, dataset: Any, files: str) -> None:
         """Raise InputError for the first row that would be refused, so that none stops the training later on."""
-        data = self._config.data
         table: Any = getattr(dataset, "dataframe", None)
-        for column in (data.image_key, data.video_key, data.audio_key):
+        for column in self._media_columns:
             if column in getattr(table, "column_names", ()) and any(table[column]):
                 raise InputError(f"data.{files} has media in the column {column!r}, and only text is taken from verl")
         for index in range(len(dataset)):
@@ -56,26 +62,25 @@ class RowTasks:
         for message in row["raw_prompt"]:
             if isinstance(parts := message["content"], list) and any(part.get("type") != "text" for part in parts):
                 raise InputError("its prompt has an image, a video or a sound, and only text is taken from verl")
-        columns = row.keys() - {*_ADDED_BY_VERL, self._config.data.prompt_key}
-        data = {name: _plain(row[name], f"the column {name!r}") for name in sorted(columns)}
+        data = {name: _plain(row[name], f"the column {name!r}") for name in sorted(row.keys() - self._not_data)}
         truth = (data.get("reward_model") or {}).get("ground_truth")
         return Task(
             id=id_,
             messages=_plain(row["raw_prompt"], "the prompt"),
             reference=truth if truth is None or isinstance(truth, str) else json.dumps(truth),
-            n=int(row.get("__rollout_n__", self._rollout.val_kwargs.n if validation else self._rollout.n)),
+            n=int(row.get("__rollout_n__", self._n[validation])),
             data=data,
-            sampling=sampling_of(self._config, validation=validation),
+            sampling=self._sampling[validation],
             chat_template_kwargs=self._template_kwargs,
         )
 
     def _check_length(self, row: Mapping[str, Any]) -> None:
-        if self._config.data.filter_overlong_prompts:
+        if self._prompt_limit is None:
             return
         ids = self._tokenizer.apply_chat_template(
             row["raw_prompt"], add_generation_prompt=True, tokenize=True, **self._template_kwargs
         )
-        if (length := len(normalize_token_ids(ids))) > (limit := self._rollout.prompt_length):
+        if (length := len(normalize_token_ids(ids))) > (limit := self._prompt_limit):
             raise InputError(
                 f"its prompt has {length} tokens, data.max_prompt_length is {limit}, and a run never cuts a prompt: "
                 "raise the limit, or set data.filter_overlong_prompts=true"

@@ -53,6 +53,7 @@ _UNSUPPORTED = {
     "reward.reward_model.enable": "verl would start engines. Put the model under the run's `models`, for its `reward`",
     "distillation.enabled": "verl would start engines for the teacher",
     "trainer.v1.sampler": "the run retries failed samples, and its `training.max_staleness` bounds staleness",
+    "algorithm.filter_groups.max_inflight_gen_batches": "the run's `training.max_staleness` bounds the read-ahead",
     "skip": "the run keeps its own rollouts, and replays them after a resume",
 }
 """Why each of these settings, or any below it, must keep verl's default. The first that matches gives the reason."""
@@ -69,6 +70,16 @@ class VerlOptions(Section):
     """As in `Delivery`."""
     rolling: bool = False
     """As in `Delivery`."""
+
+
+def check_chosen(config: Any) -> None:
+    """Raise InputError if verl's config has settings for a run, and chooses a trainer that would ignore them."""
+    v1 = config.trainer.v1
+    if (MODE in v1 or v1.trainer_mode == MODE) and not (config.trainer.use_v1 and v1.trainer_mode == MODE):
+        raise InputError(
+            f"verl trains on a run only with trainer.use_v1=true and trainer.v1.trainer_mode={MODE}, and would start "
+            f"engines of its own: they are {config.trainer.use_v1} and {v1.trainer_mode}"
+        )
 
 
 def options_of(config: Any) -> VerlOptions:
@@ -108,6 +119,8 @@ def check_verl(config: Any) -> None:
             problems.append(f"{key}={value}: the run's engines would not have it. Put it in the model's config.json")
     if config.algorithm.adv_estimator == "remax":
         problems.append("algorithm.adv_estimator=remax: no greedy baseline is generated")
+    if (filters := config.algorithm.filter_groups) and filters.enable and not filters.metric:
+        problems.append("algorithm.filter_groups.enable=True: it needs a `metric`")
     if config.data.train_max_samples > 0 and config.data.shuffle and config.data.seed is None:
         problems.append("data.train_max_samples without data.seed: a resumed trainer would draw other rows")
     _refuse("verl's config has what rollstream cannot honour", problems)
@@ -146,6 +159,9 @@ def _unfit(config: Any, stored: Mapping[str, Any], training: TrainingConfig) -> 
         yield f"training.weights is `adapter`, and {_NO_LORA}"
     if stored["engine"]["colocate"]:
         yield "engine.colocate is set, and verl's workers do not make way for the engines: give those other GPUs"
+    for name in ("min_p", "repetition_penalty"):
+        if stored["sampling"][name] != SamplingConfig.model_fields[name].default:
+            yield f"sampling.{name} is set, which verl neither samples with nor has in its logprobs: leave it out"
     for key, theirs in (("tasks", "train_files"), ("stages", "train_files"), ("eval", "val_files")):
         if stored[key]:
             yield f"it has `{key}`, and verl's data.{theirs} are submitted to it: leave that out"

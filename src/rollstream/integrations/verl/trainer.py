@@ -45,6 +45,7 @@ class RollstreamTrainer(PPOTrainer):  # type: ignore[misc]
         # `main_ppo` accepts the reward's older keys, such as `custom_reward_function`, and itself reads none of them.
         migrate_legacy_reward_impl(config)
         self._options = options_of(config)
+        self._only_validates = config.trainer.val_only and config.trainer.val_before_train
         check_verl(config)
         self._run = connect(self._options.run, timeout=_JOIN_TIMEOUT)
         assert self._run.config
@@ -60,6 +61,11 @@ class RollstreamTrainer(PPOTrainer):  # type: ignore[misc]
     def _build_replay_buffer(self) -> Any:
         """Return a buffer that neither filters nor refills, since it is given exactly the groups of a step."""
         return ReplayBuffer("sync", {}, None, "wait", {})
+
+    def _setup(self) -> None:
+        super()._setup()
+        # verl starts a load balancer even for no engines, in a process that would import torch and then idle.
+        ray.kill(self.llm_server_manager.global_load_balancer)
 
     def _init_dataloader(self) -> None:
         super()._init_dataloader()
@@ -100,7 +106,8 @@ class RollstreamTrainer(PPOTrainer):  # type: ignore[misc]
                 log.warning(
                     "%s was saved without rollstream: the run starts at its step 1, with the rows after it", folder
                 )
-        self._feed.restore(state, replay=self._options.replay)
+        # Going back without a replay would void the later checkpoints, which a job that only validates must not do.
+        self._feed.restore(state, replay=self._only_validates or (self._options.replay and state is not None))
         self.actor_rollout_wg.wait_for_engines()
 
     def _save_checkpoint(self) -> None:
@@ -118,7 +125,7 @@ class RollstreamTrainer(PPOTrainer):  # type: ignore[misc]
         with self._run:
             super().fit(self._rollouts)
             self.actor_rollout_wg.wait_for_engines()
-            if not self.config.trainer.val_only:
+            if not self._only_validates:
                 self._run.end_of_data()
 
     def prepare_step(self) -> dict[str, float]:
