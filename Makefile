@@ -32,7 +32,7 @@ test-vllm: $(VLLM_VENV)/.vllm
 
 # verl runs in an environment of its own, and the run that it joins in the main one.
 test-verl: bytecode $(VERL_VENV)/.verl
-	ROLLSTREAM_TEST_PYTHON=$(abspath $(BIN))/python $(VERL_VENV)/bin/python -m pytest -q -m verl tests/integrations/verl
+	ROLLSTREAM_TEST_PYTHON=$(abspath $(BIN))/python $(VERL_VENV)/bin/python -m pytest -q $(BY_FILE) -m verl tests/integrations/verl
 
 # GPU_PYTHON names an interpreter that has the packages already. These tests need no Ray.
 test-gpu: $(if $(GPU_PYTHON),,$(GPU_VENV)/.gpu)
