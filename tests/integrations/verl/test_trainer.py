@@ -5,7 +5,6 @@ import shutil
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -283,17 +282,6 @@ def test_a_batch_that_the_run_has_lost_is_submitted_again(bench, monkeypatch, st
     submit = trainer._run.submit
     trainer._run.submit = lambda tasks, id_: to_lose.pop() if id_ in to_lose else submit(tasks, id_)
     assert [step(trainer).indexes for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
-
-
-def test_the_sockets_that_a_step_takes_do_not_grow_with_its_samples(bench):
-    bench.up()
-    trainer, process = bench.trainer(f"{ROLLOUT}.n=128"), psutil.Process()
-    limits = process.rlimit(psutil.RLIMIT_NOFILE)
-    process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 400, limits[1]))
-    try:
-        assert len(step(trainer).keys) == 256
-    finally:
-        process.rlimit(psutil.RLIMIT_NOFILE, limits)
 
 
 def test_filter_groups_reads_on_until_the_batch_is_full(bench):

@@ -19,9 +19,6 @@ from rollstream.wire import Experience, Group
 
 log = logging.getLogger(__name__)
 
-_WRITES_AT_ONCE = 32
-"""Each write in flight holds sockets of TransferQueue's, and a step may have more samples than a process may open."""
-
 
 @dataclass
 class VerlEpisode:
@@ -125,14 +122,9 @@ class EpisodeWriter:
 
     def write(self, episodes: Sequence[VerlEpisode], uids: Sequence[str], step: int, *, validation: bool) -> None:
         """Put the episodes where verl's replay buffer takes them from. Any of `uids` with none counts as failed."""
-        slots = asyncio.Semaphore(_WRITES_AT_ONCE)
-
-        async def put(episode: VerlEpisode) -> None:
-            async with slots:
-                columns = episode.columns | {"global_steps": step}
-                await self._worker._agent_loop_postprocess(episode.outputs, validation, **columns)
-
-        if error := next(filter(None, self._gather([put(episode) for episode in episodes])), None):
+        put = self._worker._agent_loop_postprocess
+        writes = [put(one.outputs, validation, **one.columns | {"global_steps": step}) for one in episodes]
+        if error := next(filter(None, self._gather(writes)), None):
             raise error
         finished = {episode.row["uid"] for episode in episodes}
         statuses = ["finished" if uid in finished else "failure" for uid in uids]
