@@ -125,7 +125,8 @@ class ChatTemplate:
 
     def _run(self, messages: Sequence[Message], tools: Tools, kwargs: Mapping[str, Any], open_reply: bool) -> str:
         if self.is_raw:
-            return str(kwargs.get("bos_token", self.tokenizer.bos)) + "".join(message["content"] for message in messages)
+            start = str(kwargs.get("bos_token", self.tokenizer.bos))
+            return start + "".join(message["content"] for message in messages)
         return self.tokenizer.render(
             list(map(self._adapt, messages)), open_reply=open_reply, tools=tools, kwargs=kwargs
         )
