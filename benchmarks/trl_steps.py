@@ -1,4 +1,4 @@
-"""Steps an hour of examples/trl, under plain TRL and through a run: python -m benchmarks.trl_steps [MODEL] [STEPS]."""
+"""Steps an hour of examples/trl, under plain TRL and through a run: python -m benchmarks.trl_steps [STEPS]."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 EXAMPLE = Path(__file__).parents[1] / "examples" / "trl" / "train.py"
 
 
-def measure(model: str, steps: int, max_staleness: int | None) -> dict[str, float]:
+def measure(steps: int, max_staleness: int | None) -> dict[str, float]:
     """Train in a new folder. With no `max_staleness`, the script runs under plain TRL."""
     script = EXAMPLE.read_text()
     if max_staleness is None:
@@ -19,7 +19,7 @@ def measure(model: str, steps: int, max_staleness: int | None) -> dict[str, floa
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(script)
         Path(folder, "run.yaml").write_text(json.dumps({"training": {"max_staleness": max_staleness}}))
-        command = [sys.executable, "train.py", model, "--output_dir=out", f"--max_steps={steps}", "--save_strategy=no"]
+        command = [sys.executable, "train.py", "--output_dir=out", f"--max_steps={steps}", "--save_strategy=no"]
         environment, began = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}, time.monotonic()
         subprocess.run(command, cwd=folder, env=environment, stdout=sys.stderr, check=True)
         seconds = time.monotonic() - began
@@ -34,8 +34,7 @@ def measure(model: str, steps: int, max_staleness: int | None) -> dict[str, floa
 
 
 if __name__ == "__main__":
-    model = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
     for max_staleness in (None, 0, 1):
-        figures = measure(model, int(sys.argv[2]) if sys.argv[2:] else 10, max_staleness)
+        figures = measure(int(sys.argv[1]) if sys.argv[1:] else 10, max_staleness)
         name = "plain TRL" if max_staleness is None else f"max_staleness: {max_staleness}"
         print(name, json.dumps({key: round(value, 2) for key, value in figures.items()}), flush=True)

@@ -1,6 +1,6 @@
 """A TRL script that teaches a model to answer in digits or in letters. Needs the `trl` and `transformers` extras.
 
-    python train.py HuggingFaceTB/SmolLM2-135M-Instruct --output_dir out --max_steps 40
+    python train.py --output_dir out --max_steps 40
 
 It takes any of GRPOConfig's options, and resumes with `--resume_from_checkpoint out/checkpoint-N`. It differs from a
 script for plain TRL in one import and in `run=`.
@@ -13,6 +13,7 @@ from transformers import HfArgumentParser
 
 from rollstream.integrations.trl import GRPOConfig, GRPOTrainer
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALPHABETS = {"reply like 1234": string.digits, "reply like abcd": "abcdefghij"}
 dataset = Dataset.from_list(
     [
@@ -35,10 +36,9 @@ def says_something(completions, **_):
 
 
 parser = HfArgumentParser(GRPOConfig)
-parser.add_argument("model")
 parser.set_defaults(per_device_train_batch_size=32, max_completion_length=16, learning_rate=2e-5, logging_steps=1)
 parser.set_defaults(reward_weights=[1.0, 0.1], bf16=False)
-args, given = parser.parse_args_into_dataclasses()
-trainer = GRPOTrainer(given.model, [in_alphabet, says_something], args, train_dataset=dataset, run="run.yaml")
+(args,) = parser.parse_args_into_dataclasses()
+trainer = GRPOTrainer(MODEL, [in_alphabet, says_something], args, train_dataset=dataset, run="run.yaml")
 trainer.train(args.resume_from_checkpoint)
 trainer.save_state()

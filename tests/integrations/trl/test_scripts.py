@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -87,8 +86,10 @@ def test_the_example_learns_as_it_does_under_plain_trl_and_its_rewards_get_the_s
     assert "rollstream" not in plain
     options = ["--output_dir=out", "--max_completion_length=4", "--learning_rate=2e-3", "--max_steps=90"]
     for name, script in {"plain": plain, "ours": ours}.items():
-        (folder := shutil.copytree(EXAMPLE, tmp_path / name) / "train.py").write_text(script)
-        finish(folder := folder.parent, launch(folder, "train.py", tiny_model, "--use_cpu", *options))
+        (folder := tmp_path / name).mkdir()
+        for file, text in {"train.py": script, "run.yaml": (EXAMPLE / "run.yaml").read_text()}.items():
+            (folder / file).write_text(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)))
+        finish(folder, launch(folder, "train.py", "--use_cpu", *options))
         rewards = logged(folder, "rewards/in_alphabet/mean")
         assert mean(rewards[:3]) < 0.45 and mean(rewards[-10:]) > 0.8
     assert read_jsonl(tmp_path / "ours" / "calls.jsonl") == read_jsonl(tmp_path / "plain" / "calls.jsonl")
