@@ -6,7 +6,9 @@ GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 # Two workers, each with its own Redis and Ray. They take files in the order of tests/conftest.py.
-BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
+# A worker that has hung is not replaced, since its replacement would be given the same test.
+WORKERS := -n 2 --max-worker-restart 0
+BY_FILE := $(WORKERS) --dist loadfile --no-loadscope-reorder
 # vLLM's wheel needs an NVIDIA GPU. It brings its own torch, so the pins for the CPU do not apply.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
@@ -24,7 +26,7 @@ test-fast: bytecode
 	$(PYTEST) -m "not slow and not model and not system and not vllm and not verl and not gpu"
 
 test-model: bytecode
-	$(PYTEST) -m "model and not vllm"
+	$(PYTEST) $(BY_FILE) -m "model and not vllm"
 
 # Only the files that have such tests, since others import packages that this environment lacks.
 test-vllm: $(VLLM_VENV)/.vllm
@@ -43,7 +45,7 @@ check-vllm: $(VENV)/.dev
 
 # The tests of containers, drills and frozen stacks are one xdist group, so that no two of them run at once.
 test-system: bytecode
-	$(PYTEST) -n 2 --dist loadgroup -m system -rs
+	$(PYTEST) $(WORKERS) --dist loadgroup -m system -rs
 
 # The tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source again.
 bytecode: $(VENV)/.dev

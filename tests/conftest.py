@@ -18,6 +18,7 @@ from tests.support.servers import RayHead, RedisServer
 pytest_plugins = [
     "tests.support.crashes",
     "tests.support.gpus",
+    "tests.support.hangs",
     "tests.support.obedient",
     "tests.support.stage",
     "tests.support.toy",
