@@ -69,6 +69,12 @@ def test_values_are_what_they_look_like(load):
     assert config.tasks[0].template == "{q} #1"
 
 
+@pytest.mark.parametrize(("tasks", "key"), [("a.csv", "n"), ("[a.csv]", "n"), ("[b.csv, a.csv]", "1.n")])
+def test_a_bare_path_takes_an_override(load, tasks, key):
+    last = load(f"engine: {{kind: sim}}\ntasks: {tasks}", f"tasks.{key}=7").tasks[-1]
+    assert str(last.path).endswith("a.csv") and last.n == 7
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [

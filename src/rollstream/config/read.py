@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -60,17 +59,24 @@ def _apply_override(raw: dict[str, Any], override: str) -> None:
     *parents, last = dotted.split(".")
     node: Any = raw
     try:
-        for parent, key in pairwise(["", *parents]):
+        for key in parents:
             node, slot = _slot(node, key)
             if isinstance(node, dict) and node.get(slot) is None:
                 node[slot] = {}
-            elif (parent if isinstance(slot, int) else slot) == "tasks" and isinstance(node[slot], str):
-                node[slot] = {"path": node[slot]}
+            elif slot == "tasks":
+                node[slot] = _with_path_keys(node[slot])
             node = node[slot]
         node, slot = _slot(node, last)
         node[slot] = value
     except (TypeError, IndexError):
         raise InputError(f"cannot set {dotted}: no such place in the config (in a list, give an index)") from None
+
+
+def _with_path_keys(tasks: Any) -> Any:
+    """Return task sets with each bare path as a mapping, so that it can take other keys."""
+    if isinstance(tasks, list):
+        return [_with_path_keys(one) for one in tasks]
+    return {"path": tasks} if isinstance(tasks, str) else tasks
 
 
 def _slot(node: Any, key: str) -> tuple[Any, Any]:
