@@ -38,7 +38,7 @@ class MicroBatch:
             pad_id: The token id to pad `input_ids` with.
             processor: As for `Step.to_numpy`.
         """
-        experiences = self.experiences or [_padding_row(pad_id, self._like)]
+        experiences = self.experiences or [padding_row(pad_id, self._like)]
         return to_arrays(experiences, pad_id, self.packed, self._version, processor)
 
     def to_torch(
@@ -54,7 +54,7 @@ class MicroBatch:
         return to_tensors(self.to_numpy(pad_id, processor=processor), device)
 
 
-def _padding_row(token: int, like: Experience | None) -> Experience:
+def padding_row(token: int, like: Experience | None = None) -> Experience:
     """Return a fully masked experience, since a sharded model needs every rank in every forward and backward pass."""
     ids = np.array([token], np.int32)
     row = Experience(prompt_ids=ids, response_ids=ids, logprobs=np.zeros(1, np.float32), mask=np.zeros(1, np.bool_))

@@ -14,7 +14,7 @@ import numpy as np
 from accelerate.utils import gather_object
 from datasets import Dataset
 
-from rollstream.client.step import Step
+from rollstream.client.step import Step, padding_row
 from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.wire import Experience, Group
@@ -74,9 +74,7 @@ def rows_of(group: Group, size: int, temperature: float) -> Rollouts:
 
 def token_columns(rollouts: Rollouts, padding_token: int) -> dict[str, list[Any]]:
     """Return what TRL wants from a `rollout_func`. A padding row has no token to train on."""
-    ids = np.array([padding_token], np.int32)
-    padding = Experience(prompt_ids=ids, response_ids=ids, logprobs=np.zeros(1, np.float32), mask=np.zeros(1, np.bool_))
-    rows = [rollout.experiences if rollout else [padding] for rollout in rollouts]
+    rows = [rollout.experiences if rollout else [padding_row(padding_token)] for rollout in rollouts]
     return {
         "prompt_ids": [turns[0].prompt_ids.tolist() for turns in rows],
         "completion_ids": [np.concatenate([turn.response_ids for turn in turns]).tolist() for turns in rows],
