@@ -5,16 +5,18 @@ import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from rollstream.config.tasks import HUB, STDIN, SourceConfig
+from rollstream.config.tasks import GYM, HUB, STDIN, SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources import arrow, json, table, text
 from rollstream.producers.sources.record import SourceRow, UnreadableError
+from rollstream.util.loading import load
 
+_GYM_RECORDS = "rollstream.integrations.reasoning_gym.source:records"
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
@@ -27,7 +29,7 @@ _UNSUPPORTED_FORMATS = {
 
 
 class SourceFile(NamedTuple):
-    """One file or one Hugging Face data set, with an iterator over its rows."""
+    """One file or one data set, with an iterator over its rows."""
 
     name: str
     unit: str
@@ -46,7 +48,10 @@ def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[Sourc
 
     `known` has the column names by which a table's header is recognized.
     """
-    if source.path.startswith(HUB) or arrow.is_saved_dataset(Path(source.path)):
+    if source.path.startswith(GYM):
+        with closing(load("task source", _GYM_RECORDS, {}, Path())(source)) as generated:
+            yield SourceFile(source.path, "row", generated)
+    elif source.path.startswith(HUB) or arrow.is_saved_dataset(Path(source.path)):
         name = source.path.removeprefix(HUB)
         records = arrow.dataset_records(name, source.subset, source.split)
         yield SourceFile(source.path, "row", records, Path(name if Path(name).is_dir() else ""))

@@ -12,6 +12,7 @@ Place = Literal["inline", "pipeline", "scorer"]
 _BUILT_IN_DEFAULTS: dict[str, dict[str, Any]] = {
     "code": {"where": "scorer"},
     "symbolic": {"where": "scorer"},
+    "reasoning_gym": {"where": "scorer"},
     "judge": {"where": "pipeline", "timeout": 600.0},
 }
 
@@ -26,7 +27,7 @@ class RewardConfig(Use):
     where: Place = "inline"
     """Where the function runs: `inline` on the runner, in the `pipeline`, or on a `scorer`.
 
-    By default `judge` runs in the pipeline, and `code` and `symbolic` on a scorer.
+    By default `judge` runs in the pipeline, and `code`, `symbolic` and `reasoning_gym` on a scorer.
     """
     timeout: float = Field(60, gt=0)
     """Seconds for one call; for `judge`, 600 by default. Only a scorer can kill any call that takes longer."""

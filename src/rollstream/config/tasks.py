@@ -13,6 +13,10 @@ from rollstream.config.section import Section, base_of
 
 STDIN = "-"
 HUB = "hf:"
+GYM = "reasoning_gym:"
+GYM_COLUMN = "reasoning_gym"
+"""The key in `task.data` under which a reasoning-gym task has all that its reward needs."""
+_GYM_TASKS = 500
 
 
 class Columns(Section):
@@ -61,7 +65,7 @@ class SourceConfig(TaskSettings):
     """A source of tasks: where its rows come from, and how they become tasks."""
 
     path: str
-    """A file, a folder, a glob, or `hf:NAME` for a Hugging Face data set."""
+    """A file, a folder, a glob, `hf:NAME` on Hugging Face, or [`reasoning_gym:NAME`](tasks.md#reasoning-gym)."""
     name: str = ""
     """The set's name in reports. By default, the file's name without its extensions."""
     n: int = Field(1, ge=1)
@@ -69,7 +73,7 @@ class SourceConfig(TaskSettings):
     batch_size: int = Field(16, ge=1)
     """Tasks submitted together. Task sets that are mixed share the first one's."""
     limit: int | None = Field(None, ge=1)
-    """Read only this many tasks, from the start."""
+    """Read only this many tasks, from the start. For reasoning-gym, 500 by default."""
     columns: Columns = Field(default_factory=Columns)
     """The columns to read, needed only where they have uncommon names."""
     system: str | None = None
@@ -81,9 +85,14 @@ class SourceConfig(TaskSettings):
     encoding: str | None = None
     """The text encoding, needed only if it is not UTF-8, UTF-16 or Windows-1252."""
     split: str | None = None
-    """The split of a Hugging Face data set. By default its only one, or `train`."""
+    """The split of a Hugging Face data set. By default its only one, or `train`.
+
+    For reasoning-gym it is `train`, `test` or `all`: by default `test` in an eval set, and otherwise `train`.
+    """
     subset: str | None = None
     """The subset of a Hugging Face data set that has several, such as `main`."""
+    args: dict[str, Any] = {}
+    """The configuration of a reasoning-gym dataset, such as `max_digits` or `seed`."""
     reading: Literal[1, 2, 3] | None = None
     """[How rows are read](tasks.md#runs-of-release-01): 1 as in release 0.1, 3 with images. By default, the run's."""
 
@@ -99,6 +108,8 @@ class SourceConfig(TaskSettings):
             return path
         if not str(path):
             raise ValueError("is empty")
+        if gym := re.match(r"reasoning[-_]gym:", str(path)):
+            return GYM + str(path)[gym.end() :]
         if not str(path).startswith(HUB):
             return str(base_of(info) / Path(path).expanduser())
         name = str(path).removeprefix(HUB).removeprefix("//").removeprefix("datasets/")
@@ -112,6 +123,19 @@ class SourceConfig(TaskSettings):
         except LookupError:
             raise ValueError(f"{name!r} is not an encoding; try one such as cp1251, gbk or shift_jis") from None
         return name
+
+    @model_validator(mode="after")
+    def _gym_settings(self) -> Self:
+        if not self.path.startswith(GYM):
+            if self.args:
+                raise ValueError(f"`args` configures a dataset of reasoning-gym, whose path is {GYM}NAME")
+            return self
+        if self.subset or self.encoding:
+            raise ValueError("reasoning-gym has no `subset` or `encoding`: its datasets are configured with `args`")
+        if self.split not in (None, "train", "test", "all"):
+            raise ValueError(f"the `split` of a reasoning-gym dataset is train, test or all, not {self.split!r}")
+        self.name, self.limit = self.name or self.path.removeprefix(GYM), self.limit or _GYM_TASKS
+        return self
 
     @model_validator(mode="after")
     def _default_name(self) -> Self:
@@ -150,6 +174,11 @@ def _uniquify(sets: list[S]) -> list[S]:
         if source.name in names[:index]:
             source.name = f"{source.name}-{index + 1}"
     return sets
+
+
+def held_out(source: S) -> S:
+    """Return a source as an eval reads it: a reasoning-gym set that names no split gets the one held out."""
+    return source.model_copy(update={"split": source.split or "test"}) if source.path.startswith(GYM) else source
 
 
 def _check_mixable(sets: list[TaskSetConfig]) -> list[TaskSetConfig]:
@@ -193,6 +222,11 @@ class EvalConfig(Section):
     """Make `publish_weights` wait for the evals that are due, so that each eval samples from one version."""
     pass_reward: float = 1.0
     """The least reward that counts as a pass."""
+
+    @field_validator("tasks")
+    @classmethod
+    def _held_out(cls, sets: list[SourceConfig]) -> list[SourceConfig]:
+        return [held_out(source) for source in sets]
 
     @model_validator(mode="after")
     def _one_interval(self) -> Self:

@@ -33,6 +33,7 @@ BUILT_IN = {
     "symbolic": "rollstream.rewards.algebra:symbolic",
     "code": "rollstream.rewards.programs:code",
     "judge": "rollstream.rewards.judging:judge",
+    "reasoning_gym": "rollstream.integrations.reasoning_gym.reward:reasoning_gym",
 }
 _RULES = "rollstream.rewards.rules:RULES"
 _SELF_CONTAINED_WORKFLOWS = ("chat", "tools")

@@ -8,7 +8,9 @@ import re
 from pydantic import Field, field_validator
 
 from rollstream.config import Config
+from rollstream.config.tasks import GYM, GYM_COLUMN
 from rollstream.episodes.grader import Rules
+from rollstream.errors import PermanentError
 from rollstream.rewards.judging import PROMPT
 from rollstream.rewards.numbers import read_reference
 from rollstream.rewards.programs.suite import solution_of, suite_of
@@ -106,6 +108,19 @@ class _JudgeRules(Rules):
             raise ValueError("its prompt has no {response}")
 
 
+class _ReasoningGymRules(Rules):
+    tag: str | None = Field("answer", pattern=r"^\w+$")
+
+    def check_task(self, task: Task) -> None:
+        if GYM_COLUMN not in task.data:
+            raise PermanentError(f"task {task.id!r} is not from a task set whose path is {GYM}NAME")
+
+    def reference_reply(self, task: Task) -> str | None:
+        if task.reference is None:
+            return None
+        return f"<{self.tag}>{task.reference}</{self.tag}>" if self.tag else str(task.reference)
+
+
 RULES: dict[str, type[Rules]] = {
     "math": _MathRules,
     "exact": _ExactRules,
@@ -114,4 +129,5 @@ RULES: dict[str, type[Rules]] = {
     "symbolic": _SymbolicRules,
     "code": _CodeRules,
     "judge": _JudgeRules,
+    "reasoning_gym": _ReasoningGymRules,
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from rollstream.cli.display.notes import show_notes
 from rollstream.config import Config, load_config
 from rollstream.config.read import load_section
-from rollstream.config.tasks import SourceConfig
+from rollstream.config.tasks import SourceConfig, held_out
 from rollstream.errors import RollstreamError
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start, submit_file
@@ -26,6 +26,7 @@ def submit(config_file: Path, file: str, overrides: Sequence[str], kind: Kind) -
     config = load_config(config_file, [override for override in overrides if not override.startswith("tasks.")])
     options = [override.removeprefix("tasks.") for override in overrides if override.startswith("tasks.")]
     source = load_section(SourceConfig, {"path": file}, options, "tasks", Path.cwd())
+    source = held_out(source) if kind == "eval" else source
     # An embedded server's run is all in its folder, where the reader looks by itself.
     reader = TaskReader(source, config, reading=None if config.redis == "embedded" else asyncio.run(_reading(config)))
     counts: Counter[bool] = Counter()
