@@ -5,7 +5,9 @@ ordinary lease and deadline. Each turn is in the sample's journal before its age
 """
 
 import asyncio
+import secrets
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -16,13 +18,13 @@ from rollstream.episodes.journal.journal import CURRENT_SCOPE, Scope
 from rollstream.episodes.recorder import Recorder, Turn
 from rollstream.episodes.turn_records import decode_turns, encode_refusal, encode_turn
 from rollstream.errors import InputError, RollstreamError, describe
-from rollstream.protocols import openai_chat
+from rollstream.protocols.calls import Delta, ModelReply, Refusal, ReplyStart
+from rollstream.protocols.mailbox import DeltaCodec, decode_call, encode_answer
 from rollstream.store.episodes.agent_sessions import (
-    ABANDONED,
     NAMED_GROUP_PREFIX,
     AgentSession,
-    AgentVerdict,
     SessionPoll,
+    StoredVerdict,
 )
 from rollstream.util.aio import cancel, wait_for
 from rollstream.wire import Experience, Task
@@ -48,7 +50,7 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
             while not poll:
                 episode = _Episode(session, ctx)
                 poll = await episode.play(changed)
-                if poll and msgspec.json.decode(poll.verdict, type=AgentVerdict).error == ABANDONED:
+                if poll and msgspec.json.decode(poll.verdict, type=StoredVerdict).abandoned:
                     # The journal stays, and answers each call of the next agent that has the same prompt.
                     await session.expire()
                     poll, ctx._sampler.started = None, False
@@ -60,7 +62,7 @@ async def outside(task: Task, ctx: Context) -> list[Experience]:
         with suppress(TimeoutError):
             ctx._journal.keep = not await asyncio.wait_for(session.expire(), 2)
         raise RollstreamError("its agent posted no reward" if episode.opened else "no agent opened it") from None
-    verdict = msgspec.json.decode(poll.verdict, type=AgentVerdict)
+    verdict = msgspec.json.decode(poll.verdict, type=StoredVerdict)
     if verdict.error is not None:
         ctx._journal.keep = not await session.expire()
         raise RollstreamError(f"its agent gave up: {verdict.error}")
@@ -143,10 +145,9 @@ class _Episode:
         journal.claim(key)
         CURRENT_SCOPE.set(Scope(journal, key))
         try:
-            sampling = self._ctx._attempt.sampling
-            answer, turn = await complete(await openai_chat.read_request(request), self._recorder, sampling)
+            answer, turn = await self._complete(number, request)
         except RollstreamError as error:
-            answer, turn = openai_chat.error_response(502, "engine_error", describe(error)), None
+            answer, turn = Refusal(502, "engine_error", describe(error)), None
         if turn:
             self._call_numbers[turn] = number
             record = encode_turn(turn, self._call_numbers[turn.parent])
@@ -154,4 +155,17 @@ class _Episode:
             record = encode_refusal([self._call_numbers[each] for each in self._recorder.turns if each.overflow])
         journal.add(Returned(key, b"", record))
         await journal.flush()
-        await self._session.answer(number, msgspec.json.encode(answer), sampled=bool(turn))
+        await self._session.answer(number, encode_answer(answer), sampled=bool(turn))
+
+    async def _complete(self, number: int, request: bytes) -> tuple[ModelReply | Refusal, Turn | None]:
+        decode, deltas = partial(decode_call, request, secrets.token_hex(16)), DeltaCodec()
+
+        async def add_delta(piece: ReplyStart | Delta) -> None:
+            await self._session.add_delta(number, deltas.encode(piece))
+
+        try:
+            posted = await asyncio.to_thread(decode) if b";base64," in request else decode()
+        except InputError as error:
+            return Refusal(400, "invalid_request", str(error)), None
+        sampling, on_delta = self._ctx._attempt.sampling, add_delta if posted.stream else None
+        return await complete(posted.call, self._recorder, sampling, on_delta, posted.reply_id)

@@ -7,9 +7,9 @@ import pytest
 
 import rollstream as rs
 from rollstream.errors import InputError
-from rollstream.gateway import app
 from rollstream.gateway.service import KEY_VARIABLE, run_gateway
 from rollstream.monitoring.status import status as run_status
+from rollstream.protocols import serving
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually
@@ -260,7 +260,7 @@ async def test_a_slow_stream_is_kept_alive(gateway, monkeypatch):
         return "at last"
 
     script(monkeypatch, slowly)
-    monkeypatch.setattr(app, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(serving, "KEEP_ALIVE", 0.01)
     agent = await gateway()
     headers = {"Rollstream-Sample": (await agent.open(ONE))["id"]}
     body = {"messages": QUESTION, "stream": True}

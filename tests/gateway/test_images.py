@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import rollstream as rs
-from rollstream.gateway.app import MAX_BODY_BYTES
+from rollstream.protocols.server import MAX_BODY_BYTES
 from rollstream.wire import media
 from tests.support.crashes import kill_runners
 from tests.support.scripted import user_file

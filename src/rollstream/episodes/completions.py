@@ -1,49 +1,113 @@
-"""Answers an OpenAI chat completion request by sampling and recording a turn."""
+"""Answers an agent's call, in whichever API it came, by sampling and recording a turn."""
 
+import secrets
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from rollstream.engines.protocol import Constraint
 from rollstream.episodes.recorder import Recorder, Turn, same_message
 from rollstream.errors import ContextFullError, PermanentError
-from rollstream.protocols.openai_chat import ChatRequest, HttpAnswer, error_response, response
+from rollstream.protocols.calls import Delta, ModelCall, ModelReply, OnDelta, Refusal, ReplyStart
+from rollstream.rendering.renderer import Renderer
+from rollstream.rendering.stops import first_stop
 from rollstream.rendering.template import ChatTemplate
+from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Message, Sampling
 
+_SYSTEM_GAP = "\n\n"
 
-async def complete(request: ChatRequest, recorder: Recorder, sampling: Sampling) -> tuple[HttpAnswer, Turn | None]:
-    """Return the response and the recorded turn. A request that the model cannot take is refused and records none."""
-    (messages, tools), template = request.conversation, recorder.renderer.template
-    limit = min(request.max_completion_tokens or request.max_tokens or sampling.max_tokens, sampling.max_tokens)
-    stop = filter(None, [request.stop] if isinstance(request.stop, str) else request.stop or ())
+
+async def complete(
+    call: ModelCall, recorder: Recorder, sampling: Sampling, on_delta: OnDelta | None = None, reply_id: str = ""
+) -> tuple[ModelReply | Refusal, Turn | None]:
+    """Return the answer to a call, and its recorded turn. A call that is refused or only counted records none.
+
+    `on_delta` gets the start of the reply's text as its tokens become durable. The rest is only in the answer. The
+    reply's id is random unless `reply_id` gives it.
+    """
+    reply_id, template = reply_id or secrets.token_hex(16), recorder.renderer.template
+    previous = next((turn for turn in recorder.turns if turn.id == call.previous), None) if call.previous else None
+    if call.previous is not None and not previous:
+        why = f"this sample has no reply {call.previous!r:.80}: name one of its own, or send the whole conversation"
+        return Refusal(400, "previous_response_not_found", why), None
+    messages, system, tools = _conversation(call, previous)
+    if call.force_call and not any(call.force_call in (True, tool["function"]["name"]) for tool in tools or ()):
+        asked = "a tool" if call.force_call is True else repr(call.force_call)
+        return Refusal(400, "invalid_request", f"tool_choice asks for {asked}, which is not among the tools"), None
+    # The history of `previous` has the recorded replies already, which an equal reply of a sibling must not replace.
+    known = len(messages) - len(call.messages) if previous else 0
+    end = len(messages) - bool(call.prefill)
+    messages = [*_with_recorded_replies(messages[:end], known, recorder.turns, template), *messages[end:]]
+    hints = {name: value for name, value in call.template_hints.items() if template.reads(name)}
+    limit, stop = min(call.max_tokens or sampling.max_tokens, sampling.max_tokens), tuple(filter(None, call.stop))
     try:
-        turn = await recorder.reply(
-            _with_recorded_replies(messages, recorder.turns, template),
-            msgspec.structs.replace(sampling, max_tokens=limit, stop=(*sampling.stop, *stop)),
+        plan = await recorder.plan(
+            messages,
             tools,
-            template_kwargs=_template_kwargs(request, template),
-            constraint=Constraint(schema=msgspec.json.encode(request.schema).decode()) if request.schema else None,
-            read_calls=request.tool_choice != "none",
-            force_call=request.forced_call,
+            template_kwargs=hints | call.template_kwargs,
+            constraint=None if call.schema is None else Constraint(schema=msgspec.json.encode(call.schema).decode()),
+            read_calls=call.read_calls,
+            force_call=call.force_call,
+            parallel_calls=call.parallel_calls,
+            after=previous,
+            prefill=call.prefill,
         )
+        if call.count_only:
+            return ModelReply(id=reply_id, prompt_tokens=len(plan.ids)), None
+        sampling = msgspec.structs.replace(sampling, max_tokens=limit, stop=(*sampling.stop, *stop))
+        turn = await recorder.sample(plan, sampling)
     except ContextFullError as error:
-        return error_response(400, "context_length_exceeded", str(error)), None
+        return Refusal(400, "context_length_exceeded", str(error)), None
     except PermanentError as error:
-        return error_response(400, "invalid_request", str(error)), None
-    completion, total = turn.completion, sum(map(len, turn.pieces()))
-    content, reasoning = _as_sent(turn, template)
-    body = response(request, content, reasoning, turn.parsed.calls, completion.finish_reason, total, len(completion))
-    return HttpAnswer(200, body), turn
+        return Refusal(400, "invalid_request", str(error)), None
+    turn.id, turn.system = reply_id, system
+    return _reply_of(turn, recorder.renderer, len(plan.ids), stop), turn
 
 
-def _template_kwargs(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
-    kwargs: dict[str, Any] = {} if request.enable_thinking is None else {"enable_thinking": request.enable_thinking}
-    # Many agents send this field to every model, so it is no error where the template has no such setting.
-    if request.reasoning_effort and template.reads("reasoning_effort"):
-        kwargs["reasoning_effort"] = request.reasoning_effort
-    return kwargs | (request.chat_template_kwargs or {})
+def _conversation(call: ModelCall, previous: Turn | None) -> tuple[list[Message], str | None, Tools]:
+    """Return a call's whole conversation, the system prompt that was put at its start, and its tools."""
+    messages, system, tools = call.messages, call.system, call.tools
+    if previous:
+        messages = [*_without_system(previous.messages, previous.system), *messages]
+        if call.inherit:
+            system = previous.system if system is None else system
+            tools = list(previous.tools or ()) if tools is None else tools
+    return _with_system(messages, system), system, tools or None
+
+
+def _with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """Put a system prompt first. It joins a system message that is there, since many templates take only one."""
+    if not system:
+        return messages
+    if messages and messages[0]["role"] == "system" and isinstance(content := messages[0]["content"], str):
+        return [messages[0] | {"content": system + _SYSTEM_GAP + content}, *messages[1:]]
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _without_system(messages: list[Message], system: str | None) -> list[Message]:
+    if not system:
+        return messages
+    first, *rest = messages
+    content = first["content"]
+    return rest if content == system else [first | {"content": content.removeprefix(system + _SYSTEM_GAP)}, *rest]
+
+
+def _reply_of(turn: Turn, renderer: Renderer, prompt_tokens: int, stop: Sequence[str]) -> ModelReply:
+    completion, (content, reasoning) = turn.completion, _as_sent(turn, renderer.template)
+    return ModelReply(
+        id=turn.id,
+        content=content,
+        reasoning=reasoning,
+        calls=list(turn.parsed.calls),
+        finish_reason="length" if completion.finish_reason == "length" else "stop",
+        stop_string=first_stop(renderer.tokenizer, completion.ids, stop),
+        prompt_tokens=prompt_tokens,
+        sampled_tokens=len(completion),
+        reasoning_tokens=renderer.thought_length(completion.ids, turn.parsed) if reasoning else 0,
+    )
 
 
 def _as_sent(turn: Turn, template: ChatTemplate) -> tuple[str, str]:
@@ -56,17 +120,17 @@ def _as_sent(turn: Turn, template: ChatTemplate) -> tuple[str, str]:
     return turn.messages[-1]["content"], ""
 
 
-def _with_recorded_replies(messages: list[Message], turns: Sequence[Turn], template: ChatTemplate) -> list[Message]:
-    """Put back each recorded reply in place of the client's copy, which has its thought apart or not at all."""
-    if not template.thought_markers:
-        return messages
+def _with_recorded_replies(
+    messages: list[Message], first: int, turns: Sequence[Turn], template: ChatTemplate
+) -> list[Message]:
+    """From index `first` on, put each recorded reply in place of the client's copy, whose thought is apart or gone."""
     restored, latest_first = list(messages), turns[::-1]
     for turn in sorted(latest_first, key=lambda turn: len(turn.messages)):
         *history, reply = turn.messages
-        if (index := len(history)) < len(messages) and restored[index] is messages[index]:
+        if first <= (index := len(history)) < len(messages) and restored[index] is messages[index]:
             given, (content, reasoning) = dict(messages[index]), _as_sent(turn, template)
             sent = {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": content}
-            is_copy = given.pop("reasoning_content", reasoning).strip() == reasoning and same_message(sent, given)
-            if is_copy and all(map(same_message, history, restored)):
+            same_thought = (given.pop("reasoning_content", "") or reasoning).strip() == reasoning.strip()
+            if same_thought and same_message(sent, given) and all(map(same_message, history, restored)):
                 restored[index] = reply
     return restored

@@ -56,6 +56,10 @@ class Turn:
     parsed: ParsedReply
     overflow: bool = False
     """Whether the messages after this turn filled the context, so that no further reply fit."""
+    id: str = ""
+    """The id by which an agent knows the reply, if it came through an API."""
+    system: str | None = None
+    """The system prompt that the agent sent apart from its messages, and that the first message starts with."""
 
     def path(self) -> list["Turn"]:
         """Return the turns from the root to this one."""
@@ -69,6 +73,22 @@ class Turn:
         return [ids for turn in self.path() for ids in (turn.bridge_ids, turn.completion.ids)]
 
 
+@dataclass(slots=True)
+class TurnPlan:
+    """A turn that has its prompt, and has yet to be sampled."""
+
+    conversation: Conversation
+    extended: Turn | None
+    """The turn whose messages this one extends. It is also the `parent`, unless the template has no bridge."""
+    parent: Turn | None
+    prompt: Prompt
+    ids: Ids
+    """The whole prompt: the parent's sequence, and then `prompt`."""
+    constraint: Constraint | None
+    read_calls: bool
+    parallel_calls: bool
+
+
 class Recorder:
     """Samples turns from the policy, and records each with its exact token ids."""
 
@@ -80,32 +100,37 @@ class Recorder:
         self._nested: list[Turn] = []
         """The latest turns with no parent, as long as each one's prompt is the start of the next one's."""
 
-    async def reply(
+    async def plan(
         self,
         messages: Sequence[Message],
-        sampling: Sampling,
         tools: Tools = None,
         *,
         template_kwargs: Mapping[str, Any] = {},
         constraint: Constraint | None = None,
         read_calls: bool = True,
         force_call: bool | str = False,
-    ) -> Turn:
-        """Sample and record the next turn.
+        parallel_calls: bool = True,
+        after: Turn | None = None,
+        prefill: bool | None = None,
+    ) -> TurnPlan:
+        """Build the prompt of the next turn, which records nothing.
 
         If the last message is an assistant message that the model did not write, the reply continues it as a prefill.
+        `prefill` overrides that either way.
         Tool calls are parsed from the reply if there are `tools` and `read_calls` is set. `force_call` starts the reply
-        with a call: of the tool that it names, or of any.
+        with a call: of the tool that it names, or of any. Of several turns with the same messages, `after` is extended.
         """
         renderer, messages = self.renderer, checked(messages)
         if media := images_in(messages):
             await renderer.prepare(media)
         kwargs = {**self._template_kwargs, **template_kwargs} if template_kwargs else self._template_kwargs
-        parent = self._find_parent(messages, tools, kwargs)
+        parent = self._find_parent(messages[:-1] if prefill else messages, tools, kwargs, after)
         if self.turns:
             _reuse_equal(messages, (parent or self.turns[-1]).messages)
         conversation = Conversation(messages, tools, kwargs)
-        if messages[-1]["role"] == "assistant" and len(messages) > len(parent.messages if parent else ()):
+        if prefill is None:
+            prefill = messages[-1]["role"] == "assistant" and len(messages) > len(parent.messages if parent else ())
+        if prefill:
             conversation.prefill = _pop_prefill(messages)
         if force_call or constraint:
             conversation.force = "call" if force_call else "answer"
@@ -113,19 +138,31 @@ class Recorder:
         extended = parent
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
+        return TurnPlan(conversation, extended, parent, prompt, ids, constraint, read_calls, parallel_calls)
+
+    async def reply(self, messages: Sequence[Message], sampling: Sampling, tools: Tools = None, **options: Any) -> Turn:
+        """Sample and record the next turn. `options` are those of `plan`. A constrained reply calls no tool."""
+        options.setdefault("read_calls", not options.get("constraint"))
+        return await self.sample(await self.plan(messages, tools, **options), sampling)
+
+    async def sample(self, plan: TurnPlan, sampling: Sampling) -> Turn:
+        """Sample and record a planned turn."""
+        parent, prompt, ids, constraint = plan.parent, plan.prompt, plan.ids, plan.constraint
+        messages, tools, kwargs = plan.conversation.messages, plan.conversation.tools, plan.conversation.kwargs
         # The parent's last token is the first that the model has yet to read.
         input_start = len(ids) - len(prompt.ids) - 1 if parent else 0
-        request = Request(ids, sampling, 0, renderer.stop_ids(tools), constraint, media, input_start=input_start)
+        stop_ids = self.renderer.stop_ids(tools)
+        request = Request(ids, sampling, 0, stop_ids, constraint, images_in(messages), input_start=input_start)
         try:
             completion = await self._policy.sample(request)
         except ContextFullError:
             if self.turns:
-                (extended or self.turns[-1]).overflow = True
+                (plan.extended or self.turns[-1]).overflow = True
             raise
         if constraint:
             arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
             completion = msgspec.structs.replace(completion, arrays=arrays)
-        read_calls = read_calls and not constraint
+        read_calls = plan.read_calls and not constraint
         completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, request.seed)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
@@ -145,9 +182,13 @@ class Recorder:
             nested.clear()
         nested.append(latest)
 
-    def _find_parent(self, messages: list[Message], tools: Tools, kwargs: Mapping[str, Any]) -> Turn | None:
-        """Return the turn with the longest conversation that these messages start with, and the latest on a tie."""
-        for turn in sorted(self.turns, key=lambda turn: len(turn.messages))[::-1] if self.turns else ():
+    def _find_parent(
+        self, messages: list[Message], tools: Tools, kwargs: Mapping[str, Any], after: Turn | None
+    ) -> Turn | None:
+        """Return the turn with the longest conversation that these messages start with: `after`, or else the latest."""
+        for turn in (
+            sorted(self.turns, key=lambda turn: (len(turn.messages), turn is after))[::-1] if self.turns else ()
+        ):
             alike = len(turn.messages) <= len(messages) and turn.tools == tools and turn.template_kwargs == kwargs
             if alike and all(map(same_message, turn.messages, messages)):
                 return turn
@@ -233,4 +274,8 @@ def same_message(recorded: Message, given: Message) -> bool:
     """Return whether a given message is the recorded one. Many clients strip a reply before they send it back."""
     if recorded == given:
         return True
-    return bool(recorded["role"] == "assistant" and recorded | {"content": recorded["content"].strip()} == given)
+    if not recorded["role"] == given["role"] == "assistant":
+        return False
+    content = recorded["content"]
+    stripped = given["content"] in (content.strip(), content.lstrip(), content.rstrip())
+    return stripped and recorded | {"content": given["content"]} == given

@@ -47,6 +47,9 @@ class _CallRecord(msgspec.Struct):
     """The reply's parts. Format 1 has none."""
     arrays: _StoredArrays = {}
     input_arrays: _StoredArrays = {}
+    id: str = ""
+    """The id by which the agent knows the reply. Up to format 4 there is none."""
+    system: str | None = None
 
 
 def encode_turn(turn: Turn, parent: int) -> bytes:
@@ -94,6 +97,8 @@ def _record_of(turn: Turn, parent: int) -> _CallRecord:
         parsed=turn.parsed,
         arrays=_store(completion.arrays),
         input_arrays=_store(completion.input_arrays),
+        id=turn.id,
+        system=turn.system,
     )
 
 
@@ -118,4 +123,6 @@ def _turn_of(record: _CallRecord, parent: Turn | None) -> Turn:
         record.sampling,
         record.text,
         record.parsed or ParsedReply(content, content),
+        id=record.id,
+        system=record.system,
     )

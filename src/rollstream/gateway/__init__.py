@@ -1,1 +1,1 @@
-"""The OpenAI-compatible endpoint for external agents. The gateway is stateless: all that it receives goes to Redis."""
+"""The HTTP endpoint for external agents. The gateway is stateless: all that it receives goes to Redis."""

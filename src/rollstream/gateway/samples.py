@@ -7,7 +7,8 @@ import asyncio
 import secrets
 import time
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from itertools import chain
+from typing import Annotated, Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -15,8 +16,9 @@ import msgspec
 from rollstream.config import Config
 from rollstream.config.root import workflows_of
 from rollstream.engines.models import with_overrides
-from rollstream.errors import InputError, PermanentError, RollstreamError
-from rollstream.protocols.openai_chat import HttpAnswer
+from rollstream.errors import InputError, PermanentError
+from rollstream.protocols.calls import HttpError, ModelCall, ModelReply, OnDelta, Refusal
+from rollstream.protocols.mailbox import DeltaCodec, PostedCall, decode_answer, encode_call
 from rollstream.store import Store
 from rollstream.store.episodes.agent_sessions import (
     NAMED_GROUP_PREFIX,
@@ -36,12 +38,15 @@ _POLL_INTERVAL = 1.0
 _LARGEST_FLOAT32 = 3e38
 
 
-class HttpError(RollstreamError):
-    """An error that is answered with a given HTTP status and error code."""
+class CallIdentity(NamedTuple):
+    """What tells whether a call has been made before."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
+    key: str | None = None
+    """The agent's idempotency key."""
+    body: bytes = b""
+    """The request as it was sent."""
+    is_retry: bool = False
+    """Whether the agent says that it has sent this `body` before."""
 
 
 class NamedGroup(msgspec.Struct, forbid_unknown_fields=True):
@@ -145,22 +150,35 @@ class Samples:
             f"all {group.n} samples of group {group.id!r} are taken" if group else "no sample is waiting for an agent"
         )
 
-    async def call(self, sample_id: str, request: bytes, key: str | None, repeat: bool) -> HttpAnswer:
-        """Pass a chat request to the sample's runner, and wait for its answer or for the sample's deadline.
+    async def call(
+        self, sample_id: str, call: ModelCall, on_delta: OnDelta | None = None, identity: CallIdentity | None = None
+    ) -> ModelReply | Refusal:
+        """Pass a call to the sample's runner, and wait for its answer or for the sample's deadline.
 
-        A call whose idempotency `key` is known, or that is a `repeat` of an earlier request, gets that call's answer.
+        A call whose `identity` is that of an earlier one gets that call's answer, and its deltas from the first.
         """
-        key, client = digest(f"key {key or secrets.token_hex(16)}".encode(errors="replace")), self._store.client
+        given_key, body, is_retry = identity or CallIdentity()
+        # Agents count the tokens of the very request that they send next.
+        kind = "count" if call.count_only else ""
+        key = digest(f"{kind}key {given_key or secrets.token_hex(16)}".encode(errors="replace"))
+        request = encode_call(PostedCall(call, digest(f"{sample_id} {key}".encode()), stream=bool(on_delta)))
+        body_digest, deltas = digest(kind.encode() + body), DeltaCodec()
         with self.sessions.watch(sample_id) as changed:
             while True:
-                guard = client.rollback_guard()
-                number, answer = await self.sessions.call(sample_id, request, key, repeat)
+                guard, seen = self._store.client.rollback_guard(), 0
+                number, answer = await self.sessions.call(sample_id, request, key, body_digest, is_retry)
+                if on_delta:
+                    changed.set()  # A retry has deltas waiting already.
                 while not answer and not guard.tripped:
                     await wait_for(changed, _POLL_INTERVAL)
-                    answer = await self.sessions.answer_to(sample_id, number)
+                    answer, stored = await self.sessions.answer_to(sample_id, number, seen if on_delta else None)
+                    seen += len(stored)
+                    if on_delta and not guard.tripped:
+                        for piece in chain.from_iterable(map(deltas.decode, stored)):
+                            await on_delta(piece)
                 # After an outage the call is made again, since Redis may have lost it and given its number away.
                 if not guard.tripped:
-                    return msgspec.json.decode(answer, type=HttpAnswer)
+                    return decode_answer(answer)
 
     async def finish(self, sample_id: str, verdict: AgentVerdict) -> bool:
         """End a sample with the agent's reward or error. Returns whether the same verdict was accepted before."""

@@ -1,1 +1,1 @@
-"""Translation between other APIs' requests and responses and our messages. Nothing here does I/O."""
+"""The model APIs that agents speak: their translation to and from one neutral call, and their serving over HTTP."""

@@ -1,11 +1,12 @@
 """A model call and its reply in no API's form, and the interface of an API that translates them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
 import msgspec
 
+from rollstream.errors import RollstreamError
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.wire import Message
 
@@ -17,6 +18,8 @@ class ModelCall(msgspec.Struct, kw_only=True):
 
     messages: list[Message]
     """The messages, as `wire.messages.normalize` returns them. With `previous`, only those after that reply."""
+    prefill: bool | None = None
+    """Whether the reply continues the last message. By default it does if that is an assistant's, and not recorded."""
     previous: str | None = None
     """The `ModelReply.id` of the earlier reply whose conversation the messages continue."""
     system: str | None = None
@@ -60,6 +63,13 @@ class ModelReply(msgspec.Struct, kw_only=True):
     """How many of the sampled tokens are the thought's."""
 
 
+class ReplyStart(msgspec.Struct, array_like=True):
+    """What is known of a streamed reply before its first delta."""
+
+    id: str
+    prompt_tokens: int
+
+
 class Delta(msgspec.Struct):
     """The next piece of a reply's text. All of the reasoning comes before any content."""
 
@@ -73,6 +83,20 @@ class Refusal(msgspec.Struct):
     status: int
     code: str
     message: str
+
+
+class HttpError(RollstreamError):
+    """An error that is answered with a given HTTP status and error code."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+OnDelta = Callable[[ReplyStart | Delta], Awaitable[None]]
+"""Takes a reply's start and then its deltas. They may end anywhere, or never come: the reply has the whole text."""
+Answerer = Callable[[ModelCall, OnDelta | None], Awaitable[ModelReply | Refusal]]
+"""Answers a call. It is given an `OnDelta` if the call is streamed."""
 
 
 class Exchange(ABC):

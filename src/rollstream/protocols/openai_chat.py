@@ -1,33 +1,50 @@
-"""Requests and responses of OpenAI's chat completions API, for both the gateway and `ctx.openai()`."""
+"""OpenAI's chat completions API, translated to and from a `ModelCall` and its reply."""
 
-import asyncio
 import json
-import secrets
 import time
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from rollstream.errors import InputError
-from rollstream.rendering.tool_calls import ToolCall, Tools
+from rollstream.protocols.calls import Api, Delta, Exchange, Json, ModelCall, ModelReply, Refusal
 from rollstream.wire import Message
 from rollstream.wire.media import Media
 from rollstream.wire.messages import images_in, normalize, parts_of
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
-Json = dict[str, Any]
 # DeepSeek's API and SGLang use the first name, and vLLM the second.
 _REASONING_KEYS = ("reasoning_content", "reasoning")
-# A request with one of these would get a prompt or a reply of another form than it asks for.
+# These fields of OpenAI's, vLLM's and SGLang's servers would change the prompt or the reply, or add to the response.
 _REFUSED_FIELDS = {
-    "functions": "`tools`",
-    "chat_template": "the config's `engine.chat_template`",
-    "documents": "`chat_template_kwargs`",
-} | dict.fromkeys(
-    ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), "`response_format`"
-)
+    name: remedy
+    for names, remedy in {
+        "functions function_call": "use `tools`",
+        "chat_template": "use the config's `engine.chat_template`",
+        "documents thinking reasoning verbosity": "use `chat_template_kwargs`",
+        "structured_outputs structural_tag regex ebnf": "use `response_format`",
+        "guided_json guided_regex guided_choice guided_grammar": "use `response_format`",
+        "stop_token_ids stop_regex": "use `stop`",
+        "mm_processor_kwargs": "use the config's `engine.processor_kwargs`",
+        "logprobs top_logprobs prompt_logprobs return_token_ids": "tokens and logprobs go to the trainer",
+        "logit_bias allowed_token_ids bad_words logits_processors custom_logit_processor": "the run sets the sampling",
+        "min_tokens ignore_eos best_of use_beam_search": "the run sets the sampling",
+        "audio modalities": "the model writes only text",
+        "web_search_options": "offer a search among the `tools`",
+        "prediction echo truncate_prompt_tokens add_special_tokens add_generation_prompt": "leave it out",
+        "include_stop_str_in_output no_stop_trim skip_special_tokens": "leave it out",
+    }.items()
+    for name in names.split()
+}
+_DEFAULTS = {
+    "function_call": ("none", "auto"),
+    "verbosity": ("medium",),
+    "best_of": (1,),
+    "modalities": (["text"],),
+}
+"""The values that ask for nothing, besides null and empty ones."""
+_ON_BY_DEFAULT = ("add_generation_prompt", "skip_special_tokens")
 
 
 class _Function(msgspec.Struct):
@@ -57,6 +74,13 @@ class _Message(msgspec.Struct):
     name: str | None = None
     images: list[Any] | None = None
     """Ollama's place for images, which is read so that it can be refused."""
+    audio: Any = None
+    function_call: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("audio", "function_call"):
+            if getattr(self, name):
+                raise ValueError(f"a message's `{name}` is not supported")
 
 
 class _NamedToolChoice(msgspec.Struct):
@@ -86,16 +110,18 @@ class _ResponseFormat(msgspec.Struct):
             raise ValueError("response_format has no `json_schema.schema`")
 
 
-class ChatRequest(msgspec.Struct, dict=True):
+class _ChatRequest(msgspec.Struct):
     """The supported fields of a chat completion request.
 
-    Other fields are ignored. Among them are temperature, top_p and seed, since the run sets the distribution.
+    Other fields are ignored, but for `_REFUSED_FIELDS`. Among them are temperature, top_p and seed, since the run
+    sets the distribution.
     """
 
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     model: str = ""
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _NamedToolChoice | None = None
+    parallel_tool_calls: bool | None = None
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     stop: str | list[str] | None = None
@@ -114,14 +140,22 @@ class ChatRequest(msgspec.Struct, dict=True):
             raise ValueError("tool_choice asks for a tool, and there are no tools")
         if isinstance(name := self.forced_call, str) and all(name != t.function["name"] for t in self.tools or ()):
             raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
-        if self.schema and self.tools and self.tool_choice != "none":
-            raise ValueError("response_format would leave the model no way to call the tools: set tool_choice to none")
 
-    @cached_property
-    def conversation(self) -> tuple[list[Message], Tools]:
-        """The request's messages and tools. Its images must be data URLs: no file is opened, and nothing fetched."""
-        tools = [{"type": "function", "function": tool.function} for tool in self.tools or ()]
-        return normalize([_message(message) for message in self.messages]), tools or None
+    def call(self) -> ModelCall:
+        """Return the neutral call. Its images must be data URLs: no file is opened, and nothing is fetched."""
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return ModelCall(
+            messages=normalize([_message(message) for message in self.messages]),
+            tools=[{"type": "function", "function": tool.function} for tool in self.tools or ()] or None,
+            read_calls=self.tool_choice != "none",
+            force_call=self.forced_call,
+            parallel_calls=self.parallel_tool_calls is not False,
+            schema=self.schema,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
+            template_kwargs=thinking | (self.chat_template_kwargs or {}),
+            template_hints={"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {},
+        )
 
     @property
     def forced_call(self) -> bool | str:
@@ -138,34 +172,73 @@ class ChatRequest(msgspec.Struct, dict=True):
         return form.json_schema.get("schema") or {"type": "object"}
 
 
-class HttpAnswer(msgspec.Struct):
-    """An HTTP response with a JSON body."""
+class _ChatExchange(Exchange):
+    """One chat completion."""
 
-    status: int
-    body: Json
+    def __init__(self, request: _ChatRequest) -> None:
+        self.call, self.stream = request.call(), bool(request.stream)
+        self._wants_usage = bool((request.stream_options or {}).get("include_usage"))
+        self._head: Json = {"created": int(time.time()), "model": request.model}
+
+    def body(self, reply: ModelReply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            message |= dict.fromkeys(_REASONING_KEYS, reply.reasoning)
+        if reply.calls:
+            message |= {"content": reply.content or None, "tool_calls": _tool_calls(reply)}
+        choice = {"index": 0, "message": message, "finish_reason": _finish_reason(reply), "logprobs": None}
+        head = {"id": f"chatcmpl-{reply.id}", "object": "chat.completion"} | self._head
+        return head | {"choices": [choice], "usage": _usage(reply)}
+
+    def begin(self, reply_id: str, prompt_tokens: int) -> Iterator[bytes]:
+        self._head |= {"id": f"chatcmpl-{reply_id}", "object": "chat.completion.chunk"}
+        yield self._chunk({"role": "assistant", "content": ""})
+
+    def delta(self, delta: Delta) -> Iterator[bytes]:
+        yield self._chunk(dict.fromkeys(_REASONING_KEYS if delta.part == "reasoning" else ["content"], delta.text))
+
+    def end(self, reply: ModelReply) -> Iterator[bytes]:
+        for index, call in enumerate(_tool_calls(reply)):
+            yield self._chunk({"tool_calls": [{"index": index} | call]})
+        yield self._chunk({}, _finish_reason(reply))
+        if self._wants_usage:
+            yield _event(self._head | {"choices": [], "usage": _usage(reply)})
+        yield b"data: [DONE]\n\n"
+
+    def fail(self, refusal: Refusal) -> Iterator[bytes]:
+        yield _event(API.error(refusal))
+
+    def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
+        return _event(self._head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
 
 
-async def read_request(body: bytes) -> ChatRequest:
-    """Parse a request's body, and raise InputError if it is malformed or asks for something unsupported."""
-    try:
-        request = msgspec.json.decode(body, type=ChatRequest)
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        for name, instead in _REFUSED_FIELDS.items():
-            if name in fields and msgspec.json.decode(fields[name]):
-                raise ValueError(f"`{name}` is not supported: use {instead}")
-        # Only parts can hold an image, which has to be decoded to be checked.
-        if any(isinstance(message.content, list) for message in request.messages):
-            await asyncio.to_thread(lambda: request.conversation)
-        _ = request.conversation
-        return request
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"bad chat completion request: {error}") from None
+class _ChatApi(Api):
+    """The route `/v1/chat/completions`."""
+
+    def read(self, body: bytes) -> Exchange:
+        try:
+            request = msgspec.json.decode(body, type=_ChatRequest)
+            _check_fields(msgspec.json.decode(body, type=dict[str, msgspec.Raw]), request)
+            return _ChatExchange(request)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"bad chat completion request: {error}") from None
+
+    def error(self, refusal: Refusal) -> Json:
+        kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+        return {"error": {"message": refusal.message, "type": kind, "param": None, "code": refusal.code}}
 
 
-def error_response(status: int, code: str, message: str) -> HttpAnswer:
-    """Build an error response in OpenAI's format."""
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return HttpAnswer(status, {"error": {"message": message, "type": kind, "param": None, "code": code}})
+API: Api = _ChatApi()
+
+
+def _check_fields(fields: dict[str, msgspec.Raw], request: _ChatRequest) -> None:
+    """Raise ValueError for the first field that asks for something which cannot be honoured."""
+    for name in filter(_REFUSED_FIELDS.__contains__, fields):
+        value = msgspec.json.decode(fields[name])
+        if name == "add_generation_prompt" and request.messages[-1].role == "assistant" and not value:
+            continue  # This is how vLLM's clients ask for a prefill, which such a message is anyway.
+        if value is False if name in _ON_BY_DEFAULT else value and value not in _DEFAULTS.get(name, ()):
+            raise ValueError(f"`{name}` is not supported: {_REFUSED_FIELDS[name]}")
 
 
 def _message(given: _Message) -> Message:
@@ -193,56 +266,25 @@ def with_image_urls(messages: Sequence[Message]) -> list[Message]:
     return [m | {"content": parts_of(m["content"], part)} if images_in([m]) else m for m in messages]
 
 
-def response(
-    request: ChatRequest,
-    content: str,
-    reasoning: str,
-    calls: Sequence[ToolCall],
-    finish_reason: str,
-    total: int,
-    sampled: int,
-) -> Json:
-    """Build the body that answers a request. The sequence has `total` tokens, of which the reply is `sampled`."""
-    message: Json = {"role": "assistant", "content": content}
-    if reasoning:
-        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
-    if calls:
-        message["content"] = message["content"] or None
-        message["tool_calls"] = [
-            call.as_dict() | {"function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
-            for call in calls
-        ]
-    reason = "tool_calls" if calls else finish_reason
+def _tool_calls(reply: ModelReply) -> list[Json]:
+    return [
+        call.as_dict() | {"function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
+        for call in reply.calls
+    ]
+
+
+def _finish_reason(reply: ModelReply) -> str:
+    return "tool_calls" if reply.calls else reply.finish_reason
+
+
+def _usage(reply: ModelReply) -> Json:
     return {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": request.model,
-        "choices": [{"index": 0, "message": message, "finish_reason": reason, "logprobs": None}],
-        "usage": {"prompt_tokens": total - sampled, "completion_tokens": sampled, "total_tokens": total},
+        "prompt_tokens": reply.prompt_tokens,
+        "completion_tokens": reply.sampled_tokens,
+        "total_tokens": reply.prompt_tokens + reply.sampled_tokens,
+        "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
     }
 
 
-def events(request: ChatRequest, response: Json) -> Iterator[bytes]:
-    """Yield a finished response as server-sent events."""
-    head = {key: response[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    (choice,) = response["choices"]
-    message = choice["message"]
-    deltas = [{key: value for key, value in message.items() if key != "tool_calls"}]
-    deltas += [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(message.get("tool_calls", ()))]
-    for delta in deltas:
-        yield event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
-    yield event(head | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]})
-    if (request.stream_options or {}).get("include_usage"):
-        yield event(head | {"choices": [], "usage": response["usage"]})
-    yield b"data: [DONE]\n\n"
-
-
-def event(data: Json) -> bytes:
-    """Encode one server-sent event."""
+def _event(data: Json) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
-
-
-def model_list(name: str) -> Json:
-    """Build the body of `/v1/models`, with one model."""
-    return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "rollstream"}]}

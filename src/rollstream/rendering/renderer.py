@@ -149,6 +149,17 @@ class Renderer:
             ]
         return reply
 
+    def thought_length(self, ids: Ids, reply: ParsedReply) -> int:
+        """Return how many of a reply's tokens are its thought's, with the markers."""
+        if not reply.thought_closed:
+            return len(ids)
+        closing = self.tokenizer.encode(self._plain.thought_markers[1])
+        for start in np.flatnonzero(ids == closing[0]).tolist():
+            if np.array_equal(ids[start : start + len(closing)], closing):
+                return int(start) + len(closing)
+        # A marker that is plain text can be spelled with other tokens.
+        return min(len(ids), len(self.tokenizer.encode(reply.reasoning)))
+
     def check(self, tools: Tools, kwargs: Mapping[str, Any] = {}) -> str:
         """Prove the template on a conversation of two turns, and describe its family. Raises PermanentError."""
         self.render([QUESTION], tools, kwargs)

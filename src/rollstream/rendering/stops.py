@@ -39,6 +39,15 @@ def cut_at_stop(tokenizer: Tokenizer, tokens: Tokens, stop: Sequence[str]) -> To
     return cut
 
 
+def first_stop(tokenizer: Tokenizer, ids: Ids, stop: Sequence[str]) -> str | None:
+    """Return the stop string that comes first in a reply, if any is in it."""
+    for special in (False, True) if stop else ():
+        text = tokenizer.decode(ids, special=special)
+        if found := [string for string in stop if string in text]:
+            return min(found, key=text.index)
+    return None
+
+
 def before_stop(text: str, stop: Sequence[str]) -> str:
     """Return the text before the first stop string in it."""
     return text[: min((text.index(string) for string in stop if string in text), default=None)]

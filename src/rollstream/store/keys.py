@@ -220,6 +220,8 @@ class Key(StrEnum):
     """Hash: the agents' calls, by session name and call number.
 
     `NAME:request:NUMBER` is a call's request until it is answered, and then `NAME:answer:NUMBER` is its answer.
+    Until then, `NAME:deltas:NUMBER` counts the pieces of a streamed reply, each of which is `NAME:delta:NUMBER:INDEX`.
+    `protocols/mailbox.py` has the forms of all three.
     `NAME:key:NUMBER` has the call's idempotency key and its request's digest, and `NAME:keyed:KEY` maps either of those
     back to the number. Up to format 2, `NAME:turn:NUMBER` had the call's turn, which is now in the sample's journal.
     """

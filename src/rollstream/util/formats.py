@@ -19,13 +19,14 @@ class Format:
             )
 
 
-REDIS_KEYS = Format(5)
+REDIS_KEYS = Format(6)
 PAYLOAD = Format(4)
 ARCHIVE = Format(4)
 CHECKPOINT = Format(2)
 READER_STATE = Format(1)
 SCORER_JOB = Format(2)
-GATEWAY_RECORD = Format(4)
+GATEWAY_RECORD = Format(5)
+GATEWAY_CALL = Format(1)
 EPISODE_JOURNAL = Format(2)
 WEIGHT_DELTA = Format(1)
 RAW_COPY = Format(1)

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,10 @@ from rollstream.config.root import POLICY
 from rollstream.episodes.completions import complete
 from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Recorder
-from rollstream.errors import InputError, PermanentError
-from rollstream.protocols import openai_chat
+from rollstream.errors import PermanentError
+from rollstream.protocols.calls import ModelCall, ModelReply, OnDelta, Refusal
+from rollstream.protocols.routes import MODELS, ROUTES, api_of, model_list
+from rollstream.protocols.serving import error_response, json_response, respond
 from rollstream.util.bridge import Bridge, running_loop
 from rollstream.wire import Experience, Sampling
 
@@ -31,10 +33,43 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+class _EventBytes(_http.SyncByteStream, _http.AsyncByteStream):  # type: ignore[misc]
+    """The body of a streamed response, which a client on any thread takes from the runner's event loop."""
+
+    def __init__(self, first: bytes, rest: AsyncGenerator[bytes, None], bridge: Bridge) -> None:
+        self._first, self._rest, self._bridge = first, rest, bridge
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self._first
+        yield from self._bridge.iterate(self._rest)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        data: bytes | None = self._first
+        while data is not None:
+            yield data
+            data = await self._bridge.call(self._next())
+
+    def close(self) -> None:
+        # The garbage collector may close a blocking client's response on the event loop, which must not wait.
+        if not running_loop() and not self._bridge.closed:
+            self._bridge.run(self._close())
+
+    async def aclose(self) -> None:
+        if not self._bridge.closed:
+            await self._bridge.call(self._close())
+
+    async def _next(self) -> bytes | None:
+        return await anext(self._rest, None)
+
+    async def _close(self) -> None:
+        if not self._rest.ag_running:  # type: ignore[attr-defined]
+            await self._rest.aclose()
+
+
 class Recording:
     """The official OpenAI clients, answered inside the runner by the model that is being trained.
 
-    `Context.openai` returns one. The clients serve chat completions, have no timeout and never retry.
+    `Context.openai` returns one. The clients serve chat completions and Responses, have no timeout and never retry.
     """
 
     def __init__(self, recorder: Recorder, sampling: Sampling, bridge: Bridge) -> None:
@@ -78,16 +113,18 @@ class Recording:
 
     async def _respond(self, http: Any) -> Any:
         await asyncio.sleep(0)  # Yield, so that the deadline can cancel an agent that retries a refusal for ever.
-        if http.url.path == "/v1/models":
-            return _http.Response(200, json=openai_chat.model_list(POLICY))
-        if http.url.path != "/v1/chat/completions":
-            return _http.Response(404, json=openai_chat.error_response(404, "not_found", "only chat completions").body)
-        try:
-            request = await openai_chat.read_request(http.content)
-        except InputError as error:
-            return _http.Response(400, json=openai_chat.error_response(400, "invalid_request", str(error)).body)
-        answer, turn = await complete(request, self._recorder, self._sampling)
-        if turn and request.stream:
-            content = b"".join(openai_chat.events(request, answer.body))
-            return _http.Response(200, content=content, headers={"content-type": "text/event-stream"})
-        return _http.Response(answer.status, json=answer.body)
+        path = http.url.path
+        if path == MODELS:
+            response = json_response(model_list(POLICY))
+        elif http.method == "POST" and path in ROUTES:
+            response = await respond(ROUTES[path], http.content, self._answer)
+        else:
+            why = f"{http.method} {path} is not served, only POST to {', '.join(ROUTES)}"
+            response = error_response(api_of(path), Refusal(404, "not_found", why))
+        if not response.events:
+            return _http.Response(response.status, headers=response.headers, content=response.body)
+        stream = _EventBytes(await anext(response.events), response.events, self._bridge)
+        return _http.Response(response.status, headers=response.headers, stream=stream)
+
+    async def _answer(self, call: ModelCall, on_delta: OnDelta | None) -> ModelReply | Refusal:
+        return (await complete(call, self._recorder, self._sampling, on_delta))[0]

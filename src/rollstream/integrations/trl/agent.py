@@ -9,15 +9,16 @@ from typing import Any
 import msgspec
 
 from rollstream.client.run import Run
-from rollstream.errors import RollstreamError
+from rollstream.errors import InputError, RollstreamError
 from rollstream.gateway.samples import Samples
-from rollstream.protocols.openai_chat import HttpAnswer
+from rollstream.protocols import openai_chat
+from rollstream.protocols.calls import Json, Refusal
 from rollstream.store.episodes.agent_sessions import AgentVerdict, SampleGoneError, queue_of
 from rollstream.util.aio import cancel, race, wait_for
 from rollstream.wire import Task
 
-Complete = Callable[[dict[str, Any]], Awaitable[HttpAnswer]]
-"""Answers a chat completion request as the next turn of a sample."""
+Complete = Callable[[dict[str, Any]], Awaitable[Json | Refusal]]
+"""Answers a chat completion request, with the response's body, as the next turn of a sample."""
 
 _POLL_INTERVAL = 1.0
 _INTERRUPT_INTERVAL = 0.05
@@ -89,8 +90,13 @@ class BackgroundAgent:
                         episodes.create_task(self._play_sample(sample_id, opened.task))
 
     async def _play_sample(self, sample_id: str, task: Task) -> None:
-        async def complete(request: dict[str, Any]) -> HttpAnswer:
-            return await self._samples.call(sample_id, msgspec.json.encode(request), None, False)
+        async def complete(request: dict[str, Any]) -> Json | Refusal:
+            try:
+                exchange = await asyncio.to_thread(openai_chat.API.read, msgspec.json.encode(request))
+                reply = await self._samples.call(sample_id, exchange.call)
+            except InputError as error:
+                return Refusal(400, "invalid_request", str(error))
+            return reply if isinstance(reply, Refusal) else exchange.body(reply)
 
         with suppress(SampleGoneError):  # The run has accounted for a sample that expired or was cancelled.
             verdict = await self._play(task, complete)

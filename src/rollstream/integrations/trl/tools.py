@@ -26,6 +26,7 @@ from rollstream.errors import InputError, RollstreamError, describe, storable
 from rollstream.integrations.trl.agent import BackgroundAgent, Complete
 from rollstream.integrations.trl.rewards import as_trl_messages
 from rollstream.integrations.trl.rollouts import Rollout, Rollouts, experiences_in
+from rollstream.protocols.calls import Refusal
 from rollstream.protocols.openai_chat import with_image_urls
 from rollstream.store.episodes.agent_sessions import AgentVerdict
 from rollstream.wire import Message, Task
@@ -81,8 +82,8 @@ class ToolLoop:
         messages = with_image_urls(normalize(task.messages))
         request = {"messages": messages, "tools": task.tools or self.schemas}
         answer, iterations, prompt_length = await complete(request), 0, 0
-        while answer.status == 200:
-            reply, usage = answer.body["choices"][0]["message"], answer.body["usage"]
+        while not isinstance(answer, Refusal):
+            reply, usage = answer["choices"][0]["message"], answer["usage"]
             prompt_length = prompt_length or usage["prompt_tokens"]
             if "tool_calls" not in reply or iterations >= trainer.max_tool_calling_iterations:
                 return AgentVerdict(metrics=dict(counts))
@@ -94,7 +95,7 @@ class ToolLoop:
                 request["max_tokens"] = trainer.max_completion_length - used
             messages += [reply, *with_image_urls(results)]
             answer = await complete(request)
-        code, cause = (answer.body["error"][key] for key in ("code", "message"))
+        code, cause = answer.code, answer.message
         if code == "context_length_exceeded" and iterations:
             return AgentVerdict(metrics=dict(counts))
         if code == "invalid_request" and not iterations:

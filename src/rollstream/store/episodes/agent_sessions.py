@@ -22,8 +22,6 @@ from rollstream.wire.leases import Lease
 
 NAMED_GROUP_PREFIX = "gateway/"
 """The prefix of the id of a batch that holds one group which an agent named."""
-ABANDONED = "its agent has stopped, and another may play it"
-"""The `error` of a verdict after which the sample is offered again at once, at the cost of no retry."""
 COUNTS = ("opened", "calls", "rewarded", "failed", "expired", "cancelled")
 _REMEMBER_SECONDS = 3600
 """Seconds for which the end of a sample is remembered, so that its reward can be posted again."""
@@ -47,6 +45,13 @@ class AgentVerdict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
     error: str | None = None
 
 
+class StoredVerdict(AgentVerdict):
+    """A verdict as its runner reads it, with what no outside agent can set."""
+
+    abandoned: bool = False
+    """Whether the agent has stopped. The sample is then offered again at once, at the cost of no retry."""
+
+
 @dataclass(frozen=True)
 class OpenedSample:
     """A sample that an agent has opened: its index in its group, its batch's id and its task."""
@@ -67,7 +72,7 @@ class SessionPoll:
     requests: list[tuple[int, bytes]]
     """The number and request of each new call that has no answer yet."""
     verdict: bytes
-    """The `AgentVerdict` as JSON, once the session has finished."""
+    """The `StoredVerdict` as JSON, once the session has finished."""
 
 
 def digest(data: bytes) -> str:
@@ -123,24 +128,26 @@ class AgentSessions:
             case other:
                 raise SampleGoneError(other[0])
 
-    async def call(self, sample_id: str, request: bytes, key: str, repeat: bool) -> tuple[int, bytes]:
+    async def call(self, sample_id: str, request: bytes, key: str, body_digest: str, repeat: bool) -> tuple[int, bytes]:
         """Add an agent's call, and return its number and its answer, which is empty until it has one.
 
         A call with a known idempotency `key` is not added again. Nor is a `repeat`, which joins the latest call that
-        has the same request.
+        has the same `body_digest`.
         """
-        args = {"id": sample_id, "key": key, "digest": digest(request), "repeat": repeat}
-        return await self._call(args, request)
+        args = {"id": sample_id, "key": key, "digest": body_digest, "repeat": repeat}
+        number, answer, _ = await self._call(args, request)
+        return number, answer
 
-    async def answer_to(self, sample_id: str, number: int) -> bytes:
-        """Return the answer to a call, which is empty until it has one."""
-        return (await self._call({"id": sample_id, "number": number}))[1]
+    async def answer_to(self, sample_id: str, number: int, seen: int | None = None) -> tuple[bytes, list[bytes]]:
+        """Return a call's answer, which is empty until it has one, and until then its deltas after the first `seen`."""
+        _, answer, deltas = await self._call({"id": sample_id, "number": number, "seen": seen})
+        return answer, deltas
 
-    async def _call(self, args: dict[str, Any], *request: bytes) -> tuple[int, bytes]:
+    async def _call(self, args: dict[str, Any], *request: bytes) -> list[Any]:
         code, *reply = await self.client.run("episodes/call", args, request)
         if code != b"ok":
             raise SampleGoneError(code)
-        return reply[0], reply[1]
+        return reply
 
     async def finish(self, sample_id: str, verdict: bytes, *, rewarded: bool, turns: int | None) -> tuple[str, int]:
         """Store an agent's verdict. Returns a code, and for the code `turns` the session's number of turns.
@@ -161,7 +168,7 @@ class AgentSessions:
 
     async def abandon(self, sample_ids: Iterable[str]) -> None:
         """Have those of these samples that are still open offered again, from their first call."""
-        verdict = msgspec.json.encode(AgentVerdict(error=ABANDONED))
+        verdict = msgspec.json.encode(StoredVerdict(abandoned=True))
         for sample_id in sample_ids:
             with suppress(SampleGoneError):
                 await self.finish(sample_id, verdict, rewarded=False, turns=None)
@@ -203,6 +210,10 @@ class AgentSession:
     async def answer(self, number: int, answer: bytes, *, sampled: bool) -> None:
         """Store a call's answer. `sampled` is False if the call was refused."""
         await self.client.run("episodes/answer", self._args | {"number": number, "sampled": sampled}, [answer])
+
+    async def add_delta(self, number: int, delta: bytes) -> None:
+        """Store the next piece of a streamed reply, which is kept until the call has its answer."""
+        await self.client.run("episodes/delta", self._args | {"number": number}, [delta])
 
     async def old_turns(self, numbers: Sequence[int]) -> dict[int, bytes]:
         """Return the turns that formats 1 and 2 of the keys kept beside these calls, by number."""

@@ -1,7 +1,7 @@
 --include episodes/sessions
 -- Adds an agent's call, whose request is the payload, and returns the call's number and any answer that it has yet.
 -- An existing call is returned instead if `args.number` names it, if it has the same `args.key`, or, for a `repeat`, if
--- it is the latest with the same `args.digest`.
+-- it is the latest with the same `args.digest`. With `args.seen`, the call's deltas after that many are returned too.
 local session, ending = find_session(args.id)
 if not session then return {ending} end
 local number = args.number or call('HGET', K.outside_calls, key_field(session, args.key))
@@ -22,4 +22,8 @@ if not number then
   add('outside:calls', 1)
   notify(session.name)
 end
-return {'ok', tonumber(number), answer or ''}
+local deltas = {}
+for index = (args.seen or 0) + 1, args.seen and delta_count(session, number) or 0 do
+  deltas[#deltas + 1] = call('HGET', K.outside_calls, delta_field(session, number, index))
+end
+return {'ok', tonumber(number), answer or '', deltas}

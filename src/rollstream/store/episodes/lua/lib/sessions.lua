@@ -11,6 +11,17 @@ local function save_session(session) call('HSET', K.outside, session.name, encod
 local function offer_member(session) return session.queue .. ':' .. session.name end
 local function call_field(session, kind, number) return session.name .. ':' .. kind .. ':' .. text(number) end
 local function key_field(session, key) return session.name .. ':keyed:' .. key end
+local function delta_field(session, number, index) return call_field(session, 'delta', number) .. ':' .. text(index) end
+
+local function delta_count(session, number)
+  return tonumber(call('HGET', K.outside_calls, call_field(session, 'deltas', number)) or 0)
+end
+
+local function remove_deltas(session, number)
+  local count = delta_count(session, number)
+  for index = 1, count do call('HDEL', K.outside_calls, delta_field(session, number, index)) end
+  if count > 0 then call('HDEL', K.outside_calls, call_field(session, 'deltas', number)) end
+end
 
 -- Returns the session's task and slice, unless its sample has been committed or its task has ended.
 local function pending_slice(session)
@@ -29,6 +40,7 @@ local function remove_session(session, ending)
   for number = 1, session.calls do
     local keys = load(K.outside_calls, call_field(session, 'key', number))
     call('HDEL', K.outside_calls, key_field(session, keys[1]), key_field(session, keys[2]))
+    remove_deltas(session, number)
     for _, kind in ipairs({'key', 'request', 'answer', 'turn'}) do
       call('HDEL', K.outside_calls, call_field(session, kind, number))
     end
