@@ -15,7 +15,7 @@ from rollstream.rewards.rules import RULES
 PROGRAM = "def double(x): return 2 * x"
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "symbolic"])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name in rs.rewards.__all__])
 def test_the_rules_have_the_arguments_and_defaults_of_their_function(name):
     parameters = inspect.signature(getattr(rs.rewards, name)).parameters.values()
     assert vars(RULES[name]()) == {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
