@@ -293,13 +293,18 @@ async def test_bad_requests_are_named_and_leave_the_sample_usable(gateway, serve
         (chat, {"messages": QUESTION, "n": 2}, 400, "n must be 1"),
         (chat, {"messages": QUESTION, "functions": [{"name": "add"}]}, 400, "use `tools`"),
         (chat, {"messages": QUESTION, "structured_outputs": {"choice": ["a"]}}, 400, "use `response_format`"),
+        (chat, {"messages": QUESTION, "logit_bias": {"5": 100}}, 400, "`logit_bias` is not supported"),
+        (chat, {"messages": QUESTION, "modalities": ["text", "audio"]}, 400, "`modalities`"),
+        (chat, {"messages": QUESTION, "web_search_options": {}}, 400, "`web_search_options`"),
+        (chat, {"messages": QUESTION, "skip_special_tokens": False}, 400, "`skip_special_tokens`"),
+        (reward, {"abandoned": True}, 400, "unknown field `abandoned`"),
         (reward, {"reward": 1}, 400, "has not replied"),
         (reward, {"reward": float("nan")}, 400, "malformed"),
         (reward, {"reward": 1, "info": {"big": 2**70}}, 400, "info"),
         (reward, {}, 400, "give a `reward`"),
     ]:
         assert said in (await agent.post(url, body, status))["message"]
-    await agent.say(sample, "a")
+    await agent.say(sample, "a", logit_bias={}, logprobs=False, audio=None, modalities=["text"], best_of=1)
     assert "2 rewards for 1 turns" in (await agent.reward(sample, [1, 2], expect=400))["message"]
     await agent.reward(sample, [1])
     assert len(await agent.groups()) == (await agent.rig.store.ledger()).submitted == 1
@@ -321,6 +326,8 @@ async def test_with_a_key_every_request_but_health_needs_it(gateway, monkeypatch
     await agent.open(ONE, expect=401, headers={"Authorization": "Bearer wrong"})
     sample = await agent.open(ONE, headers={"Authorization": "Bearer sesame"})
     await agent.say(sample, "a", expect=401)
+    await agent.say(sample, "a", expect=401, headers={"x-api-key": "wrong"})
+    await agent.say(sample, "a", headers={"x-api-key": "sesame"})
     assert (await agent.counts())["opened"] == 1
 
 

@@ -46,19 +46,29 @@ def save_tokenizer(folder, source, *, markers="", eos="</s>", all_special=False)
 class ScriptedModel:
     """A policy in a local folder that replies with the given pieces of text, each encoded separately."""
 
+    chunk_sizes = ()
+    """The sizes of a streamed reply's chunks, but for the last."""
+
     def __init__(self, folder, source, *, markers="", eos="</s>", all_special=False, **engine):
         self.inner = save_tokenizer(folder, source, markers=markers, eos=eos, all_special=all_special)
         self.renderer = load_renderer(EngineConfig(model=str(folder), **engine), folder)
         self.tokenizer, self.first_prompt = self.renderer.tokenizer, self.renderer.prompt
         self.recorder = Recorder(self)
 
-    async def sample(self, request):
+    async def sample(self, request, on_tokens=None):
         self.prompt, self.stops = self.text(request.prompt), {self.text([token]) for token in request.stop_ids}
-        ids, request.seed = np.concatenate(list(map(self.tokenizer.encode, self._pieces))), len(self.recorder.turns)
+        pieces = [self.tokenizer.encode(piece) if isinstance(piece, str) else piece for piece in self._pieces]
+        ids, request.seed = np.concatenate(pieces), len(self.recorder.turns)
+        self.request, ends = request, np.cumsum(self.chunk_sizes, dtype=int)
+        for chunk in np.split(ids, ends[ends < len(ids)])[:-1] if on_tokens else ():
+            await on_tokens(chunk)
         return Tokens(ids, np.full(len(ids), -1, np.float32), self._reason, [(0, len(ids), 0)])
 
-    async def says(self, messages, *pieces, tools=None, reason="stop", stop=(), **options):
+    def will_say(self, *pieces, reason="stop"):
         self._pieces, self._reason = pieces, reason
+
+    async def says(self, messages, *pieces, tools=None, reason="stop", stop=(), **options):
+        self.will_say(*pieces, reason=reason)
         return await self.recorder.reply(messages, Sampling(stop=stop), tools, **options)
 
     def text(self, ids):

@@ -14,6 +14,7 @@ _DEFAULTS = Sampling()
 SETTINGS = frozenset(Sampling.__struct_fields__) - {"max_tokens"}
 """The capabilities that are named after a sampling setting. An engine without one gets only the setting's default."""
 _KNOWN = SETTINGS | {"constraint", "image", "routed_experts", "score_top_logprobs", "chunks", "sleep", "adapter"}
+_KNOWN |= {"grammar"}
 _UNUSED_WHEN_GREEDY = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -59,6 +60,8 @@ class Capabilities:
                 raise PermanentError(self._refusal(name))
         if request.constraint and "constraint" not in self:
             raise PermanentError(self._refusal("constraint"))
+        if request.constraint and request.constraint.grammar and "grammar" not in self:
+            raise PermanentError(f"a schema cannot be used beside `tools`: {self._refusal('grammar')}")
         self._check_media(request.media)
 
     def check_score(self, top_logprobs: int, media: Sequence[Media]) -> None:

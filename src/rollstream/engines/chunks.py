@@ -12,6 +12,8 @@ from rollstream.wire.tokens import Tokens
 
 CHUNK_SECONDS = 0.5
 """How often runners ask for a chunk. A crash loses up to this much of a reply, and a shorter reply is one message."""
+STREAM_SECONDS = 0.1
+"""How often they ask for a chunk of a reply that an agent reads as it is written."""
 
 
 class ChunkTimer:

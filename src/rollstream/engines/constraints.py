@@ -90,7 +90,9 @@ class Grammars:
 def _source(constraint: Constraint) -> tuple[Any, str]:
     """Return a constraint as llguidance's name for its format, and its text."""
     if sum(field is not None for field in msgspec.structs.astuple(constraint)) != 1:
-        raise ValueError("give exactly one of a schema, a regex and choices")
+        raise ValueError("give exactly one of a schema, a regex, choices and a grammar")
+    if constraint.grammar is not None:
+        return "lark", constraint.grammar
     if constraint.regex is not None:
         return "regex", constraint.regex
     if constraint.schema is not None:

@@ -47,6 +47,8 @@ class Constraint(msgspec.Struct, frozen=True):
     """A regular expression, with no look-around and no back-references."""
     choices: tuple[str, ...] | None = None
     """The texts to choose from."""
+    grammar: str | None = None
+    """A grammar in llguidance's dialect of Lark. Only an engine with the capability `grammar` is given one."""
 
 
 class Request(msgspec.Struct, array_like=True):

@@ -2,20 +2,18 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
 import msgspec
 
 from rollstream.engines.protocol import Constraint
-from rollstream.episodes.recorder import Recorder, Turn, same_message
+from rollstream.episodes.recorder import OnTokens, Recorder, Turn, TurnPlan, same_message
 from rollstream.errors import ContextFullError, PermanentError
 from rollstream.protocols.calls import Delta, ModelCall, ModelReply, OnDelta, Refusal, ReplyStart
 from rollstream.rendering.renderer import Renderer
 from rollstream.rendering.stops import first_stop
 from rollstream.rendering.template import ChatTemplate
 from rollstream.rendering.tool_calls import Tools
-from rollstream.wire import Message, Sampling
+from rollstream.wire import Ids, Message, Sampling
 
 _SYSTEM_GAP = "\n\n"
 
@@ -58,13 +56,29 @@ async def complete(
         if call.count_only:
             return ModelReply(id=reply_id, prompt_tokens=len(plan.ids)), None
         sampling = msgspec.structs.replace(sampling, max_tokens=limit, stop=(*sampling.stop, *stop))
-        turn = await recorder.sample(plan, sampling)
+        on_tokens = on_delta and _streaming(recorder.renderer, plan, sampling, reply_id, on_delta)
+        turn = await recorder.sample(plan, sampling, on_tokens)
     except ContextFullError as error:
         return Refusal(400, "context_length_exceeded", str(error)), None
     except PermanentError as error:
         return Refusal(400, "invalid_request", str(error)), None
     turn.id, turn.system = reply_id, system
     return _reply_of(turn, recorder.renderer, len(plan.ids), stop), turn
+
+
+def _streaming(renderer: Renderer, plan: TurnPlan, sampling: Sampling, reply_id: str, on_delta: OnDelta) -> OnTokens:
+    """Return a function that turns a reply's tokens into the deltas of what `_as_sent` will return for it."""
+    stream = renderer.stream(plan.prompt, plan.conversation.tools if plan.read_calls else None, sampling.stop)
+    unsent = [ReplyStart(reply_id, len(plan.ids))]
+
+    async def on_tokens(ids: Ids) -> None:
+        if unsent:
+            await on_delta(unsent.pop())
+        for part, text in stream.add(ids):
+            if part == "content" or renderer.template.thought_markers:
+                await on_delta(Delta(part, text))
+
+    return on_tokens
 
 
 def _conversation(call: ModelCall, previous: Turn | None) -> tuple[list[Message], str | None, Tools]:

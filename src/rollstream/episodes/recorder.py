@@ -4,7 +4,7 @@ Each request gives the whole conversation as messages. If those extend a recorde
 followed by the ids of only the new messages. Otherwise a new sequence starts. So the turns form trees.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from rollstream.engines.protocol import Completion, Constraint, Request
+from rollstream.episodes import call_limits
 from rollstream.errors import ContextFullError, PermanentError
 from rollstream.rendering.conversation import Conversation, Prompt, checked
 from rollstream.rendering.formats.protocol import ParsedReply
@@ -23,6 +24,9 @@ from rollstream.wire.experience import CONSTRAINED
 from rollstream.wire.messages import images_in
 from rollstream.wire.sharing.arrays import common_length
 
+OnTokens = Callable[[Ids], Awaitable[None]]
+"""Takes the next tokens of a reply in progress, which no crash can change any more. It never gets the last ones."""
+
 
 class PolicySampler(Protocol):
     """The model that is being trained, as one sample sees it."""
@@ -33,7 +37,7 @@ class PolicySampler(Protocol):
     def first_prompt(self, conversation: Conversation) -> Prompt:
         """Render and encode a conversation that extends no turn."""
 
-    async def sample(self, request: Request) -> Completion:
+    async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
         """Return a reply. This sets the request's seed, and cuts its `max_tokens` to fit the context."""
 
 
@@ -119,6 +123,7 @@ class Recorder:
         `prefill` overrides that either way.
         Tool calls are parsed from the reply if there are `tools` and `read_calls` is set. `force_call` starts the reply
         with a call: of the tool that it names, or of any. Of several turns with the same messages, `after` is extended.
+        Where calls are read, a `constraint` is a schema, which binds the reply unless that is a call.
         """
         renderer, messages = self.renderer, checked(messages)
         if media := images_in(messages):
@@ -132,9 +137,17 @@ class Recorder:
             prefill = messages[-1]["role"] == "assistant" and len(messages) > len(parent.messages if parent else ())
         if prefill:
             conversation.prefill = _pop_prefill(messages)
-        if force_call or constraint:
-            conversation.force = "call" if force_call else "answer"
+        read_calls = read_calls and bool(tools)
+        if force_call:
+            conversation.force, constraint = "call", None
             conversation.forced_tool = force_call if isinstance(force_call, str) else None
+        elif constraint:
+            conversation.force = "either" if read_calls else "answer"
+            if read_calls:
+                assert constraint.schema is not None
+                constraint = call_limits.answer_or_call(renderer, constraint.schema, tools)
+        if read_calls and not parallel_calls:
+            call_limits.check_single_call(renderer)
         extended = parent
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
@@ -145,7 +158,7 @@ class Recorder:
         options.setdefault("read_calls", not options.get("constraint"))
         return await self.sample(await self.plan(messages, tools, **options), sampling)
 
-    async def sample(self, plan: TurnPlan, sampling: Sampling) -> Turn:
+    async def sample(self, plan: TurnPlan, sampling: Sampling, on_tokens: OnTokens | None = None) -> Turn:
         """Sample and record a planned turn."""
         parent, prompt, ids, constraint = plan.parent, plan.prompt, plan.ids, plan.constraint
         messages, tools, kwargs = plan.conversation.messages, plan.conversation.tools, plan.conversation.kwargs
@@ -154,7 +167,7 @@ class Recorder:
         stop_ids = self.renderer.stop_ids(tools)
         request = Request(ids, sampling, 0, stop_ids, constraint, images_in(messages), input_start=input_start)
         try:
-            completion = await self._policy.sample(request)
+            completion = await self._policy.sample(request, on_tokens)
         except ContextFullError:
             if self.turns:
                 (plan.extended or self.turns[-1]).overflow = True
@@ -162,8 +175,11 @@ class Recorder:
         if constraint:
             arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
             completion = msgspec.structs.replace(completion, arrays=arrays)
-        read_calls = plan.read_calls and not constraint
+        read_calls = plan.read_calls and (not constraint or call_limits.starts_call(self.renderer, completion.ids))
         completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, request.seed)
+        if len(parsed.calls) > 1 and not plan.parallel_calls:
+            completion = call_limits.cut_after_first_call(self.renderer, prompt, completion, tools)
+            completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, request.seed)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
         if not parent:

@@ -4,23 +4,27 @@ import asyncio
 import hashlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from rollstream.config.root import POLICY
-from rollstream.engines.chunks import CHUNK_SECONDS, PartialReply
+from rollstream.engines.chunks import CHUNK_SECONDS, STREAM_SECONDS, PartialReply
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.codec import decode_scores, encode
 from rollstream.engines.models import ModelCaller, fit_request
 from rollstream.engines.protocol import Completion, Request
 from rollstream.episodes.journal.entries import Cancelled, Chunk, Returned
 from rollstream.episodes.journal.journal import CURRENT_SCOPE, Journal, Scope
+from rollstream.episodes.recorder import OnTokens
 from rollstream.errors import PermanentError
 from rollstream.rendering.conversation import Conversation, Prompt
 from rollstream.rendering.renderer import Renderer
 from rollstream.store.episodes.agent_sessions import AgentSessions
+from rollstream.util.aio import cancel
 from rollstream.util.seeds import derive
 from rollstream.wire import Floats, Ids, Sampling
 from rollstream.wire.leases import Lease
@@ -29,6 +33,8 @@ from rollstream.wire.tokens import Scores, Tokens
 
 _CHUNK_TOKENS = 8
 """The fewest tokens in a chunk. vLLM's outputs have as many, and each costs its front end some CPU time."""
+_STREAM_TOKENS = 2
+"""The same for a reply that is streamed."""
 
 
 class Deadline:
@@ -95,7 +101,7 @@ class Sampler(ModelCaller):
             attempt.first_prompt = conversation, self.renderer.prompt(conversation)
         return attempt.first_prompt[1]
 
-    async def sample(self, request: Request) -> Completion:
+    async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
         attempt, journal = self.attempt, self.journal
         client, scope = attempt.models[POLICY], self.scope()
         if scope.is_step:
@@ -112,7 +118,7 @@ class Sampler(ModelCaller):
         is_first = not self.started and not (journal.loaded and journal.has_seed(self.seed))
         request.seed = self.seed if is_first else derive(self.seed, key.hex())
         self.started = True
-        return await self._reply(client, request, scope, key, attempt.affinity, journal.versions)
+        return await self._reply(client, request, scope, key, attempt.affinity, journal.versions, on_tokens)
 
     async def generate(self, client: EngineClient, request: Request, *, seeded: bool) -> Completion:
         scope, seed = self.scope(), str(request.seed) if seeded else None
@@ -135,7 +141,14 @@ class Sampler(ModelCaller):
         return scores
 
     async def _reply(
-        self, client: EngineClient, request: Request, scope: Scope, key: bytes, affinity: Affinity, versions: set[int]
+        self,
+        client: EngineClient,
+        request: Request,
+        scope: Scope,
+        key: bytes,
+        affinity: Affinity,
+        versions: set[int],
+        on_tokens: OnTokens | None = None,
     ) -> Completion:
         """Return a reply: what the journal has of it, and the rest from an engine. Its versions go into `versions`."""
         journal = self.journal
@@ -152,16 +165,60 @@ class Sampler(ModelCaller):
         elif journal.loaded:
             await journal.finish_replay()
         request.chunk_tokens, request.chunk_seconds = _CHUNK_TOKENS, CHUNK_SECONDS
-        reply = PartialReply(request, chunks, partial(_add_chunk, journal, key, scope.key, request.seed, versions))
+        on_chunk: Callable[[Tokens], None] = partial(_add_chunk, journal, key, scope.key, request.seed, versions)
+        relay = on_tokens and _Relay(journal, chunks, on_chunk, on_tokens)
+        if relay:
+            request.chunk_tokens, request.chunk_seconds, on_chunk = _STREAM_TOKENS, STREAM_SECONDS, relay.add
+        reply = PartialReply(request, chunks, on_chunk)
         replayed, began = reply.length, time.monotonic()
         try:
-            completion = await client.complete(reply, affinity, journal.clock)
+            completing = client.complete(reply, affinity, journal.clock)
+            completion = await (relay.during(completing) if relay else completing)
         except asyncio.CancelledError:
             if scope is self.root or scope.is_step:  # An outside agent's call is cancelled only by its runner.
                 journal.add(Cancelled(key, scope.key, time.monotonic() - began))
             raise
         journal.resumed += reply.resumed - replayed
         return completion
+
+
+class _Relay:
+    """Passes a reply's chunks on once its journal is durable, since only those are sure to be in the finished reply."""
+
+    def __init__(
+        self, journal: Journal, chunks: Sequence[Tokens], record: Callable[[Tokens], None], on_tokens: OnTokens
+    ) -> None:
+        """`chunks` are those that the journal has already, and `record` adds another to it."""
+        self._journal, self._record, self._on_tokens = journal, record, on_tokens
+        self._unsent = [chunk.ids for chunk in chunks]
+        self._changed, self._ended = asyncio.Event(), False
+
+    def add(self, chunk: Tokens) -> None:
+        self._record(chunk)
+        if not chunk.finish_reason:
+            self._unsent.append(chunk.ids)
+            self._changed.set()
+
+    async def during(self, completing: Awaitable[Completion]) -> Completion:
+        """Pass chunks on until the reply is complete. Those that are unsent by then are only in the reply."""
+        sending = asyncio.create_task(self._send())
+        try:
+            completion = await completing
+            self._ended = True
+            self._changed.set()
+            await sending
+            return completion
+        finally:
+            await cancel(sending)
+
+    async def _send(self) -> None:
+        while not self._ended:
+            self._changed.clear()
+            if taken := self._unsent:
+                self._unsent = []
+                await self._journal.flush()
+                await self._on_tokens(np.concatenate(taken))
+            await self._changed.wait()
 
 
 def _digest(client: EngineClient, tokens: Ids, media: tuple[Media, ...], settings: tuple[object, ...]) -> bytes:

@@ -41,7 +41,7 @@ class ModelCall(msgspec.Struct, kw_only=True):
     template_kwargs: Json = {}
     """Variables for the chat template, each of which the template must read."""
     template_hints: Json = {}
-    """Variables that agents send to every model, such as `reasoning_effort`. They apply where the template reads them."""
+    """Variables that agents send to every model, such as `reasoning_effort`. They apply if the template reads them."""
     count_only: bool = False
     """Whether the prompt is only counted. Nothing is sampled or recorded then, and the reply is empty."""
 

@@ -37,14 +37,17 @@ _REFUSED_FIELDS = {
     }.items()
     for name in names.split()
 }
-_DEFAULTS = {
-    "function_call": ("none", "auto"),
-    "verbosity": ("medium",),
-    "best_of": (1,),
-    "modalities": (["text"],),
+_EMPTY: tuple[Any, ...] = (None, False, "", [], {})
+_ABSENT: dict[str, tuple[Any, ...]] = {
+    "function_call": (*_EMPTY, "none", "auto"),
+    "verbosity": (*_EMPTY, "medium"),
+    "best_of": (*_EMPTY, 1),
+    "modalities": (*_EMPTY, ["text"]),
+    "web_search_options": (None,),  # An empty object turns the search on.
+    "add_generation_prompt": (None, True),
+    "skip_special_tokens": (None, True),
 }
-"""The values that ask for nothing, besides null and empty ones."""
-_ON_BY_DEFAULT = ("add_generation_prompt", "skip_special_tokens")
+"""The values with which a refused field asks for nothing, where those are not just `_EMPTY`."""
 
 
 class _Function(msgspec.Struct):
@@ -237,7 +240,7 @@ def _check_fields(fields: dict[str, msgspec.Raw], request: _ChatRequest) -> None
         value = msgspec.json.decode(fields[name])
         if name == "add_generation_prompt" and request.messages[-1].role == "assistant" and not value:
             continue  # This is how vLLM's clients ask for a prefill, which such a message is anyway.
-        if value is False if name in _ON_BY_DEFAULT else value and value not in _DEFAULTS.get(name, ()):
+        if value not in _ABSENT.get(name, _EMPTY):
             raise ValueError(f"`{name}` is not supported: {_REFUSED_FIELDS[name]}")
 
 

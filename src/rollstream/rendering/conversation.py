@@ -21,7 +21,7 @@ class Conversation:
     """Variables for the template, on top of the config's."""
     prefill: str = ""
     """The start of the reply, which the model is to continue."""
-    force: Literal["answer", "call"] | None = None
+    force: Literal["answer", "call", "either"] | None = None
     """What the reply must start with. A thought that the template opens is then closed at once."""
     forced_tool: str | None = None
 

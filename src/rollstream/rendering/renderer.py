@@ -23,8 +23,9 @@ from rollstream.errors import InputError, PermanentError
 from rollstream.rendering import round_trip
 from rollstream.rendering.conversation import Conversation, Prompt, checked
 from rollstream.rendering.formats import registry
-from rollstream.rendering.formats.protocol import ParsedReply
+from rollstream.rendering.formats.protocol import ParsedReply, ReplyFormat
 from rollstream.rendering.images import ImageProcessor
+from rollstream.rendering.reply_stream import ReplyStream
 from rollstream.rendering.reply_text import ReplyDecoder
 from rollstream.rendering.round_trip import CallFormat, TurnEnd
 from rollstream.rendering.template import ANSWER, IMAGE, QUESTION, RAW, ChatTemplate, placeholder, read_template
@@ -73,6 +74,21 @@ class Renderer:
     def thought_is_text(self) -> bool:
         """Whether a thought's markers are in a reply's text, which they are not if they are special tokens."""
         return self._decoder.markers_are_text
+
+    @property
+    def call_layout(self) -> ReplyFormat:
+        """The format of a reply that may call tools."""
+        return self._calls.layout
+
+    @cached_property
+    def call_opening(self) -> str:
+        """The text that every call starts with. Raises PermanentError if an answer may start with it too."""
+        return round_trip.call_prefill(self._support, self._calls.layout, None)
+
+    @cached_property
+    def calls_stand_alone(self) -> bool:
+        """Whether a reply of several calls starts with the whole reply of its first call alone."""
+        return round_trip.calls_stand_alone(self._support, self._calls.layout)
 
     async def prepare(self, media: Sequence[Media]) -> None:
         """Process these images on a thread, so that a prompt which has them does not block the event loop."""
@@ -148,6 +164,12 @@ class Renderer:
                 for index, call in enumerate(reply.calls)
             ]
         return reply
+
+    def stream(self, prompt: Prompt, tools: Tools, stop: Sequence[str]) -> ReplyStream:
+        """Return a reader for a reply in progress. A thought is content if the template knows none and it is text."""
+        layout = self._calls.layout if tools else self._plain
+        in_content = self.thought_is_text and not self.template.thought_markers
+        return ReplyStream(self.tokenizer, self._decoder.special, layout, prompt, tools, stop, in_content)
 
     def thought_length(self, ids: Ids, reply: ParsedReply) -> int:
         """Return how many of a reply's tokens are its thought's, with the markers."""
@@ -293,6 +315,8 @@ class Renderer:
             added, opened = f"\n{closing}\n\n" if text.endswith("\n") else closing, ""
         if conversation.force == "call":
             prefill += round_trip.call_prefill(self._support, self._calls.layout, conversation.forced_tool)
+        elif conversation.force == "either":
+            text = text.removesuffix(layout.answer_markers[0])
         elif conversation.force or (prefill and not opened and not prefill.lstrip().startswith(("<|", "to="))):
             opened = layout.answer_markers[0]
             added += opened

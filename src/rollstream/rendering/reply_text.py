@@ -12,7 +12,7 @@ from rollstream.rendering.tool_calls import ToolCall, Tools
 from rollstream.wire import Ids
 
 # This noncharacter breaks up a special token that the model spelled with ordinary ones, until the reply is parsed.
-_ESCAPE = "\ufdd0"
+ESCAPE = "\ufdd0"
 
 
 class ReplyDecoder:
@@ -21,9 +21,10 @@ class ReplyDecoder:
     def __init__(self, tokenizer: Tokenizer, plain: ReplyFormat) -> None:
         self._tokenizer = tokenizer
         spellings = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self.special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        """Matches the spelling of any special token."""
         self._thoughts = plain.thought_markers
-        self.markers_are_text = not self._special.search("".join(plain.thought_markers)) and not any(
+        self.markers_are_text = not self.special.search("".join(plain.thought_markers)) and not any(
             plain.answer_markers
         )
 
@@ -47,16 +48,16 @@ class ReplyDecoder:
 
     def _decode(self, ids: Ids, text: str) -> str:
         decode, special = self._tokenizer.decode, self._tokenizer.special_tokens
-        if not self._special.search(text):
+        if not self.special.search(text):
             return decode(ids, special=True)
         pieces = []
         for is_special, run in groupby(ids.tolist(), special.__contains__):
             piece = decode(np.array(list(run), np.int32), special=True)
-            pieces.append(piece if is_special else self._special.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], piece))
+            pieces.append(piece if is_special else self.special.sub(lambda m: m[0][0] + ESCAPE + m[0][1:], piece))
         return "".join(pieces)
 
     def _plain(self, text: str) -> str:
-        return self._special.sub("", text).replace(_ESCAPE, "")
+        return self.special.sub("", text).replace(ESCAPE, "")
 
 
 def _unescape(value: Any) -> Any:
@@ -64,4 +65,4 @@ def _unescape(value: Any) -> Any:
         return {_unescape(key): _unescape(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_unescape, value))
-    return value.replace(_ESCAPE, "") if isinstance(value, str) else value
+    return value.replace(ESCAPE, "") if isinstance(value, str) else value

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollstream.errors import PermanentError
 from rollstream.rendering.formats import json_calls, registry
+from rollstream.rendering.formats.channels import ChannelFormat
 from rollstream.rendering.formats.protocol import ReplyFormat
 from rollstream.rendering.template import ANSWER, ChatTemplate, placeholder
 from rollstream.rendering.tokenizer import Tokenizer
@@ -142,6 +143,18 @@ def call_prefill(support: ToolSupport, layout: ReplyFormat, name: str | None) ->
     if not name and any(reply.content == "." and not reply.malformed_calls for reply in continued):
         raise PermanentError(f"under {template.name} a call starts as an answer does, so it is forced only by its name")
     return text if name and trimmed.endswith(name) else trimmed
+
+
+def calls_stand_alone(support: ToolSupport, layout: ReplyFormat) -> bool:
+    """Return whether the first of two calls is written whole before the second, and not in one block with it."""
+    if isinstance(layout, ChannelFormat):
+        return not layout.parallel
+    call = probe_call(support.template)
+    if (alone := written_call(support, layout, call)) is None:
+        return False
+    if not (support.renders_calls and support.parallel_calls):
+        return True
+    return alone.strip() in support.probe_reply(call, replace(call, arguments={})).partition(PROBE_RESULT)[0]
 
 
 def _candidates(markers: tuple[str, str]) -> Iterator[tuple[ReplyFormat, ReplyFormat]]:

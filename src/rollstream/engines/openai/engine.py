@@ -79,7 +79,9 @@ class OpenAIEngine(Engine):
         if not await gives_top_logprobs(completions.whole):
             remedy = f"{self._server.url} does not give them by token id: use `vllm serve`, with --max-logprobs above 1"
             missing |= dict.fromkeys(("top_logprobs", "score_top_logprobs"), remedy)
-        capabilities = (SETTINGS | {"constraint", "chunks", "sleep", "score_top_logprobs"}).difference(missing)
+        capabilities = (SETTINGS | {"constraint", "grammar", "chunks", "sleep", "score_top_logprobs"}).difference(
+            missing
+        )
         tokenizer = self.config.tokenizer or self.config.model
         return EngineInfo(self._length, tokenizer, self._args.trust_remote_code, None, capabilities, missing)
 

@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CAPABILITIES = frozenset({"constraint", "chunks", "sleep", "adapter", "image", "score_top_logprobs"})
+_CAPABILITIES = frozenset({"constraint", "grammar", "chunks", "sleep", "adapter", "image", "score_top_logprobs"})
 _MIN_PARAMETERS_FOR_THREADS = 5_000_000
 """The model size below which several threads are slower than one."""
 

@@ -36,6 +36,7 @@ from rollstream.wire.media import Media
 from rollstream.wire.tokens import Scores, Tokens
 
 _CAPABILITIES = SETTINGS | {"constraint", "chunks", "sleep", "adapter", "image", "routed_experts", "score_top_logprobs"}
+_CAPABILITIES |= {"grammar"}
 
 
 class VllmEngine(Engine, EngineCore):

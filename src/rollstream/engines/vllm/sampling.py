@@ -40,6 +40,8 @@ def vllm_settings(request: Request) -> dict[str, Any]:
 
 def vllm_constraint(constraint: Constraint) -> dict[str, Any]:
     """Return a constraint as the fields of `StructuredOutputsParams`."""
+    if constraint.grammar is not None:
+        return {"grammar": constraint.grammar}
     if constraint.choices:
         return {"choice": list(constraint.choices)}
     return {"json": constraint.schema} if constraint.regex is None else {"regex": constraint.regex}

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from rollstream.rendering.formats.arguments import Unquoted, typed
 from rollstream.rendering.formats.cursor import Cursor
 from rollstream.rendering.formats.json_calls import call_of, read_objects
-from rollstream.rendering.formats.protocol import ParsedReply
+from rollstream.rendering.formats.protocol import ParsedReply, Part
 from rollstream.rendering.formats.xml_calls import ATEM
 from rollstream.rendering.tool_calls import ToolCall, Tools
+
+# A header starts with a marker, with a recipient or with the name of a tool, which a marker follows.
+_NO_HEADER = re.compile(r"\s*+(?!to=)[\w.:/-]*+\s*+[^<]", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,22 @@ class ChannelFormat:
 
     def write(self, call: ToolCall) -> None:
         """Return None, since these families' templates all render calls."""
+
+    def next_body(self, text: str, tools: Tools, after_thought: bool) -> tuple[Part, int] | None:
+        body = re.search(self.body_start, text)
+        head = text[: body.end()] if body else text
+        before, *headers = re.split(self.separator, head)
+        if len(headers) != after_thought or (after_thought and before):
+            return None
+        header = headers[0] if after_thought else head
+        if not body:
+            return ("content", len(head) - len(header)) if _NO_HEADER.match(header) else None
+        if re.search(self.thought_header, header):
+            return "reasoning", len(head)
+        return None if tools and re.search(self.call_header, header) else ("content", len(head))
+
+    def markers(self, part: Part, tools: Tools) -> list[str]:
+        return ["<|"]
 
     def parse(self, text: str, tools: Tools) -> ParsedReply:
         reply, thoughts, answers, calls = ParsedReply("", ""), list[str](), list[str](), list[ToolCall]()

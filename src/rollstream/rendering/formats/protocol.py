@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from rollstream.rendering.tool_calls import ToolCall, Tools
+
+Part = Literal["reasoning", "content"]
 
 
 @dataclass(slots=True)
@@ -39,6 +41,15 @@ class ReplyFormat(Protocol):
 
     def parse(self, text: str, tools: Tools) -> ParsedReply:
         """Split a reply. Without `tools`, nothing in it is a call."""
+
+    def next_body(self, text: str, tools: Tools, after_thought: bool) -> tuple[Part, int] | None:
+        """Return the part that an unfinished text starts with and where its body begins, or None if that is open.
+
+        The text is the start of a reply, or under `after_thought` what follows a thought's body. It is None for a call.
+        """
+
+    def markers(self, part: Part, tools: Tools) -> list[str]:
+        """Return the texts at which a part's body may end."""
 
     def write(self, call: ToolCall) -> str | None:
         """Return a call as the model would write it, or None if only the chat template can."""

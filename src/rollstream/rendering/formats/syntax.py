@@ -19,7 +19,7 @@ class CallSyntax:
     name: str
     """The value of `engine.tool_format` that selects it."""
     opening: str
-    """The pattern that starts a block of calls. If it is empty, the calls are the whole answer and have no marker."""
+    """The text that starts a block of calls, escaped as a pattern. If it is empty, the calls are the whole answer."""
     read: Callable[[Cursor], list[ToolCall]]
     """Reads the calls that follow the opening, and the marker that closes them. Raises ValueError if it cannot."""
     write: Callable[[ToolCall], str]

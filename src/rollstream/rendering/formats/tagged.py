@@ -8,7 +8,7 @@ from typing import Any
 from rollstream.errors import PermanentError, describe
 from rollstream.rendering.formats.arguments import typed
 from rollstream.rendering.formats.cursor import Cursor
-from rollstream.rendering.formats.protocol import ParsedReply
+from rollstream.rendering.formats.protocol import ParsedReply, Part
 from rollstream.rendering.formats.syntax import CallSyntax
 from rollstream.rendering.tool_calls import ToolCall, Tools
 
@@ -18,6 +18,7 @@ _MAX_ATTEMPTS = 32
 _CALL_TAG = re.compile(r"[<\[][^\s<>\[\]/]{0,12} ?(?:tool.?calls?|function.?calls?|python_tag|function=)", re.I)
 _STRING_LITERAL = re.compile(r"""(?<!\w)[rbf]{0,2}(["'`])(?:\\.|(?!\1).)*+\1""")
 _QUOTE_CONTEXT = 200
+_UNMARKED_STARTS = ("{", "[", "<|")
 
 CallReader = Callable[[str, Sequence[dict[str, Any]]], tuple[str, Iterable[tuple[str, Mapping[str, Any]]]]]
 """A user's tool format: from an answer and the tools to the text outside calls, and each call's name and arguments."""
@@ -43,6 +44,24 @@ class TaggedFormat:
 
     def write(self, call: ToolCall) -> str | None:
         return self._syntaxes[0].write(call) if self._syntaxes else None
+
+    def next_body(self, text: str, tools: Tools, after_thought: bool) -> tuple[Part, int] | None:
+        opening, closing = self.thought_markers
+        if after_thought and not text.startswith(closing):
+            return None
+        start = len(closing) if after_thought else 0
+        body = text[start:].lstrip()
+        if body.startswith(opening):
+            return "reasoning", len(text) - len(body) + len(opening)
+        # With no syntax, a user's function may find calls anywhere in the answer.
+        may_be_call = tools and (not self._syntaxes or body == "<" or body.startswith(_UNMARKED_STARTS))
+        return None if may_be_call or opening.startswith(body) else ("content", start)
+
+    def markers(self, part: Part, tools: Tools) -> list[str]:
+        if part == "reasoning":
+            return [self.thought_markers[1]]
+        openings = [re.sub(r"\\(.)", r"\1", syntax.opening) for syntax in self._syntaxes] if tools else []
+        return [*self.thought_markers, *filter(None, openings)]
 
     def parse(self, text: str, tools: Tools) -> ParsedReply:
         """Split a reply from left to right, so that a marker inside a thought or a well-formed call is only text."""
