@@ -3,9 +3,12 @@
 import asyncio
 import hashlib
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from itertools import chain, islice
 
+from rollstream.config.tasks import GYM
 from rollstream.errors import InputError, StoreFullError
 from rollstream.producers.checkpoint import PlannedBatch
 from rollstream.producers.sources.reader import TaskReader
@@ -18,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _CHECKED_ROWS = 50_000
 _CHECKED_BYTES = 64 << 20
+_GENERATING_SECONDS = 10.0
+"""The time for which a generated source is checked, from its first task. One task can take a second."""
 
 
 def check_start(reader: TaskReader) -> Iterator[bytes]:
@@ -26,7 +31,10 @@ def check_start(reader: TaskReader) -> Iterator[bytes]:
     A file of usual size is validated whole. Of a larger one, only as much is read as takes a moment.
     """
     payloads, start, size = (payload for _, payload in reader.encoded()), [], 0
+    deadline = math.inf
     for payload in islice(payloads, _CHECKED_ROWS):
+        if not start and reader.source.path.startswith(GYM):
+            deadline = time.monotonic() + _GENERATING_SECONDS
         start.append(payload)
         size += len(payload)
         # A run cannot resume with another `batch_size`, so one that is too large must be found before it starts.
@@ -35,7 +43,7 @@ def check_start(reader: TaskReader) -> Iterator[bytes]:
                 f"{reader.source.path}: its first {len(start):,} tasks take more than a batch's limit of "
                 f"{MAX_BATCH_BYTES:,} bytes: lower `batch_size`, which is {reader.source.batch_size:,}"
             )
-        if size > _CHECKED_BYTES and len(start) >= reader.source.batch_size:
+        if (size > _CHECKED_BYTES or time.monotonic() > deadline) and len(start) >= reader.source.batch_size:
             break
     return chain(start, payloads)
 

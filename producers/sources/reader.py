@@ -149,8 +149,8 @@ def read_tasks(
     """Read tasks as a stream, for `Run.submit`. docs/tasks.md describes the formats and columns.
 
     Args:
-        source: A file, a folder, a glob or `hf:NAME`; an iterable of rows (dicts) or prompts; or a task set of a
-            `Config`, such as `config.tasks[0]`.
+        source: A file, a folder, a glob, `hf:NAME` or `reasoning_gym:NAME`; an iterable of rows (dicts) or prompts; or
+            a task set of a `Config`, such as `config.tasks[0]`.
         **options: The settings of a task set, such as `n`, `limit`, `columns`, `system` and `template`. They are unused
             if `source` is a task set.
 

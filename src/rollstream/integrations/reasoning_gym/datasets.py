@@ -3,7 +3,8 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any, get_origin
+from enum import EnumType
+from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -24,6 +25,7 @@ __all__ = ["REFUSED", "SYSTEM_PROMPT", "extract_answer", "make_dataset"]
 SYSTEM_PROMPT: str = SYSTEM_PROMPTS["default"]
 REFUSED = {
     "composite": "list its datasets as task sets, each with a `weight`",
+    "game_of_life_halting": "its scorer gives the full reward to any answer",
 }
 """The datasets that cannot be task sources, each with the reason or the remedy."""
 
@@ -36,7 +38,9 @@ def make_dataset(name: str, args: Mapping[str, Any], size: int) -> Any:
         raise InputError(f"unknown dataset {name!r}: {suggest(name, DATASETS.keys() - REFUSED.keys())}")
     if "size" in args:
         raise InputError("args.size: give the number of tasks as the set's `limit`")
-    types = {field.name: field.type for field in dataclasses.fields(DATASETS[name][1]) if field.name != "size"}
+    fields = (field for field in dataclasses.fields(DATASETS[name][1]) if field.name != "size")
+    # Where a default contradicts its annotation, the default is right.
+    types = {field.name: float if type(field.default) is float else field.type for field in fields}
     if unknown := args.keys() - types.keys():
         raise InputError(f"args: unknown key {min(unknown)!r}: {suggest(min(unknown), types)}")
     typed = {key: _converted(key, value, types[key]) for key, value in args.items()}
@@ -47,11 +51,13 @@ def make_dataset(name: str, args: Mapping[str, Any], size: int) -> Any:
 
 
 def _converted(key: str, value: Any, annotation: Any) -> Any:
-    """Give a value from a config its argument's outer type. What the annotations say of the items is often wrong."""
-    kind = get_origin(annotation) or annotation
-    if kind not in (int, float, bool, str, list, tuple) or (kind is float and type(value) is int):
+    """Give a value from a config its argument's type."""
+    # What the annotations say of a collection's items is often wrong, so only enumerations are taken at their word.
+    if get_origin(annotation) in (list, tuple) and not isinstance(get_args(annotation)[0], EnumType):
+        annotation = get_origin(annotation)
+    if annotation is float and type(value) is int:
         return value
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(annotation).validate_python(value)
     except ValidationError as error:
         raise InputError(explain(error, "args", key)) from None

@@ -27,9 +27,11 @@ _BLOCK = 500
 _TEST_ONE_IN = 5
 _MAX_MISSES = 1000
 """A set ends once this many entries in a row have brought it no new question."""
+_DATED = {"time_intervals": ("start_time", "end_time")}
+"""The metadata that holds today's date, with which a run could not resume tomorrow. No scorer reads it."""
 
 
-def split_of(digest: bytes) -> str:
+def _split_of(digest: bytes) -> str:
     """Return the split of the question with this digest. No seed or argument can move a question to the other one."""
     return "train" if int.from_bytes(digest) % _TEST_ONE_IN else "test"
 
@@ -52,11 +54,13 @@ def rows(source: SourceConfig) -> Iterator[dict[str, Any]]:
             dataset = make_dataset(name, args | {"seed": seed}, _BLOCK)
         try:
             entry = dataset[index]
+            for key in _DATED.get(name, ()):
+                del entry["metadata"][key]
             packed = encode_entry(entry)
         except Exception as error:
             raise InputError(f"the dataset failed at seed {seed}: {describe(error)}") from None
         digest = hashlib.sha256(" ".join(entry["question"].split()).encode()).digest()[:12]
-        if digest in seen or (source.split or "train") not in ("all", split_of(digest)):
+        if digest in seen or (source.split or "train") not in ("all", _split_of(digest)):
             if (misses := misses + 1) == _MAX_MISSES:
                 return
             continue
@@ -66,7 +70,7 @@ def rows(source: SourceConfig) -> Iterator[dict[str, Any]]:
             "id": str(seed),
             "messages": [*system, {"role": "user", "content": entry["question"]}],
             "reference": None if entry["answer"] is None else str(entry["answer"]),
-            GYM_COLUMN: {"dataset": name, "args": args, "entry": packed},
+            GYM_COLUMN: {"dataset": name, "args": json.dumps(args, sort_keys=True), "entry": packed},
         }
 
 

@@ -19,16 +19,29 @@ def reasoning_gym(
     Args:
         response: The text to grade. Its thoughts are left out.
         task: A task of a `reasoning_gym:NAME` source.
-        experience: If given, its `content` is graded, and it gets the metric `unparsed`: 1 if that has no answer.
+        experience: If given, its `content` is graded, and it gets the metric `unparsed`: 1 if no answer can be read.
         tag: The answer is in the last pair of these tags. With None, it is the whole content.
     """
     content = content_of(response, experience)
     answer = extract_answer(content, tag) if tag else content.strip()
-    if experience is not None:
-        experience.metrics["unparsed"] = float(not answer)
     origin = task.data[GYM_COLUMN]
-    dataset = _dataset(origin["dataset"], json.dumps(origin["args"]))
-    return float(dataset.score_answer(answer, decode_entry(origin["entry"])))
+    score = _score(_dataset(origin["dataset"], origin["args"]), answer, origin["entry"])
+    if experience is not None:
+        experience.metrics["unparsed"] = float(not answer or score is None)
+    return score or 0.0
+
+
+def _score(dataset: Any, answer: str | None, packed: str) -> float | None:
+    """Return the dataset's score, or None if its scorer cannot parse this answer and yet works on the task."""
+    try:
+        return float(dataset.score_answer(answer, decode_entry(packed)))
+    except ValueError:
+        # `prime_factorization` raises for any text that is no product. Were that a failure, each group with such an
+        # answer would be dead, and the model would never learn the format.
+        entry = decode_entry(packed)
+        if dataset.score_answer(entry["answer"], entry) != 1:
+            raise
+        return None
 
 
 @lru_cache(maxsize=128)
