@@ -40,7 +40,7 @@ TOPICS = {
     "Read and train": "Run.reader Reader Step MicroBatch StepDataset collate sampler_logprobs mismatch Run.for_trl",
     "Weights": "Run.publish_weights Delivery Publication",
     "Evals": "Run.evaluations Evaluation Score",
-    "Workflows": "Context Chat Reply ToolCall Recording Models Model Scores recorded",
+    "Workflows": "Context Chat Reply ToolCall Recording AgentResult Models Model Scores recorded",
     "Images": "image Media ProcessorSpec",
     "Mixtures of experts": "replay_routes",
     "Rewards": "rewards.math rewards.exact rewards.format rewards.length rewards.symbolic rewards.code rewards.judge",

@@ -62,12 +62,14 @@ if TYPE_CHECKING:
     from rollstream.wire.media import image as image
     from rollstream.wire.tokens import Scores as Scores
     from rollstream.wire.tokens import Tokens as Tokens
+    from rollstream.workflows.agent_command import AgentResult as AgentResult
     from rollstream.workflows.chat import Chat as Chat
     from rollstream.workflows.chat import Reply as Reply
     from rollstream.workflows.context import Context as Context
     from rollstream.workflows.openai_client import Recording as Recording
 
 _EXPORTS = {
+    "AgentResult": "rollstream.workflows.agent_command",
     "Answer": "rollstream.wire.calls",
     "AsyncBatch": "rollstream.client.batch",
     "AsyncPublication": "rollstream.client.publication",

@@ -1,5 +1,6 @@
 """The context that a workflow gets beside its task."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from rollstream.workflows.chat import Chat
 from rollstream.workflows.tools import Tool, Toolbox
 
 if TYPE_CHECKING:
+    from rollstream.workflows.agent_command import AgentResult
     from rollstream.workflows.openai_client import Recording
 
 _NO_TOOLS = Toolbox(())
@@ -28,6 +30,7 @@ class Context:
         self._attempt, self._deadline, self._sampler = attempt, deadline, Sampler(attempt, seed, journal)
         self._journal, self._bridge = journal, journal.bridge
         self._models: Models | None = None
+        self._tools = attempt.tools
         self.sample: int = sample
         """The index of this sample among the task's `n`, from 0."""
         self.seed: int = seed
@@ -63,8 +66,8 @@ class Context:
 
     @property
     def tools(self) -> Mapping[str, Callable[..., Any]]:
-        """The functions of the config's `tools`, by name."""
-        return self._attempt.tools
+        """The functions of the config's `tools`, and the tools of its [`mcp_servers`](mcp.md), by name."""
+        return self._tools
 
     def chat(
         self,
@@ -85,7 +88,7 @@ class Context:
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         attempt, toolbox = self._attempt, Toolbox(tools) if tools else _NO_TOOLS
         if tools == () and attempt.task_tools:
-            toolbox = Toolbox(attempt.task_tools, attempt.tools)
+            toolbox = Toolbox(attempt.task_tools, self._tools)
         recorder = Recorder(self._sampler, {**attempt.template_kwargs, **chat_template_kwargs})
         return Chat(messages, toolbox, recorder, attempt.sampling, self._bridge)
 
@@ -109,6 +112,38 @@ class Context:
         if not callable(function):
             raise PermanentError(f"ctx.step takes a function and then its arguments, not {function!r:.80}")
         return run_step(self._sampler.scope(), partial(function, *args, **kwargs), once)
+
+    def run_agent(
+        self,
+        command: Sequence[str | os.PathLike[str]] | Callable[[dict[str, str]], Sequence[str | os.PathLike[str]]],
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | Callable[[dict[str, str]], Mapping[str, str]] | None = None,
+        input: str = "",
+        check: bool = True,
+    ) -> "AgentResult":
+        """Run a [command-line agent](workflows.md#command-line-agents), whose model is the one being trained.
+
+        Await this in async code, and call it without `await` in blocking code.
+
+        Args:
+            command: The program and its arguments, or a function that makes them from the endpoint's variables, such
+                as `OPENAI_BASE_URL`.
+            cwd: The folder to run in. By default, the runner's.
+            env: Further environment variables, or a function that makes them. Few of the runner's are inherited.
+            input: The text of its standard input.
+            check: Whether an exit status other than 0 is an error.
+
+        Raises:
+            RollstreamError: The command failed or got no reply from the model, or the engine failed.
+        """
+        # aiohttp is imported only by a runner that needs it.
+        from rollstream.workflows.agent_command import run_agent
+        from rollstream.workflows.agent_endpoint import AgentEndpoint
+
+        endpoint = AgentEndpoint(self._sampler, self._attempt.sampling, self._attempt.template_kwargs)
+        result: AgentResult = self._bridge.call(run_agent(endpoint, command, cwd, env or {}, input, check))
+        return result
 
     def openai(self) -> "Recording":
         """Return OpenAI clients that record what they sample, for agent code. This needs the `openai` extra."""
