@@ -28,9 +28,11 @@ test-fast: bytecode
 test-model: bytecode
 	$(PYTEST) $(BY_FILE) -m "model and not vllm"
 
-# Only the files that have such tests, since others import packages that this environment lacks.
+# Only the files that have such tests, since others import packages that this environment lacks. It has release 2 of mcp,
+# and the main one release 1, so the tests of MCP servers run in both.
 test-vllm: $(VLLM_VENV)/.vllm
 	$(VLLM_VENV)/bin/python -m pytest -q $(BY_FILE) -m vllm $$(grep -rl --include='test_*.py' 'mark\.vllm' tests | sort)
+	$(VLLM_VENV)/bin/python -m pytest -q $(BY_FILE) tests/integrations/mcp
 
 # verl runs in an environment of its own, and the run that it joins in the main one.
 test-verl: bytecode $(VERL_VENV)/.verl

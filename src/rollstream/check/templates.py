@@ -12,8 +12,7 @@ from rollstream.config.tasks import SourceConfig
 from rollstream.errors import InputError, PermanentError
 from rollstream.rendering.renderer import Renderer, check_settings, load_renderer
 from rollstream.rendering.template import QUESTION
-from rollstream.runners.executor import load_tools
-from rollstream.workflows.tool_schemas import schema_of
+from rollstream.workflows.configured_tools import ConfiguredTools
 
 Schemas = list[dict[str, Any]]
 
@@ -23,8 +22,8 @@ class NoTokenizerError(InputError):
 
 
 def tool_schemas(config: Config) -> Schemas:
-    """Import the config's tools, and return their schemas. Raises InputError."""
-    return list(map(schema_of, load_tools(config).values()))
+    """Load the config's tools, and return their schemas. Raises InputError."""
+    return ConfiguredTools(config).schemas
 
 
 def renderer_of(config: Config, engine: EngineConfig) -> Renderer:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
 from rollstream.errors import PermanentError
+from rollstream.util.bridge import Bridge
 
 # These are the lines that describe arguments in Google's, NumPy's and Sphinx's style. docstring_parser can write out
 # the rest of a docstring, but leaves out whatever it does not know, such as a note or a closing paragraph.
@@ -22,6 +23,19 @@ _ARGUMENT_LINES = re.compile(
 )
 
 
+class ServedTool:
+    """A server's tool, which brings its own schema and checks its own arguments. Call it by keyword, as a function."""
+
+    def __init__(
+        self, schema: dict[str, Any], run: Callable[[dict[str, Any]], Coroutine[Any, Any, Any]], bridge: Bridge
+    ) -> None:
+        self.schema, self.run, self._bridge = schema, run, bridge
+        self.__name__, self.__doc__ = schema["function"]["name"], schema["function"]["description"]
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self._bridge.call(self.run(arguments))
+
+
 def schema_of(tool: object) -> dict[str, Any]:
     """Return the OpenAI-style schema of a tool that is given as a function or as a schema."""
     if isinstance(tool, dict):
@@ -31,6 +45,8 @@ def schema_of(tool: object) -> dict[str, Any]:
         return {"type": "function", "function": function}
     if not callable(tool) or not hasattr(tool, "__name__"):
         raise PermanentError(f"a tool is a named function or a schema, not {tool!r:.80}")
+    if isinstance(served := inspect.unwrap(tool), ServedTool):
+        return served.schema
     return _function_schema(_unbound(tool), inspect.ismethod(tool))
 
 

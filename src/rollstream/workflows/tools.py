@@ -1,6 +1,7 @@
-"""Runs the tool calls that the model makes, on plain Python functions."""
+"""Runs the tool calls that the model makes, on plain Python functions or on a server's tools."""
 
 import asyncio
+import inspect
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,11 +19,15 @@ from rollstream.util.bridge import Bridge
 from rollstream.util.loading import suggest
 from rollstream.wire.media import looks_like_image
 from rollstream.wire.messages import Content, holds_image, normal_content
-from rollstream.workflows.tool_schemas import parameters_of, schema_of
+from rollstream.workflows.tool_schemas import ServedTool, parameters_of, schema_of
 
 Tool = Callable[..., Any] | dict[str, Any]
-_NAMING_KEYS = ("image", "image_url")
 """A function, or its JSON schema in OpenAI's format."""
+_NAMING_KEYS = ("image", "image_url")
+
+
+class ToolError(Exception):
+    """A server's tool reports an error. Its argument is what the model is shown: text, or a list of text and images."""
 
 
 class Toolbox:
@@ -55,14 +60,14 @@ class Toolbox:
             # To encode or check an image takes long enough to hold up the runner's other samples.
             return await asyncio.to_thread(_as_content, result) if _parts_of(result) else _as_text(result)
         except Exception as error:
-            return self._error_text(call, error)
+            return self._shown_error(call, error)
 
     def run_blocking(self, call: ToolCall, bridge: Bridge) -> Content:
         """Run a call as `run` does, but on the caller's thread, which may be the only one that the tool works on."""
         try:
             return _as_content(user_code.call_blocking(self._bind(call), bridge))
         except Exception as error:
-            return self._error_text(call, error)
+            return self._shown_error(call, error)
 
     def _bind(self, call: ToolCall) -> Callable[[], Any]:
         """Validate a call, and return its function with the arguments bound."""
@@ -71,6 +76,11 @@ class Toolbox:
             raise _InvalidCallError(f"there is no tool {call.name!r}: {suggest(call.name, self._tools)}")
         if not callable(function):
             raise PermanentError(f"tool {call.name!r} is only a schema: answer its calls with chat.add('tool', ...)")
+        if isinstance(inspect.unwrap(function), ServedTool):
+            self._runs[call.name] += 1
+            if isinstance(function, ServedTool):
+                return partial(function.run, call.arguments)  # As a coroutine, the call needs no thread.
+            return partial(function, **call.arguments)
         parameters = parameters_of(function)
         try:
             checked = parameters.model_validate(call.arguments)
@@ -81,14 +91,17 @@ class Toolbox:
         function = recording_content(function, _as_content)
         return partial(function, **{parameters.model_fields[field].alias: value for field, value in checked})
 
-    def _error_text(self, call: ToolCall, error: Exception) -> str:
-        """Return an error as text for the model. A RollstreamError is not the model's fault, so it is raised."""
+    def _shown_error(self, call: ToolCall, error: Exception) -> Content:
+        """Return an error for the model to see. A RollstreamError is not the model's fault, so it is raised."""
         if isinstance(error, RollstreamError):
             raise error
         if isinstance(error, _InvalidCallError):
             self._invalid_calls += 1
             return _as_text(f"Error: {error}")
         self._errors[call.name] += 1
+        if isinstance(error, ToolError):
+            shown = error.args[0]
+            return _as_content(f"Error: {shown}" if isinstance(shown, str) else ["Error: ", *shown])
         return _as_text(f"Error: {describe(error)}")
 
 
