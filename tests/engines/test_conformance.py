@@ -187,6 +187,7 @@ CONSTRAINTS = [
     (Constraint(choices=("yes", "no", "not yet", "no.")), ["yes", "no", "not yet", "no."]),
     (Constraint(regex=r"[a-c]{1,2}=\d"), [f"{a}{b}={n}" for a in "abc" for b in ("", *"abc") for n in range(10)]),
     (Constraint(schema=json.dumps({"type": "integer", "minimum": 95, "maximum": 230})), [*map(str, range(95, 231))]),
+    (Constraint(grammar='start: json | "no" "."?\njson: %json {"enum": [17, 23]}'), ["17", "23", "no", "no."]),
 ]
 
 

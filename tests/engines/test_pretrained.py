@@ -13,8 +13,12 @@ import pytest
 import pytest_asyncio
 
 from rollstream.config.engine import EngineConfig
+from rollstream.engines.constraints import Grammars
 from rollstream.engines.protocol import Constraint
-from tests.support.conformance import Subject, ask, asking, assert_stops_at_5
+from rollstream.episodes.call_limits import answer_or_call, starts_call
+from rollstream.rendering.renderer import load_renderer
+from tests.support.conformance import Subject, ask, asking, assert_stops_at_5, distribution
+from tests.support.scripted import ADD, CALL
 from tests.support.vllm_server import KEY, vllm_serve
 
 pytestmark = [pytest.mark.model, pytest.mark.asyncio(loop_scope="module")]
@@ -70,6 +74,25 @@ async def test_a_reply_keeps_to_a_schema(subject):
     request = asking(ask(prompt, 0, 60, False, temperature=0), constraint=Constraint(json.dumps(schema)))
     answer = json.loads(subject.text((await subject.engine.generate(request)).ids[:-1]))
     assert answer.keys() == fields.keys() and answer["city"] == "Paris" and 1 <= answer["districts"] <= 99
+
+
+async def test_beside_tools_a_reply_calls_or_keeps_to_the_schema_with_the_logprobs_of_that_mask(subject, tmp_path):
+    renderer = load_renderer(EngineConfig(model=SMOL), tmp_path)
+    constraint = answer_or_call(renderer, '{"const": {"sum": 5}}', [ADD])
+    grammars, gaps = Grammars(lambda: subject.tokenizer), []
+    for text, calls in (CALL, True), ('{"sum": 5}', False):
+        prompt = prompt_of(subject, f"Repeat this exactly: {text}")
+        prompt = np.concatenate([prompt, renderer.tokenizer.encode(f"{text}\n{text}\n")])
+        request = asking(ask(prompt, 0, 20, False, temperature=0.5), constraint=constraint)
+        reply, matcher = await subject.engine.generate(request), await grammars.matcher(request)
+        assert starts_call(renderer, reply.ids) == calls
+        assert calls or json.loads(subject.text(reply.ids[:-1])) == {"sum": 5}
+        rows = subject.logits(np.concatenate([prompt, reply.ids]), 0)[len(prompt) - 1 :]
+        for row, token, logprob in zip(rows, reply.ids.tolist(), reply.logprobs, strict=False):
+            gaps.append(abs(distribution(np.where(matcher.allowed(), row, -np.inf), request.sampling)[token] - logprob))
+            matcher.advance(token)
+    assert max(gaps) < 1e-3
+    print(f"\n{subject.kind}: under a schema beside tools, {len(gaps)} logprobs are off by {max(gaps):.1e}")
 
 
 async def test_a_stop_string_may_end_inside_a_token_or_with_a_character_of_several_tokens(subject):

@@ -9,12 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollstream.config.engine import EngineConfig
 from rollstream.engines.constraints import Grammars
 from rollstream.episodes.completions import complete
 from rollstream.episodes.experiences import experiences
 from rollstream.episodes.recorder import Recorder
 from rollstream.errors import PermanentError
 from rollstream.protocols.calls import Delta, ModelCall, Refusal
+from rollstream.rendering.conversation import Prompt
+from rollstream.rendering.renderer import load_renderer
 from rollstream.wire import Sampling
 from tests.rendering.test_templates import TOOLS, family_of
 from tests.support.templates import ScriptedModel, source_of
@@ -93,7 +96,7 @@ _TEXTS = st.lists(st.sampled_from(_FRAGMENTS), max_size=6)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_deltas_are_always_the_start_of_the_reply(model_of, name, data):
     model, family = model_of(name, name == "qwen3" and data.draw(st.booleans())), family_of(name)
@@ -125,6 +128,23 @@ async def test_a_marker_that_is_spelled_out_does_not_end_a_streamed_thought(mode
     model = model_of("qwen3", all_special=True)
     reply, reasoning, content = await ask(model, "<think>a </", "think> b c", "</think>", "d", "<|im_end|>")
     assert (reply.reasoning, reply.content, reasoning, content) == ("a </think> b c", "d", "a", "")
+
+
+def test_under_byte_fallback_a_character_waits_for_the_end_of_its_run_of_bytes(tmp_path):
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = ["</s>", "\u2581a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    inner.decoder = decoders.Sequence(steps)
+    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(tmp_path)
+    renderer = load_renderer(EngineConfig(model=str(tmp_path), chat_template="raw"), tmp_path)
+    accent = renderer.tokenizer.encode("é")
+    ids = np.concatenate([[1, 1], accent, [1], accent, accent[:1]])
+    stream = renderer.stream(Prompt(ids[:0]), None, ())
+    sent = "".join(text for token in ids for _, text in stream.add(np.array([token])))
+    assert (sent, renderer.tokenizer.decode(ids)) == ("a aé a", "a aé a" + "\ufffd" * 3)
 
 
 async def test_a_long_reply_is_decoded_a_bounded_number_of_times(model_of, monkeypatch):

@@ -21,7 +21,7 @@ _ONE_CALL = "one call at a time (`parallel_tool_calls: false`, `disable_parallel
 def answer_or_call(renderer: Renderer, schema: str, tools: Tools) -> Constraint:
     """Return the constraint under which a reply is an answer in the schema, or else starts as a call does.
 
-    The rest of such a call is free, as that of a forced call is. Raises PermanentError if no grammar tells the two apart.
+    The rest of such a call is free, as that of a forced call is. Raises PermanentError if the two start alike.
     """
     if renderer.call_layout.name == LLAMA3.name:
         # These calls are bare JSON, so they are a further branch of the schema.
