@@ -1,7 +1,7 @@
 """The executor holds the config's workflows, tools and rewards, loaded: all that it takes to run one sample."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import repeat
 from typing import Any
 
@@ -25,13 +25,14 @@ from rollstream.util.loading import load, suggest
 from rollstream.wire import Experience, Sampling, Task
 from rollstream.wire.experience import peek_messages
 from rollstream.wire.leases import Lease
+from rollstream.workflows.configured_tools import ConfiguredTools
 from rollstream.workflows.context import Context
-from rollstream.workflows.tools import Toolbox
 
 BUILT_IN = {
     "chat": "rollstream.workflows.built_in:chat",
     "tools": "rollstream.workflows.built_in:tools",
     "outside": "rollstream.runners.agent_session:outside",
+    "env": "rollstream.integrations.environments.workflow:for_config",
 }
 
 
@@ -43,14 +44,13 @@ class Executor:
         specs = workflows_of(config)
         if not specs:
             raise InputError("the config lists no workflow")
-        self._adapters = {
-            name: adapt(spec, load("workflow", spec, BUILT_IN, config.base)) for name, spec in specs.items()
-        }
+        self._adapters = {name: adapt(spec, load_workflow(config, spec)) for name, spec in specs.items()}
         self._built_in = {name for name, spec in specs.items() if spec in BUILT_IN}
         self._outside_adapter = adapt("outside", outside)
-        self._tools = load_tools(config)
-        if "tools" in specs.values() and not self._tools:
-            raise InputError("the `tools` workflow needs functions under the config's `tools`")
+        self._tools = ConfiguredTools(config)
+        self.tool_schemas = self._tools.schemas
+        if "tools" in specs.values() and not self.tool_schemas:
+            raise InputError("the `tools` workflow needs functions under the config's `tools`, or `mcp_servers`")
         self._graders = Graders(config)
         self._sampling = Sampling(**config.sampling.model_dump())
         self._processor = processor_spec(config.engine)
@@ -69,7 +69,7 @@ class Executor:
         """Return what the samples of one attempt at this task share."""
         sampling = with_overrides(self._sampling, task.sampling)
         return AttemptContext(
-            models, sampling, self._tools, lease, self._sessions, task.tools, task.chat_template_kwargs
+            models, sampling, self._tools.functions, lease, self._sessions, task.tools, task.chat_template_kwargs
         )
 
     def never_mutates(self, task: Task) -> bool:
@@ -85,6 +85,8 @@ class Executor:
         await asyncio.gather(
             *(adapter.close() for adapter in self._adapters.values() if isinstance(adapter, InstancePool))
         )
+        if self._tools.servers:
+            await self._tools.servers.close()
 
     async def run(self, task: Task, ctx: Context) -> list[Experience]:
         """Run one sample: its workflow, then any inline reward, then any clean-up hook."""
@@ -102,7 +104,12 @@ class Executor:
         name, adapter = self._choose(task, ctx._attempt.lease)
         grader = self._graders.of(task)
         prompt = task.messages if name in self._built_in else list(map(dict, task.messages))
-        result = await adapter(task, ctx, task.workflow_args)
+        if servers := self._tools.servers:
+            async with servers.episode(ctx) as served:
+                ctx._tools = self._tools.functions | served
+                result = await adapter(task, ctx, task.workflow_args)
+        else:
+            result = await adapter(task, ctx, task.workflow_args)
         experiences = list(result) if isinstance(result, list | tuple) else [result]
         if not experiences or not all(map(isinstance, experiences, repeat(Experience))):
             raise PermanentError(f"workflow {name!r} returned {result!r:.80}, not an experience or a list of them")
@@ -130,15 +137,11 @@ class Executor:
         return name, self._adapters[name]
 
 
+def load_workflow(config: Config, spec: str) -> Any:
+    """Import a workflow. `env` is made from the config, which names its environments. Raises InputError."""
+    code = load("workflow", spec, BUILT_IN, config.base)
+    return code(config) if spec == "env" else code
+
+
 def _reply(experience: Experience) -> dict[str, str]:
     return {"role": "assistant", "content": experience.response}
-
-
-def load_tools(config: Config) -> dict[str, Callable[..., Any]]:
-    """Import the config's tools, and return them by the names in their schemas. Raises InputError."""
-    functions = [load("tool", spec, {}, config.base) for spec in config.tools]
-    try:
-        schemas = Toolbox(functions).schemas
-    except PermanentError as error:
-        raise InputError(f"tools: {error}") from None
-    return {schema["function"]["name"]: function for schema, function in zip(schemas, functions, strict=True)}

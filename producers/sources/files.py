@@ -10,10 +10,11 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from rollstream.config.tasks import GYM, HUB, STDIN, SourceConfig
+from rollstream.config.tasks import GYM, HUB, SEEDS, STDIN, SourceConfig
 from rollstream.errors import InputError
 from rollstream.producers.sources import arrow, json, table, text
 from rollstream.producers.sources.record import SourceRow, UnreadableError
+from rollstream.producers.sources.seeds import seed_records
 from rollstream.util.loading import load
 
 _GYM_RECORDS = "rollstream.integrations.reasoning_gym.source:records"
@@ -55,6 +56,8 @@ def source_files(source: SourceConfig, known: Collection[str]) -> Iterator[Sourc
         name = source.path.removeprefix(HUB)
         records = arrow.dataset_records(name, source.subset, source.split)
         yield SourceFile(source.path, "row", records, Path(name if Path(name).is_dir() else ""))
+    elif source.path.startswith(SEEDS):
+        yield SourceFile(source.path, "row", seed_records(source.path))
     elif source.path == STDIN:
         with io.FileIO(sys.stdin.fileno(), closefd=False) as file:
             yield _read_file("standard input", file, source, known)

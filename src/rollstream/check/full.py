@@ -20,9 +20,11 @@ from rollstream.errors import RollstreamError
 from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_selectors
 from rollstream.runners.executor import Executor
+from rollstream.util.loading import load
 
 T = TypeVar("T")
 
+_ENVIRONMENTS = "rollstream.integrations.environments.check:check_environments"
 REWARD_SECONDS = 6.0
 PROMPT_SECONDS = 2.0
 """The time after which the checks of rewards and of prompts take no more tasks into their samples."""
@@ -43,10 +45,10 @@ async def check(config: Config) -> list[Finding]:
             return None
 
     graders = attempt(partial(Graders, config, ("inline", "pipeline", "scorer")))
-    schemas = attempt(partial(tool_schemas, config))
     executor = attempt(partial(Executor, config))
-    for load in (Chain, check_selectors):
-        attempt(partial(load, config))
+    schemas = executor.tool_schemas if executor else attempt(partial(tool_schemas, config))
+    for loader in (Chain, check_selectors):
+        attempt(partial(loader, config))
     unchecked = list(_engines_elsewhere(config))
     for name, engine in config.engines.items():
         if name not in unchecked:
@@ -72,6 +74,8 @@ async def check(config: Config) -> list[Finding]:
         rewards = await check_rewards(config, graders, tasksets, REWARD_SECONDS)
     else:
         rewards = [Finding("not_checked", "reward", "reward", "it does not load")]
+    if executor and config.environment:
+        findings += await load("check", _ENVIRONMENTS, {}, config.base)(config, tasksets)
     return [*findings, *check_prompts(config, tasksets, schemas or [], PROMPT_SECONDS), *rewards]
 
 

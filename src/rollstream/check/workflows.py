@@ -8,8 +8,8 @@ from rollstream.check.task_sets import TaskSet, workflow_of
 from rollstream.check.templates import Schemas
 from rollstream.config import Config
 from rollstream.config.root import workflows_of
-from rollstream.runners.executor import BUILT_IN
-from rollstream.util.loading import load, suggest
+from rollstream.runners.executor import load_workflow
+from rollstream.util.loading import suggest
 from rollstream.wire import Task
 
 
@@ -18,7 +18,7 @@ def check_workflows(config: Config, tasksets: Sequence[TaskSet], schemas: Schema
     specs = set(workflows_of(config).values())
     signatures, tools = {spec: _signature(config, spec) for spec in specs}, _names(schemas)
     if tools and specs == {"chat"}:
-        message = "the config lists `tools`, but the `chat` workflow runs none"
+        message = f"the config lists `{'tools' if config.tools else 'mcp_servers'}`, but the `chat` workflow runs none"
         yield Finding("warning", "unused_tools", "setup", message, remedy="Set `workflow: tools`.")
 
     def fault(task: Task) -> str | None:
@@ -41,7 +41,7 @@ def check_workflows(config: Config, tasksets: Sequence[TaskSet], schemas: Schema
 
 def _signature(config: Config, spec: str) -> inspect.Signature:
     """Return the signature that a workflow is called by, which for a class is that of `run` without `self`."""
-    code = load("workflow", spec, BUILT_IN, config.base)
+    code = load_workflow(config, spec)
     if not inspect.isclass(code):
         return inspect.signature(code)
     signature = inspect.signature(code.run)  # type: ignore[attr-defined]

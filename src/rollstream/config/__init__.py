@@ -2,8 +2,10 @@
 
 from rollstream.config.cluster import ClusterConfig
 from rollstream.config.engine import EngineConfig, SamplingConfig
+from rollstream.config.environment import EnvironmentConfig
 from rollstream.config.gateway import GatewayConfig
 from rollstream.config.logs import LogsConfig
+from rollstream.config.mcp import McpServerConfig
 from rollstream.config.pipeline import PipelineConfig, Use
 from rollstream.config.read import ConfigSource, load_config
 from rollstream.config.rewards import RewardConfig, ScorersConfig
@@ -19,9 +21,11 @@ __all__ = [
     "ConfigSource",
     "DynamicTimeout",
     "EngineConfig",
+    "EnvironmentConfig",
     "EvalConfig",
     "GatewayConfig",
     "LogsConfig",
+    "McpServerConfig",
     "PipelineConfig",
     "RewardConfig",
     "RunnersConfig",

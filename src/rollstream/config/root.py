@@ -8,9 +8,11 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_
 
 from rollstream.config.cluster import ClusterConfig, fill_url
 from rollstream.config.engine import EngineConfig, SamplingConfig
+from rollstream.config.environment import EnvironmentConfig, named_environments
 from rollstream.config.gateway import GatewayConfig
 from rollstream.config.invocation import Invocation
 from rollstream.config.logs import LogsConfig
+from rollstream.config.mcp import McpServerConfig
 from rollstream.config.pipeline import PipelineConfig
 from rollstream.config.rewards import Parts, ScorersConfig, named_rewards
 from rollstream.config.scheduling import RunnersConfig, SchedulerConfig
@@ -68,12 +70,16 @@ class Config(Section):
     """How replies are sampled."""
     workflow: str | dict[str, str] = "chat"
     """A built-in, `package.module:name` or `file.py:name`; or a map of names to those, the first the default."""
+    environment: Annotated[dict[str, EnvironmentConfig], BeforeValidator(named_environments)] = {}
+    """What the [`env` workflow](environments.md) plays: one environment, or a map of names to them."""
     reward: Annotated[dict[str, Parts], BeforeValidator(named_rewards)] = {}
     """Scores what the workflow leaves unscored: one part, a list of parts to add up, or a map of names to those."""
     scorers: ScorersConfig = Field(default_factory=ScorersConfig)
     """The processes that run slow or unsafe rewards."""
     tools: list[str] = []
     """Functions, each `package.module:name` or `file.py:name`, that the `tools` workflow offers the model."""
+    mcp_servers: dict[str, McpServerConfig] = {}
+    """[MCP servers](mcp.md) by name, whose tools join those of `tools`."""
     cleanup: str | None = None
     """A function of an attempt's id, named like a tool. It runs after every attempt, also one whose runner died."""
     episode_cleanup: str | None = None
@@ -130,6 +136,18 @@ class Config(Section):
         names = {entry.partition("=")[0] for entry in self.cluster.env}
         if self.engine.devices is not None and "CUDA_VISIBLE_DEVICES" in names:
             raise ValueError("CUDA_VISIBLE_DEVICES in cluster.env would override engine.devices: keep one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _environments_are_played(self) -> Self:
+        workflows = set(workflows_of(self).values())
+        if ("env" in workflows) != bool(self.environment):
+            raise ValueError("`workflow: env` and the section `environment` go together: set both")
+        is_graded = any(one.rewards == "config" for one in self.environment.values())
+        if is_graded and not self.reward:
+            raise ValueError("`environment.rewards: config` needs a `reward`")
+        if workflows == {"env"} and self.reward and not is_graded:
+            raise ValueError("the environment gives rewards: drop `reward`, or set `environment.rewards: config`")
         return self
 
     @field_validator("name")

@@ -13,6 +13,7 @@ from rollstream.config.section import Section, base_of
 
 STDIN = "-"
 HUB = "hf:"
+SEEDS = "seeds:"
 GYM = "reasoning_gym:"
 GYM_COLUMN = "reasoning_gym"
 """The key in `task.data` under which a reasoning-gym task has all that its reward needs."""
@@ -65,7 +66,10 @@ class SourceConfig(TaskSettings):
     """A source of tasks: where its rows come from, and how they become tasks."""
 
     path: str
-    """A file, a folder, a glob, `hf:NAME` on Hugging Face, or [`reasoning_gym:NAME`](tasks.md#reasoning-gym)."""
+    """A file, a folder, a glob, `hf:NAME` on Hugging Face, or [`reasoning_gym:NAME`](tasks.md#reasoning-gym).
+
+    [`seeds:COUNT` or `seeds:FIRST-LAST`](environments.md#tasks-and-seeds) gives tasks that have only a seed.
+    """
     name: str = ""
     """The set's name in reports. By default, the file's name without its extensions."""
     n: int = Field(1, ge=1)
@@ -110,6 +114,8 @@ class SourceConfig(TaskSettings):
             raise ValueError("is empty")
         if gym := re.match(r"reasoning[-_]gym:", str(path)):
             return GYM + str(path)[gym.end() :]
+        if str(path).startswith(SEEDS):
+            return path
         if not str(path).startswith(HUB):
             return str(base_of(info) / Path(path).expanduser())
         name = str(path).removeprefix(HUB).removeprefix("//").removeprefix("datasets/")
@@ -135,6 +141,14 @@ class SourceConfig(TaskSettings):
         if self.split not in (None, "train", "test", "all"):
             raise ValueError(f"the `split` of a reasoning-gym dataset is train, test or all, not {self.split!r}")
         self.name, self.limit = self.name or self.path.removeprefix(GYM), self.limit or _GYM_TASKS
+        return self
+
+    @model_validator(mode="after")
+    def _seeds_have_no_prompt(self) -> Self:
+        if self.path.startswith(SEEDS):
+            self.name = self.name or "seeds"
+            if self.columns.prompt is None:
+                self.columns = self.columns.model_copy(update={"prompt": False})
         return self
 
     @model_validator(mode="after")
