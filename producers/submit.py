@@ -30,7 +30,7 @@ def check_start(reader: TaskReader) -> Iterator[bytes]:
 
     A file of usual size is validated whole. Of a larger one, only as much is read as takes a moment.
     """
-    payloads, start, size = (payload for _, payload in reader.encoded()), [], 0
+    payloads, start, size = (payload for _, payload in reader.encoded()), list[bytes](), 0
     deadline = math.inf
     for payload in islice(payloads, _CHECKED_ROWS):
         if not start and reader.source.path.startswith(GYM):
