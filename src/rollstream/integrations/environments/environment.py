@@ -71,7 +71,8 @@ class Environment:
         parts: observations.Parts | None
         if self._to_content:
             content = await session.call(self._to_content, transition.observation)
-            if (parts := await session.call(observations.as_parts, content)) is None:
+            parts = await session.call(observations.as_parts, content)
+            if parts is None:
                 raise PermanentError(f"`environment.observation` returned {content!r:.80}, not text or images")
             return parts
         names = self.settings.observation
