@@ -68,10 +68,9 @@ class Environment:
 
     async def show(self, session: GymSession, transition: Transition) -> observations.Parts:
         """Return what the model is shown of an observation. This runs off the event loop, since it encodes images."""
-        parts: observations.Parts | None
         if self._to_content:
             content = await session.call(self._to_content, transition.observation)
-            parts = await session.call(observations.as_parts, content)
+            parts: observations.Parts | None = await session.call(observations.as_parts, content)
             if parts is None:
                 raise PermanentError(f"`environment.observation` returned {content!r:.80}, not text or images")
             return parts
