@@ -29,7 +29,7 @@ def quote_stderr(stderr: str) -> str:
     return f"; its standard error ends with:\n{text[-_QUOTED_CHARACTERS:]}" if (text := stderr.strip()) else ""
 
 
-class OutputTail:
+class OutputPipe:
     """A pipe for a child's output, which the running event loop reads, and of which only the end is kept."""
 
     def __init__(self, limit: int) -> None:

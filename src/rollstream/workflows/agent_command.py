@@ -13,7 +13,7 @@ from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError, RollstreamError
 from rollstream.util.aio import race
-from rollstream.util.commands import OutputTail, guarded, quote_stderr, search_path
+from rollstream.util.commands import OutputPipe, guarded, quote_stderr, search_path
 from rollstream.wire import Experience
 from rollstream.workflows.agent_endpoint import AgentEndpoint
 
@@ -80,7 +80,7 @@ async def run_agent(
         access = await stack.enter_async_context(endpoint.serving())
         words = _checked_words(command(dict(access)) if callable(command) else command)
         variables = _environment(env(dict(access)) if callable(env) else env, access)
-        stdout, stderr = (stack.enter_context(closing(OutputTail(_OUTPUT_BYTES))) for _ in range(2))
+        stdout, stderr = (stack.enter_context(closing(OutputPipe(_OUTPUT_BYTES))) for _ in range(2))
         process = await _start(words, cwd, variables, stdin, stdout, stderr)
         try:
             await race(process.wait(), endpoint.failed.wait())
@@ -107,8 +107,8 @@ async def _start(
     cwd: str | os.PathLike[str] | None,
     env: dict[str, str],
     stdin: str,
-    stdout: OutputTail,
-    stderr: OutputTail,
+    stdout: OutputPipe,
+    stderr: OutputPipe,
 ) -> asyncio.subprocess.Process:
     # A file, unlike a pipe, takes any amount whether or not the agent reads it.
     with tempfile.TemporaryFile() as given:
@@ -129,7 +129,7 @@ def _checked_words(command: Words) -> list[str]:
     is_list = isinstance(command, list | tuple) and all(isinstance(word, str | os.PathLike) for word in command)
     if not is_list or not command:
         raise PermanentError(f"run_agent takes a list of strings, the program and its arguments, not {command!r:.80}")
-    return list(map(os.fspath, command))
+    return [os.fspath(word) for word in command]
 
 
 def _environment(env: Variables, access: dict[str, str]) -> dict[str, str]:

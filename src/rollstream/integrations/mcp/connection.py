@@ -48,11 +48,10 @@ class McpConnection:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    async def is_usable(self) -> bool:
-        """Return whether the session has not ended, once any doubt about that has been settled."""
+    async def wait_for_ping(self) -> None:
+        """Wait for the ping that follows a failed or cancelled call, which ends the session if it gets no answer."""
         if self._probe:
             await asyncio.wait([self._probe])
-        return not self.has_ended
 
     async def opened(self) -> None:
         """Wait until the server has listed its tools. Raises RollstreamError if it never does."""

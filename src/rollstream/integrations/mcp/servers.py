@@ -93,7 +93,7 @@ class _McpServer:
     async def shared_connection(self) -> McpConnection:
         """Return the runner's one connection, which is opened anew if it has ended."""
         if self._shared:
-            await self._shared.is_usable()
+            await self._shared.wait_for_ping()
         if not self._shared or self._shared.has_ended:
             self._shared = self.connect()
         return self._shared

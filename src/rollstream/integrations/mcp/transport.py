@@ -9,7 +9,7 @@ from typing import Any
 
 from rollstream.config.mcp import REFERENCE, McpServerConfig
 from rollstream.errors import InputError, RollstreamError
-from rollstream.util.commands import OutputTail, guarded, quote_stderr, search_path
+from rollstream.util.commands import OutputPipe, guarded, quote_stderr, search_path
 
 try:
     from mcp import StdioServerParameters, stdio_client
@@ -50,7 +50,7 @@ class McpTransport:
                     f"mcp_servers.{self.name}: the environment variable {variable} is not set "
                     "(for runners on other nodes, list it in `cluster.env`)"
                 )
-            self._secrets.add(os.environ[variable])
+            self._secrets.add(os.environ[variable].strip())
         return REFERENCE.sub(lambda match: os.environ[match[1]], text)
 
     def without_secrets(self, text: str) -> str:
@@ -70,7 +70,7 @@ class McpTransport:
             return incoming, outgoing, str
         if not self._cwd.is_dir():
             raise RollstreamError(f"its `cwd` {self._cwd} is not a folder")
-        stack.callback((stderr := OutputTail(_STDERR_BYTES)).close)
+        stack.callback((stderr := OutputPipe(_STDERR_BYTES)).close)
         program, *args = guarded(self._command)
         env = {"PATH": search_path()} | self._env
         parameters = StdioServerParameters(command=program, args=args, env=env, cwd=self._cwd)
