@@ -145,6 +145,22 @@ def _with_recorded_replies(
             given, (content, reasoning) = dict(messages[index]), _as_sent(turn, template)
             sent = {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": content}
             same_thought = (given.pop("reasoning_content", "") or reasoning).strip() == reasoning.strip()
-            if same_thought and same_message(sent, given) and all(map(same_message, history, restored)):
+            is_copy = same_message(sent, given) or same_message(*(_with_defaults(m, turn.tools) for m in (sent, given)))
+            if same_thought and is_copy and all(map(same_message, history, restored)):
                 restored[index] = reply
     return restored
+
+
+def _with_defaults(message: Message, tools: Tools) -> Message:
+    """Return a message whose calls have their tools' default arguments, which some agents add to their copy."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools or ()}
+
+    def filled(call: Message) -> Message:
+        called = call["function"]
+        schema = schemas.get(called["name"])
+        if not isinstance(schema, dict) or not isinstance(properties := schema.get("properties"), dict):
+            return call
+        defaults = {name: p["default"] for name, p in properties.items() if isinstance(p, dict) and "default" in p}
+        return call | {"function": called | {"arguments": defaults | called["arguments"]}}
+
+    return message | {"tool_calls": list(map(filled, message.get("tool_calls", ())))}
