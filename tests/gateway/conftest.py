@@ -77,3 +77,20 @@ async def gateway(rig):
         yield start
         for agent in agents:
             await agent.close()
+
+
+@pytest.fixture
+async def messages_client():
+    """Return a function that makes Anthropic's client for a sample. It validates each reply and event."""
+    import anthropic
+
+    clients = []
+
+    def client(sample):
+        options = {"base_url": sample["anthropic_base_url"], "api_key": "unused", "_strict_response_validation": True}
+        clients.append(anthropic.AsyncAnthropic(**options))
+        return clients[-1]
+
+    yield client
+    for each in clients:
+        await each.close()

@@ -97,7 +97,7 @@ class ResponsesExchange(BlockExchange):
         yield self._event("output_item.done", output_index=index, item=self._text_item(part, text, is_cut))
 
     def _response(self, status: str, **fields: Any) -> Json:
-        empty = {"output": [], "error": None, "incomplete_details": None, "usage": None}
+        empty: Json = {"output": [], "error": None, "incomplete_details": None, "usage": None}
         return {"id": ID_PREFIX + self._id, "status": status} | self._head | empty | fields
 
     def _text_item(self, part: Part, text: str, is_cut: bool) -> Json:
