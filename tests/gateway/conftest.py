@@ -31,7 +31,7 @@ class Agent:
         async with self.http.post(url if "://" in url else self.url + url, json=body, **options) as response:
             answer = await response.json()
         assert response.status == expect, answer
-        return answer.get("error", answer)
+        return answer.get("error") or answer
 
     async def open(self, group=None, **options):
         return await self.post("/samples", {"group": group}, **options)

@@ -74,3 +74,24 @@ async def test_a_rewarded_sample_keeps_its_turns_when_its_attempt_then_fails(gat
     (group,) = await agent.groups()
     assert [one.reward for one in group.experiences] == [0.5]
     assert_exact(group.experiences, served)
+
+
+async def test_a_reply_is_continued_by_its_id_after_crashes_and_only_in_its_own_sample(gateway, monkeypatch):
+    served, agent = script(monkeypatch, lambda _: "hello"), await gateway()
+    sample, other = await agent.open(ONE), await agent.open({"id": "other"})
+    request = {"model": "any", "instructions": "Be brief.", "input": "a"}
+    request["previous_response_id"] = (await agent.post(sample["base_url"] + "/responses", request))["id"]
+    counted = {"model": "any", "messages": [{"role": "user", "content": "c" * 100_000}]}
+    assert (await agent.post(sample["base_url"] + "/messages/count_tokens", counted))["input_tokens"] > 100_000
+    await kill_runners(agent.rig)
+    await agent.rig.kill_service("gateway")
+    await agent.start_gateway()
+
+    await agent.post(sample["base_url"] + "/responses", request)
+    foreign = await agent.post(other["base_url"] + "/responses", request, 400)
+    assert foreign["code"] == "previous_response_not_found"
+    assert "3 rewards for 2 turns" in (await agent.reward(sample, [0, 0, 1], expect=400))["message"]
+    await agent.reward(sample, 1)
+    (experience,) = (await agent.groups())[0].experiences
+    assert experience.finish_reason == "stop"
+    assert_exact([experience], served)

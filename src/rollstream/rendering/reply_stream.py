@@ -118,7 +118,9 @@ class ReplyStream:
         text, after_thought = self._before_stop()[start:], self._part is not None
         if not (found := self._layout.next_body(text, self._tools, after_thought)):
             return False
-        part, offset = ("content", 0) if self._thought_in_content else found
+        part, offset = found
+        if self._thought_in_content:
+            part, offset = "content", 0
         if part == "reasoning" and after_thought:
             return False
         strips = part == "reasoning" or after_thought

@@ -2,20 +2,20 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from functools import cached_property
 from typing import Any
 
 from rollstream.config.root import POLICY
 from rollstream.episodes.completions import complete
-from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Recorder
 from rollstream.errors import PermanentError
 from rollstream.protocols.calls import ModelCall, ModelReply, OnDelta, Refusal
 from rollstream.protocols.routes import MODELS, ROUTES, api_of, model_list
 from rollstream.protocols.serving import error_response, json_response, respond
 from rollstream.util.bridge import Bridge, running_loop
-from rollstream.wire import Experience, Sampling
+from rollstream.wire import Sampling
+from rollstream.workflows.agent_turns import AgentTurns
 
 try:
     import openai
@@ -66,7 +66,7 @@ class _EventBytes(_http.SyncByteStream, _http.AsyncByteStream):  # type: ignore[
             await self._rest.aclose()
 
 
-class Recording:
+class Recording(AgentTurns):
     """The official OpenAI clients, answered inside the runner by the model that is being trained.
 
     `Context.openai` returns one. The clients serve chat completions and Responses, have no timeout and never retry.
@@ -74,6 +74,7 @@ class Recording:
 
     def __init__(self, recorder: Recorder, sampling: Sampling, bridge: Bridge) -> None:
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
+        self._turns, self._metrics = recorder.turns, {}
 
     @cached_property
     def client(self) -> openai.OpenAI:
@@ -91,25 +92,6 @@ class Recording:
         """The client for async code."""
         transport = _http.MockTransport(lambda request: self._bridge.call(self._respond(request)))
         return openai.AsyncOpenAI(http_client=_http.AsyncClient(transport=transport), **_OPTIONS)
-
-    def experiences(
-        self,
-        reward: Reward = None,
-        *,
-        per_turn: bool = False,
-        metrics: Mapping[str, float] = {},
-        info: Mapping[str, Any] = {},
-    ) -> list[Experience]:
-        """Return all that both clients sampled as trainable sequences, as `Chat.experiences` does.
-
-        Args:
-            reward: One reward for all the experiences, or a list with one for each reply. By default, the config's
-                `reward` scores the last reply and all get that score.
-            per_turn: Whether to make one experience for each reply.
-            metrics: Numbers to report, as the last experience's `metrics`.
-            info: Other values to keep, as each experience's `info`.
-        """
-        return experiences(self._recorder.turns, reward, per_turn, metrics, info)
 
     async def _respond(self, http: Any) -> Any:
         await asyncio.sleep(0)  # Yield, so that the deadline can cancel an agent that retries a refusal for ever.

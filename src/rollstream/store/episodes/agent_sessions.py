@@ -147,7 +147,7 @@ class AgentSessions:
         code, *reply = await self.client.run("episodes/call", args, request)
         if code != b"ok":
             raise SampleGoneError(code)
-        return reply
+        return list(reply)
 
     async def finish(self, sample_id: str, verdict: bytes, *, rewarded: bool, turns: int | None) -> tuple[str, int]:
         """Store an agent's verdict. Returns a code, and for the code `turns` the session's number of turns.
