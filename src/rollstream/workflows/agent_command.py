@@ -9,13 +9,12 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from rollstream.episodes.experiences import Reward, experiences
 from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError, RollstreamError
 from rollstream.util.aio import race
 from rollstream.util.commands import OutputPipe, guarded, quote_stderr, search_path
-from rollstream.wire import Experience
 from rollstream.workflows.agent_endpoint import AgentEndpoint
+from rollstream.workflows.agent_turns import AgentTurns
 
 Words = Sequence[str | os.PathLike[str]]
 Variables = Mapping[str, str | os.PathLike[str]]
@@ -28,7 +27,7 @@ _DEFAULTS = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
 
 
 @dataclass
-class AgentResult:
+class AgentResult(AgentTurns):
     """A command-line agent that has ended, which `Context.run_agent` returns."""
 
     returncode: int
@@ -41,24 +40,6 @@ class AgentResult:
     """Whether `stdout` lacks its beginning."""
     _turns: Sequence[Turn] = field(repr=False)
     _metrics: dict[str, float] = field(repr=False)
-
-    def experiences(
-        self,
-        reward: Reward = None,
-        *,
-        per_turn: bool = False,
-        metrics: Mapping[str, float] = {},
-        info: Mapping[str, Any] = {},
-    ) -> list[Experience]:
-        """Return the agent's turns as trainable sequences.
-
-        Args:
-            reward: As for `Chat.experiences`, in the order in which the replies ended.
-            per_turn: Whether each reply is an experience of its own.
-            metrics: Numbers to report beside `refused_calls`, the count of requests that got an error.
-            info: Further values for each experience's `info`.
-        """
-        return experiences(self._turns, reward, per_turn, self._metrics | dict(metrics), info)
 
     if TYPE_CHECKING:  # This lets `run_agent()` type-check both with and without `await`.
 
