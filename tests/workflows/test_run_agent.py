@@ -21,7 +21,7 @@ from tests.support.scripted import assert_exact, call_then_answer, script, user_
 from tests.support.waiting import eventually, until
 
 WORKFLOWS = """
-import asyncio, os, pathlib, sys
+import asyncio, contextlib, os, pathlib, sys
 
 HERE, RESULTS = pathlib.Path(__file__).parent, []
 COMMAND = [sys.executable, "-S", HERE / "agent.py"]
@@ -39,6 +39,13 @@ def blocking(task, ctx):
 
 async def copying(task, ctx):
     await ctx.run_agent(COMMAND, env=os.environ | {"A": "b"})
+
+async def in_process(task, ctx):
+    recording = ctx.openai()
+    for text in ("Hello", "Again"):
+        with contextlib.suppress(Exception):
+            await recording.async_client.responses.create(model="any", input=text)
+    return recording.experiences(0.0)
 
 async def in_step(task, ctx):
     await ctx.step(ctx.run_agent, COMMAND)
@@ -83,7 +90,7 @@ class Agents:
 
 @pytest.fixture
 async def agents(rig, tmp_path, quick_journals):
-    workflows = {name: f"user.py:{name}" for name in ("flow", "blocking", "copying", "in_step")}
+    workflows = {name: f"user.py:{name}" for name in ("flow", "blocking", "copying", "in_process", "in_step")}
     user_file(tmp_path, WORKFLOWS)
     settings = {"runners": {"count": 1}, "scheduler": {"retries": 0}, "sampling": {"max_tokens": 200}}
     return Agents(await rig(workflow=workflows, **settings), tmp_path)
@@ -153,7 +160,8 @@ async def test_an_engines_failure_is_not_hidden_by_an_agent_that_goes_on(agents,
         return "hi"
 
     script(monkeypatch, reply_to)
-    assert "the engine broke" in await agents.failure("ask('Hello'); ask('Again')")
+    for workflow in ("flow", "in_process"):
+        assert "the engine broke" in await agents.failure("ask('Hello'); ask('Again')", workflow)
 
 
 async def test_a_retry_gets_the_recorded_reply_and_an_abandoned_call_is_not_trained_on(agents, monkeypatch, tmp_path):

@@ -9,11 +9,11 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from rollstream.episodes.recorder import Turn
 from rollstream.errors import PermanentError, RollstreamError
 from rollstream.util.aio import race
 from rollstream.util.commands import OutputPipe, guarded, quote_stderr, search_path
 from rollstream.workflows.agent_endpoint import AgentEndpoint
+from rollstream.workflows.agent_model import AgentModel
 from rollstream.workflows.agent_turns import AgentTurns
 
 Words = Sequence[str | os.PathLike[str]]
@@ -38,7 +38,7 @@ class AgentResult(AgentTurns):
     """The last MiB of its standard error."""
     truncated: bool
     """Whether `stdout` lacks its beginning."""
-    _turns: Sequence[Turn] = field(repr=False)
+    _model: AgentModel = field(repr=False)
     _metrics: dict[str, float] = field(repr=False)
 
     if TYPE_CHECKING:  # This lets `run_agent()` type-check both with and without `await`.
@@ -47,7 +47,7 @@ class AgentResult(AgentTurns):
 
 
 async def run_agent(
-    endpoint: AgentEndpoint,
+    model: AgentModel,
     command: Words | Callable[[dict[str, str]], Words],
     cwd: str | os.PathLike[str] | None,
     env: Variables | Callable[[dict[str, str]], Variables],
@@ -57,6 +57,7 @@ async def run_agent(
     """Run the command to its end. `Context.run_agent` describes the arguments."""
     if cwd is not None and not os.path.isdir(cwd):
         raise PermanentError(f"run_agent's `cwd` {cwd} is not a folder")
+    endpoint = AgentEndpoint(model)
     async with AsyncExitStack() as stack:
         access = await stack.enter_async_context(endpoint.serving())
         words = _checked_words(command(dict(access)) if callable(command) else command)
@@ -64,14 +65,14 @@ async def run_agent(
         stdout, stderr = (stack.enter_context(closing(OutputPipe(_OUTPUT_BYTES))) for _ in range(2))
         process = await _start(words, cwd, variables, stdin, stdout, stderr)
         try:
-            await race(process.wait(), endpoint.failed.wait())
+            await race(process.wait(), model.failed.wait())
         finally:
             with suppress(ProcessLookupError):
                 process.terminate()
             status = await process.wait()
-    if endpoint.failure:
-        raise endpoint.failure
-    turns = endpoint.recorder.turns
+    if model.failure:
+        raise model.failure
+    turns = model.recorder.turns
     if not turns or (check and status):
         message = f"the agent {words[0]!r} exited with status {status}"
         if endpoint.last_refusal:
@@ -80,7 +81,7 @@ async def run_agent(
             message += " and never called the model: it must use OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
         raise RollstreamError((message + quote_stderr(stderr.text())).replace(access["OPENAI_API_KEY"], "***"))
     metrics = {"refused_calls": float(endpoint.refused_calls)}
-    return AgentResult(status, stdout.text(), stderr.text(), stdout.is_cut, turns, metrics)
+    return AgentResult(status, stdout.text(), stderr.text(), stdout.is_cut, model, metrics)
 
 
 async def _start(

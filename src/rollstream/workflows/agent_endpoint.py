@@ -1,57 +1,29 @@
 """The private HTTP endpoint at which one run of a command-line agent reaches its sample's model."""
 
-import asyncio
 import hashlib
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 
 from rollstream.config.root import POLICY
-from rollstream.engines.protocol import Completion, Request
-from rollstream.episodes.completions import complete
-from rollstream.episodes.recorder import OnTokens, PolicySampler, Recorder
-from rollstream.errors import ContextFullError, describe
+from rollstream.errors import describe
 from rollstream.protocols.calls import Answerer, ModelCall, ModelReply, OnDelta, Refusal
 from rollstream.protocols.server import api_routes, application, is_retry, require_key
-from rollstream.rendering.conversation import Conversation, Prompt
-from rollstream.rendering.renderer import Renderer
-from rollstream.wire import Sampling
+from rollstream.workflows.agent_model import AgentModel
 
 
 class AgentEndpoint:
-    """Serves every API on loopback, and keeps what the agent may not report: refusals, and the engine's failure.
+    """Serves every API on loopback, and keeps the refusals, which the agent may not report."""
 
-    It is its own recorder's `PolicySampler`, since `complete` would turn some errors of the engine into refusals.
-    """
-
-    def __init__(self, policy: PolicySampler, sampling: Sampling, template_kwargs: Mapping[str, Any]) -> None:
-        self._policy, self._sampling = policy, sampling
-        self.recorder = Recorder(self, template_kwargs)
-        self.failure: Exception | None = None
-        self.failed = asyncio.Event()
+    def __init__(self, model: AgentModel) -> None:
+        self._model = model
         self.refused_calls = 0
         self.last_refusal = ""
         self._replies: dict[bytes, ModelReply | Refusal] = {}
         """The answer to the latest call with each digest, for a client that gave up on it just as it was sent."""
-
-    @property
-    def renderer(self) -> Renderer:
-        return self._policy.renderer
-
-    def first_prompt(self, conversation: Conversation) -> Prompt:
-        return self._policy.first_prompt(conversation)
-
-    async def sample(self, request: Request, on_tokens: OnTokens | None = None) -> Completion:
-        try:
-            return await self._policy.sample(request, on_tokens)
-        except Exception as error:
-            if not isinstance(error, ContextFullError):
-                self._fail(error)
-            raise
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[dict[str, str]]:
@@ -85,9 +57,8 @@ class AgentEndpoint:
             elif digest in self._replies:
                 return self._replies[digest]
             try:
-                reply = self._replies[digest] = (await complete(call, self.recorder, self._sampling, on_delta))[0]
+                reply = self._replies[digest] = await self._model.answer(call, on_delta)
             except Exception as error:
-                self._fail(error)
                 return Refusal(500, "unavailable", describe(error))
             return reply
 
@@ -98,7 +69,3 @@ class AgentEndpoint:
             self.refused_calls += 1
             body = response.body.decode(errors="replace") if isinstance(response.body, bytes) else ""
             self.last_refusal = f"{request.path:.100} with {response.status} {body:.600}"
-
-    def _fail(self, error: Exception) -> None:
-        self.failure = self.failure or error
-        self.failed.set()

@@ -1,17 +1,17 @@
 """What `Context.openai` and `Context.run_agent` both return: the turns of an agent that is not a `Chat`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from rollstream.episodes.experiences import Reward, experiences
-from rollstream.episodes.recorder import Turn
 from rollstream.wire import Experience
+from rollstream.workflows.agent_model import AgentModel
 
 
 class AgentTurns:
     """The turns that an agent has sampled through an API."""
 
-    _turns: Sequence[Turn]
+    _model: AgentModel
     _metrics: Mapping[str, float]
 
     def experiences(
@@ -30,5 +30,10 @@ class AgentTurns:
             per_turn: Whether to make one experience for each reply.
             metrics: Numbers to report, as the last experience's `metrics`.
             info: Other values to keep, as each experience's `info`.
+
+        Raises:
+            RollstreamError: The engine failed in one of the agent's calls, whatever the agent made of that.
         """
-        return experiences(self._turns, reward, per_turn, {**self._metrics, **metrics}, info)
+        if self._model.failure:
+            raise self._model.failure
+        return experiences(self._model.recorder.turns, reward, per_turn, {**self._metrics, **metrics}, info)

@@ -12,6 +12,7 @@ from rollstream.episodes.recorder import Recorder
 from rollstream.episodes.sampler import AttemptContext, Deadline, Sampler
 from rollstream.errors import PermanentError
 from rollstream.wire import Message
+from rollstream.workflows.agent_model import AgentModel
 from rollstream.workflows.chat import Chat
 from rollstream.workflows.tools import Tool, Toolbox
 
@@ -139,14 +140,15 @@ class Context:
         """
         # aiohttp is imported only by a runner that needs it.
         from rollstream.workflows.agent_command import run_agent
-        from rollstream.workflows.agent_endpoint import AgentEndpoint
 
-        endpoint = AgentEndpoint(self._sampler, self._attempt.sampling, self._attempt.template_kwargs)
-        result: AgentResult = self._bridge.call(run_agent(endpoint, command, cwd, env or {}, input, check))
+        result: AgentResult = self._bridge.call(run_agent(self._agent_model(), command, cwd, env or {}, input, check))
         return result
 
     def openai(self) -> "Recording":
         """Return OpenAI clients that record what they sample, for agent code. This needs the `openai` extra."""
         from rollstream.workflows.openai_client import Recording
 
-        return Recording(Recorder(self._sampler, self._attempt.template_kwargs), self._attempt.sampling, self._bridge)
+        return Recording(self._agent_model(), self._bridge)
+
+    def _agent_model(self) -> AgentModel:
+        return AgentModel(self._sampler, self._attempt.sampling, self._attempt.template_kwargs)

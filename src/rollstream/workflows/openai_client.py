@@ -7,14 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from rollstream.config.root import POLICY
-from rollstream.episodes.completions import complete
-from rollstream.episodes.recorder import Recorder
 from rollstream.errors import PermanentError
-from rollstream.protocols.calls import ModelCall, ModelReply, OnDelta, Refusal
+from rollstream.protocols.calls import Refusal
 from rollstream.protocols.routes import MODELS, ROUTES, api_of, model_list
 from rollstream.protocols.serving import error_response, json_response, respond
 from rollstream.util.bridge import Bridge, running_loop
-from rollstream.wire import Sampling
+from rollstream.workflows.agent_model import AgentModel
 from rollstream.workflows.agent_turns import AgentTurns
 
 try:
@@ -72,9 +70,8 @@ class Recording(AgentTurns):
     `Context.openai` returns one. The clients serve chat completions and Responses, have no timeout and never retry.
     """
 
-    def __init__(self, recorder: Recorder, sampling: Sampling, bridge: Bridge) -> None:
-        self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
-        self._turns, self._metrics = recorder.turns, {}
+    def __init__(self, model: AgentModel, bridge: Bridge) -> None:
+        self._model, self._bridge, self._metrics = model, bridge, {}
 
     @cached_property
     def client(self) -> openai.OpenAI:
@@ -99,7 +96,7 @@ class Recording(AgentTurns):
         if path == MODELS:
             response = json_response(model_list(POLICY))
         elif http.method == "POST" and path in ROUTES:
-            response = await respond(ROUTES[path], http.content, self._answer)
+            response = await respond(ROUTES[path], http.content, self._model.answer)
         else:
             why = f"{http.method} {path} is not served, only POST to {', '.join(ROUTES)}"
             response = error_response(api_of(path), Refusal(404, "not_found", why))
@@ -107,6 +104,3 @@ class Recording(AgentTurns):
             return _http.Response(response.status, headers=response.headers, content=response.body)
         stream = _EventBytes(await anext(response.events), response.events, self._bridge)
         return _http.Response(response.status, headers=response.headers, stream=stream)
-
-    async def _answer(self, call: ModelCall, on_delta: OnDelta | None) -> ModelReply | Refusal:
-        return (await complete(call, self._recorder, self._sampling, on_delta))[0]
