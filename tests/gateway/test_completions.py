@@ -15,6 +15,7 @@ from rollstream.episodes.completions import complete
 from rollstream.episodes.experiences import experiences
 from rollstream.episodes.recorder import Recorder
 from rollstream.errors import PermanentError
+from rollstream.protocols import openai_chat
 from rollstream.protocols.calls import Delta, ModelCall, Refusal
 from rollstream.rendering.conversation import Prompt
 from rollstream.rendering.renderer import load_renderer
@@ -89,9 +90,10 @@ async def test_a_thought_and_an_answer_come_before_the_reply_ends(model_of, name
     assert reply.reasoning_tokens == len(model.tokenizer.encode(written))
 
 
-# Replies are built from these, and from the family's own call. No thought follows the start of the answer.
+# Replies are built from these, and from the family's own call and the markers of its thought and its answer.
 _FRAGMENTS = ["a", "hello", " ", "\n", "\n\n", "é", "😀", "<", "<|", "{", "[", '"', "ST", "OP", "<s>", "s>", "\ufdd0"]
 _FRAGMENTS += ["<tool_call>", "</tool_call>", "<tool", "CALL", '{"name": "scale", "parameters": {}}', "to="]
+_FRAGMENTS += ["OPEN", "CLOSE", "ANSWER"] * 2
 _TEXTS = st.lists(st.sampled_from(_FRAGMENTS), max_size=6)
 
 
@@ -100,14 +102,16 @@ _TEXTS = st.lists(st.sampled_from(_FRAGMENTS), max_size=6)
 @given(data=st.data())
 def test_deltas_are_always_the_start_of_the_reply(model_of, name, data):
     model, family = model_of(name, name == "qwen3" and data.draw(st.booleans())), family_of(name)
-    pieces = []
+    opening, _, closing = family.thought.partition("THOUGHT")
+    own = {"CALL": calls_of(family, "2"), "OPEN": opening, "CLOSE": closing}
+    own["ANSWER"], pieces = family.answer.partition("ANSWER")[0], []
     for form in (
         (thought_of(model, family, "@") if data.draw(st.booleans()) else ""),
-        family.answer.replace("ANSWER", "@"),
+        family.answer.replace("ANSWER", "@") if data.draw(st.integers(0, 3)) else "@",
     ):
         if form:
             before, _, after = form.partition("@")
-            pieces += [before, *(calls_of(family, "2") if f == "CALL" else f for f in data.draw(_TEXTS)), after]
+            pieces += [before, *(own.get(fragment, fragment) for fragment in data.draw(_TEXTS)), after]
     ids = np.concatenate([model.tokenizer.encode(piece) for piece in [*pieces, family.answer_end]])
     length = min(len(ids), data.draw(st.integers(1, 3 * len(ids))))
     model.chunk_sizes = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=4)) * len(ids)
@@ -122,6 +126,36 @@ def test_deltas_are_always_the_start_of_the_reply(model_of, name, data):
     reply, reasoning, content = asyncio.run(ask(model, ids[:length], reason=reason, **fields))
     assert reply.content.startswith(content) and reply.reasoning.startswith(reasoning)
     assert not content or reasoning == reply.reasoning
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "streamed", "whole"),
+    [
+        ("qwen3", "6.</think>5", ("", "6.</think>5"), ("6.", "5")),
+        ("qwen3", "<think>a</think>b<think>CALL</think>d", ("a", "b<think>CALL</think>d"), ("a\n\nCALL", "bd")),
+        ("gptoss", "<|channel|>final<|message|>a<|end|><|channel|>analysis<|message|>b", ("", "a\n\nb"), ("b", "a")),
+        ("gptoss", "So, <|channel|>final<|message|>a", ("", "So, \n\na"), ("", "a")),
+    ],
+)
+async def test_a_thought_after_the_start_of_a_streamed_answer_is_content(model_of, name, written, streamed, whole):
+    model, call = model_of(name), calls_of(family_of(name), "2")
+    reply, _, sent = await ask(model, written.replace("CALL", call), reason="length", tools=TOOLS)
+    model.will_say(written.replace("CALL", call), reason="length")
+    unstreamed, _ = await complete(ModelCall(messages=[QUESTION], tools=TOOLS), model.recorder, Sampling())
+    for each, parts in (reply, streamed), (unstreamed, whole):
+        assert [each.reasoning, each.content, *each.calls] == [part.replace("CALL", call) for part in parts]
+    assert sent and reply.content.startswith(sent)
+
+
+async def test_other_servers_switches_for_thinking_reach_a_template_that_reads_them(model_of):
+    for name, fields, shown in (
+        ("qwen3", {"thinking": {"type": "disabled"}}, "</think>"),
+        ("qwen3", {"reasoning": {"enabled": False}}, "</think>"),
+        ("gptoss", {"reasoning": {"effort": "low"}}, "Reasoning: low"),
+    ):
+        model, call = model_of(name), openai_chat.API.read(json.dumps({"messages": [QUESTION]} | fields).encode()).call
+        await ask(model, "9", reason="length", template_hints=call.template_hints)
+        assert shown in model.prompt
 
 
 async def test_a_marker_that_is_spelled_out_does_not_end_a_streamed_thought(model_of):
@@ -191,6 +225,10 @@ async def test_one_call_at_a_time_is_honoured_or_refused_by_name(model_of, name)
     reply, *_ = await ask(model, thought + written, family.call_end, tools=TOOLS, parallel_calls=False)
     if name in ("deepseekv3", "muse_glimmer", "inkling"):
         assert "parallel_tool_calls" in reply.message and not model.recorder.turns
+        reply, *_ = await ask(
+            model, thought + calls_of(family, "2"), family.call_end, tools=TOOLS, parallel_calls=False
+        )
+        assert len(reply.calls) == 1
         return
     (call,) = reply.calls
     result = {"role": "tool", "tool_call_id": call.id, "content": "4"}

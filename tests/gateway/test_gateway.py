@@ -293,7 +293,7 @@ async def test_bad_requests_are_named_and_leave_the_sample_usable(gateway, serve
         (chat, {"messages": QUESTION, "n": 2}, 400, "n must be 1"),
         (chat, {"messages": QUESTION, "functions": [{"name": "add"}]}, 400, "use `tools`"),
         (chat, {"messages": QUESTION, "structured_outputs": {"choice": ["a"]}}, 400, "use `response_format`"),
-        (chat, {"messages": QUESTION, "logit_bias": {"5": 100}}, 400, "`logit_bias` is not supported"),
+        (chat, {"messages": QUESTION, "tool_choice": "required"}, 400, "not among the tools"),
         (chat, {"messages": QUESTION, "modalities": ["text", "audio"]}, 400, "`modalities`"),
         (chat, {"messages": QUESTION, "web_search_options": {}}, 400, "`web_search_options`"),
         (chat, {"messages": QUESTION, "skip_special_tokens": False}, 400, "`skip_special_tokens`"),
@@ -304,7 +304,9 @@ async def test_bad_requests_are_named_and_leave_the_sample_usable(gateway, serve
         (reward, {}, 400, "give a `reward`"),
     ]:
         assert said in (await agent.post(url, body, status))["message"]
-    await agent.say(sample, "a", logit_bias={}, logprobs=False, audio=None, modalities=["text"], best_of=1)
+    overridden = {"logit_bias": {"5": 100}, "stop_token_ids": [5], "min_tokens": 1, "logprobs": True, "top_logprobs": 2}
+    hints = {"verbosity": "low", "thinking": {"type": "disabled"}, "reasoning": {"effort": "low"}}
+    await agent.say(sample, "a", audio=None, modalities=["text"], **overridden, **hints)
     assert "2 rewards for 1 turns" in (await agent.reward(sample, [1, 2], expect=400))["message"]
     await agent.reward(sample, [1])
     assert len(await agent.groups()) == (await agent.rig.store.ledger()).submitted == 1

@@ -4,10 +4,12 @@ import asyncio
 import json
 
 import numpy as np
-import openai
 import pytest
 
 from rollstream.engines.sim import SimEngine
+from rollstream.protocols import openai_chat
+from rollstream.protocols.calls import Delta, ModelReply, ReplyStart
+from rollstream.protocols.serving import respond
 from rollstream.store.episodes.agent_sessions import AgentSessions, digest
 from rollstream.store.keys import Key
 from rollstream.wire.tokens import Tokens
@@ -110,15 +112,29 @@ async def test_a_retry_after_the_gateways_death_gets_the_whole_reply_under_the_s
     assert await trained_text(agent, sample) == "one two" + END
 
 
-async def test_a_stream_fails_if_the_whole_reply_contradicts_it(gateway, chunks, monkeypatch):
+async def test_a_stream_that_closes_a_thought_it_never_opened_is_recorded_as_it_was_read(gateway, chunks, monkeypatch):
     monkeypatch.setattr("rollstream.rendering.template.ChatTemplate.thought_markers", ("<think>", "</think>"))
     agent = await gateway()
+    sample = await agent.open(ONE)
     chunks.put_nowait("Maybe 6.")
-    stream = await agent.client(await agent.open(ONE)).chat.completions.create(**REQUEST)
+    stream = await agent.client(sample).chat.completions.create(**REQUEST)
     assert await next_text(stream) == "Maybe 6."
     chunks.put_nowait("</think>5" + END)
-    with pytest.raises(openai.APIError, match="without `stream`"):
-        await rest_of(stream)
+    assert (await rest_of(stream))[0] == "</think>5"
+    chunks.put_nowait("Yes." + END)
+    await agent.say(sample, "Count.", "Maybe 6.</think>5", "Sure?")
+    assert await trained_text(agent, sample) == f"Maybe 6.</think>5{END}Yes.{END}"
+
+
+async def test_a_stream_fails_if_the_recorded_reply_contradicts_it():
+    async def answer(call, on_delta):
+        await on_delta(ReplyStart("a", 1))
+        await on_delta(Delta("content", "one"))
+        return ModelReply(id="a", content="two")
+
+    response = await respond(openai_chat.API, json.dumps(REQUEST).encode(), answer)
+    events = b"".join([data async for data in response.events])
+    assert b"stream_diverged" in events and b"[DONE]" not in events
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -15,7 +15,6 @@ from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids
 
 _LOCAL_REFERENCE = re.compile(r'("\$ref":\s*"#)(?=[/"])')
-_ONE_CALL = "one call at a time (`parallel_tool_calls: false`, `disable_parallel_tool_use`) cannot be honoured"
 
 
 def answer_or_call(renderer: Renderer, schema: str, tools: Tools) -> Constraint:
@@ -57,25 +56,22 @@ def starts_call(renderer: Renderer, ids: Ids) -> bool:
     return "".join(written.split()).startswith("".join(renderer.call_opening.split()))
 
 
-def check_single_call(renderer: Renderer) -> None:
-    """Raise PermanentError unless a reply can be ended after its first call."""
-    if not renderer.calls_stand_alone:
-        raise PermanentError(
-            f"{_ONE_CALL}, since under {renderer.template.name} a call is not complete until the last has been written"
-        )
-
-
-def cut_after_first_call(renderer: Renderer, prompt: Prompt, completion: Completion, tools: Tools) -> Completion:
+def cut_after_first_call(
+    renderer: Renderer, prompt: Prompt, completion: Completion, tools: Tools, streamed: bool
+) -> Completion:
     """End a reply of several calls with the token that closes the first. Raises PermanentError if none does."""
 
     def closed_calls(length: int) -> int:
         # A call at the very end is read without its closing marker, so something must follow it.
         text = prompt.markers + prompt.prefill + renderer.tokenizer.decode(completion.ids[:length], special=True)
-        return len(renderer.call_layout.parse(text + "\0", tools).calls)
+        return len(renderer.call_layout.parse(text + "\0", tools, streamed).calls)
 
     length = bisect_left(range(len(completion)), 1, key=closed_calls)
-    if closed_calls(length) != 1:
-        raise PermanentError(f"{_ONE_CALL} for this reply, since the model wrote several calls as one: ask again")
+    if not renderer.calls_stand_alone or closed_calls(length) != 1:
+        raise PermanentError(
+            "one call at a time (`parallel_tool_calls: false`, `disable_parallel_tool_use`) cannot be honoured for this"
+            " reply, since the model wrote several calls in one block: ask again, or allow parallel calls"
+        )
     cut = completion[:length]
     cut.finish_reason = "stop"
     return cut

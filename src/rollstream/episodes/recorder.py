@@ -146,8 +146,6 @@ class Recorder:
             if read_calls:
                 assert constraint.schema is not None
                 constraint = call_limits.answer_or_call(renderer, constraint.schema, tools)
-        if read_calls and not parallel_calls:
-            call_limits.check_single_call(renderer)
         extended = parent
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
@@ -176,10 +174,11 @@ class Recorder:
             arrays = completion.arrays | {CONSTRAINED: np.ones(len(completion), np.bool_)}
             completion = msgspec.structs.replace(completion, arrays=arrays)
         read_calls = plan.read_calls and (not constraint or call_limits.starts_call(self.renderer, completion.ids))
-        completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, request.seed)
+        streamed = on_tokens is not None
+        completion, text, parsed, reply = self._read(prompt, completion, request, tools, read_calls, streamed)
         if len(parsed.calls) > 1 and not plan.parallel_calls:
-            completion = call_limits.cut_after_first_call(self.renderer, prompt, completion, tools)
-            completion, text, parsed, reply = self._read(prompt, completion, sampling, tools, read_calls, request.seed)
+            completion = call_limits.cut_after_first_call(self.renderer, prompt, completion, tools, streamed)
+            completion, text, parsed, reply = self._read(prompt, completion, request, tools, read_calls, streamed)
         turn = Turn(parent, [*messages, reply], tools, kwargs, prompt.ids, completion, sampling, text, parsed)
         self.turns.append(turn)
         if not parent:
@@ -221,10 +220,10 @@ class Recorder:
         return None, self.renderer.prompt(conversation, known)
 
     def _read(
-        self, prompt: Prompt, completion: Completion, sampling: Sampling, tools: Tools, read_calls: bool, seed: int
+        self, prompt: Prompt, completion: Completion, request: Request, tools: Tools, read_calls: bool, streamed: bool
     ) -> tuple[Completion, str, ParsedReply, Message]:
         """Return a reply's tokens up to any stop string, its text before that string, its parts and its message."""
-        renderer, stop = self.renderer, sampling.stop
+        renderer, stop, seed = self.renderer, request.sampling.stop, request.seed
         if stop:
             completion = cut_at_stop(renderer.tokenizer, completion, stop)
         whole = renderer.tokenizer.decode(completion.ids)
@@ -232,7 +231,7 @@ class Recorder:
             prompt = replace(prompt, prefill=prompt.prefill + _dropped_space(renderer, prompt.ids, completion.ids))
         end_token = renderer.end_token(completion.ids, completion.finish_reason, tools, stop)
         # The stop string is parsed with the rest, since it may be the marker that closes a thought or a call.
-        parsed = renderer.parse(prompt, completion.ids, whole, end_token, tools if read_calls else None, seed)
+        parsed = renderer.parse(prompt, completion.ids, whole, end_token, tools if read_calls else None, seed, streamed)
         text = before_stop(whole, stop) if stop else whole
         if rest := whole[len(text) :]:
             parsed.content, parsed.without_calls = _without(parsed.content, rest), _without(parsed.without_calls, rest)

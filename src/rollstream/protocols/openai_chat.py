@@ -16,23 +16,20 @@ from rollstream.wire.messages import images_in, normalize, parts_of
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 # DeepSeek's API and SGLang use the first name, and vLLM the second.
 _REASONING_KEYS = ("reasoning_content", "reasoning")
-# These fields of OpenAI's, vLLM's and SGLang's servers would change the prompt or the reply, or add to the response.
+# These fields of OpenAI's, vLLM's and SGLang's servers would change the prompt or the form of the reply.
 _REFUSED_FIELDS = {
     name: remedy
     for names, remedy in {
         "functions function_call": "use `tools`",
         "chat_template": "use the config's `engine.chat_template`",
-        "documents thinking reasoning verbosity": "use `chat_template_kwargs`",
+        "documents": "use `chat_template_kwargs`",
         "structured_outputs structural_tag regex ebnf": "use `response_format`",
         "guided_json guided_regex guided_choice guided_grammar": "use `response_format`",
-        "stop_token_ids stop_regex": "use `stop`",
+        "stop_regex": "use `stop`",
         "mm_processor_kwargs": "use the config's `engine.processor_kwargs`",
-        "logprobs top_logprobs prompt_logprobs return_token_ids": "tokens and logprobs go to the trainer",
-        "logit_bias allowed_token_ids bad_words logits_processors custom_logit_processor": "the run sets the sampling",
-        "min_tokens ignore_eos best_of use_beam_search": "the run sets the sampling",
         "audio modalities": "the model writes only text",
         "web_search_options": "offer a search among the `tools`",
-        "prediction echo truncate_prompt_tokens add_special_tokens add_generation_prompt": "leave it out",
+        "echo truncate_prompt_tokens add_special_tokens add_generation_prompt": "leave it out",
         "include_stop_str_in_output no_stop_trim skip_special_tokens": "leave it out",
     }.items()
     for name in names.split()
@@ -40,8 +37,6 @@ _REFUSED_FIELDS = {
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 _ABSENT: dict[str, tuple[Any, ...]] = {
     "function_call": (*_EMPTY, "none", "auto"),
-    "verbosity": (*_EMPTY, "medium"),
-    "best_of": (*_EMPTY, 1),
     "modalities": (*_EMPTY, ["text"]),
     "web_search_options": (None,),  # An empty object turns the search on.
     "add_generation_prompt": (None, True),
@@ -116,8 +111,8 @@ class _ResponseFormat(msgspec.Struct):
 class _ChatRequest(msgspec.Struct):
     """The supported fields of a chat completion request.
 
-    Other fields are ignored, but for `_REFUSED_FIELDS`. Among them are temperature, top_p and seed, since the run
-    sets the distribution.
+    Other fields are ignored, but for `_REFUSED_FIELDS`. Among them are temperature, logit_bias and the other sampling
+    settings, since the run sets the distribution.
     """
 
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
@@ -135,14 +130,15 @@ class _ChatRequest(msgspec.Struct):
     chat_template_kwargs: Json | None = None
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
+    thinking: Any = None
+    """DeepSeek's and GLM's switch, such as `{"type": "disabled"}`."""
+    reasoning: Any = None
+    """OpenRouter's settings, such as `{"effort": "low"}`."""
 
     def __post_init__(self) -> None:
         if self.n not in (None, 1):
             raise ValueError("n must be 1: open a sample for each reply")
-        if self.tool_choice not in (None, "auto", "none") and not self.tools:
-            raise ValueError("tool_choice asks for a tool, and there are no tools")
-        if isinstance(name := self.forced_call, str) and all(name != t.function["name"] for t in self.tools or ()):
-            raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
 
     def call(self) -> ModelCall:
         """Return the neutral call. Its images must be data URLs: no file is opened, and nothing is fetched."""
@@ -157,8 +153,21 @@ class _ChatRequest(msgspec.Struct):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
             template_kwargs=thinking | (self.chat_template_kwargs or {}),
-            template_hints={"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {},
+            template_hints=self.hints,
         )
+
+    @property
+    def hints(self) -> Json:
+        """The template's variables for the fields that agents send to every model."""
+        thinking, reasoning = (field if isinstance(field, dict) else {} for field in (self.thinking, self.reasoning))
+        hints = {
+            "reasoning_effort": self.reasoning_effort or reasoning.get("effort") or None,
+            "verbosity": self.verbosity,
+            "enable_thinking": reasoning.get("enabled"),
+        }
+        if thinking.get("type") in ("enabled", "disabled"):
+            hints["enable_thinking"] = thinking["type"] == "enabled"
+        return {name: value for name, value in hints.items() if value is not None}
 
     @property
     def forced_call(self) -> bool | str:

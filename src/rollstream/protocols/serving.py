@@ -17,8 +17,8 @@ KEEP_ALIVE = 5.0
 _DIVERGED = Refusal(
     502,
     "stream_diverged",
-    "the whole reply reads differently from what was streamed of it, as when the model closes a thought that it never"
-    " opened: make the call without `stream`",
+    "the recorded reply does not start with what was streamed of it, as when Redis has lost its latest writes: discard"
+    " this stream, and send the request again with the same Idempotency-Key",
 )
 
 

@@ -149,14 +149,23 @@ class Renderer:
         return "" if token and any(string in token or string.endswith(token) for string in stop) else token
 
     def parse(
-        self, prompt: Prompt, ids: Ids, text: str, end_token: str, tools: Tools = None, seed: int = 0
+        self,
+        prompt: Prompt,
+        ids: Ids,
+        text: str,
+        end_token: str,
+        tools: Tools = None,
+        seed: int = 0,
+        streamed: bool = False,
     ) -> ParsedReply:
         """Split the reply to a prompt. `text` is its ids decoded, and without `tools` nothing in it is a call.
 
         The ids of calls derive from the reply's `seed`. They may enter later prompts, which a rerun must reproduce.
+        A `streamed` reply is split so that it starts with all that `stream` can give out.
         """
         layout = self._calls.layout if tools else self._plain
-        reply = self._decoder.parse(layout, prompt.markers, prompt.prefill, ids, text, end_token, tools)
+        streamed = streamed and not self._streams_thought_as_content
+        reply = self._decoder.parse(layout, prompt, ids, text, end_token, tools, streamed)
         if reply.calls:
             digits = [f"{derive(seed, index) >> 26:x}" for index in range(len(reply.calls))]
             reply.calls = [
@@ -166,10 +175,14 @@ class Renderer:
         return reply
 
     def stream(self, prompt: Prompt, tools: Tools, stop: Sequence[str]) -> ReplyStream:
-        """Return a reader for a reply in progress. A thought is content if the template knows none and it is text."""
-        layout = self._calls.layout if tools else self._plain
-        in_content = self.thought_is_text and not self.template.thought_markers
+        """Return a reader for a reply in progress."""
+        layout, in_content = self._calls.layout if tools else self._plain, self._streams_thought_as_content
         return ReplyStream(self.tokenizer, self._decoder.special, layout, prompt, tools, stop, in_content)
+
+    @property
+    def _streams_thought_as_content(self) -> bool:
+        """Whether the template knows no thoughts, so that their markers are only text to an agent."""
+        return self.thought_is_text and not self.template.thought_markers
 
     def thought_length(self, ids: Ids, reply: ParsedReply) -> int:
         """Return how many of a reply's tokens are its thought's, with the markers."""

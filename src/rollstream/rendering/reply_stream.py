@@ -3,8 +3,8 @@
 It follows the usual reply: an optional thought, and then the answer up to the first marker or special token. Whatever
 comes after that is left to the parse of the whole reply. Each token is read a bounded number of times.
 
-Only a thought that comes after the start of the answer can contradict it, such as one whose opening marker the model
-left out. No reader can know that in time, so the caller must compare what it has sent with the whole reply.
+No reader can know in time that the start of an answer is a thought whose opening marker the model left out, or that
+another thought will follow. So the whole reply must be parsed as `streamed`, which leaves those in the content.
 """
 
 import re

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstream.rendering.conversation import Prompt
 from rollstream.rendering.formats.protocol import ParsedReply, ReplyFormat
 from rollstream.rendering.tokenizer import Tokenizer
 from rollstream.rendering.tool_calls import ToolCall, Tools
@@ -29,14 +30,15 @@ class ReplyDecoder:
         )
 
     def parse(
-        self, layout: ReplyFormat, markers: str, prefill: str, ids: Ids, text: str, end_token: str, tools: Tools
+        self, layout: ReplyFormat, prompt: Prompt, ids: Ids, text: str, end_token: str, tools: Tools, streamed: bool
     ) -> ParsedReply:
-        """Parse a reply whose `ids` decode to `text`, and which the prompt began with `markers` and `prefill`."""
+        """Parse a reply whose `ids` decode to `text`, with the start of it that is in the prompt."""
+        markers, prefill = prompt.markers, prompt.prefill
         if self.markers_are_text and not (tools or markers or prefill):
             opening, closing = self._thoughts
             if opening not in text and closing not in text and not (end_token and text.endswith(end_token)):
                 return ParsedReply(text, text)
-        reply = layout.parse(markers + prefill + self._decode(ids[:-1] if end_token else ids, text), tools)
+        reply = layout.parse(markers + prefill + self._decode(ids[:-1] if end_token else ids, text), tools, streamed)
         reply.reasoning, reply.content = self._plain(reply.reasoning), self._plain(reply.content)
         reply.without_calls = self._plain(reply.without_calls.removeprefix(markers))
         if reply.calls or reply.thought_closed is not None:

@@ -53,7 +53,7 @@ class ChannelFormat:
     def markers(self, part: Part, tools: Tools) -> list[str]:
         return ["<|"]
 
-    def parse(self, text: str, tools: Tools) -> ParsedReply:
+    def parse(self, text: str, tools: Tools, streamed: bool = False) -> ParsedReply:
         reply, thoughts, answers, calls = ParsedReply("", ""), list[str](), list[str](), list[ToolCall]()
         messages = re.split(self.separator, text)
         for number, message in enumerate(messages, 1):
@@ -61,10 +61,13 @@ class ChannelFormat:
             start = re.search(self.body_start, message)
             split = start.end() if start else len(message) if re.match(r"\s*(<\||to=)", message) else 0
             header, body = message[:split], message[split:]
-            if re.search(self.thought_header, header):
+            if streamed and _NO_HEADER.match(header):
+                answers.append(header.partition("<|")[0])
+            is_thought = re.search(self.thought_header, header)
+            if is_thought and not (streamed and any(map(str.strip, answers))):
                 thoughts.append(body.strip())
                 reply.thought_closed = number < len(messages)
-            elif tools and (recipient := re.search(self.call_header, header)):
+            elif tools and not is_thought and (recipient := re.search(self.call_header, header)):
                 found = self._calls(recipient, body, tools) if self.parallel or number == len(messages) else []
                 calls += found
                 if not found:

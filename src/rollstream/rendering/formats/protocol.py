@@ -39,8 +39,11 @@ class ReplyFormat(Protocol):
     def answer_markers(self) -> tuple[str, str]:
         """The text between the generation prompt and a plain answer, and between the answer and the end of the turn."""
 
-    def parse(self, text: str, tools: Tools) -> ParsedReply:
-        """Split a reply. Without `tools`, nothing in it is a call."""
+    def parse(self, text: str, tools: Tools, streamed: bool = False) -> ParsedReply:
+        """Split a reply. Without `tools`, nothing in it is a call.
+
+        The start of a `streamed` reply's answer has been sent as content, so all thought after it is content too.
+        """
 
     def next_body(self, text: str, tools: Tools, after_thought: bool) -> tuple[Part, int] | None:
         """Return the part that an unfinished text starts with and where its body begins, or None if that is open.

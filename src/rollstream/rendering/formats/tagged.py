@@ -63,7 +63,7 @@ class TaggedFormat:
         openings = [re.sub(r"\\(.)", r"\1", syntax.opening) for syntax in self._syntaxes] if tools else []
         return [*self.thought_markers, *filter(None, openings)]
 
-    def parse(self, text: str, tools: Tools) -> ParsedReply:
+    def parse(self, text: str, tools: Tools, streamed: bool = False) -> ParsedReply:
         """Split a reply from left to right, so that a marker inside a thought or a well-formed call is only text."""
         opening, closing = self.thought_markers
         markers = self._markers if tools else self._thoughts
@@ -73,7 +73,10 @@ class TaggedFormat:
             position = match.end()
             if match[0] in self.thought_markers and is_quoted(match):
                 continue
-            if match[0] == closing and reply.thought_closed is None:
+            if streamed and match[0] in self.thought_markers and (reply.content + text[start : match.start()]).strip():
+                if match[0] == opening:  # A call inside this thought is still not run.
+                    position = end + len(closing) if (end := text.find(closing, position)) >= 0 else len(text)
+            elif match[0] == closing and reply.thought_closed is None:
                 # The model left out the opening marker, so all that came before was its thought.
                 reply = ParsedReply("", text[:position], thought_closed=True)
                 thoughts, calls, start = [text[: match.start()]], [], position
