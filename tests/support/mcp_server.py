@@ -88,6 +88,8 @@ def serve_http(port):
             self.send_response(status)
             self.send_header("content-type", "application/json")
             self.send_header("content-length", str(len(body)))
+            if self.path.endswith("?sessions"):
+                self.send_header("mcp-session-id", "one")
             self.end_headers()
             self.wfile.write(body)
 

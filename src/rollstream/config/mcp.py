@@ -33,7 +33,7 @@ class McpServerConfig(Section):
     only: list[str] | None = Field(None, min_length=1)
     """The names of the tools to offer. By default, all."""
     record: Literal["auto", "reads", "all", "none"] = "auto"
-    """Which calls [the journal answers](mcp.md#after-a-crash). `auto` is `all` for a shared `url`, or else `reads`."""
+    """Which calls [the journal answers](mcp.md#after-a-crash). `auto` goes by the transport and the tools' hints."""
     timeout: float = Field(60, gt=0)
     """Seconds that the server has to start, and to answer each call."""
 

@@ -4,6 +4,8 @@ That happens when COMMAND exits, when the guard gets SIGTERM, and when the guard
 COMMAND alone would leave its children, such as the server behind `npx`. The guard exits as COMMAND did, with 128 + N
 for signal N. Outside Linux it ends only COMMAND's process group, and does not see its parent's death.
 
+The stack's own services use parent_death_signal.py instead, which leaves no process between them and their supervisor.
+
 This file is run by path, with no site packages, and so imports nothing from rollstream.
 """
 

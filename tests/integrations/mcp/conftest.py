@@ -21,10 +21,10 @@ class ScriptedServer:
     def stdio(self, **settings):
         return {"command": sys.executable, "args": self._args} | settings
 
-    def http(self, **settings):
+    def http(self, sessions=False, **settings):
         command = [sys.executable, *self._args, "--http", "0"]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        url = f"http://127.0.0.1:{int(self.process.stdout.readline())}/mcp"
+        url = f"http://127.0.0.1:{int(self.process.stdout.readline())}/mcp{'?sessions' * sessions}"
         return {"url": url, "headers": {"Authorization": "Bearer ${TEST_TOKEN}"}} | settings
 
     def stop(self):

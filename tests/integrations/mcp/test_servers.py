@@ -314,10 +314,10 @@ BEFORE = ["add", "search", "total"]
 @pytest.mark.parametrize(
     ("transport", "settings", "repeated"),
     [
-        ("stdio", {}, ["add", "total"]),
-        ("stdio", {"shared": True}, ["add", "total"]),
-        ("stdio", {"record": "none"}, BEFORE),
-        ("http", {"shared": True}, []),
+        ("stdio", {}, BEFORE),
+        ("stdio", {"shared": True, "record": "reads"}, ["add", "total"]),
+        ("http", {"sessions": True, "shared": True}, []),
+        ("http", {}, []),
     ],
 )
 async def test_after_a_crash_the_state_is_that_of_the_transcript(
@@ -328,6 +328,37 @@ async def test_after_a_crash_the_state_is_that_of_the_transcript(
     (experience,) = await run.through_a_crash(tasks(1))
     assert experience.response == "5" and server.calls() == [*BEFORE, *repeated, "add"]
     assert_exact([experience], served)
+
+
+def test_by_default_reads_are_recorded_only_where_no_call_changes_a_state_that_dies(make_config, server):
+    for settings, recorded in [
+        (server.http(sessions=True), []),
+        (server.stdio(only=["search", "total"]), ["search"]),
+        (server.stdio(only=["search"], record="none"), []),
+    ]:
+        (loaded,) = ConfiguredTools(make_config(mcp_servers={"test": settings})).servers._servers
+        assert list(filter(loaded.is_recorded, loaded.tools)) == recorded
+
+
+SWALLOWING_BEFORE_A_CRASH = """
+async def flow(task, ctx):
+    chat = ctx.chat(task.messages)
+    try:
+        await ctx.tools["add"](status=500)
+    except Exception as error:
+        chat.add("user", str(error))
+    await chat.generate()
+    await crash_point()
+    return chat.experience(0.0)
+"""
+
+
+async def test_a_servers_failure_that_the_journal_repeats_fails_the_attempt_too(crashing, server):
+    run = await crashing(SWALLOWING_BEFORE_A_CRASH, mcp_servers={"test": server.http(shared=True)})
+    batch = await run.rig.run.submit(tasks(1))
+    await run.crash()
+    (outcome,) = [each async for each in batch.outcomes(120)]
+    assert outcome.outcome == "dead" and "HTTP status 500" in outcome.reason
 
 
 @pytest.mark.parametrize(("tool", "restarts"), [("wait", 1), ("wait_idempotent", 0)])

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from rollstream.config import Config, McpServerConfig
 from rollstream.episodes.journal.steps import run_step
@@ -66,6 +66,7 @@ class _McpServer:
         self.schemas: dict[str, Json] = {}
         self.connections: set[McpConnection] = set()
         self._shared: McpConnection | None = None
+        self._record = settings.record
 
     async def list_tools(self) -> None:
         connection = self.connect()
@@ -84,6 +85,14 @@ class _McpServer:
             self.schemas[name] = {"type": "function", "function": function}
         if not self.tools:
             raise InputError(f"the MCP server {self.name!r} lists no tools")
+        if self._record == "auto":
+            self._record = self._default_record()
+
+    def _default_record(self) -> Literal["all", "reads", "none"]:
+        if self.settings.url and (self.settings.shared or not self._transport.has_sessions):
+            return "all"  # The server's state outlives the runner, so a write that is sent again would run twice.
+        # Writes may rebuild another state than the first run's, and a recorded read of it would hide that.
+        return "reads" if all(self.hint(tool, "readOnlyHint") for tool in self.tools) else "none"
 
     def connect(self) -> McpConnection:
         self.connections.add(connection := McpConnection(self._transport))
@@ -103,12 +112,9 @@ class _McpServer:
 
     def is_recorded(self, tool: str) -> bool:
         """Return whether the journal answers a tool's calls after a crash. docs/mcp.md gives the reasons."""
-        record = self.settings.record
-        if record == "auto":
-            record = "all" if self.settings.shared and self.settings.url else "reads"
-        if record == "reads":
+        if self._record == "reads":
             return self.hint(tool, "readOnlyHint") and self.hint(tool, "openWorldHint", default=True)
-        return record == "all"
+        return self._record == "all"
 
     def check_unchanged(self, tool: str, connection: McpConnection) -> None:
         """Raise RollstreamError if a connection's tool is not the one whose schema and hints are in use."""
@@ -133,11 +139,15 @@ class _ServerInEpisode:
         async def call(given: Json) -> Any:
             return await self._call(tool, given)
 
-        if not self.server.is_recorded(tool):
-            return await call(arguments)
         call.__qualname__ = tool  # Messages about a step name it by this.
-        once = not self.server.hint(tool, "readOnlyHint") and not self.server.hint(tool, "idempotentHint")
-        return await run_step(self._ctx._sampler.scope(), partial(call, arguments), once)
+        try:
+            if not self.server.is_recorded(tool):
+                return await call(arguments)
+            once = not self.server.hint(tool, "readOnlyHint") and not self.server.hint(tool, "idempotentHint")
+            return await run_step(self._ctx._sampler.scope(), partial(call, arguments), once)
+        except RollstreamError as error:  # After a crash this may come from the journal, and not from the server.
+            self.failure = self.failure or error
+            raise
 
     def end(self) -> McpConnection | None:
         """Refuse further calls, and return the connection to close, if the episode has one of its own."""
@@ -145,18 +155,14 @@ class _ServerInEpisode:
         return None if self.server.settings.shared else self._connection
 
     async def _call(self, tool: str, arguments: Json) -> Any:
-        try:
-            connection = await self._connection_for(tool)
-            await connection.opened()
-            self.server.check_unchanged(tool, connection)
-            result = await connection.call(tool, arguments)
-            if all(block["type"] == "text" for block in result["content"]):
-                return tool_result(tool, result)
-            # To check an image takes long enough to hold up the runner's other samples.
-            return await asyncio.to_thread(tool_result, tool, result)
-        except RollstreamError as error:
-            self.failure = self.failure or error
-            raise
+        connection = await self._connection_for(tool)
+        await connection.opened()
+        self.server.check_unchanged(tool, connection)
+        result = await connection.call(tool, arguments)
+        if all(block["type"] == "text" for block in result["content"]):
+            return tool_result(tool, result)
+        # To check an image takes long enough to hold up the runner's other samples.
+        return await asyncio.to_thread(tool_result, tool, result)
 
     async def _connection_for(self, tool: str) -> McpConnection:
         if self._is_over:

@@ -35,6 +35,8 @@ class McpTransport:
     def __init__(self, name: str, settings: McpServerConfig, base: Path) -> None:
         """Raises InputError for a variable that is not set."""
         self.name, self.timeout = name, settings.timeout
+        self.has_sessions = False
+        """Whether the server has named an HTTP session. One that names none keeps no state in them."""
         self._secrets: set[str] = set()
         self._command = [self._fill(word) for word in (settings.command, *settings.args) if word is not None]
         self._cwd = base / Path(self._fill(settings.cwd or "")).expanduser()
@@ -63,7 +65,7 @@ class McpTransport:
         if self._url:
             http = await stack.enter_async_context(create_mcp_http_client(self._headers))
             http.timeout = None  # Each request has the settings' timeout as a whole.
-            http.event_hooks = {"response": [_refuse_error_status]}
+            http.event_hooks = {"response": [self._read_head]}
             streams = streamable_http_client(self._url, http_client=http, **_HTTP_OPTIONS)
             incoming, outgoing, *_ = await stack.enter_async_context(streams)
             stack.callback(setattr, http, "timeout", _CLOSE_SECONDS)
@@ -77,8 +79,8 @@ class McpTransport:
         incoming, outgoing = await stack.enter_async_context(stdio_client(parameters, stderr.writer))
         return incoming, outgoing, lambda: quote_stderr(self.without_secrets(stderr.text()))
 
-
-async def _refuse_error_status(response: Any) -> None:
-    """End the connection at an HTTP error. Release 2 of mcp would report one as it reports a tool's own error."""
-    if response.is_error and response.request.method == "POST":
-        raise RollstreamError(f"it answered with HTTP status {response.status_code} {response.reason_phrase}")
+    async def _read_head(self, response: Any) -> None:
+        """End the connection at an HTTP error. Release 2 of mcp would report one as it reports a tool's own error."""
+        self.has_sessions |= "mcp-session-id" in response.headers
+        if response.is_error and response.request.method == "POST":
+            raise RollstreamError(f"it answered with HTTP status {response.status_code} {response.reason_phrase}")
