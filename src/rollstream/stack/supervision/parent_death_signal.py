@@ -1,7 +1,7 @@
 """`python parent_death_signal.py PARENT_PID COMMAND...` executes COMMAND, which Linux kills if its parent dies.
 
-COMMAND takes over this process, so the supervisor has the service's own process id and exit status, and decides how long
-it may take to stop. util/process_guard.py, for a user's command, stays as its parent and kills its whole tree after 1 s.
+COMMAND takes over this process, so the supervisor has the service's own process id and exit status, and decides how
+long it may take to stop. util/process_guard.py, for a user's command, stays as its parent and allows it only 1 s.
 
 This file is run by path, with no site packages, and so imports nothing from rollstream.
 """
