@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from rollstream.config.engine import EngineConfig
 from rollstream.engines.constraints import Grammars
+from rollstream.episodes import completions
 from rollstream.episodes.completions import complete
 from rollstream.episodes.experiences import experiences
-from rollstream.episodes.recorder import Recorder
+from rollstream.episodes.recorder import Recorder, same_message
 from rollstream.errors import PermanentError
 from rollstream.protocols import openai_chat
 from rollstream.protocols.calls import Delta, ModelCall, Refusal
@@ -215,6 +216,16 @@ async def test_a_reply_is_recognised_though_it_is_stripped(model_of, name, strip
     messages = [QUESTION, {"role": "assistant", "content": strip(reply.content)}, QUESTION]
     await ask(model, "Yes.<|im_end|>", messages=messages)
     assert len(experiences(model.recorder.turns)) == 1
+
+
+async def test_a_call_compares_each_message_of_its_history_a_bounded_number_of_times(model_of, monkeypatch):
+    model, messages, compared = model_of("qwen2_5"), [QUESTION], []
+    monkeypatch.setattr(completions, "same_message", lambda *pair: compared.append(pair) or same_message(*pair))
+    for _ in range(12):
+        compared.clear()
+        reply, *_ = await ask(model, "9<|im_end|>", messages=messages)
+        messages += [{"role": "assistant", "content": reply.content}, QUESTION]
+    assert len(experiences(model.recorder.turns)) == 1 and len(compared) < len(messages)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

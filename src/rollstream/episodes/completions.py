@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from itertools import groupby
 
 import msgspec
 
@@ -89,7 +90,19 @@ def _conversation(call: ModelCall, previous: Turn | None) -> tuple[list[Message]
         if call.inherit:
             system = previous.system if system is None else system
             tools = list(previous.tools or ()) if tools is None else tools
-    return _with_system(messages, system), system, tools or None
+    return _with_system(_in_call_order(messages), system), system, tools or None
+
+
+def _in_call_order(messages: list[Message]) -> list[Message]:
+    """Put results in the order of their calls, since most templates show no ids and only the order pairs them."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if ordered else []
+        if are_results and all(result.get("tool_call_id") in ids for result in group):
+            group.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        ordered += group
+    return ordered
 
 
 def _with_system(messages: list[Message], system: str | None) -> list[Message]:
@@ -138,7 +151,7 @@ def _with_recorded_replies(
     messages: list[Message], first: int, turns: Sequence[Turn], template: ChatTemplate
 ) -> list[Message]:
     """From index `first` on, put each recorded reply in place of the client's copy, whose thought is apart or gone."""
-    restored, latest_first = list(messages), turns[::-1]
+    restored, latest_first, matched = list(messages), turns[::-1], set[Turn]()
     for turn in sorted(latest_first, key=lambda turn: len(turn.messages)):
         *history, reply = turn.messages
         if first <= (index := len(history)) < len(messages) and restored[index] is messages[index]:
@@ -146,8 +159,11 @@ def _with_recorded_replies(
             sent = {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": content}
             same_thought = (given.pop("reasoning_content", "") or reasoning).strip() == reasoning.strip()
             is_copy = same_message(sent, given) or same_message(*(_with_defaults(m, turn.tools) for m in (sent, given)))
-            if same_thought and is_copy and all(map(same_message, history, restored)):
+            # The history up to a parent that has matched is not compared again, or each call would take quadratic time.
+            start = len(turn.parent.messages) if turn.parent and turn.parent in matched else 0
+            if same_thought and is_copy and all(map(same_message, history[start:], restored[start:index])):
                 restored[index] = reply
+                matched.add(turn)
     return restored
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollstream.config.root import POLICY
@@ -16,7 +17,7 @@ from rollstream.engines.chunks import CHUNK_SECONDS, STREAM_SECONDS, PartialRepl
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.codec import decode_scores, encode
 from rollstream.engines.models import ModelCaller, fit_request
-from rollstream.engines.protocol import Completion, Request
+from rollstream.engines.protocol import Completion, Constraint, Request
 from rollstream.episodes.journal.entries import Cancelled, Chunk, Returned
 from rollstream.episodes.journal.journal import CURRENT_SCOPE, Journal, Scope
 from rollstream.episodes.recorder import OnTokens
@@ -111,7 +112,8 @@ class Sampler(ModelCaller):
             )
         fit_request(client, request)
         prompt, media, last = request.prompt, request.media, attempt.last_digest
-        settings = scope.key, "turn", request.sampling, request.stop_ids, request.constraint, request.input_start
+        constraint = request.constraint and _digested_fields(request.constraint)
+        settings = scope.key, "turn", request.sampling, request.stop_ids, constraint, request.input_start
         if not last or last[0] is not prompt or last[1:3] != (media, settings):
             last = attempt.last_digest = prompt, media, settings, _digest(client, prompt, media, settings)
         key = scope.next_key(last[3])
@@ -227,6 +229,12 @@ def _digest(client: EngineClient, tokens: Ids, media: tuple[Media, ...], setting
     images = media and ([one.digest for one in media], client.settings.processor_kwargs)
     call = client.name, client.settings.routed_experts, settings, tokens, images
     return hashlib.blake2b(encode(call), digest_size=16).digest()
+
+
+def _digested_fields(constraint: Constraint) -> dict[str, Any]:
+    """Return a constraint's fields without an unset `grammar`, which the keys of earlier journals do not cover."""
+    fields = msgspec.structs.asdict(constraint)
+    return {name: value for name, value in fields.items() if name != "grammar" or value is not None}
 
 
 def _add_chunk(journal: Journal, key: bytes, scope: bytes, seed: int, versions: set[int], chunk: Tokens) -> None:
