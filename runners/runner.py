@@ -21,6 +21,7 @@ from rollstream.runners.outbox import Outbox
 from rollstream.runners.sample import Sample
 from rollstream.store import Store
 from rollstream.util.aio import cancel, race, wait_for
+from rollstream.util.private_random import redirect_global_functions
 from rollstream.wire.calls import Answer, Call
 from rollstream.wire.codec import Payload
 from rollstream.wire.leases import Change, Commit, Lease, Pool, pool_slots
@@ -40,6 +41,8 @@ class Runner(Supervised, RunnerApi):
         self._config = config
         self._store = Store(config.redis, config.name, retry_timeout=None)
         self._models = EngineClients(actor_id, directory, config)
+        if config.environment:
+            redirect_global_functions()
         self._load_executor = partial(Executor, config, self._store, actor_id)
         self._starting: asyncio.Task[Executor] | None = None
         self._committer: asyncio.Task[None] | None = None

@@ -185,6 +185,10 @@ class TestInProcess:
         with pytest.raises(ValueError, match="broken"):
             score(experience.response, task)
 
+    def test_json_of_the_wrong_shape_earns_0_also_where_the_task_has_no_answer(self):
+        (task,) = read("boxnet", limit=1)
+        assert task.reference is None and [score(one, task, tag=None) for one in ("1", "[1, 2]")] == [0, 0]
+
     async def test_a_mix_is_scored_evaluated_resumed_and_forked(self, rig, make_config, monkeypatch):
         sets = [{"path": f"reasoning_gym:{name}", "limit": 4, "batch_size": 2} for name in ("gcd", "lcm")]
         settings = {

@@ -21,6 +21,7 @@ from rollstream.pipeline.operators.chain import Chain
 from rollstream.producers.feeder import check_selectors
 from rollstream.runners.executor import Executor
 from rollstream.util.loading import load
+from rollstream.util.private_random import redirect_global_functions
 
 T = TypeVar("T")
 
@@ -44,6 +45,8 @@ async def check(config: Config) -> list[Finding]:
                 findings.append(finding)
             return None
 
+    if config.environment:
+        redirect_global_functions()
     graders = attempt(partial(Graders, config, ("inline", "pipeline", "scorer")))
     executor = attempt(partial(Executor, config))
     schemas = executor.tool_schemas if executor else attempt(partial(tool_schemas, config))

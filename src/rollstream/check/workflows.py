@@ -17,8 +17,9 @@ def check_workflows(config: Config, tasksets: Sequence[TaskSet], schemas: Schema
     """Yield the findings on workflows that are known to load. `schemas` are the config's tools."""
     specs = set(workflows_of(config).values())
     signatures, tools = {spec: _signature(config, spec) for spec in specs}, _names(schemas)
-    if tools and specs == {"chat"}:
-        message = f"the config lists `{'tools' if config.tools else 'mcp_servers'}`, but the `chat` workflow runs none"
+    if tools and specs <= {"chat", "env"}:
+        key = "tools" if config.tools else "mcp_servers"
+        message = f"the config lists `{key}`, but the `{min(specs)}` workflow runs none"
         yield Finding("warning", "unused_tools", "setup", message, remedy="Set `workflow: tools`.")
 
     def fault(task: Task) -> str | None:

@@ -29,7 +29,7 @@ class PrivateRandom:
     """A generator for `random` and one for `numpy.random`, which keep their state between `active` blocks."""
 
     def __init__(self, seed: int) -> None:
-        _install()
+        redirect_global_functions()
         self._by_module = {"random": random.Random(seed), "numpy.random": np.random.RandomState(seed % 2**32)}
 
     @contextmanager
@@ -57,8 +57,12 @@ class _Redirected:
         return resolve_name, (f"{self._module}:{self.__name__}",)
 
 
-def _install() -> None:
-    """Replace the functions in every loaded module, since `from random import choice` may already have run."""
+def redirect_global_functions() -> None:
+    """Replace the functions in every loaded module, since `from random import choice` may already have run.
+
+    A process that will play episodes calls this before it imports users' code. That code may keep a function where no
+    search finds it, as in `def reset(self, draw=random.random)`, and numba knows the functions by their identity.
+    """
     with _install_lock:
         if isinstance(random.seed, _Redirected):
             return

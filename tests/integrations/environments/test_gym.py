@@ -9,6 +9,7 @@ import pytest
 from rollstream.config import load_config
 from rollstream.errors import InputError
 from rollstream.producers.sources.reader import read_tasks
+from rollstream.store.recovery.config_changes import all_differences, public_copy
 from rollstream.wire import Task
 from tests.support.command import write_jsonl
 from tests.support.crashes import recovery
@@ -161,6 +162,46 @@ async def test_a_group_shares_its_seed_which_a_row_gives_or_its_identity(play):
     assert [one == other for one, other in zip(first, second, strict=True)] == [True, False, True, True]
 
 
+async def test_an_eval_set_with_a_training_sets_name_gets_other_seeds(play):
+    task = Task(id="0", data={"reset": {"steps": steps(1)}}, taskset="set", row=0)
+    await play(LISTED, [task])
+    for _ in range(2):
+        await (await play.rig.run.submit([task], kind="eval")).wait(120)
+    trained, first, second = calls(play.user, "reset")
+    assert trained != first == second
+
+
+async def test_a_run_warns_once_if_the_samples_of_a_task_start_differently(play, caplog):
+    source = LISTED + "class Unseeded(Env):\n    def reset(self, steps):\n"
+    source += "        return super().reset(0, steps, str(time.time_ns()))\n"
+    config = {"environment": {"seeded": "user.py:Env", "unseeded": "user.py:Unseeded"}}
+    await play(source, listed(steps(1), n=4), config)
+    assert "different starts" not in caplog.text
+    await play.again(listed(steps(1), n=4, workflow_args={"environment": "unseeded"}))
+    assert caplog.text.count("'user.py:Unseeded' gave two samples of one task different starts") == 1
+
+
+async def test_an_invalid_action_neither_replaces_a_running_score_nor_goes_unpunished(play, monkeypatch):
+    def reply(prompt):
+        return prompt.partition("<<")[2].split()[prompt.count("seen") + prompt.count("Error")]
+
+    script(monkeypatch, reply)
+    data = {"reset": {"steps": steps(-5, -7, -9)}}
+    tasks = [Task(id=one, prompt=f"<<{one} ", data=data) for one in ("1 1 x", "x 1 1", "x x x")]
+    settings = {"action": "builtins:int", "rewards": "last", "invalid_action_reward": -0.5, "max_turns": 3}
+    assert [one.reward for (one,) in await play(LISTED, tasks, **settings)] == [-7.5, -7.5, -1.5]
+
+
+def test_a_fork_reports_an_added_environment_or_argument_of_reset(make_config):
+    one = {"use": "a:b", "reset": {"level": 1}}
+    before = public_copy(make_config(workflow="env", environment={"one": one}))
+    now = make_config(workflow="env", environment={"one": one | {"reset": {"level": 1, "size": 2}}, "two": one})
+    assert [change.split()[0] for change in all_differences(before, now)] == [
+        "environment.one.reset.size",
+        "environment.two",
+    ]
+
+
 async def test_functions_translate_and_an_invalid_action_is_told_to_the_model(play, monkeypatch):
     script(monkeypatch, lambda prompt: "7" if "Error" in prompt else "up")
     source = LISTED + "def shout(observation):\n    return observation.upper()\n"
@@ -273,6 +314,8 @@ async def test_check_finds_what_would_kill_the_tasks(problems, tmp_path, monkeyp
     found = " ".join(await problems(env, tasks=tasks))
     assert "`seed` must be a whole number" in found and "lists no environment 'os:system'" in found
     assert "is not given the columns 'level'" in found
+    (found,) = await problems(env, tools=["textwrap:dedent"])
+    assert "the `env` workflow runs none" in found
     (found,) = await problems(env, eval={"tasks": "seeds:2-5"})
     assert "1 of 4 tasks are also trained on" in found
 

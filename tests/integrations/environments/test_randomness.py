@@ -70,6 +70,25 @@ async def test_interleaved_episodes_equal_the_same_episodes_alone(play, monkeypa
     assert (drawn_by_others == list(np.random.RandomState(7).rand(3 * EPISODES))) == isolated
 
 
+async def test_reset_does_not_repeat_the_constructors_numbers(play):
+    source = """
+        import random
+
+        class Env:
+            def __init__(self):
+                self.goal = random.random()
+
+            def reset(self):
+                return f"{self.goal} {random.random()}"
+
+            def step(self, action):
+                return "", 0, True, {}
+    """
+    (group,) = await play(source, [Task(id="0", n=2)])
+    ((goal, start),) = {tuple(one.messages[0]["content"].split()) for one in group}
+    assert goal != start
+
+
 def test_other_code_keeps_its_state_and_its_functions():
     private, state = PrivateRandom(1), random.getstate()
     with private.active():
@@ -93,14 +112,30 @@ def is_replaced(module, name):
     return type(getattr(module, name)).__module__ == PrivateRandom.__module__
 
 
-def test_names_that_were_imported_before_the_first_episode_are_covered():
+def test_functions_that_were_imported_or_kept_before_the_first_episode_are_covered(tmp_path):
+    """Loading the code alone replaces nothing, since a trainer's process does that in `rs.start`."""
+    for name in ("user.py", "other.py"):
+        (tmp_path / name).write_text("import random\ndef make(draw=random.random):\n    return draw()\n")
     program = """
+from pathlib import Path
 from random import random, seed, Random
 from numpy.random import rand, RandomState
+from rollstream.cluster.ids import ActorId, ReplicaId
+from rollstream.config import load_config
+from rollstream.runners.executor import Executor
+from rollstream.runners.runner import Runner
+from rollstream.util.loading import load
 from rollstream.util.private_random import PrivateRandom
 seed(1)
+config = load_config({"name": "a", "engine": {"kind": "sim"}, "workflow": "env", "environment": "other.py:make"})
+Executor(config)
+assert type(random).__name__ == "builtin_function_or_method"
+Runner(ActorId(ReplicaId.runner(0), 1), config.model_copy(update={"redis": "redis://127.0.0.1"}), None)
+make = load("environment", "user.py:make", {}, Path())
 with PrivateRandom(2).active():
     assert (random(), rand()) == (Random(2).random(), RandomState(2).rand())
+with PrivateRandom(3).active():
+    assert make() == Random(3).random()
 assert random() == Random(1).random()
 """
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120, cwd=tmp_path)

@@ -31,6 +31,7 @@ from rollstream.stack.actors import build
 from rollstream.util import user_code
 from rollstream.util.formatting import with_runs_counted
 from rollstream.util.logs import printable
+from rollstream.util.private_random import redirect_global_functions
 from rollstream.util.seeds import derive
 from rollstream.wire import Experience, Group, Task, decode_group, encode_group
 from rollstream.wire.failure import FailureError
@@ -51,6 +52,8 @@ def pick_task(config: Config, task_id: str | None, prompt: str | None, reference
 async def run_here(config: Config, task: Task) -> None:
     """Run and score each sample of a task in this process, print its experiences, and apply the operators."""
     confine_process(config)
+    if config.environment:
+        redirect_global_functions()
     executor, has_gpu = Executor(config), _has_gpu(config)
     actors = LocalActors(partial(build, config, has_gpu=has_gpu))
     clients = {model: EngineClient("debug", actors, config, model) for model in config.engines}

@@ -29,7 +29,7 @@ async def check_environments(config: Config, tasksets: Sequence[TaskSet]) -> lis
             # The check of all workflows reports unknown arguments.
             if workflow_of(config, task) == "env" and task.workflow_args.keys() <= _WORKFLOW_ARGS:
                 try:
-                    spec = workflow.spec(task, "", **task.workflow_args)
+                    spec = workflow.spec(task, taskset.kind, "", **task.workflow_args)
                     firsts.setdefault((spec.environment, frozenset(spec.reset)), (task, spec))
                 except PermanentError as error:
                     refused.append((task, str(error)))

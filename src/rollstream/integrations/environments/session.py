@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rollstream.errors import PermanentError, RollstreamError, describe
 from rollstream.util import user_code
 from rollstream.util.private_random import PrivateRandom
+from rollstream.util.seeds import derive
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,8 @@ class EnvCaller:
 
     def __init__(self, seed: int) -> None:
         self.seed, self._thread = seed, user_code.UserThread()
-        self.reseed()
+        # With the episode's own stream, `reset` would draw the very numbers that the constructor had.
+        self._random = PrivateRandom(derive(seed, "constructor"))
 
     def reseed(self) -> None:
         self._random = PrivateRandom(self.seed)

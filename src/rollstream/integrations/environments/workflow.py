@@ -1,6 +1,7 @@
 """The `env` workflow: an episode of replies and steps, and the experiences that it gives."""
 
 import asyncio
+import logging
 import math
 import random
 import re
@@ -19,9 +20,11 @@ from rollstream.integrations.environments.session import GymSession, InvalidActi
 from rollstream.producers.sources.columns import parse_cell
 from rollstream.util.loading import suggest
 from rollstream.util.seeds import derive
-from rollstream.wire import Experience, Task
+from rollstream.wire import Experience, Kind, Task
 from rollstream.workflows.chat import Chat
 from rollstream.workflows.context import Context
+
+log = logging.getLogger(__name__)
 
 _SEED_LIMIT = 2**32
 """numpy's global generator, which gem-llm seeds, takes no larger seed."""
@@ -44,6 +47,9 @@ class EnvWorkflow:
     def __init__(self, config: Config) -> None:
         self._environments = {name: Environment(one, config.base) for name, one in config.environment.items()}
         self._seed = config.seed
+        self._last_start: tuple[object, Parts] = None, []
+        """The task of the latest episode, and its first observation."""
+        self._unseeded: set[Environment] = set()
 
     async def run(
         self, task: Task, ctx: Context, environment: str | None = None, max_turns: int | None = None
@@ -57,11 +63,29 @@ class EnvWorkflow:
             max_turns: The most replies, instead of the environment's own setting.
         """
         lease = ctx._attempt.lease
-        spec = self.spec(task, lease.batch if lease else "", environment, max_turns)
+        batch = lease.batch if lease else ""
+        spec = self.spec(task, lease.kind if lease else "train", batch, environment, max_turns)
         async with spec.environment.open(spec.seed) as session:
-            return await _play(spec, session, task, ctx)
+            first = await spec.environment.show(session, await _reset(session, spec.reset, ctx))
+            self._compare_starts(spec.environment, (batch, task.id), first)
+            chat = ctx.chat(task.messages)
+            _add_observation(chat, first)
+            return await _play(spec, session, chat)
 
-    def spec(self, task: Task, batch: str, environment: str | None = None, max_turns: int | None = None) -> EpisodeSpec:
+    def _compare_starts(self, environment: Environment, task: object, first: Parts) -> None:
+        """Warn, once for an environment, if two samples of a task that follow each other start differently."""
+        (previous, theirs), self._last_start = self._last_start, (task, first)
+        if previous == task and theirs != first and environment not in self._unseeded:
+            self._unseeded.add(environment)
+            log.warning(
+                "environment %r gave two samples of one task different starts, so their advantages may compare "
+                "different problems: have its `reset` use its `seed`. `rollstream check` shows the difference",
+                environment.settings.use,
+            )
+
+    def spec(
+        self, task: Task, kind: Kind, batch: str, environment: str | None = None, max_turns: int | None = None
+    ) -> EpisodeSpec:
         """Read what a task asks for. Raises PermanentError if it cannot be played."""
         name = next(iter(self._environments)) if environment is None else str(environment)
         if name not in self._environments:
@@ -78,14 +102,15 @@ class EnvWorkflow:
             raise PermanentError(f"`reset` must be a map of arguments other than `seed`, not {reset!r:.80}")
         # A Parquet file gives each row the keys of all the others, with nulls.
         reset = settings.reset | {key: value for key, value in reset.items() if value is not None}
-        seed = self._seed_of(task, batch)
+        seed = self._seed_of(task, kind, batch)
         return EpisodeSpec(self._environments[name], seed, deepcopy(reset), max_turns or settings.max_turns)
 
-    def _seed_of(self, task: Task, batch: str) -> int:
+    def _seed_of(self, task: Task, kind: Kind, batch: str) -> int:
         if (given := task.data.get("seed")) is None or given == "":
             # A set's row is the same problem in every epoch. The ids of submitted tasks repeat from batch to batch.
             identity = (task.taskset, task.row) if task.taskset and task.row is not None else (batch, task.id)
-            return derive(self._seed, "environment", *identity) % _SEED_LIMIT
+            # An eval set may have a training set's name, as two splits of one data set do.
+            return derive(self._seed, "environment", kind, *identity) % _SEED_LIMIT
         if not (whole := re.fullmatch(r"(\d{1,19})(\.0*)?", str(given).strip())):
             raise PermanentError(f"`seed` must be a whole number of at least 0, not {given!r:.40}")
         return int(whole[1])
@@ -96,13 +121,11 @@ def for_config(config: Config) -> Callable[..., Awaitable[list[Experience]]]:
     return EnvWorkflow(config).run
 
 
-async def _play(spec: EpisodeSpec, session: GymSession, task: Task, ctx: Context) -> list[Experience]:
+async def _play(spec: EpisodeSpec, session: GymSession, chat: Chat) -> list[Experience]:
+    """Play from the first observation, which the chat has, to the episode's end."""
     environment, settings = spec.environment, spec.environment.settings
-    transition = await _reset(session, spec.reset, ctx)
-    chat = ctx.chat(task.messages)
-    _add_observation(chat, await environment.show(session, transition))
     rewards: list[Any] = []
-    invalid = 0
+    invalid: set[int] = set()
     while len((reply := await chat.generate()).ids):  # A reply has no ids once the context is full.
         shown: Parts | None = None
         try:
@@ -114,18 +137,17 @@ async def _play(spec: EpisodeSpec, session: GymSession, task: Task, ctx: Context
                     f"the reply {reply.content!r:.80} is no valid action ({error}): to go on after such replies, set "
                     "`environment.invalid_action_reward`"
                 ) from error
-            transition, shown = Transition(None, reward=settings.invalid_action_reward), [f"Error: {error}"]
-            invalid += 1
+            # The environment has not stepped, so it gives nothing, and a running score stays as it was.
+            unchanged = rewards[-1] if rewards and settings.rewards == "last" else 0.0
+            transition, shown = Transition(None, reward=unchanged), [f"Error: {error}"]
+            invalid.add(len(rewards))
         rewards.append(transition.reward)
         if transition.terminated or transition.truncated or len(rewards) == spec.max_turns:
             break
         _add_observation(chat, shown or await environment.show(session, transition))
     if session.rewards_only_at_end and not transition.terminated:
         rewards[-1] = None
-    metrics = {"turns": float(len(rewards))}
-    if settings.invalid_action_reward is not None:
-        metrics["invalid_actions"] = invalid
-    experiences = _experiences(chat, settings, rewards, metrics, spec.seed)
+    experiences = _experiences(chat, settings, rewards, invalid, spec.seed)
     if not transition.terminated:
         experiences[-1].finish_reason = "length"
     return experiences
@@ -159,9 +181,12 @@ def _add_observation(chat: Chat, parts: Parts) -> None:
 
 
 def _experiences(
-    chat: Chat, settings: EnvironmentConfig, given: list[Any], metrics: dict[str, float], seed: int
+    chat: Chat, settings: EnvironmentConfig, given: list[Any], invalid: set[int], seed: int
 ) -> list[Experience]:
-    """Return the episode's experiences, with the rewards that `settings.rewards` makes of those of its steps."""
+    """Return the episode's experiences, with the rewards that `settings.rewards` makes of those of its steps.
+
+    `invalid` has the indices of the turns whose replies were no actions.
+    """
     rewards = [settings.missing_reward if one is None else _number(one, turn) for turn, one in enumerate(given, 1)]
     needed = {"last": rewards[-1:], "config": []}.get(settings.rewards, rewards)
     if None in needed:
@@ -171,11 +196,16 @@ def _experiences(
             "what such a turn or an unfinished game is worth"
             + (", or `rewards: last` if only the last counts" if turn < len(rewards) else "")
         )
+    metrics, penalty = {"turns": float(len(rewards))}, settings.invalid_action_reward or 0.0
+    if settings.invalid_action_reward is not None:
+        metrics["invalid_actions"] = len(invalid)
+    last = (rewards[-1] or 0.0) + penalty * len(invalid)
+    rewards = [one + penalty if one is not None and turn in invalid else one for turn, one in enumerate(rewards)]
     numbers = [one for one in rewards if one is not None]
     if len(numbers) == len(rewards):
-        metrics = metrics | {"env_reward": sum(numbers)}
+        metrics["env_reward"] = sum(numbers)
     to_go = list(accumulate(numbers[::-1]))[::-1]
-    by_mode: dict[str, Reward] = {"sum": sum(numbers), "last": rewards[-1], "per_turn": numbers, "to_go": to_go}
+    by_mode: dict[str, Reward] = {"sum": sum(numbers), "last": last, "per_turn": numbers, "to_go": to_go}
     experiences = chat.experiences(by_mode.get(settings.rewards), metrics=metrics, info={"env_seed": seed})
     experiences[-1].info["env_rewards"] = rewards
     return experiences

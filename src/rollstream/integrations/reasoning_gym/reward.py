@@ -35,11 +35,11 @@ def _score(dataset: Any, answer: str | None, packed: str) -> float | None:
     """Return the dataset's score, or None if its scorer cannot parse this answer and yet works on the task."""
     try:
         return float(dataset.score_answer(answer, decode_entry(packed)))
-    except ValueError:
-        # `prime_factorization` raises for any text that is no product. Were that a failure, each group with such an
-        # answer would be dead, and the model would never learn the format.
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        # `prime_factorization` raises for any text that is no product, and `boxnet` for JSON of another shape. Were
+        # that a failure, each group with such an answer would be dead, and the model would never learn the format.
         entry = decode_entry(packed)
-        if dataset.score_answer(entry["answer"], entry) != 1:
+        if entry["answer"] is not None and dataset.score_answer(entry["answer"], entry) != 1:
             raise
         return None
 

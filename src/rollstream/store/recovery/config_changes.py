@@ -17,6 +17,8 @@ _SECRET = re.compile(r"(^|[_-])(api_?key|key|token|secret|password|credentials?|
 # be made longer.
 _CHANGEABLE_KEYS = {"path", "limit", "epochs", "skip_bad_rows", "encoding", "reading", "columns.images"}
 _VALUE_LENGTH = 200
+_OPEN_MAPS = ("args", "sampling", "reward", "environment", "reset", "mcp_servers")
+"""The endings of the settings whose keys the user chooses, so that a new key is a change and not a newer setting."""
 _PLACE_KEYS = ("name", "dir", "base", "redis", "ray")
 # Release 0.1 stored none of these keys of a task set, and its runs had these values.
 _ADDED_KEYS: dict[str, Any] = {"chat_template_kwargs": {}, "columns.tools": None}
@@ -74,7 +76,7 @@ def all_differences(before: Mapping[str, Any], config: Config) -> list[str]:
 def _changes(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     """Yield the dotted key and both values of each innermost difference. A setting that `old` lacks is a newer one."""
     if isinstance(old, dict) and isinstance(new, dict) and (not key or (old and old.keys() <= new.keys())):
-        for name in (name for name in new if name in old or key.endswith(("args", "sampling", "reward"))):
+        for name in (name for name in new if name in old or key.endswith(_OPEN_MAPS)):
             yield from _changes(f"{key}.{name}".lstrip("."), old.get(name), new[name])
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
