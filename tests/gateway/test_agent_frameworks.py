@@ -1,4 +1,4 @@
-"""Agent frameworks, unmodified and with their tracing off, against the gateway. Replies are scripted."""
+"""Agent frameworks, unmodified and with their tracing off, against the gateway. Most replies are scripted."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import pydantic
 import pytest
 
 from tests.support.api_agents import ANSWER, QUESTION, assert_one_experience, crash, scripted, three_turns
+from tests.support.templates import save_tokenizer, source_of
 
 pytestmark = pytest.mark.system
 
@@ -39,8 +40,8 @@ def agents(no_tracing):
     return agents
 
 
-def run_config(agents, agent, sample):
-    return agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=agent.client(sample)))
+def run_config(agents, agent, sample, **settings):
+    return agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=agent.client(sample)), **settings)
 
 
 @pytest.mark.parametrize(("output_type", "stream"), [(None, False), (None, True), (Total, False)])
@@ -68,12 +69,16 @@ async def test_openai_agents_plays_one_experience_across_a_crash(agents, opened,
     assert bool(served[-1][1].constraint) == bool(output_type)
 
 
-async def test_openai_agents_has_its_output_type_constrain_the_reply(agents, opened):
-    served, agent, sample = await opened(lambda _: ANSWER)
-    adder = agents.Agent(name="Adder", output_type=Total)
-    result = await agents.Runner.run(adder, QUESTION["content"], run_config=run_config(agents, agent, sample))
-    assert result.final_output == Total(total=14) and "total" in served[0][1].constraint.schema
-    await assert_one_experience(agent, sample, served, turns=1)
+async def test_openai_agents_turns_thinking_off_unless_it_is_told_the_model(agents, gateway, tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", source_of("qwen3_5_think"), eos="<|im_end|>")
+    agent = await gateway(engine={"kind": "sim", "tokenizer": str(tmp_path / "tokenizer"), "args": {"replies": ["5"]}})
+    sample = await agent.open({"id": "one"})
+    for model in None, sample["model"]:
+        config = run_config(agents, agent, sample, model=model)
+        await agents.Runner.run(agents.Agent(name="Adder"), QUESTION["content"], run_config=config)
+    await agent.reward(sample, 1)
+    prompts = [tokenizer.decode(each.prompt_ids) for each in (await agent.groups())[0].experiences]
+    assert [prompt.split()[-1] for prompt in prompts] == ["</think>", "<think>"]
 
 
 @pytest.fixture
@@ -103,6 +108,32 @@ async def test_langchain_gets_structured_output(chat_models, opened, api, method
     assert await structured.ainvoke(QUESTION["content"]) == Total(total=14)
     assert bool(served[0][1].constraint) == (method == "json_schema")
     await assert_one_experience(agent, sample, served, turns=1)
+
+
+async def test_the_structured_output_of_a_model_with_random_weights_parses(agents, chat_models, gateway, tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    class Verdict(pydantic.BaseModel):
+        right: bool
+
+    tokenizer = save_tokenizer(folder := tmp_path / "model", source_of("qwen2_5"), eos="<|im_end|>")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    # The schema leaves the model only a word and some white space to choose, so the limit is never near.
+    agent = await gateway(
+        engine={"kind": "transformers", "model": str(folder)},
+        sampling={"max_tokens": 1000},
+        runners={"count": 1},
+        scheduler={"heartbeat": 300},
+    )
+    sample = await agent.post("/samples", {"group": {"id": "one"}, "wait": 500})
+    judge = agents.Agent(name="Judge", output_type=Verdict)
+    verdicts = [(await agents.Runner.run(judge, "Right?", run_config=run_config(agents, agent, sample))).final_output]
+    for api in "chat", "responses", "messages":
+        structured = chat_models(api, sample).with_structured_output(Verdict, method="json_schema")
+        verdicts.append(await structured.ainvoke("Right?"))
+    assert list(map(type, verdicts)) == [Verdict] * 4
 
 
 @pytest.mark.parametrize("api", ["responses", "messages"])

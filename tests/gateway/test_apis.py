@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 
 import openai
@@ -9,6 +10,7 @@ import pydantic
 import pytest
 
 from rollstream.engines.sim import SimEngine
+from rollstream.gateway.service import KEY_VARIABLE
 from tests.support.api_agents import (
     ANSWER,
     MESSAGES_ADD,
@@ -123,6 +125,30 @@ async def test_anthropics_tool_runner_continues_its_thread_across_a_crash(
     assert "Error: ValueError('too hard')" in text_of(experience.tokens)
 
 
+async def test_a_thread_keeps_its_system_prompt_and_tools_unless_they_are_sent_empty(
+    gateway, monkeypatch, messages_client
+):
+    served, agent = scripted(monkeypatch, lambda _: "5"), await gateway()
+    create = partial(messages_client(await agent.open(ONE)).beta.messages.create, **ASK, messages=[QUESTION])
+    first = await create(system="Be brief.", tools=[MESSAGES_ADD], thread={"type": "create"})
+    for fields in {}, {"system": "", "tools": []}:
+        await create(thread={"type": "continue", "previous_message_id": first.id}, **fields)
+        prompt = text_of(served[-1][1].prompt)
+        assert ("Be brief." in prompt) == ("Add two numbers." in prompt) == (not fields)
+
+
+async def test_results_that_come_in_another_order_reach_the_model_in_that_of_their_calls(gateway, monkeypatch):
+    served, agent = scripted(monkeypatch), await gateway(**ROOMY)
+    sample = await agent.open(ONE)
+    create = partial(responses_client(agent, sample).create, model="any", tools=[RESPONSES_ADD])
+    first = await create(input=[QUESTION])
+    outputs = [output_of(call) for call in reversed(first.output)]
+    second = await create(previous_response_id=first.id, input=outputs)
+    await create(input=[QUESTION, *first.output, *outputs, *second.output, output_of(second.output[-1])])
+    experience = await assert_one_experience(agent, sample, served)
+    assert re.findall(r"<tool_response>(\d+)", text_of(experience.tokens)) == ["5", "9", "14"]
+
+
 @pytest.mark.parametrize(("added", "experiences"), [({"exact": False}, 1), ({"exact": True}, 2)])
 async def test_a_call_may_come_back_with_its_default_arguments(
     gateway, monkeypatch, messages_client, added, experiences
@@ -211,6 +237,21 @@ async def test_each_client_gets_its_own_form_of_an_error(gateway, monkeypatch, m
         with pytest.raises(anthropic.BadRequestError, match=words) as raised:
             await messages.create(**ASK, messages=[QUESTION], **fields)
         assert raised.value.body["error"]["type"] == "invalid_request_error"
+
+
+async def test_each_client_sends_its_key_and_is_told_of_a_wrong_one(gateway, monkeypatch, messages_client):
+    import anthropic
+
+    monkeypatch.setenv(KEY_VARIABLE, "sesame")
+    agent = await gateway()
+    sample = await agent.open(ONE, headers={"Authorization": "Bearer sesame"})
+    with pytest.raises(openai.AuthenticationError, check=lambda error: error.code == "invalid_api_key"):
+        await agent.client(sample).responses.create(model="any", input="hi")
+    with pytest.raises(anthropic.AuthenticationError) as raised:
+        await messages_client(sample).messages.create(**ASK, messages=[QUESTION])
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "authentication_error")
+    assert await agent.client(sample).with_options(api_key="sesame").responses.create(model="any", input="hi")
+    assert await messages_client(sample).with_options(api_key="sesame").messages.create(**ASK, messages=[QUESTION])
 
 
 @pytest.mark.usefixtures("quick_journals")

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import threading
+from functools import partial
 
 import numpy as np
 import openai
@@ -68,6 +69,33 @@ async def test_an_episode_with_images_stays_one_experience_across_a_new_gateway_
     assert experience.media == (RED, BLUE, RED) and experience.action_mask.sum() == 18
     assert answer.usage.total_tokens == len(experience.tokens)
     assert_logprobs_follow_from_the_images(group, vision["engine"]["model"])
+
+
+@pytest.mark.slow
+async def test_the_images_of_the_responses_and_the_messages_api_reach_the_model(gateway, vision, messages_client):
+    agent = await gateway(**vision)
+    sample = await agent.post("/samples", {"group": {"id": "items"}, "wait": 100})
+    create = agent.client(sample).responses.create
+    red, blue = ([{"type": "input_image", "image_url": each.data_url}] for each in (RED, BLUE))
+    first = await create(model="any", input=[{"role": "user", "content": red}])
+    output = {"type": "function_call_output", "call_id": "1", "output": blue}
+    await create(model="any", previous_response_id=first.id, input=[output])
+    await agent.reward(sample, 1)
+
+    sample = await agent.open({"id": "blocks"})
+    create = partial(messages_client(sample).messages.create, model="any", max_tokens=6)
+    sources = [{"type": "base64", "data": each.data_url.partition(",")[2]} for each in (RED, BLUE)]
+    red, blue = ([{"type": "image", "source": source}] for source in sources)
+    first = await create(messages=(messages := [{"role": "user", "content": red}]))
+    result = {"type": "tool_result", "tool_use_id": "1", "content": blue}
+    await create(
+        messages=[*messages, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
+    )
+    await agent.reward(sample, 1)
+
+    for group in await agent.groups(2):
+        assert group.experiences[0].media == (RED, BLUE)
+        assert_logprobs_follow_from_the_images(group, vision["engine"]["model"])
 
 
 @pytest.mark.slow

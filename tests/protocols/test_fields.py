@@ -15,6 +15,7 @@ from rollstream.protocols.openai_responses.request import ResponsesRequest
 HI = [{"role": "user", "content": "hi"}]
 FUNCTION = {"type": "function", "name": "add"}
 TOOL = {"name": "add", "input_schema": {}}
+CONTINUE = {"type": "continue", "previous_message_id": "msg_ab"}
 
 
 def their_objects(annotation):
@@ -134,6 +135,7 @@ def result(**fields):
         ({"messages": user({"type": "thinking", "thinking": "a"})}, "the user cannot have a `thinking` block"),
         ({"messages": result(status="running")}, "'running'"),
         ({"messages": result(content=[{"type": "tool_reference", "tool_name": "add"}])}, "names 'add'"),
+        ({"thread": CONTINUE, "tools": [TOOL | {"defer_loading": True}]}, "`defer_loading` cannot be used to continue"),
         ({"messages": []}, "there are no `messages`"),
     ],
 )

@@ -241,6 +241,24 @@ def test_both_apis_give_the_same_call_for_the_same_request():
     assert call.tools[0]["function"] == {"name": "look", "description": "Looks.", "parameters": schema}
 
 
+def test_texts_in_a_row_do_not_run_together():
+    parts, blocks = ([{"type": kind, "text": text} for text in "12"] for kind in ("input_text", "text"))
+    output = {"type": "function_call_output", "call_id": "c1", "output": parts}
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": blocks}
+    by_responses = responses(input=[output, {"role": "user", "content": parts}]).call
+    by_messages = messages(system=blocks, messages=[{"role": "user", "content": [result, *blocks]}]).call
+    contents = [message["content"] for message in (*by_responses.messages, *by_messages.messages)]
+    assert [by_messages.system, *contents] == ["1\n2"] * 5
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"), [("Errors: 0", "Error: Errors: 0"), ("Error: dark", "Error: dark"), ([], "Error: ")]
+)
+def test_a_failed_result_says_so_once(content, shown):
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": content, "is_error": True}
+    assert messages(messages=[{"role": "user", "content": [result]}]).call.messages[0]["content"] == shown
+
+
 def test_a_tool_of_a_namespace_has_one_name_for_the_model_and_two_for_the_client():
     tools = [{"type": "namespace", "name": "math", "description": "Sums.", "tools": [{"name": "add"}]}]
     exchange, reply = responses(tools=tools), ModelReply(id="ab", calls=[ToolCall("c1", "math__add", {})])

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Literal
 
 import msgspec
@@ -28,7 +29,7 @@ def joined(pieces: Iterable[tuple[Message, bool]]) -> list[Message]:
     given = list(pieces)
     messages: list[Message] = []
     was_open = False
-    for piece, (_, is_open) in zip(normalize([piece for piece, _ in given]), given, strict=True):
+    for piece, (_, is_open) in zip(normalize([_with_line_breaks(piece) for piece, _ in given]), given, strict=True):
         last = messages[-1] if messages and messages[-1]["role"] == piece["role"] else None
         if last and last["role"] == "system" and isinstance(last["content"], str) and isinstance(piece["content"], str):
             last["content"] += "\n\n" + piece["content"]
@@ -40,6 +41,16 @@ def joined(pieces: Iterable[tuple[Message, bool]]) -> list[Message]:
             messages.append(piece)
         was_open = is_open
     return messages
+
+
+def _with_line_breaks(message: Message) -> Message:
+    """Put a line break between texts in a row, or the results 1 and 2 would read as 12. A reply's texts are one."""
+    if message["role"] == "assistant" or isinstance(content := message["content"], str):
+        return message
+    parts = content[:1]
+    for before, part in pairwise(content):
+        parts += ["\n", part] if "text" in before and "text" in part else [part]
+    return message | {"content": parts}
 
 
 def _starts_a_reply(piece: Message, before: Message) -> bool:

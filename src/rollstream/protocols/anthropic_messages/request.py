@@ -23,8 +23,8 @@ class _TextBlock(Fields, tag="text"):
 
     text: str
 
-    def part(self) -> str:
-        return self.text
+    def part(self) -> Json:
+        return {"type": "text", "text": self.text}
 
 
 class _Base64Source(Fields, tag="base64"):
@@ -79,8 +79,8 @@ class _ToolReferenceBlock(Fields, tag="tool_reference"):
 
     tool_name: str
 
-    def part(self) -> str:
-        return f"The tool {self.tool_name} is now available.\n"
+    def part(self) -> Json:
+        return _TextBlock(f"The tool {self.tool_name} is now available.").part()
 
 
 class _ToolResultBlock(Fields, tag="tool_result"):
@@ -95,10 +95,12 @@ class _ToolResultBlock(Fields, tag="tool_result"):
     status: Literal["completed", "failed"] = "completed"
 
     def message(self) -> Message:
-        parts = [self.content] if isinstance(self.content, str) else [block.part() for block in self.content]
+        blocks = [_TextBlock(self.content)] if isinstance(self.content, str) else self.content
+        parts = [block.part() for block in blocks]
         # No chat template has a flag for a failure, so the text says it, as that of a workflow's own tool does.
-        if (self.is_error or self.status == "failed") and not (parts and str(parts[0]).startswith("Error")):
-            parts.insert(0, "Error: ")
+        if self.is_error or self.status == "failed":
+            text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+            parts.insert(0, _TextBlock(f"Error: {text.removeprefix('Error: ')}").part())
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
@@ -238,10 +240,10 @@ class MessagesRequest(Fields):
     }
 
     messages: list[_BlockMessage]
-    system: str | list[_TextBlock] = ""
+    system: str | list[_TextBlock] | None = None
     thread: _NewThread | _ContinuedThread | None = None
     model: str = ""
-    tools: list[_CustomTool] = []
+    tools: list[_CustomTool] | None = None
     tool_choice: _ToolChoice = msgspec.field(default_factory=_ToolChoice)
     max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
     stop_sequences: list[Annotated[str, msgspec.Meta(min_length=1)]] = []
@@ -256,14 +258,13 @@ class MessagesRequest(Fields):
         previous = self.thread.previous_message_id if isinstance(self.thread, _ContinuedThread) else None
         if not messages and previous is None:
             raise ValueError("there are no `messages`")
-        system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
         choice, form = self.tool_choice, self.output_config.format
         return ModelCall(
             messages=messages,
             prefill=bool(messages) and messages[-1]["role"] == "assistant",
             previous=previous and previous.removeprefix(ID_PREFIX),
-            system="".join(text for text in system if not _is_billing_header(text)) or None,
-            tools=self._offered_tools() or None,
+            system=None if self.system is None else _system_prompt(self.system),
+            tools=self._offered_tools(),
             inherit=True,
             read_calls=choice.type != "none",
             force_call=choice.name or choice.type == "any",
@@ -276,15 +277,21 @@ class MessagesRequest(Fields):
             count_only=count_only,
         )
 
-    def _offered_tools(self) -> list[Json]:
+    def _offered_tools(self) -> list[Json] | None:
         """Return the tools that the model sees: a deferred one only once a tool's result has referred to it."""
         results = [block for given in self.messages for block in given.blocks if isinstance(block, _ToolResultBlock)]
         named = {
             part.tool_name for result in results for part in result.content if isinstance(part, _ToolReferenceBlock)
         }
-        if missing := named - {tool.name for tool in self.tools}:
+        if missing := named - {tool.name for tool in self.tools or ()}:
             raise ValueError(f"a `tool_reference` names {min(missing)!r}, which is not among this request's `tools`")
-        return [tool.schema() for tool in self.tools if not tool.defer_loading or tool.name in named]
+        if self.tools is None:
+            return None
+        offered = [tool.schema() for tool in self.tools if not tool.defer_loading or tool.name in named]
+        if len(offered) < len(self.tools) and isinstance(self.thread, _ContinuedThread):
+            # An earlier message of the thread may have referred to the tool, which would now vanish.
+            raise ValueError("`defer_loading` cannot be used to continue a `thread`: send the whole conversation")
+        return offered
 
     def _hints(self) -> Json:
         hints: Json = {} if self.thinking.type == "adaptive" else {"enable_thinking": self.thinking.type == "enabled"}
@@ -294,5 +301,6 @@ class MessagesRequest(Fields):
         return hints
 
 
-def _is_billing_header(text: str) -> bool:
-    return text.startswith(_BILLING_HEADER) and "\n" not in text.strip()
+def _system_prompt(system: str | list[_TextBlock]) -> str:
+    texts = [system] if isinstance(system, str) else [block.text for block in system]
+    return "\n".join(text for text in texts if not text.startswith(_BILLING_HEADER) or "\n" in text.strip())
