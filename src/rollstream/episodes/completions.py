@@ -90,7 +90,7 @@ def _conversation(call: ModelCall, previous: Turn | None) -> tuple[list[Message]
         if call.inherit:
             system = previous.system if system is None else system
             tools = list(previous.tools or ()) if tools is None else tools
-    return _with_system(_in_call_order(messages), system), system, tools or None
+    return _with_system(_in_call_order(messages) if call.sort_results else messages, system), system, tools or None
 
 
 def _in_call_order(messages: list[Message]) -> list[Message]:

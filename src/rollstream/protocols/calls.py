@@ -18,6 +18,8 @@ class ModelCall(msgspec.Struct, kw_only=True):
 
     messages: list[Message]
     """The messages, as `wire.messages.normalize` returns them. With `previous`, only those after that reply."""
+    sort_results: bool = True
+    """Whether tool results are put in the order of their calls."""
     prefill: bool | None = None
     """Whether the reply continues the last message. By default it does if that is an assistant's, and not recorded."""
     previous: str | None = None

@@ -93,6 +93,7 @@ class BackgroundAgent:
         async def complete(request: dict[str, Any]) -> Json | Refusal:
             try:
                 exchange = await asyncio.to_thread(openai_chat.API.read, msgspec.json.encode(request))
+                exchange.call.sort_results = False  # TRL's own loop puts the results of async tools last.
                 reply = await self._samples.call(sample_id, exchange.call)
             except InputError as error:
                 return Refusal(400, "invalid_request", str(error))
