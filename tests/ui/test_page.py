@@ -11,6 +11,7 @@ from tests.support.browser import browser_page, opened
 from tests.support.rig import tasks
 from tests.support.scripted import CALL, script, user_file
 from tests.support.training import Trainer, write_rows
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.system
 
@@ -36,11 +37,15 @@ def rewarded(name, *rewards, prompt="?"):
     return Task(id=name, prompt=prompt, n=len(rewards), data={"rewards": rewards})
 
 
+async def box_of(locator):
+    """Scroll an element into view and return its box. The page may redraw it at any time, and it is then found anew."""
+    script = "e => e.isConnected && (e.scrollIntoViewIfNeeded(), e.getBoundingClientRect().toJSON())"
+    return await eventually(lambda: locator.evaluate(script))
+
+
 async def place_of(page, chart, index, line=".line"):
     """Return the page's coordinates of one point of a chart's first line."""
-    dot = page.locator(f'[data-chart="{chart}"] {line}').last.locator("circle").nth(index)
-    await dot.scroll_into_view_if_needed()
-    box = await dot.bounding_box()
+    box = await box_of(page.locator(f'[data-chart="{chart}"] {line}').last.locator("circle").nth(index))
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
@@ -164,7 +169,7 @@ async def test_a_fork_is_drawn_over_its_parent_and_lists_only_its_own_groups(par
         await expect(chart.locator(".line.parent circle")).to_have_count(5)
         await expect(chart.locator(".mark")).to_have_text("fork")
         x, _ = await place_of(page, "reward", 1)
-        assert (await chart.locator(".mark line").bounding_box())["x"] == pytest.approx(x, abs=1)
+        assert (await box_of(chart.locator(".mark line")))["x"] == pytest.approx(x, abs=1)
 
         await page.mouse.click(*await place_of(page, "reward", 2))
         await expect(legend(page, "reward")).to_have_text(f"step 3this fork 1{name} 0")
