@@ -19,7 +19,7 @@ from rollstream.store.episodes.agent_sessions import AgentVerdict, SampleGoneErr
 _SAMPLE_GONE_ERRORS = {
     "unknown": (404, "there is no such sample"),
     "finished": (409, "this sample has been finished"),
-    "expired": (410, "this sample has expired: it was not rewarded within scheduler.timeout"),
+    "expired": (410, "this sample has expired: it was not rewarded within scheduler.timeout, or its attempt failed"),
     "cancelled": (410, "this sample's task has been cancelled or has died"),
 }
 
