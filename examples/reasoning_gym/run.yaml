@@ -2,7 +2,7 @@
 # are held out. docs/training.md has the curve. It needs rollstream[reasoning-gym]. In this folder:
 #
 #   rollstream up run.yaml       # stays up until Ctrl-C; the rest goes in another terminal
-#   python ../grpo/train.py run.yaml --save-every 100
+#   python ../grpo/train.py run.yaml --max-tokens 512
 #   rollstream eval run.yaml --past
 #
 # This model is too small to think and then answer in tags, so it only continues "... 28 + 35 =". For a larger one,
@@ -16,9 +16,9 @@ tasks:
   n: 8
 reward: {use: reasoning_gym, args: {tag: null}}
 eval:
-  tasks: {path: "reasoning_gym:chain_sum", args: *two_numbers, system: "", limit: 200, sampling: {temperature: 0}}
-  every_steps: 6
+  tasks: {path: "reasoning_gym:chain_sum", args: *two_numbers, system: "", limit: 150}
+  every_steps: 2
 sampling: {max_tokens: 5, temperature: 1.0, stop: [".", "\n"]}
-steps: 24
+steps: 6
 runners: {count: 1, slots: 64}
 training: {groups_per_step: 8, max_staleness: 1}
