@@ -141,7 +141,8 @@ async def test_a_reply_ends_with_the_end_token_unless_that_is_ignored(real):
 
 
 async def test_a_built_in_engine_takes_every_sampling_setting_and_no_image_for_a_text_model(subject):
-    further = {"sim": {"adapter"}, "openai": {"constraint"}}.get(subject.kind, {"adapter", "constraint"})
+    constraints = {"constraint", "grammar"}
+    further = {"sim": {"adapter"}, "openai": constraints}.get(subject.kind, {"adapter", *constraints})
     assert set(subject.info.capabilities) == SETTINGS | {"chunks", "sleep", "score_top_logprobs"} | further
 
 

@@ -13,8 +13,9 @@ from rollstream.wire.media import Media
 _DEFAULTS = Sampling()
 SETTINGS = frozenset(Sampling.__struct_fields__) - {"max_tokens"}
 """The capabilities that are named after a sampling setting. An engine without one gets only the setting's default."""
-_KNOWN = SETTINGS | {"constraint", "image", "routed_experts", "score_top_logprobs", "chunks", "sleep", "adapter"}
-_KNOWN |= {"grammar"}
+_KNOWN = SETTINGS.union(
+    ("constraint", "grammar", "image", "routed_experts", "score_top_logprobs", "chunks", "sleep", "adapter")
+)
 _UNUSED_WHEN_GREEDY = ("temperature", "top_k", "top_p", "min_p")
 
 

@@ -35,8 +35,9 @@ from rollstream.wire import Floats, Ids
 from rollstream.wire.media import Media
 from rollstream.wire.tokens import Scores, Tokens
 
-_CAPABILITIES = SETTINGS | {"constraint", "chunks", "sleep", "adapter", "image", "routed_experts", "score_top_logprobs"}
-_CAPABILITIES |= {"grammar"}
+_CAPABILITIES = SETTINGS.union(
+    ("constraint", "grammar", "chunks", "sleep", "adapter", "image", "routed_experts", "score_top_logprobs")
+)
 
 
 class VllmEngine(Engine, EngineCore):
