@@ -49,7 +49,7 @@ def test_a_killed_runner_leaves_no_server_and_no_agent_and_its_episode_goes_on(t
     for name, source in {"flow.py": WORKFLOW, "agent.py": PRELUDE + AGENT, "engine.py": ENGINE}.items():
         (tmp_path / name).write_text(source)
     write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "Go."}])
-    server = {"command": sys.executable, "args": ["-S", mcp_server.__file__, "${SERVER_LOG}"]}
+    server = {"command": sys.executable, "args": ["-S", mcp_server.__file__, "${SERVER_LOG}"], "record": "reads"}
     monkeypatch.setenv("SERVER_LOG", str(tmp_path / "calls"))
     settings = {"tasks": "tasks.jsonl", "workflow": "flow.py:flow", "engine": {"kind": "engine.py:Counting"}}
     config = write_config(tmp_path, mcp_servers={"test": server}, scheduler={"retries": 0}, **settings)
