@@ -12,7 +12,7 @@ Any other key is passed on to the chat template.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from itertools import groupby
 from typing import Any
 
@@ -169,6 +169,17 @@ def images_in(messages: Sequence[Message]) -> tuple[Media, ...]:
 def labelled_text(content: object, label: str = "") -> str:
     """Return a stored content as text, with `label` for each image. By default that shows its digest and size."""
     return "".join(label if label and isinstance(piece, Media) else str(piece) for piece in pieces_of(content))
+
+
+def joined_lines(pieces: Iterable[str | Media]) -> str | list[str | Media]:
+    """Return texts and images as a content, with a line break between texts in a row. Without an image it is text."""
+    merged: list[str | Media] = []
+    for piece in pieces:
+        if isinstance(piece, str) and merged and isinstance(last := merged[-1], str):
+            merged[-1] = f"{last}\n{piece}"
+        else:
+            merged.append(piece)
+    return merged if any(isinstance(piece, Media) for piece in merged) else "".join(map(str, merged))
 
 
 def parts_of(content: object, image_part: Callable[[Media], Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from rollstream.errors import InputError, PermanentError
 from rollstream.integrations.environments.session import Transition
 from rollstream.util.loading import suggest
 from rollstream.wire.media import Media, image, is_image, looks_like_image
+from rollstream.wire.messages import joined_lines
 
 Parts = list[str | Media]
 _REMEDY = "set `environment.observation` to the fields that the model is to see, or to a function"
@@ -53,14 +54,8 @@ def as_parts(value: Any) -> Parts | None:
 
 
 def joined(parts: Parts) -> str | Parts:
-    """Return a message's content, with a line break between texts that follow each other."""
-    merged: Parts = []
-    for part in filter(None, parts):
-        if isinstance(part, str) and merged and isinstance(last := merged[-1], str):
-            merged[-1] = f"{last}\n{part}"
-        else:
-            merged.append(part)
-    return "".join(map(str, merged)) if all(isinstance(part, str) for part in merged) else merged
+    """Return an observation's parts as a message's content, without its empty texts."""
+    return joined_lines(filter(None, parts))
 
 
 def _part(value: Any) -> str | Media | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollstream.errors import PermanentError
 from rollstream.wire.media import Media, image
+from rollstream.wire.messages import joined_lines
 from rollstream.workflows.tools import ToolError
 
 
@@ -15,13 +16,7 @@ def tool_result(tool: str, result: dict[str, Any]) -> str | list[str | Media]:
     parts = [_part(tool, block) for block in blocks]
     if "structuredContent" in result and not _repeats(result["structuredContent"], blocks):
         parts.append(json.dumps(result["structuredContent"], ensure_ascii=False))
-    joined: list[str | Media] = []
-    for part in parts:
-        if joined and isinstance(part, str) and isinstance(joined[-1], str):
-            joined[-1] += f"\n{part}"
-        else:
-            joined.append(part)
-    content = joined if any(isinstance(part, Media) for part in joined) else "".join(map(str, joined))
+    content = joined_lines(parts)
     if result.get("isError"):
         raise ToolError(content)
     return content
