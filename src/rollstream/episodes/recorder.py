@@ -21,6 +21,7 @@ from rollstream.rendering.stops import before_stop, cut_at_stop
 from rollstream.rendering.tool_calls import Tools
 from rollstream.wire import Ids, Message, Sampling
 from rollstream.wire.experience import CONSTRAINED
+from rollstream.wire.media import Media
 from rollstream.wire.messages import images_in
 from rollstream.wire.sharing.arrays import common_length
 
@@ -88,6 +89,7 @@ class TurnPlan:
     prompt: Prompt
     ids: Ids
     """The whole prompt: the parent's sequence, and then `prompt`."""
+    media: tuple[Media, ...]
     constraint: Constraint | None
     read_calls: bool
     parallel_calls: bool
@@ -149,7 +151,7 @@ class Recorder:
         extended = parent
         parent, prompt = self._prompt(parent, conversation)
         ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
-        return TurnPlan(conversation, extended, parent, prompt, ids, constraint, read_calls, parallel_calls)
+        return TurnPlan(conversation, extended, parent, prompt, ids, media, constraint, read_calls, parallel_calls)
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, tools: Tools = None, **options: Any) -> Turn:
         """Sample and record the next turn. `options` are those of `plan`. A constrained reply calls no tool."""
@@ -163,7 +165,7 @@ class Recorder:
         # The parent's last token is the first that the model has yet to read.
         input_start = len(ids) - len(prompt.ids) - 1 if parent else 0
         stop_ids = self.renderer.stop_ids(tools)
-        request = Request(ids, sampling, 0, stop_ids, constraint, images_in(messages), input_start=input_start)
+        request = Request(ids, sampling, 0, stop_ids, constraint, plan.media, input_start=input_start)
         try:
             completion = await self._policy.sample(request, on_tokens)
         except ContextFullError:
