@@ -3,15 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import Literal
 
 import msgspec
 
 from rollstream.protocols.calls import Delta, Exchange, Json, ModelCall, ModelReply
+from rollstream.rendering.formats.protocol import Part
 from rollstream.wire import Message
 from rollstream.wire.messages import normalize
-
-Part = Literal["reasoning", "content"]
 
 
 def function_tool(name: str, description: str, parameters: Json) -> Json:

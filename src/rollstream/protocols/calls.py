@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from rollstream.errors import RollstreamError
+from rollstream.rendering.formats.protocol import Part
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.wire import Message
 
@@ -75,7 +76,7 @@ class ReplyStart(msgspec.Struct, array_like=True):
 class Delta(msgspec.Struct):
     """The next piece of a reply's text. All of the reasoning comes before any content."""
 
-    part: Literal["reasoning", "content"]
+    part: Part
     text: str
 
 

@@ -5,13 +5,14 @@ completion's request and response, which are JSON objects.
 """
 
 import json
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from rollstream.errors import InputError
 from rollstream.protocols import openai_chat
 from rollstream.protocols.calls import Delta, ModelCall, ModelReply, Refusal, ReplyStart
+from rollstream.rendering.formats.protocol import Part
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.util import formats
 from rollstream.wire.messages import with_media
@@ -32,7 +33,7 @@ class _StoredDelta(msgspec.Struct, array_like=True):
     """A delta with its place in its part, since a runner that takes over a reply sends it again from the start."""
 
     start: ReplyStart
-    part: Literal["reasoning", "content"]
+    part: Part
     offset: int
     text: str
 

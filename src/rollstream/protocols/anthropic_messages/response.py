@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollstream.protocols.anthropic_messages.request import ID_PREFIX, MessagesRequest
-from rollstream.protocols.blocks import BlockExchange, Part, named_event
+from rollstream.protocols.blocks import BlockExchange, named_event
 from rollstream.protocols.calls import Json, ModelReply, Refusal
+from rollstream.rendering.formats.protocol import Part
 
 _BLOCK_TYPES = {"reasoning": "thinking", "content": "text"}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 503: "overloaded_error"}

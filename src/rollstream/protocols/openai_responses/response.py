@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from rollstream.protocols.blocks import BlockExchange, Part, named_event
+from rollstream.protocols.blocks import BlockExchange, named_event
 from rollstream.protocols.calls import Json, ModelReply, Refusal
 from rollstream.protocols.openai_chat import API as CHAT_API
 from rollstream.protocols.openai_responses.request import ID_PREFIX, ResponsesRequest
+from rollstream.rendering.formats.protocol import Part
 
 _TEXT_TYPES = {"reasoning": "reasoning_text", "content": "output_text"}
 _ITEM_PREFIXES = {"reasoning": "rs_", "content": "msg_"}
