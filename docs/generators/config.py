@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import griffe
 from pydantic import BaseModel, ByteSize
 from pydantic.fields import FieldInfo
 
 from generators.markdown import NOTICE, flat, link, table
+from rollstream import config
 from rollstream.config import Config
 
 INTRODUCTION = """
@@ -29,21 +31,26 @@ def config_page() -> Iterator[str]:
     yield from ("# Config reference", NOTICE, INTRODUCTION)
     keys: dict[type, str] = {Config: ""}
     queue: list[tuple[type[BaseModel], str]] = [(Config, "")]
+    package = griffe.load("rollstream", search_paths=[Path(config.__file__).parents[2]], allow_inspection=False)
     for section, description in queue:
         rows, prefix = [], keys[section]
         for name, field in section.model_fields.items():
             key = f"{prefix}.{name}".lstrip(".")
-            if not field.description:
+            if not (meaning := field.description or _docstring(package, section, name)):
                 raise SystemExit(f"the setting {key} has no docstring")
             for inner in _sections(field.annotation):
                 if inner not in keys:
                     keys[inner] = key
-                    queue.append((inner, field.description))
-            rows.append(
-                (f"`{name}`", _type_name(field.annotation, keys) + _bounds(field), _default(field), field.description)
-            )
+                    queue.append((inner, meaning))
+            rows.append((f"`{name}`", _type_name(field.annotation, keys) + _bounds(field), _default(field), meaning))
         yield f"## `{prefix}`\n\n{flat(description)}" if prefix else "## Top level"
         yield table(("Key", "Type", "Default", "Meaning"), rows)
+
+
+def _docstring(package: Any, section: type[BaseModel], name: str) -> str | None:
+    """Return a field's docstring. pydantic could collect these, but would parse the source in every process."""
+    field = package.modules_collection[f"{section.__module__}.{section.__name__}"].all_members[name]
+    return field.docstring and field.docstring.value
 
 
 def _is_section(annotation: Any) -> bool:
