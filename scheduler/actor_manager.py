@@ -99,6 +99,8 @@ class ActorManager:
         self._failed: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         self.replicas: dict[ReplicaId, Replica[Any]] = {}
         """The replicas that have an actor now."""
+        self.came_up = asyncio.Event()
+        """Set when a replica has started, so that a client that waits for it is told at once."""
 
     async def take_over(self, wanted: Collection[ReplicaId]) -> set[ActorId]:
         """Kill the actors that an earlier leader meant to kill, and adopt the rest, whose ids it returns."""
@@ -209,6 +211,7 @@ class ActorManager:
             record.started = True
             await self._save(replica.id, record)
         replica.state = "draining" if self._must_drain(replica) else "up"
+        self.came_up.set()
         await race(self._watch(replica, loaded=True), self._until_drained(replica), self._listener.serve(replica))
 
     async def _start(self, replica: Replica[ActorApi]) -> None:

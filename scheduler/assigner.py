@@ -6,6 +6,7 @@ Redis, which every new leader rebuilds. It forgets a lease only when Redis repor
 
 import heapq
 import secrets
+from bisect import bisect_left, insort
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
@@ -48,7 +49,38 @@ class RunnerLoad:
     jobs: dict[str, Job] = field(default_factory=dict)
     samples: Counter[Pool] = field(default_factory=Counter)
     accepting: bool = False
+    """Whether the runner takes leases. Only `Assigner.set_accepting` changes it."""
     quarantine: bool = False
+
+
+@dataclass(slots=True)
+class _PoolLoad:
+    """One pool's load over all runners. It is kept up to date, so that no decision has to look at each runner."""
+
+    capacity: int
+    """The most samples that a runner should hold."""
+    leased: int = 0
+    free: int = 0
+    """The capacity that `runners` have left."""
+    runners: list[tuple[int, ActorId]] = field(default_factory=list)
+    """The runners that take ordinary work, each after its number of samples, in order."""
+
+    def add(self, runner: ActorId, samples: int, load: RunnerLoad) -> None:
+        self.leased += samples
+        if load.accepting and not load.quarantine:
+            self.free += max(0, self.capacity - samples)
+            insort(self.runners, (samples, runner))
+
+    def remove(self, runner: ActorId, samples: int, load: RunnerLoad) -> None:
+        self.leased -= samples
+        if load.accepting and not load.quarantine:
+            self.free -= max(0, self.capacity - samples)
+            del self.runners[bisect_left(self.runners, (samples, runner))]
+
+    def least_loaded(self, avoid: ActorId | None) -> ActorId:
+        """Return the runner with the fewest samples, which is `avoid` only if there is no other."""
+        first = self.runners[0][1]
+        return self.runners[1][1] if first == avoid and len(self.runners) > 1 else first
 
 
 @dataclass(slots=True)
@@ -82,11 +114,12 @@ class Assigner:
     def __init__(self, config: Config) -> None:
         self._config, self._slots = config.scheduler, pool_slots(config.runners.slots)
         # A runner holds twice what it runs, so that no slot waits for a round trip even if all come free at once.
-        self._runner_capacity = {pool: 2 * slots for pool, slots in self._slots.items()}
+        self._pools = {pool: _PoolLoad(2 * slots) for pool, slots in self._slots.items()}
         self._max_in_flight = config.scheduler.max_in_flight or 1 << 62
         self.slice_size = min(config.scheduler.slice_size or config.runners.slots, self._max_in_flight)
         self.timeout = config.scheduler.timeout
         self.loads: dict[ActorId, RunnerLoad] = {}
+        self._quarantine_loads: dict[ActorId, RunnerLoad] = {}
         self._jobs: dict[int, dict[int, Job]] = {}
         self._ready = {pool: _ReadyQueue() for pool in self._slots}
         self._suspects: list[Job] = []
@@ -98,7 +131,20 @@ class Assigner:
         """The (runner, token) of attempts to stop. The caller takes and clears them."""
 
     def load_of(self, runner: ActorId) -> RunnerLoad:
-        return self.loads.setdefault(runner, RunnerLoad(quarantine=runner.replica.quarantine))
+        if not (load := self.loads.get(runner)):
+            load = self.loads[runner] = RunnerLoad(quarantine=runner.replica.quarantine)
+            if load.quarantine:
+                self._quarantine_loads[runner] = load
+        return load
+
+    def set_accepting(self, runner: ActorId, accepting: bool) -> None:
+        """Record whether a runner takes new leases."""
+        load = self.load_of(runner)
+        for pool, total in self._pools.items():
+            total.remove(runner, load.samples[pool], load)
+        load.accepting = accepting
+        for pool, total in self._pools.items():
+            total.add(runner, load.samples[pool], load)
 
     def add(self, seq: int, task: LiveTask, payload: bytes, now: float) -> None:
         """Take on an admitted task, in whatever state Redis has it."""
@@ -135,7 +181,7 @@ class Assigner:
     def progress(self, job: Job, left: int) -> None:
         """Record that a leased job has `left` samples to go."""
         if load := self.loads.get(job.runner):
-            load.samples[job.task.pool] += left - job.remaining
+            self._count(job, load, left - job.remaining)
         job.remaining = left
 
     def refused(self, lease: Lease) -> None:
@@ -149,6 +195,9 @@ class Assigner:
         If it crashed, the crash counts against the slices that it had started: each pool's first, up to its slots.
         """
         load = self.loads.pop(runner, RunnerLoad())
+        self._quarantine_loads.pop(runner, None)
+        for pool, total in self._pools.items():
+            total.remove(runner, load.samples[pool], load)
         started, ahead = set(), Counter[Pool]()
         for token, job in load.jobs.items():
             if crashed and ahead[job.task.pool] < self._slots[job.task.pool]:
@@ -164,16 +213,14 @@ class Assigner:
 
     @property
     def needs_quarantine(self) -> bool:
-        return bool(self._suspects) or any(load.quarantine and load.jobs for load in self.loads.values())
+        return bool(self._suspects) or any(load.jobs for load in self._quarantine_loads.values())
 
     def demand(self, pool: Pool = "workflows") -> int:
         """Return how many more samples to admit to a pool: its free capacity, less what waits to be assigned."""
         self._ready[pool].first()
-        loads = [load for load in self.loads.values() if load.accepting and not load.quarantine]
-        free = sum(max(0, self._runner_capacity[pool] - load.samples[pool]) for load in loads)
         # Suspects count too, or a fault that every task meets would move the whole queue into quarantine.
         suspects = sum(job.remaining for job in self._suspects if not job.dropped and job.task.pool == pool)
-        return max(0, min(free - suspects, self._headroom(pool)) - self._ready[pool].samples)
+        return max(0, min(self._pools[pool].free - suspects, self._headroom(pool)) - self._ready[pool].samples)
 
     def agent_demand(self) -> dict[Pool, int]:
         """Return the demand of each pool that is for outside agents."""
@@ -191,21 +238,20 @@ class Assigner:
 
     def _assign_ready(self, pool: Pool) -> list[tuple[ActorId, Lease]]:
         grants, ready, headroom = [], self._ready[pool], self._headroom(pool)
-        runners = {r: load.samples for r, load in self.loads.items() if load.accepting and not load.quarantine}
-        while (job := ready.first()) and any(held[pool] < self._runner_capacity[pool] for held in runners.values()):
+        while (job := ready.first()) and self._pools[pool].free:
             if job.remaining > headroom and headroom < self._max_in_flight:
                 break
             headroom -= ready.pop().remaining
             last = job.runner if job.state.runner else None
-            grants.append(self._lease(job, min(runners, key=lambda r: (r == last, runners[r][pool]))))
+            grants.append(self._lease(job, self._pools[pool].least_loaded(avoid=last)))
         return grants
 
     def _assign_suspects(self) -> list[tuple[ActorId, Lease]]:
         """Lease suspects to the quarantine runner, no more at once than any of them allows (`Slice.company`)."""
         grants = []
         self._suspects = sorted(job for job in self._suspects if not job.dropped)
-        for runner, load in self.loads.items():
-            while self._suspects and load.quarantine and load.accepting:
+        for runner, load in self._quarantine_loads.items():
+            while self._suspects and load.accepting:
                 if load.samples[pool := self._suspects[0].task.pool] >= self._slots[pool]:
                     break
                 together = [*load.jobs.values(), self._suspects[0]]
@@ -218,7 +264,7 @@ class Assigner:
 
     def _headroom(self, pool: Pool) -> int:
         """Return how many more samples of a pool `scheduler.max_in_flight` allows to be leased."""
-        return self._max_in_flight - sum(load.samples[pool] for load in self.loads.values())
+        return self._max_in_flight - self._pools[pool].leased
 
     def _lease(self, job: Job, runner: ActorId) -> tuple[ActorId, Lease]:
         state, task = job.state, job.task
@@ -248,11 +294,18 @@ class Assigner:
     def _add_to_load(self, job: Job) -> None:
         load = self.load_of(job.runner)
         load.jobs[job.state.token] = job
-        load.samples[job.task.pool] += job.remaining
+        self._count(job, load, job.remaining)
 
     def _remove_from_load(self, job: Job) -> None:
         if job.state.token and (load := self.loads.get(job.runner)) and load.jobs.pop(job.state.token, None):
-            load.samples[job.task.pool] -= job.remaining
+            self._count(job, load, -job.remaining)
+
+    def _count(self, job: Job, load: RunnerLoad, change: int) -> None:
+        """Change the number of samples that a job's runner holds."""
+        runner, pool = job.runner, job.task.pool
+        self._pools[pool].remove(runner, load.samples[pool], load)
+        load.samples[pool] += change
+        self._pools[pool].add(runner, load.samples[pool], load)
 
     def _tasks(self) -> list[LiveTask]:
         return [job.task for jobs in self._jobs.values() for job in jobs.values()]

@@ -129,9 +129,8 @@ class Dispatcher(ReplicaListener):
             engines = self._engines_for(runner)
             if not ready or engines != told or engines != _connected(runner):
                 told, ready = engines, await actor.remote.use_engines(engines)
-            load = self._assigner.load_of(actor.id)
-            if load.accepting != (accepting := ready and runner.state == "up"):
-                load.accepting = accepting
+            if self._assigner.load_of(actor.id).accepting != (accepting := ready and runner.state == "up"):
+                self._assigner.set_accepting(actor.id, accepting)
                 self._wake()
             await self._revoke_suspects(runner)
             if runner.state == "draining" or runner.id.quarantine:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Collection
 
 from rollstream.cluster.handles import Factory
 from rollstream.cluster.ids import QUARANTINE, ActorId, ReplicaId, replicas_of
@@ -22,6 +23,8 @@ from rollstream.wire.leases import Lease
 
 log = logging.getLogger(__name__)
 
+_RECONCILE_INTERVAL = 0.5
+
 
 class Leader:
     """One unbroken period of leadership.
@@ -38,6 +41,9 @@ class Leader:
         self.actors = ActorManager(config, factory, store.registry, epoch, self.dispatcher)
         self._seen: dict[str, int] = {}
         self._runner_count = config.runners.count
+        self._reconciled: tuple[int, bool] | None = None
+        """The number of runners, and whether quarantine was needed, at the last `_reconcile_replicas`."""
+        self._reconciled_at = 0.0
         self._paused = False
         self._outside = [name for name in ("", *workflows_of(config)) if workflow_named(config, name) == "outside"]
         self._guard = store.client.rollback_guard()
@@ -80,8 +86,7 @@ class Leader:
             admission = await self._admit()
             await self._stop_and_dead_letter()
             await self._grant(self.assigner.assign(time.monotonic()))
-            self.actors.want(wanted := self._wanted())
-            self.dispatcher.announce_drain(wanted)
+            self._reconcile_replicas()
             if admission.closes_next and (admission.closes_in or 0) <= 0:
                 await self._store.leases.close_if_due(self._epoch, admission.closes_next)
             due = self.assigner.next_due()
@@ -132,13 +137,24 @@ class Leader:
                 # The runner was lost meanwhile, and its revocation may have reached Redis before the grant.
                 await self._store.leases.revoke(self._epoch, self.assigner.revocations_for(leases))
 
-    def _wanted(self) -> list[ReplicaId]:
-        """List the replicas that should be alive, including the quarantine runner while it has work."""
+    def _reconcile_replicas(self) -> None:
+        """Start the replicas that are wanted and drain the others: at once after a change, and otherwise now and then.
+
+        This looks at every replica, which in each pass would make a task's cost grow with their number.
+        """
+        needs, now = (self._runner_count, self.assigner.needs_quarantine), time.monotonic()
+        if needs != self._reconciled or now - self._reconciled_at >= _RECONCILE_INTERVAL:
+            self._reconciled, self._reconciled_at = needs, now
+            self.actors.want(wanted := self._wanted())
+            self.dispatcher.announce_drain(wanted)
+
+    def _wanted(self) -> Collection[ReplicaId]:
+        """Return the replicas that should be alive, in order, including the quarantine runner while it has work."""
         quarantine = [QUARANTINE] if self._runner_count and self.assigner.needs_quarantine else []
-        return replicas_of(self._config, self._runner_count) + quarantine
+        return dict.fromkeys(replicas_of(self._config, self._runner_count) + quarantine)
 
     async def _report_forever(self) -> None:
         """Write the replicas' heartbeats to Redis, for `status`."""
         while True:
             await self._store.registry.heartbeat([replica.process() for replica in self.actors.replicas.values()])
-            await asyncio.sleep(HEARTBEAT_INTERVAL)
+            await wait_for(self.actors.came_up, HEARTBEAT_INTERVAL)

@@ -21,7 +21,7 @@ def config(slots=4, **scheduler):
 def assigner(*runners, **settings):
     made = Assigner(config(**settings))
     for name in runners:
-        made.load_of(name).accepting = True
+        made.set_accepting(name, True)
     return made
 
 
@@ -98,7 +98,7 @@ def test_quarantine_halves_until_the_one_that_dies_alone_twice_is_dead(poison):
     for seq in range(20):
         add(made, seq, crashes=2)
     for _ in range(100):
-        made.load_of(Q).accepting = True
+        made.set_accepting(Q, True)
         leases = [lease for _, lease in made.assign(0)]
         if any(lease.seq == poison for lease in leases):
             for seq, index, state in made.remove_runner(Q, crashed=True):
