@@ -155,7 +155,7 @@ class Stack:
         head = Service("ray", command, environment, before_start=forget_last_start, stop_signal=signal.SIGKILL)
         # The head exits with an error whenever a part of Ray is killed, so only a failed start counts against it.
         head.has_served = lambda: bool(self._address.ray)
-        head.liveness = ray_head.liveness(self._runtime, self.config.scheduler.heartbeat)
+        head.liveness = limits.of_ray_node(self.config.scheduler.heartbeat, ray_head.probe_socket(self._runtime))
         return self.supervisor.add(head)
 
     async def _watch(self) -> None:

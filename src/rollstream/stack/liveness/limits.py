@@ -43,6 +43,10 @@ def of_redis(config: Config, socket: Path, password: str | None) -> Liveness:
     return replace(liveness, password=password)
 
 
+def of_ray_node(heartbeat: float, socket: Path) -> Liveness:
+    return of_process(heartbeat, socket, parts=RAY_PARTS)
+
+
 def pipeline_blocking(config: Config) -> float:
     """Return the seconds for which an operator or a reward may keep a pipeline's event loop, within its timeout."""
     rewards = [part.timeout for parts in config.reward.values() for part in parts if part.where == "pipeline"]

@@ -3,21 +3,22 @@
 import asyncio
 import os
 import re
+import resource
 import signal
 import site
 import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
 from rollstream.cluster.ray.environment import ACTOR_HOME, QUIET, loopback_environment, private_home
-from rollstream.stack.liveness import limits, probe
+from rollstream.stack.liveness import probe
 from rollstream.stack.liveness.ray_node import NodeServers
-from rollstream.stack.liveness.watchdog import Liveness
 from rollstream.util.files import atomic
 
 _WORKER_SETTINGS = {
@@ -29,6 +30,7 @@ _WORKER_SETTINGS = {
     # By default a batch of replies over 100 KiB goes through the object store, which costs a busy engine time.
     "RAY_max_direct_call_object_size": "4000000",
 }
+_OPEN_FILES = 65_536
 _TORCHRUN_VARIABLES = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)")
 """The variables of a trainer's rank that calls `rs.start`. With them, vLLM would wait to join the trainer's group."""
 
@@ -65,12 +67,8 @@ def address_file(runtime: Path) -> Path:
     return runtime / "ray-address"
 
 
-def liveness(runtime: Path, heartbeat: float) -> Liveness:
-    """Return how to tell that a head or any other node has frozen."""
-    return limits.of_process(heartbeat, _probe_socket(runtime), parts=limits.RAY_PARTS)
-
-
-def _probe_socket(runtime: Path) -> Path:
+def probe_socket(runtime: Path) -> Path:
+    """Return where a head or any other node answers liveness probes."""
     return runtime / "ray.sock"
 
 
@@ -93,7 +91,7 @@ def announce_and_watch(runtime: Path, address: str, *, is_head: bool) -> NoRetur
     Until then it answers liveness probes.
     """
     essential = [child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")]
-    answering = probe.answer_probes(probe.listen(_probe_socket(runtime)), NodeServers(address, is_head=is_head).answer)
+    answering = probe.answer_probes(probe.listen(probe_socket(runtime)), NodeServers(address, is_head=is_head).answer)
     threading.Thread(target=asyncio.run, args=[answering], daemon=True).start()
     with atomic(address_file(runtime)) as file:
         file.write(address.encode())
@@ -105,23 +103,51 @@ def announce_and_watch(runtime: Path, address: str, *, is_head: bool) -> NoRetur
         os._exit(1)
 
 
+def _start_servers(runtime: Path, host: str, gpus: int | None) -> str:
+    """Start the GCS server and the raylet, and return the cluster's address.
+
+    `ray.init` would also start the autoscaler's monitor, the log monitor and the dashboard's process, and make this
+    process a driver. A run uses none of them, and they take about half of the CPU time of a head's start.
+    """
+    # Ray imports a web server only to learn whether its agent can export metrics, which nothing here would read.
+    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+    from ray._private.services import resolve_ip_for_localhost
+
+    class Head(Node):
+        def start_api_server(self, **_: object) -> None:
+            """Start no dashboard process. Ray starts one even with `include_dashboard=False`."""
+
+    parameters = RayParams(
+        node_ip_address=resolve_ip_for_localhost(host) if host else None,
+        num_gpus=gpus,
+        object_store_memory=object_store_memory(),
+        temp_dir=str(runtime / "ray"),
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+    )
+    return str(Head(parameters, head=True, shutdown_at_exit=False).gcs_address)
+
+
+def _allow_open_files() -> None:
+    """Raise the limit on open files as `ray.init` does. The raylet and every actor inherit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError):  # macOS refuses more than a limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def main(runtime: Path, host: str = "", gpus: str = "") -> None:
     check_environment()
     if "RAY_AUTH_TOKEN" not in os.environ:
         sys.exit("refusing to start a Ray head without a token")
-    import ray
-
-    ray.init(
-        address="local",
-        num_gpus=int(gpus) if gpus else None,
-        include_dashboard=False,
-        object_store_memory=object_store_memory(),
-        log_to_driver=False,
-        _temp_dir=str(runtime / "ray"),
-        _node_ip_address=host or None,
-    )
+    _allow_open_files()
+    address = _start_servers(runtime, host, int(gpus) if gpus else None)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    announce_and_watch(runtime, ray.get_runtime_context().gcs_address, is_head=True)
+    announce_and_watch(runtime, address, is_head=True)
 
 
 if __name__ == "__main__":

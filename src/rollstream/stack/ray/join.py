@@ -18,7 +18,7 @@ from rollstream.config import Config
 from rollstream.config.logs import LogsConfig
 from rollstream.errors import InputError, UnavailableError
 from rollstream.stack import health
-from rollstream.stack.liveness.limits import DEFAULT_HEARTBEAT
+from rollstream.stack.liveness.limits import DEFAULT_HEARTBEAT, of_ray_node
 from rollstream.stack.ray import head as ray_head
 from rollstream.stack.ray.node import NO_ACTORS, has_local_node, node_service, probe
 from rollstream.stack.ray.sessions import bounded_logs
@@ -165,7 +165,7 @@ def _start_node(
         bounded_logs(supervisor, runtime, runtime, logs.max_bytes),
     ):
         node = node_service(runtime, *cluster, resources, host)
-        node.liveness = ray_head.liveness(runtime, heartbeat)
+        node.liveness = of_ray_node(heartbeat, ray_head.probe_socket(runtime))
         supervisor.add(node)
         yield supervisor, ray_head.address_file(runtime)
 
