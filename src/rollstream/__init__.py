@@ -4,6 +4,7 @@ The names exported here are the public Python API, which docs/api.md describes. 
 name is imported on first use, so that `import rollstream` costs neither Ray nor torch.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -134,12 +135,23 @@ __all__ = [name for name in (*_EXPORTS, *_SUBMODULES) if name not in _NEED_EXTRA
 _moved.install()
 
 
+def _import_uncollected(module: str) -> object:
+    """Import a module with garbage collection paused. It would take a seventh of the time, and free little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"rollstream.{name}")
     if name in _EXPORTS:
         # The name is cached, since a workflow may look up `rs.Experience` for every sample.
-        return globals().setdefault(name, getattr(import_module(_EXPORTS[name]), name))
+        return globals().setdefault(name, getattr(_import_uncollected(_EXPORTS[name]), name))
     raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
 
 

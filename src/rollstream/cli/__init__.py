@@ -7,6 +7,7 @@ import typer
 
 from rollstream.errors import RollstreamError
 from rollstream.util.logs import printable, redact
+from rollstream.util.tuning import tune_memory
 
 # The commands are listed in the order that --help shows them. Each module has a `register(app)`.
 _MODULES = (
@@ -44,6 +45,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    tune_memory()
     try:
         build_app()(prog_name="rollstream")
     except RollstreamError as error:

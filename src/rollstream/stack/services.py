@@ -1,6 +1,6 @@
 """The entry point of each service's process.
 
-The supervisor runs this module with `python -m`, and passes the config in an environment variable.
+A supervisor reaches `main` through `python -m rollstream.stack`, and passes the config in an environment variable.
 """
 
 import asyncio
@@ -30,7 +30,6 @@ from rollstream.store.registry import this_process
 from rollstream.store.server import hazards
 from rollstream.util import logs
 from rollstream.util.aio import race
-from rollstream.util.tuning import tune_memory
 
 CONFIG_VARIABLE = "ROLLSTREAM_CONFIG_JSON"
 _START_TIMEOUT = 30.0
@@ -169,7 +168,6 @@ async def inspect_redis(config: Config, retry_timeout: float) -> None:
 async def serve(role: str, config: Config, *, stay: bool = False) -> None:
     """Run one service until it ends, or SIGINT or SIGTERM comes. `stay` is for the feeder."""
     logs.configure(role, config.name, config.logs.format, config.logs.level)
-    tune_memory()
     config = config.model_copy(update={"redis": resolve(config).redis})
     if config.redis == "embedded":
         raise UnavailableError(f"run {config.name!r} is not up, and a service by itself needs a `redis:` URL")
@@ -206,7 +204,3 @@ def main(role: str, name: str) -> None:
     except RollstreamError as error:
         error_file(config.dir, name).write_text(str(error), "utf-8")
         sys.exit(error.exit_status)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

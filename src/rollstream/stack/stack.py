@@ -130,7 +130,7 @@ class Stack:
         stop_signal: int = signal.SIGTERM,
     ) -> None:
         name = f"{role}-{index}" if index else role
-        command = [sys.executable, "-P", "-m", "rollstream.stack.services", role, name]
+        command = [sys.executable, "-P", "-m", "rollstream.stack", role, name]
         socket = self._runtime / f"{name}.sock"
         environment = os.environ | {CONFIG_VARIABLE: self.config.model_dump_json(), probe.VARIABLE: str(socket)}
         environment |= self.config._invocation.as_environment()
