@@ -36,11 +36,11 @@ class Prompt:
     prefill: str = ""
 
 
-def checked(messages: Sequence[Message]) -> list[Message]:
-    """Return normalized messages, or raise PermanentError, since no retry mends a message."""
+def checked(messages: Sequence[Message], first: int = 0) -> list[Message]:
+    """Return the messages from index `first` on, normalized. Raises PermanentError, since no retry mends a message."""
     if not messages:
         raise PermanentError("there are no messages to reply to: the task has no prompt")
     try:
-        return normalize(messages)
+        return normalize(messages[first:], first=first)
     except InputError as error:
         raise PermanentError(str(error)) from None

@@ -4,7 +4,8 @@ It relies on four invariants:
 
 - No message is lost. Every shape of conversation is rendered once with placeholders, which must all be in the result.
 - A reply is never encoded again. The bridge to the next turn is the text that the template puts after a stand-in for
-  the reply, so it does not matter how the template rewrites earlier turns.
+  the reply, so it does not matter how the template rewrites earlier turns. Earlier messages are left out of that
+  rendering only if the template's source shows that it cannot read them (`template_reach`).
 - Tools are offered only if the calls that the template renders are parsed back exactly (`round_trip`).
 - No image is lost. The template must write one placeholder for each, which is then expanded as the processor would.
 """
@@ -109,6 +110,9 @@ class Renderer:
 
         `end_token` is the token with which the model ended that reply, if it did.
         """
+        if (reach := self.template.reach) and (unread := reach.unread(conversation.messages, replied)):
+            messages = conversation.messages[: unread.start] + conversation.messages[unread.stop :]
+            conversation, replied = replace(conversation, messages=messages), replied - len(unread)
         messages = self._as_text(conversation)
         call_end = self._calls.end if "tool_calls" in messages[replied] else None
         closing, end = self._closing(call_end, messages[replied]), call_end or self._answer_end

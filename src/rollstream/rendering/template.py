@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollstream.config.engine import EngineConfig
 from rollstream.errors import InputError, PermanentError, describe
@@ -17,6 +17,11 @@ from rollstream.rendering.tool_calls import Tools
 from rollstream.util.loading import suggest
 from rollstream.util.text import read_lines
 from rollstream.wire import Message
+
+if TYPE_CHECKING:
+    from jinja2 import nodes
+
+    from rollstream.rendering.template_reach import Reach
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +87,20 @@ class ChatTemplate:
 
     def reads(self, variable: str) -> bool:
         return variable in self._variables
+
+    @cached_property
+    def reach(self) -> "Reach | None":
+        """The earlier messages that can affect the text after a reply, or None if any might."""
+        if not self.source:
+            return None
+        from jinja2 import TemplateSyntaxError
+
+        from rollstream.rendering.template_reach import reach_of
+
+        try:
+            return reach_of(_parse(self.source))
+        except TemplateSyntaxError:  # A tokenizer with code of its own may know further tags.
+            return None
 
     @cached_property
     def channels(self) -> ReplyFormat | None:
@@ -189,8 +208,14 @@ def read_template(config: EngineConfig, base: Path) -> str | None:
 
 def _variables_of(source: str) -> set[str]:
     """Return the variables that a template reads from its caller."""
-    from jinja2 import Environment, meta
+    from jinja2 import meta
+
+    return meta.find_undeclared_variables(_parse(source))
+
+
+def _parse(source: str) -> "nodes.Template":
+    from jinja2 import Environment
 
     # The `generation` tag is transformers' own, and changes no text.
     source = re.sub(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}", "", source)
-    return meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source))
+    return Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source)

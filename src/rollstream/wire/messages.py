@@ -42,13 +42,14 @@ def _inline_only(source: Any) -> Media:
     )
 
 
-def normalize(messages: Sequence[Message], load: ImageLoader = _inline_only) -> list[Message]:
+def normalize(messages: Sequence[Message], load: ImageLoader = _inline_only, first: int = 0) -> list[Message]:
     """Return copies of the messages in which every content is `Content` and every call's arguments are a dict.
 
-    Raises InputError for a message that no chat template could be trusted to render, such as one with a video.
+    Raises InputError for a message that no chat template could be trusted to render, such as one with a video. The
+    error numbers the message as if `first` others came before these.
     """
     normal = []
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(messages, first + 1):
         try:
             normal.append(_normalize(message, load))
         except (ValueError, InputError) as error:
@@ -57,7 +58,7 @@ def normalize(messages: Sequence[Message], load: ImageLoader = _inline_only) -> 
 
 
 def _normalize(message: Message, load: ImageLoader) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    if not isinstance(message, (dict, Mapping)) or not isinstance(message.get("role"), str):
         raise ValueError("has no `role`")
     normal = dict(message)
     for key in IMAGE_KEYS:
