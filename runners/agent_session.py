@@ -19,7 +19,7 @@ from rollstream.episodes.recorder import Recorder, Turn
 from rollstream.episodes.turn_records import decode_turns, encode_refusal, encode_turn
 from rollstream.errors import InputError, RollstreamError, describe
 from rollstream.protocols.calls import Delta, ModelReply, Refusal, ReplyStart
-from rollstream.protocols.mailbox import DeltaCodec, decode_call, encode_answer
+from rollstream.protocols.mailbox import DeltaCodec, decode_call, encode_answer, has_images
 from rollstream.store.episodes.agent_sessions import (
     NAMED_GROUP_PREFIX,
     AgentSession,
@@ -135,7 +135,7 @@ class _Episode:
         self._ctx._deadline.restart()
         self._ctx.published["waiting_for"] = "its agent's calls and reward at the gateway"
         turns = await _answered_turns(self._session, poll, self._ctx)
-        self._recorder.turns = list(turns.values())
+        self._recorder.restore(turns.values())
         self._call_numbers |= {turn: number for number, turn in turns.items()}
         self._ctx._sampler.started |= bool(turns)
 
@@ -164,7 +164,7 @@ class _Episode:
             await self._session.add_delta(number, deltas.encode(piece))
 
         try:
-            posted = await asyncio.to_thread(decode) if b";base64," in request else decode()
+            posted = await asyncio.to_thread(decode) if has_images(request) else decode()
         except InputError as error:
             return Refusal(400, "invalid_request", str(error)), None
         sampling, on_delta = self._ctx._attempt.sampling, add_delta if posted.stream else None

@@ -223,8 +223,8 @@ async def test_a_call_compares_each_message_of_its_history_a_bounded_number_of_t
     monkeypatch.setattr(completions, "same_message", lambda *pair: compared.append(pair) or same_message(*pair))
     for _ in range(12):
         compared.clear()
-        reply, *_ = await ask(model, "9<|im_end|>", messages=messages)
-        messages += [{"role": "assistant", "content": reply.content}, QUESTION]
+        reply, *_ = await ask(model, " 9<|im_end|>", messages=messages)
+        messages += [{"role": "assistant", "content": reply.content.strip()}, QUESTION]
     assert len(experiences(model.recorder.turns)) == 1 and len(compared) < len(messages)
 
 

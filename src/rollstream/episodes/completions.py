@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from itertools import groupby
+from operator import itemgetter
 
 import msgspec
 
@@ -95,12 +96,15 @@ def _conversation(call: ModelCall, previous: Turn | None) -> tuple[list[Message]
 
 def _in_call_order(messages: list[Message]) -> list[Message]:
     """Put results in the order of their calls, since most templates show no ids and only the order pairs them."""
+    if "tool" not in map(itemgetter("role"), messages):
+        return messages
     ordered: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         group = list(run)
-        ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())] if ordered else []
-        if are_results and all(result.get("tool_call_id") in ids for result in group):
-            group.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        if are_results and ordered and len(group) > 1:
+            ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())]
+            if all(result.get("tool_call_id") in ids for result in group):
+                group.sort(key=lambda result: ids.index(result.get("tool_call_id")))
         ordered += group
     return ordered
 
@@ -152,16 +156,19 @@ def _with_recorded_replies(
 ) -> list[Message]:
     """From index `first` on, put each recorded reply in place of the client's copy, whose thought is apart or gone."""
     restored, latest_first, matched = list(messages), turns[::-1], set[Turn]()
-    for turn in sorted(latest_first, key=lambda turn: len(turn.messages)):
-        *history, reply = turn.messages
-        if first <= (index := len(history)) < len(messages) and restored[index] is messages[index]:
+    by_length = sorted(latest_first, key=lambda turn: len(turn.messages))
+    if by_length and messages[: len(longest := by_length[-1].messages)] == longest:
+        return longest + messages[len(longest) :]
+    for turn in by_length:
+        reply, index = turn.messages[-1], len(turn.messages) - 1
+        if first <= index < len(messages) and restored[index] is messages[index]:
             given, (content, reasoning) = dict(messages[index]), _as_sent(turn, template)
             sent = {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": content}
             same_thought = (given.pop("reasoning_content", "") or reasoning).strip() == reasoning.strip()
             is_copy = same_message(sent, given) or same_message(*(_with_defaults(m, turn.tools) for m in (sent, given)))
             # The history up to a parent that has matched is not compared again, or each call would take quadratic time.
             start = len(turn.parent.messages) if turn.parent and turn.parent in matched else 0
-            if same_thought and is_copy and all(map(same_message, history[start:], restored[start:index])):
+            if same_thought and is_copy and all(map(same_message, turn.messages[start:index], restored[start:index])):
                 restored[index] = reply
                 matched.add(turn)
     return restored

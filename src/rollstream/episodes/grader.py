@@ -15,13 +15,13 @@ from pydantic import ValidationError
 from rollstream.config import Config
 from rollstream.config.plugin import Plugin
 from rollstream.config.rewards import RewardConfig
-from rollstream.config.root import workflow_named
+from rollstream.config.root import SELF_CONTAINED_WORKFLOWS, workflow_named
 from rollstream.config.section import Section, explain
 from rollstream.errors import InputError, PermanentError, describe
 from rollstream.util import user_code
 from rollstream.util.loading import load, suggest
 from rollstream.wire import Experience, Task
-from rollstream.wire.experience import peek_messages
+from rollstream.wire.experience import messages_of, peek_messages
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,6 @@ BUILT_IN = {
     "reasoning_gym": "rollstream.integrations.reasoning_gym.reward:reasoning_gym",
 }
 _RULES = "rollstream.rewards.rules:RULES"
-_SELF_CONTAINED_WORKFLOWS = ("chat", "tools")
-"""The workflows that leave every experience to the config's reward, and change neither the task nor the sampling."""
 
 
 class Rules(Section):
@@ -216,7 +214,7 @@ class Graders:
         built-in workflow makes that certain: a user's own may set the reward itself, or fill in the task.
         """
         grader = self._choose(task.reward, task.reward_args)
-        if grader and workflow_named(self._config, task.workflow) in _SELF_CONTAINED_WORKFLOWS:
+        if grader and workflow_named(self._config, task.workflow) in SELF_CONTAINED_WORKFLOWS:
             for part in grader.parts:
                 part.check_task(task)
         return grader
@@ -233,4 +231,4 @@ class Graders:
 def fill_messages(experience: Experience, task: Task) -> None:
     """Fill in an experience's messages if they were not stored, because they follow from its task and response."""
     if not peek_messages(experience):
-        experience.messages = [*task.messages, {"role": "assistant", "content": experience.response}]
+        experience.messages = messages_of(experience, task)

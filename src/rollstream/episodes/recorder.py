@@ -4,9 +4,9 @@ Each request gives the whole conversation as messages. If those extend a recorde
 followed by the ids of only the new messages. Otherwise a new sequence starts. So the turns form trees.
 """
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -95,6 +95,14 @@ class TurnPlan:
     parallel_calls: bool
 
 
+class _Tip(NamedTuple):
+    """The turn with the longest conversation, and all that led to it. Extending it takes no pass over the turns."""
+
+    turn: Turn
+    prompt_ids: Ids
+    media: tuple[Media, ...]
+
+
 class Recorder:
     """Samples turns from the policy, and records each with its exact token ids."""
 
@@ -105,6 +113,9 @@ class Recorder:
         self.turns: list[Turn] = []
         self._nested: list[Turn] = []
         """The latest turns with no parent, as long as each one's prompt is the start of the next one's."""
+        self._tip: _Tip | None = None
+        self._longest = 0
+        """The most messages that any turn has."""
 
     async def plan(
         self,
@@ -127,13 +138,22 @@ class Recorder:
         with a call: of the tool that it names, or of any. Of several turns with the same messages, `after` is extended.
         Where calls are read, a `constraint` is a schema, which binds the reply unless that is a call.
         """
-        renderer, messages = self.renderer, checked(messages)
-        if media := images_in(messages):
-            await renderer.prepare(media)
+        renderer, tip = self.renderer, self._tip
         kwargs = {**self._template_kwargs, **template_kwargs} if template_kwargs else self._template_kwargs
-        parent = self._find_parent(messages[:-1] if prefill else messages, tools, kwargs, after)
-        if self.turns:
-            _reuse_equal(messages, (parent or self.turns[-1]).messages)
+        parent: Turn | None
+        if tip and after in (None, tip.turn) and _extends(messages, tip.turn, tools, kwargs):
+            parent, new = tip.turn, checked(messages, len(tip.turn.messages))
+            messages, media = parent.messages + new, tip.media + images_in(new)
+        else:
+            messages = checked(messages)
+            media, parent = (
+                images_in(messages),
+                self._find_parent(messages[:-1] if prefill else messages, tools, kwargs, after),
+            )
+            if self.turns:
+                _reuse_equal(messages, (parent or self.turns[-1]).messages)
+        if media:
+            await renderer.prepare(media)
         conversation = Conversation(messages, tools, kwargs)
         if prefill is None:
             prefill = messages[-1]["role"] == "assistant" and len(messages) > len(parent.messages if parent else ())
@@ -150,7 +170,10 @@ class Recorder:
                 constraint = call_limits.answer_or_call(renderer, constraint.schema, tools)
         extended = parent
         parent, prompt = self._prompt(parent, conversation)
-        ids = np.concatenate([*parent.pieces(), prompt.ids]) if parent else prompt.ids
+        ids = prompt.ids
+        if parent:
+            before = [tip.prompt_ids, parent.completion.ids] if tip and tip.turn is parent else parent.pieces()
+            ids = np.concatenate([*before, ids])
         return TurnPlan(conversation, extended, parent, prompt, ids, media, constraint, read_calls, parallel_calls)
 
     async def reply(self, messages: Sequence[Message], sampling: Sampling, tools: Tools = None, **options: Any) -> Turn:
@@ -185,7 +208,14 @@ class Recorder:
         self.turns.append(turn)
         if not parent:
             self._share_prompts(turn)
+        if len(turn.messages) >= self._longest:
+            self._longest, self._tip = len(turn.messages), _Tip(turn, ids, plan.media)
         return turn
+
+    def restore(self, turns: Iterable[Turn]) -> None:
+        """Start from the turns that an earlier attempt recorded."""
+        self.turns, self._tip = list(turns), None
+        self._longest = max((len(turn.messages) for turn in self.turns), default=0)
 
     def _share_prompts(self, latest: Turn) -> None:
         """Make earlier whole prompts views of this turn's, if it starts with them, as when a history is rewritten."""
@@ -241,6 +271,16 @@ class Recorder:
         text = prompt.prefill + text
         # An end token that is not special is in the text, and the template would put a second after the message.
         return completion, text, parsed, _message_of(text.removesuffix(end_token), parsed, renderer.thought_is_text)
+
+
+def _extends(messages: Sequence[Message], turn: Turn, tools: Tools, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether messages that are not yet normalized are exactly a turn's, followed by more."""
+    known = turn.messages
+    try:
+        alike = len(messages) > len(known) and turn.tools == tools and turn.template_kwargs == kwargs
+        return alike and messages[: len(known)] == known
+    except (ValueError, RuntimeError):  # An image that is an array or a tensor does not compare as a bool.
+        return False
 
 
 def _reuse_equal(messages: list[Message], earlier: list[Message]) -> None:

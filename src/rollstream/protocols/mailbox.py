@@ -56,12 +56,18 @@ def encode_call(posted: PostedCall) -> bytes:
         raise InputError(f"bad request: {error}") from None
 
 
+def has_images(data: bytes) -> bool:
+    """Return whether an encoded call may have images, each of which is a data URL there."""
+    return b";base64," in data
+
+
 def decode_call(data: bytes, reply_id: str) -> PostedCall:
     """Decode a call, which blocks to decode any images. `reply_id` is for a call that was stored as an HTTP body."""
     if not data.startswith(b"["):
         return PostedCall(openai_chat.API.read(data).call, reply_id, stream=False)
     posted = _decode(data, PostedCall)
-    posted.call.messages = with_media(posted.call.messages)
+    if has_images(data):
+        posted.call.messages = with_media(posted.call.messages)
     return posted
 
 
