@@ -138,7 +138,7 @@ FAULTS = {
         "warning reference_in_prompt", 0, "{answer}",
         {"tasks": {"path": "sums.jsonl", "template": "{prompt} End with {answer}"}},
     ),
-    "one sample to a group": ("warning no_advantage", None, "n is 1", {"training": {}}),
+    "one sample to a group": ("warning no_advantage", None, "each advantage is just its reward", {"training": {}}),
     "greedy groups": (
         "warning no_advantage", None, "temperature",
         {"training": {}, "tasks": {"path": "sums.jsonl", "n": 4}, "sampling": {"temperature": 0}},

@@ -137,17 +137,18 @@ def _template_with(columns: Sequence[str]) -> str:
 
 
 def _groups_without_advantage(config: Config, taskset: TaskSet) -> Iterator[Finding]:
-    """Warn if a trainer would get only advantages of 0, since a group's samples cannot differ."""
+    """Warn if a trainer's groups have no different samples for the estimator to compare."""
     estimator = config.pipeline.advantage
     if not (config.training and taskset.kind == "train" and estimator and ":" not in estimator.use):
         return
     if not all(is_plain(config, task) for task in taskset.tasks):
         return
     if all(task.n == 1 for task in taskset.tasks):
-        cause, remedy = "n is 1", "Raise the set's `n`, or set `pipeline.advantage: null` if the trainer has a critic."
+        cause, effect = "n is 1", "each advantage is just its reward"
+        remedy = "Raise the set's `n`, or set `pipeline.advantage: null` if the trainer has a critic."
     elif all(task.sampling.get("temperature", config.sampling.temperature) == 0 for task in taskset.tasks):
-        cause, remedy = "the temperature is 0", "Raise `sampling.temperature`."
+        cause, effect, remedy = "the temperature is 0", "every advantage is 0", "Raise `sampling.temperature`."
     else:
         return
-    message = f"{cause}, so `{estimator.use}` has no different samples to compare, and every advantage is 0"
+    message = f"{cause}, so `{estimator.use}` has no different samples to compare, and {effect}"
     yield Finding("warning", "no_advantage", taskset.subject, message, remedy=remedy)
