@@ -270,9 +270,7 @@ class RowMapper:
         template: str, messages: list[Message], found: Mapping[str, Cell], paths: _Paths, columns: Mapping[Any, Any]
     ) -> None:
         """Apply the template to the last user message, which is added if there is none."""
-        if not any(message["role"] == "user" for message in messages):
-            messages.append({"role": "user", "content": ""})
-        user_message = next(message for message in reversed(messages) if message["role"] == "user")
+        user_message = conversations.last_user_message(messages)
 
         def fill(match: re.Match[str]) -> str:
             if match[3] is None:

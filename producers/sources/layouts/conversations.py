@@ -80,6 +80,13 @@ def earlier_turns(history: Any) -> list[Message]:
     ]
 
 
+def last_user_message(messages: list[Message]) -> Message:
+    """Return the last user message. If there is none, an empty one is appended."""
+    if not any(message["role"] == "user" for message in messages):
+        messages.append({"role": "user", "content": ""})
+    return next(message for message in reversed(messages) if message["role"] == "user")
+
+
 def _parse(text: str) -> Any:
     if isinstance(prompt := parse_cell(text), str):
         raise ValueError("the prompt looks like a list of messages, but is not valid JSON")

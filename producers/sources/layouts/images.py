@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from rollstream.producers.sources.columns import Cell, ColumnPath, parse_cell, parse_list, value_at
 from rollstream.producers.sources.files import natural_key
+from rollstream.producers.sources.layouts.conversations import last_user_message
 from rollstream.producers.sources.table import normalize_name
 from rollstream.util.formatting import counted
 from rollstream.wire import Message
@@ -166,7 +167,8 @@ class RowImages:
             # Such a column is mostly a copy, as MathVista's `decoded_image` is, or a mask or a solution.
             if not {"image", "images"}.isdisjoint(names) and not all(map(_COLUMN.fullmatch, names)):
                 raise ValueError(f"{self._count()}, and no placeholder says that all belong in the prompt. {REMEDY}")
-            _put_before_question(messages, self._images[: self._in_columns])
+            question = last_user_message(messages)
+            question["content"] = join_pieces([*self._images[: self._in_columns], *pieces_of(question["content"])])
 
     def _split(self, text: str) -> Iterator[str | int | None]:
         """Yield the text between placeholders, and for each placeholder its image's index, or None for the next."""
@@ -185,10 +187,3 @@ class RowImages:
             else:
                 yield int(match["index"]) if match["index"] else None
         yield text[start:]
-
-
-def _put_before_question(messages: list[Message], images: Sequence[Media]) -> None:
-    if not any(message["role"] == "user" for message in messages):
-        messages.append({"role": "user", "content": ""})
-    question = next(message for message in reversed(messages) if message["role"] == "user")
-    question["content"] = join_pieces([*images, *pieces_of(question["content"])])

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import TypeVar
 
 from rollstream.config import Config
-from rollstream.config.root import workflow_named
+from rollstream.config.root import SELF_CONTAINED_WORKFLOWS, workflow_named
 from rollstream.config.tasks import SourceConfig
 from rollstream.producers.sources.reader import TaskReader
 from rollstream.producers.submit import check_start
@@ -85,7 +85,7 @@ def workflow_of(config: Config, task: Task) -> str:
 
 def is_plain(config: Config, task: Task) -> bool:
     """Return whether the task's messages are all that the model is shown, and the config's reward grades the reply."""
-    return workflow_of(config, task) in ("chat", "tools")
+    return workflow_of(config, task) in SELF_CONTAINED_WORKFLOWS
 
 
 def question_of(task: Task) -> str:

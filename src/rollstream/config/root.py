@@ -22,6 +22,8 @@ from rollstream.config.training import TrainingConfig
 
 POLICY = "policy"
 """The name of the model that is being trained, beside the auxiliary ones in `models`."""
+SELF_CONTAINED_WORKFLOWS = ("chat", "tools")
+"""The workflows that leave every experience to the config's reward, and change neither the task nor the sampling."""
 
 
 def check_name(name: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from rollstream.rendering.formats.registry import THOUGHT_MARKERS
 from rollstream.ui.index.search_terms import calls_of, text_of
 from rollstream.wire import Experience, Message, Task
-from rollstream.wire.experience import peek_messages
+from rollstream.wire.experience import messages_of, peek_messages
 from rollstream.wire.media import Media
 from rollstream.wire.messages import pieces_of
 
@@ -47,12 +47,9 @@ def _split_thought(text: str) -> tuple[str, str]:
 
 def conversation(task: Task, experience: Experience) -> list[ShownMessage]:
     """Return an experience's messages, from the first one on. It is empty if the run kept no text."""
-    messages = list(peek_messages(experience))
-    if not messages and not experience.response and not experience.reasoning:
+    if not peek_messages(experience) and not experience.response and not experience.reasoning:
         return []
-    shown = [
-        shown_message(m) for m in messages or [*task.messages, {"role": "assistant", "content": experience.response}]
-    ]
+    shown = [shown_message(message) for message in messages_of(experience, task)]
     if experience.reasoning and shown[-1]["role"] == "assistant":
         # The renderer has parsed the last reply from its ids, which is surer than any search for markers.
         shown[-1] |= {"reasoning": experience.reasoning, "content": experience.content}

@@ -188,3 +188,8 @@ class Group(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
     def partial(self) -> bool:
         """Whether some of the task's `n` samples are missing, because a `Closing` or an operator dropped them."""
         return len({experience.sample for experience in self.experiences}) < self.task.n
+
+
+def messages_of(experience: Experience, task: Task) -> list[Message]:
+    """Return an experience's messages, to read only. Those that follow from its task and response are not stored."""
+    return peek_messages(experience) or [*task.messages, {"role": "assistant", "content": experience.response}]

@@ -11,17 +11,13 @@ import msgspec
 from rollstream.errors import InputError
 from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.wire import Experience, Group, Message
-from rollstream.wire.experience import peek_messages
+from rollstream.wire.experience import messages_of, peek_messages
 from rollstream.wire.sharing.arrays import for_digest
-
-
-def messages_of(group: Group, turn: Experience) -> list[Message]:
-    return peek_messages(turn) or [*group.task.messages, {"role": "assistant", "content": turn.response}]
 
 
 def conversations(group: Group, sample: Sequence[Experience]) -> Iterator[tuple[Experience, list[Message]]]:
     """Yield the last experience and the messages of each conversation of a sample that no later turn continues."""
-    chats = [messages_of(group, turn) for turn in sample]
+    chats = [messages_of(turn, group.task) for turn in sample]
     for index, (turn, chat) in enumerate(zip(sample, chats, strict=True)):
         if not (peek_messages(turn) or turn.response) and len(turn.response_ids) > 8:
             raise InputError(f"task {group.task_id!r} was stored without text: chats need `pipeline.keep_text`")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollstream.client.export.chats import conversations, messages_of, pairs_of
+from rollstream.client.export.chats import conversations, pairs_of
 from rollstream.client.export.columns import TOKEN_FIELDS, ExportColumns
 from rollstream.client.export.groups import GroupSource, Omissions
 from rollstream.client.export.images import IMAGE_COLUMNS, save_beside, without_images
@@ -21,6 +21,7 @@ from rollstream.monitoring.reduce import by_sample, reward_of
 from rollstream.store.log.history import History
 from rollstream.util.files import atomic
 from rollstream.wire import Experience, Group
+from rollstream.wire.experience import messages_of
 from rollstream.wire.messages import images_in
 from rollstream.wire.sharing.arrays import as_json, for_digest
 
@@ -131,7 +132,8 @@ def _select_samples(group: Group, selection: Selection, seen: set[bytes]) -> Ite
             # Chats are compared as text, since different tokens can spell the same conversation.
             # Images of one size have the same tokens.
             content = [
-                messages_of(group, turn) if selection.chat else (turn.tokens.tobytes(), turn.media) for turn in sample
+                messages_of(turn, group.task) if selection.chat else (turn.tokens.tobytes(), turn.media)
+                for turn in sample
             ]
             if not _is_new(content, seen):
                 continue
