@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollstream.cluster.actors import ActorApi, RunnerApi
+from rollstream.cluster.handles import Handle
 from rollstream.cluster.ids import ActorId, ReplicaId
 from rollstream.config import Config
 from rollstream.config.root import POLICY
@@ -42,6 +43,8 @@ class Dispatcher(ReplicaListener):
         self.unadopted: set[ActorId] = set()
         """The actors that an earlier leader left alive and this one has yet to adopt."""
         self.weights = WeightSync(config, store, epoch, lambda: self.unadopted)
+        self._connections: dict[ActorId, Handle[RunnerApi]] = {}
+        """The handles on which runners get their leases. Stops take the same, so that none overtakes its lease."""
         self._engines_changed: dict[ActorId, asyncio.Event] = {}
         self._losses: dict[ReplicaId, tuple[ActorId, str]] = {}
         """The last actor that each engine lost, with the cause."""
@@ -51,10 +54,13 @@ class Dispatcher(ReplicaListener):
     def assign(self, runner: Replica[RunnerApi], leases: Sequence[Lease]) -> None:
         """Send a runner leases that Redis has recorded."""
         runner.worked = True
-        self._send(runner, runner.actor.remote.assign(self._epoch, leases))
+        self._send(runner, self._remote(runner).assign(self._epoch, leases))
 
     def stop_attempts(self, runner: Replica[RunnerApi], tokens: Sequence[str]) -> None:
-        self._send(runner, runner.actor.remote.stop(self._epoch, tokens))
+        self._send(runner, self._remote(runner).stop(self._epoch, tokens))
+
+    def _remote(self, runner: Replica[RunnerApi]) -> RunnerApi:
+        return self._connections.get(runner.actor.id, runner.actor).remote
 
     def announce_drain(self, wanted: Collection[ReplicaId]) -> None:
         """Tell each runner that is no longer wanted to save its work, without waiting for its next heartbeat."""
@@ -94,6 +100,8 @@ class Dispatcher(ReplicaListener):
         self._draining.discard(actor)
         for known in (self.engines, self.runners, self._engines_changed):
             known.pop(actor, None)
+        if connection := self._connections.pop(actor, None):
+            connection.disconnect()
         self._announce_engines()
         for engine in self.engines.values():
             self._send(engine, engine.actor.remote.forget([str(actor), isolated_name(str(actor))]))
@@ -101,7 +109,11 @@ class Dispatcher(ReplicaListener):
             await self._store.leases.revoke(self._epoch, revocations)
 
     async def stop(self) -> None:
-        await cancel(*self._calls)
+        try:
+            await cancel(*self._calls)
+        finally:
+            for connection in self._connections.values():
+                connection.disconnect()
 
     async def _adopt(self, runner: Replica[RunnerApi]) -> None:
         """Reconcile the leases that a runner holds with those that Redis has on record for it."""
@@ -124,6 +136,7 @@ class Dispatcher(ReplicaListener):
         """Keep a runner connected to the current engines, and tell the assigner whether it can take work."""
         actor = runner.actor
         self.runners[actor.id], self._engines_changed[actor.id] = runner, asyncio.Event()
+        self._connections[actor.id] = await actor.connect()
         told, ready = None, False
         while True:
             engines = self._engines_for(runner)

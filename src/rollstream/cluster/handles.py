@@ -22,6 +22,9 @@ class Handle(ABC, Generic[Api]):
     own exception or ActorLostError.
     """
 
+    is_direct = False
+    """Whether calls take a connection of the handle's own, on which they cost little."""
+
     def __init__(self, actor_id: ActorId) -> None:
         self.id = actor_id
         self.remote = cast(Api, _Remote(self._send))
@@ -31,6 +34,13 @@ class Handle(ABC, Generic[Api]):
 
     @abstractmethod
     async def kill(self) -> None: ...
+
+    async def connect(self) -> "Handle[Api]":
+        """Return the best handle for frequent calls from this event loop. Its owner must `disconnect` it."""
+        return self
+
+    def disconnect(self) -> None:
+        """Close the handle's own connection, if it has one."""
 
 
 class _Remote:

@@ -87,7 +87,7 @@ class EngineChannel:
         try:
             return await self.actor.remote.score(self._caller, tokens, top_logprobs, media)
         except (ActorLostError, EngineDiedError) as error:
-            self.loss = str(error)
+            self.loss = self.loss or str(error)
             self.close()
             raise EngineDiedError(str(error)) from None
         finally:
@@ -102,6 +102,7 @@ class EngineChannel:
             for pending in self.pending.values():
                 if not pending.ended.done():
                     pending.ended.set_exception(EngineDiedError(f"{self.actor.id} is gone"))
+            self.actor.disconnect()
             self.sent.set()
             self._time_pauses()
             self._on_close()
@@ -166,7 +167,7 @@ class EngineChannel:
 
         Ray's overhead is per call, so a busy channel that called as often as it could would starve its own processes.
         """
-        if len(self.pending) > _BATCHING_ABOVE:
+        if len(self.pending) > _BATCHING_ABOVE and not self.actor.is_direct:
             await asyncio.sleep(_BATCHING_DELAY)
 
 

@@ -69,7 +69,7 @@ class _ChannelPool:
         # A channel that broke may have left requests behind, whose numbers the new one would use again.
         await actor.remote.forget([self._caller])
         kind = IsolatedChannel if is_isolated(self._caller) else EngineChannel
-        self.channels[actor.id] = kind(actor, self._caller, self.refresh)
+        self.channels[actor.id] = kind(await actor.connect(), self._caller, self.refresh)
 
     def open_channels(self) -> list[EngineChannel]:
         return [channel for channel in self.channels.values() if channel.open]

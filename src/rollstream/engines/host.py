@@ -1,4 +1,4 @@
-"""The actor that hosts an engine. Requests and answers travel in batches, so that many share one Ray call."""
+"""The actor that hosts an engine. Requests and answers travel in batches, so that many share one call."""
 
 import asyncio
 import time

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from rollstream.cluster import direct
 from rollstream.cluster.handles import ActorLostError, Handle
 from rollstream.cluster.ids import ActorId
 from rollstream.cluster.ray.environment import QUIET
@@ -71,6 +72,9 @@ class RayActor(Handle[Any]):
             raise error.cause from None
         except RayError as error:
             raise ActorLostError(f"{self.id} is gone: {_cause(error)}") from None
+
+    async def connect(self) -> Handle[Any]:
+        return await direct.connect(self)
 
     async def kill(self) -> None:
         await asyncio.to_thread(ray.kill, self._handle)
