@@ -158,21 +158,28 @@ class Worker:
     async def _process(self, result_id: str, crash_count: int, result: Result | None) -> None:
         if result := result or await self._results.get(result_id):
             try:
+                result = await self._load(result, crash_count)
                 decision = await self._score_and_decide(result, crash_count)
             except BlobGoneError:
                 return  # Another worker has settled the result, or Redis has rolled back to before its commit.
             except Exception as error:
                 decision = dead(result, error)
-            await self._results.finish([decision])
+            # A user's operator could have written to the loaded blob, as torch does, and so hidden a difference.
+            if self._chain.runs_inline:
+                await self._results.finish_loaded(result, *decision)
+            else:
+                await self._results.finish([decision])
 
-    async def _score_and_decide(self, result: Result, crash_count: int) -> Decision:
+    async def _load(self, result: Result, crash_count: int) -> Result:
         if crash_count >= _MAX_CRASH_COUNT:
             raise FailureError(
                 Failure(f"{crash_count + 1} pipeline workers died on it: an operator or a reward may crash the process")
             )
         # A group that is too large for the worker's memory ends the process while it is loaded or decoded.
         async with self._counting_crashes(result, crash_count):
-            result = await self._results.load(result)
+            return await self._results.load(result)
+
+    async def _score_and_decide(self, result: Result, crash_count: int) -> Decision:
         if copied := sum(map(copied_bytes, result.parts)):
             await self._copies.wait_for_room()
         with self._copies.holding(copied):

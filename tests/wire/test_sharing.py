@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from rollstream.errors import FormatError
 from rollstream.wire import Experience, Group, Task, decode_group, encode_group
+from rollstream.wire.codec import payload_of
 from rollstream.wire.experience import peek_messages
 from rollstream.wire.sharing import arrays
 
@@ -159,7 +160,7 @@ def test_a_large_group_is_copied_once_by_encoding_and_never_by_decoding(where):
         }[where]()
 
     given = group(large(0) + large(1))
-    payload, peak = peak_of(encode_group, given)
+    payload, peak = peak_of(payload_of, given)
     assert len(payload) > 16 << 20 and peak < 1.2 * len(payload)
     for data in (payload, bytearray(payload), memoryview(bytearray(payload))):
         back, peak = peak_of(decode_group, data)

@@ -43,6 +43,8 @@ def server_command(data: Path, socket: Path, *, durable: bool = True, listening:
         "appendfsync": "always",
         # Gigabytes of groups pass through while little stays, so the default would rewrite the log constantly.
         "auto-aof-rewrite-min-size": "256mb",
+        # Most of what a rewrite saves is logprobs and ids, which take long to compress and shrink little.
+        "rdbcompression": "no",
         "maxmemory-policy": "noeviction",
     }
     config_file = []

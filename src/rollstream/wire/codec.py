@@ -10,7 +10,6 @@ and the rest of the group. Any other group keeps format 2, which is faster to ha
 Format 4 is laid out as format 3. It marks a task or a group that has media, `input_arrays` or `top_logprobs`.
 """
 
-import io
 import struct
 from collections.abc import Callable
 from itertools import accumulate, pairwise
@@ -35,6 +34,11 @@ Payload = bytes | bytearray | memoryview
 _SAMPLING_SINCE_2 = ("stop", "min_p", "repetition_penalty")
 _IN_PARTS = (b"\x03", b"\x04")
 _PART_SIZES = struct.Struct("<QQQ")
+_PADDED_FROM, _PADDING = 8 << 20, 64 << 10
+"""From this many bytes of arrays on, they start at a multiple of `_PADDING`.
+
+Adding advantages to such a group then moves none of them, and the store has only its first pieces to write again.
+"""
 _ENCODING_ERRORS = (TypeError, OverflowError, UnicodeError, RecursionError)
 
 
@@ -98,7 +102,17 @@ def _make_floats(experience: Experience) -> None:
         experience.metrics = {str(name): float(value) for name, value in experience.metrics.items()}
 
 
+def new_buffer(size: int) -> memoryview:
+    """Return zeroed memory for a payload. numpy asks for huge pages, which fill ten times as fast as a bytearray's."""
+    return np.zeros(size, np.uint8).data
+
+
 def encode_group(group: Group) -> bytes:
+    """Return a group's payload as bytes."""
+    return bytes(payload_of(group))
+
+
+def payload_of(group: Group) -> Payload:
     """Return a group's payload. Beyond a group's first megabyte of arrays, that is the only copy made of them."""
     stored: list[Experience] = []
     first = group.experiences[0].prompt_ids if group.experiences else NO_IDS
@@ -130,16 +144,19 @@ def encode_group(group: Group) -> bytes:
         raise InputError(f"an experience of task {group.task_id!r}: {error}") from None
 
 
-def _join_parts(version: int, body: bytes, tree: bytes, writer: arrays.ArrayWriter) -> bytes:
-    table = _encoder.encode(writer.table)
-    parts = (b"G%c" % version, _PART_SIZES.pack(len(table), len(tree), len(body)), table, tree, body)
-    start = _aligned(sum(map(len, parts)))
-    # A BytesIO lets its bytes be filled in place, and then gives them up without a copy.
-    payload = io.BytesIO(bytes(start + writer.size))
-    payload.writelines(parts)
-    with payload.getbuffer() as view:
-        writer.write(view[start:])
-    return payload.getvalue()
+def _join_parts(version: int, body: bytes, tree: bytes, writer: arrays.ArrayWriter) -> Payload:
+    def head(gap: int) -> bytes:
+        table = _encoder.encode([msgspec.structs.replace(one, offset=gap + one.offset) for one in writer.table])
+        return b"".join((b"G%c" % version, _PART_SIZES.pack(len(table), len(tree), len(body)), table, tree, body))
+
+    # With a gap of `_PADDING` or more, every offset takes the same bytes in the table, whatever the gap.
+    gap = _PADDING + -_aligned(len(head(_PADDING))) % _PADDING if writer.size >= _PADDED_FROM else 0
+    parts = head(gap)
+    start = _aligned(len(parts)) + gap
+    payload = new_buffer(start + writer.size)
+    payload[: len(parts)] = parts
+    writer.write(payload[start:])
+    return payload.toreadonly()
 
 
 def _aligned(offset: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from rollstream.errors import FormatError, InputError
-from rollstream.wire.codec import decode_task, encode_group
+from rollstream.wire.codec import Payload, decode_task, payload_of
 from rollstream.wire.experience import Group
 from rollstream.wire.task import Task
 
@@ -74,7 +74,7 @@ def group_too_large(size: int, limit: int) -> InputError:
     return InputError(f"the group takes at least {size:,} bytes, and pipeline.max_group_bytes is {limit:,}")
 
 
-def encode_within(group: Group, limit: int) -> bytes:
+def encode_within(group: Group, limit: int) -> Payload:
     """Encode a group, or raise InputError if it takes more than `limit` bytes.
 
     Its arrays are measured first, so that a group far past the limit is never copied. The experiences of a sample may
@@ -84,6 +84,6 @@ def encode_within(group: Group, limit: int) -> bytes:
     for one in group.experiences:
         arrays = sum([getattr(array, "nbytes", 0) for array in one.arrays.values()]) if one.arrays else 0
         largest[one.sample] = max(largest.get(one.sample, 0), 8 * len(one.response_ids) + arrays)
-    if (size := sum(largest.values())) > limit or (size := len(payload := encode_group(group))) > limit:
+    if (size := sum(largest.values())) > limit or (size := len(payload := payload_of(group))) > limit:
         raise group_too_large(size, limit)
     return payload

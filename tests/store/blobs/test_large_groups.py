@@ -10,6 +10,7 @@ from rollstream.pipeline import verdicts
 from rollstream.store.blobs import blobs
 from rollstream.store.blobs.blobs import Blobs
 from rollstream.store.blobs.reference import INLINE_BYTES, Reference
+from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.wire import Task
 from tests.support.waiting import eventually
@@ -129,11 +130,40 @@ async def test_a_blob_that_lost_a_piece_is_written_again(start, monkeypatch):
         await write(self, reference._replace(size=INLINE_BYTES) if len(written) % 2 else reference, data)
 
     monkeypatch.setattr(Blobs, "_write", lose_every_other)
-    rig = await start()
+    rig = await start(pipeline={"operators": ["mine.py:inflate"]})
     await rig.roll([sized("large", 2 * MB, n=1)])
     assert len(written) == 4, "the runner and the pipeline each write twice"
     (group,) = await rig.delivered()
     check(group)
+    await rig.history.flush(60)
+    await eventually(lambda: no_blobs(rig.store))
+
+
+@pytest.mark.parametrize("fault", [None, "lost reply", "another base"])
+async def test_the_pipeline_sends_only_the_pieces_that_it_has_changed(start, monkeypatch, fault):
+    run, sent, bases = RedisClient.run, [], []
+
+    async def record(self, name, args, payloads=(), more_keys=()):
+        sent.extend(map(len, payloads))
+        if revision := isinstance(args, dict) and args.get("revision"):
+            bases.append(revision["base"].encode())
+            if fault == "lost reply":
+                await run(self, name, args, payloads, more_keys)
+            elif fault == "another base":
+                revision["base"] = "R1-0:1"
+        return await run(self, name, args, payloads, more_keys)
+
+    monkeypatch.setattr(RedisClient, "run", record)
+    rig = await start(scheduler={}, training={"groups_per_step": 1})
+    assert (await rig.roll([sized("large", 9 * MB)])).outcomes["delivered"] == 1
+    assert sum(sent) // (9 * MB) == (2 if fault == "another base" else 1)
+    step = await anext(rig.run.reader().steps(timeout=60))
+    check(step.groups[0])
+    assert [one.advantage for one in step.experiences] == [0, 0]
+    await rig.store.blobs.collect()
+    with pytest.raises(blobs.BlobGoneError):
+        await rig.store.blobs.resolve(*bases)
+    await step.ack()
     await rig.history.flush(60)
     await eventually(lambda: no_blobs(rig.store))
 

@@ -6,6 +6,8 @@ A blob is written once, under a random id, and has at most one owner. The invari
 - The script that stores a reference takes the blob over, and only if every piece is there. If one is not, as after a
   failover, it changes nothing and the writer starts again.
 - The script that drops a reference leaves the blob unowned and expired. Only `collect` deletes pieces.
+- An owner may revise its blob: one script replaces a few pieces and gives it a new id. The old id is then gone, so no
+  reader gets pieces of both.
 """
 
 import asyncio
@@ -13,11 +15,13 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import numpy as np
+
 from rollstream.store.blobs.reference import INLINE_BYTES, SCRIPT_BYTES, Reference
 from rollstream.store.client import RedisClient
 from rollstream.store.keys import Key
 from rollstream.util.aio import cancel
-from rollstream.wire.codec import Payload
+from rollstream.wire.codec import Payload, new_buffer
 
 EXPIRY = 30.0
 """Seconds after its last renewal at which an unowned blob may be deleted."""
@@ -45,7 +49,7 @@ class Blobs:
         if len(payload) <= inline:
             yield payload
             return
-        reference = Reference(f"{seq}-{secrets.token_hex(8)}", len(payload))
+        reference = _new_reference(seq, payload)
         renewal = asyncio.create_task(self._renew(reference))
         try:
             await self._write(reference, memoryview(payload))
@@ -80,6 +84,22 @@ class Blobs:
             if reply != _INCOMPLETE:
                 return list(reply)
 
+    async def run_with_revision(
+        self, script: str, args: dict[str, object], payload: Payload, seq: int, base: Reference, base_data: Payload
+    ) -> list[int] | None:
+        """Run a script that stores one payload by revising the blob `base`, and return what `run_with` would.
+
+        It returns None, and has changed nothing, if the payload differs too much or the script finds no such blob.
+        """
+        if len(payload) != base.size or not (starts := await asyncio.to_thread(_changes, base, base_data, payload)):
+            return None
+        reference, data = _new_reference(seq, payload), memoryview(payload)
+        values = [reference.encode(), *(data[start : start + INLINE_BYTES] for start in starts)]
+        keys = [self._client.key(Key.BLOB, each.id) for each in (base, reference)]
+        revision = {"base": base.encode().decode(), "starts": starts}
+        reply = await self._client.run(script, args | {"revision": revision}, values, keys)
+        return None if reply == _INCOMPLETE else list(reply)
+
     async def pieces(self, reference: Reference) -> AsyncIterator[bytes]:
         """Yield a blob's pieces in order. Raises BlobGoneError if it has been deleted."""
         key = self._client.key(Key.BLOB, reference.id)
@@ -93,10 +113,11 @@ class Blobs:
         """Return the blob that a payload refers to, or else the payload. Raises BlobGoneError."""
         if not (reference := Reference.parse(payload)):
             return payload
-        data = bytearray()
+        data, start = new_buffer(reference.size), 0
         async for piece in self.pieces(reference):
-            data += piece
-        return memoryview(data).toreadonly()
+            data[start : start + len(piece)] = piece
+            start += len(piece)
+        return data[:start].toreadonly()
 
     async def collect(self) -> None:
         """Delete the unowned blobs that have expired."""
@@ -104,6 +125,21 @@ class Blobs:
             names = [blob_id.decode() for blob_id in ids]
             keys = [self._client.key(Key.BLOB, name) for name in names]
             await self._client.run("blobs/delete", {"ids": names}, more_keys=keys)
+
+
+def _new_reference(seq: int, payload: Payload) -> Reference:
+    return Reference(f"{seq}-{secrets.token_hex(8)}", len(payload))
+
+
+def _changes(base: Reference, old: Payload, new: Payload) -> list[int] | None:
+    """Return the first piece and all others that differ, or None if they are more than one command may carry."""
+    starts, one, other = [0], np.frombuffer(old, np.uint8), np.frombuffer(new, np.uint8)
+    for start in base.pieces[1:]:
+        if not np.array_equal(one[start : start + INLINE_BYTES], other[start : start + INLINE_BYTES]):
+            starts.append(start)
+            if len(starts) > _PIECES_PER_COMMAND:
+                return None
+    return starts
 
 
 def _batches(reference: Reference) -> list[range]:

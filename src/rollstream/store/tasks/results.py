@@ -1,6 +1,7 @@
 """The pipeline's side of the store: it takes generated groups from the results stream, and returns verdicts."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -26,6 +27,8 @@ class Result:
     seq: int
     parts: list[Payload]
     """The payloads. Some may be references to blobs, until `Results.load` has replaced them."""
+    blob: Reference | None = None
+    """The blob that `Results.load` read, if that is the only payload."""
 
     @property
     def size(self) -> int:
@@ -99,7 +102,8 @@ class Results:
 
     async def load(self, result: Result) -> Result:
         """Return a result with its blobs in place of their references. Raises BlobGoneError if it has had a verdict."""
-        return Result(result.id, result.seq, [await self._blobs.resolve(part) for part in result.parts])
+        blob = Reference.parse(result.parts[0]) if len(result.parts) == 1 else None
+        return Result(result.id, result.seq, [await self._blobs.resolve(part) for part in result.parts], blob)
 
     async def crash_count(self, result_id: str) -> int:
         """Return the count that `set_crash_count` has stored for a result, or 0."""
@@ -128,6 +132,15 @@ class Results:
             dead = [Verdict(v.result, v.seq, "dead", str(error)) if payload else v for v, payload in verdicts]
             accepted = await self._client.run("tasks/finish", {"verdicts": dead}, [b""] * len(dead))
         return [bool(flag) for flag in accepted]
+
+    async def finish_loaded(self, result: Result, verdict: Verdict, payload: Payload) -> None:
+        """Give a loaded result its outcome. If the payload is much like the result's blob, send only the difference."""
+        with suppress(RefusedError):
+            if result.blob and await self._blobs.run_with_revision(
+                "tasks/finish", {"verdicts": [verdict]}, payload, result.seq, result.blob, result.parts[0]
+            ):
+                return
+        await self.finish([(verdict, payload)])
 
 
 def _result(entry: StreamEntry) -> Result:

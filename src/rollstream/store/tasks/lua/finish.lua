@@ -2,7 +2,18 @@
 --include tasks/memory
 --include weights/staleness
 -- Gives scored groups their outcomes. Only the first verdict on a result counts. Returns 1 for each that was the first.
-if any_incomplete() then return INCOMPLETE end
+-- With `args.revision` there is one verdict, whose payload is made from the one blob of its result.
+if args.revision then
+  local verdict = args.verdicts[1]
+  local task = load(K.live, text(verdict.seq))
+  if not task or task.result ~= verdict.result then return {0} end
+  if not task.blobs or #task.blobs ~= 1 or task.blobs[1] ~= args.revision.base then return INCOMPLETE end
+  revise_blob(args.revision)
+  task.blobs = nil
+  call('HSET', K.live, text(verdict.seq), encode(task))
+elseif any_incomplete() then
+  return INCOMPLETE
+end
 
 local accepted, was_full = {}, is_full('bytes')
 for i, verdict in ipairs(args.verdicts) do

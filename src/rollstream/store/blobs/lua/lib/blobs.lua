@@ -47,3 +47,15 @@ local function count_blob(id, bytes)
   if tonumber(call('ZINCRBY', K.blob_totals, text(bytes), seq)) <= 0 then call('ZREM', K.blob_totals, seq) end
   add('unowned_bytes', bytes)
 end
+
+-- Turns the owned blob `revision.base` into the unowned and expired one that ARGV[2] refers to, which has the same size.
+-- The further payloads replace its pieces `revision.starts`. The last two keys are those of the old and the new blob.
+local function revise_blob(revision)
+  local old, size = blob_of(revision.base)
+  local new, key = blob_of(ARGV[2]), KEYS[#KEYS]
+  call('RENAME', KEYS[#KEYS - 1], key)
+  for i, start in ipairs(revision.starts) do call('HSET', key, text(start), ARGV[i + 2]) end
+  call('HDEL', K.blobs, old)
+  call('HSET', K.blobs, new, text(size))
+  release_blobs({ARGV[2]})
+end
