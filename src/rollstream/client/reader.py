@@ -31,6 +31,7 @@ from rollstream.store.recovery.reader_state import ReaderState
 from rollstream.util import formats
 from rollstream.util.bridge import Bridge
 from rollstream.util.gpus import free_gpu_cache
+from rollstream.util.tuning import gc_paused
 from rollstream.wire import Group, decode_group
 from rollstream.wire.codec import Payload
 from rollstream.wire.journal import GroupLayout, Sealed
@@ -146,7 +147,9 @@ class AsyncReader:
         for first in range(0, len(wanted), _PAGE_SIZE):
             page = wanted[first : first + _PAGE_SIZE]
             payloads = await self._history.groups_at([sealed.offsets[index] for index in page])
-            for index, group in zip(page, map(decode_group, payloads), strict=True):
+            with gc_paused():
+                groups = list(map(decode_group, payloads))
+            for index, group in zip(page, groups, strict=True):
                 if not layouts[index].lengths:
                     layouts[index] = GroupLayout.of(group)
                 if index % world_size == rank:
@@ -197,11 +200,12 @@ class AsyncReader:
             await self._handed_out.advance_to_head(f"groups up to number {after + len(payloads)}")
             if guard.tripped:
                 continue
-            page = {
-                offset: decode_group(payload)
-                for offset, payload in enumerate(payloads, after + 1)
-                if (offset - 1) % cursor_id.world_size == cursor_id.rank
-            }
+            with gc_paused():
+                page = {
+                    offset: decode_group(payload)
+                    for offset, payload in enumerate(payloads, after + 1)
+                    if (offset - 1) % cursor_id.world_size == cursor_id.rank
+                }
             await self._mark_abandoned(list(page.values()), {v for group in page.values() for v in _versions_in(group)})
             await follow_moved_model(self._store, list(page.values()))
             for self._offset, group in page.items():

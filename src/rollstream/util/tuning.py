@@ -1,9 +1,10 @@
-"""Memory settings for our own processes, which make and drop thousands of objects and buffers a second."""
+"""Memory settings for processes that make and drop thousands of objects and buffers a second."""
 
 import ctypes
 import gc
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -20,3 +21,18 @@ def tune_memory() -> None:
             libc = ctypes.CDLL(None)
             libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Put off garbage collections while a block makes many objects that will stay alive. It must not await.
+
+    This is for a user's process, whose settings are not ours to change, and whose full collections take long.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -56,9 +56,11 @@ while trainer and (args.offset or 0) > 0 do
 end
 call('HSET', K.readers, args.name, encode(reader))
 
-if trainer then
-  set('acked', least('step'))
-  set('awaited', math.max(get('awaited'), args.awaited or 0))
+-- Most moves change neither counter, and would wake the scheduler for nothing.
+local acked, awaited = least('step'), math.max(get('awaited'), args.awaited or 0)
+if trainer and (args.claim or acked ~= get('acked') or awaited ~= get('awaited')) then
+  set('acked', acked)
+  set('awaited', awaited)
   release()
   tell_scheduler({})
 end
