@@ -3,12 +3,17 @@
 import asyncio
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+
+from redis.asyncio import Redis
 
 import rollstream as rs
 from benchmarks.baselines import cpu_seconds
+from benchmarks.baselines.bare import connect
 from benchmarks.harness import REPEATS, Figures, reference_tasks, small_tasks, stack
 from rollstream.client.run import AsyncRun
+from rollstream.cluster.address import resolve
 
 BATCH = 512
 
@@ -25,17 +30,33 @@ async def consume(steps: AsyncIterator[rs.Step], count: int) -> None:
         await step.ack()
 
 
+async def _costs(server: Redis) -> dict[str, float]:
+    """Return running totals, each in the unit of the figure that it gives for one task."""
+    info = await server.info()
+    return {
+        "cpu_s_per_1000": cpu_seconds() * 1000,
+        "redis_cpu_us": sum(info[f"used_cpu_{part}"] for part in ("user", "sys", "user_children", "sys_children"))
+        * 1e6,
+        "redis_commands": info["total_commands_processed"],  # Those in scripts count too.
+        "redis_kb_in": info["total_net_input_bytes"] / 1000,
+        "redis_kb_out": info["total_net_output_bytes"] / 1000,
+    }
+
+
 async def _rate(workflow: str, durable: bool, count: int) -> Figures:
-    figures: Figures = {"tasks_per_s": [], "cpu_s_per_1000": []}
+    figures: Figures = {"tasks_per_s": []}
     async with stack(workflow, durable=durable) as run:
+        assert run.config
         reader = run.reader()
         steps = reader.steps()
-        for size in [BATCH, *[count] * REPEATS]:
-            cpu, began = cpu_seconds(), time.perf_counter()
-            await asyncio.gather(produce(run, reference_tasks, size), consume(steps, size))
-            await reader.state_dict()  # This returns once everything is archived.
-            figures["tasks_per_s"].append(size / (time.perf_counter() - began))
-            figures["cpu_s_per_1000"].append((cpu_seconds() - cpu) / size * 1000)
+        async with connect(resolve(run.config).redis) as server:
+            for size in [BATCH, *[count] * REPEATS]:
+                before, began = await _costs(server), time.perf_counter()
+                await asyncio.gather(produce(run, reference_tasks, size), consume(steps, size))
+                await reader.state_dict()  # This returns once everything is archived.
+                figures["tasks_per_s"].append(size / (time.perf_counter() - began))
+                for name, total in (await _costs(server)).items():
+                    figures.setdefault(name, []).append((total - before[name]) / size)
     return {name: values[1:] for name, values in figures.items()}  # The first is the warm-up.
 
 
@@ -80,22 +101,28 @@ async def _latency(workflow: str) -> Figures:
     return {"ms": medians}
 
 
-async def backlog() -> Figures:
-    """Measure the CPU that a small task takes once it is queued, with 10,000 and then 1,000,000 waiting behind it."""
-    figures: Figures = {}
+async def _costs_at_backlog(waiting: int) -> AsyncGenerator[float, None]:
+    """Start a run, and yield its CPU seconds for 1,000 small tasks that have this many behind them, in each round."""
+    measured = 8 * BATCH
     # A staleness bound of 0 pauses the run while the queue is filled, so that the filling is not counted.
-    settings = {"training": {"groups_per_step": 8 * BATCH, "max_staleness": 0}, "sampling": {"max_tokens": 8}}
-    async with stack(**settings) as run:
-        steps, measured = run.reader().steps(), 8 * BATCH
+    async with stack(training={"groups_per_step": measured, "max_staleness": 0}, sampling={"max_tokens": 8}) as run:
+        steps = run.reader().steps()
         await produce(run, small_tasks, measured)
         step = await anext(steps)
-        for waiting in (10_000, 1_000_000):
-            for _ in range(REPEATS):
-                while (lacking := waiting + measured - (await run.status())["queued"]) > 0:
-                    await run.submit(small_tasks(min(lacking, 20_000)))
-                await step.ack()
-                cpu = cpu_seconds()
-                await run.publish_weights(None, step=step.number)
-                step = await anext(steps)
-                figures.setdefault(f"cpu_s_per_1000_at_{waiting}", []).append((cpu_seconds() - cpu) / measured * 1000)
-    return figures
+        while True:
+            while (lacking := waiting + measured - (await run.status())["queued"]) > 0:
+                await run.submit(small_tasks(min(lacking, 20_000)))
+            await step.ack()
+            cpu = cpu_seconds()
+            await run.publish_weights(None, step=step.number)
+            step = await anext(steps)
+            yield (cpu_seconds() - cpu) / measured * 1000
+
+
+async def backlog() -> Figures:
+    """Measure a queued task's CPU time with 10,000 and with 1,000,000 behind it, in two runs that take turns."""
+    figures: Figures = {}
+    async with aclosing(_costs_at_backlog(10_000)) as short, aclosing(_costs_at_backlog(1_000_000)) as long:
+        for waiting, costs in [(10_000, short), (1_000_000, long)] * (1 + REPEATS):
+            figures.setdefault(f"cpu_s_per_1000_at_{waiting}", []).append(await anext(costs))
+    return {name: values[1:] for name, values in figures.items()}  # The first is the warm-up.

@@ -1,6 +1,7 @@
 """The workflows that the benchmarks run."""
 
 import asyncio
+import functools
 import time
 
 import numpy as np
@@ -46,10 +47,23 @@ async def timed(task: rs.Task, ctx: rs.Context) -> rs.Experience:
     return chat.experience(float(ctx.sample % 2), info={"answered": time.time()})
 
 
+def random_share(task_bytes: int, n: int, sample: int) -> np.ndarray:
+    """Return one sample's share of a task's bytes, of random data, as a per-token array."""
+    return np.random.default_rng(sample).integers(0, 2**62, (RESPONSE, task_bytes // n // RESPONSE // 8))
+
+
+_cached_share = functools.lru_cache(SAMPLES)(random_share)
+
+
 async def sized(task: rs.Task, ctx: rs.Context) -> rs.Experience:
     """Return an experience with its share of the task's `bytes`, of random data, as a per-token array."""
     experience = reference_sample(ctx.sample)
-    width = task.data["bytes"] // task.n // RESPONSE // 8
-    random = np.random.default_rng(ctx.sample)
-    experience.arrays["routes"] = await asyncio.to_thread(random.integers, 0, 2**62, (RESPONSE, width))
+    experience.arrays["routes"] = await asyncio.to_thread(random_share, task.data["bytes"], task.n, ctx.sample)
+    return experience
+
+
+async def sized_once(task: rs.Task, ctx: rs.Context) -> rs.Experience:
+    """Return what `sized` does, but make the data only for a runner's first task."""
+    experience = reference_sample(ctx.sample)
+    experience.arrays["routes"] = _cached_share(task.data["bytes"], task.n, ctx.sample)
     return experience
