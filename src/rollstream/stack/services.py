@@ -204,3 +204,5 @@ def main(role: str, name: str) -> None:
     except RollstreamError as error:
         error_file(config.dir, name).write_text(str(error), "utf-8")
         sys.exit(error.exit_status)
+    if ray := sys.modules.get("ray"):
+        ray.shutdown()  # Left to its exit hook, Ray would first sleep for half a second.

@@ -31,6 +31,7 @@ _WORKER_SETTINGS = {
     "RAY_max_direct_call_object_size": "4000000",
 }
 _OPEN_FILES = 65_536
+_REGISTRATION_WAIT = 10
 _TORCHRUN_VARIABLES = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)")
 """The variables of a trainer's rank that calls `rs.start`. With them, vLLM would wait to join the trainer's group."""
 
@@ -118,6 +119,13 @@ def _start_servers(runtime: Path, host: str, gpus: int | None) -> str:
     class Head(Node):
         def start_api_server(self, **_: object) -> None:
             """Start no dashboard process. Ray starts one even with `include_dashboard=False`."""
+
+        def start_ray_processes(self) -> None:
+            """Start the raylet, and wait briefly for it to register. Ray would look for it only once a second."""
+            super().start_ray_processes()
+            deadline = time.monotonic() + _REGISTRATION_WAIT
+            while not self.get_gcs_client().get_all_node_info(_REGISTRATION_WAIT) and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     parameters = RayParams(
         node_ip_address=resolve_ip_for_localhost(host) if host else None,
