@@ -101,3 +101,17 @@ async def test_calls_stay_on_the_cluster_without_the_socket_or_either_secret(act
     endpoint = await actor.target.endpoint()
     actor.target.changes = {field: endpoint.path + "-absent" if field == "path" else bytes(32)}
     assert await direct.connect(actor) is actor
+
+
+@pytest.mark.vllm
+def test_calls_are_direct_on_the_event_loop_that_vllm_installs():
+    import uvloop
+
+    async def call():
+        actor = LocalActor(ActorId.parse("runner-0.1"), Target())
+        handle = await direct.connect(actor)
+        assert handle.is_direct and await handle.remote.echo(1) == 1
+        handle.disconnect()
+        await actor.kill()
+
+    uvloop.run(call())

@@ -9,6 +9,7 @@ import asyncio
 import itertools
 import pickle
 import secrets
+import socket
 import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing, suppress
@@ -50,7 +51,7 @@ class Listener:
         async with self._opening:
             with suppress(OSError):
                 self._server = self._server or await asyncio.start_unix_server(
-                    self._serve, self._endpoint.path, limit=_READ_BUFFER_BYTES
+                    self._serve, self._endpoint.path, limit=_READ_BUFFER_BYTES, backlog=socket.SOMAXCONN
                 )
         return self._endpoint if self._server else None
 
@@ -135,10 +136,13 @@ async def connect(actor: Handle[Any]) -> Handle[Any]:
     """Return a direct handle of an actor whose `endpoint` is `Listener.open`, or `actor` if it is out of reach."""
     if not (endpoint := await actor.remote.endpoint()):
         return actor
-    try:
-        reader, writer = await asyncio.open_unix_connection(endpoint.path, limit=_READ_BUFFER_BYTES)
-    except OSError:
+    # The socket is made here, since uvloop, which Ray uses if it is installed, cannot connect to an abstract path.
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    if connection.connect_ex(endpoint.path):
+        connection.close()
         return actor
+    reader, writer = await asyncio.open_unix_connection(sock=connection, limit=_READ_BUFFER_BYTES)
     try:
         writer.write(endpoint.caller_secret)
         await _expect(reader, endpoint.actor_secret)

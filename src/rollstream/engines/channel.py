@@ -22,6 +22,8 @@ from rollstream.wire.tokens import Scores
 # values come from the `long_tail` benchmark.
 _BATCHING_ABOVE = 256
 _BATCHING_DELAY = 0.008
+_DIRECT_CALL_BYTES = 1 << 20
+"""Where a direct call's requests are cut. A larger call outgrows the CPU's caches, and costs more for each byte."""
 
 
 @dataclass(slots=True, eq=False)
@@ -129,7 +131,11 @@ class EngineChannel:
             await self._send_due.wait()
             self._send_due.clear()
             requests, aborts, self._requests, self._aborts = self._requests, self._aborts, [], []
-            await self.actor.remote.submit(self._caller, requests, aborts)
+            *batches, last = _split(requests) if self.actor.is_direct else [requests]
+            for batch in batches:
+                await self.actor.remote.submit(self._caller, batch, [])
+            # The aborts go last, since the engine ignores one that comes before its request.
+            await self.actor.remote.submit(self._caller, last, aborts)
             if not self._send_due.is_set():
                 self.sent.set()
             await self._let_batch_fill()
@@ -169,6 +175,19 @@ class EngineChannel:
         """
         if len(self.pending) > _BATCHING_ABOVE and not self.actor.is_direct:
             await asyncio.sleep(_BATCHING_DELAY)
+
+
+def _split(requests: list[tuple[int, bytes]]) -> list[list[tuple[int, bytes]]]:
+    """Return one or more batches, each of which ends once it has `_DIRECT_CALL_BYTES`."""
+    batches: list[list[tuple[int, bytes]]] = [[]]
+    size = 0
+    for request in requests:
+        if size >= _DIRECT_CALL_BYTES:
+            batches.append([])
+            size = 0
+        batches[-1].append(request)
+        size += len(request[1])
+    return batches
 
 
 class IsolatedChannel(EngineChannel):
