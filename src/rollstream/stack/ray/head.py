@@ -135,6 +135,8 @@ def _start_servers(runtime: Path, host: str, gpus: int | None) -> str:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
+        # Every process would collect and send these for the dashboard alone.
+        _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
     )
     return str(Head(parameters, head=True, shutdown_at_exit=False).gcs_address)
 
