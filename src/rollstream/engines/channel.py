@@ -18,7 +18,7 @@ from rollstream.wire import Floats, Ids
 from rollstream.wire.media import Media
 from rollstream.wire.tokens import Scores
 
-# A channel with more than `_BATCHING_ABOVE` pending requests waits `_BATCHING_DELAY` seconds between calls. Both
+# A channel with more than `_BATCHING_ABOVE` pending requests waits `_BATCHING_DELAY` seconds between Ray calls. Both
 # values come from the `long_tail` benchmark.
 _BATCHING_ABOVE = 256
 _BATCHING_DELAY = 0.008
