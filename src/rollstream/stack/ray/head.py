@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -30,6 +30,8 @@ _WORKER_SETTINGS = {
     # By default a batch of replies over 100 KiB goes through the object store, which costs a busy engine time.
     "RAY_max_direct_call_object_size": "4000000",
 }
+_SYSTEM_CONFIG: dict[str, Any] = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+"""Settings for every process of the cluster. Each would collect and send these reports for the dashboard alone."""
 _OPEN_FILES = 65_536
 _REGISTRATION_WAIT = 10
 _TORCHRUN_VARIABLES = re.compile(r"TORCHELASTIC_.*|MASTER_(ADDR|PORT)|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)")
@@ -122,9 +124,10 @@ def _start_servers(runtime: Path, host: str, gpus: int | None) -> str:
 
         def start_ray_processes(self) -> None:
             """Start the raylet, and wait briefly for it to register. Ray would look for it only once a second."""
-            super().start_ray_processes()
+            super().start_ray_processes()  # type: ignore[no-untyped-call]
+            gcs = self.get_gcs_client()  # type: ignore[no-untyped-call]
             deadline = time.monotonic() + _REGISTRATION_WAIT
-            while not self.get_gcs_client().get_all_node_info(_REGISTRATION_WAIT) and time.monotonic() < deadline:
+            while not gcs.get_all_node_info(_REGISTRATION_WAIT) and time.monotonic() < deadline:
                 time.sleep(0.02)
 
     parameters = RayParams(
@@ -133,10 +136,9 @@ def _start_servers(runtime: Path, host: str, gpus: int | None) -> str:
         object_store_memory=object_store_memory(),
         temp_dir=str(runtime / "ray"),
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
-        # Every process would collect and send these for the dashboard alone.
-        _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
+        _system_config=dict(_SYSTEM_CONFIG),
     )
     return str(Head(parameters, head=True, shutdown_at_exit=False).gcs_address)
 
