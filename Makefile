@@ -58,7 +58,7 @@ bytecode: $(VENV)/.dev
 wheels: $(VENV)/.dev
 	$(BIN)/python -m pip download -q -c constraints.txt -d docker/wheels/offline . async-timeout setuptools
 
-bench: $(VENV)/.dev $(VLLM_VENV)/.vllm
+bench: bytecode $(VLLM_VENV)/.vllm
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/.dev

@@ -8,7 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, large_groups, occupancy, targets, throughput, weight_updates
+from benchmarks import footprint, large_groups, occupancy, scale, targets, throughput, weight_updates
+from benchmarks.agents import measures as agents
 from benchmarks.harness import Figures
 
 OURS = {
@@ -20,6 +21,10 @@ OURS = {
         throughput.latency,
         throughput.latency_through_engine,
         throughput.backlog,
+        agents.agent_load,
+        agents.agent_load_generating,
+        agents.turn_cost,
+        agents.gateway_turn,
         occupancy.short_tasks,
         occupancy.short_tasks_through_engine,
         occupancy.long_tail,
@@ -27,9 +32,12 @@ OURS = {
         footprint.in_flight,
         footprint.wire,
         footprint.start_up,
+        footprint.first_group,
         footprint.idle,
         footprint.million,
         large_groups.large_group,
+        large_groups.groups_of_100_mb,
+        scale.many_runners,
         weight_updates.full_weights,
         weight_updates.delta_weights,
         weight_updates.sharded_weights,
@@ -37,7 +45,7 @@ OURS = {
     )
 }
 _PYTHON = [sys.executable, "-m"]
-_VLLM = [".venv-vllm/bin/python", "-m", "benchmarks.vllm_share"]
+_VLLM = [".venv-vllm/bin/python", "-m", "benchmarks.engines.vllm_share"]
 TRINITY = {f"trinity_{n}": [*_PYTHON, "benchmarks.baselines.trinity", f"--runners={n}"] for n in (2, 4, 8, 16)}
 COMMANDS = {
     "bare_memory": [*_PYTHON, "benchmarks.baselines.bare"],
@@ -46,11 +54,14 @@ COMMANDS = {
     **TRINITY,
     **{name: [*_PYTHON, "benchmarks", "--one", name] for name in OURS},
     "idle_ray": [*_PYTHON, "benchmarks.baselines.idle_ray"],
+    "demo": [*_PYTHON, "benchmarks.engines.demo"],
     "vllm": _VLLM,
     "vllm_spare": [*_VLLM, "--spare-core"],
 }
 # A machine's speed drifts, so the benchmarks that are compared are interleaved, and their repeats are pooled.
-_INTERLEAVED = [name for peer in TRINITY for name in ("bare_memory", "memory", peer, "durable", "bare_durable")]
+_INTERLEAVED = [
+    name for peer in TRINITY for name in ("bare_memory", "memory", peer, "durable", "bare_durable", "through_engine")
+]
 EVERYTHING = [*_INTERLEAVED, *(name for name in COMMANDS if name not in _INTERLEAVED)]
 
 

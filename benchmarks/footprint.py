@@ -1,18 +1,29 @@
 """Benchmarks of memory, encoded size, start-up time and idle CPU."""
 
 import asyncio
+import json
 import subprocess
 import sys
 import time
 
 import rollstream as rs
-from benchmarks.baselines import idle_shares
+from benchmarks.baselines import idle_shares, scratch
 from benchmarks.harness import REPEATS, Figures, reference_tasks, resident_mib, small_tasks, stack
 from benchmarks.throughput import BATCH
 from benchmarks.workflows import PROMPT, RESPONSE, SAMPLES, reference_sample
 from rollstream.wire import encode_group
 
 _SERVICES = ("scheduler", "pipeline", "runner", "engine", "supervisor")
+_FIRST_GROUP = """
+import json, sys, time
+import rollstream as rs
+
+began = time.perf_counter()
+with rs.start({"dir": sys.argv[1], "engine": {"kind": "sim"}}) as run:
+    run.submit([rs.Task(prompt="2+2?", n=8)])
+    next(iter(run.reader().groups(timeout=60)))
+    print(json.dumps({"seconds": [time.perf_counter() - began]}))
+"""
 
 
 async def in_flight() -> Figures:
@@ -75,6 +86,24 @@ async def start_up() -> Figures:
         "import_s": [seconds("-c", "import rollstream") for _ in range(REPEATS)],
         "help_s": [seconds("-m", "rollstream", "--help") for _ in range(REPEATS)],
     }
+
+
+async def first_group() -> Figures:
+    """Time a new run from `rs.start` to its first group, and Ray's own start, in turns.
+
+    Each is timed in a new process, so that the imports that `rs.start` makes count too.
+    """
+
+    def seconds(*words: str) -> list[float]:
+        printed = subprocess.run([sys.executable, *words], check=True, stdout=subprocess.PIPE).stdout
+        return list(json.loads(printed.splitlines()[-1])["seconds"])
+
+    figures: Figures = {"stack_s": [], "ray_s": []}
+    for _ in range(REPEATS):
+        figures["ray_s"] += seconds("-m", "benchmarks.baselines.ray_start")
+        with scratch() as folder:
+            figures["stack_s"] += seconds("-c", _FIRST_GROUP, str(folder / "run"))
+    return figures
 
 
 async def idle() -> Figures:

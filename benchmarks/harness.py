@@ -34,7 +34,7 @@ def small_tasks(count: int) -> list[rs.Task]:
 
 
 @asynccontextmanager
-async def stack(workflow: str = "timed", *, durable: bool = True, **settings: Any) -> AsyncIterator[AsyncRun]:
+async def stack(workflow: str = "timed", /, *, durable: bool = True, **settings: Any) -> AsyncIterator[AsyncRun]:
     """Start a stack with a workflow from workflows.py. Unless `durable`, its Redis writes nothing to disk."""
     with ExitStack() as exits:
         folder = exits.enter_context(scratch())
