@@ -148,7 +148,7 @@ async def agent_load_generating() -> Figures:
     return await _against_bare(1024, 50, 1, 0.5, ["bare"])
 
 
-async def turn_cost(at_once: int = 128, repeats: int = 2) -> Figures:
+async def turn_cost(at_once: int = 64, repeats: int = 2) -> Figures:
     """Measure the CPU for a turn in episodes of 20 turns and of 200, with as many at once and as many turns in all."""
     figures: Figures = defaultdict(list)
     async with _load(at_once) as load:
@@ -183,15 +183,21 @@ async def _outside_episode(http: aiohttp.ClientSession, url: str, seed: int, tur
 
 
 async def gateway_turn(turns: int = 200) -> Figures:
-    """Measure the median latency of a lone episode's first 20 turns and its last 20, in a workflow and from outside."""
+    """Measure the median latency of a lone episode's first 20 turns and its last 20, in a workflow and from outside.
+
+    It also gives what an outside turn uses on average.
+    """
     figures: Figures = defaultdict(list)
     async with _load(RUNNERS * SAMPLES, gateway={"port": 0}) as load, aiohttp.ClientSession() as http:
         url = next(p["detail"]["url"] for p in (await load.run.status())["processes"] if p["role"] == "gateway")
         for seed in range(REPEATS):
             inside = (await load.episodes(1, turns))[0].info["seconds"]
+            before = await load.used()
             outside = await _outside_episode(http, url, seed, turns)
             if len((await load.read(1))[0].experiences) != 1:
                 raise RuntimeError("the outside episode was not delivered as one sequence")
+            for name, value in (await load.used_since(before, turns)).items():
+                figures[f"outside_{name}"].append(value)
             for name, part in ("early", slice(20)), ("late", slice(-20, None)):
                 workflow, gateway = (1000 * statistics.median(seconds[part]) for seconds in (inside, outside))
                 figures[f"workflow_ms_{name}"].append(workflow)
