@@ -233,3 +233,19 @@ async def test_a_reply_keeps_its_space_after_a_prefill_where_decoding_drops_a_fi
     model.tokenizer.inner.backend_tokenizer.decoder = stripping
     turn = await model.says([QUESTION, {"role": "assistant", "content": "Count: 1"}], " 2</s>")
     assert turn.text == turn.parsed.content == "Count: 1 2"
+
+
+async def test_a_message_that_is_added_to_a_recorded_conversation_is_checked_under_its_own_number(model_of):
+    model = model_of("qwen2_5")
+    first = await model.says([QUESTION], "Hi.", IM)
+    with pytest.raises(PermanentError, match="message 4 has no `role`"):
+        await model.says([*first.messages, QUESTION, {"content": "?"}], "Bye.")
+
+
+async def test_the_longest_conversation_is_extended_though_a_restored_recorder_made_a_shorter_one_since(model_of):
+    model = model_of("qwen2_5")
+    first = await model.says([QUESTION], "Hi.", IM)
+    second = await model.says([*first.messages, QUESTION], "Again.", IM)
+    model.recorder.restore([first, second])
+    await model.says([QUESTION], "Hi.", IM)
+    assert (await model.says([*second.messages, QUESTION], "Bye.", IM)).parent is second
