@@ -164,6 +164,8 @@ def main(arguments=None):
                 saved = trained
         if trained != saved:
             save(latest, model, optimizer, reader, rank, options.keep)
+        if config.eval and rank == 0:
+            run.evaluations()  # This waits for the last eval, which stopping the run would cut off.
         if trained == first:
             print(
                 f"No step is left to train on. To start over: rollstream up {options.config} --fresh", file=sys.stderr
