@@ -103,7 +103,7 @@ async def _latency(workflow: str) -> Figures:
 
 async def _costs_at_backlog(waiting: int) -> AsyncGenerator[float, None]:
     """Start a run, and yield its CPU seconds for 1,000 small tasks that have this many behind them, in each round."""
-    measured = 8 * BATCH
+    measured = 4 * BATCH
     # A staleness bound of 0 pauses the run while the queue is filled, so that the filling is not counted.
     async with stack(training={"groups_per_step": measured, "max_staleness": 0}, sampling={"max_tokens": 8}) as run:
         steps = run.reader().steps()
