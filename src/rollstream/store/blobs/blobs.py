@@ -94,7 +94,7 @@ class Blobs:
         if len(payload) != base.size or not (starts := await asyncio.to_thread(_changes, base, base_data, payload)):
             return None
         reference, data = _new_reference(seq, payload), memoryview(payload)
-        values = [reference.encode(), *(data[start : start + INLINE_BYTES] for start in starts)]
+        values: list[Payload] = [reference.encode(), *(data[start : start + INLINE_BYTES] for start in starts)]
         keys = [self._client.key(Key.BLOB, each.id) for each in (base, reference)]
         revision = {"base": base.encode().decode(), "starts": starts}
         reply = await self._client.run(script, args | {"revision": revision}, values, keys)
