@@ -25,6 +25,8 @@ _WORKER_SETTINGS = {
     # By default Ray starts an idle Python process for each CPU.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # By default Ray starts one worker for each CPU at a time, so on two CPUs a run's third actor would start late.
+    "RAY_worker_maximum_startup_concurrency": str(max(4, os.cpu_count() or 1)),
     # By default actors run at nice 15, and beside a busy trainer they starve until they are taken for frozen.
     "RAY_worker_niceness": "0",
     # By default a batch of replies over 100 KiB goes through the object store, which costs a busy engine time.
