@@ -29,7 +29,7 @@ from rollstream.util.bridge import BackgroundBridge, Bridge
 from rollstream.util.tuning import tune_memory
 
 FEW, MANY = 8, 256
-_TASKS = 2 * BATCH
+_TASKS = BATCH
 _IDLE_SECONDS = 4
 """The time for which an idle scheduler is measured, in which each runner sends one heartbeat."""
 
