@@ -1,5 +1,5 @@
 # rollstream run examples/calculator/run.yaml
-# This model runs anywhere and seldom calls a tool. For one that does: engine.model=Qwen/Qwen2.5-1.5B-Instruct
+# This model runs anywhere and seldom calls a tool. For one that does: --fresh engine.model=Qwen/Qwen2.5-1.5B-Instruct
 name: calculator
 tasks: {path: tasks.jsonl, n: 2}
 engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -1,6 +1,6 @@
 # rollstream run examples/environment/run.yaml
-# A TextArena game instead, with `pip install 'rollstream[textarena]'`:
-#   'environment={use: textarena, args: {env_id: GuessTheNumber-v0}}'
+# For a TextArena game instead, `pip install 'rollstream[textarena]'` and add:
+#   name=textarena 'environment={use: textarena, args: {env_id: GuessTheNumber-v0}}'
 name: environment
 tasks: {path: "seeds:2", n: 2}
 engine: {model: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -1,5 +1,5 @@
 # rollstream run examples/sandbox/run.yaml
-# This model runs anywhere and seldom calls a tool. For one that does: engine.model=Qwen/Qwen2.5-1.5B-Instruct
+# This model runs anywhere and seldom calls a tool. For one that does: --fresh engine.model=Qwen/Qwen2.5-1.5B-Instruct
 # To see an episode resume, `kill -9` a runner. `rollstream status examples/sandbox/run.yaml --json` has their pids.
 name: sandbox
 tasks: {path: tasks.jsonl, n: 2}
