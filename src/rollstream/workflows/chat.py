@@ -52,10 +52,20 @@ class Chat:
     def __init__(
         self, messages: Sequence[Message], toolbox: Toolbox, recorder: Recorder, sampling: Sampling, bridge: Bridge
     ) -> None:
-        self.messages: list[Message] = [dict(message) for message in messages]
-        """The conversation so far. You may edit it: changing or removing an earlier message starts a new experience."""
+        self._messages: list[Message] = [dict(message) for message in messages]
+        self._may_be_edited = False
         self._toolbox = toolbox
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation so far. You may edit it: changing or removing an earlier message starts a new experience."""
+        self._may_be_edited = True
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: list[Message]) -> None:
+        self._messages, self._may_be_edited = messages, True
 
     def add(self, role: str, content: str | Media | Sequence[str | Media | Mapping[str, Any]], **fields: Any) -> None:
         """Add a message that the model did not write. Its tokens are masked out.
@@ -69,7 +79,7 @@ class Chat:
         """
         if not isinstance(content, str | list | tuple) and not is_image(content):
             raise PermanentError(f"a message's content is text, not {content!r:.80}")
-        self.messages += checked([{"role": role, "content": content, **fields}])
+        self._messages += checked([{"role": role, "content": content, **fields}])
 
     def generate(
         self,
@@ -162,19 +172,21 @@ class Chat:
 
     def _step_identity(self) -> list[Message]:
         """Return what a recorded step that is given this chat depends on."""
-        return self.messages
+        return self._messages
 
     async def _generate(self, sampling: Sampling, constraint: Constraint | None) -> Reply:
+        messages, turns = self._messages, self._recorder.turns
+        if turns and not self._may_be_edited:
+            # The recorder knows its own messages by identity, and would have to compare each copy.
+            messages = turns[-1].messages + messages[len(turns[-1].messages) :]
         try:
-            turn = await self._recorder.reply(
-                self.messages, sampling, self._toolbox.schemas or None, constraint=constraint
-            )
+            turn = await self._recorder.reply(messages, sampling, self._toolbox.schemas or None, constraint=constraint)
         except ContextFullError:
-            if not self._recorder.turns:
+            if not turns:
                 raise
             await asyncio.sleep(0)  # Yield, so that the deadline can cancel a loop that ignores the empty reply.
             return Reply("", NO_IDS, "length")
-        self.messages[len(turn.messages) - 1 :] = [dict(turn.messages[-1])]
+        self._messages[len(turn.messages) - 1 :] = [dict(turn.messages[-1])]
         completion, parsed = turn.completion, turn.parsed
         return Reply(
             turn.text, completion.ids, completion.finish_reason, parsed.calls, parsed.content, parsed.reasoning

@@ -174,8 +174,9 @@ async def _reset(session: GymSession, args: Mapping[str, Any], ctx: Context) -> 
 
 def _add_observation(chat: Chat, parts: Parts) -> None:
     """Add a user message. It joins the task's own last one, since some templates demand that the roles alternate."""
-    if chat.messages and chat.messages[-1]["role"] == "user":
-        prompt = chat.messages.pop()["content"]
+    messages = chat._messages  # After `chat.messages`, every turn would search the whole conversation for edits.
+    if messages and messages[-1]["role"] == "user":
+        prompt = messages.pop()["content"]
         parts = [f"{prompt}\n", *parts] if isinstance(prompt, str) else [*prompt, "\n", *parts]
     chat.add("user", joined(parts))
 
