@@ -168,6 +168,20 @@ async def test_the_pipeline_sends_only_the_pieces_that_it_has_changed(start, mon
     await eventually(lambda: no_blobs(rig.store))
 
 
+async def test_a_retried_group_that_is_revised_leaves_no_bytes_counted(start, monkeypatch):
+    rig = await start(scheduler={})
+    with monkeypatch.context() as patch:
+        patch.setattr(verdicts, "encode_within", lambda *_: 1 / 0)
+        await rig.roll([sized("large", 9 * MB)])
+    (dead,) = await rig.store.batches.dead()
+    await rig.store.batches.retry([dead.seq])
+    await eventually(lambda: _settled(rig))
+    (group,) = await rig.delivered()
+    check(group)
+    await rig.history.flush(60)
+    await eventually(lambda: no_blobs(rig.store))
+
+
 async def test_a_blob_outlives_its_expiry_only_while_its_writer_lives(open_store, monkeypatch):
     monkeypatch.setattr(blobs, "EXPIRY", 0.3)
     store, data, staged = await open_store(), bytes(MB), asyncio.Future()

@@ -85,7 +85,7 @@ class Blobs:
                 return list(reply)
 
     async def run_with_revision(
-        self, script: str, args: dict[str, object], payload: Payload, seq: int, base: Reference, base_data: Payload
+        self, script: str, args: dict[str, object], payload: Payload, base: Reference, base_data: Payload
     ) -> list[int] | None:
         """Run a script that stores one payload by revising the blob `base`, and return what `run_with` would.
 
@@ -93,7 +93,8 @@ class Blobs:
         """
         if len(payload) != base.size or not (starts := await asyncio.to_thread(_changes, base, base_data, payload)):
             return None
-        reference, data = _new_reference(seq, payload), memoryview(payload)
+        # The blob stays counted under the number that it was written with, although a retry gives its task another.
+        reference, data = _new_reference(base.seq, payload), memoryview(payload)
         values: list[Payload] = [reference.encode(), *(data[start : start + INLINE_BYTES] for start in starts)]
         keys = [self._client.key(Key.BLOB, each.id) for each in (base, reference)]
         revision = {"base": base.encode().decode(), "starts": starts}

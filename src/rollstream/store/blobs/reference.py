@@ -33,6 +33,10 @@ class Reference(NamedTuple):
         return f"R{self.id}:{self.size}".encode()
 
     @property
+    def seq(self) -> int:
+        return int(self.id.partition("-")[0])
+
+    @property
     def pieces(self) -> range:
         """The names of the blob's pieces, each of which is the byte at which the piece starts."""
         return range(0, self.size, INLINE_BYTES)

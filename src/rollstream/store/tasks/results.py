@@ -137,7 +137,7 @@ class Results:
         """Give a loaded result its outcome. If the payload is much like the result's blob, send only the difference."""
         with suppress(RefusedError):
             if result.blob and await self._blobs.run_with_revision(
-                "tasks/finish", {"verdicts": [verdict]}, payload, result.seq, result.blob, result.parts[0]
+                "tasks/finish", {"verdicts": [verdict]}, payload, result.blob, result.parts[0]
             ):
                 return
         await self.finish([(verdict, payload)])
