@@ -1,6 +1,7 @@
 """Direct connections to an actor on the same machine."""
 
 import asyncio
+import socket
 import sys
 import threading
 
@@ -39,6 +40,9 @@ class Target:
     async def unpicklable(self):
         return threading.Lock()
 
+    async def fail_unpicklably(self):
+        raise PermanentError(threading.Lock())
+
     async def close(self):
         self.released.set()
         self.listener.close()
@@ -72,6 +76,8 @@ async def test_a_call_that_fails_or_is_cancelled_leaves_the_connection_usable(ac
         await handle.remote.fail(asyncio.CancelledError())
     with pytest.raises(RollstreamError, match="cannot pickle"):
         await handle.remote.unpicklable()
+    with pytest.raises(RollstreamError, match="cannot pickle"):
+        await handle.remote.fail_unpicklably()
     handle.remote.hold().cancel()
     actor.target.released.set()
     assert await handle.remote.echo(1) == 1
@@ -101,6 +107,15 @@ async def test_calls_stay_on_the_cluster_without_the_socket_or_either_secret(act
     endpoint = await actor.target.endpoint()
     actor.target.changes = {field: endpoint.path + "-absent" if field == "path" else bytes(32)}
     assert await direct.connect(actor) is actor
+
+
+async def test_connecting_ends_if_only_a_dead_actors_child_holds_its_socket(actor, monkeypatch):
+    monkeypatch.setattr(direct, "_HANDSHAKE_SECONDS", 0.01, raising=False)
+    actor.target.changes = {"path": (await actor.target.endpoint()).path + "-inherited"}
+    with socket.socket(socket.AF_UNIX) as inherited:
+        inherited.bind(actor.target.changes["path"])
+        inherited.listen()
+        assert await direct.connect(actor) is actor
 
 
 @pytest.mark.vllm

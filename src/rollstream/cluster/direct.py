@@ -25,6 +25,8 @@ _HEADER = struct.Struct("<QQ")
 """The start of a message: the number of its call, and the size of the pickle that follows."""
 _SECRET_BYTES = 32
 _READ_BUFFER_BYTES = 1 << 22
+_HANDSHAKE_SECONDS = 30.0
+"""How long a caller waits for the secret. A dead actor's socket stays open if a child that it forked lives on."""
 
 
 class Endpoint(NamedTuple):
@@ -70,9 +72,10 @@ class Listener:
 
     async def _answer(self, writer: asyncio.StreamWriter, number: int, call: bytes) -> None:
         try:
-            answer = _pickled((await self._dispatch(*pickle.loads(call)), None))
-        except RollstreamError as error:
-            answer = _pickled((None, error))
+            try:
+                answer = _pickled((await self._dispatch(*pickle.loads(call)), None))
+            except RollstreamError as error:
+                answer = _pickled((None, error))
         except (Exception, asyncio.CancelledError) as error:  # The caller would wait for ever without an answer.
             answer = _pickled((None, RollstreamError(describe(error))))
         _write(writer, number, answer)
@@ -145,7 +148,8 @@ async def connect(actor: Handle[Any]) -> Handle[Any]:
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=_READ_BUFFER_BYTES)
     try:
         writer.write(endpoint.caller_secret)
-        await _expect(reader, endpoint.actor_secret)
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            await _expect(reader, endpoint.actor_secret)
     except BaseException as error:
         writer.close()
         if isinstance(error, OSError | EOFError):
