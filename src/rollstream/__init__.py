@@ -4,11 +4,11 @@ The names exported here are the public Python API, which docs/api.md describes. 
 name is imported on first use, so that `import rollstream` costs neither Ray nor torch.
 """
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollstream import _moved
+from rollstream.util.tuning import gc_paused as _gc_paused
 
 if TYPE_CHECKING:
     from rollstream import errors as errors
@@ -135,23 +135,14 @@ __all__ = [name for name in (*_EXPORTS, *_SUBMODULES) if name not in _NEED_EXTRA
 _moved.install()
 
 
-def _import_uncollected(module: str) -> object:
-    """Import a module with garbage collection paused. It would take a seventh of the time, and free little."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return import_module(module)
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"rollstream.{name}")
     if name in _EXPORTS:
+        with _gc_paused():  # Collections would take a seventh of the import's time, and free little.
+            module = import_module(_EXPORTS[name])
         # The name is cached, since a workflow may look up `rs.Experience` for every sample.
-        return globals().setdefault(name, getattr(_import_uncollected(_EXPORTS[name]), name))
+        return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
 
 

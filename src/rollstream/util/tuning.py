@@ -29,8 +29,9 @@ def gc_paused() -> Iterator[None]:
 
     This is for a user's process, whose settings are not ours to change, and whose full collections take long.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # Only a block that will enable it again may disable it, since blocks in two threads can overlap.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
