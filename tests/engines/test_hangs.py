@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -192,6 +193,16 @@ async def test_a_transformers_thread_is_replaced_if_it_waits_and_left_alone_if_i
     assert await last_loss(started) == "its core hung: it answered no probe and used no CPU for 1 s"
 
 
+def has_direct_connections(run, role):
+    """Return whether an actor has a socket besides its listening one. Calls would fall back to Ray without a word."""
+    for process in run.status()["processes"]:
+        with suppress(psutil.Error):
+            if process["role"] == role and process["pid"]:
+                sockets = psutil.Process(process["pid"]).net_connections("unix")
+                return sum(one.laddr.startswith("@rollstream-") for one in sockets) > 1
+    return False
+
+
 @pytest.mark.system
 def test_the_stopped_grandchild_of_a_hung_engine_is_killed_though_it_has_its_own_session(tmp_path, ray_address):
     engine = {"kind": "own.py:WithChild", "args": {"hang": str(tmp_path / "hang")}, "step_timeout": 3}
@@ -204,6 +215,7 @@ def test_the_stopped_grandchild_of_a_hung_engine_is_killed_though_it_has_its_own
             (tmp_path / "hang").touch()
             assert run.submit(tasks(2)).wait(300).outcomes["delivered"] == 2
             assert not alive([child])
+            until(lambda: has_direct_connections(run, "engine") and has_direct_connections(run, "runner"))
         finally:
             for left in alive([child]):
                 left.kill()
