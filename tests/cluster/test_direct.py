@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 class Target:
     def __init__(self):
-        self.listener = direct.Listener(lambda method, args, kwargs: getattr(self, method)(*args, **kwargs))
+        self.listener = direct.DirectListener(lambda method, args, kwargs: getattr(self, method)(*args, **kwargs))
         self.seen, self.holding, self.released = [], asyncio.Event(), asyncio.Event()
         self.changes = {}
 

@@ -63,7 +63,7 @@ async def test_an_engine_forgets_a_caller_only_after_the_last_calls_of_its_old_c
             await closed.wait()
 
     engine, closed = Engine(), asyncio.Event()
-    listener = direct.Listener(lambda method, args, kwargs: getattr(engine, method)(*args))
+    listener = direct.DirectListener(lambda method, args, kwargs: getattr(engine, method)(*args))
     actor, pool = LocalActor(ActorId.parse("engine-policy-0.1"), engine), _ChannelPool("caller")
     actor.connect = partial(direct.connect, actor)
     await pool.connect(actor)

@@ -37,7 +37,7 @@ class Endpoint(NamedTuple):
     actor_secret: bytes
 
 
-class Listener:
+class DirectListener:
     """An actor's end of its direct connections. Calls start in the order in which they were sent, and run at once."""
 
     def __init__(self, dispatch: Dispatch) -> None:
@@ -136,7 +136,7 @@ class DirectActor(Handle[Any]):
 
 
 async def connect(actor: Handle[Any]) -> Handle[Any]:
-    """Return a direct handle of an actor whose `endpoint` is `Listener.open`, or `actor` if it is out of reach."""
+    """Return a direct handle of an actor whose `endpoint` is `DirectListener.open`, or `actor` if none connects."""
     if not (endpoint := await actor.remote.endpoint()):
         return actor
     # The socket is made here, since uvloop, which Ray uses if it is installed, cannot connect to an abstract path.

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from rollstream.cluster.actors import Heartbeat, Supervised
-from rollstream.cluster.direct import Listener
+from rollstream.cluster.direct import DirectListener
 from rollstream.cluster.handles import Directory
 from rollstream.cluster.ids import ActorId
 from rollstream.cluster.ray import code_bundle
@@ -56,7 +56,7 @@ class _ActorWrapper:
         self._target = build(config, actor_id, RayDirectory(config.name, run_id), gpus > 0)
         if gpus:
             self._target.gpus = {gpu.uuid: min(gpus, 1) for gpu in visible_gpus() or ()}
-        self._listener = Listener(self.call)
+        self._listener = DirectListener(self.call)
         self._orphan_timeout = config.scheduler.orphan_timeout
         self._watchdog: asyncio.Task[None] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
