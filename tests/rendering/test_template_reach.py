@@ -3,6 +3,7 @@
 import pytest
 
 from rollstream.rendering.conversation import Conversation
+from rollstream.rendering.template_reach import Reach
 from rollstream.rendering.tool_calls import ToolCall
 from rollstream.rendering.tool_support import PROBE_TOOLS, calling
 from tests.support.templates import ScriptedModel, source_of
@@ -61,8 +62,16 @@ def looping(before="", inside="", after="", over="messages"):
         (looping(after="{% for m in messages %}.{% endfor %}"), False),
         (looping("{% set ns = namespace(n=0) %}", "{% set ns.n = ns.n + 1 %}", "{{ ns.n }}"), False),
         (looping("{% set c = cycler(1, 2, 3) %}", "{{ c.next() }}"), False),
+        (looping("{% set numbers = range(99) | map('string') %}", "{{ numbers | first }}"), False),
         (looping(after="{{ messages | selectattr('content', 'eq', 'text 2') | list }}"), False),
     ],
 )
 def test_a_template_gets_every_message_that_it_may_read(tmp_path, source, shortened):
     assert bool(compare_bridges(ScriptedModel(tmp_path, source).renderer, [0] * 7)) == shortened
+
+
+def test_a_result_that_comes_after_a_further_reply_keeps_its_call():
+    (call, result), (answer, question) = exchanges([1, 0])
+    messages = [question, answer, question, call, answer, result, call, result]
+    assert Reach(first=1, previous=0).unread(messages, 6) == range(1, 6)
+    assert not Reach(first=1, previous=2).unread(messages, 6)

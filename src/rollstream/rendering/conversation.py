@@ -41,6 +41,6 @@ def checked(messages: Sequence[Message], first: int = 0) -> list[Message]:
     if not messages:
         raise PermanentError("there are no messages to reply to: the task has no prompt")
     try:
-        return normalize(messages[first:], first=first)
+        return normalize(messages[first:] if first else messages, first=first)
     except InputError as error:
         raise PermanentError(str(error)) from None

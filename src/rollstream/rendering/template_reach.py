@@ -16,6 +16,8 @@ from rollstream.wire import Message
 
 _STATEFUL = {"namespace", "cycler", "joiner", "self"}
 """The names through which state can pass between iterations. The sandbox lets no template change a list or a dict."""
+_LAZY = {"batch", "items", "map", "reject", "rejectattr", "reverse", "select", "selectattr", "slice", "unique"}
+"""The filters that return an iterator. One that is kept in a variable is state too, since reading it advances it."""
 _POSITION = Getattr(Name("loop", "load"), "index0", "load")
 
 
@@ -31,7 +33,7 @@ class Reach:
     def unread(self, messages: Sequence[Message], replied: int) -> range:
         """Return indices of messages that cannot affect the text after the reply at index `replied`.
 
-        The range runs from one reply to another, so that it parts no call from its results.
+        The range runs from one reply to another, and is empty if it would part a call from its results.
         """
         start, counted, stop = 0, 0, replied - self.previous
         while stop > 0 and messages[stop]["role"] != "assistant":
@@ -40,14 +42,15 @@ class Reach:
             # Results do not count, since several may reach the template as one message.
             counted += messages[start]["role"] != "tool"
             start += 1
-        return range(start, stop) if start < stop and _links_alone(messages[stop:], replied - stop) else range(0)
+        return range(start, stop) if start < stop and _links_alone(messages[stop:]) else range(0)
 
 
-def _links_alone(messages: Sequence[Message], replied: int) -> bool:
+def _links_alone(messages: Sequence[Message]) -> bool:
     """Return whether `link_results` needs no earlier messages for these, to number a call or to find a result's."""
     if any("id" not in call for message in messages for call in message.get("tool_calls", ())):
         return False
-    return "tool_calls" in messages[replied] or all(message["role"] != "tool" for message in messages)
+    linked = (message for message in messages if "tool_calls" in message or message["role"] == "tool")
+    return next(("tool_calls" in message for message in linked), True)
 
 
 def reach_of(template: nodes.Template) -> Reach | None:
@@ -83,6 +86,8 @@ class _Analysis:
             case nodes.Assign(target=Name(), node=value) if top and self._is_list(value):
                 self.first += isinstance(value, Getitem)
                 return True
+            case nodes.Assign() | nodes.AssignBlock() if top and any(f.name in _LAZY for f in node.find_all(Filter)):
+                return False
             case nodes.For(iter=source, else_=[], test=None, recursive=False) if top and self._is_list(source):
                 self.first += isinstance(source, Getitem)
                 self.loops, self._looped = self.loops + 1, source.name if isinstance(source, Name) else ""
