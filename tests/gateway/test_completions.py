@@ -218,6 +218,15 @@ async def test_a_reply_is_recognised_though_it_is_stripped(model_of, name, strip
     assert len(experiences(model.recorder.turns)) == 1
 
 
+async def test_of_replies_that_differ_only_in_their_thoughts_the_latest_is_continued(model_of):
+    model = model_of("qwen3")
+    await ask(model, "It is 9.<|im_end|>")
+    await ask(model, "<think>Hm.</think>It is 9.<|im_end|>")
+    await ask(model, "Yes.<|im_end|>", messages=[QUESTION, {"role": "assistant", "content": "It is 9."}, QUESTION])
+    _, latest, continued = model.recorder.turns
+    assert continued.parent is latest
+
+
 async def test_a_call_compares_each_message_of_its_history_a_bounded_number_of_times(model_of, monkeypatch):
     model, messages, compared = model_of("qwen2_5"), [QUESTION], []
     monkeypatch.setattr(completions, "same_message", lambda *pair: compared.append(pair) or same_message(*pair))

@@ -156,10 +156,10 @@ def _with_recorded_replies(
 ) -> list[Message]:
     """From index `first` on, put each recorded reply in place of the client's copy, whose thought is apart or gone."""
     restored, latest_first, matched = list(messages), turns[::-1], set[Turn]()
-    by_length = sorted(latest_first, key=lambda turn: len(turn.messages))
-    if by_length and messages[: len(longest := by_length[-1].messages)] == longest:
+    longest: list[Message] = max((turn.messages for turn in latest_first), key=len, default=[])
+    if messages[: len(longest)] == longest:
         return longest + messages[len(longest) :]
-    for turn in by_length:
+    for turn in sorted(latest_first, key=lambda turn: len(turn.messages)):
         reply, index = turn.messages[-1], len(turn.messages) - 1
         if first <= index < len(messages) and restored[index] is messages[index]:
             given, (content, reasoning) = dict(messages[index]), _as_sent(turn, template)
