@@ -249,6 +249,35 @@ async def test_a_changed_history_starts_a_new_experience(roll):
     assert text_of(last.prompt_ids).startswith("\x02user\nin short")
 
 
+@pytest.mark.parametrize(
+    ("between", "call"),
+    [
+        ("chat.messages[1]['tool_calls'][0]['function']['arguments']['a'] = 7", '"a": 7'),
+        ("chat.messages = [{'role': 'user', 'content': 'first, anew'}]", "anew"),
+        ("chat.experience().messages.append({'role': 'user', 'content': 'judge'})", '"a": 2'),
+        ("other = copy.copy(chat); other.messages = [{'role': 'user', 'content': 'x'}]; await other.generate()", CALL),
+        ("reply.tool_calls[0].arguments['a'] = 7; chat.messages[0]", CALL),
+    ],
+)
+async def test_a_reply_is_to_the_chats_own_messages_whatever_the_workflow_changes(roll, between, call):
+    source = f"""
+        import copy
+
+        def add(a: int, b: int): ...
+
+        async def solve(task, ctx):
+            chat = ctx.chat([{{"role": "user", "content": "first"}}], tools=[add])
+            reply = await chat.generate()
+            {between}
+            chat.add("user", "second")
+            await chat.generate()
+            return chat.experiences(1)
+    """
+    *_, last = await roll(source, lambda prompt: "hi" if "second" in prompt else CALL)
+    _, first, text = text_of(last.tokens).partition("first")
+    assert first and call in text and "second" in text and "judge" not in text
+
+
 async def test_turns_at_different_temperatures_are_not_one_experience(roll):
     assert [one.sampling.temperature for one in await roll(two_turns(second="temperature=0.5"))] == [1, 0.5]
 

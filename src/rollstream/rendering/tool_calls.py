@@ -21,4 +21,4 @@ class ToolCall:
 
     def as_dict(self) -> dict[str, Any]:
         """Return the call as an item of a message's `tool_calls`, in the format that chat templates take."""
-        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": dict(self.arguments)}}

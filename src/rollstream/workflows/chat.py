@@ -53,19 +53,20 @@ class Chat:
         self, messages: Sequence[Message], toolbox: Toolbox, recorder: Recorder, sampling: Sampling, bridge: Bridge
     ) -> None:
         self._messages: list[Message] = [dict(message) for message in messages]
-        self._may_be_edited = False
+        self._recorded: list[Message] | None = []
+        """The recorder's copy of the messages up to the last reply. It is None once the workflow may edit either."""
         self._toolbox = toolbox
         self._recorder, self._sampling, self._bridge = recorder, sampling, bridge
 
     @property
     def messages(self) -> list[Message]:
         """The conversation so far. You may edit it: changing or removing an earlier message starts a new experience."""
-        self._may_be_edited = True
+        self._recorded = None
         return self._messages
 
     @messages.setter
     def messages(self, messages: list[Message]) -> None:
-        self._messages, self._may_be_edited = messages, True
+        self._messages, self._recorded = messages, None
 
     def add(self, role: str, content: str | Media | Sequence[str | Media | Mapping[str, Any]], **fields: Any) -> None:
         """Add a message that the model did not write. Its tokens are masked out.
@@ -140,7 +141,7 @@ class Chat:
             PermanentError: The model has not replied, or the conversation is several sequences because its history or
                 sampling changed. `experiences` returns those.
         """
-        sequences = experiences(self._recorder.turns, reward, False, self._toolbox.metrics() | dict(metrics), info)
+        sequences = self.experiences(reward, metrics=metrics, info=info)
         if len(sequences) > 1:
             raise PermanentError(
                 f"this chat is {len(sequences)} sequences, as its history or temperature changed on the way"
@@ -168,6 +169,7 @@ class Chat:
         Raises:
             PermanentError: The model has not replied, or the list does not have one reward for each reply.
         """
+        self._recorded = None  # The experience of a single turn has the recorder's own messages.
         return experiences(self._recorder.turns, reward, per_turn, self._toolbox.metrics() | dict(metrics), info)
 
     def _step_identity(self) -> list[Message]:
@@ -175,18 +177,21 @@ class Chat:
         return self._messages
 
     async def _generate(self, sampling: Sampling, constraint: Constraint | None) -> Reply:
-        messages, turns = self._messages, self._recorder.turns
-        if turns and not self._may_be_edited:
+        messages = self._messages
+        if self._recorded:
             # The recorder knows its own messages by identity, and would have to compare each copy.
-            messages = turns[-1].messages + messages[len(turns[-1].messages) :]
+            messages = self._recorded + messages[len(self._recorded) :]
         try:
             turn = await self._recorder.reply(messages, sampling, self._toolbox.schemas or None, constraint=constraint)
         except ContextFullError:
-            if not turns:
+            if not self._recorder.turns:
                 raise
             await asyncio.sleep(0)  # Yield, so that the deadline can cancel a loop that ignores the empty reply.
             return Reply("", NO_IDS, "length")
-        self._messages[len(turn.messages) - 1 :] = [dict(turn.messages[-1])]
+        # The reply's calls are copied too, or an edit to one would change what the recorder compares it with.
+        self._messages[len(turn.messages) - 1 :] = checked(turn.messages[-1:])
+        if self._recorded is not None:
+            self._recorded = turn.messages
         completion, parsed = turn.completion, turn.parsed
         return Reply(
             turn.text, completion.ids, completion.finish_reason, parsed.calls, parsed.content, parsed.reasoning
