@@ -12,7 +12,6 @@ import rollstream as rs
 from benchmarks.baselines import cpu_seconds, redis_server, scratch
 from benchmarks.baselines.bare import connect
 from benchmarks.harness import REPEATS, Figures, peak_bytes, stack
-from benchmarks.throughput import consume
 from benchmarks.workflows import SAMPLES, random_share
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.address import resolve
@@ -110,7 +109,12 @@ async def groups_of_100_mb() -> Figures:
 
             async def deliver(groups: int) -> None:
                 tasks = [rs.Task(prompt="large", n=SAMPLES, data={"bytes": STREAMED_SIZE}) for _ in range(groups)]
-                await asyncio.gather(run.submit(tasks), consume(steps, groups))
+                await run.submit(tasks)
+                for _ in tasks:
+                    step = await anext(steps)
+                    if sum(experience.arrays["routes"].nbytes for experience in step.experiences) != len(data):
+                        raise RuntimeError("a group was delivered without all of its bytes")
+                    await step.ack()
                 await reader.state_dict()  # This returns once everything is archived.
 
             sides: dict[str, Callable[[int], Awaitable[None]]] = {"ours": deliver}

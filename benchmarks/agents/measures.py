@@ -110,10 +110,16 @@ async def _load(at_once: int, latency: float = 0, **settings: Any) -> AsyncItera
         yield load
 
 
+def _check_turns(experiences: list[rs.Experience], episodes: int, turns: int) -> None:
+    """Raise unless each episode is one sequence with all its turns. After a full context, a turn costs nothing."""
+    found = [len(_prompt_lengths(experience)) for experience in experiences]
+    if found != [turns] * episodes:
+        raise RuntimeError(f"{len(found)} sequences had {sum(found)} turns, not {episodes} of {turns} turns each")
+
+
 def _prompt_lengths(experience: rs.Experience) -> list[int]:
     """Return the length of each turn's prompt."""
-    assert experience.mask is not None
-    starts = np.flatnonzero(np.diff(experience.mask.astype(np.int8), prepend=0) == 1)
+    starts = np.flatnonzero(np.diff(experience.action_mask.astype(np.int8), prepend=0) == 1)
     return [len(experience.prompt_ids) + int(start) for start in starts]
 
 
@@ -123,10 +129,10 @@ async def _against_bare(episodes: int, turns: int, repeats: int, latency: float,
         for _ in range(repeats):
             before, began = await load.used(), time.perf_counter()
             experiences = await load.episodes(episodes, turns)
-            seconds, lengths = time.perf_counter() - began, list(map(_prompt_lengths, experiences))
-            if (total := sum(map(len, lengths))) != episodes * turns:
-                raise RuntimeError(f"{total} turns were delivered, not {episodes * turns}")
+            seconds, total = time.perf_counter() - began, episodes * turns
             found = {"turns_per_s": total / seconds} | await load.used_since(before, total)
+            _check_turns(experiences, episodes, turns)
+            lengths = list(map(_prompt_lengths, experiences))
             for name in baselines:
                 before = await load.used()
                 found[f"{name}_turns_per_s"] = total / await load.bare_seconds(lengths, text=name == "bare_text")
@@ -153,9 +159,10 @@ async def turn_cost(at_once: int = 64, repeats: int = 2) -> Figures:
     figures: Figures = defaultdict(list)
     async with _load(at_once) as load:
         for turns in [20, 200] * repeats:
-            before = await load.used()
-            await load.episodes(at_once * 200 // turns, turns)
+            before, episodes = await load.used(), at_once * 200 // turns
+            experiences = await load.episodes(episodes, turns)
             used = await load.used_since(before, at_once * 200)
+            _check_turns(experiences, episodes, turns)
             for name in ("runner", "all"):
                 figures[f"{name}_cpu_us_at_{turns}"].append(used[f"{name}_cpu_us"])
     for name in ("runner", "all"):
@@ -191,11 +198,10 @@ async def gateway_turn(turns: int = 200) -> Figures:
     async with _load(RUNNERS * SAMPLES, gateway={"port": 0}) as load, aiohttp.ClientSession() as http:
         url = next(p["detail"]["url"] for p in (await load.run.status())["processes"] if p["role"] == "gateway")
         for seed in range(REPEATS):
-            inside = (await load.episodes(1, turns))[0].info["seconds"]
-            before = await load.used()
+            experiences = await load.episodes(1, turns)
+            inside, before = experiences[0].info["seconds"], await load.used()
             outside = await _outside_episode(http, url, seed, turns)
-            if len((await load.read(1))[0].experiences) != 1:
-                raise RuntimeError("the outside episode was not delivered as one sequence")
+            _check_turns([*experiences, *(await load.read(1))[0].experiences], 2, turns)
             for name, value in (await load.used_since(before, turns)).items():
                 figures[f"outside_{name}"].append(value)
             for name, part in ("early", slice(20)), ("late", slice(-20, None)):
