@@ -1,20 +1,17 @@
 """How a channel batches its requests, and keeps them in order."""
 
 import asyncio
-import sys
-from functools import partial
 
 import numpy as np
 import pytest
 
-from rollstream.cluster import direct
 from rollstream.cluster.ids import ActorId
 from rollstream.cluster.local import LocalActor
 from rollstream.engines.channel import EngineChannel
 from rollstream.engines.chunks import PartialReply
-from rollstream.engines.client import _ChannelPool
 from rollstream.engines.clock import SampleClock
 from rollstream.engines.protocol import Request
+from rollstream.errors import PermanentError
 from rollstream.wire import Sampling
 
 
@@ -39,39 +36,38 @@ async def test_long_prompts_take_several_direct_calls_and_no_abort_overtakes_its
     asyncio.get_running_loop().call_soon(replies[4].cancel)
     await asyncio.wait(replies[4:])
     await channel.sent.wait()
-    assert [numbers for numbers, _ in calls if numbers] == [[0, 1], [2, 3], [4]]
-    assert [aborts for _, aborts in calls] == [[]] * (len(calls) - 1) + [[4]]
+    first = calls[0][0][0]
+    assert [[number - first for number in numbers] for numbers, _ in calls if numbers] == [[0, 1], [2, 3], [4]]
+    assert [aborts for _, aborts in calls] == [[]] * (len(calls) - 1) + [[first + 4]]
     channel.close()
     await asyncio.gather(*replies, actor.kill(), return_exceptions=True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has abstract sockets")
-async def test_an_engine_forgets_a_caller_only_after_the_last_calls_of_its_old_connection():
-    calls = []
+async def test_a_new_channel_ignores_the_reply_to_a_request_of_a_broken_one():
+    numbers, both_sent = [], asyncio.Event()
 
     class Engine:
-        async def endpoint(self):
-            return await listener.open()
-
         async def submit(self, caller, requests, aborts):
-            calls.append("submit")
-
-        async def forget(self, callers):
-            calls.append("forget")
+            numbers.extend(number for number, _ in requests)
+            if len(numbers) == 2:
+                both_sent.set()
 
         async def collect(self, caller, known):
-            await closed.wait()
+            await both_sent.wait()
+            await asyncio.sleep(0)
+            return list(zip(numbers, map(PermanentError, ["old", "new"]), strict=True)), "serving", None
 
-    engine, closed = Engine(), asyncio.Event()
-    listener = direct.DirectListener(lambda method, args, kwargs: getattr(engine, method)(*args))
-    actor, pool = LocalActor(ActorId.parse("engine-policy-0.1"), engine), _ChannelPool("caller")
-    actor.connect = partial(direct.connect, actor)
-    await pool.connect(actor)
-    old = pool.channels[actor.id]
-    old.actor.remote.submit("caller", [(0, b"")], []).cancel()
+        async def close(self):
+            pass
+
+    actor = LocalActor(ActorId.parse("engine-policy-0.1"), Engine())
+    request = Request(np.zeros(1, np.int32), Sampling(), seed=0)
+    old, new = (EngineChannel(actor, "caller", lambda: None) for _ in range(2))
+    lost = asyncio.create_task(old.generate(PartialReply(request), SampleClock()))
+    await asyncio.sleep(0)
+    await old.sent.wait()
     old.close()
-    await pool.connect(actor)
-    pool.channels[actor.id].close()
-    closed.set()
-    listener.close()
-    assert calls == ["forget", "submit", "forget"]
+    with pytest.raises(PermanentError, match="new"):
+        await new.generate(PartialReply(request), SampleClock())
+    new.close()
+    await asyncio.gather(lost, actor.kill(), return_exceptions=True)

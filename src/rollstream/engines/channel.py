@@ -24,6 +24,8 @@ _BATCHING_ABOVE = 256
 _BATCHING_DELAY = 0.008
 _DIRECT_CALL_BYTES = 1 << 20
 """Where a direct call's requests are cut. A larger call outgrows the CPU's caches, and costs more for each byte."""
+_REQUEST_NUMBERS = itertools.count()
+"""No two channels share a number, since an engine may answer a new channel with the reply to a broken one's request."""
 
 
 @dataclass(slots=True, eq=False)
@@ -52,7 +54,6 @@ class EngineChannel:
         self.sent = asyncio.Event()
         """Set while every request and abort so far has reached the engine, and once the channel is closed."""
         self.sent.set()
-        self._numbers = itertools.count()
         self._requests: list[tuple[int, bytes]] = []
         self._aborts: list[int] = []
         self._send_due = asyncio.Event()
@@ -66,7 +67,7 @@ class EngineChannel:
 
     async def generate(self, reply: PartialReply, clock: SampleClock) -> Completion:
         """Sample the rest of a reply, and return all of it. Its chunks are added to it as they arrive."""
-        number, request = next(self._numbers), encode(reply.remaining())
+        number, request = next(_REQUEST_NUMBERS), encode(reply.remaining())
         pending = self.pending[number] = _Pending(reply, clock, asyncio.get_running_loop().create_future())
         self._requests.append((number, request))
         self._schedule_send()

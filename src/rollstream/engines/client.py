@@ -66,16 +66,9 @@ class _ChannelPool:
         self.refresh()
 
     async def connect(self, actor: Handle[EngineApi]) -> None:
-        # A channel that broke may have left requests behind, whose numbers the new one would use again. Connecting
-        # comes first, since the engine has then read what was left in that channel's socket.
-        connection = await actor.connect()
-        try:
-            await actor.remote.forget([self._caller])
-        except BaseException:
-            connection.disconnect()
-            raise
+        await actor.remote.forget([self._caller])  # A channel that broke may have left requests running.
         kind = IsolatedChannel if is_isolated(self._caller) else EngineChannel
-        self.channels[actor.id] = kind(connection, self._caller, self.refresh)
+        self.channels[actor.id] = kind(await actor.connect(), self._caller, self.refresh)
 
     def open_channels(self) -> list[EngineChannel]:
         return [channel for channel in self.channels.values() if channel.open]
