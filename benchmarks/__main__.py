@@ -38,6 +38,7 @@ OURS = {
         large_groups.large_group,
         large_groups.groups_of_100_mb,
         scale.many_runners,
+        scale.busy_runners,
         weight_updates.full_weights,
         weight_updates.delta_weights,
         weight_updates.sharded_weights,

@@ -86,7 +86,7 @@ async def _thread_time() -> float:
     return time.thread_time()
 
 
-async def _measure(runners: int) -> Figures:
+async def _measure(runners: int, in_flight: int) -> Figures:
     """Return the scheduler's percent of a core when idle, and its milliseconds for a task beyond that."""
     async with AsyncExitStack() as exits:
         folder = exits.enter_context(scratch())
@@ -97,8 +97,7 @@ async def _measure(runners: int) -> Figures:
             "engine": {"kind": "sim"},
             "training": {"groups_per_step": 64},
             "runners": {"count": runners},
-            # With the same number in flight, both sides have passes of the same size, and a call for each lease.
-            "scheduler": {"max_in_flight": FEW},
+            "scheduler": {"max_in_flight": in_flight},
         }
         config = load_config(settings)
         store = await exits.enter_async_context(_open(config))
@@ -127,11 +126,19 @@ async def _measure(runners: int) -> Figures:
         return {f"ms_at_{runners}": costs, f"idle_percent_at_{runners}": [100 * idle]}
 
 
-async def many_runners() -> Figures:
-    """Measure the scheduler's CPU time for a task with FEW and with MANY runners, in turn."""
+async def many_runners(in_flight: int = FEW) -> Figures:
+    """Measure the scheduler's CPU time for a task with FEW and with MANY runners, in turn.
+
+    With FEW tasks in flight, both sides have passes of the same size, and a call for each lease.
+    """
     tune_memory()
     figures: Figures = {}
     for runners in (FEW, MANY, MANY, FEW):
-        for name, values in (await _measure(runners)).items():
+        for name, values in (await _measure(runners, in_flight)).items():
             figures.setdefault(name, []).extend(values)
     return figures
+
+
+async def busy_runners() -> Figures:
+    """Measure the same with work for all of the MANY runners. Only the FEW then get several leases in a call."""
+    return await many_runners(MANY)

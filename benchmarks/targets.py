@@ -35,6 +35,7 @@ _TARGETS = [
     ("MiB that the services grew", -inf, 15, "million.processes_late_mib", sub, "million.processes_early_mib"),
     ("MiB that Redis grew", -inf, 15, "million.redis_late_mib", sub, "million.redis_early_mib"),
     ("scheduler's cost at 256 runners / 8", 0, 1.2, "many_runners.ms_at_256", truediv, "many_runners.ms_at_8"),
+    ("the same, with all 256 busy", 0, 1.2, "busy_runners.ms_at_256", truediv, "busy_runners.ms_at_8"),
     ("groups of 100 MB / plain Redis", 0.5, inf, "*_100_mb.ours_mb_per_s", truediv, "*_100_mb.plain_mb_per_s"),
     ("a process's memory / a group of 1 GB", 0, 3, "large_group.*_peak"),
     ("ms of the longest command meanwhile", 0, 100, "large_group.longest_command_ms"),
