@@ -55,11 +55,11 @@ def _links_alone(messages: Sequence[Message]) -> bool:
 
 def reach_of(template: nodes.Template) -> Reach | None:
     """Return a template's reach, or None if any earlier message might affect the text after a reply."""
-    analysis = _Analysis(template)
-    return Reach(analysis.first, analysis.previous) if analysis.is_local(template) and analysis.loops == 1 else None
+    check = _LocalityCheck(template)
+    return Reach(check.first, check.previous) if check.is_local(template) and check.loops == 1 else None
 
 
-class _Analysis:
+class _LocalityCheck:
     """Checks every use of the list of messages, and of the `loop` that runs over it."""
 
     def __init__(self, template: nodes.Template) -> None:
