@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from rollstream.config.root import POLICY
@@ -17,7 +16,7 @@ from rollstream.engines.chunks import CHUNK_SECONDS, STREAM_SECONDS, PartialRepl
 from rollstream.engines.client import Affinity, EngineClient
 from rollstream.engines.codec import decode_scores, encode
 from rollstream.engines.models import ModelCaller, fit_request
-from rollstream.engines.protocol import Completion, Constraint, Request
+from rollstream.engines.protocol import Completion, Request
 from rollstream.episodes.journal.entries import Cancelled, Chunk, Returned
 from rollstream.episodes.journal.journal import CURRENT_SCOPE, Journal, Scope
 from rollstream.episodes.recorder import OnTokens
@@ -74,6 +73,21 @@ class AttemptContext:
     """The prompt, media, settings and digest of the latest turn, which a task's samples share for their first."""
 
 
+class _PromptHash:
+    """Digests a sample's prompts. One that extends the last takes hashing only for its new tokens."""
+
+    def __init__(self) -> None:
+        self._prompt, self._hash = b"", hashlib.blake2b()
+
+    def digest(self, tokens: Ids) -> bytes:
+        prompt = tokens.astype("<i4", copy=False).tobytes()
+        if not prompt.startswith(self._prompt):
+            self._prompt, self._hash = b"", hashlib.blake2b()
+        self._hash.update(prompt[len(self._prompt) :])
+        self._prompt = prompt
+        return self._hash.digest()
+
+
 class Sampler(ModelCaller):
     """One sample's `PolicySampler`, and the caller behind its `ctx.models`.
 
@@ -81,7 +95,7 @@ class Sampler(ModelCaller):
     run at once. The sample's first turn has the sample's own seed.
     """
 
-    __slots__ = ("attempt", "journal", "renderer", "root", "seed", "started")
+    __slots__ = ("_prompts", "attempt", "journal", "renderer", "root", "seed", "started")
 
     def __init__(self, attempt: AttemptContext, seed: int, journal: Journal) -> None:
         self.attempt, self.seed, self.journal = attempt, seed, journal
@@ -89,6 +103,7 @@ class Sampler(ModelCaller):
         self.root = Scope(journal)
         self.started = False
         """Whether the sample has had its first turn."""
+        self._prompts: _PromptHash | None = None
 
     def scope(self) -> Scope:
         """Return the scope of the running code. That is the workflow's own on a thread that has none."""
@@ -112,10 +127,11 @@ class Sampler(ModelCaller):
             )
         fit_request(client, request)
         prompt, media, last = request.prompt, request.media, attempt.last_digest
-        constraint = request.constraint and _digested_fields(request.constraint)
-        settings = scope.key, "turn", request.sampling, request.stop_ids, constraint, request.input_start
+        settings = scope.key, "turn", request.sampling, request.stop_ids, request.constraint, request.input_start
         if not last or last[0] is not prompt or last[1:3] != (media, settings):
-            last = attempt.last_digest = prompt, media, settings, _digest(client, prompt, media, settings)
+            self._prompts = self._prompts or _PromptHash()
+            digest = _digest(client, self._prompts.digest(prompt), media, settings)
+            last = attempt.last_digest = prompt, media, settings, digest
         key = scope.next_key(last[3])
         is_first = not self.started and not (journal.loaded and journal.has_seed(self.seed))
         request.seed = self.seed if is_first else derive(self.seed, key.hex())
@@ -223,18 +239,15 @@ class _Relay:
             await self._changed.wait()
 
 
-def _digest(client: EngineClient, tokens: Ids, media: tuple[Media, ...], settings: tuple[object, ...]) -> bytes:
-    """Return the digest of a model call. `settings` are its scope's key, and all else that decides the answer."""
+def _digest(client: EngineClient, tokens: Ids | bytes, media: tuple[Media, ...], settings: tuple[object, ...]) -> bytes:
+    """Return the digest of a model call, given its tokens or a digest of them.
+
+    `settings` are its scope's key, and all else that decides the answer.
+    """
     # Images of one size have the same placeholders, so the tokens alone do not tell them apart.
     images = media and ([one.digest for one in media], client.settings.processor_kwargs)
     call = client.name, client.settings.routed_experts, settings, tokens, images
     return hashlib.blake2b(encode(call), digest_size=16).digest()
-
-
-def _digested_fields(constraint: Constraint) -> dict[str, Any]:
-    """Return a constraint's fields without an unset `grammar`, which the keys of earlier journals do not cover."""
-    fields = msgspec.structs.asdict(constraint)
-    return {name: value for name, value in fields.items() if name != "grammar" or value is not None}
 
 
 def _add_chunk(journal: Journal, key: bytes, scope: bytes, seed: int, versions: set[int], chunk: Tokens) -> None:

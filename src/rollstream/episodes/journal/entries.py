@@ -11,7 +11,7 @@ from rollstream.wire.sharing import arrays
 from rollstream.wire.tokens import Tokens
 
 _HEADER = struct.Struct("<BQ")
-"""A batch's format, and the size of the rest of it."""
+"""A batch's format, and the size of the rest of it. Before format 3 turns had other keys, so they are sampled again."""
 
 
 class Chunk(msgspec.Struct, array_like=True, gc=False, tag=0):
