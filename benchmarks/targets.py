@@ -10,7 +10,7 @@ from benchmarks.harness import Figures
 
 # Each target has a label, a lower and an upper bound, and either one figure or two with an operator between them.
 _TARGETS = [
-    ("in memory / Trinity's", 12, inf, "memory.tasks_per_s", truediv, "trinity_*.memory_tasks_per_s"),
+    ("in memory / Trinity's", 14, inf, "memory.tasks_per_s", truediv, "trinity_*.memory_tasks_per_s"),
     ("in memory / the bare path's", 0.7, inf, "memory.tasks_per_s", truediv, "bare_memory.tasks_per_s"),
     ("through the engine / bare path", 0.85, inf, "through_engine.tasks_per_s", truediv, "bare_durable.tasks_per_s"),
     ("durable / Trinity's default", 12, inf, "durable.tasks_per_s", truediv, "trinity_*.default_tasks_per_s"),

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
+from typing import Any
 
 from redis.asyncio import Redis
 
@@ -12,6 +13,7 @@ import rollstream as rs
 from benchmarks.baselines import cpu_seconds
 from benchmarks.baselines.bare import connect
 from benchmarks.harness import REPEATS, Figures, reference_tasks, small_tasks, stack
+from benchmarks.workflows import GPU_TOKENS_PER_S, RESPONSE, SAMPLES
 from rollstream.client.run import AsyncRun
 from rollstream.cluster.address import resolve
 
@@ -43,9 +45,9 @@ async def _costs(server: Redis) -> dict[str, float]:
     }
 
 
-async def _rate(workflow: str, durable: bool, count: int) -> Figures:
+async def _rate(workflow: str, durable: bool, count: int, **settings: Any) -> Figures:
     figures: Figures = {"tasks_per_s": []}
-    async with stack(workflow, durable=durable) as run:
+    async with stack(workflow, durable=durable, **settings) as run:
         assert run.config
         reader = run.reader()
         steps = reader.steps()
@@ -73,6 +75,12 @@ async def durable() -> Figures:
 async def through_engine() -> Figures:
     """Measure the rate of tasks that call the `sim` engine, on a Redis that syncs every write."""
     return await _rate("timed", True, 4 * BATCH)
+
+
+async def tasks_at_gpu_speed() -> Figures:
+    """Measure what such tasks cost if their replies take as long as on a GPU, so that journals record them."""
+    engine = {"kind": "sim", "args": {"latency": RESPONSE / GPU_TOKENS_PER_S}}
+    return await _rate("timed", True, BATCH, engine=engine, runners={"count": 2, "slots": BATCH * SAMPLES // 2})
 
 
 async def latency() -> Figures:

@@ -11,6 +11,8 @@ import rollstream as rs
 PROMPT, RESPONSE, SAMPLES = 256, 768, 8
 SHORT = 0.2
 """The seconds that a short task takes."""
+GPU_TOKENS_PER_S = 40
+"""The speed that is assumed for one reply on a busy GPU."""
 
 _random = np.random.default_rng(0)
 _PROMPT_IDS = _random.integers(0, 150_000, PROMPT, dtype=np.int32)

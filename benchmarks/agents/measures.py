@@ -22,9 +22,10 @@ import numpy as np
 import psutil
 
 import rollstream as rs
-from benchmarks.agents.workflows import OBSERVATION_CHARACTERS, REPLY_CHARACTERS, passage
+from benchmarks.agents.workflows import OBSERVATION_CHARACTERS, REPLY_CHARACTERS, REPLY_TOKENS, passage
 from benchmarks.baselines import cpu_seconds, positive
 from benchmarks.harness import REPEATS, Figures, stack
+from benchmarks.workflows import GPU_TOKENS_PER_S
 from rollstream.client.run import AsyncRun
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -152,6 +153,11 @@ async def agent_load(episodes: int = 1024, turns: int = 50, repeats: int = 2) ->
 async def agent_load_generating() -> Figures:
     """Measure the same if a reply takes 0.5 s, which is 140 tokens a second for each of the 1,024 episodes."""
     return await _against_bare(1024, 50, 1, 0.5, ["bare"])
+
+
+async def turns_at_gpu_speed() -> Figures:
+    """Measure what a turn uses if its reply takes as long as on a GPU."""
+    return await _against_bare(1024, 20, 1, REPLY_TOKENS / GPU_TOKENS_PER_S, [])
 
 
 async def turn_cost(at_once: int = 64, repeats: int = 2) -> Figures:

@@ -14,7 +14,8 @@ from rollstream.engines.client import Affinity
 from rollstream.engines.protocol import Request
 
 REPLY_CHARACTERS, OBSERVATION_CHARACTERS = 256, 400
-"""The mean lengths, which come to about 70 and 110 tokens."""
+"""The mean lengths. An observation comes to about 110 tokens, and a reply to `REPLY_TOKENS`."""
+REPLY_TOKENS = 70
 
 _TEXT = "".join(topics.values())
 """Python's own manual, as a source of prose and code."""
