@@ -134,6 +134,27 @@ async def test_a_call_in_flight_is_answered_once_though_redis_is_killed(own_redi
     assert_exact((await agent.groups())[0].experiences, [served[0], served[-1]])
 
 
+async def test_a_first_call_that_an_outage_of_redis_interrupts_keeps_its_samples_seed(own_redis, gateway, monkeypatch):
+    asked = asyncio.Event()
+
+    async def reply_to(prompt):
+        if not asked.is_set():
+            asked.set()
+            await asyncio.Future()
+        return "hi"
+
+    served, agent = script(monkeypatch, reply_to), await gateway(redis=own_redis.url)
+    sample = await agent.open(ONE)
+    call = asyncio.create_task(agent.say(sample, "a"))
+    await asked.wait()
+    own_redis.kill()
+    await asyncio.to_thread(own_redis.start)
+    assert await call == "hi"
+    await agent.reward(sample, 1)
+    [experience], (_, request, _) = (await agent.groups())[0].experiences, served[-1]
+    assert request.seed == experience.seed
+
+
 async def test_a_sample_never_rewarded_expires_and_is_counted_and_offered_again(gateway, served):
     agent = await gateway(workflow="outside", scheduler={"timeout": 0.1, "retries": 1})
     batch = await agent.rig.run.submit(tasks(2))

@@ -95,7 +95,7 @@ class Sampler(ModelCaller):
     run at once. The sample's first turn has the sample's own seed.
     """
 
-    __slots__ = ("_prompts", "attempt", "journal", "renderer", "root", "seed", "started")
+    __slots__ = ("_first_key", "_prompts", "attempt", "journal", "renderer", "root", "seed", "started")
 
     def __init__(self, attempt: AttemptContext, seed: int, journal: Journal) -> None:
         self.attempt, self.seed, self.journal = attempt, seed, journal
@@ -103,6 +103,8 @@ class Sampler(ModelCaller):
         self.root = Scope(journal)
         self.started = False
         """Whether the sample has had its first turn."""
+        self._first_key = b""
+        """The key of the turn that has the sample's seed. An outside agent's call is made again after an outage."""
         self._prompts: _PromptHash | None = None
 
     def scope(self) -> Scope:
@@ -133,8 +135,9 @@ class Sampler(ModelCaller):
             digest = _digest(client, self._prompts.digest(prompt), media, settings)
             last = attempt.last_digest = prompt, media, settings, digest
         key = scope.next_key(last[3])
-        is_first = not self.started and not (journal.loaded and journal.has_seed(self.seed))
-        request.seed = self.seed if is_first else derive(self.seed, key.hex())
+        if not self.started and not (journal.loaded and journal.has_seed(self.seed)):
+            self._first_key = key
+        request.seed = self.seed if key == self._first_key else derive(self.seed, key.hex())
         self.started = True
         return await self._reply(client, request, scope, key, attempt.affinity, journal.versions, on_tokens)
 
