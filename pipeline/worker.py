@@ -65,7 +65,9 @@ class Worker:
         self._results, self._name = store.results, name
         self._scoring, self._chain = Scoring(config, store, models), Chain(config, models)
         self._decide = partial(decide, config, self._chain, RawCopy(config.dir) if config.pipeline.save_raw else None)
-        self._has_rewards = any(part.where == "pipeline" for parts in config.reward.values() for part in parts)
+        # A user's operator or reward could write to a loaded blob, as torch can, and so hide a difference from it.
+        has_rewards = any(part.where == "pipeline" for parts in config.reward.values() for part in parts)
+        self._may_revise_blobs = self._chain.runs_inline and not has_rewards
         self._claimed: set[str] = set()
         self._working: dict[str, asyncio.Task[None]] = {}
         self._small, self._large = _Queue(config.pipeline.max_groups, MAX_BYTES), _Queue(1, MAX_BYTES)
@@ -165,8 +167,7 @@ class Worker:
                 return  # Another worker has settled the result, or Redis has rolled back to before its commit.
             except Exception as error:
                 decision = dead(result, error)
-            # A user's operator or reward could have written to the loaded blob, as torch can, and hidden a difference.
-            if self._chain.runs_inline and not self._has_rewards:
+            if self._may_revise_blobs:
                 await self._results.finish_loaded(result, *decision)
             else:
                 await self._results.finish([decision])

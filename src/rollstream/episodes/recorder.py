@@ -146,10 +146,8 @@ class Recorder:
             messages, media = parent.messages + new, tip.media + images_in(new)
         else:
             messages = checked(messages)
-            media, parent = (
-                images_in(messages),
-                self._find_parent(messages[:-1] if prefill else messages, tools, kwargs, after),
-            )
+            media = images_in(messages)
+            parent = self._find_parent(messages[:-1] if prefill else messages, tools, kwargs, after)
             if self.turns:
                 _reuse_equal(messages, (parent or self.turns[-1]).messages)
         if media:
