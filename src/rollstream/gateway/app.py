@@ -20,7 +20,7 @@ _SAMPLE_GONE_ERRORS = {
     "unknown": (404, "there is no such sample"),
     "finished": (409, "this sample has been finished"),
     "expired": (410, "this sample has expired: it was not rewarded within scheduler.timeout, or its attempt failed"),
-    "cancelled": (410, "this sample's task has been cancelled or has died"),
+    "cancelled": (410, "this sample's task has been cancelled, has become too stale, or has died"),
 }
 
 
