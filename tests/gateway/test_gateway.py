@@ -6,10 +6,12 @@ import openai
 import pytest
 
 import rollstream as rs
+from rollstream.drill.agent import play_samples
 from rollstream.errors import InputError
 from rollstream.gateway.service import KEY_VARIABLE, run_gateway
 from rollstream.monitoring.status import status as run_status
 from rollstream.protocols import serving
+from rollstream.util.aio import race
 from tests.support.rig import tasks
 from tests.support.scripted import ADD, assert_exact, call_then_answer, script, text_of, user_file
 from tests.support.waiting import eventually
@@ -204,6 +206,33 @@ async def test_a_cancelled_task_refuses_its_agent(gateway, served):
     sample = await agent.open(ONE)
     await agent.rig.run.batch(sample["batch_id"]).cancel()
     assert (await agent.say(sample, "a", expect=410))["code"] == "sample_cancelled"
+
+
+async def test_the_drills_agent_plays_a_task_again_that_a_restore_made_too_stale(gateway):
+    agent = await gateway(workflow="outside", reward="exact", training={"groups_per_step": 1, "max_staleness": 0})
+    run = agent.rig.run
+
+    async def counted(name):
+        return (await agent.counts())[name]
+
+    await run.submit(tasks(1, reference="a"))
+    first = await agent.open()
+    await agent.say(first, "a")
+    await agent.reward(first, 1)
+    await agent.groups()
+    await run.publish_weights(None, step=1)
+    batch = await run.submit(tasks(1, reference="a"))
+    await eventually(lambda: counted("offered"))
+    await run.publish_weights(None, step=0)
+
+    async def train_again():
+        await eventually(lambda: counted("cancelled"))
+        version = (await run.publish_weights(None, step=1)).version
+        assert (await batch.wait(60)).outcomes["delivered"] == 1
+        (experience,) = (await agent.rig.delivered())[-1].experiences
+        assert {span[2] for span in experience.spans} == {version}
+
+    await race(train_again(), play_samples(agent.http, agent.url))
 
 
 async def test_a_sample_cut_off_by_its_batch_has_not_expired(gateway, served):
